@@ -1,0 +1,89 @@
+//! GPU shares, kept per device: 0.4 free on each of two devices does not fit 0.8.
+
+use crate::{Invalid, Quantity, require};
+
+/// The free share of each device, by index.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Gpus(pub Vec<Quantity>);
+
+impl Gpus {
+    pub const MAX_DEVICES: usize = 1024;
+
+    pub fn idle(devices: usize) -> Self {
+        Self(vec![Quantity::ONE; devices])
+    }
+
+    pub fn check_demand(demand: Quantity) -> Result<(), Invalid> {
+        require!(
+            demand < Quantity::ONE || demand.is_whole(),
+            "{demand} GPUs cannot be granted: ask for a whole number, or for a share of one device"
+        );
+        Ok(())
+    }
+
+    /// The devices that `demand` would get. A share goes to the fullest device with room, to keep whole ones whole.
+    pub fn choose(&self, demand: Quantity) -> Option<Vec<u32>> {
+        let (count, share) = split(demand);
+        let mut devices: Vec<_> = self.0.iter().zip(0..).filter(|(free, _)| **free >= share).collect();
+        devices.sort();
+        Some(devices.get(..count)?.iter().map(|(_, index)| *index).collect())
+    }
+
+    /// How many times `demand` fits.
+    pub fn room_for(&self, demand: Quantity) -> u64 {
+        let (count, share) = split(demand);
+        if count == 0 { u64::MAX } else { self.0.iter().map(|free| free.times(share)).sum::<u64>() / count as u64 }
+    }
+
+    /// Whether `devices` are distinct, have room, and are as many as `demand` needs.
+    pub fn can_give(&self, demand: Quantity, devices: &[u32]) -> bool {
+        let (count, share) = split(demand);
+        let has_room = |device: &u32| self.0.get(*device as usize).is_some_and(|free| *free >= share);
+        devices.len() == count && devices.is_sorted_by(|a, b| a < b) && devices.iter().all(has_room)
+    }
+
+    pub fn take(&mut self, demand: Quantity, devices: &[u32]) {
+        self.update(devices, |free| free - split(demand).1);
+    }
+
+    pub fn give_back(&mut self, demand: Quantity, devices: &[u32]) {
+        self.update(devices, |free| free + split(demand).1);
+    }
+
+    fn update(&mut self, devices: &[u32], change: impl Fn(Quantity) -> Quantity) {
+        for device in devices {
+            if let Some(free) = self.0.get_mut(*device as usize) {
+                *free = change(*free);
+            }
+        }
+    }
+}
+
+/// How many devices a demand needs, and how much of each.
+fn split(demand: Quantity) -> (usize, Quantity) {
+    (demand.as_f64().ceil() as usize, demand.min(Quantity::ONE))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn gpus(free: &[f64]) -> Gpus {
+        Gpus(free.iter().copied().map(Quantity::nearest).collect())
+    }
+
+    #[test]
+    fn shares_of_two_devices_do_not_add_up() {
+        assert_eq!(gpus(&[0.4, 0.4]).choose(Quantity::nearest(0.8)), None);
+        assert_eq!(gpus(&[0.4, 0.4]).room_for(Quantity::nearest(0.2)), 4);
+    }
+
+    #[test]
+    fn a_share_spares_whole_devices_for_those_who_need_them() {
+        let gpus = gpus(&[1.0, 0.5, 1.0]);
+        assert_eq!(gpus.choose(Quantity::nearest(0.25)), Some(vec![1]));
+        assert_eq!(gpus.choose(Quantity::whole(2)), Some(vec![0, 2]));
+        assert_eq!(gpus.choose(Quantity::ZERO), Some(vec![]));
+        assert!(!gpus.can_give(Quantity::whole(2), &[0, 0]));
+    }
+}

@@ -1,0 +1,37 @@
+//! Logs go to stderr, filtered by `RUST_LOG`.
+
+use std::io::IsTerminal;
+
+use tracing_subscriber::EnvFilter;
+
+#[derive(Clone, Copy, Debug, Default, clap::ValueEnum)]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct Logging {
+    /// The form of log lines; RUST_LOG sets their level
+    #[arg(long, value_enum, default_value_t, value_name = "FORMAT")]
+    pub log_format: LogFormat,
+}
+
+impl Logging {
+    pub fn start(&self, default_level: &str) {
+        let logs = tracing_subscriber::fmt()
+            .with_env_filter(filter(default_level))
+            .with_target(false)
+            .with_writer(std::io::stderr)
+            .log_internal_errors(false);
+        match self.log_format {
+            LogFormat::Text => logs.with_ansi(std::io::stderr().is_terminal()).init(),
+            LogFormat::Json => logs.json().flatten_event(true).init(),
+        }
+    }
+}
+
+pub fn filter(default_level: &str) -> EnvFilter {
+    EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new(default_level))
+}

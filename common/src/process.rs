@@ -1,0 +1,83 @@
+//! This process and others, as Linux sees them.
+
+use std::io;
+use std::time::Duration;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+
+/// The fields of `/proc/PID/stat`, numbered as in proc(5).
+pub struct Stat(Vec<u64>);
+
+impl Stat {
+    pub fn of(pid: u32) -> io::Result<Self> {
+        let line = std::fs::read(format!("/proc/{pid}/stat"))?;
+        // The second field is the program's name in brackets, and may hold anything.
+        let after_name = String::from_utf8_lossy(line.rsplit(|byte| *byte == b')').next().unwrap_or_default());
+        Ok(Self(after_name.split_whitespace().map(|field| field.parse().unwrap_or_default()).collect()))
+    }
+
+    pub fn parent(&self) -> u32 {
+        self.field(4) as u32
+    }
+
+    fn field(&self, number: usize) -> u64 {
+        self.0.get(number - 3).copied().unwrap_or_default()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Usage {
+    pub cpu: Duration,
+    pub resident_bytes: u64,
+}
+
+impl Usage {
+    pub fn of(pid: u32) -> io::Result<Self> {
+        let stat = Stat::of(pid)?;
+        let ticks = stat.field(14) + stat.field(15);
+        Ok(Self {
+            cpu: Duration::from_secs(ticks) / rustix::param::clock_ticks_per_second() as u32,
+            resident_bytes: stat.field(24) * rustix::param::page_size() as u64,
+        })
+    }
+}
+
+/// Every node costs the GCS descriptors, and the usual soft limit is 1,024.
+pub fn raise_descriptor_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        tracing::warn!(%error, "cannot raise the limit on open files");
+    }
+}
+
+/// Resolves to the number of the first SIGINT, SIGTERM or SIGHUP from now on. A SIGHUP that `nohup` ignores stays
+/// ignored.
+pub fn stop_signal() -> impl Future<Output = i32> {
+    const IGNORED_SIGNALS: usize = 33;
+    let under_nohup = Stat::of(std::process::id()).is_ok_and(|stat| stat.field(IGNORED_SIGNALS) & 1 == 1);
+    let kinds = [SignalKind::interrupt(), SignalKind::terminate()].into_iter();
+    let arrivals = kinds.chain((!under_nohup).then(SignalKind::hangup)).map(|kind| {
+        let mut signal = signal(kind).expect("these signals can be handled");
+        Box::pin(async move {
+            signal.recv().await;
+            kind.as_raw_value()
+        })
+    });
+    futures_util::FutureExt::map(futures_util::future::select_all(arrivals), |(number, ..)| number)
+}
+
+/// The name of threads whose panics are caught and reported as errors.
+pub const GUARDED_THREAD: &str = "guarded";
+
+/// A panic means a broken invariant. Ending the process is safer than tokio's default of carrying on without the
+/// task, since a restart recovers from the store.
+pub fn abort_on_panic() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        if std::thread::current().name() != Some(GUARDED_THREAD) {
+            report(panic);
+            std::process::abort();
+        }
+    }));
+}

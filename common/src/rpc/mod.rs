@@ -1,0 +1,34 @@
+//! gRPC as both daemons serve it and call it. The defaults of tonic and h2 that do not suit a large fleet are
+//! settled here, once.
+
+mod channel;
+mod codec;
+mod gate;
+mod routes;
+mod server;
+mod strangers;
+
+use std::time::Duration;
+
+use tokio::net::TcpStream;
+
+pub use channel::{Channel, Dialer, Replies, was_not_sent, was_refused};
+pub use codec::{frame, frame_header};
+pub use gate::{Gate, Guard, REALM_HEADER, TokenGuard, refusal};
+pub use routes::{Requests, Routes, requests};
+pub use server::{Listener, Plaintext};
+
+/// Ray sends functions and whole working directories as KV values.
+pub const LARGEST_MESSAGE: usize = 512 << 20;
+
+const STREAM_WINDOW: u32 = 1 << 20;
+/// Several stream windows, so that one unread stream does not stall its neighbours.
+const CONNECTION_WINDOW: u32 = 8 << 20;
+
+fn tune(socket: &TcpStream) -> std::io::Result<()> {
+    // Without this, every small call waits 40 ms for a delayed acknowledgement.
+    socket.set_nodelay(true)?;
+    // The kernel finds dead peers for free, whereas Ray's servers drop a client that sends HTTP/2 pings too often.
+    let probes = socket2::TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(10));
+    socket2::SockRef::from(socket).set_tcp_keepalive(&probes.with_retries(6))
+}

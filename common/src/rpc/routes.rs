@@ -1,0 +1,201 @@
+//! The table from a path to its handler: gRPC methods first, then plain HTTP.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::future::ready;
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use futures_util::stream::BoxStream;
+use futures_util::{FutureExt, Stream, StreamExt, TryFutureExt, TryStreamExt};
+use muster_proto::Method;
+use prost::Message;
+use tonic::Status;
+use tonic::body::Body;
+use tonic::server::{Grpc, NamedService};
+use tower::{Service, ServiceExt};
+
+use super::codec::{Erased, Outgoing, decode};
+
+pub(super) type Request = http::Request<Body>;
+pub(super) type Response = http::Response<Body>;
+type Answer = BoxFuture<'static, Result<Response, Infallible>>;
+type Handler = Arc<dyn Fn(Request) -> Answer + Send + Sync>;
+type ErasedHandler<Reply> = Arc<dyn Fn(Bytes) -> BoxFuture<'static, Result<Reply, Status>> + Send + Sync>;
+type ErasedStream = BoxStream<'static, Result<Box<dyn Outgoing>, Status>>;
+
+const DEFAULT_REQUEST_LIMIT: usize = 1 << 20;
+/// Health checks name a service and nothing else, and Ray lets strangers make them.
+const STANDARD_REQUEST_LIMIT: usize = 4 << 10;
+
+#[derive(Clone)]
+pub struct Routes {
+    methods: Arc<HashMap<&'static str, Handler>>,
+    http: axum::Router,
+    request_limit: usize,
+}
+
+impl Default for Routes {
+    fn default() -> Self {
+        let http = axum::Router::new().route("/healthz", axum::routing::get("ok\n"));
+        Self { methods: Arc::default(), http, request_limit: DEFAULT_REQUEST_LIMIT }
+    }
+}
+
+impl Routes {
+    /// Sets the largest request that the methods added after it accept.
+    pub fn limit_requests(&mut self, bytes: usize) -> &mut Self {
+        self.request_limit = bytes;
+        self
+    }
+
+    /// The handler is dropped at its next await if the caller goes away.
+    pub fn unary<S, In, Out, F>(
+        &mut self,
+        method: Method<In, Out>,
+        state: &Arc<S>,
+        handler: impl Fn(Arc<S>, In) -> F + Send + Sync + 'static,
+    ) -> &mut Self
+    where
+        S: Send + Sync + 'static,
+        In: Message + Default,
+        Out: Message + 'static,
+        F: Future<Output = Result<Out, Status>> + Send + 'static,
+    {
+        let handler = erase(state, handler, |reply| Box::new(reply) as Box<dyn Outgoing>);
+        self.erased_unary(method.path, handler)
+    }
+
+    /// One request, and a stream of replies that is read only as fast as the caller reads.
+    pub fn stream<S, In, Out, F, Replies>(
+        &mut self,
+        method: Method<In, Out>,
+        state: &Arc<S>,
+        handler: impl Fn(Arc<S>, In) -> F + Send + Sync + 'static,
+    ) -> &mut Self
+    where
+        S: Send + Sync + 'static,
+        In: Message + Default,
+        Out: Message + 'static,
+        F: Future<Output = Result<Replies, Status>> + Send + 'static,
+        Replies: Stream<Item = Result<Out, Status>> + Send + 'static,
+    {
+        let boxed = |replies: Replies| replies.map_ok(|reply| Box::new(reply) as Box<dyn Outgoing>).boxed();
+        self.erased_stream(method.path, erase(state, handler, boxed))
+    }
+
+    /// For a method that frames its own replies.
+    pub fn raw(
+        &mut self,
+        path: &'static str,
+        handler: impl Fn(Request) -> Response + Send + Sync + 'static,
+    ) -> &mut Self {
+        self.insert(path, Arc::new(move |request| ready(Ok(handler(request))).boxed()))
+    }
+
+    pub fn http(&mut self, router: axum::Router) -> &mut Self {
+        self.http = std::mem::take(&mut self.http).merge(router);
+        self
+    }
+
+    /// Adds gRPC health, and reflection of `muster.v1`.
+    pub fn standard_services(&mut self) -> &mut Self {
+        let reflection = || {
+            tonic_reflection::server::Builder::configure()
+                .register_encoded_file_descriptor_set(muster_proto::v1::DESCRIPTORS)
+                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+        };
+        self.service(tonic_health::server::health_reporter().1.max_decoding_message_size(STANDARD_REQUEST_LIMIT))
+            .service(reflection().build_v1().expect("the descriptors were made by the build"))
+            .service(reflection().build_v1alpha().expect("the descriptors were made by the build"))
+    }
+
+    fn service<S>(&mut self, service: S) -> &mut Self
+    where
+        S: Service<axum::extract::Request, Response = Response, Error = Infallible, Future: Send>,
+        S: NamedService + Clone + Send + Sync + 'static,
+    {
+        self.http(axum::Router::new().route_service(&format!("/{}/{{method}}", S::NAME), service))
+    }
+
+    fn erased_unary(&mut self, path: &'static str, handler: ErasedHandler<Box<dyn Outgoing>>) -> &mut Self {
+        let limit = self.request_limit;
+        let serve = move |request| {
+            let service = as_service(handler.clone());
+            async move { Ok(Grpc::new(Erased).max_decoding_message_size(limit).unary(service, request).await) }.boxed()
+        };
+        self.insert(path, Arc::new(serve))
+    }
+
+    fn erased_stream(&mut self, path: &'static str, handler: ErasedHandler<ErasedStream>) -> &mut Self {
+        let limit = self.request_limit;
+        let serve = move |request| {
+            let (mut grpc, service) = (Grpc::new(Erased).max_decoding_message_size(limit), as_service(handler.clone()));
+            async move { Ok(grpc.server_streaming(service, request).await) }.boxed()
+        };
+        self.insert(path, Arc::new(serve))
+    }
+
+    fn insert(&mut self, path: &'static str, handler: Handler) -> &mut Self {
+        assert!(Arc::make_mut(&mut self.methods).insert(path, handler).is_none(), "{path} has two handlers");
+        self
+    }
+}
+
+fn erase<S, In, Out, Reply, F>(
+    state: &Arc<S>,
+    handler: impl Fn(Arc<S>, In) -> F + Send + Sync + 'static,
+    wrap: fn(Out) -> Reply,
+) -> ErasedHandler<Reply>
+where
+    S: Send + Sync + 'static,
+    In: Message + Default,
+    Out: 'static,
+    Reply: Send + 'static,
+    F: Future<Output = Result<Out, Status>> + Send + 'static,
+{
+    let state = state.clone();
+    Arc::new(move |bytes| match decode(bytes) {
+        Ok(request) => handler(state.clone(), request).map_ok(wrap).boxed(),
+        Err(status) => ready(Err(status)).boxed(),
+    })
+}
+
+fn as_service<Reply>(
+    handler: ErasedHandler<Reply>,
+) -> impl Service<tonic::Request<Bytes>, Response = tonic::Response<Reply>, Error = Status, Future: Send> {
+    tower::service_fn(move |request: tonic::Request<Bytes>| handler(request.into_inner()).map_ok(tonic::Response::new))
+}
+
+impl Service<Request> for Routes {
+    type Response = Response;
+    type Error = Infallible;
+    type Future = Answer;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request) -> Answer {
+        match self.methods.get(request.uri().path()) {
+            Some(handler) => handler(request),
+            None => self.http.clone().oneshot(request).map_ok(|response| response.map(Body::new)).boxed(),
+        }
+    }
+}
+
+/// The messages that the caller of a [`Routes::raw`] method streams.
+pub struct Requests<M>(tonic::Streaming<Bytes>, PhantomData<fn() -> M>);
+
+pub fn requests<M>(body: Body, limit: usize) -> Requests<M> {
+    Requests(tonic::Streaming::new_request(Erased, body, None, Some(limit)), PhantomData)
+}
+
+impl<M: Message + Default> Requests<M> {
+    pub async fn next(&mut self) -> Result<Option<M>, Status> {
+        self.0.message().await?.map(decode).transpose()
+    }
+}

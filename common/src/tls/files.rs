@@ -1,0 +1,74 @@
+//! An operator's certificate files, looked at again before each handshake.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use parking_lot::Mutex;
+use rustls::RootCertStore;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use rustls::server::WebPkiClientVerifier;
+
+use super::{Configs, Identity, client_builder, for_grpc, provider};
+
+pub struct TlsFiles {
+    pub authority: PathBuf,
+    /// A certificate chain and its key.
+    pub identity: Option<(PathBuf, PathBuf)>,
+    /// Whether clients must show a certificate too.
+    pub mutual: bool,
+}
+
+/// Inode, size and change time: enough to notice a rewrite, a rename or a swapped symbolic link.
+type Stamp = Option<(u64, u64, i64, i64)>;
+
+pub(super) struct Watched {
+    files: TlsFiles,
+    seen: Mutex<Vec<Stamp>>,
+}
+
+impl Watched {
+    pub fn new(files: TlsFiles) -> Self {
+        Self { seen: Mutex::new(stamps(&files)), files }
+    }
+
+    /// True once for each change.
+    pub fn changed(&self) -> bool {
+        let now = stamps(&self.files);
+        std::mem::replace(&mut *self.seen.lock(), now.clone()) != now
+    }
+
+    pub fn load(&self) -> anyhow::Result<Configs> {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(CertificateDer::pem_slice_iter(&read(&self.files.authority)?).flatten());
+        ensure!(!roots.is_empty(), "{} holds no PEM certificate", self.files.authority.display());
+        let roots = Arc::new(roots);
+        let client = client_builder().with_root_certificates(roots.clone());
+        let Some((chain, key)) = &self.files.identity else {
+            return Ok(Configs { client: for_grpc(client.with_no_client_auth()), server: None });
+        };
+        let with_identity = || {
+            let identity = Identity::from_pem(&read(chain)?, &read(key)?)?;
+            let client = for_grpc(client.with_client_auth_cert(identity.chain.clone(), identity.key.clone_key())?);
+            let clients = match self.files.mutual {
+                true => WebPkiClientVerifier::builder_with_provider(roots, provider()).build()?,
+                false => WebPkiClientVerifier::no_client_auth(),
+            };
+            anyhow::Ok(Configs { client, server: Some(identity.into_server(clients)?) })
+        };
+        with_identity().with_context(|| format!("cannot use {} with the key {}", chain.display(), key.display()))
+    }
+}
+
+fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
+    std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
+}
+
+fn stamps(files: &TlsFiles) -> Vec<Stamp> {
+    let paths = files.identity.iter().flat_map(|(chain, key)| [chain, key]).chain([&files.authority]);
+    paths
+        .map(|path| path.metadata().ok().map(|file| (file.ino(), file.size(), file.ctime(), file.ctime_nsec())))
+        .collect()
+}

@@ -1,0 +1,113 @@
+//! TLS under the cluster's own authority, or with an operator's files.
+
+mod authority;
+mod files;
+mod pin;
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use arc_swap::ArcSwap;
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::server::WebPkiClientVerifier;
+use rustls::server::danger::ClientCertVerifier;
+use rustls::{ClientConfig, ServerConfig};
+
+pub use authority::{Authority, JoiningKey};
+pub use files::TlsFiles;
+pub use pin::Pin;
+
+/// The names in the certificates that the cluster's authority issues. They stand for roles, not for hosts, so any
+/// address works, and no raylet can pass for the GCS.
+pub const GCS_NAME: &str = "gcs.muster";
+pub const RAYLET_NAME: &str = "raylet.muster";
+
+pub struct Tls {
+    configs: ArcSwap<Configs>,
+    /// The name that a peer's certificate must bear. `None`: the host that was dialled.
+    peer_name: Option<&'static str>,
+    files: Option<files::Watched>,
+}
+
+struct Configs {
+    client: Arc<ClientConfig>,
+    /// `None` until this side has a certificate.
+    server: Option<Arc<ServerConfig>>,
+}
+
+/// A certificate chain and its key.
+pub struct Identity {
+    chain: Vec<CertificateDer<'static>>,
+    key: PrivateKeyDer<'static>,
+}
+
+impl Tls {
+    pub fn pinned(pin: Pin, peer_name: &'static str) -> Arc<Self> {
+        let client = client_builder().dangerous().with_custom_certificate_verifier(Arc::new(pin));
+        let configs = Configs { client: for_grpc(client.with_no_client_auth()), server: None };
+        Arc::new(Self { configs: ArcSwap::from_pointee(configs), peer_name: Some(peer_name), files: None })
+    }
+
+    pub fn from_files(files: TlsFiles) -> anyhow::Result<Arc<Self>> {
+        let watched = files::Watched::new(files);
+        let configs = ArcSwap::from_pointee(watched.load()?);
+        Ok(Arc::new(Self { configs, peer_name: None, files: Some(watched) }))
+    }
+
+    pub fn serve_as(&self, identity: Identity) -> anyhow::Result<()> {
+        let server = Some(identity.into_server(WebPkiClientVerifier::no_client_auth())?);
+        self.configs.store(Arc::new(Configs { client: self.configs.load().client.clone(), server }));
+        Ok(())
+    }
+
+    pub(crate) fn acceptor(&self) -> Option<tokio_rustls::TlsAcceptor> {
+        self.current().server.clone().map(Into::into)
+    }
+
+    pub(crate) fn connector(&self, host: &str) -> std::io::Result<(tokio_rustls::TlsConnector, ServerName<'static>)> {
+        let name = ServerName::try_from(self.peer_name.unwrap_or(host).to_owned()).map_err(std::io::Error::other)?;
+        Ok((self.current().client.clone().into(), name))
+    }
+
+    fn current(&self) -> Arc<Configs> {
+        match self.files.as_ref().filter(|files| files.changed()).map(files::Watched::load) {
+            Some(Ok(configs)) => self.configs.store(Arc::new(configs)),
+            Some(Err(error)) => tracing::warn!("keeping the previous TLS files: {error:#}"),
+            None => {}
+        }
+        self.configs.load_full()
+    }
+}
+
+impl Identity {
+    fn from_pem(chain: &[u8], key: &[u8]) -> anyhow::Result<Self> {
+        Ok(Self {
+            chain: CertificateDer::pem_slice_iter(chain).collect::<Result<_, _>>().context("bad certificate")?,
+            key: PrivateKeyDer::from_pem_slice(key).context("bad private key")?,
+        })
+    }
+
+    fn into_server(self, clients: Arc<dyn ClientCertVerifier>) -> anyhow::Result<Arc<ServerConfig>> {
+        let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+        let mut config = builder.with_client_cert_verifier(clients).with_single_cert(self.chain, self.key)?;
+        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+        Ok(Arc::new(config))
+    }
+}
+
+#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds with a C compiler alone")]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+fn client_builder() -> rustls::ConfigBuilder<ClientConfig, rustls::WantsVerifier> {
+    let builder = ClientConfig::builder_with_provider(provider());
+    builder.with_safe_default_protocol_versions().expect("ring supports the default versions")
+}
+
+fn for_grpc(mut config: ClientConfig) -> Arc<ClientConfig> {
+    config.alpn_protocols = vec![b"h2".to_vec()];
+    Arc::new(config)
+}

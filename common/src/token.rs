@@ -1,0 +1,78 @@
+//! The cluster's shared secret.
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use anyhow::{Context, ensure};
+use http::HeaderValue;
+use ring::hmac;
+use subtle::ConstantTimeEq;
+
+use crate::files;
+use crate::id::Id;
+
+const SCHEME: &str = "Bearer ";
+
+/// Held as the `authorization` header that carries it. It has no `Debug` or `Display`, so it cannot be logged by
+/// accident.
+#[derive(Clone)]
+pub struct Token(HeaderValue);
+
+impl Token {
+    pub fn new(secret: &str) -> anyhow::Result<Self> {
+        let secret = secret.trim();
+        ensure!(!secret.is_empty(), "the token is empty");
+        ensure!(secret.bytes().all(|byte| matches!(byte, b' '..=b'~')), "the token must be one line of ASCII");
+        Ok(Self(HeaderValue::try_from(format!("{SCHEME}{secret}"))?))
+    }
+
+    pub fn random() -> Self {
+        Self::new(&Id::<32, 't'>::random().to_string()).expect("hex is ASCII")
+    }
+
+    pub fn default_file() -> PathBuf {
+        files::home().join("token")
+    }
+
+    /// `None` if the variable is unset or empty.
+    pub fn from_variable(name: &str) -> anyhow::Result<Option<Self>> {
+        let secret = env::var(name).ok().filter(|secret| !secret.is_empty());
+        secret.map(|secret| Self::new(&secret).with_context(|| format!("cannot use {name}"))).transpose()
+    }
+
+    /// `None` if there is no such file.
+    pub fn from_file(path: &Path) -> anyhow::Result<Option<Self>> {
+        let read = || if path.try_exists()? { Self::new(&fs::read_to_string(path)?).map(Some) } else { Ok(None) };
+        read().with_context(|| format!("cannot use the token file {}", path.display()))
+    }
+
+    /// Looks where Ray does.
+    pub fn of_ray() -> anyhow::Result<Option<Self>> {
+        if let Some(token) = Self::from_variable("RAY_AUTH_TOKEN")? {
+            return Ok(Some(token));
+        }
+        let named = env::var_os("RAY_AUTH_TOKEN_PATH").filter(|path| !path.is_empty());
+        Self::from_file(&named.map_or_else(|| env::home_dir().unwrap_or_default().join(".ray/auth_token"), Into::into))
+    }
+
+    /// A second secret for one `purpose`, from which this one cannot be worked out.
+    pub fn derive(&self, purpose: &str) -> Self {
+        let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, self.secret().as_bytes()), purpose.as_bytes());
+        Self::new(&hex::encode(tag)).expect("hex is ASCII")
+    }
+
+    pub fn header(&self) -> HeaderValue {
+        self.0.clone()
+    }
+
+    /// Takes the same time wherever the two differ.
+    pub fn is_in(&self, header: &HeaderValue) -> bool {
+        header.as_bytes().split_at_checked(SCHEME.len()).is_some_and(|(scheme, secret)| {
+            scheme.eq_ignore_ascii_case(SCHEME.as_bytes()) && secret.ct_eq(self.secret().as_bytes()).into()
+        })
+    }
+
+    pub fn secret(&self) -> &str {
+        &self.0.to_str().expect("checked to be ASCII")[SCHEME.len()..]
+    }
+}

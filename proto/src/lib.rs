@@ -1,0 +1,60 @@
+//! Messages generated from the `.proto` files beside this crate, and a [`Method`] for each RPC.
+#![allow(clippy::large_enum_variant, reason = "generated code")]
+
+mod json;
+
+use std::marker::PhantomData;
+
+pub use json::Word;
+
+/// An RPC's path, together with the types that it takes and returns.
+pub struct Method<Request, Reply> {
+    pub path: &'static str,
+    types: PhantomData<fn(Request) -> Reply>,
+}
+
+impl<Request, Reply> Method<Request, Reply> {
+    pub const fn at(path: &'static str) -> Self {
+        Self { path, types: PhantomData }
+    }
+}
+
+/// Muster's API.
+pub mod v1 {
+    include!(concat!(env!("OUT_DIR"), "/muster.v1.rs"));
+
+    /// For gRPC reflection.
+    pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/muster.v1.bin"));
+
+    impl RunState {
+        pub fn is_final(self) -> bool {
+            !matches!(self, Self::Unspecified | Self::Pending | Self::Running)
+        }
+    }
+}
+
+/// What Muster stores.
+pub mod store {
+    include!(concat!(env!("OUT_DIR"), "/muster.store.rs"));
+}
+
+/// Ray's wire format.
+pub mod ray {
+    include!(concat!(env!("OUT_DIR"), "/ray.rpc.rs"));
+
+    pub mod autoscaler {
+        include!(concat!(env!("OUT_DIR"), "/ray.rpc.autoscaler.rs"));
+    }
+
+    pub mod events {
+        include!(concat!(env!("OUT_DIR"), "/ray.rpc.events.rs"));
+    }
+
+    pub mod syncer {
+        include!(concat!(env!("OUT_DIR"), "/ray.rpc.syncer.rs"));
+    }
+
+    pub mod otlp {
+        include!(concat!(env!("OUT_DIR"), "/opentelemetry.proto.collector.metrics.v1.rs"));
+    }
+}

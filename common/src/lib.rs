@@ -1,6 +1,7 @@
 //! What Muster's daemons and clients share: ids, resources, settings, credentials, gRPC and telemetry.
 
 pub mod address;
+pub mod discovery;
 pub mod files;
 pub mod gpus;
 pub mod id;

@@ -43,6 +43,10 @@ impl Usage {
     }
 }
 
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
 /// Every node costs the GCS descriptors, and the usual soft limit is 1,024.
 pub fn raise_descriptor_limit() {
     let maximum = getrlimit(Resource::Nofile).maximum;

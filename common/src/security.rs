@@ -41,6 +41,11 @@ impl Security {
         self.token_file.clone().unwrap_or_else(Token::default_file)
     }
 
+    /// Whether the user has said which token to use.
+    pub fn names_a_token(&self) -> bool {
+        self.token_file.is_some() || std::env::var_os("MUSTER_TOKEN").is_some_and(|token| !token.is_empty())
+    }
+
     pub fn token(&self) -> anyhow::Result<Option<Token>> {
         match Token::from_variable("MUSTER_TOKEN")? {
             Some(token) => Ok(Some(token)),

@@ -72,6 +72,11 @@ impl Token {
         })
     }
 
+    /// Whether `text` gives the secret away. A short one must be the whole text, or it would be found in `PATH`.
+    pub fn leaks_in(&self, text: &str) -> bool {
+        text.trim() == self.secret() || (self.secret().len() >= 8 && text.contains(self.secret()))
+    }
+
     pub fn secret(&self) -> &str {
         &self.0.to_str().expect("checked to be ASCII")[SCHEME.len()..]
     }

@@ -35,6 +35,10 @@ pub(crate) fn text<S: Serializer>(bytes: &Bytes, out: S) -> Result<S::Ok, S::Err
     out.serialize_str(&String::from_utf8_lossy(bytes))
 }
 
+/// Resources, for JSON that is put together by hand.
+#[derive(Serialize)]
+pub struct Quantities<'a>(#[serde(serialize_with = "quantities")] pub &'a BTreeMap<String, f64>);
+
 /// Whole quantities read `2`, not `2.0`.
 pub(crate) fn quantities<S: Serializer>(map: &BTreeMap<String, f64>, out: S) -> Result<S::Ok, S::Error> {
     #[derive(Serialize)]

@@ -5,7 +5,7 @@ mod json;
 
 use std::marker::PhantomData;
 
-pub use json::Word;
+pub use json::{Quantities, Word};
 
 /// An RPC's path, together with the types that it takes and returns.
 pub struct Method<Request, Reply> {
@@ -25,6 +25,12 @@ pub mod v1 {
 
     /// For gRPC reflection.
     pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/muster.v1.bin"));
+
+    /// The most leases that one node holds.
+    pub const MAX_LEASES: usize = 1024;
+
+    /// The largest value that `Kv.Put` takes.
+    pub const MAX_VALUE_BYTES: usize = 16 << 20;
 
     impl RunState {
         pub fn is_final(self) -> bool {

@@ -25,20 +25,17 @@ pub trait Guard: Send + Sync {
     fn check(&self, path: &str, headers: &HeaderMap) -> Result<(), Status>;
 }
 
-pub struct TokenGuard {
-    pub token: Token,
-    /// Beside `/healthz`.
-    pub public: &'static [&'static str],
-}
+/// Asks for the token everywhere but at `/healthz`.
+pub struct TokenGuard(pub Token);
 
 impl Guard for TokenGuard {
     fn is_public(&self, path: &str) -> bool {
-        path == "/healthz" || self.public.contains(&path)
+        path == "/healthz"
     }
 
     fn check(&self, _: &str, headers: &HeaderMap) -> Result<(), Status> {
         match headers.get(AUTHORIZATION) {
-            Some(header) if self.token.is_in(header) => Ok(()),
+            Some(header) if self.0.is_in(header) => Ok(()),
             Some(_) => Err(Status::unauthenticated("the token is wrong")),
             None => Err(Status::unauthenticated("the token is missing: send `authorization: Bearer <token>`")),
         }

@@ -50,6 +50,13 @@ impl Tls {
         Arc::new(Self { configs: ArcSwap::from_pointee(configs), peer_name: Some(peer_name), files: None })
     }
 
+    /// Trusts nobody, and serves once [`Tls::serve_as`] has been called.
+    pub fn awaiting_identity() -> Arc<Self> {
+        let client = client_builder().with_root_certificates(rustls::RootCertStore::empty());
+        let configs = Configs { client: for_grpc(client.with_no_client_auth()), server: None };
+        Arc::new(Self { configs: ArcSwap::from_pointee(configs), peer_name: None, files: None })
+    }
+
     pub fn from_files(files: TlsFiles) -> anyhow::Result<Arc<Self>> {
         let watched = files::Watched::new(files);
         let configs = ArcSwap::from_pointee(watched.load()?);

@@ -1,0 +1,104 @@
+//! Calling the GCS from the command line, with failures put in a user's words.
+
+use std::time::Duration;
+
+use anyhow::anyhow;
+use muster_common::discovery::Discovery;
+use muster_common::rpc::{self, Channel, Dialer, LARGEST_MESSAGE, REALM_HEADER, Replies};
+use muster_common::{Address, Token};
+use muster_proto::Method;
+use muster_proto::v1::{GetStatusRequest, cluster};
+use prost::Message;
+use tonic::{Code, Status};
+
+/// Longer than the GCS waits for its store, so that its own explanation arrives.
+const DEADLINE: Duration = Duration::from_secs(15);
+const RETRY: Duration = Duration::from_millis(250);
+
+#[derive(Clone)]
+pub struct Client {
+    pub dialer: Dialer,
+    pub channel: Channel,
+}
+
+impl Client {
+    pub async fn new(discovery: &Discovery) -> anyhow::Result<Self> {
+        let (address, dialer) = discovery.find(LARGEST_MESSAGE)?;
+        let client = Self::at(address.clone(), dialer.clone());
+        let Some(token) = Token::of_ray().ok().flatten().filter(|_| !discovery.security.names_a_token()) else {
+            return Ok(client);
+        };
+        // Ray's token goes only to a GCS that says that Ray started it.
+        match client.try_call(cluster::GET_STATUS, &GetStatusRequest {}).await {
+            Err(status) if status.metadata().contains_key(REALM_HEADER) => {
+                Ok(Self::at(address, Dialer { token: Some(token), ..dialer }))
+            }
+            Err(status) => Err(client.failure(status)),
+            Ok(_) => Ok(client),
+        }
+    }
+
+    /// A client with a connection of its own.
+    pub fn apart(&self) -> Self {
+        Self::at(self.channel.address().clone(), self.dialer.clone())
+    }
+
+    fn at(address: Address, dialer: Dialer) -> Self {
+        Self { channel: dialer.channel(address), dialer }
+    }
+
+    pub async fn call<In: Message, Out: Message + Default>(
+        &self,
+        method: Method<In, Out>,
+        request: &In,
+    ) -> anyhow::Result<Out> {
+        self.try_call(method, request).await.map_err(|status| self.failure(status))
+    }
+
+    pub async fn try_call<In: Message, Out: Message + Default>(
+        &self,
+        method: Method<In, Out>,
+        request: &In,
+    ) -> Result<Out, Status> {
+        self.channel.call_within(DEADLINE, method, request).await
+    }
+
+    pub async fn stream<In: Message, Out>(
+        &self,
+        method: Method<In, Out>,
+        request: &In,
+    ) -> Result<Replies<Out>, Status> {
+        let opened = tokio::time::timeout(DEADLINE, self.channel.stream(method, request)).await;
+        opened.unwrap_or_else(|_| Err(Status::deadline_exceeded("no answer in time")))
+    }
+
+    /// For work that outlasts a restart of the GCS: pauses if the failure may pass, and returns it if not.
+    pub async fn ride_out(&self, status: Status) -> anyhow::Result<()> {
+        if !matches!(status.code(), Code::Unavailable | Code::DeadlineExceeded | Code::Unknown) {
+            return Err(self.failure(status));
+        }
+        tokio::time::sleep(RETRY).await;
+        Ok(())
+    }
+
+    pub fn failure(&self, status: Status) -> anyhow::Error {
+        let (gcs, cause) = (self.channel.address(), status.message());
+        match status.code() {
+            _ if rpc::was_refused(&status) => {
+                anyhow!("there is no GCS at {gcs}: start one with `muster up`, or pass --gcs")
+            }
+            Code::Unauthenticated if self.dialer.token.is_none() => {
+                anyhow!("the GCS at {gcs} needs its token: set MUSTER_TOKEN, or pass --token-file")
+            }
+            Code::Unauthenticated => {
+                anyhow!("the GCS at {gcs} refused the token: set MUSTER_TOKEN, or --token-file, to this cluster's")
+            }
+            Code::Unimplemented => anyhow!("what listens at {gcs} is not Muster's GCS: check --gcs"),
+            Code::Unavailable if cause.starts_with("the store") => anyhow!("{cause}"),
+            Code::Unavailable | Code::DeadlineExceeded => {
+                anyhow!("cannot reach the GCS at {gcs}: {cause}; check --gcs, and that it is running")
+            }
+            _ => anyhow!("{cause}"),
+        }
+    }
+}

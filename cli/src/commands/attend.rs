@@ -1,0 +1,152 @@
+//! Staying with a run until it ends, through retries of the run and restarts of the GCS.
+
+use std::time::Duration;
+
+use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use muster_common::process;
+use muster_proto::Word;
+use muster_proto::v1::*;
+use tokio::task::JoinSet;
+
+use super::relay::Relay;
+use crate::client::Client;
+use crate::terminal::{note, short};
+
+pub const OUR_FAULT: u8 = 125;
+const TIMED_OUT: u8 = 124;
+const CANCELLED: u8 = 130;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Output {
+    Ignored,
+    Followed,
+    /// Followed, and the command waits rather than outrun this reader.
+    Attached,
+}
+
+pub struct Attendance<'a> {
+    client: &'a Client,
+    run: Run,
+    output: Output,
+}
+
+impl<'a> Attendance<'a> {
+    pub fn new(client: &'a Client, run: Run, output: Output) -> Self {
+        Self { client, run, output }
+    }
+
+    /// As the run's submitter: a signal, or a reader that goes away, cancels it. A second signal stops the waiting.
+    pub async fn own(self, interrupted: impl Future) -> anyhow::Result<Run> {
+        let (client, run) = (self.client, RunRef { id: self.run.id.clone() });
+        let cancel = async || {
+            while let Err(status) = client.try_call(runs::CANCEL_RUN, &run).await {
+                client.ride_out(status).await?;
+            }
+            anyhow::Ok(())
+        };
+        let mut ended = std::pin::pin!(self.until_the_end());
+        let failure = tokio::select! {
+            result = &mut ended => match result {
+                Ok(run) => return Ok(run),
+                Err(error) => Some(error),
+            },
+            _ = interrupted => None,
+        };
+        let wind_up = async {
+            cancel().await?;
+            match failure {
+                Some(error) => Err(error),
+                None => ended.await,
+            }
+        };
+        tokio::select! {
+            result = wind_up => result,
+            _ = process::stop_signal() => anyhow::bail!("stopped waiting; `muster ps` shows whether run {} has ended", short(&run.id)),
+        }
+    }
+
+    pub async fn until_the_end(mut self) -> anyhow::Result<Run> {
+        let mut updates = updates(self.client.clone(), self.run.id.clone());
+        // Output has a connection of its own, so that a blocked stdout cannot delay a cancellation.
+        let output_client = self.client.apart();
+        let (mut relays, mut relayed_attempt) = (JoinSet::new(), None);
+        let (mut explanations, mut verdict) = (tokio::time::interval(Duration::from_secs(1)), Verdict::Unspecified);
+        let is_printing = self.output != Output::Ignored;
+        loop {
+            if is_printing
+                && !self.run.nodes.is_empty()
+                && relayed_attempt.replace(self.run.attempt) != Some(self.run.attempt)
+            {
+                let cursor =
+                    OutputCursor { follow: true, attach: self.output == Output::Attached, ..OutputCursor::default() };
+                relays.extend(Relay::each_rank(&output_client, &self.run, cursor).map(Relay::follow));
+            }
+            let state = self.run.state();
+            tokio::select! {
+                Some(relayed) = relays.join_next() => relayed??,
+                update = updates.try_next(), if !state.is_final() => {
+                    let run = update?.unwrap_or_default();
+                    if is_printing && run.attempt > self.run.attempt {
+                        note(format_args!("muster: a node was lost, so the run starts again (retry {})", run.attempt));
+                        relays = JoinSet::new();
+                    }
+                    self.run = run;
+                }
+                _ = explanations.tick(), if is_printing && state == RunState::Pending => {
+                    say_why_waiting(self.client, &self.run.id, &mut verdict).await;
+                }
+                else => return Ok(self.run),
+            }
+        }
+    }
+}
+
+/// The run after each change, without end.
+fn updates(client: Client, id: String) -> BoxStream<'static, anyhow::Result<Run>> {
+    let next = |(client, run, mut open): (Client, RunRef, Option<muster_common::rpc::Replies<Run>>)| async move {
+        let mut is_away = false;
+        loop {
+            let update = async {
+                let replies = match &mut open {
+                    Some(replies) => replies,
+                    None => open.insert(client.stream(runs::FOLLOW_RUN, &run).await?),
+                };
+                replies.next().await?.ok_or_else(|| tonic::Status::unavailable("the stream ended"))
+            };
+            match update.await {
+                Ok(update) => return Ok(Some((update, (client, run, open)))),
+                Err(status) => client.ride_out(status).await?,
+            }
+            open = None;
+            if !std::mem::replace(&mut is_away, true) {
+                note("muster: the GCS is away; waiting for it");
+            }
+        }
+    };
+    stream::try_unfold((client, RunRef { id }, None), next).boxed()
+}
+
+/// Speaks only when the verdict is not the `last` one.
+pub async fn say_why_waiting(client: &Client, id: &str, last: &mut Verdict) {
+    let Ok(why) = client.try_call(cluster::EXPLAIN, &ExplainRequest { id: id.into() }).await else { return };
+    if matches!(why.verdict(), Verdict::Busy | Verdict::Never)
+        && std::mem::replace(last, why.verdict()) != why.verdict()
+    {
+        note(format_args!("muster: run {} is waiting, since {}", short(id), why.summary));
+    }
+}
+
+/// Says what the exit code alone does not, and returns the code.
+pub fn conclude(run: &Run) -> u8 {
+    let state = run.state();
+    match &*run.message {
+        "" if run.exit_code.is_some() => {}
+        "" => note(format_args!("muster: run {} is {}", short(&run.id), state.word())),
+        message => note(format_args!("muster: run {} {}: {message}", short(&run.id), state.word())),
+    }
+    match state {
+        RunState::Cancelled => CANCELLED,
+        RunState::Expired => TIMED_OUT,
+        _ => run.exit_code.and_then(|code| code.try_into().ok()).unwrap_or(OUR_FAULT),
+    }
+}

@@ -1,0 +1,120 @@
+//! `muster kv`.
+
+use std::ffi::OsString;
+use std::io::{IsTerminal, Read, Write};
+
+use anyhow::ensure;
+use bytes::Bytes;
+use muster_common::text;
+use muster_proto::v1::{DeleteRequest, GetRequest, ListRequest, MAX_VALUE_BYTES, PutRequest, kv};
+
+use super::Format;
+use crate::client::Client;
+use crate::terminal;
+
+pub const EXAMPLES: &str = "\
+Examples:
+  muster kv put model/best run-42
+  muster kv put model/weights < weights.bin
+  muster kv get model/best
+  muster kv ls model/";
+
+#[derive(clap::Subcommand)]
+pub enum Kv {
+    /// Print a value exactly as it was put; exits with 1 if there is none
+    Get {
+        key: OsString,
+        #[command(flatten)]
+        scope: Scope,
+    },
+    /// Store a value
+    Put {
+        key: OsString,
+        /// [default: read from stdin]
+        #[arg(allow_negative_numbers = true)]
+        value: Option<OsString>,
+        #[command(flatten)]
+        scope: Scope,
+    },
+    /// Delete a key, and print how many went
+    Del {
+        key: OsString,
+        /// Delete every key that starts so
+        #[arg(long)]
+        prefix: bool,
+        #[command(flatten)]
+        scope: Scope,
+    },
+    /// List keys
+    Ls {
+        #[arg(default_value = "", hide_default_value = true)]
+        prefix: OsString,
+        #[command(flatten)]
+        scope: Scope,
+        #[command(flatten)]
+        format: Format,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct Scope {
+    /// As in Ray's internal KV
+    #[arg(long, default_value = "", hide_default_value = true)]
+    namespace: OsString,
+}
+
+fn bytes(argument: OsString) -> Bytes {
+    argument.into_encoded_bytes().into()
+}
+
+impl Kv {
+    pub async fn run(self, client: &Client) -> anyhow::Result<()> {
+        match self {
+            Self::Get { key, scope } => {
+                let value = client
+                    .call(kv::GET, &GetRequest { key: bytes(key), namespace: bytes(scope.namespace) })
+                    .await?
+                    .value;
+                if std::io::stdout().is_terminal() {
+                    String::from_utf8_lossy(&value).lines().try_for_each(terminal::line)?;
+                } else {
+                    std::io::stdout().write_all(&value)?;
+                    std::io::stdout().flush()?;
+                }
+            }
+            Self::Put { key, value, scope } => {
+                let value = value.map_or_else(read_value, |value| Ok(bytes(value)))?;
+                client
+                    .call(
+                        kv::PUT,
+                        &PutRequest { key: bytes(key), namespace: bytes(scope.namespace), value, if_absent: false },
+                    )
+                    .await?;
+            }
+            Self::Del { key, prefix, scope } => {
+                let request = DeleteRequest { key: bytes(key), namespace: bytes(scope.namespace), prefix };
+                terminal::line(client.call(kv::DELETE, &request).await?.deleted)?;
+            }
+            Self::Ls { prefix, scope, format } => {
+                let keys = client
+                    .call(kv::LIST, &ListRequest { prefix: bytes(prefix), namespace: bytes(scope.namespace) })
+                    .await?
+                    .keys;
+                let keys = Vec::from_iter(keys.iter().map(|key| String::from_utf8_lossy(key)));
+                if format.json { terminal::json(&keys) } else { keys.iter().try_for_each(terminal::line) }?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn read_value() -> anyhow::Result<Bytes> {
+    let mut value = Vec::new();
+    std::io::stdin().take(MAX_VALUE_BYTES as u64 + 1).read_to_end(&mut value)?;
+    ensure!(
+        value.len() <= MAX_VALUE_BYTES,
+        "a value can have at most {}; keep larger data in files",
+        text::size(MAX_VALUE_BYTES as u64)
+    );
+    Ok(value.into())
+}

@@ -1,0 +1,142 @@
+//! The `muster` command.
+
+mod attend;
+mod kv;
+mod nodes;
+mod relay;
+mod runs;
+mod status;
+mod store;
+mod up;
+mod watch;
+
+use std::ffi::OsString;
+
+use clap::Subcommand;
+use muster_common::discovery::Discovery;
+use muster_common::settings;
+
+use crate::client::Client;
+use crate::{Failure, Outcome, block_on, gcs, parse, raylet};
+
+const EXAMPLES: &str = "\
+Examples:
+  muster up                             start a cluster on this machine
+  muster run -- python train.py         run a command on it
+  muster why 3f2a                       ask why a run is waiting
+  muster ray install                    put Muster's GCS under Ray
+
+Exit codes: 0 for success, 1 for a failure, 2 for a mistake in the command line. See also `muster run --help`.";
+
+/// Muster, a cluster control plane
+#[derive(clap::Parser)]
+#[command(name = "muster", version, after_help = EXAMPLES)]
+struct Flags {
+    #[command(subcommand)]
+    command: Command,
+
+    #[command(flatten)]
+    discovery: Discovery,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Up(Box<up::Up>),
+    #[command(flatten)]
+    Remote(Remote),
+    /// Back the GCS's store up, or restore it
+    #[command(subcommand)]
+    Store(store::Store),
+    /// Print a script that completes these commands in your shell
+    #[command(after_help = "Example:\n  source <(muster completions bash)")]
+    Completions {
+        shell: clap_complete::Shell,
+        #[arg(default_value = "muster", value_parser = ["muster", "gcs", "raylet"])]
+        program: String,
+    },
+}
+
+/// The commands that call a running GCS.
+#[derive(Subcommand)]
+enum Remote {
+    Status(status::Status),
+    /// Print a link that opens the status page, signed in
+    Ui,
+    Nodes(nodes::List),
+    Run(Box<runs::Run>),
+    Ps(runs::List),
+    Logs(runs::Logs),
+    /// Wait for a run to end, and exit as `muster run` would
+    Wait(runs::Target),
+    /// End a run, and wait until its processes are gone
+    Cancel(runs::Target),
+    Why(runs::Why),
+    Watch(watch::Watch),
+    Drain(nodes::Drain),
+    /// Let a drained node take work again
+    Undrain(nodes::Target),
+    /// End a node's work, and make its raylet exit
+    Remove(nodes::Target),
+    Reporting(nodes::Reporting),
+    /// Read and write the cluster's key-value store
+    #[command(subcommand, after_help = kv::EXAMPLES)]
+    Kv(kv::Kv),
+}
+
+pub fn main(arguments: Vec<OsString>) -> Outcome {
+    let Flags { command, discovery } = parse(arguments)?;
+    match command {
+        Command::Up(up) => block_on(gcs::serving_threads(), up.run(&discovery.security))??,
+        Command::Store(store) => block_on(1, store.run(&discovery))??,
+        Command::Completions { shell, program } => complete(shell, &program)?,
+        Command::Remote(remote) => {
+            // These pass a command's exit code on, so their own failures need a code that commands rarely use.
+            let code = if matches!(remote, Remote::Run(_) | Remote::Wait(_)) { attend::OUR_FAULT } else { 1 };
+            return block_on(1, remote.run(&discovery))?.map_err(|error| Failure { code, error });
+        }
+    }
+    Ok(0)
+}
+
+impl Remote {
+    async fn run(self, discovery: &Discovery) -> anyhow::Result<u8> {
+        let client = &Client::new(discovery).await?;
+        match self {
+            Self::Run(run) => return run.run(client).await,
+            Self::Wait(target) => return target.wait(client).await,
+            Self::Status(status) => status.run(client).await?,
+            Self::Ui => status::link(client).await?,
+            Self::Nodes(list) => list.run(client).await?,
+            Self::Ps(list) => list.run(client).await?,
+            Self::Logs(logs) => logs.run(client).await?,
+            Self::Cancel(target) => target.cancel(client).await?,
+            Self::Why(why) => why.run(client).await?,
+            Self::Watch(watch) => watch.run(client).await?,
+            Self::Drain(drain) => drain.run(client).await?,
+            Self::Undrain(target) => target.undrain(client).await?,
+            Self::Remove(target) => target.remove(client).await?,
+            Self::Reporting(reporting) => reporting.run(client).await?,
+            Self::Kv(kv) => kv.run(client).await?,
+        }
+        Ok(0)
+    }
+}
+
+fn complete(shell: clap_complete::Shell, program: &str) -> std::io::Result<()> {
+    let mut command = match program {
+        "gcs" => settings::command::<gcs::Flags>(),
+        "raylet" => settings::command::<raylet::Flags>(),
+        _ => settings::command::<Flags>(),
+    };
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut command, program, &mut script);
+    std::io::Write::write_all(&mut std::io::stdout(), &script)
+}
+
+/// For commands that list.
+#[derive(clap::Args)]
+struct Format {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}

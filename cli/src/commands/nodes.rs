@@ -1,0 +1,125 @@
+//! `muster nodes`, `drain`, `undrain`, `remove` and `reporting`.
+
+use std::time::Duration;
+
+use muster_common::resources::{self, CPU, GPU, MEMORY};
+use muster_common::{text, time};
+use muster_proto::Word;
+use muster_proto::v1::*;
+
+use super::Format;
+use crate::client::Client;
+use crate::terminal::{self, line, short};
+
+/// List the nodes, with what each has free, and why the dead ones died
+#[derive(clap::Args)]
+pub struct List {
+    #[command(flatten)]
+    format: Format,
+}
+
+impl List {
+    pub async fn run(self, client: &Client) -> anyhow::Result<()> {
+        let nodes = client.call(cluster::LIST_NODES, &ListNodesRequest {}).await?.nodes;
+        Ok(if self.format.json { terminal::json(&nodes) } else { table(&nodes) }?)
+    }
+}
+
+pub fn table(nodes: &[Node]) -> std::io::Result<()> {
+    terminal::table(
+        ["ID", "NAME", "KIND", "STATE", "ADDRESS", "CPU FREE", "MEMORY FREE", "GPU FREE", "REPORT", "DETAILS"],
+        nodes.iter().map(row),
+    )
+}
+
+fn row(node: &Node) -> [String; 10] {
+    let [cpu, memory, gpu] = [CPU, MEMORY, GPU].map(|name| match node.available.get(name).zip(node.total.get(name)) {
+        Some((free, total)) => format!("{} / {}", resources::amount(name, *free), resources::amount(name, *total)),
+        None => "-".into(),
+    });
+    let age = node.report_age_ms.map_or("-".into(), |ms| text::span(Duration::from_millis(ms)));
+    let labels =
+        node.labels.iter().filter(|(key, _)| !key.starts_with("ray.io/")).map(|(key, value)| format!("{key}={value}"));
+    let details = match &node.death {
+        Some(death) => format!("{} ago, {}", terminal::ago(death.died_at_ms), death.message),
+        None => Vec::from_iter(labels).join(" "),
+    };
+    [
+        short(&node.id).into(),
+        node.name.clone(),
+        node.kind().word(),
+        node.state().word(),
+        node.address.clone(),
+        cpu,
+        memory,
+        gpu,
+        age,
+        details,
+    ]
+}
+
+/// Stop new work on a node, and let its running work finish
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  muster drain gpu-7\n  muster drain gpu-7 --deadline 10m")]
+pub struct Drain {
+    #[command(flatten)]
+    target: Target,
+
+    /// End the work that is still running after this long
+    #[arg(long, value_name = "DURATION", value_parser = text::parse_duration)]
+    deadline: Option<Duration>,
+}
+
+impl Drain {
+    pub async fn run(self, client: &Client) -> anyhow::Result<()> {
+        let request = DrainNodeRequest { node: self.target.node, deadline_ms: self.deadline.map(time::millis) };
+        let node = client.call(cluster::DRAIN_NODE, &request).await?;
+        let deadline = self
+            .deadline
+            .map(|after| format!("; what still runs in {} is ended", text::span(after)))
+            .unwrap_or_default();
+        let undo = if node.kind() == NodeKind::Ray {
+            "It exits once it is idle: Ray cannot undo a drain."
+        } else {
+            "`muster undrain` reverses this."
+        };
+        Ok(line(format_args!("{} is draining{deadline}. {undo}", node.name))?)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Target {
+    /// A name, or the start of an id
+    node: String,
+}
+
+impl Target {
+    pub async fn undrain(self, client: &Client) -> anyhow::Result<()> {
+        let node = client.call(cluster::UNDRAIN_NODE, &NodeRef { node: self.node }).await?;
+        Ok(line(format_args!("{} takes work again.", node.name))?)
+    }
+
+    pub async fn remove(self, client: &Client) -> anyhow::Result<()> {
+        let node = client.call(cluster::REMOVE_NODE, &NodeRef { node: self.node }).await?;
+        Ok(line(format_args!("{} is removed.", node.name))?)
+    }
+}
+
+/// Show how resource reports reach the GCS, or switch the live cluster
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  muster reporting\n  muster reporting push")]
+pub struct Reporting {
+    #[arg(ignore_case = true)]
+    mode: Option<muster_gcs::Mode>,
+}
+
+impl Reporting {
+    pub async fn run(self, client: &Client) -> anyhow::Result<()> {
+        if let Some(mode) = self.mode {
+            client
+                .call(cluster::SWITCH_REPORTING, &SwitchReportingRequest { mode: ReportingMode::from(mode).into() })
+                .await?;
+        }
+        Ok(line(client.call(cluster::GET_STATUS, &GetStatusRequest {}).await?.reporting().word())?)
+    }
+}

@@ -1,0 +1,118 @@
+//! `muster status` and `muster ui`.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use muster_common::resources::{self, CPU, GPU, MEMORY};
+use muster_common::text;
+use muster_proto::Word;
+use muster_proto::v1::{self, GetStatusRequest, TableUse, cluster};
+
+use super::Format;
+use crate::client::Client;
+use crate::terminal;
+
+const MOST_RESOURCES: usize = 12;
+
+/// Show the cluster's capacity and use, and the health of the GCS
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  muster status\n  muster status --memory")]
+pub struct Status {
+    /// Show what each of the GCS's tables holds, against its limit
+    #[arg(long = "memory", id = "tables")]
+    tables: bool,
+
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Status {
+    pub async fn run(self, client: &Client) -> anyhow::Result<()> {
+        let status = client.call(cluster::GET_STATUS, &GetStatusRequest {}).await?;
+        if self.format.json {
+            terminal::json(&status)?;
+        } else if self.tables {
+            terminal::table(["TABLE", "ENTRIES", "LIMIT", "BYTES", "LIMIT"], status.tables.iter().map(table_row))?;
+            terminal::line(format_args!("The GCS's process holds {} in all.", text::size(status.resident_bytes)))?;
+        } else {
+            terminal::table(
+                ["", ""],
+                overview(client, &status).into_iter().map(|(heading, text)| [heading.to_owned(), text]),
+            )?;
+        }
+        Ok(())
+    }
+}
+
+pub async fn link(client: &Client) -> anyhow::Result<()> {
+    client.call(cluster::GET_STATUS, &GetStatusRequest {}).await?;
+    Ok(terminal::line(muster_gcs::sign_in_link(
+        client.channel.address(),
+        client.dialer.tls.is_some(),
+        client.dialer.token.as_ref(),
+    ))?)
+}
+
+fn table_row(table: &TableUse) -> [String; 5] {
+    [
+        table.name.clone(),
+        table.entries.to_string(),
+        table.max_entries.to_string(),
+        text::size(table.bytes),
+        text::size(table.max_bytes),
+    ]
+}
+
+fn overview<'a>(client: &Client, status: &'a v1::Status) -> Vec<(&'a str, String)> {
+    let (poller, store) = (status.poller.unwrap_or_default(), status.store.clone().unwrap_or_default());
+    let (up, resident) = (terminal::ago(status.started_at_ms), text::size(status.resident_bytes));
+    let mut rows = vec![
+        ("GCS", format!("{}, version {}, up {up}, {resident} resident", client.channel.address(), status.version)),
+        ("Nodes", counts(&status.nodes)),
+        ("Runs", counts(&status.runs)),
+    ];
+    // Ray makes resources for each node and each placement group, which would drown the rest.
+    let mut names =
+        Vec::from_iter(status.total.keys().filter(|name| !name.starts_with("node:") && !name.contains("_group_")));
+    names.sort_by_key(|name| [CPU, MEMORY, GPU].map(|built_in| *name != built_in));
+    rows.extend(names.into_iter().take(MOST_RESOURCES).map(|name| {
+        let [free, total] = [&status.available, &status.total]
+            .map(|sums| resources::amount(name, sums.get(name).copied().unwrap_or(0.0)));
+        (name.as_str(), format!("{free} free of {total}"))
+    }));
+    let oldest = text::span(Duration::from_millis(poller.oldest_report_age_ms));
+    rows.push((
+        "Reporting",
+        format!(
+            "{}; window {}, {} in flight, oldest report {oldest}",
+            status.reporting().word(),
+            poller.window,
+            poller.in_flight
+        ),
+    ));
+    rows.push((
+        "Store",
+        if store.error.is_empty() {
+            store.location
+        } else {
+            format!("{} is FAILING, so writes wait: {}", store.location, store.error)
+        },
+    ));
+    let silent = text::count(poller.silent_nodes as usize, "node");
+    if poller.deaths_slowed {
+        rows.push((
+            "Warning",
+            format!("{silent} went silent together; the network may be at fault, so deaths are slowed"),
+        ));
+    } else if poller.silent_nodes > 0 {
+        rows.push(("Warning", format!("{silent} failed the latest poll")));
+    }
+    rows
+}
+
+fn counts(by_state: &BTreeMap<String, u64>) -> String {
+    let present = Vec::from_iter(
+        by_state.iter().filter(|(_, count)| **count > 0).map(|(state, count)| format!("{count} {state}")),
+    );
+    if present.is_empty() { "none".into() } else { present.join(", ") }
+}

@@ -1,0 +1,67 @@
+//! `muster watch`.
+
+use std::io::Write;
+
+use muster_proto::Word;
+use muster_proto::v1::event::Change;
+use muster_proto::v1::{Event, WatchRequest, cluster};
+
+use crate::client::Client;
+use crate::terminal::{self, short};
+
+/// Print changes to nodes, runs and keys as they happen
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  muster watch\n  muster watch --json --after 1798761600000042")]
+pub struct Watch {
+    /// Resume after this revision [default: start with the next change]
+    #[arg(long, value_name = "REVISION")]
+    after: Option<u64>,
+
+    /// Print a line of JSON for each event
+    #[arg(long)]
+    json: bool,
+}
+
+impl Watch {
+    /// Ends with an error, never with a silent gap, if events were missed.
+    pub async fn run(self, client: &Client) -> anyhow::Result<()> {
+        let request = WatchRequest { after_revision: self.after };
+        let mut events = client.stream(cluster::WATCH, &request).await.map_err(|status| client.failure(status))?;
+        while let Some(event) = events.next().await.map_err(|status| client.failure(status))? {
+            if self.json {
+                writeln!(std::io::stdout(), "{}", serde_json::to_string(&event)?)?;
+            } else {
+                terminal::line(describe(event))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn describe(event: Event) -> String {
+    let (what, detail) = match event.change {
+        Some(Change::Node(node)) => (
+            format!("node {} {} is {}", short(&node.id), node.name, node.state().word()),
+            node.death.map(|death| death.message),
+        ),
+        Some(Change::Run(run)) => {
+            let exit = run.exit_code.map(|code| format!(" with exit code {code}")).unwrap_or_default();
+            let nodes = if run.nodes.is_empty() { String::new() } else { format!(" on {}", run.node_names.join(",")) };
+            (
+                format!("run {} {}{nodes}{exit}", short(&run.id), run.state().word()),
+                Some(run.message).filter(|message| !message.is_empty()),
+            )
+        }
+        Some(Change::Key(key)) => (
+            format!("key {} was {}", String::from_utf8_lossy(&key.key), if key.deleted { "deleted" } else { "put" }),
+            None,
+        ),
+        Some(Change::Reporting(switch)) => (format!("reporting is {}", switch.mode().word()), None),
+        None => ("a change that this version does not know".into(), None),
+    };
+    format!(
+        "{} {what}{}",
+        terminal::timestamp(event.changed_at_ms),
+        detail.map(|detail| format!(": {detail}")).unwrap_or_default()
+    )
+}

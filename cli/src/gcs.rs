@@ -1,0 +1,52 @@
+//! The `gcs` daemon.
+
+use std::ffi::OsString;
+
+use muster_common::logging::Logging;
+use muster_common::process;
+use muster_common::security::Security;
+use muster_gcs::Settings;
+use muster_gcs::standalone::Standalone;
+
+use crate::{Outcome, block_on, parse};
+
+const EXAMPLES: &str = "\
+Examples:
+  gcs                                   listen on loopback, with the embedded store
+  gcs --listen 0.0.0.0:7379             take nodes from other machines, over TLS
+  gcs --store redis://:secret@cache     keep the state in Redis";
+
+/// Muster's control plane: it polls the nodes, keeps the cluster's state, and places work
+#[derive(clap::Parser)]
+#[command(name = "gcs", version, after_help = EXAMPLES)]
+pub(crate) struct Flags {
+    #[command(flatten)]
+    pub logging: Logging,
+
+    #[command(flatten)]
+    pub settings: Settings,
+
+    #[command(flatten)]
+    pub security: Security,
+}
+
+pub fn main(arguments: Vec<OsString>) -> Outcome {
+    let Flags { logging, settings, security } = parse(arguments)?;
+    logging.start("info");
+    process::raise_descriptor_limit();
+    block_on(serving_threads(), async {
+        let stop = process::stop_signal();
+        let gcs = Standalone::start(&settings, &security).await?;
+        tracing::info!(address = %gcs.bound(), "the GCS is serving");
+        if let Some(command) = gcs.join_command() {
+            tracing::info!("to add a node, give it the token and run: {command}");
+        }
+        gcs.serve(stop).await?;
+        Ok(0)
+    })?
+}
+
+/// Half of the cores: the poller and the store have threads of their own, and a head node has other work.
+pub(crate) fn serving_threads() -> usize {
+    (std::thread::available_parallelism().map_or(1, usize::from) / 2).clamp(1, 8)
+}

@@ -1,0 +1,62 @@
+//! The three programs: `muster`, `gcs` and `raylet`.
+
+mod client;
+pub mod commands;
+pub mod gcs;
+pub mod raylet;
+mod terminal;
+
+use std::ffi::OsString;
+use std::io;
+use std::path::Path;
+use std::process::ExitCode;
+
+use muster_common::{process, settings};
+use muster_raylet::keeper;
+use tokio::runtime::Builder;
+
+/// An error, and the code that the program exits with.
+pub struct Failure {
+    code: u8,
+    error: anyhow::Error,
+}
+
+impl<E: Into<anyhow::Error>> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self { code: 1, error: error.into() }
+    }
+}
+
+type Outcome = Result<u8, Failure>;
+
+/// What every `main` does first and last. Any failure becomes one line on stderr.
+pub fn start(main: fn(Vec<OsString>) -> Outcome) -> ExitCode {
+    const BROKEN_PIPE: u8 = 141;
+    process::abort_on_panic();
+    let arguments = Vec::from_iter(std::env::args_os());
+    let program = arguments.first().and_then(|path| Path::new(path).file_name()).unwrap_or_default().to_owned();
+    let outcome =
+        if program == keeper::NAME { keeper::main().map(|()| 0).map_err(Into::into) } else { main(arguments) };
+    ExitCode::from(outcome.unwrap_or_else(|Failure { code, error }| {
+        if error.downcast_ref().is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe) {
+            return BROKEN_PIPE;
+        }
+        terminal::note(format_args!("{}: {error:#}", program.display()));
+        code
+    }))
+}
+
+fn parse<T: clap::Parser>(arguments: Vec<OsString>) -> Result<T, Failure> {
+    settings::parse(arguments).map_err(|error| Failure { code: 2, error })
+}
+
+/// Runs `work` on `threads` threads, and returns without waiting for blocked reads or writes.
+fn block_on<T>(threads: usize, work: impl Future<Output = T>) -> io::Result<T> {
+    let runtime = match threads {
+        1 => Builder::new_current_thread().enable_all().build()?,
+        _ => Builder::new_multi_thread().worker_threads(threads).thread_name("serve").enable_all().build()?,
+    };
+    let result = runtime.block_on(work);
+    runtime.shutdown_background();
+    Ok(result)
+}

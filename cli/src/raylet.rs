@@ -1,0 +1,69 @@
+//! The `raylet` daemon.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+
+use muster_common::discovery::Discovery;
+use muster_common::logging::Logging;
+use muster_common::{process, resources};
+use muster_raylet::detect::Machine;
+use muster_raylet::{Offer, Settings};
+
+use crate::{Outcome, block_on, parse, terminal};
+
+const EXAMPLES: &str = "\
+Examples:
+  raylet                                          join the GCS on this machine
+  raylet --gcs head:7379 --pin sha256:9f86…       join another, with the command that it printed
+  raylet --cpus 30 --label zone=a --resource fpga=2
+  raylet --detect                                 show what it would offer";
+
+/// Muster's node agent: it offers this machine to the cluster, and runs commands on it
+#[derive(clap::Parser)]
+#[command(name = "raylet", version, after_help = EXAMPLES)]
+pub(crate) struct Flags {
+    /// Print what would be offered, and where each figure comes from, then exit
+    #[arg(long)]
+    detect: bool,
+
+    /// With --detect, print JSON
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    logging: Logging,
+
+    #[command(flatten)]
+    pub settings: Settings,
+
+    #[command(flatten)]
+    discovery: Discovery,
+}
+
+pub fn main(arguments: Vec<OsString>) -> Outcome {
+    let Flags { detect, json, logging, settings, discovery } = parse(arguments)?;
+    logging.start("info");
+    let machine = Machine::detect();
+    let offer = settings.offer(&machine)?;
+    if detect {
+        show(&machine, &settings, &offer, json)?;
+    } else {
+        process::raise_descriptor_limit();
+        block_on(1, async { muster_raylet::run(&settings, offer, &discovery, process::stop_signal()).await })??;
+    }
+    Ok(0)
+}
+
+fn show(machine: &Machine, settings: &Settings, offer: &Offer, json: bool) -> std::io::Result<()> {
+    let flags = settings.overrides().map(|(name, _)| (name, "a flag"));
+    let sources = BTreeMap::from_iter(machine.sources().into_iter().chain(flags));
+    if json {
+        return terminal::json(
+            &serde_json::json!({ "total": muster_proto::Quantities(&offer.total.to_map()), "sources": sources }),
+        );
+    }
+    let row = |(name, source): (&str, &str)| {
+        [name.into(), resources::amount(name, offer.total.get(name).as_f64()), source.into()]
+    };
+    terminal::table(["RESOURCE", "TOTAL", "FROM"], sources.into_iter().map(row))
+}

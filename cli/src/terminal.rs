@@ -1,0 +1,56 @@
+//! Printing. All text passes through here, so none of it can act on the terminal.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::time::Duration;
+
+use comfy_table::{Table, presets};
+use muster_common::{Time, text};
+
+pub fn line(line: impl Display) -> io::Result<()> {
+    writeln!(io::stdout(), "{}", text::printable(&line.to_string()))
+}
+
+/// On stderr, where it does not mix with a result.
+pub fn note(line: impl Display) {
+    let _ = writeln!(io::stderr(), "{}", text::printable(&line.to_string()));
+}
+
+pub fn json(value: &impl serde::Serialize) -> io::Result<()> {
+    writeln!(io::stdout(), "{}", serde_json::to_string_pretty(value)?)
+}
+
+/// An empty heading leaves the row of headings out.
+pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> io::Result<()> {
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING).add_rows(rows.into_iter().map(|row| row.map(|cell| text::printable(&cell))));
+    if headings.iter().any(|heading| !heading.is_empty()) {
+        table.set_header(headings);
+    }
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    writeln!(io::stdout(), "{}", table.trim_fmt())
+}
+
+pub fn ago(unix_ms: u64) -> String {
+    text::span(Duration::from_secs((Time::now() - Time::from_unix_ms(unix_ms)).as_secs().max(1)))
+}
+
+pub fn timestamp(unix_ms: u64) -> String {
+    const LAST_OF_YEAR_9999: u64 = 253_402_300_799_999;
+    humantime::format_rfc3339_millis(std::time::UNIX_EPOCH + Duration::from_millis(unix_ms.min(LAST_OF_YEAR_9999)))
+        .to_string()
+}
+
+pub fn short(id: &str) -> &str {
+    text::clipped(id, 8)
+}
+
+/// A command as a shell would need it typed.
+pub fn quoted(command: &[String]) -> String {
+    let is_plain = |word: &str| {
+        !word.is_empty() && word.chars().all(|letter| letter.is_alphanumeric() || "-_./:=,+@%".contains(letter))
+    };
+    let quote =
+        |word: &String| if is_plain(word) { word.clone() } else { format!("'{}'", word.replace('\'', r"'\''")) };
+    Vec::from_iter(command.iter().map(quote)).join(" ")
+}

@@ -1,0 +1,70 @@
+//! The `Membership` service, which raylets call.
+
+use std::sync::Arc;
+
+use muster_common::rpc::Routes;
+use muster_common::{NodeId, Time, text};
+use muster_proto::v1::*;
+use tonic::Status;
+
+use super::Gcs;
+use crate::membership::{Member, death};
+use crate::reports::{MAX_REPORT_BYTES, Report};
+
+pub fn route(routes: &mut Routes, gcs: &Arc<Gcs>) {
+    routes
+        .limit_requests(MAX_REPORT_BYTES)
+        .unary(membership::ISSUE_CERTIFICATE, gcs, issue_certificate)
+        .unary(membership::REGISTER, gcs, register)
+        .unary(membership::CHECK_IN, gcs, async |gcs, node| Ok(gcs.raylets.standing(&NodeId::parse(&node.node_id)?)))
+        .unary(membership::PUSH_RESOURCE_REPORT, gcs, push)
+        .unary(membership::LEAVE, gcs, leave);
+}
+
+async fn issue_certificate(gcs: Arc<Gcs>, request: IssueCertificateRequest) -> Result<IssueCertificateReply, Status> {
+    let none = || {
+        Status::failed_precondition(
+            "this GCS issues no certificates: give the raylet --tls-cert and --tls-key, or --plaintext",
+        )
+    };
+    let chain = gcs.authority.as_ref().ok_or_else(none)?.certify_raylet(&request.public_key_pem);
+    Ok(IssueCertificateReply {
+        certificate_pem: chain.map_err(|error| Status::invalid_argument(format!("bad public key: {error}")))?,
+    })
+}
+
+async fn register(gcs: Arc<Gcs>, request: RegisterRequest) -> Result<Standing, Status> {
+    text::check_name("a node's name", &request.name)?;
+    let (id, report) = (NodeId::parse(&request.node_id)?, Report::parse(request.report.unwrap_or_default())?);
+    let member = Member {
+        id,
+        name: request.name,
+        kind: NodeKind::Muster,
+        address: request.address.parse()?,
+        tls: request.tls,
+        total: report.total.clone(),
+        labels: report.labels.clone(),
+        joined_at: Time::now(),
+        drain: None,
+        death: None,
+    };
+    gcs.raylets.owner.commit(|runs, turn| runs.join(member, Arc::new(report), turn)).await??;
+    Ok(gcs.raylets.standing(&id))
+}
+
+async fn push(gcs: Arc<Gcs>, request: PushResourceReportRequest) -> Result<Standing, Status> {
+    let node = NodeId::parse(&request.node_id)?;
+    gcs.raylets.receive(node, request.report)?;
+    Ok(gcs.raylets.standing(&node))
+}
+
+async fn leave(gcs: Arc<Gcs>, request: PushResourceReportRequest) -> Result<Standing, Status> {
+    let node = NodeId::parse(&request.node_id)?;
+    gcs.raylets.receive(node, request.report)?;
+    gcs.raylets
+        .owner
+        .commit(|runs, turn| runs.bury(node, death(DeathCause::Left, "it was shut down", turn.now), turn))
+        .await?;
+    tracing::info!(?node, "node left");
+    Ok(gcs.raylets.standing(&node))
+}

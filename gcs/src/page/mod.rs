@@ -1,0 +1,133 @@
+//! The status page: its assets, the JSON that it reads, and who may read it.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use axum::{Json, Router};
+use http::HeaderMap;
+use http::header::{AUTHORIZATION, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use muster_common::resources::{CPU, GPU, MEMORY};
+use muster_common::rpc::{Guard, TokenGuard};
+use muster_common::{Address, Time, Token};
+use parking_lot::Mutex;
+use serde::Serialize;
+use tonic::Status;
+
+use crate::Gcs;
+
+/// These hold no data, so they are public.
+const ASSETS: [(&str, &str, &str); 4] = [
+    ("/", "text/html; charset=utf-8", include_str!("index.html")),
+    ("/page.css", "text/css", include_str!("page.css")),
+    ("/page.js", "text/javascript", include_str!("page.js")),
+    ("/fleet.js", "text/javascript", include_str!("fleet.js")),
+];
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
+    frame-ancestors 'none'; require-trusted-types-for 'script'";
+
+const SAMPLE_PERIOD: Duration = Duration::from_secs(5);
+const SAMPLES: usize = 180;
+const EXPLAINED: usize = 10;
+
+/// The browser gets a key that opens the page alone, so a link that leaks cannot run a command.
+fn page_key(token: &Token) -> Token {
+    token.derive("status page")
+}
+
+/// The key is in the fragment, which a browser sends to no server.
+pub fn sign_in_link(address: &Address, tls: bool, token: Option<&Token>) -> String {
+    let key = token.map(|token| format!("#key={}", page_key(token).secret())).unwrap_or_default();
+    format!("{}://{address}/{key}", if tls { "https" } else { "http" })
+}
+
+/// The cluster's token for everything, or the page's key for the page's data.
+pub struct PageGuard {
+    cluster: TokenGuard,
+    key: Token,
+}
+
+impl PageGuard {
+    pub fn new(token: Token) -> Self {
+        Self { key: page_key(&token), cluster: TokenGuard(token) }
+    }
+
+    pub fn is_page_data(path: &str) -> bool {
+        path.starts_with("/api/")
+    }
+
+    pub fn is_asset(path: &str) -> bool {
+        ASSETS.iter().any(|(asset, ..)| *asset == path)
+    }
+}
+
+impl Guard for PageGuard {
+    fn is_public(&self, path: &str) -> bool {
+        self.cluster.is_public(path) || Self::is_asset(path)
+    }
+
+    fn check(&self, path: &str, headers: &HeaderMap) -> Result<(), Status> {
+        let has_key =
+            Self::is_page_data(path) && headers.get(AUTHORIZATION).is_some_and(|header| self.key.is_in(header));
+        if has_key { Ok(()) } else { self.cluster.check(path, headers) }
+    }
+}
+
+/// The share of CPUs, memory and GPUs that is taken.
+#[derive(Clone, Serialize)]
+struct Sample {
+    at_ms: u64,
+    used: [f64; 3],
+}
+
+struct Page {
+    gcs: Arc<Gcs>,
+    history: Mutex<VecDeque<Sample>>,
+}
+
+pub fn router(gcs: &Arc<Gcs>) -> Router {
+    let page = Arc::new(Page { gcs: gcs.clone(), history: Mutex::default() });
+    tokio::spawn(page.clone().keep_history());
+    let data = Router::new().route("/api/overview", get(overview)).route("/api/nodes", get(nodes)).with_state(page);
+    ASSETS.into_iter().fold(data, |router, (path, kind, text)| {
+        router.route(path, get(async move || guarded(([(CONTENT_TYPE, kind)], text))))
+    })
+}
+
+impl Page {
+    async fn keep_history(self: Arc<Self>) {
+        loop {
+            let used = self.gcs.core.reports.shares_taken([CPU, MEMORY, GPU]);
+            {
+                let mut history = self.history.lock();
+                if history.len() == SAMPLES {
+                    history.pop_front();
+                }
+                history.push_back(Sample { at_ms: Time::now().unix_ms(), used });
+            }
+            tokio::time::sleep(SAMPLE_PERIOD).await;
+        }
+    }
+}
+
+async fn overview(State(page): State<Arc<Page>>) -> Response {
+    let (status, waiting, history) =
+        (page.gcs.status(), page.gcs.explain_waiting(EXPLAINED), page.history.lock().clone());
+    guarded(Json(
+        serde_json::json!({ "now_ms": Time::now().unix_ms(), "status": status, "waiting": waiting, "history": history }),
+    ))
+}
+
+/// Off the serving threads, since a large fleet takes tens of milliseconds to write out.
+async fn nodes(State(page): State<Arc<Page>>) -> Response {
+    let write = move || guarded(Json(page.gcs.list_nodes().nodes));
+    tokio::task::spawn_blocking(write).await.unwrap_or_else(|_| http::StatusCode::SERVICE_UNAVAILABLE.into_response())
+}
+
+fn guarded(body: impl IntoResponse) -> Response {
+    ([(CONTENT_SECURITY_POLICY, POLICY), (X_CONTENT_TYPE_OPTIONS, "nosniff"), (CACHE_CONTROL, "no-store")], body)
+        .into_response()
+}

@@ -1,0 +1,143 @@
+//! Why a request is waiting. The verdict comes from the code that places, so the two cannot disagree.
+
+use std::collections::BTreeMap;
+
+use muster_common::{NodeId, resources, text};
+use muster_proto::v1::{Explanation, NearestMiss, Verdict};
+
+use super::strategy::hardest_first;
+use super::{Basis, Capacity, Demand, Pool, Request, Room, Strategy};
+use crate::membership::Membership;
+
+/// What stands between one node and one demand, the least in the way first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Obstacle {
+    None,
+    Held,
+    Fragments,
+    Busy,
+    Unavailable,
+    Draining,
+    TooSmall,
+    Label,
+}
+
+impl Obstacle {
+    /// The key under which it is counted, and how it reads after a number of nodes.
+    fn words(self) -> (&'static str, &'static str) {
+        match self {
+            Self::None => ("has_room", "with room for a part of it"),
+            Self::Held => ("held", "held for older work"),
+            Self::Fragments => ("gpu_fragments", "with only fragments of GPUs free"),
+            Self::Busy => ("resource", "busy"),
+            Self::Unavailable => ("unavailable", "not taking leases"),
+            Self::Draining => ("draining", "draining"),
+            Self::TooSmall => ("resource", "too small"),
+            Self::Label => ("label", "without the label"),
+        }
+    }
+
+    fn between(node: &NodeId, capacity: &Capacity, demand: &Demand, request: &Request) -> Self {
+        let (free, need) = (&capacity.free, &demand.resources);
+        match () {
+            () if !demand.selector.matches(&capacity.labels) => Self::Label,
+            () if !capacity.total.resources.covers(need) => Self::TooSmall,
+            () if capacity.draining => Self::Draining,
+            () if free.slots == 0 => Self::Unavailable,
+            () if !free.resources.covers(need) => Self::Busy,
+            () if !free.has_devices_for(need) => Self::Fragments,
+            () if (request.hold)(node, free, need) => Self::Held,
+            () => Self::None,
+        }
+    }
+}
+
+impl Pool {
+    /// Leaves the id, the subject and the age of the reports to the caller.
+    pub fn explain(&self, request: &Request, membership: &Membership) -> Explanation {
+        if self.place(request, Basis::Free).is_some() {
+            let summary = "there is room, and it is being placed".into();
+            return Explanation { verdict: Verdict::Fits.into(), summary, ..Explanation::default() };
+        }
+        let verdict = if self.place(request, Basis::Total).is_some() { Verdict::Busy } else { Verdict::Never };
+        let demand = self.sticking_point(request, if verdict == Verdict::Busy { Basis::Free } else { Basis::Total });
+
+        let mut counts = BTreeMap::<Obstacle, usize>::new();
+        let judged =
+            self.iter().map(|(node, capacity)| (Obstacle::between(node, capacity, &demand, request), node, capacity));
+        let nearest = judged
+            .inspect(|(obstacle, ..)| *counts.entry(*obstacle).or_default() += 1)
+            .min_by_key(|(obstacle, _, capacity)| {
+                (*obstacle == Obstacle::None, *obstacle, capacity.free.shortfall(&demand))
+            })
+            .map(|(_, node, capacity)| NearestMiss {
+                node_id: node.to_string(),
+                node_name: membership.get(node).map(|member| member.name.clone()).unwrap_or_default(),
+                free: capacity.free.resources.to_map_over(&demand.resources),
+            });
+
+        let mut nodes_by_reason = BTreeMap::new();
+        for (obstacle, count) in &counts {
+            *nodes_by_reason.entry(obstacle.words().0.to_owned()).or_default() += *count as u64;
+        }
+        let summary = summarize(verdict, request, &demand, &counts, nearest.as_ref());
+        Explanation {
+            verdict: verdict.into(),
+            summary,
+            nodes_by_reason,
+            nearest_miss: nearest,
+            ..Explanation::default()
+        }
+    }
+
+    /// The demand to talk about: one that fits nowhere even alone, or else the hardest.
+    fn sticking_point(&self, request: &Request, basis: Basis) -> Demand {
+        if request.strategy == Strategy::StrictPack {
+            return request.as_one_demand();
+        }
+        let mut distinct = request.demands.clone();
+        distinct.sort_by_key(|demand| hardest_first(demand));
+        distinct.dedup();
+        let is_homeless = |demand: &&&Demand| {
+            self.place(&Request { hold: request.hold, ..Request::new(vec![demand], Strategy::Pack) }, basis).is_none()
+        };
+        distinct.iter().find(is_homeless).or(distinct.first()).copied().cloned().unwrap_or_default()
+    }
+}
+
+impl Room {
+    /// How far it is from fitting `demand`: the missing share of each resource, summed, in millionths.
+    pub fn shortfall(&self, demand: &Demand) -> u64 {
+        let missing =
+            demand.resources.iter().map(|(name, need)| (need - self.resources.get(name)).as_f64() / need.as_f64());
+        (missing.sum::<f64>() * 1e6) as u64
+    }
+}
+
+fn summarize(
+    verdict: Verdict,
+    request: &Request,
+    demand: &Demand,
+    counts: &BTreeMap<Obstacle, usize>,
+    nearest: Option<&NearestMiss>,
+) -> String {
+    let mut need = demand.resources.to_string();
+    if !demand.selector.0.is_empty() {
+        need += &format!(" with {}", demand.selector);
+    }
+    let parts = request.demands.len();
+    let need = match request.strategy {
+        _ if parts == 1 => need,
+        Strategy::StrictPack => format!("{need} on one node"),
+        Strategy::StrictSpread => format!("{parts} separate nodes, one with {need}"),
+        _ => format!("{parts} places at once, one of {need}"),
+    };
+    let finding = if verdict == Verdict::Busy { "the cluster is busy now" } else { "no node could ever fit this" };
+    let Some(NearestMiss { node_name, free, .. }) = nearest else {
+        return format!("{finding}: it needs {need}, and there are no nodes");
+    };
+    let nodes =
+        counts.iter().map(|(obstacle, count)| format!("{} {}", text::count(*count, "node"), obstacle.words().1));
+    let (nodes, free) = (Vec::from_iter(nodes).join(", "), resources::describe(free));
+    format!("{finding}: it needs {need}; {nodes}; nearest is {node_name}, with {free} free")
+}

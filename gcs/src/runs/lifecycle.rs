@@ -1,0 +1,182 @@
+//! A run's transitions. Every way of ending goes through [`Runs::finish`], so none can leave an entry behind.
+
+use std::time::Duration;
+
+use muster_common::{RunId, text};
+use muster_proto::v1::held_lease::State;
+use muster_proto::v1::{self, RunState};
+use tonic::Status;
+
+use super::run::{Replica, Stage};
+use super::{Effect, Run, Runs, Spec, Turn};
+use crate::placement::Spot;
+use crate::store::RUNS;
+
+/// Why a run must stop.
+pub(super) struct Ending {
+    pub state: RunState,
+    pub exit_code: Option<i32>,
+    pub message: String,
+}
+
+impl Ending {
+    pub fn without_code(state: RunState, message: impl Into<String>) -> Self {
+        Self { state, exit_code: None, message: message.into() }
+    }
+}
+
+impl Runs {
+    /// A repeat returns the run that the first call made.
+    pub fn submit(&mut self, id: RunId, spec: Spec, turn: &mut Turn) -> Result<v1::Run, Status> {
+        if let Some(known) = self.live.get(&id).or(self.finished.get(&id)) {
+            return Ok(known.describe());
+        }
+        let mut run = Run::new(id, self.last_ticket + 1, spec, turn.now);
+        self.budget.room_for(run.bytes())?;
+        announce(&mut run, turn);
+        let described = run.describe();
+        self.adopt(run, turn);
+        Ok(described)
+    }
+
+    pub fn cancel(&mut self, reference: &str, turn: &mut Turn) -> Result<v1::Run, Status> {
+        let run = self.find(reference)?;
+        let (id, before) = (run.id, run.describe());
+        self.stop(id, Ending::without_code(RunState::Cancelled, ""), turn);
+        Ok(self.live.get(&id).or(self.finished.get(&id)).map_or(before, Run::describe))
+    }
+
+    /// Enters a new or restored run in the tables that its stage calls for.
+    pub(super) fn adopt(&mut self, run: Run, turn: &mut Turn) {
+        let id = run.id;
+        self.last_ticket = self.last_ticket.max(run.ticket);
+        if run.state().is_final() {
+            return self.archive(run, turn);
+        }
+        self.budget.add(run.bytes());
+        let is_queued = run.stage == Stage::Queued;
+        self.live.insert(id, run);
+        if is_queued { self.enqueue(id) } else { self.book_leases(id) }
+    }
+
+    pub(super) fn reserve(&mut self, id: RunId, spots: Vec<Spot>, turn: &mut Turn) {
+        let run = self.live.get_mut(&id).expect("a queued run is live");
+        run.expiry().map(|expiry| self.alarms.remove(&expiry));
+        run.stage = Stage::Reserving;
+        for Spot { node, gpus } in spots {
+            let node_name = turn.membership.get(&node).map(|member| member.name.clone()).unwrap_or_default();
+            run.replicas.push(Replica {
+                node,
+                node_name,
+                lease: self.rng.u64(..),
+                gpus,
+                seen: State::Unspecified,
+                ended: false,
+            });
+        }
+        self.book_leases(id);
+    }
+
+    pub(super) fn on_reserved(&mut self, id: RunId, rank: usize, port: u32, turn: &mut Turn) {
+        let Some(run) = self.live.get_mut(&id).filter(|run| run.stage == Stage::Reserving) else { return };
+        run.replicas[rank].seen = State::Reserved;
+        if let Some(leader) = turn.membership.live(&run.replicas[0].node).filter(|_| rank == 0) {
+            run.leader = (leader.address.host().to_owned(), port);
+        }
+        if run.replicas.iter().all(|replica| replica.seen == State::Reserved) {
+            (run.stage, run.started_at) = (Stage::Running { ending: None }, turn.now);
+            run.message.clear();
+            announce(run, turn);
+            self.book_leases(id);
+        }
+    }
+
+    /// Puts a run that is still reserving back at its place in the queue. Returns whether it was.
+    pub(super) fn abandon_reservation(&mut self, id: RunId) -> bool {
+        let is_reserving = self.live.get(&id).is_some_and(|run| run.stage == Stage::Reserving);
+        if is_reserving {
+            self.enqueue(id);
+        }
+        is_reserving
+    }
+
+    /// The replica's processes are gone, or beyond reach. `failure` is `None` if it succeeded.
+    pub(super) fn on_replica_ended(&mut self, id: RunId, rank: usize, failure: Option<Ending>, turn: &mut Turn) {
+        self.release_lease(id, rank);
+        if let Some(failure) = failure {
+            self.stop(id, failure, turn);
+        }
+        let Some(run) = self.live.get_mut(&id) else { return };
+        let Stage::Running { ending } = run.stage else { return };
+        match ending {
+            _ if !run.replicas.iter().all(|replica| replica.ended) => turn.put(RUNS, id, || run.record()),
+            Some(RunState::Lost) if run.attempt < run.spec.retries => {
+                (run.attempt, run.queued_at) = (run.attempt + 1, turn.now);
+                self.enqueue(id);
+                announce(self.live.get_mut(&id).expect("it was just queued"), turn);
+            }
+            Some(state) => self.finish(id, state, turn),
+            None => {
+                run.exit_code = Some(0);
+                self.finish(id, RunState::Succeeded, turn);
+            }
+        }
+    }
+
+    pub(super) fn expire(&mut self, id: RunId, turn: &mut Turn) {
+        let Some(deadline) = self.live.get(&id).and_then(|run| run.spec.deadline_ms) else { return };
+        let message = format!("no place was found within {}", text::span(Duration::from_millis(deadline)));
+        self.stop(id, Ending::without_code(RunState::Expired, message), turn);
+    }
+
+    /// The first reason stands, except that cancelling overrides a loss, which could lead to a retry.
+    pub(super) fn stop(&mut self, id: RunId, Ending { state, exit_code, message }: Ending, turn: &mut Turn) {
+        self.abandon_reservation(id);
+        let Some(run) = self.live.get_mut(&id) else { return };
+        if let Stage::Running { ending: Some(first) } = run.stage
+            && (first, state) != (RunState::Lost, RunState::Cancelled)
+        {
+            return;
+        }
+        (run.exit_code, run.message) = (exit_code, message);
+        if run.stage == Stage::Queued {
+            return self.finish(id, state, turn);
+        }
+        run.stage = Stage::Running { ending: Some(state) };
+        turn.put(RUNS, id, || run.record());
+        self.book_leases(id);
+    }
+
+    fn enqueue(&mut self, id: RunId) {
+        (0..self.live[&id].replicas.len()).for_each(|rank| self.release_lease(id, rank));
+        let run = self.live.get_mut(&id).expect("only live runs are queued");
+        (run.stage, run.replicas) = (Stage::Queued, Vec::new());
+        run.shape = self.queue.push(run.ticket, id, &run.shape, run.queued_at);
+        self.alarms.extend(run.expiry());
+    }
+
+    fn finish(&mut self, id: RunId, state: RunState, turn: &mut Turn) {
+        let mut run = self.live.remove(&id).expect("only live runs finish");
+        self.budget.remove(run.bytes());
+        self.queue.remove(run.ticket, &run.shape, &mut self.pool);
+        run.expiry().map(|expiry| self.alarms.remove(&expiry));
+        (run.stage, run.ended_at) = (Stage::Finished(state), turn.now);
+        run.spec.env.clear();
+        announce(&mut run, turn);
+        self.archive(run, turn);
+    }
+
+    fn archive(&mut self, run: Run, turn: &mut Turn) {
+        let (id, ended_at, bytes) = (run.id, run.ended_at.unix_us(), run.bytes());
+        for (forgotten, _) in self.finished.insert(id, run, ended_at, bytes) {
+            turn.delete(RUNS, forgotten);
+        }
+    }
+}
+
+/// Stores a change of state, and tells whoever follows the run.
+fn announce(run: &mut Run, turn: &mut Turn) {
+    run.version += 1;
+    turn.put(RUNS, run.id, || run.record());
+    turn.then(Effect::Changed(Box::new(run.describe())));
+}

@@ -1,0 +1,237 @@
+//! The state machine for Muster's own nodes and the runs on them.
+//!
+//! A run waits in the [`queue`], is reserved on all of its nodes, and only then is stored as running and started.
+//! Until that moment nothing can have begun, so a reservation is given up freely, and gangs cannot deadlock. What
+//! each node should hold, and what it says it holds, meet in [`leases`].
+
+mod leases;
+mod lifecycle;
+mod nodes;
+mod queue;
+mod run;
+mod spec;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use muster_common::{NodeId, RunId, Time, text};
+use muster_proto::store::{NodeRecord, RunRecord};
+use muster_proto::v1::{self, Explanation, RunState, SetLeasesRequest, Verdict};
+use tonic::Status;
+
+use crate::budget::{Archive, Budget, MIB};
+use crate::membership::{Member, Membership};
+use crate::owner::Machine;
+use crate::placement::Pool;
+use crate::reports::Report;
+use crate::store::{Contents, NODES, RUNS};
+use leases::Tenancy;
+use queue::Queue;
+pub use run::Run;
+use run::Stage;
+pub use spec::Spec;
+
+type Turn<'a> = crate::owner::Turn<'a, Effect>;
+
+#[derive(Debug)]
+pub enum Effect {
+    /// Start hearing from the node.
+    Joined(Box<Member>, std::sync::Arc<Report>),
+    /// Stop hearing from it. `dismiss` tells its raylet to exit.
+    Gone {
+        node: NodeId,
+        dismiss: bool,
+    },
+    /// The outcome must come back through [`Runs::on_leases_set`].
+    SetLeases {
+        node: NodeId,
+        request: SetLeasesRequest,
+        after: Duration,
+    },
+    Changed(Box<v1::Run>),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Config {
+    /// Rises with every start of the GCS.
+    pub epoch: u64,
+    /// How long smaller work may pass a run before room is held for it.
+    pub patience: Duration,
+    pub max_unfinished: usize,
+    pub max_finished: usize,
+    pub seed: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Alarm {
+    Expire(RunId),
+    EndDrain(NodeId),
+    Reopen(NodeId),
+}
+
+pub struct Runs {
+    epoch: u64,
+    live: BTreeMap<RunId, Run>,
+    budget: Budget,
+    finished: Archive<RunId, Run>,
+    queue: Queue,
+    pool: Pool,
+    tenancies: BTreeMap<NodeId, Tenancy>,
+    /// Nodes whose leases or reports changed in this turn.
+    touched: BTreeSet<NodeId>,
+    alarms: BTreeSet<(Time, Alarm)>,
+    last_ticket: u64,
+    rng: fastrand::Rng,
+}
+
+impl Runs {
+    pub fn new(config: Config) -> Self {
+        Self {
+            epoch: config.epoch,
+            live: BTreeMap::new(),
+            budget: Budget::new("unfinished_runs", config.max_unfinished, 512 * MIB),
+            finished: Archive::new(Budget::new("finished_runs", config.max_finished, 64 * MIB)),
+            queue: Queue::new(config.patience),
+            pool: Pool::default(),
+            tenancies: BTreeMap::new(),
+            touched: BTreeSet::new(),
+            alarms: BTreeSet::new(),
+            last_ticket: 0,
+            rng: fastrand::Rng::with_seed(config.seed),
+        }
+    }
+
+    /// Takes back what was stored. The nodes' next reports settle everything that happened since.
+    pub fn restore(&mut self, contents: &mut Contents, turn: &mut Turn) -> anyhow::Result<()> {
+        for NodeRecord { node, tls } in contents.take_records(NODES)? {
+            let member = Member::restore(node.unwrap_or_default(), tls)?;
+            if member.death.is_none() {
+                let unheard =
+                    Report { total: member.total.clone(), labels: member.labels.clone(), ..Report::default() };
+                self.open_tenancy(&member, unheard.into(), turn);
+            }
+            turn.membership.restore(member).iter().for_each(|forgotten| turn.delete(NODES, forgotten));
+        }
+        for record in contents.take_records::<RunRecord>(RUNS)? {
+            self.adopt(Run::restore(record)?, turn);
+        }
+        Ok(())
+    }
+
+    /// The run with this id or start of an id, or else the newest one of this name.
+    pub fn find(&self, reference: &str) -> Result<&Run, Status> {
+        let shown = text::printable(text::clipped(reference, 80));
+        let by_id = RunId::starting_with(reference).into_iter();
+        let mut by_id =
+            by_id.flat_map(|ids| self.live.range(ids.clone()).chain(self.finished.range(ids)).map(|(_, run)| run));
+        let by_name = || {
+            self.all().filter(|run| !reference.is_empty() && run.spec.name == reference).max_by_key(|run| run.ticket)
+        };
+        match (by_id.next(), by_id.next()) {
+            (Some(run), None) if reference.len() == 16 => Ok(run),
+            (first, second) => match (by_name().or(first.filter(|_| second.is_none())), first.zip(second)) {
+                (Some(run), _) => Ok(run),
+                (None, Some((a, b))) => Err(Status::invalid_argument(format!(
+                    "{shown} is ambiguous: it starts both {} and {}; give more of the id",
+                    a.id, b.id
+                ))),
+                (None, None) => {
+                    Err(Status::not_found(format!("there is no run {shown}; `muster ps --all` lists them")))
+                }
+            },
+        }
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Run> {
+        self.live.values().chain(self.finished.values())
+    }
+
+    /// The first of each kind of waiting run, oldest first.
+    pub fn waiting(&self) -> impl Iterator<Item = RunId> {
+        self.queue.heads()
+    }
+
+    pub fn explain(&self, run: &Run, membership: &Membership) -> Explanation {
+        let plain = |verdict: Verdict, summary: String| Explanation {
+            verdict: verdict.into(),
+            summary,
+            ..Explanation::default()
+        };
+        let explanation = match run.stage {
+            Stage::Queued => self.queue.explain(run.ticket, &run.shape, &self.pool, membership),
+            Stage::Reserving => plain(Verdict::Fits, "it has a place, and its nodes are reserving it".into()),
+            Stage::Running { ending: None } => plain(Verdict::NotWaiting, "it is running".into()),
+            Stage::Running { .. } => plain(Verdict::NotWaiting, "it is being stopped".into()),
+            Stage::Finished(state) => {
+                plain(Verdict::NotWaiting, format!("it has ended: {}", muster_proto::Word::word(state)))
+            }
+        };
+        let subject = format!("run {}", run.spec.name).trim_end().to_owned();
+        Explanation { id: run.id.to_string(), subject, ..explanation }
+    }
+
+    pub fn budgets(&self) -> [Budget; 2] {
+        [self.budget, self.finished.budget]
+    }
+
+    /// Recomputes every index from the runs themselves.
+    pub fn check_invariants(&self, membership: &Membership) {
+        self.pool.check_invariants();
+        let queued = self.live.values().filter(|run| run.stage == Stage::Queued);
+        self.queue.check_invariants(queued.clone().map(|run| (run.ticket, run.id)).collect());
+        assert_eq!(
+            (self.budget.entries, self.budget.bytes),
+            (self.live.len(), self.live.values().map(Run::bytes).sum())
+        );
+
+        let holdings = self.live.values().flat_map(|run| run.replicas.iter().map(move |replica| (run, replica)));
+        let wanted =
+            holdings.filter(|(_, replica)| !replica.ended).map(|(run, replica)| (replica.node, replica.lease, run.id));
+        let booked = self
+            .tenancies
+            .iter()
+            .flat_map(|(node, tenancy)| tenancy.leases.iter().map(|(lease, (run, _))| (*node, *lease, *run)));
+        assert_eq!(BTreeSet::from_iter(wanted), BTreeSet::from_iter(booked));
+        for run in self.live.values() {
+            let expected = if run.stage == Stage::Queued { 0 } else { run.shape.replicas };
+            assert_eq!(run.replicas.len(), expected, "run {} is partly placed", run.id);
+        }
+
+        let members = membership.all().filter(|member| member.kind == v1::NodeKind::Muster && member.death.is_none());
+        assert!(members.map(|member| &member.id).eq(self.tenancies.keys()));
+        assert!(self.pool.iter().map(|(node, _)| node).eq(self.tenancies.keys()));
+        let expiries = self.alarms.iter().filter(|(_, alarm)| matches!(alarm, Alarm::Expire(_)));
+        assert!(expiries.copied().eq(BTreeSet::from_iter(queued.filter_map(Run::expiry))));
+        assert!(self.finished.values().all(|run| run.state().is_final() && !self.live.contains_key(&run.id)));
+        assert!(self.live.values().all(|run| matches!(run.state(), RunState::Pending | RunState::Running)));
+    }
+}
+
+impl Machine for Runs {
+    type Effect = Effect;
+
+    fn next_time(&self) -> Time {
+        self.queue.next_time(&self.pool).min(self.alarms.first().map_or(Time::NEVER, |(at, _)| *at))
+    }
+
+    fn on_time(&mut self, turn: &mut Turn) {
+        // Placing comes first, so that a run with room is not failed by a deadline that passed a moment ago.
+        for (run, spots) in self.queue.pass(&mut self.pool, turn.now) {
+            self.reserve(run, spots, turn);
+        }
+        while let Some((at, alarm)) = self.alarms.first().copied().filter(|(at, _)| *at <= turn.now) {
+            self.alarms.remove(&(at, alarm));
+            match alarm {
+                Alarm::Expire(run) => self.expire(run, turn),
+                Alarm::EndDrain(node) => self.end_drain(node, turn),
+                Alarm::Reopen(node) => self.reopen(node),
+            }
+        }
+    }
+
+    fn settle(&mut self, turn: &mut Turn) {
+        for node in std::mem::take(&mut self.touched) {
+            self.reconcile(node, turn);
+        }
+    }
+}

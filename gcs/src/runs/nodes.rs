@@ -1,0 +1,83 @@
+//! Muster's own nodes joining, draining and dying, and what that does to their runs.
+
+use std::sync::Arc;
+
+use muster_common::{NodeId, Time};
+use muster_proto::store::NodeRecord;
+use muster_proto::v1::{Death, DeathCause, RunState};
+use prost::Message;
+
+use super::leases::Tenancy;
+use super::lifecycle::Ending;
+use super::{Alarm, Effect, Runs, Turn};
+use crate::budget::Full;
+use crate::membership::Member;
+use crate::reports::Report;
+use crate::store::NODES;
+
+impl Runs {
+    /// A node that is known, living or dead, stays as it is.
+    pub fn join(&mut self, member: Member, report: Arc<Report>, turn: &mut Turn) -> Result<(), Full> {
+        if turn.membership.get(&member.id).is_none() {
+            turn.membership.admit(member.clone())?;
+            store(&member, turn);
+            self.open_tenancy(&member, report, turn);
+        }
+        Ok(())
+    }
+
+    pub(super) fn open_tenancy(&mut self, member: &Member, report: Arc<Report>, turn: &mut Turn) {
+        self.tenancies.insert(member.id, Tenancy::new(report.clone()));
+        self.touched.insert(member.id);
+        self.alarms.extend(drain_alarm(member));
+        turn.then(Effect::Joined(Box::new(member.clone()), report));
+    }
+
+    /// `deadline` is `None` to end a drain.
+    pub fn drain(&mut self, node: NodeId, deadline: Option<Time>, turn: &mut Turn) {
+        let Some(before) = turn.membership.live(&node).filter(|_| self.tenancies.contains_key(&node)) else { return };
+        drain_alarm(before).map(|old| self.alarms.remove(&old));
+        let member = Member { drain: deadline, ..before.clone() };
+        turn.membership.set_drain(&node, deadline);
+        store(&member, turn);
+        self.alarms.extend(drain_alarm(&member));
+        self.touched.insert(node);
+        self.abandon_reservations_on(node);
+    }
+
+    pub(super) fn end_drain(&mut self, node: NodeId, turn: &mut Turn) {
+        let Some(member) = turn.membership.live(&node) else { return };
+        let message = format!("node {} reached the deadline of its drain", member.name);
+        for run in self.tenancies[&node].runs() {
+            self.stop(run, Ending::without_code(RunState::Lost, &message), turn);
+        }
+    }
+
+    pub fn bury(&mut self, node: NodeId, death: Death, turn: &mut Turn) {
+        if !self.tenancies.contains_key(&node) {
+            return;
+        }
+        let (dismiss, cause) = (death.cause() == DeathCause::Removed, death.message.clone());
+        let (member, forgotten) = turn.membership.bury(&node, death).expect("a tenancy's node is alive");
+        store(&member, turn);
+        forgotten.iter().for_each(|forgotten| turn.delete(NODES, forgotten));
+
+        self.abandon_reservations_on(node);
+        for (run, rank) in self.tenancies[&node].leases.clone().into_values() {
+            let loss = Ending::without_code(RunState::Lost, format!("node {} is dead: {cause}", member.name));
+            self.on_replica_ended(run, rank, Some(loss), turn);
+        }
+        self.tenancies.remove(&node);
+        self.pool.remove(&node);
+        drain_alarm(&member).map(|alarm| self.alarms.remove(&alarm));
+        turn.then(Effect::Gone { node, dismiss });
+    }
+}
+
+fn drain_alarm(member: &Member) -> Option<(Time, Alarm)> {
+    member.drain.filter(|deadline| *deadline != Time::NEVER).map(|deadline| (deadline, Alarm::EndDrain(member.id)))
+}
+
+fn store(member: &Member, turn: &mut Turn) {
+    turn.put(NODES, member.id, || NodeRecord { node: Some(member.describe()), tls: member.tls }.encode_to_vec());
+}

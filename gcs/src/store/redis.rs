@@ -1,0 +1,195 @@
+//! The store in Redis or Valkey, laid out as stock Ray lays it out: a hash `RAY<namespace>@<TABLE>` for each table.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use bytes::Bytes;
+use muster_common::id::Id;
+use redis::{Client, ClientTlsConfig, Commands, Connection, ConnectionAddr, ConnectionInfo, IntoConnectionInfo};
+use redis::{Script, TlsCertificates};
+
+use super::{Backend, Contents, Fenced, JOB_COUNTER, Write};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// Long enough for a value of 512 MiB.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// A hash that names the one process that may write, and the last batch that it wrote.
+const WRITER: &str = "MusterWriter";
+
+/// Applies a batch if the caller is still the writer. The number keeps a batch that timed out, and arrives after
+/// its retry, from undoing later ones. Returns the number of the last batch before this one.
+const COMMIT: &str = "
+    local writer, last = unpack(redis.call('HMGET', KEYS[1], 'id', 'batch'))
+    if not writer then return -2 end
+    if writer ~= ARGV[1] then return -1 end
+    if tonumber(last) < tonumber(ARGV[2]) then
+        redis.call('HSET', KEYS[1], 'batch', ARGV[2])
+        local at = 3
+        while at <= #ARGV do
+            local words = tonumber(ARGV[at])
+            redis.call(unpack(ARGV, at + 1, at + words))
+            at = at + words + 1
+        end
+    end
+    return tonumber(last)";
+
+#[derive(Clone)]
+pub struct RedisLocation {
+    info: ConnectionInfo,
+    pub namespace: String,
+    /// For `rediss://`. `None`: the system's authorities.
+    pub authority: Option<PathBuf>,
+    /// A client certificate and its key.
+    pub identity: Option<(PathBuf, PathBuf)>,
+}
+
+impl RedisLocation {
+    /// Errors never quote the URL, which may hold a password.
+    pub fn parse(url: &str, namespace: &str) -> anyhow::Result<Self> {
+        let info = url.trim().into_connection_info().ok();
+        let info = info.context("--store must read redis://[USER:PASSWORD@]HOST[:PORT][/DB], or rediss:// for TLS")?;
+        Ok(Self { info, namespace: namespace.to_owned(), authority: None, identity: None })
+    }
+
+    pub fn with_login(mut self, username: &str, password: &str) -> Self {
+        let mut login = self.info.redis_settings().clone();
+        if !username.is_empty() {
+            login = login.set_username(username);
+        }
+        if !password.is_empty() {
+            login = login.set_password(password);
+        }
+        self.info = self.info.set_redis_settings(login);
+        self
+    }
+
+    /// Follows a Sentinel to its primary.
+    fn connect(&self) -> anyhow::Result<Connection> {
+        let mut connection = self.connect_to(self.info.clone())?;
+        let Ok(primaries) =
+            redis::cmd("SENTINEL").arg("MASTERS").query::<Vec<HashMap<String, String>>>(&mut connection)
+        else {
+            return Ok(connection);
+        };
+        let [primary] = &primaries[..] else { bail!("the Sentinel must watch exactly one primary") };
+        let mut address = self.info.addr().clone();
+        if let ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } = &mut address {
+            let (ip, number) = primary.get("ip").zip(primary.get("port")).context("the Sentinel gave no address")?;
+            (*host, *port) = (ip.clone(), number.parse()?);
+        }
+        self.connect_to(self.info.clone().set_addr(address))
+    }
+
+    fn connect_to(&self, info: ConnectionInfo) -> anyhow::Result<Connection> {
+        let client = match info.addr() {
+            ConnectionAddr::TcpTls { .. } => Client::build_with_tls(info, self.certificates()?),
+            _ => Client::open(info),
+        };
+        let connection =
+            client.and_then(|client| client.get_connection_with_timeout(CONNECT_TIMEOUT)).map_err(plain)?;
+        connection.set_read_timeout(Some(REPLY_TIMEOUT))?;
+        connection.set_write_timeout(Some(REPLY_TIMEOUT))?;
+        Ok(connection)
+    }
+
+    fn certificates(&self) -> anyhow::Result<TlsCertificates> {
+        let read = |path: &PathBuf| std::fs::read(path).with_context(|| format!("cannot read {}", path.display()));
+        let identity =
+            |(chain, key): &_| anyhow::Ok(ClientTlsConfig { client_cert: read(chain)?, client_key: read(key)? });
+        Ok(TlsCertificates {
+            client_tls: self.identity.as_ref().map(identity).transpose()?,
+            root_cert: self.authority.as_ref().map(read).transpose()?,
+        })
+    }
+}
+
+/// A Redis error already quotes its cause.
+fn plain(error: redis::RedisError) -> anyhow::Error {
+    anyhow::anyhow!("{error}")
+}
+
+impl std::fmt::Display for RedisLocation {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "redis://{}", self.info.addr())
+    }
+}
+
+pub struct Redis {
+    location: RedisLocation,
+    connection: Option<Connection>,
+    prefix: String,
+    id: String,
+    committed: i64,
+}
+
+impl Redis {
+    pub fn new(location: RedisLocation) -> Self {
+        let (prefix, id) = (format!("RAY{}@", location.namespace), Id::<16, 'w'>::random().to_string());
+        Self { location, connection: None, prefix, id, committed: 0 }
+    }
+
+    fn with_connection<T>(&mut self, work: impl FnOnce(&mut Connection) -> redis::RedisResult<T>) -> anyhow::Result<T> {
+        let mut connection = self.connection.take().map_or_else(|| self.location.connect(), Ok)?;
+        let result = work(&mut connection).map_err(plain)?;
+        self.connection = Some(connection);
+        Ok(result)
+    }
+}
+
+impl Backend for Redis {
+    fn load(&mut self) -> anyhow::Result<Contents> {
+        let prefix = self.prefix.clone();
+        let pattern = String::from_iter(prefix.chars().flat_map(|letter| ['\\', letter]).chain(['*']));
+        self.with_connection(|redis| {
+            let names: BTreeSet<String> = redis.scan_match(pattern)?.collect::<Result<_, _>>()?;
+            let mut contents = Contents::default();
+            for name in &names {
+                let rows: Vec<(Vec<u8>, Vec<u8>)> = match &name[prefix.len()..] {
+                    WRITER => continue,
+                    JOB_COUNTER => vec![(Vec::new(), redis.get(name)?)],
+                    _ => redis.hscan(name)?.collect::<Result<_, _>>()?,
+                };
+                let rows = rows.into_iter().map(|(key, value)| (Bytes::from(key), Bytes::from(value)));
+                contents.0.insert(name[prefix.len()..].to_owned(), rows.collect());
+            }
+            Ok(contents)
+        })
+    }
+
+    fn claim(&mut self) -> anyhow::Result<()> {
+        let (key, id) = (format!("{}{WRITER}", self.prefix), self.id.clone());
+        self.with_connection(|redis| redis.hset_multiple(key, &[("id", &*id), ("batch", "0")]))
+    }
+
+    fn commit(&mut self, writes: &[Write]) -> anyhow::Result<()> {
+        let script = Script::new(COMMIT);
+        let mut call = script.key(format!("{}{WRITER}", self.prefix));
+        // An empty batch takes no number, so that an idle GCS writes nothing.
+        let batch = self.committed + i64::from(!writes.is_empty());
+        call.arg(&self.id).arg(batch);
+        for Write { table, key, value } in writes {
+            let name = format!("{}{table}", self.prefix);
+            match (value, table == JOB_COUNTER) {
+                (Some(value), true) => call.arg(3).arg("SET").arg(name).arg(&**value),
+                (Some(value), false) => call.arg(4).arg("HSET").arg(name).arg(&**key).arg(&**value),
+                (None, _) => call.arg(3).arg("HDEL").arg(name).arg(&**key),
+            };
+        }
+        match self.with_connection(|redis| call.invoke::<i64>(redis))? {
+            -2 => bail!("Redis has lost the cluster's data: restore it, or restart the GCS to begin anew"),
+            -1 => bail!(Fenced),
+            last if last < self.committed => {
+                tracing::error!(
+                    batches = self.committed - last,
+                    "Redis lost acknowledged writes; check its persistence"
+                );
+            }
+            _ => {}
+        }
+        self.committed = batch;
+        Ok(())
+    }
+}

@@ -1,0 +1,95 @@
+//! What this process may use of its machine, where each figure came from, and how much is in use.
+
+mod cgroup;
+mod gpu;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use muster_common::resources::{CPU, GPU, MEMORY};
+use muster_common::{Quantity, Resources};
+use muster_proto::v1::Usage;
+use sysinfo::System;
+
+use crate::service::Service;
+use cgroup::{Cgroups, Group};
+pub use gpu::Devices;
+
+const MEASURE_PERIOD: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Figure {
+    pub value: f64,
+    pub source: String,
+    /// The cgroup that sets it, if one does.
+    group: Option<Group>,
+}
+
+pub struct Machine {
+    pub cpus: Figure,
+    pub memory: Figure,
+    pub gpus: Devices,
+    pub meter: Meter,
+}
+
+impl Machine {
+    pub fn detect() -> Self {
+        let mut system = System::new();
+        system.refresh_memory();
+        // The call fails where there are more CPUs than its mask holds.
+        let affinity = rustix::thread::sched_getaffinity(None).map(|mask| mask.count() as usize);
+        let cpus = affinity.unwrap_or_else(|_| std::thread::available_parallelism().map_or(1, usize::from));
+        Self::within(Path::new("/"), cpus as f64, system.total_memory() as f64, Devices::detect())
+    }
+
+    fn within(root: &Path, affinity: f64, host_memory: f64, gpus: Devices) -> Self {
+        let cgroups = Cgroups::of_this_process(root);
+        let host = |value, source: &str| Figure { value, source: source.into(), group: None };
+        let cpus = tightest(host(affinity, "the affinity mask"), cgroups.cpu_limits());
+        let memory = tightest(host(host_memory, "the host"), cgroups.memory_limits());
+        Self { meter: Meter { cpu: cpus.group.clone(), memory: memory.group.clone() }, cpus, memory, gpus }
+    }
+
+    pub fn total(&self) -> Resources {
+        let figures = [(CPU, self.cpus.value), (MEMORY, self.memory.value), (GPU, self.gpus.found as f64)];
+        figures.into_iter().map(|(name, value)| (name, Quantity::nearest(value))).collect()
+    }
+
+    pub fn sources(&self) -> [(&'static str, &str); 3] {
+        [(CPU, &self.cpus.source), (MEMORY, &self.memory.source), (GPU, &self.gpus.source)]
+    }
+}
+
+/// An unlimited cgroup reads as a huge limit, which the host's own figure beats.
+fn tightest(host: Figure, limits: Vec<Figure>) -> Figure {
+    limits.into_iter().fold(host, |tightest, limit| if limit.value < tightest.value { limit } else { tightest })
+}
+
+/// Use is measured where the limit is: in the cgroup that sets it, or else on the whole host.
+#[derive(Clone, Default)]
+pub struct Meter {
+    cpu: Option<Group>,
+    memory: Option<Group>,
+}
+
+pub(crate) async fn keep_measuring(meter: Meter, service: Arc<Service>) {
+    let mut system = System::new();
+    let mut before = None;
+    loop {
+        system.refresh_cpu_usage();
+        system.refresh_memory();
+        let now = meter.cpu.as_ref().and_then(Group::cpu_time).map(|used| (used, Instant::now()));
+        let cpu = match (std::mem::replace(&mut before, now), now) {
+            (Some((earlier, then)), Some((used, now))) => used.saturating_sub(earlier).div_duration_f64(now - then),
+            (None, Some(_)) => 0.0,
+            _ => f64::from(system.global_cpu_usage()) / 100.0 * system.cpus().len() as f64,
+        };
+        let memory_bytes = meter.memory.as_ref().and_then(Group::memory_in_use).unwrap_or_else(|| system.used_memory());
+        service.node().ledger().measure(Usage { cpu: (cpu * 100.0).round() / 100.0, memory_bytes });
+        tokio::time::sleep(MEASURE_PERIOD).await;
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,256 @@
+//! The node's own account of its leases, which has the last word on every grant. It does no I/O.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use muster_common::resources::{CPU, GPU, MEMORY};
+use muster_common::{Gpus, Labels, Quantity, Resources, text};
+use muster_proto::v1::held_lease::State;
+use muster_proto::v1::{Goal, Grant, HeldLease, Launch, MAX_LEASES, ResourceReport, Sequence, Usage, WantedLease};
+
+#[derive(Debug, PartialEq)]
+pub enum Action {
+    /// [`Ledger::on_exit`] must follow, once every process is gone.
+    Start {
+        lease: u64,
+        launch: Launch,
+        gpus: Vec<u32>,
+    },
+    Stop(u64),
+}
+
+#[derive(Default)]
+struct Lease {
+    held: HeldLease,
+    /// Empty once the lease has ended.
+    resources: Resources,
+    gpus: Vec<u32>,
+    is_stopping: bool,
+    /// The GCS no longer lists it, so it goes as soon as it has ended.
+    is_unwanted: bool,
+}
+
+pub struct Ledger {
+    total: Resources,
+    labels: Labels,
+    available: Resources,
+    gpus: Gpus,
+    leases: BTreeMap<u64, Lease>,
+    usage: Usage,
+    applied: Sequence,
+    version: u64,
+    is_closing: bool,
+}
+
+impl Ledger {
+    pub fn new(total: Resources, labels: Labels) -> Self {
+        Self {
+            available: total.clone(),
+            gpus: Gpus::idle(total.get(GPU).as_f64() as usize),
+            total,
+            labels,
+            leases: BTreeMap::new(),
+            usage: Usage::default(),
+            applied: Sequence::default(),
+            version: 1,
+            is_closing: false,
+        }
+    }
+
+    /// A list that is late or repeated changes nothing, so it cannot bring an ended lease back.
+    pub fn set_leases(
+        &mut self,
+        sequence: Sequence,
+        wanted: Vec<WantedLease>,
+        mut free_port: impl FnMut() -> u16,
+    ) -> Vec<Action> {
+        if (sequence.epoch, sequence.number) <= (self.applied.epoch, self.applied.number) {
+            return Vec::new();
+        }
+        (self.applied, self.version) = (sequence, self.version + 1);
+        let mut actions = Vec::new();
+        let listed = BTreeSet::from_iter(wanted.iter().map(|lease| lease.id));
+        for id in Vec::from_iter(self.leases.keys().copied().filter(|id| !listed.contains(id))) {
+            self.leases.entry(id).and_modify(|lease| lease.is_unwanted = true);
+            actions.extend(self.stop(id));
+        }
+        for lease in wanted {
+            let (id, goal) = (lease.id, lease.goal());
+            if !self.leases.contains_key(&id) {
+                let granted = lease
+                    .grant
+                    .filter(|_| goal == Goal::Reserve)
+                    .and_then(|grant| self.grant(id, grant, &mut free_port));
+                // A refusal is remembered, so that the GCS is told of it and no repeat can undo it.
+                let refused = || Lease {
+                    held: HeldLease { id, state: State::Ended.into(), ..HeldLease::default() },
+                    ..Lease::default()
+                };
+                self.leases.insert(id, granted.unwrap_or_else(refused));
+            }
+            match (goal, lease.launch, self.leases.get_mut(&id).filter(|lease| lease.held.state() == State::Reserved)) {
+                (Goal::Run, Some(launch), Some(reserved)) => {
+                    reserved.held.set_state(State::Running);
+                    actions.push(Action::Start { lease: id, launch, gpus: reserved.gpus.clone() });
+                }
+                (Goal::Stop, ..) => actions.extend(self.stop(id)),
+                _ => {}
+            }
+        }
+        actions
+    }
+
+    pub fn on_exit(&mut self, id: u64, exit_code: i32, message: &str) {
+        if let Some(Lease { held, .. }) = self.leases.get_mut(&id) {
+            (held.exit_code, held.message) = (Some(exit_code), text::clipped(message, 256).to_owned());
+            self.end(id);
+        }
+    }
+
+    /// Stops everything, and grants nothing more.
+    pub fn close(&mut self) -> Vec<Action> {
+        (self.is_closing, self.version) = (true, self.version + 1);
+        let unended = self.leases.values_mut().filter(|lease| lease.held.state() != State::Ended);
+        let evicted = unended.map(|lease| {
+            lease.held.evicted = true;
+            lease.held.id
+        });
+        Vec::from_iter(evicted).into_iter().filter_map(|id| self.stop(id)).collect()
+    }
+
+    /// Small movements are ignored, so that an idle node stays unchanged and is polled less.
+    pub fn measure(&mut self, usage: Usage) {
+        let cpu_moved = (usage.cpu - self.usage.cpu).abs() >= (self.total.get(CPU).as_f64() / 20.0).max(0.1);
+        let memory_moved =
+            usage.memory_bytes.abs_diff(self.usage.memory_bytes) as f64 >= self.total.get(MEMORY).as_f64() / 50.0;
+        if cpu_moved || memory_moved || self.usage.memory_bytes == 0 {
+            (self.usage, self.version) = (usage, self.version + 1);
+        }
+    }
+
+    pub fn version(&self) -> u64 {
+        self.version
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.is_closing
+    }
+
+    pub fn state_of(&self, id: u64) -> Option<State> {
+        self.leases.get(&id).map(|lease| lease.held.state())
+    }
+
+    pub fn count(&self, state: State) -> usize {
+        self.leases.values().filter(|lease| lease.held.state() == state).count()
+    }
+
+    pub fn report(&self) -> ResourceReport {
+        ResourceReport {
+            version: self.version,
+            total: self.total.to_map(),
+            available: if self.is_closing { BTreeMap::new() } else { self.available.to_map() },
+            labels: self.labels.clone(),
+            usage: Some(self.usage),
+            leases: self.leases.values().map(|lease| lease.held.clone()).collect(),
+            applied: Some(self.applied),
+            gpus_free: self.gpus.0.iter().map(|free| free.as_f64()).collect(),
+        }
+    }
+
+    fn grant(&mut self, id: u64, grant: Grant, free_port: &mut impl FnMut() -> u16) -> Option<Lease> {
+        let resources = Resources::parse(grant.resources).ok()?;
+        let gpus = resources.get(GPU);
+        let fits = self.available.covers(&resources)
+            && Gpus::check_demand(gpus).is_ok()
+            && self.gpus.can_give(gpus, &grant.gpus);
+        if !fits || self.is_closing || self.leases.len() >= MAX_LEASES {
+            return None;
+        }
+        self.available.subtract(&resources);
+        self.gpus.take(gpus, &grant.gpus);
+        let port = if grant.needs_port { free_port().into() } else { 0 };
+        let held = HeldLease {
+            id,
+            run_id: text::clipped(&grant.run_id, 64).into(),
+            state: State::Reserved.into(),
+            port,
+            ..HeldLease::default()
+        };
+        Some(Lease { held, resources, gpus: grant.gpus, ..Lease::default() })
+    }
+
+    fn stop(&mut self, id: u64) -> Option<Action> {
+        let lease = self.leases.get_mut(&id)?;
+        if lease.held.state() == State::Running {
+            return (!std::mem::replace(&mut lease.is_stopping, true)).then_some(Action::Stop(id));
+        }
+        self.end(id);
+        None
+    }
+
+    /// The one place where resources come back.
+    fn end(&mut self, id: u64) {
+        let Some(lease) = self.leases.get_mut(&id) else { return };
+        let resources = std::mem::take(&mut lease.resources);
+        self.available.add(&resources);
+        self.gpus.give_back(resources.get(GPU), &std::mem::take(&mut lease.gpus));
+        lease.held.set_state(State::Ended);
+        if lease.is_unwanted {
+            self.leases.remove(&id);
+        }
+        self.version += 1;
+    }
+
+    /// No resource and no device is granted beyond its total, and none has leaked.
+    pub fn check_invariants(&self) {
+        let (mut resources, mut gpus) = (self.available.clone(), self.gpus.clone());
+        for lease in self.leases.values() {
+            resources.add(&lease.resources);
+            gpus.give_back(lease.resources.get(GPU), &lease.gpus);
+        }
+        assert_eq!(resources, self.total);
+        assert!(gpus.0.iter().all(|share| *share == Quantity::ONE), "{gpus:?}");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ledger() -> Ledger {
+        Ledger::new([(CPU, Quantity::whole(2))].into_iter().collect(), Labels::new())
+    }
+
+    fn set(ledger: &mut Ledger, number: u64, leases: &[(u64, Goal)]) -> Vec<Action> {
+        let grant = Grant { resources: [(CPU.into(), 1.5)].into(), ..Grant::default() };
+        let wanted = |&(id, goal): &(u64, Goal)| WantedLease {
+            id,
+            goal: goal.into(),
+            grant: Some(grant.clone()),
+            launch: Some(Launch::default()),
+        };
+        let actions = ledger.set_leases(Sequence { epoch: 1, number }, leases.iter().map(wanted).collect(), || 0);
+        ledger.check_invariants();
+        actions
+    }
+
+    #[test]
+    fn a_grant_past_what_is_free_is_refused_whatever_the_gcs_believes() {
+        let mut ledger = ledger();
+        set(&mut ledger, 1, &[(1, Goal::Reserve), (2, Goal::Reserve)]);
+        assert_eq!((ledger.state_of(1), ledger.state_of(2)), (Some(State::Reserved), Some(State::Ended)));
+        assert_eq!(set(&mut ledger, 2, &[(2, Goal::Run)]), []);
+    }
+
+    #[test]
+    fn resources_return_when_the_processes_are_gone_and_a_late_list_starts_nothing() {
+        let mut ledger = ledger();
+        set(&mut ledger, 1, &[(1, Goal::Reserve)]);
+        assert!(matches!(set(&mut ledger, 2, &[(1, Goal::Run)])[..], [Action::Start { lease: 1, .. }]));
+        assert_eq!(set(&mut ledger, 3, &[]), [Action::Stop(1)]);
+        assert_eq!(ledger.report().available[CPU], 0.5);
+        ledger.on_exit(1, 143, "");
+        assert_eq!(set(&mut ledger, 1, &[(1, Goal::Reserve)]), []);
+        assert_eq!(set(&mut ledger, 2, &[(1, Goal::Run)]), []);
+        assert_eq!((ledger.report().available[CPU], ledger.report().leases), (2.0, vec![]));
+    }
+}

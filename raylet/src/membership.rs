@@ -1,0 +1,176 @@
+//! Joining the cluster, staying in it, and leaving. The raylet waits for the GCS without limit, and reports in
+//! whichever mode the GCS last named.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use muster_common::rpc::Channel;
+use muster_common::time::backoff;
+use muster_common::tls::{JoiningKey, Tls};
+use muster_common::{Address, Time};
+use muster_proto::v1::standing::State;
+use muster_proto::v1::*;
+use tokio::time::{Instant, sleep};
+use tonic::{Code, Status};
+
+use crate::node::Node;
+
+const DEADLINE: Duration = Duration::from_secs(3);
+/// Joining waits for the store.
+const JOIN_DEADLINE: Duration = Duration::from_secs(15);
+const LONGEST_PAUSE: Duration = Duration::from_secs(4);
+
+pub struct Applicant {
+    pub name: String,
+    pub address: Address,
+    pub tls: bool,
+    /// Where a certificate from the cluster's authority goes, if one is needed.
+    pub issued: Option<Arc<Tls>>,
+}
+
+pub struct Membership {
+    gcs: Channel,
+    applicant: Applicant,
+    has_ever_joined: bool,
+}
+
+impl Membership {
+    pub fn new(gcs: Channel, applicant: Applicant) -> Self {
+        Self { gcs, applicant, has_ever_joined: false }
+    }
+
+    /// Returns how the membership ended.
+    pub async fn join_and_stay(&mut self, node: &Node) -> anyhow::Result<State> {
+        self.join(node).await?;
+        tracing::info!(node = ?node.id, name = ?self.applicant.name, address = %self.applicant.address, "joined the cluster");
+        let mut standings = node.standing.subscribe();
+        let end = loop {
+            let standing = *standings.borrow_and_update();
+            let reporting = standing.reporting.unwrap_or_default();
+            tokio::select! {
+                biased;
+                () = async {}, if standing.state() != State::Member => break standing.state(),
+                _ = standings.changed() => {}
+                () = self.push(node, reporting), if reporting.mode() == ReportingMode::Push => {}
+                () = self.await_polls(node, reporting), if reporting.mode() != ReportingMode::Push => {}
+            }
+        };
+        if end == State::Dead && node.last_called.lock().is_none() {
+            tracing::warn!(
+                "the GCS never reached this node at {}: check --advertise, TLS and firewalls",
+                self.applicant.address
+            );
+        }
+        Ok(end)
+    }
+
+    /// If this fails, the GCS finds the port closed soon after.
+    pub(crate) async fn leave(&self, node: &Node) {
+        let request = PushResourceReportRequest { node_id: node.id.bytes(), report: Some(node.ledger().report()) };
+        if let Err(status) = self.gcs.call_within(DEADLINE, membership::LEAVE, &request).await {
+            tracing::debug!(%status, "could not say goodbye");
+        }
+    }
+
+    async fn join(&mut self, node: &Node) -> anyhow::Result<()> {
+        let key =
+            self.applicant.issued.as_ref().map(|_| JoiningKey::generate()).transpose().context("cannot make a key")?;
+        for failures in 0.. {
+            let Err(status) = self.apply(node, key.as_ref()).await else { break };
+            let (gcs, cause) = (self.gcs.address(), status.message());
+            // A refusal of the first attempt to join is a mistake in how this raylet was started.
+            match status.code() {
+                _ if self.has_ever_joined => {}
+                Code::Unauthenticated => {
+                    bail!("the GCS at {gcs} refused the token: set MUSTER_TOKEN, or --token-file, to the cluster's")
+                }
+                Code::InvalidArgument | Code::FailedPrecondition | Code::PermissionDenied | Code::OutOfRange => {
+                    bail!("cannot join {gcs}: {cause}")
+                }
+                _ => {}
+            }
+            if failures % 30 == 0 {
+                tracing::warn!(?cause, "cannot join the GCS at {gcs}; trying until it answers");
+            }
+            sleep(jittered(backoff(Duration::from_millis(50), failures, Duration::from_secs(1)))).await;
+        }
+        self.has_ever_joined = true;
+        Ok(())
+    }
+
+    async fn apply(&self, node: &Node, key: Option<&JoiningKey>) -> Result<(), Status> {
+        let Applicant { name, address, tls, issued } = &self.applicant;
+        if let Some((key, serving)) = key.zip(issued.as_ref()) {
+            let request = IssueCertificateRequest { public_key_pem: key.public_pem() };
+            let chain =
+                self.gcs.call_within(JOIN_DEADLINE, membership::ISSUE_CERTIFICATE, &request).await?.certificate_pem;
+            let installed = key.certified_by(&chain).and_then(|identity| serving.serve_as(identity));
+            installed
+                .map_err(|error| Status::failed_precondition(format!("it issued a bad certificate: {error:#}")))?;
+        }
+        let report = Some(node.ledger().report());
+        let request = RegisterRequest {
+            node_id: node.id.bytes(),
+            name: name.clone(),
+            address: address.to_string(),
+            tls: *tls,
+            report,
+        };
+        node.on_standing(self.gcs.call_within(JOIN_DEADLINE, membership::REGISTER, &request).await?);
+        Ok(())
+    }
+
+    /// Sends what changed once a period, and a sign of life at least once an idle period. It is started anew for
+    /// each generation, which is how a restarted GCS gets a whole report.
+    async fn push(&self, node: &Node, reporting: Reporting) {
+        let [period, idle_period] =
+            [reporting.period_ms, reporting.idle_period_ms].map(|ms| Duration::from_millis(ms.max(1)));
+        let (mut acknowledged, mut last_sent, mut failures) = (0, Instant::now(), 0);
+        // Nodes that were all told at once should not all push at once.
+        sleep(period.mul_f64(fastrand::f64())).await;
+        loop {
+            let report =
+                Some(node.ledger()).filter(|ledger| ledger.version() != acknowledged).map(|ledger| ledger.report());
+            if report.is_some() || last_sent.elapsed() + period > idle_period {
+                let version = report.as_ref().map_or(acknowledged, |report| report.version);
+                let request = PushResourceReportRequest { node_id: node.id.bytes(), report };
+                last_sent = Instant::now();
+                match self.gcs.call_within(DEADLINE, membership::PUSH_RESOURCE_REPORT, &request).await {
+                    Ok(standing) => {
+                        (acknowledged, failures) = (version, 0);
+                        node.on_standing(standing);
+                    }
+                    Err(_) => failures += 1,
+                }
+            }
+            sleep(if failures == 0 { period } else { jittered(backoff(period, failures, idle_period)) }).await;
+        }
+    }
+
+    /// A node that is polled does nothing. One that is not asks whether it has been declared dead, less and less
+    /// often, since the GCS may simply be busy.
+    async fn await_polls(&self, node: &Node, reporting: Reporting) {
+        let (quiet, mut asked) = (Duration::from_millis(reporting.idle_period_ms.max(1)).saturating_mul(3), 0);
+        loop {
+            // The GCS's connection to the raylet is the only one that lasts.
+            self.gcs.disconnect();
+            sleep(jittered(backoff(quiet / 3, asked, LONGEST_PAUSE.max(quiet)))).await;
+            if node.last_called.lock().is_some_and(|called| Time::now() - called < quiet) {
+                asked = 0;
+                continue;
+            }
+            asked += 1;
+            match self.gcs.call_within(DEADLINE, membership::CHECK_IN, &NodeIdentity { node_id: node.id.bytes() }).await
+            {
+                Ok(standing) => node.on_standing(standing),
+                Err(status) if asked == 1 => tracing::warn!(cause = ?status.message(), "the GCS is away; work goes on"),
+                Err(_) => {}
+            }
+        }
+    }
+}
+
+fn jittered(pause: Duration) -> Duration {
+    pause.mul_f64(0.75 + fastrand::f64() / 2.0)
+}

@@ -1,0 +1,104 @@
+//! Commands' output on the node's disk, within a limit for each command and one for all of them.
+
+mod log;
+
+use std::collections::{HashMap, VecDeque};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use muster_common::files;
+use parking_lot::Mutex;
+
+use log::{EXTENSIONS, Log, Recorder};
+
+const MAX_FINISHED: usize = 10_000;
+
+pub struct Outputs {
+    directory: PathBuf,
+    per_stream: u64,
+    in_all: u64,
+    shelf: Mutex<Shelf>,
+}
+
+#[derive(Default)]
+struct Shelf {
+    logs: HashMap<u64, Arc<Log>>,
+    /// Oldest first.
+    finished: VecDeque<u64>,
+    bytes: u64,
+}
+
+impl Outputs {
+    /// Clears what an earlier raylet left. That was another node, so nothing can ask for it.
+    pub fn open(directory: &Path, per_stream: u64, in_all: u64) -> anyhow::Result<Arc<Self>> {
+        let clear = || {
+            files::create_private_dir(directory)?;
+            let is_ours =
+                |path: &PathBuf| path.extension().is_some_and(|found| EXTENSIONS.iter().any(|ours| found == *ours));
+            std::fs::read_dir(directory)?
+                .flatten()
+                .map(|entry| entry.path())
+                .filter(is_ours)
+                .try_for_each(std::fs::remove_file)
+        };
+        clear().with_context(|| format!("cannot keep output in {} (see --data-dir)", directory.display()))?;
+        Ok(Arc::new(Self { directory: directory.to_owned(), per_stream, in_all, shelf: Mutex::default() }))
+    }
+
+    pub fn create(self: &Arc<Self>, lease: u64, attached: bool) -> Recorder {
+        let log = Arc::new(Log::new(self.directory.join(format!("{lease:016x}")), attached));
+        self.shelf.lock().logs.insert(lease, log.clone());
+        Recorder { outputs: self.clone(), lease, log }
+    }
+
+    pub fn get(&self, lease: u64) -> Option<Arc<Log>> {
+        self.shelf.lock().logs.get(&lease).cloned()
+    }
+
+    /// How many logs there are, and their bytes.
+    pub fn size(&self) -> (usize, u64) {
+        let shelf = self.shelf.lock();
+        (shelf.logs.len(), shelf.bytes)
+    }
+
+    /// Gives clients a moment to fetch the last words of the commands that were just ended.
+    pub async fn let_readers_finish(&self) {
+        let logs = Vec::from_iter(self.shelf.lock().logs.values().cloned());
+        let all = futures_util::future::join_all(logs.iter().map(|log| log.unread()));
+        let _ = tokio::time::timeout(Duration::from_secs(1), all).await;
+    }
+
+    /// Lets a file of `size` grow by `more`, if need be at the cost of finished logs. May block on the disk.
+    fn grow(&self, size: u64, more: u64) -> bool {
+        let is_small = size < log::SMALLEST_RING;
+        if size + more > self.per_stream && !is_small {
+            return false;
+        }
+        self.evict(|shelf| shelf.bytes + more > self.in_all);
+        let mut shelf = self.shelf.lock();
+        let is_granted = is_small || shelf.bytes + more <= self.in_all;
+        shelf.bytes += if is_granted { more } else { 0 };
+        is_granted
+    }
+
+    fn on_finished(&self, lease: u64) {
+        self.shelf.lock().finished.push_back(lease);
+        self.evict(|shelf| shelf.finished.len() > MAX_FINISHED);
+    }
+
+    /// A log that is still being read, or waits for its submitter, is passed over.
+    fn evict(&self, is_crowded: impl Fn(&Shelf) -> bool) {
+        let (mut shelf, mut evicted) = (self.shelf.lock(), Vec::new());
+        while is_crowded(&shelf) {
+            let Some(oldest) = shelf.finished.iter().position(|lease| !shelf.logs[lease].is_awaited()) else { break };
+            let log =
+                shelf.finished.remove(oldest).and_then(|lease| shelf.logs.remove(&lease)).expect("it was just found");
+            shelf.bytes -= log.size();
+            evicted.push(log);
+        }
+        drop(shelf);
+        evicted.iter().for_each(|log| log.delete());
+    }
+}

@@ -1,0 +1,113 @@
+//! The `Raylet` service, and `/metrics`.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use arc_swap::ArcSwap;
+use futures_util::{Stream, StreamExt, stream};
+use muster_common::metrics::Scrape;
+use muster_common::rpc::{LARGEST_MESSAGE, Routes};
+use muster_common::{Time, require};
+use muster_proto::v1::held_lease::State;
+use muster_proto::v1::*;
+use tonic::Status;
+
+use crate::node::Node;
+
+pub struct Service {
+    node: ArcSwap<Node>,
+    report_requests: AtomicU64,
+}
+
+impl Service {
+    pub fn new(node: Arc<Node>) -> Arc<Self> {
+        Arc::new(Self { node: ArcSwap::new(node), report_requests: AtomicU64::new(0) })
+    }
+
+    pub fn node(&self) -> Arc<Node> {
+        self.node.load_full()
+    }
+
+    pub(crate) fn replace(&self, node: Arc<Node>) {
+        self.node.store(node);
+    }
+
+    pub fn routes(self: &Arc<Self>) -> Routes {
+        let (mut routes, service) = (self.grpc_routes(), self.clone());
+        routes
+            .http(axum::Router::new().route("/metrics", axum::routing::get(async move || service.scrape())))
+            .standard_services();
+        routes
+    }
+
+    /// Only what the GCS calls.
+    pub fn grpc_routes(self: &Arc<Self>) -> Routes {
+        let mut routes = Routes::default();
+        routes
+            .unary(raylet::REQUEST_RESOURCE_REPORT, self, report)
+            .unary(raylet::NOTIFY, self, notify)
+            .stream(raylet::READ_LEASE_OUTPUT, self, read_output)
+            .limit_requests(LARGEST_MESSAGE)
+            .unary(raylet::SET_LEASES, self, set_leases);
+        routes
+    }
+
+    /// A raylet answers only for its own id, so a new process on an old address keeps no old node alive.
+    fn addressed(&self, id: &[u8]) -> Result<Arc<Node>, Status> {
+        let node = self.node();
+        if node.id.0 != id {
+            return Err(Status::not_found(format!("another node, {:.8}, now has this address", node.id)));
+        }
+        *node.last_called.lock() = Some(Time::now());
+        Ok(node)
+    }
+
+    fn scrape(&self) -> Scrape {
+        let (node, mut scrape) = (self.node(), Scrape::of_this_process());
+        scrape.counter("muster_raylet_report_requests", "Polls answered", self.report_requests.load(Relaxed));
+        let leases = [("reserved", State::Reserved), ("running", State::Running), ("ended", State::Ended)];
+        let leases = leases.into_iter().map(|(word, state)| (word, node.ledger().count(state) as f64));
+        scrape.gauges("muster_raylet_leases", "Leases, by state", "state", leases);
+        let (logs, bytes) = node.launcher.as_ref().map(|launcher| launcher.outputs.size()).unwrap_or_default();
+        scrape.gauge("muster_raylet_outputs", "Commands whose output is kept", logs as f64);
+        scrape.gauge("muster_raylet_output_bytes", "Output kept on disk", bytes as f64);
+        scrape
+    }
+}
+
+async fn report(service: Arc<Service>, request: ResourceReportRequest) -> Result<ResourceReportReply, Status> {
+    let node = service.addressed(&request.node_id)?;
+    service.report_requests.fetch_add(1, Relaxed);
+    let ledger = node.ledger();
+    Ok(ResourceReportReply { report: (ledger.version() != request.known_version).then(|| ledger.report()) })
+}
+
+async fn notify(service: Arc<Service>, request: NotifyRequest) -> Result<NotifyReply, Status> {
+    service.addressed(&request.node_id)?.on_standing(request.standing.unwrap_or_default());
+    Ok(NotifyReply {})
+}
+
+async fn set_leases(service: Arc<Service>, request: SetLeasesRequest) -> Result<ResourceReport, Status> {
+    require!(request.leases.len() <= MAX_LEASES, "a node holds at most {MAX_LEASES} leases");
+    let node = service.addressed(&request.node_id)?;
+    node.set_leases(request.sequence.unwrap_or_default(), request.leases);
+    Ok(node.ledger().report())
+}
+
+async fn read_output(
+    service: Arc<Service>,
+    request: ReadLeaseOutputRequest,
+) -> Result<impl Stream<Item = Result<OutputChunk, Status>>, Status> {
+    let (node, lease, cursor) =
+        (service.addressed(&request.node_id)?, request.lease_id, request.cursor.unwrap_or_default());
+    // A client can hear of the start a moment before this node does.
+    node.until(|ledger| !cursor.follow || ledger.state_of(lease) != Some(State::Reserved)).await;
+    let was_never_started = node.ledger().state_of(lease).is_some_and(|state| state != State::Running);
+    match node.launcher.as_ref().and_then(|launcher| launcher.outputs.get(lease)) {
+        Some(log) => Ok(log.read(cursor).left_stream()),
+        None if was_never_started => Ok(stream::empty().right_stream()),
+        None => Err(Status::data_loss(
+            "the node does not have the output: it made room for newer output, or the command never started",
+        )),
+    }
+}

@@ -3,12 +3,13 @@
 use std::ffi::OsString;
 
 use muster_common::logging::Logging;
-use muster_common::process;
 use muster_common::security::Security;
+use muster_common::{Time, process};
 use muster_gcs::Settings;
 use muster_gcs::standalone::Standalone;
+use muster_ray::launch::Launch;
 
-use crate::{Outcome, block_on, parse};
+use crate::{Outcome, block_on, parse, terminal};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -31,9 +32,12 @@ pub(crate) struct Flags {
 }
 
 pub fn main(arguments: Vec<OsString>) -> Outcome {
+    process::raise_descriptor_limit();
+    if let Some(launch) = Launch::recognise(&arguments) {
+        return Ok(under_ray(launch).map_or_else(report_to_ray, |()| 0));
+    }
     let Flags { logging, settings, security } = parse(arguments)?;
     logging.start("info");
-    process::raise_descriptor_limit();
     block_on(serving_threads(), async {
         let stop = process::stop_signal();
         let gcs = Standalone::start(&settings, &security).await?;
@@ -44,6 +48,20 @@ pub fn main(arguments: Vec<OsString>) -> Outcome {
         gcs.serve(stop).await?;
         Ok(0)
     })?
+}
+
+fn under_ray(launch: Launch) -> anyhow::Result<()> {
+    launch.redirect_output()?;
+    let Flags { settings, .. } = muster_common::settings::parse(["gcs".into()])?;
+    block_on(serving_threads(), async { launch.serve(settings, process::stop_signal()).await })?
+}
+
+/// When the GCS does not come up, Ray quotes the lines of its stderr that have this form.
+fn report_to_ray(error: anyhow::Error) -> u8 {
+    let (now, pid) = (terminal::timestamp(Time::now().unix_ms()), std::process::id());
+    let now = now.trim_end_matches('Z').replace('T', " ").replace('.', ",");
+    terminal::note(format_args!("[{now} C {pid} {pid}] (gcs_server) {error:#}"));
+    1
 }
 
 /// Half of the cores: the poller and the store have threads of their own, and a head node has other work.

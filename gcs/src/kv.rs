@@ -48,7 +48,7 @@ impl Key {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Match {
     Exact,
     Prefix,

@@ -155,9 +155,7 @@ impl Family {
     fn reap(&mut self) -> bool {
         loop {
             match sys::wait(WaitOptions::NOHANG) {
-                Ok(Some((pid, status))) if pid == self.command => {
-                    drop(self.exit.get_or_insert_with(|| describe(status)))
-                }
+                Ok(Some((pid, status))) if pid == self.command => _ = self.exit.get_or_insert_with(|| describe(status)),
                 Ok(Some(_)) => {}
                 Ok(None) => return true,
                 Err(_) => return false,

@@ -3,6 +3,7 @@
 mod attend;
 mod kv;
 mod nodes;
+mod ray;
 mod relay;
 mod runs;
 mod status;
@@ -47,6 +48,7 @@ enum Command {
     /// Back the GCS's store up, or restore it
     #[command(subcommand)]
     Store(store::Store),
+    Ray(ray::Ray),
     /// Print a script that completes these commands in your shell
     #[command(after_help = "Example:\n  source <(muster completions bash)")]
     Completions {
@@ -88,6 +90,7 @@ pub fn main(arguments: Vec<OsString>) -> Outcome {
     match command {
         Command::Up(up) => block_on(gcs::serving_threads(), up.run(&discovery.security))??,
         Command::Store(store) => block_on(1, store.run(&discovery))??,
+        Command::Ray(ray) => ray.run()?,
         Command::Completions { shell, program } => complete(shell, &program)?,
         Command::Remote(remote) => {
             // These pass a command's exit code on, so their own failures need a code that commands rarely use.

@@ -13,6 +13,7 @@ use rustls::server::WebPkiClientVerifier;
 
 use super::{Configs, Identity, client_builder, for_grpc, provider};
 
+#[derive(Clone)]
 pub struct TlsFiles {
     pub authority: PathBuf,
     /// A certificate chain and its key.

@@ -31,8 +31,10 @@ impl Gcs {
         // Read first: a change between the two is then replayed, not missed.
         let revision = self.core.events.revision();
         let membership = self.core.membership.lock();
-        let mut nodes =
-            Vec::from_iter(membership.all().map(|member| member.describe_with(self.core.reports.get(&member.id))));
+        // A live node has a report from the moment that its joining is durable.
+        let members = membership.all().map(|member| (member, self.core.reports.get(&member.id)));
+        let known = members.filter(|(member, latest)| member.death.is_some() || latest.is_some());
+        let mut nodes = Vec::from_iter(known.map(|(member, latest)| member.describe_with(latest)));
         drop(membership);
         nodes.sort_by(|a, b| {
             (a.death.is_some(), &a.name, a.joined_at_ms).cmp(&(b.death.is_some(), &b.name, b.joined_at_ms))

@@ -29,6 +29,12 @@ pub enum Rule {
     Never,
 }
 
+impl Rule {
+    pub fn is_exact(self) -> bool {
+        matches!(self, Self::ExactStrikes(_))
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Failure {
     /// The machine answered, and the node's process is not there.

@@ -79,7 +79,7 @@ impl Vigilance {
 
     /// In a mass silence, at most one node or 1% of the fleet dies each second.
     pub fn permit_death(&mut self, detector: &Detector) -> bool {
-        if !self.is_slowed() || matches!(detector.rule, Rule::ExactStrikes(_)) {
+        if !self.is_slowed() || detector.rule.is_exact() {
             return true;
         }
         let permitted = self.awake >= self.next_death;

@@ -1,0 +1,278 @@
+//! What Ray's autoscalers and `ray status` are told: each node's load, and the demand that is not met.
+
+use std::collections::{BTreeMap, HashMap};
+
+use muster_common::{Resources, Selector, Time, time};
+use muster_gcs::membership::Membership;
+use muster_gcs::reports::Reports;
+use muster_proto::ray::autoscaler::*;
+use muster_proto::ray::*;
+use parking_lot::Mutex;
+use prost::Message;
+
+use crate::ids::{GroupId, NodeId};
+use crate::state::{Group, RayNode, State};
+use crate::syncer::Syncer;
+
+const MOST_GROUPS: usize = 1000;
+
+#[derive(Default)]
+pub struct Autoscaler(Mutex<Known>);
+
+#[derive(Default)]
+struct Known {
+    /// The latest answer to `GetResourceLoad` of each live node, and when it came.
+    loads: HashMap<NodeId, (ResourcesData, Time)>,
+    version: i64,
+    reported: Option<AutoscalingState>,
+    constraint: Option<ClusterResourceConstraint>,
+}
+
+impl Autoscaler {
+    pub fn on_load(&self, node: NodeId, load: ResourcesData, live: &Reports) {
+        let mut known = self.0.lock();
+        // Under the lock, so that an answer that races with the node's death cannot stay behind.
+        if live.get(&node).is_some() {
+            known.loads.insert(node, (load, Time::now()));
+        }
+    }
+
+    pub fn forget(&self, node: &NodeId) {
+        self.0.lock().loads.remove(node);
+    }
+
+    pub fn set_constraint(&self, constraint: ClusterResourceConstraint) {
+        self.0.lock().constraint = Some(constraint);
+    }
+
+    pub fn reported(&self) -> Option<AutoscalingState> {
+        self.0.lock().reported.clone()
+    }
+
+    /// Keeps the state unless it is older than the last. Returns whether it has more infeasible requests.
+    pub fn on_report(&self, state: AutoscalingState) -> bool {
+        let reported = &mut self.0.lock().reported;
+        let (version, infeasible) = reported
+            .as_ref()
+            .map_or((i64::MIN, 0), |old| (old.autoscaler_state_version, old.infeasible_resource_requests.len()));
+        state.autoscaler_state_version >= version
+            && reported.insert(state).infeasible_resource_requests.len() > infeasible
+    }
+
+    /// For each node, the shapes queued there that the autoscaler has called infeasible.
+    pub fn infeasible_shapes(&self) -> Vec<(NodeId, Vec<BTreeMap<String, f64>>)> {
+        let known = self.0.lock();
+        let hopeless = |shape: &BTreeMap<String, f64>| {
+            known
+                .reported
+                .iter()
+                .flat_map(|state| &state.infeasible_resource_requests)
+                .any(|request| request.resources_bundle == *shape)
+        };
+        let shapes = |load: &ResourcesData| {
+            let stuck =
+                demands(load).filter(|demand| demand.num_infeasible_requests_queued > 0 && hopeless(&demand.shape));
+            Vec::from_iter(stuck.map(|demand| demand.shape.clone()))
+        };
+        known
+            .loads
+            .iter()
+            .map(|(node, (load, _))| (*node, shapes(load)))
+            .filter(|(_, shapes)| !shapes.is_empty())
+            .collect()
+    }
+
+    pub fn usage(&self, state: &State, syncer: &Syncer) -> ResourceUsageBatchData {
+        let batch = state.groups.capacities.of_live_nodes().map(|(id, total, available)| {
+            let (info, view) = (&state.nodes[id].info, syncer.view_of(*id).unwrap_or_default());
+            ResourcesData {
+                node_id: id.bytes(),
+                resources_available: available.to_map(),
+                resources_total: total.to_map(),
+                resource_load_by_shape: self
+                    .0
+                    .lock()
+                    .loads
+                    .get(id)
+                    .and_then(|(load, _)| load.resource_load_by_shape.clone()),
+                node_manager_address: info.node_manager_address.clone(),
+                idle_duration_ms: view.idle_duration_ms,
+                is_draining: view.is_draining,
+                labels: info.labels.clone(),
+            }
+        });
+        ResourceUsageBatchData {
+            batch: batch.collect(),
+            resource_load_by_shape: Some(ResourceLoad { resource_demands: self.0.lock().summed_demand() }),
+            placement_group_load: Some(group_load(state)),
+        }
+    }
+
+    pub fn snapshot(
+        &self,
+        state: &State,
+        membership: &Membership,
+        syncer: &Syncer,
+        session_name: &str,
+    ) -> ClusterResourceState {
+        let mut known = self.0.lock();
+        known.version += 1;
+        let requests = known.summed_demand().into_iter().filter_map(|demand| {
+            let queued = demand.num_ready_requests_queued.saturating_add(demand.num_infeasible_requests_queued);
+            let count = demand.backlog_size.saturating_add_unsigned(queued);
+            let request = ResourceRequest {
+                resources_bundle: demand.shape,
+                label_selectors: demand.label_selectors,
+                ..Default::default()
+            };
+            (count > 0).then_some(ResourceRequestByCount { request: Some(request), count })
+        });
+        let node_state = |(id, node): (&NodeId, &RayNode)| {
+            let is_draining = membership.live(id).is_some_and(|member| member.drain.is_some());
+            let hosted = state.groups.on(*id).map(|(group, _)| (format!("_PG_{group}"), String::new()));
+            let node_activity = syncer.view_of(*id).unwrap_or_default().node_activity;
+            NodeState { dynamic_labels: hosted.collect(), node_activity, ..known.node_state(id, node, is_draining) }
+        };
+        ClusterResourceState {
+            cluster_resource_state_version: known.version,
+            last_seen_autoscaler_state_version: known
+                .reported
+                .as_ref()
+                .map_or(0, |state| state.autoscaler_state_version),
+            node_states: state.nodes.iter().map(node_state).collect(),
+            pending_resource_requests: requests.collect(),
+            pending_gang_resource_requests: state
+                .groups
+                .unsatisfied()
+                .take(MOST_GROUPS)
+                .map(|(id, group)| gang_request(id, group))
+                .collect(),
+            cluster_resource_constraints: known.constraint.iter().cloned().collect(),
+            cluster_session_name: session_name.into(),
+            placement_group_load: Some(group_load(state)),
+        }
+    }
+}
+
+impl Known {
+    /// By shape and selectors.
+    fn summed_demand(&self) -> Vec<ResourceDemand> {
+        let mut sums = BTreeMap::<_, ResourceDemand>::new();
+        for demand in self.loads.values().flat_map(|(load, _)| demands(load)) {
+            let kind = ResourceDemand {
+                shape: demand.shape.clone(),
+                label_selectors: demand.label_selectors.clone(),
+                ..Default::default()
+            };
+            let sum = sums.entry(kind.encode_to_vec()).or_insert(kind);
+            sum.num_ready_requests_queued =
+                sum.num_ready_requests_queued.saturating_add(demand.num_ready_requests_queued);
+            sum.num_infeasible_requests_queued =
+                sum.num_infeasible_requests_queued.saturating_add(demand.num_infeasible_requests_queued);
+            sum.backlog_size = sum.backlog_size.saturating_add(demand.backlog_size);
+        }
+        sums.into_values().collect()
+    }
+
+    fn node_state(&self, id: &NodeId, node: &RayNode, is_draining: bool) -> NodeState {
+        let (info, load) = (&node.info, self.loads.get(id));
+        let idle = load.filter(|(load, _)| load.idle_duration_ms > 0);
+        let idle_ms =
+            idle.map_or(0, |(load, at)| load.idle_duration_ms.saturating_add_unsigned(time::millis(Time::now() - *at)));
+        let status = match () {
+            () if !node.is_alive() => NodeStatus::Dead,
+            () if is_draining => NodeStatus::Draining,
+            () if idle_ms > 0 => NodeStatus::Idle,
+            () => NodeStatus::Running,
+        };
+        let (total, available) = match load {
+            Some((load, _)) => {
+                (load.resources_total.clone(), Resources::nearest(load.resources_available.clone()).to_map())
+            }
+            None if node.is_alive() => (info.resources_total.clone(), info.resources_total.clone()),
+            None => Default::default(),
+        };
+        NodeState {
+            node_id: id.bytes(),
+            instance_id: info.instance_id.clone(),
+            ray_node_type_name: info.node_type_name.clone(),
+            instance_type_name: info.instance_type_name.clone(),
+            node_ip_address: info.node_manager_address.clone(),
+            labels: info.labels.clone(),
+            total_resources: total,
+            available_resources: available,
+            node_state_version: self.version,
+            status: status.into(),
+            idle_duration_ms: if status == NodeStatus::Idle { idle_ms } else { 0 },
+            ..NodeState::default()
+        }
+    }
+}
+
+fn demands(load: &ResourcesData) -> impl Iterator<Item = &ResourceDemand> {
+    load.resource_load_by_shape.iter().flat_map(|load| &load.resource_demands)
+}
+
+fn group_load(state: &State) -> PlacementGroupLoad {
+    PlacementGroupLoad {
+        placement_group_data: state
+            .groups
+            .unsatisfied()
+            .take(MOST_GROUPS)
+            .map(|(_, group)| group.record.clone())
+            .collect(),
+    }
+}
+
+fn gang_request(id: &GroupId, group: &Group) -> GangResourceRequest {
+    let (record, label_name, label_value) = (&group.record, format!("_PG_{id}"), String::new());
+    let constraint = match record.strategy() {
+        PlacementStrategy::StrictPack => Some(PlacementConstraint {
+            affinity: Some(AffinityConstraint { label_name, label_value }),
+            anti_affinity: None,
+        }),
+        PlacementStrategy::StrictSpread => Some(PlacementConstraint {
+            anti_affinity: Some(AntiAffinityConstraint { label_name, label_value }),
+            affinity: None,
+        }),
+        PlacementStrategy::Pack | PlacementStrategy::Spread => None,
+    };
+    let requests = Vec::from_iter(group.unplaced().map(|index| ResourceRequest {
+        resources_bundle: record.bundles[index].unit_resources.clone(),
+        placement_constraints: constraint.iter().cloned().collect(),
+        label_selectors:
+            Selector::parse(&record.bundles[index].label_selector).into_iter().filter_map(to_wire).collect(),
+    }));
+    let locality_requirement = group.topology_label().map(|label| {
+        let assigned = record.topology_assignments.iter().filter(|_| requests.len() < record.bundles.len());
+        LocalityRequirement {
+            locality_constraint: Some(LocalityConstraint {
+                label_name: label.clone(),
+                placement_strategy: PlacementStrategy::StrictPack.into(),
+            }),
+            label_selector: Selector::parse(&assigned.map(|(key, value)| (key.clone(), value.clone())).collect())
+                .ok()
+                .and_then(to_wire),
+        }
+    });
+    GangResourceRequest {
+        details: format!("{id}:{}|{}", record.strategy().as_str_name(), record.state().as_str_name()),
+        bundle_selectors: vec![BundleSelector { resource_requests: requests.clone(), locality_requirement }],
+        requests,
+    }
+}
+
+fn to_wire(selector: Selector) -> Option<LabelSelector> {
+    let constraints = selector.0.into_iter().map(|term| LabelSelectorConstraint {
+        label_key: term.key,
+        operator: if term.negated {
+            LabelSelectorOperator::LabelOperatorNotIn
+        } else {
+            LabelSelectorOperator::LabelOperatorIn
+        }
+        .into(),
+        label_values: term.values.into_iter().collect(),
+    });
+    Some(LabelSelector { label_constraints: constraints.collect() })
+        .filter(|selector| !selector.label_constraints.is_empty())
+}

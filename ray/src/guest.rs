@@ -1,0 +1,104 @@
+//! What `muster` can see of Ray's side, and do to it.
+
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use muster_common::Time;
+use muster_common::metrics::Scrape;
+use muster_gcs::budget::Budget;
+use muster_gcs::{Guest, membership};
+use muster_proto::ray::autoscaler::{DrainNodeReason, DrainNodeRequest};
+use muster_proto::ray::{ShutdownRayletRequest, node_manager_service};
+use muster_proto::v1::{DeathCause, Explanation};
+use tonic::Status;
+
+use crate::driver::Ray;
+use crate::ids::NodeId;
+use crate::metrics::Census;
+use crate::refusal::Refusal;
+use crate::services::autoscaler;
+use crate::state::OPERATORS_DRAIN;
+
+const SHUTDOWN_DEADLINE: std::time::Duration = std::time::Duration::from_secs(2);
+
+impl Guest for Ray {
+    /// As a preemption, which is the one kind of drain that a busy raylet accepts.
+    fn drain(self: Arc<Self>, node: NodeId, deadline: Time) -> BoxFuture<'static, Result<(), Status>> {
+        let request = DrainNodeRequest {
+            node_id: node.bytes(),
+            reason: DrainNodeReason::Preemption.into(),
+            reason_message: OPERATORS_DRAIN.into(),
+            deadline_timestamp_ms: if deadline == Time::NEVER { 0 } else { deadline.unix_ms() as i64 },
+        };
+        let outcome = autoscaler::drain(self, request).map(|verdict| match verdict {
+            Ok(verdict) if verdict.is_accepted => Ok(()),
+            Ok(verdict) => {
+                Err(Status::failed_precondition(format!("Ray refused the drain: {}", verdict.rejection_reason_message)))
+            }
+            Err(Refusal::Final(_, message)) => Err(Status::failed_precondition(message)),
+            Err(Refusal::Passing(status)) => {
+                Err(Status::aborted(format!("the drain did not go through: {}", status.message())))
+            }
+        });
+        outcome.boxed()
+    }
+
+    fn remove(self: Arc<Self>, node: NodeId) -> BoxFuture<'static, Result<(), Status>> {
+        async move {
+            self.core.journal.admit(0).await?;
+            if let Some(raylet) = self.peers.raylet(&node) {
+                // A raylet that misses this aborts when it hears of its own death.
+                let _ = raylet
+                    .call_within(
+                        SHUTDOWN_DEADLINE,
+                        node_manager_service::SHUTDOWN_RAYLET,
+                        &ShutdownRayletRequest { graceful: true },
+                    )
+                    .await;
+            }
+            self.owner
+                .commit(|state, turn| {
+                    state.remove_node(
+                        node,
+                        membership::death(DeathCause::Removed, "an operator removed it", turn.now),
+                        turn,
+                    )
+                })
+                .await
+        }
+        .boxed()
+    }
+
+    fn explain(&self, reference: &str) -> Vec<Explanation> {
+        self.owner.read(|state, membership| state.explain(reference, membership))
+    }
+
+    fn waiting(&self, limit: usize) -> Vec<String> {
+        self.owner.read(|state, _| state.waiting(limit))
+    }
+
+    fn budgets(&self) -> Vec<Budget> {
+        let apart = [
+            &self.control.budgets()[..],
+            &self.observability.budgets(),
+            &self.tasks.budgets(),
+            &[self.syncer.budget()],
+        ]
+        .concat();
+        [self.owner.read(|state, _| state.budgets()), apart].concat()
+    }
+
+    fn scrape(&self, scrape: &mut Scrape) {
+        let Census { actors, groups } = self.owner.read(|state, _| Census::of(state));
+        scrape.gauges("muster_ray_actors", "Actors that are remembered, by state", "state", actors.into_iter());
+        scrape.gauges(
+            "muster_ray_placement_groups",
+            "Groups that are remembered, by state",
+            "state",
+            groups.into_iter(),
+        );
+        scrape.counter("muster_ray_control_messages_dropped", "Dropped from full mailboxes", self.control.dropped());
+        scrape.counter("muster_ray_log_messages_dropped", "Dropped from full mailboxes", self.observability.dropped());
+    }
+}

@@ -1,0 +1,28 @@
+//! Ray's ids.
+
+pub use muster_common::NodeId;
+use muster_common::id::Id;
+
+pub type ClusterId = Id<28, 'c'>;
+pub type WorkerId = Id<28, 'w'>;
+/// A subscriber is a node, a worker, or neither.
+pub type SubscriberId = Id<28, 's'>;
+pub type JobId = Id<4, 'j'>;
+pub type ActorId = Id<16, 'a'>;
+pub type GroupId = Id<18, 'g'>;
+pub type TaskId = Id<24, 't'>;
+pub type LeaseId = Id<32, 'l'>;
+
+/// An actor's id ends in its job's.
+pub fn job_of(actor: &ActorId) -> JobId {
+    let [.., a, b, c, d] = actor.0;
+    Id([a, b, c, d])
+}
+
+/// The second halves of the pairs in an index that start with `first`.
+pub fn under<K: Ord + Copy, const LEN: usize, const KIND: char>(
+    index: &std::collections::BTreeSet<(K, Id<LEN, KIND>)>,
+    first: K,
+) -> Vec<Id<LEN, KIND>> {
+    index.range((first, Id([0; LEN]))..=(first, Id::NIL)).map(|(_, id)| *id).collect()
+}

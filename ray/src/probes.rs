@@ -1,0 +1,95 @@
+//! The two calls that the core's poller makes to each of Ray's raylets: a health check, and `GetResourceLoad`.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use muster_common::Address;
+use muster_common::rpc::Channel;
+use muster_gcs::poller::{Failure, Outcome, Probe};
+use muster_proto::Method;
+use muster_proto::ray::{GetResourceLoadRequest, node_manager_service};
+use muster_proto::v1::Death;
+use tonic_health::pb::health_check_response::ServingStatus;
+use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse};
+
+use crate::driver::Ray;
+use crate::ids::NodeId;
+
+pub const HEALTH: u8 = 0;
+const LOAD: u8 = 1;
+
+const CHECK: Method<HealthCheckRequest, HealthCheckResponse> = Method::at("/grpc.health.v1.Health/Check");
+
+/// The two share a connection, apart from the one for leases: a missed deadline drops it.
+#[derive(Clone)]
+struct Raylet {
+    ray: Weak<Ray>,
+    node: NodeId,
+    channel: Channel,
+}
+
+struct Health(Raylet);
+struct Load(Raylet);
+
+pub fn watch(ray: &Arc<Ray>, node: NodeId, address: Address) {
+    let raylet = Raylet { ray: Arc::downgrade(ray), node, channel: ray.peers.dialer.channel(address) };
+    ray.core.poller.add((node, HEALTH), ray.config.health, Arc::new(Health(raylet.clone())));
+    ray.core.poller.add((node, LOAD), ray.config.load, Arc::new(Load(raylet)));
+}
+
+impl Probe for Health {
+    fn poll(self: Arc<Self>, deadline: Duration) -> BoxFuture<'static, Outcome> {
+        let Raylet { ray, node, .. } = &self.0;
+        let recently =
+            ray.upgrade().and_then(|ray| ray.syncer.silence_of(node).filter(|ago| *ago < ray.config.health.period));
+        if let Some(ago) = recently {
+            return std::future::ready(Outcome::Heard { ago }).boxed();
+        }
+        async move {
+            // A raylet serves only the name that is its own id.
+            let request = HealthCheckRequest { service: self.0.node.to_string() };
+            match self.0.channel.call_within(deadline, CHECK, &request).await.map(|reply| reply.status()) {
+                Ok(ServingStatus::Serving) => Outcome::Unchanged,
+                Ok(other) => {
+                    Outcome::Failed(Failure { is_gone: false, error: format!("it answered {}", other.as_str_name()) })
+                }
+                Err(status) => status.into(),
+            }
+        }
+        .boxed()
+    }
+
+    fn on_death(&self, death: Death) {
+        tracing::warn!(node = %self.0.node, cause = ?death.message, "node is dead");
+        if let Some(ray) = self.0.ray.upgrade() {
+            ray.owner.apply(|state, turn| state.on_node_failed(self.0.node, death, turn));
+        }
+    }
+}
+
+impl Probe for Load {
+    fn poll(self: Arc<Self>, deadline: Duration) -> BoxFuture<'static, Outcome> {
+        async move {
+            let Raylet { ray, node, channel } = &self.0;
+            match (
+                channel
+                    .call_within(deadline, node_manager_service::GET_RESOURCE_LOAD, &GetResourceLoadRequest {})
+                    .await,
+                ray.upgrade(),
+            ) {
+                (Ok(reply), Some(ray)) => {
+                    ray.core.reports.confirm(node);
+                    ray.autoscaler.on_load(*node, reply.resources.unwrap_or_default(), &ray.core.reports);
+                    Outcome::Changed
+                }
+                (Err(status), _) => status.into(),
+                (_, None) => Outcome::NotSent,
+            }
+        }
+        .boxed()
+    }
+
+    fn on_death(&self, _: Death) {}
+}

@@ -1,0 +1,123 @@
+//! `ActorInfoGcsService`.
+
+use std::sync::Arc;
+
+use muster_common::id::Id;
+use muster_common::rpc::Routes;
+use muster_proto::ray::actor_table_data::ActorState;
+use muster_proto::ray::{actor_info_gcs_service as actors, *};
+
+use super::{Reply, page};
+use crate::driver::Ray;
+use crate::ids::{ActorId, job_of};
+use crate::refusal::{Code, Refusal};
+use crate::state::{Creation, encoded};
+
+pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
+    route! { routes, ray,
+        actors::REGISTER_ACTOR => register,
+        actors::CREATE_ACTOR => create,
+        actors::GET_ACTOR_INFO => get,
+        actors::GET_NAMED_ACTOR_INFO => get_named,
+        actors::LIST_NAMED_ACTORS => list_named,
+        actors::GET_ALL_ACTOR_INFO => list,
+        actors::KILL_ACTOR_VIA_GCS => kill,
+        actors::REPORT_ACTOR_OUT_OF_SCOPE => out_of_scope,
+        actors::RESTART_ACTOR_FOR_LINEAGE_RECONSTRUCTION => revive,
+    }
+}
+
+async fn register(ray: Arc<Ray>, request: RegisterActorRequest) -> Reply<RegisterActorReply> {
+    let creation = Box::new(Creation::parse(request.task_spec.unwrap_or_default())?);
+    ray.owner.commit(|state, turn| state.register_actor(*creation, turn)).await??;
+    Ok(RegisterActorReply::default())
+}
+
+/// Held until the actor is alive or dead, so the parsed task is boxed: it is gone long before that.
+async fn create(ray: Arc<Ray>, request: CreateActorRequest) -> Reply<CreateActorReply> {
+    let creation = Box::new(Creation::parse(request.task_spec.unwrap_or_default())?);
+    let outcome = ray.creations.enter(creation.id);
+    ray.owner.commit(move |state, turn| state.create_actor(*creation, turn)).await??;
+    Ok(outcome.answer().await)
+}
+
+async fn get(ray: Arc<Ray>, request: GetActorInfoRequest) -> Reply<GetActorInfoReply> {
+    let actor_table_data =
+        ActorId::parse(&request.actor_id).ok().and_then(|id| ray.owner.read(|state, _| state.actors.record(&id)));
+    Ok(GetActorInfoReply { status: None, actor_table_data })
+}
+
+async fn get_named(ray: Arc<Ray>, request: GetNamedActorInfoRequest) -> Reply<GetNamedActorInfoReply> {
+    let missing = Code::NotFound.refuse(format!("Actor with name '{}' was not found.", request.name));
+    ray.owner.read(|state, _| {
+        let actor = state.actors.named(request.ray_namespace, request.name).ok_or(missing)?;
+        Ok(GetNamedActorInfoReply {
+            status: None,
+            actor_table_data: Some(actor.record.clone()),
+            task_spec: Some(actor.task.clone()),
+        })
+    })
+}
+
+async fn list_named(ray: Arc<Ray>, request: ListNamedActorsRequest) -> Reply<ListNamedActorsReply> {
+    let named_actors_list = ray.owner.read(|state, _| {
+        let living = state.actors.all_named().filter(|actor| actor.state() != ActorState::Dead);
+        let wanted = living.filter(|actor| request.all_namespaces || actor.ray_namespace == request.ray_namespace);
+        wanted
+            .map(|actor| NamedActorInfo { ray_namespace: actor.ray_namespace.clone(), name: actor.name.clone() })
+            .collect()
+    });
+    Ok(ListNamedActorsReply { status: None, named_actors_list })
+}
+
+/// The store holds nothing that memory does not, so `show_dead_jobs` changes nothing.
+async fn list(ray: Arc<Ray>, request: GetAllActorInfoRequest) -> Reply<GetAllActorInfoReply> {
+    let filters = request.filters.unwrap_or_default();
+    let passes = |id: &ActorId, state: i32| {
+        filters.actor_id.as_ref().is_none_or(|wanted| *wanted == id.as_ref())
+            && filters.job_id.as_ref().is_none_or(|wanted| *wanted == job_of(id).as_ref())
+            && filters.state.is_none_or(|wanted| wanted == state)
+    };
+    // The state API asks for one actor by listing with a filter.
+    let only = filters.actor_id.as_ref().and_then(|id| ActorId::parse(id).ok());
+    let ids = only.map_or(Id([0; 16])..=ActorId::NIL, |id| id..=id);
+    Ok(ray.owner.read(|state, _| {
+        let registered =
+            state.actors.registered(ids.clone()).map(|(id, actor)| (id, actor.record.state, Ok(&actor.record)));
+        let destroyed = state.actors.destroyed(ids).map(|(id, record)| (id, ActorState::Dead.into(), Err(record)));
+        let (listed, filtered) = page(registered.chain(destroyed), request.limit, |(id, state, _)| passes(id, *state));
+        let total = state.actors.budgets().iter().map(|table| table.entries as i64).sum();
+        let num_filtered = if only.is_some() { total - listed.len() as i64 } else { filtered };
+        let actor_table_data =
+            listed.into_iter().map(|(.., record)| record.map_or_else(Clone::clone, encoded)).collect();
+        GetAllActorInfoReply { status: None, actor_table_data, total, num_filtered }
+    }))
+}
+
+async fn kill(ray: Arc<Ray>, request: KillActorViaGcsRequest) -> Reply<KillActorViaGcsReply> {
+    ray.owner
+        .commit(|state, turn| state.kill_actor(&request.actor_id, request.force_kill, request.no_restart, turn))
+        .await??;
+    Ok(KillActorViaGcsReply::default())
+}
+
+async fn out_of_scope(ray: Arc<Ray>, request: ReportActorOutOfScopeRequest) -> Reply<ReportActorOutOfScopeReply> {
+    if let Ok(id) = ActorId::parse(&request.actor_id) {
+        ray.owner
+            .commit(|state, turn| state.on_out_of_scope(id, request.num_restarts_due_to_lineage_reconstruction, turn))
+            .await?;
+    }
+    Ok(ReportActorOutOfScopeReply::default())
+}
+
+async fn revive(
+    ray: Arc<Ray>,
+    request: RestartActorForLineageReconstructionRequest,
+) -> Reply<RestartActorForLineageReconstructionReply> {
+    ray.owner
+        .commit(|state, turn| {
+            state.revive_actor(&request.actor_id, request.num_restarts_due_to_lineage_reconstruction, turn)
+        })
+        .await??;
+    Ok(RestartActorForLineageReconstructionReply::default())
+}

@@ -1,0 +1,79 @@
+//! `ControlPlanePubSubGcsService` and `ObservabilityPubSubService`.
+
+use std::sync::Arc;
+
+use muster_common::id::Id;
+use muster_common::rpc::Routes;
+use muster_proto::ray::pub_message::InnerMessage;
+use muster_proto::ray::{
+    control_plane_pub_sub_gcs_service as control, observability_pub_sub_service as observability, *,
+};
+
+use super::Reply;
+use crate::driver::Ray;
+use crate::ids::{JobId, SubscriberId};
+use crate::pubsub::Publisher;
+use crate::refusal::Refusal;
+use crate::state::encoded;
+
+pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
+    route! { routes, ray,
+        control::GCS_PUBLISH => async |ray: Arc<Ray>, request| publish(&ray.control, request),
+        observability::GCS_PUBLISH => async |ray: Arc<Ray>, request| publish(&ray.observability, request),
+        observability::REPORT_JOB_ERROR => report_job_error,
+    }
+    routes
+        .unary(control::GCS_SUBSCRIBER_POLL, ray, async |ray, request| {
+            let id = subscriber_of(&request)?;
+            Ok(ray.control.poll(id, request, || resubscribe(&ray, id)).await)
+        })
+        .unary(observability::GCS_SUBSCRIBER_POLL, ray, async |ray, request| {
+            Ok(ray.observability.poll(subscriber_of(&request)?, request, || ()).await)
+        })
+        .unary(control::GCS_SUBSCRIBER_COMMAND_BATCH, ray, async |ray, request| {
+            command(&ray, &ray.control, request).await.map_err(Refusal::into_aborted)
+        })
+        .unary(observability::GCS_SUBSCRIBER_COMMAND_BATCH, ray, async |ray, request| {
+            command(&ray, &ray.observability, request).await.map_err(Refusal::into_aborted)
+        });
+}
+
+fn subscriber_of(request: &GcsSubscriberPollRequest) -> Result<SubscriberId, tonic::Status> {
+    SubscriberId::parse(&request.subscriber_id).map_err(|invalid| Refusal::from(invalid).into_aborted())
+}
+
+/// The only thing that makes a raylet and its workers subscribe and fetch again is the news of a restart.
+fn resubscribe(ray: &Ray, Id(subscriber): SubscriberId) {
+    ray.owner
+        .apply(|state, turn| state.resubscribe(state.workers.node_of(&Id(subscriber)).unwrap_or(Id(subscriber)), turn));
+}
+
+fn publish(publisher: &Publisher, request: GcsPublishRequest) -> Reply<GcsPublishReply> {
+    request.pub_messages.iter().try_for_each(|message| publisher.check_channel(message.channel_type))?;
+    request.pub_messages.into_iter().for_each(|message| publisher.publish(message));
+    Ok(GcsPublishReply::default())
+}
+
+async fn command(
+    ray: &Ray,
+    publisher: &Publisher,
+    request: GcsSubscriberCommandBatchRequest,
+) -> Reply<GcsSubscriberCommandBatchReply> {
+    let id = SubscriberId::parse(&request.subscriber_id)?;
+    if publisher.command(id, SubscriberId::parse(&request.sender_id).unwrap_or(id), request.commands)? {
+        ray.core.journal.flush().await?;
+    }
+    Ok(GcsSubscriberCommandBatchReply::default())
+}
+
+async fn report_job_error(ray: Arc<Ray>, request: ReportJobErrorRequest) -> Reply<ReportJobErrorReply> {
+    let error = request.job_error.unwrap_or_default();
+    let job = JobId::parse(&error.job_id).unwrap_or(JobId::NIL);
+    ray.publish(PubMessage {
+        channel_type: ChannelType::RayErrorInfoChannel.into(),
+        key_id: job.to_string().into(),
+        sequence_id: 0,
+        inner_message: Some(InnerMessage::ErrorInfoMessage(encoded(&error))),
+    });
+    Ok(ReportJobErrorReply::default())
+}

@@ -1,0 +1,304 @@
+//! What happens to an actor when its worker, its node or its owner goes, or when it is no longer wanted.
+//!
+//! Programs and Ray's own tests match on the opening words of the messages here, which are therefore part of the
+//! protocol.
+
+use muster_proto::ray::actor_death_cause::Context;
+use muster_proto::ray::actor_died_error_context::Reason;
+use muster_proto::ray::actor_table_data::ActorState;
+use muster_proto::ray::node_death_info::Reason as NodeReason;
+use muster_proto::ray::*;
+
+use super::creation::answer_cancelled;
+use super::{Site, announce, record};
+use crate::ids::{ActorId, GroupId, LeaseId, NodeId, WorkerId, under};
+use crate::refusal::{Code, Refusal};
+use crate::state::calls::{Ask, Peer, call};
+use crate::state::{ACTOR_TASKS, Alarm, LEASES, State, Turn};
+
+const REMEMBERED_INCARNATIONS: usize = 10;
+
+impl State {
+    pub fn kill_actor(&mut self, id: &[u8], force: bool, no_restart: bool, turn: &mut Turn) -> Result<(), Refusal> {
+        let id = ActorId::parse(id).ok().filter(|id| self.actors.is_registered(id));
+        let id = id.ok_or_else(|| Code::NotFound.refuse("The actor was not found; it may already be dead."))?;
+        let cause = self.died(id, Reason::RayKill, "The actor is dead because it was killed by `ray.kill`.".into());
+        let actor = &self.actors.registered[&id];
+        match actor.site.clone() {
+            _ if no_restart => self.destroy(id, cause, true, turn),
+            // The worker's exit restarts the actor, so two never run at once.
+            Site::Running { worker } | Site::Constructing { worker, .. } => {
+                self.kill_worker(id, &worker, None, Some(cause), force, turn)
+            }
+            _ if actor.is_waiting() => self.restart_or_die(id, cause, true, turn),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// A report from before the actor was last revived is ignored.
+    pub fn on_out_of_scope(&mut self, id: ActorId, revivals: u64, turn: &mut Turn) {
+        if self
+            .actors
+            .registered
+            .get(&id)
+            .is_some_and(|actor| actor.record.num_restarts_due_to_lineage_reconstruction <= revivals)
+        {
+            let text = "The actor is dead because all references to the actor were removed.";
+            self.destroy(id, self.died(id, Reason::OutOfScope, text.into()), false, turn);
+        }
+    }
+
+    pub fn revive_actor(&mut self, id: &[u8], revivals: u64, turn: &mut Turn) -> Result<(), Refusal> {
+        let id = ActorId::parse(id).ok().filter(|id| self.actors.is_registered(id));
+        let id = id.ok_or_else(|| Code::Invalid.refuse("Actor is permanently dead."))?;
+        let record = &mut self.actors.get_mut(&id).record;
+        if revivals > record.num_restarts_due_to_lineage_reconstruction {
+            if !record::is_revivable(record) {
+                return Err(Code::Invalid.refuse("The actor is not out of scope with a restart left."));
+            }
+            (record.num_restarts_due_to_lineage_reconstruction, record.death_cause, record.end_time) =
+                (revivals, None, 0);
+            self.restart(id, turn);
+        }
+        Ok(())
+    }
+
+    /// Their next restart is free.
+    pub fn preempt_actors(&mut self, node: NodeId, turn: &mut Turn) {
+        for id in under(&self.actors.by_node, node) {
+            let record = &mut self.actors.get_mut(&id).record;
+            if record.state() == ActorState::Alive && !std::mem::replace(&mut record.preempted, true) {
+                announce(id, record, turn);
+            }
+        }
+    }
+
+    pub(in crate::state) fn on_ref_deleted(&mut self, id: ActorId, turn: &mut Turn) {
+        if self.actors.is_registered(&id) {
+            let text =
+                "The actor is dead because all references to the actor were removed including lineage ref count.";
+            self.destroy(id, self.died(id, Reason::RefDeleted, text.into()), false, turn);
+        }
+    }
+
+    pub(in crate::state) fn actors_lose_worker(&mut self, worker: WorkerId, exit: &WorkerTableData, turn: &mut Turn) {
+        self.actors.exiting.remove(&worker).map(|(at, _)| self.alarms.remove(&(at, Alarm::ForceKill(worker))));
+        let (kind, detail) = (exit.exit_type(), exit.exit_detail());
+        let how = format!(
+            "Owner worker exit type: {} Worker exit detail: Owner's worker process has crashed.",
+            kind.as_str_name()
+        );
+        self.orphan(under(&self.actors.by_owner, worker), &how, turn);
+
+        let Some(&id) = self.actors.by_worker.get(&worker) else { return };
+        let cause = match &exit.creation_task_exception {
+            Some(exception) => Context::CreationTaskFailureContext(exception.clone()),
+            None if kind == WorkerExitType::NodeOutOfMemory => {
+                Context::OomContext(OomContext { error_message: detail.into(), fail_immediately: false })
+            }
+            None => {
+                let kind = kind.as_str_name();
+                self.died(id, Reason::WorkerDied, format!("The actor is dead because its worker process has died. Worker exit type: {kind} Worker exit detail: {detail}"))
+            }
+        };
+        self.restart_or_die(
+            id,
+            cause,
+            !matches!(kind, WorkerExitType::UserError | WorkerExitType::IntendedUserExit),
+            turn,
+        );
+    }
+
+    pub(in crate::state) fn actors_lose_node(&mut self, node: NodeId, cause: &NodeDeathInfo, turn: &mut Turn) {
+        let how = "Owner worker exit type: SYSTEM_ERROR Worker exit detail: Owner's node has crashed.";
+        self.orphan(under(&self.actors.by_owner_node, node), how, turn);
+        for id in under(&self.actors.by_node, node) {
+            self.on_host_died(id, node, cause, turn);
+        }
+    }
+
+    /// Raylets end the actors that run in the group. Those that still wait for it would wait for ever.
+    pub(in crate::state) fn actors_lose_group(&mut self, group: GroupId, turn: &mut Turn) {
+        for id in under(&self.actors.by_group, group) {
+            if self.actors.registered.get(&id).is_some_and(|actor| actor.is_waiting()) {
+                self.on_group_removed(id, "", turn);
+            }
+        }
+    }
+
+    pub(super) fn on_group_removed(&mut self, id: ActorId, detail: &str, turn: &mut Turn) {
+        let error_message =
+            format!("Could not create the actor because its associated placement group was removed.\n{detail}");
+        self.destroy(id, Context::ActorUnschedulableContext(ActorUnschedulableContext { error_message }), true, turn);
+    }
+
+    fn orphan(&mut self, children: Vec<ActorId>, how: &str, turn: &mut Turn) {
+        for id in children {
+            if self.actors.registered.get(&id).is_some_and(|actor| actor.depends_on_owner()) {
+                self.on_owner_died(id, how, turn);
+            }
+        }
+    }
+
+    pub(super) fn on_owner_died(&mut self, id: ActorId, how: &str, turn: &mut Turn) {
+        let Peer { id: owner, address, .. } = &self.actors.registered[&id].owner;
+        let text = format!(
+            "The actor is dead because its owner has died. Owner Id: {owner} Owner Ip address: {} {how}",
+            address.host()
+        );
+        self.destroy(id, self.died(id, Reason::OwnerDied, text), true, turn);
+    }
+
+    pub(super) fn on_host_died(&mut self, id: ActorId, node: NodeId, cause: &NodeDeathInfo, turn: &mut Turn) {
+        if self.actors.site(&id).and_then(Site::node) != Some(node) {
+            return;
+        }
+        let how = match cause.reason() {
+            NodeReason::ExpectedTermination => "terminated expectedly",
+            NodeReason::UnexpectedTermination => "terminated unexpectedly",
+            NodeReason::AutoscalerDrainPreempted => "preempted",
+            NodeReason::Unspecified | NodeReason::AutoscalerDrainIdle => "terminated",
+        };
+        let text = format!(
+            "The actor died because its node has died. Node Id: {node}\n\tthe actor's node was {how}: {}",
+            cause.reason_message
+        );
+        let context =
+            ActorDiedErrorContext { node_death_info: Some(cause.clone()), ..self.obituary(id, Reason::NodeDied, text) };
+        self.restart_or_die(id, Context::ActorDiedErrorContext(context), true, turn);
+    }
+
+    /// For an actor whose worker is gone, or that has none yet.
+    fn restart_or_die(&mut self, id: ActorId, cause: Context, may_restart: bool, turn: &mut Turn) {
+        match self.actors.move_to(id, Site::Nowhere) {
+            Site::Leasing { node, lease } => self.abandon_lease(lease, node, turn),
+            Site::Constructing { lease: Some(lease), .. } => turn.delete(LEASES, lease),
+            _ => {}
+        }
+        let record = &self.actors.registered[&id].record;
+        if may_restart && record::has_restarts_left(record) {
+            self.restart(id, turn);
+        } else if record.is_detached {
+            return self.destroy(id, cause, true, turn);
+        } else {
+            self.mark_dead(id, cause, turn);
+        }
+        self.groups_lose_actor(id, turn);
+    }
+
+    fn restart(&mut self, id: ActorId, turn: &mut Turn) {
+        let actor = self.actors.get_mut(&id);
+        let record = &mut actor.record;
+        if let Some(Address { worker_id, node_id, .. }) =
+            record.address.replace(Address::default()).filter(|old| Peer::parse(Some(old)).is_ok())
+        {
+            let surplus = (record.previous_incarnations.len() + 1).saturating_sub(REMEMBERED_INCARNATIONS);
+            record.previous_incarnations.drain(..surplus);
+            record.previous_incarnations.push(PreviousActorIncarnation { worker_id, node_id });
+        }
+        record.num_restarts += 1;
+        record.num_restarts_due_to_node_preemption += u64::from(record.preempted);
+        record.set_state(ActorState::Restarting);
+        record.resource_mapping.clear();
+        // For stock's sake, which reads the attempt from the stored task.
+        turn.put(ACTOR_TASKS, id, || record::with_attempt(&actor.task, record.num_restarts));
+        announce(id, record, turn);
+        self.find_worker(id, turn);
+    }
+
+    /// Ends the actor wherever it is. It stays registered only if its lineage may still revive it.
+    pub(super) fn destroy(&mut self, id: ActorId, cause: Context, force: bool, turn: &mut Turn) {
+        match self.actors.move_to(id, Site::Nowhere) {
+            Site::Nowhere => {}
+            Site::Leasing { node, lease } => self.abandon_lease(lease, node, turn),
+            Site::Constructing { worker, lease } => {
+                self.kill_worker(id, &worker, lease, Some(cause.clone()), force, turn)
+            }
+            Site::Running { worker } => self.kill_worker(id, &worker, None, Some(cause.clone()), force, turn),
+        }
+        let record = &self.actors.registered[&id].record;
+        let is_out_of_scope =
+            matches!(&cause, Context::ActorDiedErrorContext(died) if died.reason() == Reason::OutOfScope);
+        // The first cause stands, unless it is one that lets the actor come back.
+        if record.state() != ActorState::Dead || (record::is_revivable(record) && !is_out_of_scope) {
+            self.mark_dead(id, cause, turn);
+        }
+        if !record::is_revivable(&self.actors.registered[&id].record) {
+            self.unenrol(id, turn);
+        }
+        self.groups_lose_actor(id, turn);
+    }
+
+    fn mark_dead(&mut self, id: ActorId, cause: Context, turn: &mut Turn) {
+        let record = &mut self.actors.get_mut(&id).record;
+        if record.state() != ActorState::Dead {
+            record.end_time = turn.now.unix_ms();
+        }
+        record.set_state(ActorState::Dead);
+        (record.timestamp, record.death_cause) =
+            (turn.now.unix_ms() as f64, Some(ActorDeathCause { context: Some(cause) }));
+        announce(id, record, turn);
+        answer_cancelled(id, record, turn);
+    }
+
+    pub(super) fn kill_worker(
+        &mut self,
+        id: ActorId,
+        worker: &Peer,
+        lease: Option<LeaseId>,
+        cause: Option<Context>,
+        force: bool,
+        turn: &mut Turn,
+    ) {
+        if !self.is_alive(&worker.node) || self.workers.is_dead(&worker.id) {
+            lease.inspect(|lease| turn.delete(LEASES, lease));
+            return;
+        }
+        let request = KillLocalActorRequest {
+            intended_actor_id: id.bytes(),
+            worker_id: worker.id.bytes(),
+            force_kill: force,
+            death_cause: Some(ActorDeathCause { context: cause }),
+        };
+        if let Some(patience) =
+            self.config.graceful_shutdown.filter(|_| !force && !self.actors.exiting.contains_key(&worker.id))
+        {
+            let forced = Box::new(KillLocalActorRequest { force_kill: true, ..request.clone() });
+            self.actors.exiting.insert(worker.id, (turn.now + patience, (worker.node, forced)));
+            self.alarms.insert((turn.now + patience, Alarm::ForceKill(worker.id)));
+        }
+        call(worker.node, Ask::Kill(Box::new(request), lease), turn);
+    }
+
+    pub(in crate::state) fn force_kill(&mut self, worker: WorkerId, turn: &mut Turn) {
+        if let Some((_, (node, request))) =
+            self.actors.exiting.remove(&worker).filter(|(_, (node, _))| self.is_alive(node))
+        {
+            call(node, Ask::Kill(request, None), turn);
+        }
+    }
+
+    fn died(&self, id: ActorId, reason: Reason, error_message: String) -> Context {
+        Context::ActorDiedErrorContext(self.obituary(id, reason, error_message))
+    }
+
+    fn obituary(&self, id: ActorId, reason: Reason, error_message: String) -> ActorDiedErrorContext {
+        let actor = &self.actors.registered[&id];
+        let record = &actor.record;
+        ActorDiedErrorContext {
+            error_message,
+            owner_id: actor.owner.id.bytes(),
+            owner_ip_address: actor.owner.address.host().into(),
+            node_ip_address: record.address.as_ref().map(|address| address.ip_address.clone()).unwrap_or_default(),
+            pid: record.pid,
+            name: record.name.clone(),
+            ray_namespace: record.ray_namespace.clone(),
+            class_name: record.class_name.clone(),
+            actor_id: id.bytes(),
+            never_started: matches!(record.state(), ActorState::DependenciesUnready | ActorState::PendingCreation),
+            node_death_info: None,
+            reason: reason.into(),
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! What each Ray node has free: its latest view, corrected for the bundles that the view does not know of yet.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use muster_common::{Quantity, Resources};
+use muster_gcs::placement::{Capacity, Demand, Pool, Room};
+use muster_gcs::reports::Report;
+use muster_proto::ray::Bundle;
+
+use crate::ids::{GroupId, NodeId};
+
+/// Every node has one of each resource named so, without saying so.
+const IMPLICIT: &str = "node:__internal_implicit_resource_";
+
+#[derive(Default)]
+pub struct Capacities {
+    nodes: BTreeMap<NodeId, View>,
+    /// Brought up to date only when a group waits, so that a cluster without groups does not pay for it.
+    pub(super) pool: Pool,
+    stale: BTreeSet<NodeId>,
+    /// The implicit resources that live groups ask for, and how many bundles do.
+    implicit: BTreeMap<String, usize>,
+}
+
+/// A raylet that commits a bundle adds a marker resource to its totals. So a view says which bundles it counts, and
+/// one that was already on its way cannot erase a reservation.
+struct View {
+    report: Arc<Report>,
+    /// By marker: bundles that the view does not count yet.
+    held: BTreeMap<String, Resources>,
+    /// By marker: bundles that the view still counts, though they are gone.
+    freed: BTreeMap<String, Resources>,
+}
+
+fn marker(group: GroupId, bundle: &Bundle) -> String {
+    format!("bundle_group_{}_{group}", bundle.bundle_id.as_ref().map_or(0, |id| id.bundle_index))
+}
+
+impl View {
+    fn counts(&self, marker: &str) -> bool {
+        self.report.total.get(marker) > Quantity::ZERO
+    }
+
+    fn correct(&self, mut available: Resources) -> Resources {
+        self.freed.values().for_each(|resources| available.add(resources));
+        self.held.values().for_each(|resources| available.subtract(resources));
+        available
+    }
+}
+
+impl Capacities {
+    /// The total and the available resources, as Ray's clients see them.
+    pub fn of_live_nodes(&self) -> impl Iterator<Item = (&NodeId, Resources, Resources)> {
+        self.nodes.iter().map(|(node, view)| {
+            let (mut total, mut available) = (view.report.total.clone(), view.correct(view.report.available.clone()));
+            [&mut total, &mut available]
+                .into_iter()
+                .for_each(|resources| resources.retain(|name| !name.starts_with(IMPLICIT)));
+            (node, total, available)
+        })
+    }
+
+    pub(in crate::state) fn open(&mut self, node: NodeId, report: Arc<Report>) {
+        self.nodes.insert(node, View { report, held: BTreeMap::new(), freed: BTreeMap::new() });
+        self.touch(node);
+    }
+
+    pub(super) fn close(&mut self, node: &NodeId) {
+        self.nodes.remove(node);
+        self.stale.remove(node);
+        self.pool.remove(node);
+    }
+
+    pub(in crate::state) fn on_view(&mut self, node: NodeId, report: Arc<Report>) {
+        let Some(view) = self.nodes.get_mut(&node).filter(|view| report.version > view.report.version) else { return };
+        view.held.retain(|marker, _| report.total.get(marker) == Quantity::ZERO);
+        view.freed.retain(|marker, _| report.total.get(marker) > Quantity::ZERO);
+        view.report = report;
+        self.touch(node);
+    }
+
+    pub(in crate::state) fn touch(&mut self, node: NodeId) {
+        self.stale.insert(node);
+    }
+
+    pub(super) fn hold(&mut self, node: NodeId, group: GroupId, bundle: &Bundle, resources: &Resources) {
+        let (Some(view), marker) = (self.nodes.get_mut(&node), marker(group, bundle)) else { return };
+        self.pool.take(node, resources, &[]);
+        if view.freed.remove(&marker).is_none() {
+            view.held.insert(marker, resources.clone());
+        }
+    }
+
+    /// The raylet has dropped the bundle, or never took it.
+    pub(super) fn release(&mut self, node: NodeId, group: GroupId, bundle: &Bundle) {
+        let (Some(view), marker) = (self.nodes.get_mut(&node), marker(group, bundle)) else { return };
+        view.held.remove(&marker);
+        if view.counts(&marker) {
+            view.freed.insert(marker, Resources::nearest(bundle.unit_resources.clone()));
+        }
+        self.touch(node);
+    }
+
+    /// Counts a group's implicit resources in with 1, and out with -1.
+    pub(super) fn expect(&mut self, demands: &[Demand], sign: isize) {
+        for (name, _) in
+            demands.iter().flat_map(|demand| demand.resources.iter()).filter(|(name, _)| name.starts_with(IMPLICIT))
+        {
+            let bundles = self.implicit.entry(name.to_owned()).or_default();
+            if *bundles == 0 {
+                self.stale.extend(self.nodes.keys());
+            }
+            *bundles = bundles.strict_add_signed(sign);
+        }
+        self.implicit.retain(|_, bundles| *bundles > 0);
+    }
+
+    pub(super) fn has_news(&self) -> bool {
+        !self.stale.is_empty() || self.pool.has_grown()
+    }
+
+    /// `standing` says whether a node is ready for work, and whether it is draining.
+    pub(super) fn refresh(&mut self, standing: impl Fn(&NodeId) -> (bool, bool)) {
+        for node in std::mem::take(&mut self.stale) {
+            self.pool.set(node, self.capacity(&self.nodes[&node], standing(&node), &[]));
+        }
+    }
+
+    /// A pool that is up to date, for a reader. `demands` may name further implicit resources.
+    pub(in crate::state) fn snapshot(&self, standing: impl Fn(&NodeId) -> (bool, bool), demands: &[Demand]) -> Pool {
+        let mut pool = Pool::default();
+        self.nodes.iter().for_each(|(node, view)| pool.set(*node, self.capacity(view, standing(node), demands)));
+        pool
+    }
+
+    fn capacity(&self, view: &View, (is_ready, draining): (bool, bool), demands: &[Demand]) -> Capacity {
+        let (mut total, mut available) = (view.report.total.clone(), view.report.available.clone());
+        let asked = demands.iter().flat_map(|demand| demand.resources.iter()).map(|(name, _)| name);
+        for name in self.implicit.keys().map(String::as_str).chain(asked.filter(|name| name.starts_with(IMPLICIT))) {
+            if total.get(name) == Quantity::ZERO {
+                total.set(name, Quantity::ONE);
+                available.set(name, Quantity::ONE);
+            }
+        }
+        let room = |resources, is_open| Room { resources, gpus: None, slots: if is_open { usize::MAX } else { 0 } };
+        Capacity {
+            total: room(total, true),
+            free: room(view.correct(available), is_ready),
+            labels: view.report.labels.clone(),
+            draining,
+        }
+    }
+
+    pub(super) fn check_invariants<'a>(&'a self, live_nodes: impl Iterator<Item = &'a NodeId>) {
+        self.pool.check_invariants();
+        assert!(live_nodes.eq(self.nodes.keys()));
+    }
+
+    /// How many corrections are in force. None should be once the cluster is at rest.
+    pub fn corrections(&self) -> usize {
+        self.nodes.values().map(|view| view.held.len() + view.freed.len()).sum()
+    }
+}

@@ -92,6 +92,16 @@ impl Installation {
         Ok(true)
     }
 
+    /// Ray's own server, whether or not Muster's is in its place.
+    pub fn stock(&self) -> anyhow::Result<PathBuf> {
+        Ok(if self.has_muster()? { self.original() } else { self.server.clone() })
+    }
+
+    /// The allocator that Ray's launcher preloads.
+    pub fn jemalloc(&self) -> PathBuf {
+        self.server.ancestors().nth(DEPTH).unwrap_or(&self.server).join("core/libjemalloc.so")
+    }
+
     fn original(&self) -> PathBuf {
         self.server.with_extension("stock")
     }

@@ -1,6 +1,7 @@
 //! The `muster` command.
 
 mod attend;
+mod bench;
 mod kv;
 mod nodes;
 mod ray;
@@ -49,6 +50,7 @@ enum Command {
     #[command(subcommand)]
     Store(store::Store),
     Ray(ray::Ray),
+    Bench(bench::Bench),
     /// Print a script that completes these commands in your shell
     #[command(after_help = "Example:\n  source <(muster completions bash)")]
     Completions {
@@ -90,6 +92,7 @@ pub fn main(arguments: Vec<OsString>) -> Outcome {
     match command {
         Command::Up(up) => block_on(gcs::serving_threads(), up.run(&discovery.security))??,
         Command::Store(store) => block_on(1, store.run(&discovery))??,
+        Command::Bench(bench) => block_on(1, bench.run())??,
         Command::Ray(ray) => ray.run()?,
         Command::Completions { shell, program } => complete(shell, &program)?,
         Command::Remote(remote) => {
@@ -123,6 +126,13 @@ impl Remote {
         }
         Ok(0)
     }
+}
+
+/// The `gcs` that was built or installed with this program.
+fn gcs_binary() -> anyhow::Result<std::path::PathBuf> {
+    let gcs = std::env::current_exe()?.with_file_name("gcs");
+    anyhow::ensure!(gcs.exists(), "{} is missing: run `cargo build --release`, or install Muster", gcs.display());
+    Ok(gcs)
 }
 
 fn complete(shell: clap_complete::Shell, program: &str) -> std::io::Result<()> {

@@ -2,7 +2,6 @@
 
 use std::path::PathBuf;
 
-use anyhow::ensure;
 use muster_ray::RAY_VERSION;
 use muster_ray::install::Installation;
 
@@ -32,14 +31,11 @@ enum Action {
 
 impl Ray {
     pub fn run(self) -> anyhow::Result<()> {
-        let this = std::env::current_exe()?;
-        let beside = Some(this.with_file_name("python3")).filter(|python| python.exists());
+        let beside = Some(std::env::current_exe()?.with_file_name("python3")).filter(|python| python.exists());
         let ray = Installation::of(&self.python.or(beside).unwrap_or_else(|| "python3".into()))?;
         let outcome = match self.action {
             Action::Install => {
-                let gcs = this.with_file_name("gcs");
-                ensure!(gcs.exists(), "{} is missing: build or install all three of Muster's programs", gcs.display());
-                ray.install(&gcs)?;
+                ray.install(&super::gcs_binary()?)?;
                 "now starts Muster's GCS; `muster ray uninstall` undoes this"
             }
             Action::Uninstall if ray.uninstall()? => "starts its own gcs_server again",

@@ -269,7 +269,11 @@ pub struct Replies<M> {
 
 impl<M: Message + Default> Replies<M> {
     pub async fn next(&mut self) -> Result<Option<M>, Status> {
-        self.messages.message().await?.map(decode).transpose()
+        self.next_encoded().await?.map(decode).transpose()
+    }
+
+    pub async fn next_encoded(&mut self) -> Result<Option<Bytes>, Status> {
+        self.messages.message().await
     }
 }
 

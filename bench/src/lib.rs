@@ -1,0 +1,75 @@
+//! The benchmarks. Each starts real servers as processes of their own, drives them over loopback with simulated
+//! nodes that speak the real protocols, and fails unless the answers were right. docs/performance.md has the figures.
+
+mod own;
+mod ray;
+mod report;
+mod server;
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+pub use report::Report;
+
+#[derive(clap::Subcommand)]
+pub enum Scenario {
+    Reporting(own::Reporting),
+    Scale(own::Scale),
+    Soak(own::Soak),
+    Ray(ray::SideBySide),
+    /// A process full of simulated raylets, which the other scenarios start
+    #[command(hide = true)]
+    Fleet,
+}
+
+impl Scenario {
+    /// `gcs` is Muster's binary.
+    pub async fn run(self, gcs: &Path) -> anyhow::Result<Option<Report>> {
+        Ok(Some(match self {
+            Self::Reporting(scenario) => scenario.run(gcs).await?,
+            Self::Scale(scenario) => scenario.run(gcs).await?,
+            Self::Soak(scenario) => scenario.run(gcs).await?,
+            Self::Ray(scenario) => scenario.run(gcs).await?,
+            Self::Fleet => return own::serve_fleet().await.map(|()| None),
+        }))
+    }
+}
+
+/// A bar on a terminal, and a line for each step elsewhere.
+struct Progress(ProgressBar);
+
+impl Progress {
+    fn new(steps: usize) -> Self {
+        let style = ProgressStyle::with_template("{elapsed_precise} {bar:24} {pos}/{len} {msg}")
+            .expect("the template is valid");
+        Self(ProgressBar::new(steps as u64).with_style(style))
+    }
+
+    fn begin(&self, step: String) {
+        self.0.inc(1);
+        self.0.enable_steady_tick(Duration::from_secs(1));
+        if self.0.is_hidden() {
+            eprintln!("{}/{} {step}", self.0.position(), self.0.length().unwrap_or_default());
+        }
+        self.0.set_message(step);
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.0.finish_and_clear();
+    }
+}
+
+/// Waits for `what` to come true.
+async fn until(what: &str, mut is_so: impl AsyncFnMut() -> anyhow::Result<bool>) -> anyhow::Result<()> {
+    const PATIENCE: Duration = Duration::from_secs(300);
+    let start = Instant::now();
+    while !is_so().await? {
+        anyhow::ensure!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+    Ok(())
+}

@@ -1,0 +1,147 @@
+//! The cost of placing a run, measured on the GCS's state machine alone: a full cluster, a long queue, and one run
+//! after another ending, so that another takes its place.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use muster_common::resources::{CPU, MEMORY};
+use muster_common::{Labels, NodeId, Quantity, Resources, RunId, Time};
+use muster_gcs::membership::{Member, Membership};
+use muster_gcs::owner::{Machine, Turn};
+use muster_gcs::reports::Report;
+use muster_gcs::runs::{Config, Effect, Runs, Spec};
+use muster_proto::v1::{NodeKind, RunSpec};
+use muster_raylet::ledger::{Action, Ledger};
+
+const CPUS_PER_NODE: usize = 4;
+const ZONES: usize = 4;
+const MEASURED: usize = 20_000;
+
+struct Cluster {
+    runs: Runs,
+    membership: Membership,
+    ledgers: BTreeMap<NodeId, Ledger>,
+    running: VecDeque<(NodeId, u64)>,
+    started: usize,
+    /// Spent in the GCS's own turns.
+    spent: Duration,
+    rng: fastrand::Rng,
+}
+
+pub fn cost(nodes: usize, waiting: usize) -> anyhow::Result<Duration> {
+    let config = Config {
+        epoch: 1,
+        patience: Duration::from_secs(30),
+        max_unfinished: usize::MAX,
+        max_finished: 10_000,
+        seed: 1,
+    };
+    let (ledgers, running, started, spent) = Default::default();
+    let mut cluster = Cluster {
+        runs: Runs::new(config),
+        membership: Membership::new(1),
+        ledgers,
+        running,
+        started,
+        spent,
+        rng: fastrand::Rng::with_seed(1),
+    };
+    (0..nodes).try_for_each(|index| cluster.join(index))?;
+    (0..nodes * CPUS_PER_NODE + waiting).try_for_each(|_| cluster.submit())?;
+
+    (cluster.started, cluster.spent) = (0, Duration::ZERO);
+    for _ in 0..MEASURED {
+        cluster.submit()?;
+        cluster.end_oldest()?;
+    }
+    ensure!(
+        cluster.started >= MEASURED * 9 / 10,
+        "only {} runs were placed for {MEASURED} that ended",
+        cluster.started
+    );
+    cluster.runs.check_invariants(&cluster.membership);
+    Ok(cluster.spent / cluster.started as u32)
+}
+
+impl Cluster {
+    fn join(&mut self, index: usize) -> anyhow::Result<()> {
+        let total =
+            Resources::from_iter([(CPU, Quantity::whole(CPUS_PER_NODE as u64)), (MEMORY, Quantity::whole(64 << 30))]);
+        let (id, labels) =
+            (NodeId::drawn_from(&mut self.rng), Labels::from([("zone".into(), (index % ZONES).to_string())]));
+        let report = Arc::new(Report::parse(
+            self.ledgers.entry(id).or_insert(Ledger::new(total.clone(), labels.clone())).report(),
+        )?);
+        let (name, address) = (index.to_string(), "127.0.0.1:1".parse()?);
+        let member = Member {
+            id,
+            name,
+            kind: NodeKind::Muster,
+            address,
+            tls: false,
+            total,
+            labels,
+            joined_at: Time::now(),
+            drain: None,
+            death: None,
+        };
+        Ok(self.step(|runs, turn| runs.join(member, report, turn).map_err(tonic::Status::from))??)
+    }
+
+    /// There are 50 shapes: ten sizes of memory, each for any zone or for one of the four.
+    fn submit(&mut self) -> anyhow::Result<()> {
+        let zone = Some(self.rng.usize(..=ZONES)).filter(|zone| *zone < ZONES);
+        let spec = Spec::parse(RunSpec {
+            command: vec!["work".into()],
+            resources: [(MEMORY.into(), (self.rng.u64(1..=10) << 30) as f64)].into(),
+            labels: zone.map(|zone| ("zone".into(), zone.to_string())).into_iter().collect(),
+            ..RunSpec::default()
+        })?;
+        let id = RunId::drawn_from(&mut self.rng);
+        Ok(self.step(|runs, turn| runs.submit(id, spec, turn).map(drop))??)
+    }
+
+    fn end_oldest(&mut self) -> anyhow::Result<()> {
+        let (node, lease) = self.running.pop_front().context("nothing is running")?;
+        let ledger = self.ledgers.get_mut(&node).context("an unknown node")?;
+        ledger.on_exit(lease, 0, "");
+        let report = Arc::new(Report::parse(ledger.report())?);
+        self.step(|runs, turn| runs.on_report(node, report, turn))
+    }
+
+    /// Takes a turn, and every turn that follows from it.
+    fn step<T>(&mut self, first: impl FnOnce(&mut Runs, &mut Turn<Effect>) -> T) -> anyhow::Result<T> {
+        let mut effects = Vec::new();
+        let result = self.turn(&mut effects, first);
+        loop {
+            match effects.pop() {
+                Some(Effect::SetLeases { node, request, .. }) => {
+                    let ledger = self.ledgers.get_mut(&node).context("an unknown node")?;
+                    for action in ledger.set_leases(request.sequence.unwrap_or_default(), request.leases, || 0) {
+                        if let Action::Start { lease, .. } = action {
+                            self.running.push_back((node, lease));
+                            self.started += 1;
+                        }
+                    }
+                    let report = Arc::new(Report::parse(ledger.report())?);
+                    self.turn(&mut effects, |runs, turn| runs.on_leases_set(node, Some(report), turn));
+                }
+                Some(_) => {}
+                None if self.runs.next_time() <= Time::now() => self.turn(&mut effects, Runs::on_time),
+                None => return Ok(result),
+            }
+        }
+    }
+
+    fn turn<T>(&mut self, effects: &mut Vec<Effect>, step: impl FnOnce(&mut Runs, &mut Turn<Effect>) -> T) -> T {
+        let (start, mut turn) = (Instant::now(), Turn::new(Time::now(), &mut self.membership, true));
+        let result = step(&mut self.runs, &mut turn);
+        self.runs.settle(&mut turn);
+        effects.append(&mut turn.effects);
+        self.spent += start.elapsed();
+        self.membership.take_changes();
+        result
+    }
+}

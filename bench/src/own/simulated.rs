@@ -1,0 +1,109 @@
+//! A process full of simulated raylets. Each has its own port, and is the real raylet's own service, ledger and
+//! membership; only the measurements are made up, and no command is started.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use muster_common::resources::{CPU, MEMORY};
+use muster_common::rpc::{Listener, TokenGuard};
+use muster_common::{Address, Labels, Quantity, Resources, Token};
+use muster_proto::v1::Usage;
+use muster_raylet::ledger::Ledger;
+use muster_raylet::membership::{Applicant, Membership};
+use muster_raylet::node::Node;
+use muster_raylet::service::Service;
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::task::JoinSet;
+use tokio::time::{MissedTickBehavior, interval};
+
+use super::fleet::{Answer, Order};
+use crate::server::dialer;
+
+/// Hung nodes keep their ports only until the GCS is sure to be done with them.
+const MOST_HUNG: usize = 1000;
+
+struct Raylet {
+    node: Arc<Node>,
+    address: SocketAddr,
+    /// Counts its changes, and is reported as its use of memory.
+    mark: u64,
+    tasks: JoinSet<()>,
+}
+
+impl Raylet {
+    async fn start(gcs: &Address, token: &Token) -> anyhow::Result<Self> {
+        let total = Resources::from_iter([(CPU, Quantity::whole(32)), (MEMORY, Quantity::whole(128 << 30))]);
+        let node =
+            Node::simulated(Ledger::new(total, Labels::from([("zone".into(), format!("zone-{}", fastrand::u8(..4)))])));
+        let listener = Listener::bind(&"127.0.0.1:0".parse()?).await?;
+        let (address, routes, guard) =
+            (listener.address, Service::new(node.clone()).grpc_routes(), Arc::new(TokenGuard(token.clone())));
+        let applicant =
+            Applicant { name: format!("sim-{}", address.port()), address: address.into(), tls: false, issued: None };
+        let (mut membership, member) = (Membership::new(dialer(token).channel(gcs.clone()), applicant), node.clone());
+        let mut tasks = JoinSet::new();
+        tasks.spawn(async { listener.serve(routes, guard).await });
+        tasks.spawn(async move { _ = membership.join_and_stay(&member).await });
+        let mut raylet = Self { node, address, mark: 0, tasks };
+        raylet.change();
+        Ok(raylet)
+    }
+
+    fn change(&mut self) {
+        self.mark += 1;
+        self.node.ledger().measure(Usage { cpu: (self.mark % 8 * 4) as f64, memory_bytes: self.mark });
+    }
+}
+
+/// Follows the orders on stdin, until it closes.
+pub async fn serve_fleet() -> anyhow::Result<()> {
+    let (mut raylets, mut hung) = (VecDeque::<Raylet>::new(), VecDeque::new());
+    let mut orders = BufReader::new(tokio::io::stdin()).lines();
+    let (mut ticks, mut share, mut next) = (interval(Duration::from_secs(1)), 0.0, 0);
+    loop {
+        let order = tokio::select! {
+            line = orders.next_line() => match line? {
+                Some(line) => serde_json::from_str(&line)?,
+                None => return Ok(()),
+            },
+            _ = ticks.tick(), if share > 0.0 => {
+                for _ in 0..(raylets.len() as f64 * share).ceil() as usize {
+                    next = (next + 1) % raylets.len();
+                    raylets[next].change();
+                }
+                continue;
+            }
+        };
+        let mut answer = Answer::new();
+        match order {
+            Order::Join { gcs, token, nodes } => {
+                let (gcs, token) = (gcs.parse()?, Token::new(&token)?);
+                for _ in 0..nodes {
+                    raylets.push_back(Raylet::start(&gcs, &token).await?);
+                    tokio::task::yield_now().await;
+                }
+            }
+            Order::Change { period, share: changing } => {
+                (ticks, share) = (interval(period), changing);
+                ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+            }
+            Order::Freeze => {
+                share = 0.0;
+                answer.extend(raylets.iter().map(|raylet| (raylet.node.id.to_string(), raylet.mark)));
+            }
+            Order::Fail { nodes, hang } => {
+                for mut raylet in Vec::from_iter(raylets.drain(..nodes.min(raylets.len()))) {
+                    raylet.tasks.shutdown().await;
+                    answer.insert(raylet.node.id.to_string(), raylet.mark);
+                    if hang {
+                        hung.push_front(Listener::bind(&raylet.address.into()).await?);
+                        hung.truncate(MOST_HUNG);
+                    }
+                }
+            }
+        }
+        println!("{}", serde_json::to_string(&answer)?);
+    }
+}

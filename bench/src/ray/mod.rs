@@ -1,0 +1,166 @@
+//! Any two binaries that speak Ray's GCS protocol, side by side.
+
+mod actors;
+mod churn;
+mod kv;
+mod raylet;
+mod sync;
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::ensure;
+use clap::ValueEnum;
+use muster_common::{NodeId, text};
+use muster_proto::ray::{GcsStatus, GetClusterIdRequest, node_info_gcs_service};
+use muster_ray::RAY_COMMIT;
+use muster_ray::install::Installation;
+
+use crate::Progress;
+use crate::report::{Report, Target};
+use crate::server::Server;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Load {
+    Idle,
+    Kv,
+    Durable,
+    Sync,
+    Join,
+    Actors,
+    Churn,
+}
+
+/// Muster's GCS against Ray's own, in turns
+#[derive(clap::Args)]
+pub struct SideBySide {
+    /// The Python whose Ray supplies the stock gcs_server, and libjemalloc.so for both
+    #[arg(long, default_value = "python3", value_name = "PATH")]
+    python: PathBuf,
+
+    /// Compare with this binary instead of that Ray's
+    #[arg(long, value_name = "PATH")]
+    against: Option<PathBuf>,
+
+    /// How many times each load is run on each server
+    #[arg(long, default_value_t = 3, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pairs: u32,
+
+    /// The loads to run [default: all]
+    #[arg(long, value_name = "LOAD,…", value_delimiter = ',')]
+    only: Vec<Load>,
+
+    /// The sizes of the fleet in the sync load
+    #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "100,500", value_parser = clap::value_parser!(u32).range(2..=3000))]
+    nodes: Vec<u32>,
+
+    /// How long each steady load is measured
+    #[arg(long, default_value = "6s", value_name = "DURATION", value_parser = text::parse_period)]
+    duration: Duration,
+}
+
+/// One load on one server.
+struct Trial<'a> {
+    program: &'a Path,
+    jemalloc: &'a Path,
+    duration: Duration,
+    report: &'a mut Report,
+    column: usize,
+}
+
+impl SideBySide {
+    pub async fn run(self, muster: &Path) -> anyhow::Result<Report> {
+        let ray = Installation::of(&self.python)?;
+        let (stock, jemalloc) = (self.against.map_or_else(|| ray.stock(), Ok)?, ray.jemalloc());
+        ensure!(jemalloc.exists(), "{} is missing", jemalloc.display());
+        let wanted = Load::value_variants().iter().filter(|load| self.only.is_empty() || self.only.contains(load));
+        let loads = Vec::from_iter(wanted.flat_map(|load| {
+            if *load == Load::Sync { self.nodes.clone() } else { vec![0] }.into_iter().map(|nodes| (*load, nodes))
+        }));
+        let (mut report, progress) =
+            (Report::new(["STOCK", "MUSTER"]), Progress::new(loads.len() * 2 * self.pairs as usize));
+        for (pair, (load, nodes)) in
+            (0..self.pairs as usize).flat_map(|pair| loads.iter().map(move |load| (pair, *load)))
+        {
+            // Each goes first in turn, so that neither always inherits the other's leftovers.
+            for column in [pair % 2, 1 - pair % 2] {
+                let name = load.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default();
+                progress.begin(format!("pair {}: {name} on {}", pair + 1, ["stock", "Muster"][column]));
+                let trial = Trial {
+                    program: [&stock, muster][column],
+                    jemalloc: &jemalloc,
+                    duration: self.duration,
+                    report: &mut report,
+                    column,
+                };
+                match load {
+                    Load::Idle => idle(trial).await,
+                    Load::Kv => kv::in_memory(trial).await,
+                    Load::Durable => kv::durable(trial).await,
+                    Load::Sync => sync::busy_fleet(trial, nodes as usize).await,
+                    Load::Join => sync::joining_fleet(trial).await,
+                    Load::Actors => actors::run(trial).await,
+                    Load::Churn => churn::run(trial).await,
+                }?;
+            }
+        }
+        Ok(report)
+    }
+}
+
+impl Trial<'_> {
+    /// As Ray's launcher starts it.
+    async fn start(&self, durable: bool) -> anyhow::Result<Server> {
+        let server = Server::start(self.program, |command, port, token, directory| {
+            let at = directory.display();
+            command
+                .env("LD_PRELOAD", self.jemalloc)
+                .env("RAY_AUTH_MODE", "token")
+                .env("RAY_AUTH_TOKEN", token.secret());
+            command.args([
+                "--config_list=e30=",
+                "--metrics-agent-port=0",
+                "--node-ip-address=127.0.0.1",
+                "--session-name=bench",
+            ]);
+            command.args([
+                format!("--gcs_server_port={port}"),
+                format!("--ray-commit={RAY_COMMIT}"),
+                format!("--node-id={}", NodeId::random()),
+            ]);
+            command.args([
+                format!("--log_dir={at}"),
+                format!("--session-dir={at}"),
+                format!("--stdout_filepath={at}/gcs_server.out"),
+            ]);
+            if durable {
+                command.env("RAY_gcs_storage", "rocksdb").env("RAY_gcs_storage_path", directory.join("store"));
+            }
+        });
+        let server = server.await?;
+        server.connect().call(node_info_gcs_service::GET_CLUSTER_ID, &GetClusterIdRequest {}).await?;
+        Ok(server)
+    }
+
+    fn add(&mut self, load: &str, measure: &'static str, value: f64, target: Target) {
+        self.report.add(load, measure, self.column, value, target);
+    }
+
+    fn note_if_limited(&mut self, load: &str, generator_cores: f64) {
+        self.report.note_if_limited(load, self.column, generator_cores);
+    }
+}
+
+async fn idle(mut trial: Trial<'_>) -> anyhow::Result<()> {
+    let server = trial.start(false).await?;
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    trial.add("idle, no nodes", "memory, MiB", server.resident_mib()?, Target::TimesLower(3.0));
+    Ok(())
+}
+
+/// Fails on Ray's own status, which travels inside a successful reply.
+fn accepted(status: Option<GcsStatus>) -> anyhow::Result<()> {
+    let status = status.unwrap_or_default();
+    ensure!(status.code == 0, "the server answered with Ray's status {}: {}", status.code, status.message);
+    Ok(())
+}

@@ -1,5 +1,6 @@
 //! This process and others, as Linux sees them.
 
+use std::collections::HashMap;
 use std::io;
 use std::time::Duration;
 
@@ -7,23 +8,32 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
 /// The fields of `/proc/PID/stat`, numbered as in proc(5).
-pub struct Stat(Vec<u64>);
+struct Stat(Vec<u64>);
 
 impl Stat {
-    pub fn of(pid: u32) -> io::Result<Self> {
+    fn of(pid: u32) -> io::Result<Self> {
         let line = std::fs::read(format!("/proc/{pid}/stat"))?;
         // The second field is the program's name in brackets, and may hold anything.
         let after_name = String::from_utf8_lossy(line.rsplit(|byte| *byte == b')').next().unwrap_or_default());
         Ok(Self(after_name.split_whitespace().map(|field| field.parse().unwrap_or_default()).collect()))
     }
 
-    pub fn parent(&self) -> u32 {
-        self.field(4) as u32
-    }
-
     fn field(&self, number: usize) -> u64 {
         self.0.get(number - 3).copied().unwrap_or_default()
     }
+}
+
+/// The children of every process, by parent.
+pub fn family_tree() -> HashMap<u32, Vec<u32>> {
+    let mut children = HashMap::<u32, Vec<u32>>::new();
+    let pids = std::fs::read_dir("/proc")
+        .into_iter()
+        .flatten()
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    for (pid, stat) in pids.filter_map(|pid| Some((pid, Stat::of(pid).ok()?))) {
+        children.entry(stat.field(4) as u32).or_default().push(pid);
+    }
+    children
 }
 
 #[derive(Clone, Copy, Debug, Default)]

@@ -61,6 +61,11 @@ impl Token {
         Self::new(&hex::encode(tag)).expect("hex is ASCII")
     }
 
+    /// What the GCS shows to one node. Whoever takes that node's port after its death learns nothing of use.
+    pub fn for_node(&self, node: &crate::NodeId) -> Self {
+        self.derive(&format!("node {node}"))
+    }
+
     pub fn header(&self) -> HeaderValue {
         self.0.clone()
     }

@@ -98,6 +98,10 @@ impl Kv {
                 _ => (Ok(old.is_none()), vec![Write::put(KV, key.stored, value)]),
             }
         });
+        if !overwrite {
+            // Told to try again, the caller would find its own write, and take it for another's.
+            return durable.await.map(|()| added).map_err(|_| Status::unavailable("the GCS is stopping"));
+        }
         self.journal.wait(durable).await.map(|()| added)
     }
 

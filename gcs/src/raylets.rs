@@ -33,6 +33,8 @@ pub struct Raylets {
     /// The nodes whose joining, and not yet their death, is durable.
     links: DashMap<NodeId, Arc<Link>>,
     reporting: Mutex<Reporting>,
+    /// Every run that ended up to this Unix time in ms is durably ended.
+    ends_stored_until: AtomicU64,
     dialer: Dialer,
     policy: Policy,
 }
@@ -75,7 +77,16 @@ impl Raylets {
         let raylets = Arc::new_cyclic(|this: &Weak<Self>| {
             let (owner, reporting) =
                 (Owner::new(core.clone(), machine, this.clone(), Self::perform), Mutex::new(reporting));
-            Self { core, owner, followers: Arc::default(), links: DashMap::new(), reporting, dialer, policy }
+            Self {
+                core,
+                owner,
+                followers: Arc::default(),
+                links: DashMap::new(),
+                reporting,
+                ends_stored_until: Time::now().unix_ms().into(),
+                dialer,
+                policy,
+            }
         });
         raylets.owner.apply(|runs, turn| runs.restore(contents, turn))?;
         let timekeeper = raylets.clone();
@@ -101,6 +112,14 @@ impl Raylets {
             }
         });
         journal.flush().await
+    }
+
+    /// Readers see the machine's state, which may be ahead of the store. Clients act on a run's end, so that waits.
+    pub async fn once_stored(&self, run: Run) -> Result<Run, Status> {
+        if run.ended_at_ms > self.ends_stored_until.load(Relaxed) {
+            self.core.journal.flush().await?;
+        }
+        Ok(run)
     }
 
     pub fn standing(&self, node: &NodeId) -> Standing {
@@ -135,8 +154,9 @@ impl Raylets {
 
     /// A connection of its own, so that a reader that stalls cannot hold up the node's polls.
     pub fn channel_to(&self, member: &Member) -> Channel {
-        Dialer { tls: self.dialer.tls.clone().filter(|_| member.tls), ..self.dialer.clone() }
-            .channel(member.address.clone())
+        let token = self.dialer.token.as_ref().map(|token| token.for_node(&member.id));
+        let dialer = Dialer { token, tls: self.dialer.tls.clone().filter(|_| member.tls), ..self.dialer.clone() };
+        dialer.channel(member.address.clone())
     }
 
     fn perform(self: Arc<Self>, effect: Effect) {
@@ -165,6 +185,7 @@ impl Raylets {
                 self.core.poller.runtime().clone().spawn(self.set_leases(node, request, after));
             }
             Effect::Changed(run) => {
+                self.ends_stored_until.fetch_max(run.ended_at_ms, Relaxed);
                 self.followers.tell(&run);
                 self.core.events.publish(Change::Run(*run));
             }

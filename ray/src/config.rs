@@ -152,7 +152,9 @@ impl Config {
             max_dead_nodes: source.count("maximum_gcs_dead_node_cached_count", 1000)?,
             max_dead_workers: source.count("maximum_gcs_dead_worker_cached_count", 100_000)?,
             max_dead_actors: source.count("maximum_gcs_destroyed_actor_cached_count", 100_000)?,
-            max_task_events: source.count("task_events_max_num_task_in_gcs", 100_000)?,
+            max_task_events: Some(source.count("task_events_max_num_task_in_gcs", 100_000)?)
+                .filter(|most| *most > 0)
+                .unwrap_or(usize::MAX),
             max_profile_events: source.count("task_events_max_num_profile_events_per_task", 1000)?,
             fail_tasks_after_worker: source.millis("gcs_mark_task_failed_on_worker_dead_delay_ms", 1000)?,
             fail_tasks_after_job: source.millis("gcs_mark_task_failed_on_job_done_delay_ms", 15_000)?,

@@ -19,7 +19,7 @@ use crate::peers::Peers;
 use crate::pubsub::{Plane, Publisher};
 use crate::state::{Effect, State};
 use crate::syncer::Syncer;
-use crate::tasks::TaskEvents;
+use crate::tasks::{TaskEvents, aside};
 use crate::waiters::Waiters;
 use crate::{metrics, probes};
 
@@ -105,13 +105,13 @@ impl Ray {
                 // The delay lets the last events of the tasks that did finish arrive.
                 tokio::spawn(async move {
                     tokio::time::sleep(self.config.fail_tasks_after_worker).await;
-                    self.tasks.on_worker_died(worker, &cause, self.config.fail_tasks_after_worker);
+                    aside(move || self.tasks.on_worker_died(worker, &cause, self.config.fail_tasks_after_worker)).await
                 });
             }
             Effect::JobEnded(job) => {
                 tokio::spawn(async move {
                     tokio::time::sleep(self.config.fail_tasks_after_job).await;
-                    self.tasks.on_job_ended(job, self.config.fail_tasks_after_job);
+                    aside(move || self.tasks.on_job_ended(job, self.config.fail_tasks_after_job)).await
                 });
             }
             Effect::DeleteKeys { namespace, key, matching } => {

@@ -114,11 +114,11 @@ async fn make_brief(channel: &Channel, ask: &Ask) -> Result<Answer, Status> {
             .call(raylet::CANCEL_WORKER_LEASE, &CancelWorkerLeaseRequest { lease_id: lease.bytes() })
             .await
             .map(done),
-        Ask::ReturnLease(lease) => {
+        Ask::ReturnLease { lease, spoiled } => {
             channel.call(raylet::CANCEL_WORKER_LEASE, &CancelWorkerLeaseRequest { lease_id: lease.bytes() }).await?;
             let request = ReturnWorkerLeaseRequest {
                 lease_id: lease.bytes(),
-                disconnect_worker: true,
+                disconnect_worker: *spoiled,
                 disconnect_worker_error_detail: "The GCS no longer wants the actor that this worker was leased for."
                     .into(),
                 ..Default::default()

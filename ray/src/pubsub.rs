@@ -60,9 +60,7 @@ type Topic = (i32, Bytes);
 /// Ray's C++ clients subscribe again after a restart. Its Python clients, the drivers' log readers and the
 /// dashboard, do not; these are the topics that they use, so these are stored.
 fn is_stored((channel, key): &Topic) -> bool {
-    let is_dashboards =
-        [ChannelType::GcsActorChannel, ChannelType::GcsNodeInfoChannel].map(i32::from).contains(channel);
-    key.is_empty() && (is_dashboards || Plane::of(*channel) == Some(Plane::Observability))
+    key.is_empty() && *channel != ChannelType::GcsNodeAddressAndLivenessChannel as i32
 }
 
 struct Message {
@@ -96,7 +94,9 @@ struct Subscriber {
 impl Subscriber {
     fn wake(&mut self) {
         self.is_held_back = false;
-        self.poll.take().map(|poll| poll.send(()));
+        if self.poll.take().is_some_and(|poll| poll.send(()).is_ok()) {
+            self.last_seen = Time::now();
+        }
     }
 
     /// Returns how many went.

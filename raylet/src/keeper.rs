@@ -4,7 +4,6 @@
 //! own. Its stdin is a socket to the raylet: a byte there asks for a stop, and the socket's end means that the raylet
 //! is dead. It reports the exit only when it has no child left.
 
-use std::collections::HashMap;
 use std::io::{Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -12,7 +11,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use muster_common::process::{Stat, stop_signal};
+use muster_common::process::{family_tree, stop_signal};
 use muster_common::text;
 use rustix::process::{self as sys, Pid, Signal, WaitOptions, WaitStatus};
 use serde::{Deserialize, Serialize};
@@ -37,13 +36,7 @@ pub(crate) struct Orders {
     pub grace: Duration,
 }
 
-/// Sent back, a line each.
-#[derive(Serialize, Deserialize)]
-pub(crate) enum News {
-    Started { pid: i32 },
-    Ended(Exit),
-}
-
+/// Sent back, as the last thing that the keeper does.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Exit {
     pub code: i32,
@@ -63,7 +56,6 @@ pub async fn main() -> anyhow::Result<()> {
     let (mut child_ended, terminated) = (signal(SignalKind::child())?, stop_signal());
     let exit = match spawn(&orders) {
         Ok(command) => {
-            tell(&raylet, &News::Started { pid: command.as_raw_pid() });
             let control = raylet.try_clone()?;
             control.set_nonblocking(true)?;
             let family = Family { command, exit: None, kill_at: None, grace: orders.grace };
@@ -73,13 +65,9 @@ pub async fn main() -> anyhow::Result<()> {
         }
         Err(exit) => exit,
     };
-    tell(&raylet, &News::Ended(exit));
+    // A raylet that is dead needs no news.
+    let _ = raylet.write_all(&serde_json::to_vec(&exit)?);
     Ok(())
-}
-
-/// A raylet that is dead needs no news.
-fn tell(mut raylet: &UnixStream, news: &News) {
-    let _ = writeln!(raylet, "{}", serde_json::json!(news));
 }
 
 fn spawn(Orders { command, env, cwd, .. }: &Orders) -> Result<Pid, Exit> {
@@ -179,14 +167,7 @@ fn describe(status: WaitStatus) -> Exit {
 }
 
 fn signal_descendants(signals: &[Signal]) {
-    let mut children = HashMap::<u32, Vec<u32>>::new();
-    let pids = std::fs::read_dir("/proc")
-        .into_iter()
-        .flatten()
-        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-    for (pid, stat) in pids.filter_map(|pid| Some((pid, Stat::of(pid).ok()?))) {
-        children.entry(stat.parent()).or_default().push(pid);
-    }
+    let mut children = family_tree();
     let mut unvisited = children.remove(&std::process::id()).unwrap_or_default();
     while let Some(pid) = unvisited.pop() {
         unvisited.extend(children.remove(&pid).unwrap_or_default());

@@ -7,15 +7,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use muster_common::Token;
+use muster_common::process::family_tree;
 use muster_proto::v1::Launch;
-use rustix::process::{Pid, Signal, kill_process_group};
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use parking_lot::Mutex;
+use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, waitpid};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 use tokio_util::sync::CancellationToken;
 
-use crate::keeper::{self, Exit, News, Orders};
+use crate::keeper::{self, Exit, Orders};
 use crate::output::Outputs;
+
+/// Of the whole process, which `muster up` shares among several raylets.
+static KEEPERS: Mutex<Vec<u32>> = Mutex::new(Vec::new());
 
 pub struct Launcher {
     pub outputs: Arc<Outputs>,
@@ -53,8 +58,17 @@ impl Launcher {
                     recorder.record(keeper.stdout.take().expect("piped"), keeper.stderr.take().expect("piped")),
                 );
                 let exit = attend(control, &orders, stop).await;
+                let pid = keeper.id();
                 keeper.wait().await?;
-                exit
+                KEEPERS.lock().retain(|keeper| Some(*keeper) != pid);
+                if exit.is_err() {
+                    tokio::task::spawn_blocking(kill_orphans).await?;
+                }
+                let killed = || Exit {
+                    code: 128 + Signal::KILL.as_raw(),
+                    message: "the process that supervised it was killed".into(),
+                };
+                io::Result::Ok(exit.unwrap_or_else(|_| killed()))
             };
             run.await.unwrap_or_else(|error| Exit {
                 code: keeper::CANNOT_START_CODE,
@@ -75,31 +89,47 @@ impl Launcher {
             }
         }
         ours.set_nonblocking(true)?;
-        Ok((keeper.spawn()?, UnixStream::from_std(ours)?))
+        set_child_subreaper(Some(getpid()))?;
+        let mut keepers = KEEPERS.lock();
+        let (control, keeper) = (UnixStream::from_std(ours)?, keeper.spawn()?);
+        keepers.extend(keeper.id());
+        Ok((keeper, control))
     }
 }
 
+/// Fails if the keeper ends without saying how the command did.
 async fn attend(control: UnixStream, orders: &Orders, stop: CancellationToken) -> io::Result<Exit> {
-    let (news, mut control) = control.into_split();
+    let (mut news, mut control) = control.into_split();
     let orders = serde_json::to_vec(orders)?;
     control.write_u64_le(orders.len() as u64).await?;
     control.write_all(&orders).await?;
-    let (mut news, mut command, mut was_told) = (BufReader::new(news).lines(), None, false);
+    let pass_on_the_stop = async {
+        stop.cancelled().await;
+        // If this fails the keeper has just ended, and its news says how.
+        let _ = control.write_u8(0).await;
+        std::future::pending().await
+    };
+    let mut exit = Vec::new();
+    tokio::select! {
+        // A keeper that ends with our stop unread resets the socket, after its news.
+        _ = news.read_to_end(&mut exit) => {}
+        () = pass_on_the_stop => {}
+    }
+    Ok(serde_json::from_slice(&exit)?)
+}
+
+/// The family of a keeper that was killed becomes this process's children, a generation at a time.
+fn kill_orphans() {
     loop {
-        tokio::select! {
-            () = stop.cancelled(), if !was_told => {
-                was_told = true;
-                // If this fails the keeper has just ended, and its news says how.
-                let _ = control.write_u8(0).await;
-            }
-            line = news.next_line() => match line.ok().flatten().and_then(|line| serde_json::from_str(&line).ok()) {
-                Some(News::Started { pid }) => command = Pid::from_raw(pid),
-                Some(News::Ended(exit)) => return Ok(exit),
-                None => {
-                    command.map(|group| kill_process_group(group, Signal::KILL));
-                    return Ok(Exit { code: 128 + Signal::KILL.as_raw(), message: "the process that supervised it was killed".into() });
-                }
-            }
+        let keepers = KEEPERS.lock();
+        let children = family_tree().remove(&std::process::id()).unwrap_or_default();
+        let orphans =
+            children.into_iter().filter(|pid| !keepers.contains(pid)).filter_map(|pid| Pid::from_raw(pid as i32));
+        let killed = Vec::from_iter(orphans.filter(|pid| kill_process(*pid, Signal::KILL).is_ok()));
+        drop(keepers);
+        if killed.is_empty() {
+            return;
         }
+        killed.into_iter().for_each(|pid| _ = waitpid(Some(pid), WaitOptions::empty()));
     }
 }

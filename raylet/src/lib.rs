@@ -18,7 +18,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use muster_common::address::is_loopback;
 use muster_common::discovery::Discovery;
-use muster_common::rpc::{Dialer, Listener, TokenGuard};
+use muster_common::rpc::{Dialer, Listener};
 use muster_common::tls::Tls;
 use muster_common::{Address, Token};
 use muster_proto::v1::standing::State;
@@ -50,7 +50,9 @@ pub async fn run(settings: &Settings, offer: Offer, discovery: &Discovery, stop:
         None => bound.into(),
     };
     let security = &discovery.security;
-    let is_local = address.resolve().await.is_ok_and(|candidates| candidates.iter().all(is_loopback));
+    // A host's own name often means loopback only on that host.
+    let is_local =
+        route.is_loopback() && address.resolve().await.is_ok_and(|candidates| candidates.iter().all(is_loopback));
     let tls = !is_local && !security.plaintext;
     let issued = (tls && security.tls_cert.is_none()).then(Tls::awaiting_identity);
     (listener.tls, listener.plaintext) = (issued.clone().or(security.own_tls()?), dialer.plaintext);
@@ -58,8 +60,8 @@ pub async fn run(settings: &Settings, offer: Offer, discovery: &Discovery, stop:
     let launcher =
         Arc::new(Launcher { outputs, gpus: offer.gpus.clone(), grace: settings.stop_grace, token: token.clone() });
     let new_node = || Node::new(offer.ledger(), Some(launcher.clone()));
-    let service = Service::new(new_node());
-    let (routes, guard) = (service.routes(), Arc::new(TokenGuard(token)));
+    let service = Service::new(new_node(), token);
+    let (routes, guard) = (service.routes(), service.clone());
     let _server = AbortOnDropHandle::new(tokio::spawn(async { listener.serve(routes, guard).await }));
     let _meter = AbortOnDropHandle::new(tokio::spawn(detect::keep_measuring(offer.meter.clone(), service.clone())));
 

@@ -4,10 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use arc_swap::ArcSwap;
+use axum::http::HeaderMap;
+use axum::http::header::AUTHORIZATION;
 use futures_util::{Stream, StreamExt, stream};
 use muster_common::metrics::Scrape;
-use muster_common::rpc::{LARGEST_MESSAGE, Routes};
-use muster_common::{Time, require};
+use muster_common::rpc::{Guard, LARGEST_MESSAGE, Routes, TokenGuard};
+use muster_common::{Time, Token, require};
 use muster_proto::v1::held_lease::State;
 use muster_proto::v1::*;
 use tonic::Status;
@@ -15,21 +17,24 @@ use tonic::Status;
 use crate::node::Node;
 
 pub struct Service {
-    node: ArcSwap<Node>,
+    /// With the token that the GCS shows to it.
+    node: ArcSwap<(Arc<Node>, Token)>,
+    cluster: TokenGuard,
     report_requests: AtomicU64,
 }
 
 impl Service {
-    pub fn new(node: Arc<Node>) -> Arc<Self> {
-        Arc::new(Self { node: ArcSwap::new(node), report_requests: AtomicU64::new(0) })
+    pub fn new(node: Arc<Node>, token: Token) -> Arc<Self> {
+        let node = ArcSwap::from_pointee((node.clone(), token.for_node(&node.id)));
+        Arc::new(Self { node, cluster: TokenGuard(token), report_requests: AtomicU64::new(0) })
     }
 
     pub fn node(&self) -> Arc<Node> {
-        self.node.load_full()
+        self.node.load().0.clone()
     }
 
     pub(crate) fn replace(&self, node: Arc<Node>) {
-        self.node.store(node);
+        self.node.store(Arc::new((node.clone(), self.cluster.0.for_node(&node.id))));
     }
 
     pub fn routes(self: &Arc<Self>) -> Routes {
@@ -72,6 +77,17 @@ impl Service {
         scrape.gauge("muster_raylet_outputs", "Commands whose output is kept", logs as f64);
         scrape.gauge("muster_raylet_output_bytes", "Output kept on disk", bytes as f64);
         scrape
+    }
+}
+
+impl Guard for Service {
+    fn is_public(&self, path: &str) -> bool {
+        self.cluster.is_public(path)
+    }
+
+    fn check(&self, path: &str, headers: &HeaderMap) -> Result<(), Status> {
+        let is_the_gcs = headers.get(AUTHORIZATION).is_some_and(|header| self.node.load().1.is_in(header));
+        if is_the_gcs { Ok(()) } else { self.cluster.check(path, headers) }
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use muster_common::resources::{CPU, MEMORY};
-use muster_common::rpc::{Listener, TokenGuard};
+use muster_common::rpc::Listener;
 use muster_common::{Address, Labels, Quantity, Resources, Token};
 use muster_proto::v1::Usage;
 use muster_raylet::ledger::Ledger;
@@ -38,13 +38,12 @@ impl Raylet {
         let node =
             Node::simulated(Ledger::new(total, Labels::from([("zone".into(), format!("zone-{}", fastrand::u8(..4)))])));
         let listener = Listener::bind(&"127.0.0.1:0".parse()?).await?;
-        let (address, routes, guard) =
-            (listener.address, Service::new(node.clone()).grpc_routes(), Arc::new(TokenGuard(token.clone())));
+        let (address, service) = (listener.address, Service::new(node.clone(), token.clone()));
         let applicant =
             Applicant { name: format!("sim-{}", address.port()), address: address.into(), tls: false, issued: None };
         let (mut membership, member) = (Membership::new(dialer(token).channel(gcs.clone()), applicant), node.clone());
         let mut tasks = JoinSet::new();
-        tasks.spawn(async { listener.serve(routes, guard).await });
+        tasks.spawn(async { listener.serve(service.grpc_routes(), service).await });
         tasks.spawn(async move { _ = membership.join_and_stay(&member).await });
         let mut raylet = Self { node, address, mark: 0, tasks };
         raylet.change();

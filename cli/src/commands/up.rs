@@ -1,5 +1,6 @@
 //! `muster up`: a whole cluster in one process.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -55,7 +56,12 @@ impl Up {
             join: gcs.join_command(),
         };
 
-        let defaults = crate::raylet::Flags::parse_from(["raylet"]).settings;
+        let mut defaults = crate::raylet::Flags::parse_from(["raylet"]).settings;
+        // The replicas of a gang on other machines must be able to reach the ones on this.
+        if gcs.bound().ip().is_unspecified() && tokio::net::lookup_host((process::host_name(), 0)).await.is_ok() {
+            (defaults.listen, defaults.advertise) =
+                (Some(SocketAddr::new(gcs.bound().ip(), 0).into()), Some(process::host_name()));
+        }
         let whole = defaults.offer(&Machine::detect())?;
         let offers = Vec::from_iter((0..self.nodes).map(|index| share(&whole, index, self.nodes)));
         let (stop_raylets, stop_gcs) = (CancellationToken::new(), CancellationToken::new());

@@ -5,11 +5,14 @@
 
 use std::io;
 use std::marker::PhantomData;
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
 use bytes::Bytes;
 use h2::client::{ResponseFuture, SendRequest};
 use http::header::{AUTHORIZATION, CONTENT_TYPE, TE};
@@ -158,7 +161,8 @@ impl Channel {
 
     async fn replies<Out>(&self, link: Arc<Link>, response: ResponseFuture) -> Result<Replies<Out>, Status> {
         let (head, stream) = response.await.map_err(broken)?.into_parts();
-        if let Some(status) = Status::from_header_map(&head.headers).filter(|status| status.code() != Code::Ok) {
+        if let Some(status) = Status::from_header_map(&defused(head.headers)).filter(|status| status.code() != Code::Ok)
+        {
             return Err(status);
         }
         let (body, limit) = (Incoming { stream, _link: link }, Some(self.0.dialer.reply_limit));
@@ -203,7 +207,7 @@ impl Peer {
                 self.address
             )));
         }
-        let socket = TcpStream::connect(&*candidates).await.map_err(unreachable)?;
+        let socket = connect_to_any(candidates).await.map_err(unreachable)?;
         tune(&socket).map_err(unreachable)?;
         let Some(tls) = &self.dialer.tls else { return Link::over(socket).await };
         let (connector, name) = tls.connector(self.address.host()).map_err(unreachable)?;
@@ -238,13 +242,36 @@ pub fn was_refused(status: &Status) -> bool {
     errno(status) == Some(Errno::CONNREFUSED)
 }
 
-/// Whether this machine lacked the descriptors, ports or memory to try.
+/// Whether this machine lacked the descriptors or the memory to try.
 pub fn was_not_sent(status: &Status) -> bool {
-    matches!(errno(status), Some(Errno::MFILE | Errno::NFILE | Errno::ADDRNOTAVAIL | Errno::NOBUFS | Errno::NOMEM))
+    matches!(errno(status), Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM))
 }
 
 fn errno(status: &Status) -> Option<Errno> {
     Errno::from_io_error(std::error::Error::source(status)?.downcast_ref()?)
+}
+
+/// tonic panics on status details that are not base64.
+fn defused(mut headers: HeaderMap) -> HeaderMap {
+    if let Some(details) = headers.remove(Status::GRPC_STATUS_DETAILS)
+        && (STANDARD_NO_PAD.decode(&details).is_ok() || STANDARD.decode(&details).is_ok())
+    {
+        headers.insert(Status::GRPC_STATUS_DETAILS, details);
+    }
+    headers
+}
+
+/// Tries each address in turn. A refusal says more than the failure of an address that this machine cannot use.
+async fn connect_to_any(candidates: Vec<SocketAddr>) -> io::Result<TcpStream> {
+    let mut failure = io::Error::from(io::ErrorKind::AddrNotAvailable);
+    for candidate in candidates {
+        match TcpStream::connect(candidate).await {
+            Ok(socket) => return Ok(socket),
+            Err(error) if failure.kind() != io::ErrorKind::ConnectionRefused => failure = error,
+            Err(_) => {}
+        }
+    }
+    Err(failure)
 }
 
 fn unreachable(error: io::Error) -> Status {
@@ -292,6 +319,9 @@ impl http_body::Body for Incoming {
             self.stream.flow_control().release_capacity(data.len()).map_err(broken)?;
             return Poll::Ready(Some(Ok(Frame::data(data))));
         }
-        self.stream.poll_trailers(context).map(|trailers| trailers.map_err(broken).transpose()).map_ok(Frame::trailers)
+        self.stream
+            .poll_trailers(context)
+            .map(|trailers| trailers.map_err(broken).transpose())
+            .map_ok(|trailers| Frame::trailers(defused(trailers)))
     }
 }

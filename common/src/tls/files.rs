@@ -11,7 +11,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::server::WebPkiClientVerifier;
 
-use super::{Configs, Identity, client_builder, for_grpc, provider};
+use super::{Configs, Identity, Trust, client_builder, for_grpc, provider};
 
 #[derive(Clone)]
 pub struct TlsFiles {
@@ -46,7 +46,7 @@ impl Watched {
         roots.add_parsable_certificates(CertificateDer::pem_slice_iter(&read(&self.files.authority)?).flatten());
         ensure!(!roots.is_empty(), "{} holds no PEM certificate", self.files.authority.display());
         let roots = Arc::new(roots);
-        let client = client_builder().with_root_certificates(roots.clone());
+        let client = client_builder(Trust::Roots(roots.clone()));
         let Some((chain, key)) = &self.files.identity else {
             return Ok(Configs { client: for_grpc(client.with_no_client_auth()), server: None });
         };

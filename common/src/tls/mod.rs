@@ -3,6 +3,7 @@
 mod authority;
 mod files;
 mod pin;
+mod trust;
 
 use std::sync::Arc;
 
@@ -18,6 +19,7 @@ use rustls::{ClientConfig, ServerConfig};
 pub use authority::{Authority, JoiningKey};
 pub use files::TlsFiles;
 pub use pin::Pin;
+use trust::Trust;
 
 /// The names in the certificates that the cluster's authority issues. They stand for roles, not for hosts, so any
 /// address works, and no raylet can pass for the GCS.
@@ -45,16 +47,17 @@ pub struct Identity {
 
 impl Tls {
     pub fn pinned(pin: Pin, peer_name: &'static str) -> Arc<Self> {
-        let client = client_builder().dangerous().with_custom_certificate_verifier(Arc::new(pin));
-        let configs = Configs { client: for_grpc(client.with_no_client_auth()), server: None };
-        Arc::new(Self { configs: ArcSwap::from_pointee(configs), peer_name: Some(peer_name), files: None })
+        Self::trusting(Trust::Pinned(pin), Some(peer_name))
     }
 
     /// Trusts nobody, and serves once [`Tls::serve_as`] has been called.
     pub fn awaiting_identity() -> Arc<Self> {
-        let client = client_builder().with_root_certificates(rustls::RootCertStore::empty());
-        let configs = Configs { client: for_grpc(client.with_no_client_auth()), server: None };
-        Arc::new(Self { configs: ArcSwap::from_pointee(configs), peer_name: None, files: None })
+        Self::trusting(Trust::Roots(rustls::RootCertStore::empty().into()), None)
+    }
+
+    fn trusting(trust: Trust, peer_name: Option<&'static str>) -> Arc<Self> {
+        let configs = Configs { client: for_grpc(client_builder(trust).with_no_client_auth()), server: None };
+        Arc::new(Self { configs: ArcSwap::from_pointee(configs), peer_name, files: None })
     }
 
     pub fn from_files(files: TlsFiles) -> anyhow::Result<Arc<Self>> {
@@ -109,9 +112,10 @@ fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
-fn client_builder() -> rustls::ConfigBuilder<ClientConfig, rustls::WantsVerifier> {
+fn client_builder(trust: Trust) -> rustls::ConfigBuilder<ClientConfig, rustls::client::WantsClientCert> {
     let builder = ClientConfig::builder_with_provider(provider());
-    builder.with_safe_default_protocol_versions().expect("ring supports the default versions")
+    let builder = builder.with_safe_default_protocol_versions().expect("ring supports the default versions");
+    builder.dangerous().with_custom_certificate_verifier(Arc::new(trust))
 }
 
 fn for_grpc(mut config: ClientConfig) -> Arc<ClientConfig> {

@@ -15,9 +15,7 @@ use crate::runs::Spec;
 pub fn route(routes: &mut Routes, gcs: &Arc<Gcs>) {
     routes
         .unary(runs::SUBMIT_RUN, gcs, submit)
-        .unary(runs::GET_RUN, gcs, async |gcs, run| {
-            gcs.raylets.owner.read(|runs, _| Ok(runs.find(&run.id)?.describe()))
-        })
+        .unary(runs::GET_RUN, gcs, get)
         .unary(runs::LIST_RUNS, gcs, list)
         .stream(runs::FOLLOW_RUN, gcs, follow)
         .unary(runs::CANCEL_RUN, gcs, async |gcs, run| {
@@ -32,6 +30,11 @@ async fn submit(gcs: Arc<Gcs>, request: SubmitRunRequest) -> Result<Run, Status>
     gcs.raylets.owner.commit(|runs, turn| runs.submit(id, spec, turn)).await?
 }
 
+async fn get(gcs: Arc<Gcs>, run: RunRef) -> Result<Run, Status> {
+    let run = gcs.raylets.owner.read(|runs, _| runs.find(&run.id).map(|run| run.describe()))?;
+    gcs.raylets.once_stored(run).await
+}
+
 async fn list(gcs: Arc<Gcs>, request: ListRunsRequest) -> Result<ListRunsReply, Status> {
     let revision = gcs.core.events.revision();
     let runs = gcs.raylets.owner.read(|runs, _| {
@@ -43,7 +46,13 @@ async fn list(gcs: Arc<Gcs>, request: ListRunsRequest) -> Result<ListRunsReply, 
 }
 
 async fn follow(gcs: Arc<Gcs>, run: RunRef) -> Result<impl Stream<Item = Result<Run, Status>>, Status> {
-    gcs.raylets.owner.read(|runs, _| Ok(gcs.raylets.followers.follow(runs.find(&run.id)?.describe()).map(Ok)))
+    let raylets = gcs.raylets.clone();
+    let states =
+        raylets.owner.read(|runs, _| runs.find(&run.id).map(|run| raylets.followers.follow(run.describe())))?;
+    Ok(states.then(move |run| {
+        let raylets = raylets.clone();
+        async move { raylets.once_stored(run).await }
+    }))
 }
 
 /// Output stays on its node. The GCS passes it through one chunk at a time, as fast as the client reads.
@@ -79,7 +88,7 @@ impl Gcs {
         };
         tokio::select! {
             biased;
-            result = call => result.map_err(|status| if status.code() == Code::NotFound { lost() } else { status }),
+            result = call => result.map_err(|status| if matches!(status.code(), Code::NotFound | Code::Unauthenticated) { lost() } else { status }),
             () = death => Err(lost()),
         }
     }

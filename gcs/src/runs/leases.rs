@@ -12,6 +12,7 @@ use muster_proto::v1::held_lease::State;
 use muster_proto::v1::{HeldLease, MAX_LEASES, RunState, Sequence, SetLeasesRequest};
 
 use super::lifecycle::Ending;
+use super::run::Stage;
 use super::{Alarm, Effect, Runs, Turn};
 use crate::placement::{Capacity, Room};
 use crate::reports::Report;
@@ -56,6 +57,17 @@ impl Runs {
         tenancy.wanted = tenancy.wanted.max(u64::from(!report.leases.is_empty()));
         self.touched.insert(node);
         report.leases.iter().for_each(|lease| self.on_lease_seen(node, lease, turn));
+
+        // A node that has had our list, and shows no reservation for a lease on it, is not going to.
+        let tenancy = &self.tenancies[&node];
+        let is_unreserved = |(run, rank): &&(RunId, usize)| {
+            self.live[run].stage == Stage::Reserving && self.live[run].replicas[*rank].seen != State::Reserved
+        };
+        if !tenancy.is_behind(self.epoch) {
+            for (run, _) in Vec::from_iter(tenancy.leases.values().filter(is_unreserved).copied()) {
+                self.on_refused(node, run, turn);
+            }
+        }
     }
 
     /// `None` if the call failed, in which case the node may or may not have applied it.
@@ -82,12 +94,7 @@ impl Runs {
             State::Unspecified => {}
             State::Reserved => self.on_reserved(run, rank, lease.port, turn),
             State::Running => self.live.get_mut(&run).expect("a lease has a run").replicas[rank].seen = State::Running,
-            State::Ended if self.abandon_reservation(run) => {
-                let tenancy = self.tenancies.get_mut(&node).expect("it reported");
-                if !std::mem::replace(&mut tenancy.is_cooling_down, true) {
-                    self.alarms.insert((turn.now + COOLDOWN, Alarm::Reopen(node)));
-                }
-            }
+            State::Ended if self.live[&run].stage == Stage::Reserving => self.on_refused(node, run, turn),
             State::Ended => {
                 let failure = failure(
                     lease,
@@ -96,6 +103,14 @@ impl Runs {
                 );
                 self.on_replica_ended(run, rank, failure, turn);
             }
+        }
+    }
+
+    fn on_refused(&mut self, node: NodeId, run: RunId, turn: &Turn) {
+        self.abandon_reservation(run);
+        let tenancy = self.tenancies.get_mut(&node).expect("it reported");
+        if !std::mem::replace(&mut tenancy.is_cooling_down, true) {
+            self.alarms.insert((turn.now + COOLDOWN, Alarm::Reopen(node)));
         }
     }
 
@@ -167,14 +182,15 @@ impl Runs {
 /// What an ended lease means for its run. `rank` is given for a gang.
 fn failure(lease: &HeldLease, node_name: &str, rank: Option<usize>) -> Option<Ending> {
     let detail = text::clipped(&lease.message, 512);
-    let Some(code) = lease.exit_code.filter(|_| !lease.evicted) else {
-        let cause = if lease.evicted { "shut down" } else { "no longer has its lease" };
-        return Some(Ending::without_code(RunState::Lost, format!("node {node_name} {cause}")));
+    let code = match lease.exit_code {
+        _ if lease.evicted => return Some(Ending::node_gone(format!("node {node_name} shut down"))),
+        None => return Some(Ending::without_code(RunState::Lost, format!("node {node_name} no longer has its lease"))),
+        Some(code) => code,
     };
     let message = match rank {
         Some(rank) if detail.is_empty() => format!("rank {rank} exited with {code}"),
         Some(rank) => format!("rank {rank}: {detail}"),
         None => detail.to_owned(),
     };
-    (code != 0).then_some(Ending { state: RunState::Failed, exit_code: Some(code), message })
+    (code != 0).then_some(Ending { state: RunState::Failed, exit_code: Some(code), message, is_root_cause: false })
 }

@@ -17,11 +17,17 @@ pub(super) struct Ending {
     pub state: RunState,
     pub exit_code: Option<i32>,
     pub message: String,
+    /// When a node goes, the other replicas often fail before the GCS knows why. This reason then replaces theirs.
+    pub is_root_cause: bool,
 }
 
 impl Ending {
     pub fn without_code(state: RunState, message: impl Into<String>) -> Self {
-        Self { state, exit_code: None, message: message.into() }
+        Self { state, exit_code: None, message: message.into(), is_root_cause: false }
+    }
+
+    pub fn node_gone(message: String) -> Self {
+        Self { is_root_cause: true, ..Self::without_code(RunState::Lost, message) }
     }
 }
 
@@ -91,13 +97,11 @@ impl Runs {
         }
     }
 
-    /// Puts a run that is still reserving back at its place in the queue. Returns whether it was.
-    pub(super) fn abandon_reservation(&mut self, id: RunId) -> bool {
-        let is_reserving = self.live.get(&id).is_some_and(|run| run.stage == Stage::Reserving);
-        if is_reserving {
+    /// Puts a run that is still reserving back at its place in the queue.
+    pub(super) fn abandon_reservation(&mut self, id: RunId) {
+        if self.live.get(&id).is_some_and(|run| run.stage == Stage::Reserving) {
             self.enqueue(id);
         }
-        is_reserving
     }
 
     /// The replica's processes are gone, or beyond reach. `failure` is `None` if it succeeded.
@@ -129,12 +133,19 @@ impl Runs {
         self.stop(id, Ending::without_code(RunState::Expired, message), turn);
     }
 
-    /// The first reason stands, except that cancelling overrides a loss, which could lead to a retry.
-    pub(super) fn stop(&mut self, id: RunId, Ending { state, exit_code, message }: Ending, turn: &mut Turn) {
+    /// The first reason stands, except before its root cause, and except that cancelling overrides a loss, which
+    /// could lead to a retry.
+    pub(super) fn stop(
+        &mut self,
+        id: RunId,
+        Ending { state, exit_code, message, is_root_cause }: Ending,
+        turn: &mut Turn,
+    ) {
         self.abandon_reservation(id);
         let Some(run) = self.live.get_mut(&id) else { return };
         if let Stage::Running { ending: Some(first) } = run.stage
             && (first, state) != (RunState::Lost, RunState::Cancelled)
+            && !(first == RunState::Failed && is_root_cause)
         {
             return;
         }

@@ -113,7 +113,11 @@ impl Runs {
             turn.membership.restore(member).iter().for_each(|forgotten| turn.delete(NODES, forgotten));
         }
         for record in contents.take_records::<RunRecord>(RUNS)? {
-            self.adopt(Run::restore(record)?, turn);
+            let run = Run::restore(record)?;
+            let has_nodes =
+                run.replicas.iter().all(|replica| replica.ended || self.tenancies.contains_key(&replica.node));
+            anyhow::ensure!(has_nodes, "the store is damaged: run {} is on a node that it does not have", run.id);
+            self.adopt(run, turn);
         }
         Ok(())
     }

@@ -64,7 +64,7 @@ impl Runs {
 
         self.abandon_reservations_on(node);
         for (run, rank) in self.tenancies[&node].leases.clone().into_values() {
-            let loss = Ending::without_code(RunState::Lost, format!("node {} is dead: {cause}", member.name));
+            let loss = Ending::node_gone(format!("node {} is dead: {cause}", member.name));
             self.on_replica_ended(run, rank, Some(loss), turn);
         }
         self.tenancies.remove(&node);

@@ -203,7 +203,8 @@ impl Run {
     /// Constant for as long as the run is unfinished.
     pub(super) fn bytes(&self) -> usize {
         const MAPS_AND_INDEXES: usize = 600;
-        let texts = self.spec.command.len() + 2 * self.spec.env.len();
+        let selected = self.shape.demand.selector.0.iter().map(|term| term.values.len()).sum::<usize>();
+        let texts = self.spec.command.len() + 2 * self.spec.env.len() + 3 * selected;
         let replicas = self.shape.replicas * size_of::<Replica>();
         size_of::<Self>() + MAPS_AND_INDEXES + self.spec.encoded_len() + texts * size_of::<String>() + replicas
     }

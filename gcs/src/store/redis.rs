@@ -10,7 +10,7 @@ use muster_common::id::Id;
 use redis::{Client, ClientTlsConfig, Commands, Connection, ConnectionAddr, ConnectionInfo, IntoConnectionInfo};
 use redis::{Script, TlsCertificates};
 
-use super::{Backend, Contents, Fenced, JOB_COUNTER, Write};
+use super::{Backend, Contents, Fenced, JOB_COUNTER, KV, Write};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Long enough for a value of 512 MiB.
@@ -19,22 +19,24 @@ const REPLY_TIMEOUT: Duration = Duration::from_secs(20);
 /// A hash that names the one process that may write, and the last batch that it wrote.
 const WRITER: &str = "MusterWriter";
 
-/// Applies a batch if the caller is still the writer. The number keeps a batch that timed out, and arrives after
-/// its retry, from undoing later ones. Returns the number of the last batch before this one.
+/// Applies a batch if the caller is still the writer, and Redis has every batch before it. The number keeps a batch
+/// that timed out, and arrives after its retry, from undoing later ones. KEYS are the writer and the KV; ARGV the
+/// caller's id, the batch that Redis must have, this batch, and commands, each after its number of words.
 const COMMIT: &str = "
     local writer, last = unpack(redis.call('HMGET', KEYS[1], 'id', 'batch'))
-    if not writer then return -2 end
-    if writer ~= ARGV[1] then return -1 end
-    if tonumber(last) < tonumber(ARGV[2]) then
-        redis.call('HSET', KEYS[1], 'batch', ARGV[2])
-        local at = 3
+    if writer and writer ~= ARGV[1] or not writer and redis.call('EXISTS', KEYS[2]) == 1 then return 'fenced' end
+    last = writer and tonumber(last) or -1
+    if last < tonumber(ARGV[2]) then return 'behind' end
+    if last < tonumber(ARGV[3]) then
+        redis.call('HSET', KEYS[1], 'id', ARGV[1], 'batch', ARGV[3])
+        local at = 4
         while at <= #ARGV do
             local words = tonumber(ARGV[at])
             redis.call(unpack(ARGV, at + 1, at + words))
             at = at + words + 1
         end
     end
-    return tonumber(last)";
+    return 'stored'";
 
 #[derive(Clone)]
 pub struct RedisLocation {
@@ -123,12 +125,33 @@ pub struct Redis {
     prefix: String,
     id: String,
     committed: i64,
+    /// What Redis should hold. It can restart empty, or fail over to a replica that lags, and is then filled again.
+    mirror: Contents,
 }
 
 impl Redis {
     pub fn new(location: RedisLocation) -> Self {
         let (prefix, id) = (format!("RAY{}@", location.namespace), Id::<16, 'w'>::random().to_string());
-        Self { location, connection: None, prefix, id, committed: 0 }
+        Self { location, connection: None, prefix, id, committed: 0, mirror: Contents::default() }
+    }
+
+    /// Empties `cleared`, then writes. Returns false, having done nothing, if Redis lacks the batch `after`.
+    fn send(&mut self, after: i64, batch: i64, cleared: &[String], writes: &[Write]) -> anyhow::Result<bool> {
+        let (script, name) = (Script::new(COMMIT), |table: &str| format!("{}{table}", self.prefix));
+        let mut call = script.key(name(WRITER));
+        call.key(name(KV)).arg(&self.id).arg(after).arg(batch);
+        cleared.iter().for_each(|table| _ = call.arg(2).arg("DEL").arg(name(table)));
+        for Write { table, key, value } in writes {
+            match (value, table == JOB_COUNTER) {
+                (Some(value), true) => call.arg(3).arg("SET").arg(name(table)).arg(&**value),
+                (Some(value), false) => call.arg(4).arg("HSET").arg(name(table)).arg(&**key).arg(&**value),
+                (None, _) => call.arg(3).arg("HDEL").arg(name(table)).arg(&**key),
+            };
+        }
+        match &*self.with_connection(|redis| call.invoke::<String>(redis))? {
+            "fenced" => bail!(Fenced),
+            outcome => Ok(outcome == "stored"),
+        }
     }
 
     fn with_connection<T>(&mut self, work: impl FnOnce(&mut Connection) -> redis::RedisResult<T>) -> anyhow::Result<T> {
@@ -157,6 +180,11 @@ impl Backend for Redis {
             }
             Ok(contents)
         })
+        .inspect(|contents| {
+            if self.committed == 0 {
+                self.mirror = contents.clone();
+            }
+        })
     }
 
     fn claim(&mut self) -> anyhow::Result<()> {
@@ -165,31 +193,16 @@ impl Backend for Redis {
     }
 
     fn commit(&mut self, writes: &[Write]) -> anyhow::Result<()> {
-        let script = Script::new(COMMIT);
-        let mut call = script.key(format!("{}{WRITER}", self.prefix));
         // An empty batch takes no number, so that an idle GCS writes nothing.
         let batch = self.committed + i64::from(!writes.is_empty());
-        call.arg(&self.id).arg(batch);
-        for Write { table, key, value } in writes {
-            let name = format!("{}{table}", self.prefix);
-            match (value, table == JOB_COUNTER) {
-                (Some(value), true) => call.arg(3).arg("SET").arg(name).arg(&**value),
-                (Some(value), false) => call.arg(4).arg("HSET").arg(name).arg(&**key).arg(&**value),
-                (None, _) => call.arg(3).arg("HDEL").arg(name).arg(&**key),
-            };
-        }
-        match self.with_connection(|redis| call.invoke::<i64>(redis))? {
-            -2 => bail!("Redis has lost the cluster's data: restore it, or restart the GCS to begin anew"),
-            -1 => bail!(Fenced),
-            last if last < self.committed => {
-                tracing::error!(
-                    batches = self.committed - last,
-                    "Redis lost acknowledged writes; check its persistence"
-                );
-            }
-            _ => {}
+        if !self.send(self.committed, batch, &[], writes)? {
+            tracing::error!("Redis has lost acknowledged writes, and is being filled again; check its persistence");
+            let tables = Vec::from_iter(self.mirror.0.keys().cloned());
+            let everything = Vec::from_iter(self.mirror.clone().into_writes().chain(writes.iter().cloned()));
+            self.send(-1, batch, &tables, &everything)?;
         }
         self.committed = batch;
+        writes.iter().for_each(|write| self.mirror.apply(write.clone()));
         Ok(())
     }
 }

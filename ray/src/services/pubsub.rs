@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use muster_common::id::Id;
 use muster_common::rpc::Routes;
 use muster_proto::ray::pub_message::InnerMessage;
 use muster_proto::ray::{
@@ -25,7 +24,7 @@ pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
     routes
         .unary(control::GCS_SUBSCRIBER_POLL, ray, async |ray, request| {
             let id = subscriber_of(&request)?;
-            Ok(ray.control.poll(id, request, || resubscribe(&ray, id)).await)
+            Ok(ray.control.poll(id, request, || ray.owner.apply(|state, turn| state.resubscribe(id, turn))).await)
         })
         .unary(observability::GCS_SUBSCRIBER_POLL, ray, async |ray, request| {
             Ok(ray.observability.poll(subscriber_of(&request)?, request, || ()).await)
@@ -40,12 +39,6 @@ pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
 
 fn subscriber_of(request: &GcsSubscriberPollRequest) -> Result<SubscriberId, tonic::Status> {
     SubscriberId::parse(&request.subscriber_id).map_err(|invalid| Refusal::from(invalid).into_aborted())
-}
-
-/// The only thing that makes a raylet and its workers subscribe and fetch again is the news of a restart.
-fn resubscribe(ray: &Ray, Id(subscriber): SubscriberId) {
-    ray.owner
-        .apply(|state, turn| state.resubscribe(state.workers.node_of(&Id(subscriber)).unwrap_or(Id(subscriber)), turn));
 }
 
 fn publish(publisher: &Publisher, request: GcsPublishRequest) -> Reply<GcsPublishReply> {

@@ -9,7 +9,7 @@ use muster_proto::ray::*;
 use super::Reply;
 use crate::driver::Ray;
 use crate::refusal::Refusal;
-use crate::tasks::from_ray_events;
+use crate::tasks::{aside, from_ray_events};
 
 pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
     route! { routes, ray,
@@ -32,14 +32,4 @@ async fn store(ray: Arc<Ray>, data: TaskEventData) -> Result<(), tonic::Status> 
 
 async fn get(ray: Arc<Ray>, request: GetTaskEventsRequest) -> Reply<GetTaskEventsReply> {
     Ok(aside(move || ray.tasks.query(request)).await??)
-}
-
-/// A batch has up to 10,000 events and a query reads up to 100,000, which no other call should wait for. One at a
-/// time, since they would only queue for the store's lock.
-async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, tonic::Status> {
-    static TURN: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(1);
-    let turn = TURN.acquire().await;
-    tokio::task::spawn_blocking(move || (work(), turn).0)
-        .await
-        .map_err(|_| tonic::Status::unavailable("the GCS is stopping"))
 }

@@ -50,8 +50,12 @@ pub struct Call {
 pub enum Ask {
     Lease(ActorId, LeaseId, Box<RequestWorkerLeaseRequest>),
     CancelLease(LeaseId),
-    /// Cancels a lease whose fate is unknown, and then gives back the worker that it may have been granted.
-    ReturnLease(LeaseId),
+    /// Cancels the lease, and gives back the worker that it may have been granted. A worker that is `spoiled` may have
+    /// been sent a constructor, and must not be used again.
+    ReturnLease {
+        lease: LeaseId,
+        spoiled: bool,
+    },
     /// With the lease that the worker was granted under, if that is still on record.
     Kill(Box<KillLocalActorRequest>, Option<LeaseId>),
     IsWorkerDead(WorkerId),
@@ -103,18 +107,21 @@ pub(super) fn call_after(after: Duration, node: NodeId, ask: Ask, turn: &mut Tur
 
 impl State {
     /// `None` if the call failed.
-    pub fn on_answer(&mut self, call: Call, answer: Option<Answer>, turn: &mut Turn) {
-        if answer.is_none() && self.still_wants(&call) {
-            return self.retry(call, turn);
+    pub fn on_answer(&mut self, made: Call, answer: Option<Answer>, turn: &mut Turn) {
+        if answer.is_none() && self.still_wants(&made) {
+            return self.retry(made, turn);
         }
-        let node = call.node;
-        match (call.ask, answer) {
+        let node = made.node;
+        match (made.ask, answer) {
             (Ask::Lease(actor, lease, _), Some(Answer::Lease(reply))) => {
                 self.on_lease_reply(actor, lease, node, *reply, turn)
             }
             (Ask::Lease(_, lease, _), _) => self.on_lease_in_doubt(lease, node, turn),
             (Ask::CancelLease(lease), _) => self.on_lease_cancelled(lease, node, turn),
-            (Ask::ReturnLease(lease) | Ask::Kill(_, Some(lease)), _) => turn.delete(LEASES, lease),
+            (Ask::Kill(_, Some(lease)), None) if self.is_alive(&node) => {
+                call(node, Ask::ReturnLease { lease, spoiled: true }, turn)
+            }
+            (Ask::ReturnLease { lease, .. } | Ask::Kill(_, Some(lease)), _) => turn.delete(LEASES, lease),
             (Ask::Push(worker, actor, _), Some(Answer::Pushed(reply))) => {
                 self.on_constructed(actor, worker.id, *reply, turn)
             }
@@ -136,7 +143,7 @@ impl State {
         }
     }
 
-    fn still_wants(&self, Call { node, ask, .. }: &Call) -> bool {
+    fn still_wants(&self, Call { node, ask, failures, .. }: &Call) -> bool {
         match ask {
             Ask::Lease(actor, lease, _) => self.actors.is_leasing(actor, lease),
             Ask::Push(worker, actor, _) => self.actors.is_constructing(actor, &worker.id),
@@ -144,6 +151,8 @@ impl State {
             Ask::Prepare { group, round, .. } | Ask::Commit { group, round, .. } => {
                 self.groups.awaits(group, *round, node)
             }
+            // A worker that its constructor never reached is no actor, and refuses to be killed as one.
+            Ask::Kill(_, Some(_)) if *failures >= SUSPICIOUS_FAILURES => false,
             Ask::IsWorkerDead(_) => false,
             _ => self.is_alive(node),
         }

@@ -10,7 +10,7 @@ use muster_proto::ray::{ActorTableData, TaskSpec};
 use muster_proto::v1::{Explanation, Verdict};
 
 use super::actors::{Actor, terms};
-use super::groups::{Group, standing};
+use super::groups::{Group, as_ray_counts, standing};
 use super::{State, decoded};
 use crate::ids::{ActorId, GroupId, NodeId};
 
@@ -77,7 +77,7 @@ impl State {
                 values: [node.to_string()].into(),
             });
         }
-        let demand = [Demand { resources: Resources::nearest(needs), selector }];
+        let demand = [Demand { resources: Resources::nearest(as_ray_counts(&needs)), selector }];
         let pool = self.groups.capacities.snapshot(standing(&self.nodes, membership), &demand);
         let why = pool.explain(&Request::new(vec![&demand[0]], Strategy::Pack), membership);
         match why.verdict() {

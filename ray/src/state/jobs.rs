@@ -135,23 +135,25 @@ impl State {
         }
     }
 
-    pub(super) fn restore_jobs(&mut self, contents: &mut Contents) -> anyhow::Result<()> {
+    /// Returns the packages of finished jobs, held, for release once everyone who still needs one holds it too.
+    pub(super) fn restore_jobs(&mut self, contents: &mut Contents) -> anyhow::Result<Vec<String>> {
+        let mut leftovers = Vec::new();
         if let Some(counter) = contents.text(JOB_COUNTER, "") {
             self.jobs.counter = counter.parse().context("the stored job counter is damaged")?;
         }
         for job in contents.take_records::<JobTableData>(JOBS)? {
             self.packages.hold(&packages_of(&job));
+            leftovers.extend(packages_of(&job).into_iter().filter(|_| job.is_dead));
             self.jobs.insert(JobId::parse(&job.job_id)?, job);
         }
-        Ok(())
+        Ok(leftovers)
     }
 
     /// Cleans up again after every finished job, since a crash may have come between its end and its cleaning up.
     pub(super) fn resume_jobs(&mut self, turn: &mut Turn) {
         for id in Vec::from_iter(self.jobs.in_use.keys().copied()) {
-            let (job, _) = &self.jobs.in_use[&id];
+            let Some((job, _)) = self.jobs.in_use.get(&id) else { continue };
             if job.is_dead {
-                self.packages.release(&packages_of(job), turn);
                 self.retire_job(id, turn);
             } else if driver_node(job).is_some_and(|node| !self.is_alive(&node)) {
                 self.finish_job(id, turn);

@@ -78,6 +78,7 @@ enum Alarm {
     ForceKill(WorkerId),
     RetryGroup(GroupId),
     EndDrain(NodeId),
+    ResubscribeAll,
     Unpin(String),
 }
 
@@ -93,6 +94,8 @@ pub struct State {
     pub groups: Groups,
     packages: Packages,
     alarms: BTreeSet<(Time, Alarm)>,
+    /// When every node was, or is to be, last told to subscribe again.
+    resubscribed_at: Time,
     rng: fastrand::Rng,
 }
 
@@ -107,6 +110,7 @@ impl State {
             groups: Groups::new(),
             packages: Packages::new(),
             alarms: BTreeSet::new(),
+            resubscribed_at: Time::default(),
             rng: fastrand::Rng::with_seed(seed),
             config,
         }
@@ -117,10 +121,12 @@ impl State {
         self.restore_nodes(contents, turn)?;
         self.restore_workers(contents, turn)?;
         self.restore_pins(contents, turn);
-        self.restore_jobs(contents)?;
+        let leftovers = self.restore_jobs(contents)?;
         self.restore_groups(contents, turn)?;
         self.restore_actors(contents, turn)?;
+        self.resume_groups(turn);
         self.resume_jobs(turn);
+        self.packages.release(&leftovers, turn);
         self.recover_nodes(turn);
         Ok(())
     }
@@ -165,6 +171,9 @@ impl Machine for State {
                 Alarm::ForceKill(worker) => self.force_kill(worker, turn),
                 Alarm::RetryGroup(group) => self.queue_group(group),
                 Alarm::EndDrain(node) => self.shut_down(node, turn),
+                Alarm::ResubscribeAll => {
+                    self.ready_nodes.iter().for_each(|node| calls::call(*node, Ask::NotifyRestart, turn))
+                }
                 Alarm::Unpin(uri) => self.unpin(&uri, turn),
             }
         }

@@ -1,8 +1,10 @@
 //! Ray's nodes: joining, draining, dying, and being set straight after a restart.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
+use muster_common::id::Id;
 use muster_common::{Address, Invalid, Resources, Time};
 use muster_gcs::membership::{self, Member};
 use muster_gcs::reports::Report;
@@ -16,7 +18,7 @@ use muster_proto::v1::{Death, DeathCause, NodeKind};
 
 use super::calls::{Ask, call};
 use super::{Alarm, DRAINS, Effect, NODES, State, Turn, encoded, publish, warning};
-use crate::ids::{JobId, NodeId};
+use crate::ids::{JobId, NodeId, SubscriberId};
 use crate::refusal::Refusal;
 
 /// The reason given for `muster drain`. To Ray a deadline is only a forecast; for these drains the GCS enforces it.
@@ -149,10 +151,15 @@ impl State {
         }
     }
 
-    /// Makes the node, and its workers, subscribe again and fetch what they may have missed.
-    pub fn resubscribe(&self, node: NodeId, turn: &mut Turn) {
-        if self.is_alive(&node) {
+    /// A subscriber has missed messages. Only the news of a restart makes it subscribe and fetch again, and that goes
+    /// through its raylet. A raylet's own subscriber has a random id, so for an unknown one every raylet is told.
+    pub fn resubscribe(&mut self, Id(subscriber): SubscriberId, turn: &mut Turn) {
+        const AT_MOST_EVERY: Duration = Duration::from_secs(30);
+        if let Some(node) = self.workers.node_of(&Id(subscriber)) {
             call(node, Ask::NotifyRestart, turn);
+        } else if !self.workers.is_dead(&Id(subscriber)) && self.resubscribed_at < turn.now {
+            self.resubscribed_at = turn.now.max(self.resubscribed_at + AT_MOST_EVERY);
+            self.alarms.insert((self.resubscribed_at, Alarm::ResubscribeAll));
         }
     }
 

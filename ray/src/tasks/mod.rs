@@ -62,6 +62,16 @@ struct Store {
 
 pub struct TaskEvents(Mutex<Store>);
 
+/// Runs work on the store off the serving threads: a batch has up to 10,000 events and a query reads up to 100,000,
+/// which no other call should wait for. One at a time, since more would only queue for the store's lock.
+pub async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, tonic::Status> {
+    static TURN: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(1);
+    let turn = TURN.acquire().await;
+    tokio::task::spawn_blocking(move || (work(), turn).0)
+        .await
+        .map_err(|_| tonic::Status::unavailable("the GCS is stopping"))
+}
+
 impl TaskEvents {
     pub fn new(config: &Config) -> Self {
         Self(Mutex::new(Store {
@@ -100,10 +110,7 @@ impl TaskEvents {
     pub fn on_job_ended(&self, job: JobId, delay: Duration) {
         let mut store = self.0.lock();
         let unfinished = store.attempts.range(..).filter(|(_, attempt)| attempt.job == job && !attempt.is_over);
-        // A detached actor outlives its job, and so do its tasks.
-        let mortal = unfinished
-            .filter(|(_, attempt)| !info_of(&decoded(&attempt.events)).is_some_and(|info| info.is_detached_actor));
-        for key in Vec::from_iter(mortal.map(|(key, _)| *key)) {
+        for key in Vec::from_iter(unfinished.map(|(key, _)| *key)) {
             store.fail(
                 key,
                 format!("Job finishes ({job}) as its driver exits, so its unfinished tasks are marked as failed."),
@@ -154,7 +161,8 @@ impl Store {
         };
         let running_on = update.and_then(|update| WorkerId::parse(&update.worker_id?).ok()).filter(|_| !is_over);
         self.arrivals += 1;
-        let arrival = old.as_ref().map_or(self.arrivals, |old| old.arrival);
+        // A task that has just finished is the newest of the finished, however long it ran.
+        let arrival = old.as_ref().filter(|old| old.is_over == is_over).map_or(self.arrivals, |old| old.arrival);
         old.and_then(|old| old.running_on).map(|worker| self.running.remove(&(worker, key)));
         self.running.extend(running_on.map(|worker| (worker, key)));
         let events = encoded(&events);

@@ -111,7 +111,7 @@ impl State {
         let lease_spec = Some(record::lease_spec(lease, decoded(&actor.task), actor.record.num_restarts));
         let request = RequestWorkerLeaseRequest { lease_spec, grant_or_reject, ..Default::default() };
         self.actors.move_to(id, Site::Leasing { node, lease });
-        turn.put(LEASES, lease, || encoded(&Address { node_id: node.bytes(), ..Address::default() }));
+        turn.put(LEASES, lease, || node.bytes());
         call_after(pause, node, Ask::Lease(id, lease, Box::new(request)), turn);
     }
 
@@ -126,9 +126,10 @@ impl State {
         let granted = Peer::parse(reply.worker_address.as_ref()).ok().filter(|worker| worker.node == node);
         if !self.actors.is_leasing(&id, &lease) {
             self.actors.abandoned.remove(&lease);
-            return match granted {
-                Some(late) => self.kill_worker(id, &late, Some(lease), None, true, turn),
-                None => turn.delete(LEASES, lease),
+            return if granted.is_some() {
+                self.on_lease_in_doubt(lease, node, turn)
+            } else {
+                turn.delete(LEASES, lease)
             };
         }
         if let Some(worker) = granted
@@ -138,7 +139,7 @@ impl State {
             (record.address, record.pid, record.resource_mapping) =
                 (reply.worker_address, reply.worker_pid, reply.resource_mapping);
             turn.put(ACTORS, id, || encoded(record));
-            turn.put(LEASES, lease, || encoded(&record.address.clone().unwrap_or_default()));
+            turn.put(LEASES, lease, || [&node.0[..], &worker.id.0, &id.0].concat());
             self.actors.move_to(id, Site::Constructing { worker: worker.clone(), lease: Some(lease) });
             return self.push_constructor(id, worker, turn);
         }
@@ -146,11 +147,15 @@ impl State {
         turn.delete(LEASES, lease);
         self.actors.move_to(id, Site::Nowhere);
         let referral = reply.retry_at_raylet_address.as_ref().and_then(|raylet| NodeId::parse(&raylet.node_id).ok());
+        let group_lives =
+            self.actors.registered[&id].group().is_some_and(|group| self.groups.live(group..=group).next().is_some());
         let detail = &reply.scheduling_failure_message;
         let unschedulable =
             |error_message| Context::ActorUnschedulableContext(ActorUnschedulableContext { error_message });
         match (reply.canceled.then(|| reply.failure_type()), referral) {
-            (Some(Failure::SchedulingCancelledPlacementGroupRemoved), _) => self.on_group_removed(id, detail, turn),
+            (Some(Failure::SchedulingCancelledPlacementGroupRemoved), _) if !group_lives => {
+                self.on_group_removed(id, detail, turn)
+            }
             (Some(Failure::SchedulingCancelledUnschedulable), _) => {
                 self.destroy(id, unschedulable(detail.clone()), true, turn)
             }
@@ -175,7 +180,7 @@ impl State {
         }
     }
 
-    /// The request is still open, and its reply will say whether there is a worker to kill.
+    /// The request is still open, and its reply will say whether there is a worker to give back.
     pub(super) fn abandon_lease(&mut self, lease: LeaseId, node: NodeId, turn: &mut Turn) {
         if self.is_alive(&node) {
             self.actors.abandoned.insert(lease);
@@ -183,10 +188,14 @@ impl State {
         }
     }
 
-    /// No reply will come, and the raylet may have queued the lease or granted it.
+    /// The raylet may have queued the lease or granted it, and no constructor was sent.
     pub(in crate::state) fn on_lease_in_doubt(&mut self, lease: LeaseId, node: NodeId, turn: &mut Turn) {
         self.actors.abandoned.remove(&lease);
-        if self.is_alive(&node) { call(node, Ask::ReturnLease(lease), turn) } else { turn.delete(LEASES, lease) }
+        if self.is_alive(&node) {
+            call(node, Ask::ReturnLease { lease, spoiled: false }, turn)
+        } else {
+            turn.delete(LEASES, lease)
+        }
     }
 
     /// A cancellation can overtake its request, so it is repeated until the request has ended.

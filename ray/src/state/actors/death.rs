@@ -28,7 +28,7 @@ impl State {
             _ if no_restart => self.destroy(id, cause, true, turn),
             // The worker's exit restarts the actor, so two never run at once.
             Site::Running { worker } | Site::Constructing { worker, .. } => {
-                self.kill_worker(id, &worker, None, Some(cause), force, turn)
+                self.kill_worker(id, (worker.node, worker.id), None, Some(cause), force, turn)
             }
             _ if actor.is_waiting() => self.restart_or_die(id, cause, true, turn),
             _ => {}
@@ -213,9 +213,11 @@ impl State {
             Site::Nowhere => {}
             Site::Leasing { node, lease } => self.abandon_lease(lease, node, turn),
             Site::Constructing { worker, lease } => {
-                self.kill_worker(id, &worker, lease, Some(cause.clone()), force, turn)
+                self.kill_worker(id, (worker.node, worker.id), lease, Some(cause.clone()), force, turn)
             }
-            Site::Running { worker } => self.kill_worker(id, &worker, None, Some(cause.clone()), force, turn),
+            Site::Running { worker } => {
+                self.kill_worker(id, (worker.node, worker.id), None, Some(cause.clone()), force, turn)
+            }
         }
         let record = &self.actors.registered[&id].record;
         let is_out_of_scope =
@@ -245,30 +247,30 @@ impl State {
     pub(super) fn kill_worker(
         &mut self,
         id: ActorId,
-        worker: &Peer,
+        (node, worker): (NodeId, WorkerId),
         lease: Option<LeaseId>,
         cause: Option<Context>,
         force: bool,
         turn: &mut Turn,
     ) {
-        if !self.is_alive(&worker.node) || self.workers.is_dead(&worker.id) {
+        if !self.is_alive(&node) || self.workers.is_dead(&worker) {
             lease.inspect(|lease| turn.delete(LEASES, lease));
             return;
         }
         let request = KillLocalActorRequest {
             intended_actor_id: id.bytes(),
-            worker_id: worker.id.bytes(),
+            worker_id: worker.bytes(),
             force_kill: force,
             death_cause: Some(ActorDeathCause { context: cause }),
         };
         if let Some(patience) =
-            self.config.graceful_shutdown.filter(|_| !force && !self.actors.exiting.contains_key(&worker.id))
+            self.config.graceful_shutdown.filter(|_| !force && !self.actors.exiting.contains_key(&worker))
         {
             let forced = Box::new(KillLocalActorRequest { force_kill: true, ..request.clone() });
-            self.actors.exiting.insert(worker.id, (turn.now + patience, (worker.node, forced)));
-            self.alarms.insert((turn.now + patience, Alarm::ForceKill(worker.id)));
+            self.actors.exiting.insert(worker, (turn.now + patience, (node, forced)));
+            self.alarms.insert((turn.now + patience, Alarm::ForceKill(worker)));
         }
-        call(worker.node, Ask::Kill(Box::new(request), lease), turn);
+        call(node, Ask::Kill(Box::new(request), lease), turn);
     }
 
     pub(in crate::state) fn force_kill(&mut self, worker: WorkerId, turn: &mut Turn) {

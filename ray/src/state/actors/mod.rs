@@ -11,6 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Context;
 use bytes::Bytes;
+use muster_common::id::Id;
 use muster_gcs::budget::{Archive, Budget, MIB};
 use muster_gcs::store::Contents;
 use muster_proto::ray::actor_table_data::ActorState;
@@ -163,6 +164,10 @@ impl Actors {
         self.destroyed.get(id).is_some()
     }
 
+    pub(super) fn is_living(&self, id: &ActorId) -> bool {
+        self.registered.get(id).is_some_and(|actor| actor.record.state() != ActorState::Dead)
+    }
+
     pub(super) fn is_leasing(&self, id: &ActorId, wanted: &LeaseId) -> bool {
         matches!(self.site(id), Some(Site::Leasing { lease, .. }) if lease == wanted)
     }
@@ -262,20 +267,29 @@ impl State {
         }
         tasks.into_keys().for_each(|unclaimed| turn.delete(ACTOR_TASKS, unclaimed));
 
-        for (lease, place) in contents.take(LEASES) {
-            let (lease, place) = (LeaseId::parse(&lease)?, ray::Address::decode(place)?);
-            let holder =
-                WorkerId::parse(&place.worker_id).ok().and_then(|worker| self.actors.by_worker.get(&worker).copied());
-            match holder.map(|id| &mut self.actors.get_mut(&id).site) {
-                Some(Site::Constructing { lease: slot, .. }) => *slot = Some(lease),
-                Some(_) => turn.delete(LEASES, lease),
-                None => self.on_lease_in_doubt(lease, NodeId::parse(&place.node_id)?, turn),
-            }
+        for (lease, record) in contents.take(LEASES) {
+            self.restore_lease(LeaseId::parse(&lease)?, &record, turn).context("a stored lease is damaged")?;
         }
         for id in Vec::from_iter(self.actors.registered.keys().copied()) {
             self.resume_actor(id, turn);
         }
         Ok(())
+    }
+
+    /// The record is the node's id and, once the lease is granted, the worker's and the actor's.
+    fn restore_lease(&mut self, lease: LeaseId, record: &[u8], turn: &mut Turn) -> Option<()> {
+        let (node, grant) = record.split_first_chunk().map(|(node, grant)| (Id(*node), grant))?;
+        let Some((worker, actor)) = grant.split_first_chunk() else {
+            self.on_lease_in_doubt(lease, node, turn);
+            return Some(());
+        };
+        let (worker, actor) = (Id(*worker), ActorId::parse(actor).ok()?);
+        match self.actors.by_worker.get(&worker).copied().map(|id| &mut self.actors.get_mut(&id).site) {
+            Some(Site::Constructing { lease: slot, .. }) => *slot = Some(lease),
+            Some(_) => turn.delete(LEASES, lease),
+            None => self.kill_worker(actor, (node, worker), Some(lease), None, true, turn),
+        }
+        Some(())
     }
 
     /// Stock stores a death and its consequences one by one, so a store that it wrote may lack some of them.

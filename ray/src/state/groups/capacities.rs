@@ -97,7 +97,7 @@ impl Capacities {
         let (Some(view), marker) = (self.nodes.get_mut(&node), marker(group, bundle)) else { return };
         view.held.remove(&marker);
         if view.counts(&marker) {
-            view.freed.insert(marker, Resources::nearest(bundle.unit_resources.clone()));
+            view.freed.insert(marker, Resources::nearest(super::as_ray_counts(&bundle.unit_resources)));
         }
         self.touch(node);
     }

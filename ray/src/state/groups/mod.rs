@@ -55,13 +55,23 @@ impl Group {
         require!((1..=MAX_BUNDLES).contains(&record.bundles.len()), "a group has from 1 to {MAX_BUNDLES} bundles");
         let demand = |bundle: &Bundle| {
             Ok(Demand {
-                resources: Resources::parse(bundle.unit_resources.clone())?,
+                resources: Resources::parse(as_ray_counts(&bundle.unit_resources))?,
                 selector: Selector::parse(&bundle.label_selector)?,
             })
         };
         let demands = record.bundles.iter().map(demand).collect::<Result<Vec<_>, Invalid>>()?;
         let bytes = size_of::<Self>() + record.encoded_len() + demands.len() * 640;
         Ok(Self { record, demands, progress: Progress::Waiting, refusals: 0, bytes })
+    }
+
+    /// Stock aborts on a stored group that is PREPARED with bundles missing.
+    fn store(&self, id: GroupId, turn: &mut Turn) {
+        turn.put(GROUPS, id, || match self.record.state() {
+            GroupState::Prepared if self.unplaced().next().is_some() => {
+                encoded(&PlacementGroupTableData { state: GroupState::Rescheduling.into(), ..self.record.clone() })
+            }
+            _ => encoded(&self.record),
+        });
     }
 
     fn priority(&self, id: GroupId) -> Priority {
@@ -109,6 +119,12 @@ impl Group {
     fn bundles(&self, indexes: &[usize], node: NodeId) -> Vec<Bundle> {
         indexes.iter().map(|index| Bundle { node_id: node.bytes(), ..self.record.bundles[*index].clone() }).collect()
     }
+}
+
+/// Ray cuts a demand down to its unit, where Muster would round it. So six bundles of a sixth fit in one.
+pub(super) fn as_ray_counts(demand: &BTreeMap<String, f64>) -> BTreeMap<String, f64> {
+    let cut = |amount: f64| if amount.fract() == 0.0 { amount } else { (amount * 1e4).floor() / 1e4 };
+    demand.iter().map(|(name, amount)| (name.clone(), cut(*amount))).collect()
 }
 
 pub fn node_of(bundle: &Bundle) -> Option<NodeId> {
@@ -246,7 +262,7 @@ impl State {
                 .refuse(format!("Failed to create placement group '{id}' because name '{name}' already exists.")));
         }
         self.groups.budget.room_for(group.bytes)?;
-        turn.put(GROUPS, id, || encoded(&group.record));
+        group.store(id, turn);
         self.groups.enrol(id, group);
         self.queue_group(id);
         self.remove_if_abandoned(id, turn);
@@ -271,7 +287,7 @@ impl State {
         }
         group.record.set_state(GroupState::Removed);
         group.stats().set_scheduling_state(SchedulingState::Removed);
-        turn.put(GROUPS, id, || encoded(&group.record));
+        group.store(id, turn);
         self.groups.archive(id, &group.record, turn.now.unix_ms(), turn);
         turn.then(Effect::GroupSettled(id, false));
         self.actors_lose_group(id, turn);
@@ -322,7 +338,7 @@ impl State {
     fn lose_creator(&mut self, id: GroupId, flag: fn(&mut PlacementGroupTableData) -> &mut bool, turn: &mut Turn) {
         let Some(group) = self.groups.live.get_mut(&id) else { return };
         if !std::mem::replace(flag(&mut group.record), true) {
-            turn.put(GROUPS, id, || encoded(&group.record));
+            group.store(id, turn);
             self.remove_if_abandoned(id, turn);
         }
     }
@@ -340,7 +356,7 @@ impl State {
                 self.groups.archive(id, &record, record.placement_group_creation_timestamp_ms as u64, turn);
                 continue;
             }
-            // Stock stores neither of these two facts with the group.
+            // Stock may not have stored the end of the group's job, or the loss of a node.
             record.creator_job_dead |= JobId::parse(&record.creator_job_id).is_ok_and(|job| self.jobs.has_ended(&job));
             let lost =
                 record.bundles.iter_mut().filter(|bundle| node_of(bundle).is_none_or(|node| !self.is_alive(&node)));
@@ -350,6 +366,15 @@ impl State {
             self.remove_if_abandoned(id, turn);
         }
         Ok(())
+    }
+
+    /// Stock does not store that a group's creator has died.
+    pub(super) fn resume_groups(&mut self, turn: &mut Turn) {
+        for (creator, _) in self.groups.by_creator.clone() {
+            if !self.actors.is_living(&creator) {
+                self.groups_lose_actor(creator, turn);
+            }
+        }
     }
 
     pub(super) fn check_groups(&self) {

@@ -131,6 +131,11 @@ impl State {
         group.record.topology_assignments.extend(assignment);
         let mut nodes = BTreeMap::<_, Vec<_>>::new();
         group.unplaced().zip(spots).for_each(|(index, spot)| nodes.entry(spot.node).or_default().push(index));
+        // Undoing a prepare makes a raylet kill all of the group's workers, whichever bundles they are in. So a node
+        // that has surviving bundles gets a round of its own, which never needs undoing.
+        if let Some(host) = group.placed().into_keys().find(|host| nodes.contains_key(host)) {
+            nodes.retain(|node, _| *node == host);
+        }
         self.begin_round(id, nodes, turn);
     }
 }

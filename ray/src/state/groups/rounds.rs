@@ -14,7 +14,7 @@ use muster_proto::ray::placement_group_stats::SchedulingState;
 use super::{Group, GroupState, Groups, Progress, node_of};
 use crate::ids::{GroupId, NodeId, under};
 use crate::state::calls::{Ask, call};
-use crate::state::{Alarm, Effect, GROUPS, State, Turn, encoded};
+use crate::state::{Alarm, Effect, State, Turn};
 
 #[derive(Default)]
 pub(super) struct Round {
@@ -106,12 +106,12 @@ impl State {
             group.stats().set_scheduling_state(SchedulingState::NoResources);
             self.alarms.insert((turn.now + delay, Alarm::RetryGroup(id)));
         } else if let Some(Round { preparing, .. }) = self.groups.answered(&id, &node) {
-            let record = &mut self.groups.get_mut(&id).record;
+            let group = self.groups.get_mut(&id);
             for (node, indexes) in &preparing {
-                indexes.iter().for_each(|index| record.bundles[*index].node_id = node.bytes());
+                indexes.iter().for_each(|index| group.record.bundles[*index].node_id = node.bytes());
             }
-            record.set_state(GroupState::Prepared);
-            turn.put(GROUPS, id, || encoded(record));
+            group.record.set_state(GroupState::Prepared);
+            group.store(id, turn);
             self.commit(id, preparing, turn);
         }
         self.groups.settle(id, node);
@@ -150,17 +150,16 @@ impl State {
         }
         group.stats().set_scheduling_state(if is_whole { SchedulingState::Finished } else { SchedulingState::Queued });
         group.record.set_state(if is_whole { GroupState::Created } else { GroupState::Rescheduling });
-        turn.put(GROUPS, id, || encoded(&group.record));
+        group.store(id, turn);
         if !is_whole {
             self.queue_group(id);
         }
     }
 
     pub(super) fn abort_round(&mut self, id: GroupId, round: Round, refuser: Option<NodeId>, turn: &mut Turn) {
-        let survivors = self.groups.live[&id].placed();
         for (node, indexes) in round.preparing {
             let bundles = self.groups.live[&id].bundles(&indexes, node);
-            if !survivors.contains_key(&node) {
+            if !self.groups.live[&id].record.bundles.iter().any(|bundle| node_of(bundle) == Some(node)) {
                 self.groups.by_node.remove(&(node, id));
             }
             match refuser {
@@ -199,9 +198,10 @@ impl State {
             match &group.progress {
                 Progress::Reserving(Round { number, preparing, .. }) if preparing.is_empty() => {
                     let round = *number;
-                    turn.put(GROUPS, id, || encoded(&group.record));
+                    group.store(id, turn);
                     self.on_committed(id, round, node, turn);
                 }
+                Progress::Reserving(Round { preparing, .. }) if !preparing.contains_key(&node) => group.store(id, turn),
                 _ => {
                     let is_new = group.record.state() == GroupState::Pending;
                     self.interrupt(id, None, turn);
@@ -218,7 +218,7 @@ impl State {
             GroupState::Created if is_whole => {}
             GroupState::Pending if placed.is_empty() => self.queue_group(id),
             // Committing a bundle twice is harmless.
-            GroupState::Prepared if !placed.is_empty() => self.commit(id, placed, turn),
+            GroupState::Prepared | GroupState::Rescheduling if !placed.is_empty() => self.commit(id, placed, turn),
             _ => self.conclude(id, turn),
         }
     }

@@ -1,0 +1,157 @@
+//! Three ways in which long-running systems leak, each held against the sizes of tables and against live bytes.
+
+use std::alloc::System;
+use std::sync::{Arc, Mutex, mpsc};
+use std::time::Duration;
+
+use muster_common::{NodeId, RunId, Time};
+use muster_gcs::budget::MIB;
+use muster_gcs::events::Events;
+use muster_gcs::kv::{Key, Kv};
+use muster_gcs::membership::Membership;
+use muster_gcs::owner::{Machine, Turn};
+use muster_gcs::poller::{Action, Failure, Limits, Outcome, Policy, Rule, Schedule};
+use muster_gcs::reports::{Report, Reports};
+use muster_gcs::runs::{Config, Runs, Spec};
+use muster_gcs::store::{Backend, Contents, Journal, RUNS, Write};
+use muster_proto::v1::RunSpec;
+use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
+use tokio::task::JoinSet;
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+/// The allocator counts for the whole process, so the tests take turns.
+static TURN: Mutex<()> = Mutex::new(());
+
+fn live_bytes() -> usize {
+    let stats = ALLOCATOR.stats();
+    stats.bytes_allocated - stats.bytes_deallocated
+}
+
+#[test]
+fn runs_that_miss_their_deadline_leave_nothing_but_history() {
+    let _turn = TURN.lock();
+    let mut runs = Runs::new(Config {
+        epoch: 1,
+        patience: Duration::from_secs(1),
+        max_unfinished: 2000,
+        max_finished: 1000,
+        seed: 1,
+    });
+    let (mut membership, mut disk, mut now, mut levels) =
+        (Membership::new(1), Contents::default(), Time::default(), Vec::new());
+    for thousand in 0..100 {
+        let mut turn = Turn::new(now, &mut membership, true);
+        for index in 0..1000 {
+            // No two of the same shape, so that the lines are put to the test too.
+            let resources = [("CPU".into(), f64::from(1 + 1000 * thousand + index))].into();
+            let spec = RunSpec { command: vec!["work".into()], resources, deadline_ms: Some(10), ..RunSpec::default() };
+            runs.submit(RunId::random(), Spec::parse(spec).unwrap(), &mut turn).unwrap();
+        }
+        now += Duration::from_secs(2);
+        turn.now = now;
+        runs.on_time(&mut turn);
+        turn.writes.into_iter().for_each(|write| disk.apply(write));
+        drop(turn.effects);
+        levels.push(live_bytes());
+    }
+    runs.check_invariants(&membership);
+    assert_eq!(
+        (runs.budgets().map(|table| table.entries), disk.take(RUNS).len(), runs.next_time()),
+        ([0, 1000], 1000, Time::NEVER)
+    );
+    assert!(levels[99] < levels[9] + (256 << 10), "live bytes grew from {} to {}", levels[9], levels[99]);
+}
+
+/// A disk that commits one batch for each permit.
+struct GatedDisk(mpsc::Receiver<()>);
+
+impl Backend for GatedDisk {
+    fn load(&mut self) -> anyhow::Result<Contents> {
+        Ok(Contents::default())
+    }
+
+    fn claim(&mut self) -> anyhow::Result<()> {
+        Ok(())
+    }
+
+    /// Once the permits' sender is gone, the gate stands open.
+    fn commit(&mut self, _: &[Write]) -> anyhow::Result<()> {
+        let _ = self.0.recv();
+        Ok(())
+    }
+}
+
+#[test]
+fn a_writer_far_faster_than_the_store_waits_or_is_refused() {
+    let _turn = TURN.lock();
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+        let (gate, permits) = mpsc::channel();
+        let journal = Journal::start(Box::new(GatedDisk(permits)), "gated".into()).unwrap();
+        let (kv, key) = (Kv::new(Default::default(), usize::MAX, journal.clone(), Arc::new(Events::new(0))), || {
+            Key::fixed("test", "key")
+        });
+        let (before, mut puts) = (live_bytes(), JoinSet::new());
+        for _ in 0..2000 {
+            let kv = kv.clone();
+            puts.spawn(async move { kv.put(key(), vec![0; MIB].into(), true).await.is_ok() });
+            tokio::task::yield_now().await;
+        }
+        let [queued, waiting] = journal.budgets().map(|table| table.bytes / MIB);
+        assert!((32..=33).contains(&queued) && waiting <= 65, "{queued} MiB queued, {waiting} waiting");
+        assert!(
+            live_bytes() - before < 110 * MIB,
+            "2,000 MiB were offered, and {} are held",
+            (live_bytes() - before) / MIB
+        );
+        assert_eq!(kv.get(&key()), None, "a write that is not stored can be read");
+
+        drop(gate);
+        let acknowledged = puts.join_all().await.into_iter().filter(|is_stored| *is_stored).count();
+        assert_eq!(acknowledged, queued + waiting);
+        journal.close().await;
+        assert_eq!(journal.budgets().map(|table| (table.entries, table.bytes)), [(0, 0); 2]);
+        assert!(live_bytes() - before < 2 * MIB);
+    });
+}
+
+#[test]
+fn a_million_polls_with_time_outs_among_them_return_what_they_take() {
+    let _turn = TURN.lock();
+    let (mut now, mut rng, reports) = (Time::default(), fastrand::Rng::with_seed(1), Reports::default());
+    let mut schedule =
+        Schedule::new(Limits { per_node: 2, fleet: 100, latency_objective: Duration::from_millis(10) }, now, 1);
+    let period = Duration::from_millis(10);
+    let policy = Policy {
+        first_delay: Duration::ZERO,
+        period,
+        idle_period: period,
+        deadline: period,
+        rule: Rule::Silence(Duration::from_secs(10)),
+    };
+    for node in [(); 200].map(|()| NodeId::random()) {
+        schedule.add((node, 0), policy, now);
+        reports.open(node, Arc::default());
+    }
+    let (mut polls, mut early) = (0, None);
+    while polls < 1_000_000 {
+        now += period;
+        schedule.on_service_lag(Duration::ZERO, now);
+        while let Some(Action::Start { attempt, target: (node, _), .. }) = schedule.next_action(now) {
+            polls += 1;
+            let outcome = match rng.u8(..20) {
+                0 => Outcome::Failed(Failure { is_gone: false, error: "timed out".into() }),
+                _ => reports
+                    .offer(&node, &Arc::new(Report { version: polls, ..Report::default() }))
+                    .map(|_| Outcome::Changed)
+                    .unwrap(),
+            };
+            assert_eq!(schedule.on_outcome(attempt, outcome, now), None);
+        }
+        early = early.or((polls > 100_000).then(live_bytes));
+    }
+    schedule.check_invariants();
+    assert_eq!(schedule.in_flight(), 0);
+    assert!(live_bytes() < early.unwrap() + (16 << 10), "live bytes grew from {early:?} to {}", live_bytes());
+}

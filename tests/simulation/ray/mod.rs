@@ -1,0 +1,316 @@
+//! Ray's actors and placement groups: the GCS's machine against a model of Ray's raylets.
+
+mod faults;
+mod raylet;
+mod stories;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use bytes::Bytes;
+use muster_proto::ray::actor_table_data::ActorState;
+use muster_proto::ray::placement_group_table_data::PlacementGroupState;
+use muster_proto::ray::scheduling_strategy::SchedulingStrategy as Scheduling;
+use muster_proto::ray::*;
+use muster_ray::config::Config;
+use muster_ray::ids::{ActorId, GroupId, JobId, NodeId, WorkerId};
+use muster_ray::state::{Answer, Ask, Call, Creation, Effect, State};
+use prost::Message;
+
+use crate::gcs::Gcs;
+use raylet::{Raylet, Response, address};
+
+const JOB: JobId = muster_common::id::Id([1, 0, 0, 0]);
+
+struct World {
+    gcs: Gcs<State>,
+    raylets: BTreeMap<NodeId, Raylet>,
+    /// Workers that own actors, and their nodes. The first node is the driver's, and never dies.
+    owners: BTreeMap<WorkerId, NodeId>,
+    driver: WorkerId,
+    /// Made, and not yet answered by their raylet or worker.
+    calls: Vec<Call>,
+    answers: Vec<(Call, Option<Answer>)>,
+    /// Effects other than calls.
+    told: Vec<Effect>,
+    tasks: BTreeMap<ActorId, Bytes>,
+    /// The one worker that each attempt at each actor was constructed on.
+    constructed: BTreeMap<(ActorId, i32), WorkerId>,
+    rng: fastrand::Rng,
+}
+
+fn machine(seed: u64) -> State {
+    State::new(Config::new(String::new(), |_| None).unwrap(), seed)
+}
+
+fn cpus(count: u64) -> BTreeMap<String, f64> {
+    [("CPU".into(), count as f64)].into()
+}
+
+impl World {
+    fn new(seed: u64, nodes: usize) -> Self {
+        let (raylets, owners, calls, answers, told, tasks, constructed) = Default::default();
+        let (gcs, driver) = (Gcs::new(machine(seed)), WorkerId::NIL);
+        let mut world = Self {
+            gcs,
+            raylets,
+            owners,
+            driver,
+            calls,
+            answers,
+            told,
+            tasks,
+            constructed,
+            rng: fastrand::Rng::with_seed(!seed),
+        };
+        let head = world.add_node();
+        world.driver = world.add_owner(head);
+        (1..nodes).for_each(|_| _ = world.add_node());
+        let job = JobTableData {
+            job_id: JOB.bytes(),
+            driver_address: Some(address(head, world.driver)),
+            ..Default::default()
+        };
+        world.gcs.turn(|state, turn| state.add_job(job, turn)).unwrap();
+        world.commit(usize::MAX);
+        world
+    }
+
+    fn add_node(&mut self) -> NodeId {
+        let id = NodeId::drawn_from(&mut self.rng);
+        self.raylets.insert(id, Raylet::default());
+        let info = GcsNodeInfo {
+            node_id: id.bytes(),
+            node_manager_address: "127.0.0.1".into(),
+            resources_total: cpus(raylet::CPUS),
+            ..Default::default()
+        };
+        self.gcs.turn(|state, turn| state.register_node(info, turn)).unwrap();
+        id
+    }
+
+    fn add_owner(&mut self, node: NodeId) -> WorkerId {
+        let id = WorkerId::drawn_from(&mut self.rng);
+        self.owners.insert(id, node);
+        id
+    }
+
+    /// Registers an actor that needs one CPU.
+    fn register(&mut self, owner: WorkerId, creation: ActorCreationTaskSpec, group: Option<GroupId>) -> ActorId {
+        let mut id = ActorId::drawn_from(&mut self.rng);
+        id.0[12..].copy_from_slice(&JOB.0);
+        let inside = |group: GroupId| PlacementGroupSchedulingStrategy {
+            placement_group_id: group.bytes(),
+            ..Default::default()
+        };
+        let task = TaskSpec {
+            r#type: TaskType::ActorCreationTask.into(),
+            caller_address: Some(address(self.owners[&owner], owner)),
+            required_resources: cpus(1),
+            scheduling_strategy: Some(SchedulingStrategy {
+                scheduling_strategy: group.map(inside).map(Scheduling::PlacementGroupSchedulingStrategy),
+            }),
+            actor_creation_task_spec: Some(ActorCreationTaskSpec { actor_id: id.bytes(), ..creation }),
+            ..Default::default()
+        };
+        self.tasks.insert(id, task.encode_to_vec().into());
+        let creation = self.creation(id);
+        let _ = self.gcs.turn(|state, turn| state.register_actor(creation, turn));
+        id
+    }
+
+    fn creation(&self, id: ActorId) -> Creation {
+        Creation::parse(self.tasks[&id].clone()).unwrap()
+    }
+
+    fn create(&mut self, id: ActorId) {
+        let creation = self.creation(id);
+        let _ = self.gcs.turn(|state, turn| state.create_actor(creation, turn));
+    }
+
+    fn create_group(&mut self, sizes: &[u64], strategy: PlacementStrategy) -> GroupId {
+        let (id, bundles) = (
+            GroupId::drawn_from(&mut self.rng),
+            sizes.iter().map(|size| Bundle { unit_resources: cpus(*size), ..Default::default() }),
+        );
+        let spec = PlacementGroupSpec {
+            placement_group_id: id.bytes(),
+            bundles: bundles.collect(),
+            strategy: strategy.into(),
+            creator_job_id: JOB.bytes(),
+            ..Default::default()
+        };
+        self.gcs.turn(|state, turn| state.create_group(spec, turn)).unwrap();
+        id
+    }
+
+    fn report_exit(&mut self, node: NodeId, worker: WorkerId) {
+        let report = WorkerTableData { worker_address: Some(address(node, worker)), ..Default::default() };
+        self.gcs.turn(|state, turn| state.on_worker_exit(report, turn)).unwrap();
+    }
+
+    fn kill_node(&mut self, node: NodeId) {
+        self.raylets.remove(&node);
+        self.owners.retain(|_, home| *home != node);
+        self.gcs.turn(|state, turn| state.on_node_failed(node, Default::default(), turn));
+    }
+
+    fn commit(&mut self, turns: usize) {
+        for effect in self.gcs.commit(turns) {
+            match effect {
+                Effect::Call(call) => self.calls.push(call),
+                other => self.told.push(other),
+            }
+        }
+    }
+
+    fn send_view(&mut self, node: NodeId) {
+        let view = self.raylets.get_mut(&node).unwrap().view();
+        self.gcs.turn(|state, turn| state.on_view(node, view, None, turn));
+    }
+
+    /// The call arrives. Returns false if it stays open.
+    fn arrive(&mut self, call: Call) -> bool {
+        let elsewhere = self
+            .raylets
+            .iter()
+            .find(|(node, raylet)| **node != call.node && raylet.free() > 0 && self.gcs.machine.is_alive(node));
+        let elsewhere = elsewhere.map(|(node, _)| *node);
+        let response = match (&call.ask, self.raylets.get_mut(&call.node)) {
+            (Ask::AwaitRefDeleted(owner, _), _) if !self.owners.contains_key(&owner.id) => Response::Error,
+            (Ask::IsWorkerDead(worker), Some(_)) if self.owners.contains_key(worker) => {
+                Response::Answer(Answer::Verdict(false))
+            }
+            (ask, Some(raylet)) => {
+                if let Ask::RemoveBundles { group, .. } = ask {
+                    // A real raylet would kill the group's actors there.
+                    let is_live = self.gcs.machine.groups.live(*group..=*group).next().is_some();
+                    let has_survivors =
+                        raylet.bundles.iter().any(|((held, _), (_, is_committed))| held == group && *is_committed);
+                    assert!(!(is_live && has_survivors), "a live group lost its workers on a healthy node");
+                }
+                raylet.handle(call.node, ask, elsewhere, &mut self.rng)
+            }
+            (_, None) => Response::Error,
+        };
+        match response {
+            Response::Answer(answer) => self.answers.push((call, Some(answer))),
+            Response::Error => self.answers.push((call, None)),
+            Response::Later => {
+                self.calls.push(call);
+                return false;
+            }
+        }
+        true
+    }
+
+    fn answer(&mut self, (call, answer): (Call, Option<Answer>)) {
+        self.gcs.turn(|state, turn| state.on_answer(call, answer, turn));
+    }
+
+    /// With a faultless network, until nothing more happens. Calls for which `is_held` stay on their way.
+    fn settle_except(&mut self, is_held: impl Fn(&Call) -> bool) {
+        for _ in 0..1000 {
+            for node in Vec::from_iter(self.raylets.keys().copied()) {
+                std::mem::take(&mut self.raylets.get_mut(&node).unwrap().exited)
+                    .into_iter()
+                    .for_each(|worker| self.report_exit(node, worker));
+                self.send_view(node);
+            }
+            self.gcs.pass(Duration::ZERO);
+            self.commit(usize::MAX);
+            let arrived = Vec::from_iter(self.calls.extract_if(.., |call| !is_held(call)))
+                .into_iter()
+                .filter(|call| self.arrive(call.clone()))
+                .count();
+            let is_quiet = arrived == 0 && self.answers.is_empty();
+            std::mem::take(&mut self.answers).into_iter().for_each(|answer| self.answer(answer));
+            self.check();
+            if is_quiet && self.gcs.is_at_rest() {
+                return;
+            }
+        }
+        panic!("the cluster does not come to rest: {:?}", self.calls);
+    }
+
+    fn settle(&mut self) {
+        self.settle_except(|_| false);
+    }
+
+    fn check(&mut self) {
+        let state = &self.gcs.machine;
+        state.check_invariants(&self.gcs.membership);
+        for (worker, attempt) in self
+            .raylets
+            .values()
+            .flat_map(|raylet| &raylet.workers)
+            .filter_map(|(id, worker)| Some((*id, worker.actor?)))
+        {
+            assert_eq!(
+                *self.constructed.entry(attempt).or_insert(worker),
+                worker,
+                "actor {} was constructed twice",
+                attempt.0
+            );
+        }
+        let ready = state.groups.live(..).filter(|(_, group)| group.record.state() == PlacementGroupState::Created);
+        for bundle in ready.flat_map(|(_, group)| &group.record.bundles) {
+            let raylet = self.raylets.get(&NodeId::parse(&bundle.node_id).unwrap());
+            assert!(
+                raylet.is_none_or(|raylet| raylet.bundles.get(&raylet::key(bundle)).is_some_and(|held| held.1)),
+                "a ready group has no room"
+            );
+        }
+    }
+
+    /// At rest, the raylets hold exactly what the GCS's records say.
+    fn check_accounts(&mut self) {
+        let state = &self.gcs.machine;
+        let alive = state.actors.registered(..).filter(|(_, actor)| actor.record.state() == ActorState::Alive);
+        let recorded = BTreeSet::from_iter(
+            alive.map(|(_, actor)| WorkerId::parse(&actor.record.address.as_ref().unwrap().worker_id).unwrap()),
+        );
+        assert_eq!(
+            recorded,
+            self.raylets.values().flat_map(|raylet| raylet.workers.keys().copied()).collect(),
+            "a worker leaked, or is missing"
+        );
+
+        let bundles = state.groups.live(..).flat_map(|(_, group)| &group.record.bundles);
+        let recorded = BTreeSet::from_iter(
+            bundles.filter_map(|bundle| Some((NodeId::parse(&bundle.node_id).ok()?, raylet::key(bundle)))),
+        );
+        let held = self.raylets.iter().flat_map(|(node, raylet)| raylet.bundles.keys().map(|key| (*node, *key)));
+        assert_eq!(
+            (recorded, state.groups.capacities.corrections()),
+            (held.collect(), 0),
+            "a bundle leaked, or is missing"
+        );
+
+        let open = BTreeSet::from_iter(
+            self.calls
+                .iter()
+                .filter_map(|call| if let Ask::Lease(_, lease, _) = &call.ask { Some(lease.bytes()) } else { None }),
+        );
+        assert_eq!(
+            open,
+            self.raylets.values().flat_map(|raylet| raylet.queued.keys().map(|lease| lease.bytes())).collect(),
+            "a queued lease leaked"
+        );
+        assert_eq!(open, self.gcs.disk.clone().take("MUSTER_RAY_LEASE").into_keys().collect(), "a stored lease leaked");
+    }
+
+    fn actor(&self, id: ActorId) -> ActorTableData {
+        self.gcs.machine.actors.record(&id).unwrap()
+    }
+
+    fn group(&self, id: GroupId) -> PlacementGroupTableData {
+        self.gcs.machine.groups.record(&id).unwrap()
+    }
+
+    /// Calls die with their connections.
+    fn crash(&mut self, silently: usize) {
+        (self.calls, self.answers) = Default::default();
+        self.gcs.crash(silently, machine(self.rng.u64(..)), State::restore);
+    }
+}

@@ -1,0 +1,138 @@
+//! Lost, late and repeated messages, node deaths, pauses and crashes of the GCS; then healing.
+
+use muster_common::Time;
+use muster_gcs::membership::death;
+use muster_proto::v1::DeathCause;
+
+use super::*;
+use crate::{for_each_seed, pluck};
+
+impl World {
+    fn random_step(&mut self) {
+        let node = self.rng.choice(self.nodes.keys().copied().collect::<Vec<_>>());
+        match (self.rng.u32(..200), node) {
+            (..12, _) => {
+                let deadline_ms = self.rng.choice([None, None, Some(0), Some(5000)]).unwrap();
+                let spec = RunSpec { retries: self.rng.u32(..3), deadline_ms, ..self.random_spec() };
+                self.submit(spec);
+            }
+            (12..15, _) => {
+                let run = self.rng.choice(self.specs.keys()).map(RunId::to_string).unwrap_or_default();
+                let _ = self.gcs.turn(|runs, turn| runs.cancel(&run, turn));
+            }
+            (15..50, _) => {
+                let turns = self.rng.usize(1..8);
+                self.commit(turns);
+            }
+            (50..120, _) => {
+                pluck(&mut self.network, &mut self.rng).into_iter().for_each(|message| self.deliver(message))
+            }
+            (120..130, _) => self.disturb_a_message(),
+            (130..150, Some(node)) => self.network.push(Message::Report(node, self.report_of(node))),
+            (150..160, _) => {
+                let mut rng = self.rng.fork();
+                self.end_processes(|process| {
+                    rng.choice([None, None, None, Some(0), Some(0), Some(1)])
+                        .unwrap()
+                        .or(process.is_stopping.then_some(143))
+                });
+            }
+            (160..190, _) => self.gcs.pass(Duration::from_millis(self.rng.u64(..200))),
+            // The GCS is paused.
+            (190, _) => self.gcs.pass(Duration::from_secs(40)),
+            (191, Some(node)) => _ = self.nodes.remove(&node),
+            // A verdict, right or wrong.
+            (192, _) => self.bury(|world, _| world.rng.u8(..4) == 0),
+            (193, Some(node)) => {
+                let deadline =
+                    self.rng.choice([None, Some(Time::NEVER), Some(self.gcs.now + Duration::from_secs(2))]).unwrap();
+                self.gcs.turn(|runs, turn| runs.drain(node, deadline, turn));
+            }
+            (194 | 195, _) => self.crash(),
+            (196 | 197, _) if self.nodes.len() < 6 => _ = self.add_random_node(),
+            _ => {}
+        }
+    }
+
+    /// A call fails, and its request is lost or arrives later all the same; or a report comes twice.
+    fn disturb_a_message(&mut self) {
+        match pluck(&mut self.network, &mut self.rng) {
+            Some(Message::SetLeases { node, request, life }) => {
+                self.network.push(Message::Reply { node, report: None, life });
+                self.network.extend(self.rng.bool().then_some(Message::SetLeases { node, request, life: 0 }));
+            }
+            Some(Message::Reply { node, life, .. }) => self.network.push(Message::Reply { node, report: None, life }),
+            Some(Message::Report(node, report)) => {
+                self.network.extend([(); 2].map(|()| Message::Report(node, report.clone())))
+            }
+            None => {}
+        }
+    }
+
+    fn bury(&mut self, mut is_dead: impl FnMut(&mut Self, &NodeId) -> bool) {
+        for node in Vec::from_iter(self.gcs.membership.all().map(|member| member.id)) {
+            if is_dead(self, &node) {
+                self.gcs.turn(|runs, turn| runs.bury(node, death(DeathCause::Silent, "silent", turn.now), turn));
+            }
+        }
+    }
+
+    fn crash(&mut self) {
+        self.gcs.crash(self.rng.usize(..3), machine(self.gcs.life + 1, self.rng.u64(..)), Runs::restore);
+        for (id, told) in &self.told {
+            let kept = self.gcs.machine.find(&id.to_string()).expect("an acknowledged run was lost").describe();
+            assert!(
+                kept.version >= told.version && (!told.state().is_final() || kept == *told),
+                "an acknowledged change was lost"
+            );
+        }
+    }
+
+    fn heal(&mut self) {
+        self.bury(|world, node| !world.nodes.contains_key(node));
+        // A node that finds itself dead, or unknown, ends its work.
+        self.nodes.retain(|node, _| self.gcs.membership.live(node).is_some());
+        for node in Vec::from_iter(self.nodes.keys().copied()) {
+            self.gcs.turn(|runs, turn| runs.drain(node, None, turn));
+        }
+        for _ in 0..2 * self.specs.len() + 2 {
+            self.end_processes(|_| Some(0));
+            self.settle();
+            self.gcs.pass(Duration::from_secs(2));
+        }
+        self.settle();
+    }
+}
+
+fn scenario(seed: u64, tells_before_storing: bool) {
+    let mut world = World::new(seed);
+    world.gcs.tells_before_storing = tells_before_storing;
+    (0..3).for_each(|_| _ = world.add_random_node());
+    for _ in 0..600 {
+        world.random_step();
+        world.check();
+    }
+    world.heal();
+    for run in world.gcs.machine.all().filter(|run| !run.state().is_final()) {
+        let why = world.gcs.machine.explain(run, &world.gcs.membership);
+        assert_eq!(why.verdict(), v1::Verdict::Never, "run {} is stuck: {}", run.id, why.summary);
+    }
+    for Node { ledger, total, .. } in world.nodes.values() {
+        assert_eq!(
+            (ledger.report().leases, ledger.report().available),
+            (vec![], total.to_map()),
+            "a reservation leaked"
+        );
+    }
+}
+
+#[test]
+fn faults_lose_nothing_and_healing_frees_everything() {
+    for_each_seed(|seed| scenario(seed, false));
+}
+
+#[test]
+#[should_panic(expected = "acknowledged")]
+fn telling_before_storing_is_caught() {
+    (0..100).for_each(|seed| scenario(seed, true));
+}

@@ -1,0 +1,258 @@
+//! Muster's own nodes and runs: the GCS's machine against the raylets' real ledgers.
+
+mod faults;
+mod scheduling;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use muster_common::resources::{CPU, GPU};
+use muster_common::{Labels, NodeId, Quantity, Resources, RunId};
+use muster_gcs::membership::Member;
+use muster_gcs::reports::Report;
+use muster_gcs::runs::{Config, Effect, Runs, Spec};
+use muster_proto::v1::{self, NodeKind, RunSpec, RunState, SetLeasesRequest, Strategy};
+use muster_raylet::ledger::{Action, Ledger};
+
+use crate::gcs::Gcs;
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+struct Process {
+    run: RunId,
+    attempt: u32,
+    gpus: Vec<u32>,
+    is_stopping: bool,
+}
+
+struct Node {
+    ledger: Ledger,
+    total: Resources,
+    /// By lease.
+    processes: BTreeMap<u64, Process>,
+}
+
+/// `life` is the start of the GCS that waits for the reply, or 0 if none does.
+enum Message {
+    SetLeases { node: NodeId, request: SetLeasesRequest, life: u64 },
+    Reply { node: NodeId, report: Option<Arc<Report>>, life: u64 },
+    Report(NodeId, Arc<Report>),
+}
+
+struct World {
+    gcs: Gcs<Runs>,
+    nodes: BTreeMap<NodeId, Node>,
+    network: Vec<Message>,
+    specs: BTreeMap<RunId, RunSpec>,
+    /// What clients have been told.
+    told: BTreeMap<RunId, v1::Run>,
+    ever_reserved: BTreeSet<u64>,
+    /// By run, attempt and rank.
+    ever_started: BTreeSet<(RunId, u32, usize)>,
+    rng: fastrand::Rng,
+}
+
+fn machine(epoch: u64, seed: u64) -> Runs {
+    Runs::new(Config { epoch, patience: PATIENCE, max_unfinished: 10_000, max_finished: 10_000, seed })
+}
+
+fn spec(cpus: f64, gpus: f64, replicas: u32, strategy: Strategy) -> RunSpec {
+    let resources = [(CPU.into(), cpus), (GPU.into(), gpus)].into();
+    RunSpec {
+        command: vec!["work".into()],
+        resources,
+        replicas: Some(replicas),
+        strategy: strategy.into(),
+        ..RunSpec::default()
+    }
+}
+
+impl World {
+    fn new(seed: u64) -> Self {
+        let (nodes, network, specs, told, ever_reserved, ever_started) = Default::default();
+        Self {
+            gcs: Gcs::new(machine(1, seed)),
+            nodes,
+            network,
+            specs,
+            told,
+            ever_reserved,
+            ever_started,
+            rng: fastrand::Rng::with_seed(!seed),
+        }
+    }
+
+    fn add_node(&mut self, cpus: u64, gpus: u64, zone: &str) -> NodeId {
+        let (id, labels) = (NodeId::drawn_from(&mut self.rng), Labels::from([("zone".into(), zone.into())]));
+        let total = Resources::from_iter([(CPU, Quantity::whole(cpus)), (GPU, Quantity::whole(gpus))]);
+        self.nodes.insert(
+            id,
+            Node {
+                ledger: Ledger::new(total.clone(), labels.clone()),
+                total: total.clone(),
+                processes: BTreeMap::new(),
+            },
+        );
+        let (name, address, report) = (format!("{id:.4}"), "127.0.0.1:1".parse().unwrap(), self.report_of(id));
+        let member = Member {
+            id,
+            name,
+            kind: NodeKind::Muster,
+            address,
+            tls: false,
+            total,
+            labels,
+            joined_at: self.gcs.now,
+            drain: None,
+            death: None,
+        };
+        self.gcs.turn(|runs, turn| runs.join(member, report, turn)).unwrap();
+        id
+    }
+
+    fn add_random_node(&mut self) -> NodeId {
+        let (cpus, gpus, zone) = (self.rng.u64(1..=8), self.rng.u64(..=3), ["a", "b"][self.rng.usize(..2)]);
+        self.add_node(cpus, gpus, zone)
+    }
+
+    fn random_spec(&mut self) -> RunSpec {
+        let rng = &mut self.rng;
+        let strategy =
+            rng.choice([Strategy::Pack, Strategy::Spread, Strategy::StrictPack, Strategy::StrictSpread]).unwrap();
+        let (cpus, gpus) = (
+            rng.choice([0.0, 0.5, 1.0, 1.0, 2.0, 5.0]).unwrap(),
+            rng.choice([0.0, 0.0, 0.0, 0.3, 0.6, 1.0, 2.0]).unwrap(),
+        );
+        let labels = rng.choice([None, None, Some("a"), Some("!a")]).unwrap().map(|zone| ("zone".into(), zone.into()));
+        RunSpec {
+            labels: labels.into_iter().collect(),
+            ..spec(cpus, gpus, rng.choice([1, 1, 1, 2, 3]).unwrap(), strategy)
+        }
+    }
+
+    fn submit(&mut self, spec: RunSpec) -> RunId {
+        let id = RunId::drawn_from(&mut self.rng);
+        self.specs.insert(id, spec.clone());
+        self.gcs.turn(|runs, turn| runs.submit(id, Spec::parse(spec).unwrap(), turn)).unwrap();
+        id
+    }
+
+    fn state_of(&self, run: RunId) -> RunState {
+        self.gcs.machine.find(&run.to_string()).unwrap().state()
+    }
+
+    fn report_of(&self, node: NodeId) -> Arc<Report> {
+        Arc::new(Report::parse(self.nodes[&node].ledger.report()).unwrap())
+    }
+
+    fn commit(&mut self, turns: usize) {
+        for effect in self.gcs.commit(turns) {
+            match effect {
+                Effect::SetLeases { node, request, .. } => {
+                    self.network.push(Message::SetLeases { node, request, life: self.gcs.life })
+                }
+                Effect::Changed(run) => {
+                    let before = self.told.insert(RunId::from_hex(&run.id).unwrap(), (*run).clone());
+                    assert!(before.is_none_or(|before| !before.state().is_final()), "a run that had ended changed");
+                }
+                Effect::Joined(..) | Effect::Gone { .. } => {}
+            }
+        }
+    }
+
+    fn deliver(&mut self, message: Message) {
+        match message {
+            Message::SetLeases { node, request, life } => {
+                let report = self.nodes.contains_key(&node).then(|| self.set_leases(node, request));
+                self.network.push(Message::Reply { node, report, life });
+            }
+            Message::Reply { node, report, life } if life == self.gcs.life => {
+                self.gcs.turn(|runs, turn| runs.on_leases_set(node, report, turn))
+            }
+            Message::Reply { .. } => {}
+            Message::Report(node, report) => self.gcs.turn(|runs, turn| runs.on_report(node, report, turn)),
+        }
+    }
+
+    fn set_leases(&mut self, id: NodeId, request: SetLeasesRequest) -> Arc<Report> {
+        let Node { ledger, processes, .. } = self.nodes.get_mut(&id).unwrap();
+        for action in ledger.set_leases(request.sequence.unwrap(), request.leases, || 1) {
+            match action {
+                Action::Stop(lease) => processes.get_mut(&lease).unwrap().is_stopping = true,
+                Action::Start { lease, launch, gpus } => {
+                    let run = RunId::from_hex(&launch.env["MUSTER_RUN_ID"]).unwrap();
+                    let (attempt, rank) =
+                        (launch.env["MUSTER_ATTEMPT"].parse().unwrap(), launch.env["RANK"].parse().unwrap());
+                    assert!(self.ever_started.insert((run, attempt, rank)), "run {run} was started twice");
+                    let current = self.gcs.machine.find(&run.to_string()).expect("a run that was started is known");
+                    let gang = (0..)
+                        .map_while(|rank| current.output_of(rank))
+                        .filter(|_| current.describe().attempt == attempt);
+                    assert!(
+                        gang.into_iter().all(|(_, lease)| self.ever_reserved.contains(&lease)),
+                        "a gang started without all of its room"
+                    );
+                    processes.insert(lease, Process { run, attempt, gpus, is_stopping: false });
+                }
+            }
+        }
+        let held = ledger.report().leases.into_iter().filter(|lease| lease.state() == v1::held_lease::State::Reserved);
+        self.ever_reserved.extend(held.map(|lease| lease.id));
+        self.report_of(id)
+    }
+
+    /// Ends the processes that `ends` picks, with that exit code.
+    fn end_processes(&mut self, mut ends: impl FnMut(&Process) -> Option<i32>) {
+        for Node { ledger, processes, .. } in self.nodes.values_mut() {
+            processes.retain(|lease, process| ends(process).map(|code| ledger.on_exit(*lease, code, "")).is_none());
+        }
+    }
+
+    /// With a faultless network, until nothing more happens at this moment.
+    fn settle(&mut self) {
+        self.end_processes(|process| process.is_stopping.then_some(143));
+        self.network
+            .extend(Vec::from_iter(self.nodes.keys().map(|node| Message::Report(*node, self.report_of(*node)))));
+        for _ in 0..1000 {
+            if self.network.is_empty() && self.gcs.is_at_rest() {
+                return self.check();
+            }
+            self.gcs.pass(Duration::ZERO);
+            self.commit(usize::MAX);
+            std::mem::take(&mut self.network).into_iter().for_each(|message| self.deliver(message));
+        }
+        panic!("the cluster does not come to rest");
+    }
+
+    fn check(&self) {
+        self.gcs.machine.check_invariants(&self.gcs.membership);
+        let mut attempts = BTreeMap::new();
+        for (id, Node { ledger, total, processes }) in &self.nodes {
+            ledger.check_invariants();
+            // Counted from what the clients asked for, apart from the ledger's own books.
+            let (mut used, mut devices) = (Resources::default(), BTreeMap::<u32, Quantity>::new());
+            for process in processes.values() {
+                let demand = Resources::parse(self.specs[&process.run].resources.clone()).unwrap();
+                used.add(&demand);
+                assert_eq!(process.gpus.len(), demand.get(GPU).as_f64().ceil() as usize);
+                for device in &process.gpus {
+                    let share = devices.entry(*device).or_default();
+                    *share = *share + demand.get(GPU).min(Quantity::ONE);
+                    assert!(
+                        *share <= Quantity::ONE && Quantity::whole(u64::from(*device)) < total.get(GPU),
+                        "a GPU is over-granted"
+                    );
+                }
+                if self.gcs.membership.live(id).is_some() {
+                    assert_eq!(
+                        *attempts.entry(process.run).or_insert(process.attempt),
+                        process.attempt,
+                        "two attempts run at once"
+                    );
+                }
+            }
+            assert!(total.covers(&used), "node {id} is over-granted");
+        }
+    }
+}

@@ -20,9 +20,10 @@ use tonic::Status;
 use crate::Gcs;
 
 /// These hold no data, so they are public.
-const ASSETS: [(&str, &str, &str); 4] = [
+const ASSETS: [(&str, &str, &str); 5] = [
     ("/", "text/html; charset=utf-8", include_str!("index.html")),
     ("/page.css", "text/css", include_str!("page.css")),
+    ("/dom.js", "text/javascript", include_str!("dom.js")),
     ("/page.js", "text/javascript", include_str!("page.js")),
     ("/fleet.js", "text/javascript", include_str!("fleet.js")),
 ];

@@ -1,7 +1,7 @@
 //! How a state machine runs. It decides without I/O, one turn at a time, and the order of what follows is written
 //! here once: the turn's writes are stored as one batch, and only then do its events, effects and reply go out.
 
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, LazyLock, Weak};
 
 use bytes::Bytes;
 use muster_common::Time;
@@ -14,6 +14,9 @@ use crate::Core;
 use crate::membership::Membership;
 use crate::store::{Table, Write};
 
+/// For tests of the real binary. It makes every turn cost as much as the whole state.
+static CHECKS_EVERY_TURN: LazyLock<bool> = LazyLock::new(|| std::env::var_os("MUSTER_CHECK_INVARIANTS").is_some());
+
 pub trait Machine: Send + 'static {
     type Effect: Send + 'static;
 
@@ -24,6 +27,9 @@ pub trait Machine: Send + 'static {
 
     /// Ends every turn, so that what changed several times in it is sent once.
     fn settle(&mut self, turn: &mut Turn<Self::Effect>);
+
+    /// Recomputes every index from the records themselves, and panics on a mismatch.
+    fn check_invariants(&self, membership: &Membership);
 }
 
 /// What a machine may see and do in one step.
@@ -127,6 +133,9 @@ impl<M: Machine> Owner<M> {
         let result = step(machine, &mut turn);
         machine.settle(&mut turn);
         let Turn { writes, effects, .. } = turn;
+        if *CHECKS_EVERY_TURN {
+            machine.check_invariants(&membership);
+        }
         let nodes = membership.take_changes();
         drop(membership);
 

@@ -177,38 +177,6 @@ impl Runs {
     pub fn budgets(&self) -> [Budget; 2] {
         [self.budget, self.finished.budget]
     }
-
-    /// Recomputes every index from the runs themselves.
-    pub fn check_invariants(&self, membership: &Membership) {
-        self.pool.check_invariants();
-        let queued = self.live.values().filter(|run| run.stage == Stage::Queued);
-        self.queue.check_invariants(queued.clone().map(|run| (run.ticket, run.id)).collect());
-        assert_eq!(
-            (self.budget.entries, self.budget.bytes),
-            (self.live.len(), self.live.values().map(Run::bytes).sum())
-        );
-
-        let holdings = self.live.values().flat_map(|run| run.replicas.iter().map(move |replica| (run, replica)));
-        let wanted =
-            holdings.filter(|(_, replica)| !replica.ended).map(|(run, replica)| (replica.node, replica.lease, run.id));
-        let booked = self
-            .tenancies
-            .iter()
-            .flat_map(|(node, tenancy)| tenancy.leases.iter().map(|(lease, (run, _))| (*node, *lease, *run)));
-        assert_eq!(BTreeSet::from_iter(wanted), BTreeSet::from_iter(booked));
-        for run in self.live.values() {
-            let expected = if run.stage == Stage::Queued { 0 } else { run.shape.replicas };
-            assert_eq!(run.replicas.len(), expected, "run {} is partly placed", run.id);
-        }
-
-        let members = membership.all().filter(|member| member.kind == v1::NodeKind::Muster && member.death.is_none());
-        assert!(members.map(|member| &member.id).eq(self.tenancies.keys()));
-        assert!(self.pool.iter().map(|(node, _)| node).eq(self.tenancies.keys()));
-        let expiries = self.alarms.iter().filter(|(_, alarm)| matches!(alarm, Alarm::Expire(_)));
-        assert!(expiries.copied().eq(BTreeSet::from_iter(queued.filter_map(Run::expiry))));
-        assert!(self.finished.values().all(|run| run.state().is_final() && !self.live.contains_key(&run.id)));
-        assert!(self.live.values().all(|run| matches!(run.state(), RunState::Pending | RunState::Running)));
-    }
 }
 
 impl Machine for Runs {
@@ -237,5 +205,36 @@ impl Machine for Runs {
         for node in std::mem::take(&mut self.touched) {
             self.reconcile(node, turn);
         }
+    }
+
+    fn check_invariants(&self, membership: &Membership) {
+        self.pool.check_invariants();
+        let queued = self.live.values().filter(|run| run.stage == Stage::Queued);
+        self.queue.check_invariants(queued.clone().map(|run| (run.ticket, run.id)).collect());
+        assert_eq!(
+            (self.budget.entries, self.budget.bytes),
+            (self.live.len(), self.live.values().map(Run::bytes).sum())
+        );
+
+        let holdings = self.live.values().flat_map(|run| run.replicas.iter().map(move |replica| (run, replica)));
+        let wanted =
+            holdings.filter(|(_, replica)| !replica.ended).map(|(run, replica)| (replica.node, replica.lease, run.id));
+        let booked = self
+            .tenancies
+            .iter()
+            .flat_map(|(node, tenancy)| tenancy.leases.iter().map(|(lease, (run, _))| (*node, *lease, *run)));
+        assert_eq!(BTreeSet::from_iter(wanted), BTreeSet::from_iter(booked));
+        for run in self.live.values() {
+            let expected = if run.stage == Stage::Queued { 0 } else { run.shape.replicas };
+            assert_eq!(run.replicas.len(), expected, "run {} is partly placed", run.id);
+        }
+
+        let members = membership.all().filter(|member| member.kind == v1::NodeKind::Muster && member.death.is_none());
+        assert!(members.map(|member| &member.id).eq(self.tenancies.keys()));
+        assert!(self.pool.iter().map(|(node, _)| node).eq(self.tenancies.keys()));
+        let expiries = self.alarms.iter().filter(|(_, alarm)| matches!(alarm, Alarm::Expire(_)));
+        assert!(expiries.copied().eq(BTreeSet::from_iter(queued.filter_map(Run::expiry))));
+        assert!(self.finished.values().all(|run| run.state().is_final() && !self.live.contains_key(&run.id)));
+        assert!(self.live.values().all(|run| matches!(run.state(), RunState::Pending | RunState::Running)));
     }
 }

@@ -141,18 +141,6 @@ impl State {
         ]
         .concat()
     }
-
-    /// Recomputes every index from the records themselves.
-    pub fn check_invariants(&self, membership: &Membership) {
-        let members = membership.all().filter(|member| member.kind == muster_proto::v1::NodeKind::Ray);
-        let members = BTreeMap::from_iter(members.map(|member| (member.id, member.death.is_none())));
-        assert_eq!(members, self.nodes.iter().map(|(id, node)| (*id, node.is_alive())).collect());
-        assert!(self.ready_nodes.iter().all(|node| self.is_alive(node)));
-        self.check_actors();
-        self.check_groups();
-        self.check_jobs();
-        self.workers.check_invariants();
-    }
 }
 
 impl Machine for State {
@@ -181,6 +169,17 @@ impl Machine for State {
     }
 
     fn settle(&mut self, _: &mut Turn) {}
+
+    fn check_invariants(&self, membership: &Membership) {
+        let members = membership.all().filter(|member| member.kind == muster_proto::v1::NodeKind::Ray);
+        let members = BTreeMap::from_iter(members.map(|member| (member.id, member.death.is_none())));
+        assert_eq!(members, self.nodes.iter().map(|(id, node)| (*id, node.is_alive())).collect());
+        assert!(self.ready_nodes.iter().all(|node| self.is_alive(node)));
+        self.check_actors();
+        self.check_groups();
+        self.check_jobs();
+        self.workers.check_invariants();
+    }
 }
 
 fn publish(channel: ChannelType, key_id: Bytes, inner: InnerMessage, turn: &mut Turn) {

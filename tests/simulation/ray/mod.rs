@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use bytes::Bytes;
+use muster_gcs::owner::Machine;
 use muster_proto::ray::actor_table_data::ActorState;
 use muster_proto::ray::placement_group_table_data::PlacementGroupState;
 use muster_proto::ray::scheduling_strategy::SchedulingStrategy as Scheduling;

@@ -10,6 +10,7 @@ use std::time::Duration;
 use muster_common::resources::{CPU, GPU};
 use muster_common::{Labels, NodeId, Quantity, Resources, RunId};
 use muster_gcs::membership::Member;
+use muster_gcs::owner::Machine;
 use muster_gcs::reports::Report;
 use muster_gcs::runs::{Config, Effect, Runs, Spec};
 use muster_proto::v1::{self, NodeKind, RunSpec, RunState, SetLeasesRequest, Strategy};

@@ -1,0 +1,23 @@
+# Build from the repository's root.
+#   docker build -f deploy/Dockerfile -t muster:0.1.0 .                     Muster's three programs
+#   docker build -f deploy/Dockerfile -t muster-ray:0.1.0 --target ray .    Ray, with Muster's GCS in it
+
+# Bullseye's glibc is older than that of either image that the programs are copied into.
+FROM rust:1.95-bullseye AS build
+WORKDIR /source
+COPY . .
+RUN cargo install --path cli --locked --root /out
+
+FROM rayproject/ray:2.61.0 AS ray
+COPY --from=build /out/bin/ /usr/local/bin/
+RUN muster ray install
+
+# Commands run inside the raylet's container, so add to this image whatever they need.
+FROM debian:bookworm-slim AS muster
+COPY --from=build /out/bin/ /usr/local/bin/
+RUN useradd --uid 10001 --create-home --home-dir /var/lib/muster muster
+USER 10001
+ENV MUSTER_HOME=/var/lib/muster
+WORKDIR /var/lib/muster
+EXPOSE 7379
+CMD ["gcs", "--listen", "0.0.0.0:7379"]

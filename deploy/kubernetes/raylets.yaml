@@ -1,0 +1,52 @@
+# A raylet on every node. Once the GCS runs, give them its pin:
+#   kubectl create configmap muster-pin --from-literal=pin=$(kubectl logs muster-gcs-0 | grep -om1 'sha256:[0-9a-f]*')
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: muster-raylet
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: muster-raylet
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: muster-raylet
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        fsGroup: 10001
+      containers:
+        - name: raylet
+          image: muster:0.1.0
+          command: [raylet, --gcs, "muster-gcs:7379", --listen, "0.0.0.0:7380", --log-format, json]
+          env:
+            - name: MUSTER_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+            - name: MUSTER_TOKEN
+              valueFrom:
+                secretKeyRef: {name: muster-token, key: token}
+            - name: MUSTER_PIN
+              valueFrom:
+                configMapKeyRef: {name: muster-pin, key: pin}
+          ports:
+            - name: raylet
+              containerPort: 7380
+          # There is no liveness probe: a raylet waits for the GCS without limit, and a restart would end its work.
+          readinessProbe:
+            httpGet: {path: /healthz, port: raylet, scheme: HTTPS}
+          # The raylet offers what these limits allow.
+          resources:
+            limits: {cpu: "4", memory: 8Gi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - name: output
+              mountPath: /var/lib/muster
+      volumes:
+        - name: output
+          emptyDir: {}

@@ -1,0 +1,60 @@
+groups:
+  - name: muster
+    rules:
+      - alert: MusterGcsDown
+        expr: up{job="muster-gcs"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The GCS does not answer. Running work goes on, but nothing new starts."
+
+      - alert: MusterStoreFailing
+        expr: muster_store_up == 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "The store is failing, so writes wait. `muster status` gives the cause."
+
+      - alert: MusterMassSilence
+        expr: muster_deaths_slowed == 1
+        for: 0s
+        labels: {severity: critical}
+        annotations:
+          summary: "Much of the fleet went silent together. Look at the network first."
+
+      - alert: MusterNodesSilent
+        expr: muster_silent_nodes > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Nodes keep failing their polls. `muster nodes` shows their report ages."
+
+      - alert: MusterReportsStale
+        expr: muster_report_age_seconds > 30
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The GCS cannot keep up with the fleet, and places work on old reports."
+
+      - alert: MusterPollerThrottled
+        expr: muster_poll_window < 10
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The GCS is missing its latency objective, and polls less to protect its callers."
+
+      - alert: MusterTableNearlyFull
+        expr: >-
+          muster_table_entries{table!~".*(dead|finished|removed|dropped|history|events|backlog|store).*"} / muster_table_limit_entries > 0.8
+          or muster_table_bytes{table!~".*(dead|finished|removed|dropped|history|events|backlog|store).*"} / muster_table_limit_bytes > 0.8
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Table {{ $labels.table }} holds live state, and refuses new work when it is full."
+
+      - alert: MusterSubscriberFellBehind
+        expr: increase(muster_ray_control_messages_dropped_total[10m]) > 0
+        for: 0s
+        labels: {severity: warning}
+        annotations:
+          summary: "A Ray process stopped reading, and lost control messages."

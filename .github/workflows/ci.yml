@@ -1,0 +1,36 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    # The tests make network namespaces, and install Debian's packages.
+    container:
+      image: rust:1.95-bookworm
+      options: --privileged
+    steps:
+      - uses: actions/checkout@v4
+      - run: apt-get update -q && apt-get install -qy python3-venv && rustup component add clippy rustfmt
+      - run: tests/run
+
+  wheel:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: PyO3/maturin-action@v1
+        with:
+          args: --release --out dist
+          manylinux: auto
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel
+          path: dist/*.whl

@@ -1,0 +1,53 @@
+"""Fixtures that the tests of Muster's own nodes and of Ray's share."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+from harness import ROOT, Cluster  # noqa: E402
+
+
+@pytest.fixture
+def home(tmp_path):
+    """A scratch home in which nothing runs yet."""
+    cluster = Cluster(tmp_path)
+    yield cluster
+    cluster.close()
+
+
+@pytest.fixture
+def site(home):
+    """A GCS, and a node `a` of one CPU."""
+    home.start_gcs("--node-timeout", "3s")
+    home.a = home.add_node("a", "--stop-grace", "1s")
+    return home
+
+
+@pytest.fixture(scope="session")
+def api(tmp_path_factory):
+    """`muster.v1`, as generated from the .proto files by protoc."""
+    out = tmp_path_factory.mktemp("api")
+    files = [path.relative_to(ROOT / "proto") for path in (ROOT / "proto/muster/v1").glob("*.proto")]
+    protoc = [sys.executable, "-m", "grpc_tools.protoc", "-I.", f"--python_out={out}", f"--grpc_python_out={out}"]
+    subprocess.run([*protoc, *files], cwd=ROOT / "proto", check=True)
+    sys.path.append(str(out))
+    from muster import v1
+    from muster.v1 import cluster_pb2_grpc, kv_pb2_grpc, node_pb2_grpc, runs_pb2_grpc  # noqa: F401
+
+    return v1
+
+
+@pytest.fixture
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    quiet = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=os.environ.get("CHROMIUM") or shutil.which("chromium"), args=quiet)
+        yield browser
+        browser.close()

@@ -1,0 +1,106 @@
+"""`muster`, the status page and Ray's own dashboard, against a real Ray cluster on default health settings."""
+
+import re
+from pathlib import Path
+
+import pytest
+import ray
+from harness import ROOT, http_get, one_line
+from playwright.sync_api import expect
+from ray.util import placement_group
+from testbed import Testbed, death_message, eventually, get, node_record
+from workloads import Tally, locate
+
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Testbed(dashboard=True) as bed:
+        bed.config = {"metrics_report_interval_ms": 1000}
+        bed.add_node("head", zone="north")
+        yield bed
+
+
+@pytest.fixture
+def muster(bed, home):
+    """Finds Ray's token where Ray keeps it."""
+    home.env.update(MUSTER_GCS=bed.address, RAY_AUTH_TOKEN_PATH=str(Path.home() / ".ray" / "auth_token"))
+    return home
+
+
+def token():
+    return (Path.home() / ".ray" / "auth_token").read_text().strip()
+
+
+def test_status_nodes_and_kv_work_and_both_kinds_of_node_share_the_gcs(bed, muster):
+    assert (muster.node("head")["kind"], muster.node("head")["id"]) == ("ray", bed.ids["head"])
+    assert muster.muster("kv", "get", "gcs_pid") == str(bed.gcs().pid)
+    muster.add_node("own", env={"MUSTER_TOKEN": token()})
+    assert muster.muster("run", "--", "echo", "hi") == "hi\n" and [node["NodeName"] for node in ray.nodes()] == ["head"]
+    muster.muster("remove", "own")
+
+    limits = (ROOT / "docs/limits.md").read_text()
+    assert [table["name"] for table in muster.json("status")["tables"] if f"`{table['name']}`" not in limits] == []
+    exposed = http_get(f"http://{bed.address}/metrics", token())[1]
+    used = "".join((ROOT / "deploy" / name).read_text() for name in ("grafana/muster.json", "prometheus/alerts.yml"))
+    assert [name for name in re.findall(r"muster_ray_\w+", used) if f"\n{name}" not in exposed] == []
+
+
+def test_why_explains_an_actor_that_no_label_matches_and_a_group_that_is_too_large(bed, muster):
+    lost = Tally.options(name="lost", label_selector={"zone": "south"}).remote()
+    group = placement_group([{"CPU": 3}])
+    why = eventually(lambda: (why := muster.json("why", "lost"))["verdict"] == "never" and why)
+    assert why["nodes_by_reason"] == {"label": 1} and why["id"] == lost._actor_id.hex()
+    why = muster.json("why", group.id.hex()[:10])
+    assert (why["verdict"], why["nodes_by_reason"], why["nearest_miss"]["free"]) == ("never", {"resource": 1}, {"CPU": 2})
+
+    holder, waiter = (Tally.options(name=name, num_cpus=2) for name in ("holder", "waiter"))
+    get((holder := holder.remote()).pid.remote())
+    waiter = waiter.remote()
+    eventually(lambda: "busy now" in muster.muster("why", "waiter"))
+    ray.kill(holder)
+    get(waiter.pid.remote())
+
+
+def test_an_actor_that_waits_on_a_removed_group_dies_with_a_cause(bed, muster):
+    group = placement_group([{"CPU": 3}])
+    actor = Tally.options(name="inside", num_cpus=1, scheduling_strategy=ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group)).remote()
+    eventually(lambda: muster.json("why", "inside"))
+    ray.util.remove_placement_group(group)
+    assert "placement group was removed" in death_message(actor)
+
+
+def test_both_pages_and_rays_metrics_show_the_cluster(bed, muster, browser):
+    actor = Tally.remote()
+    get([actor.pid.remote(), locate.remote()])
+    page = browser.new_page()
+    page.goto(muster.muster("ui").strip())
+    expect(page.locator("#nodes")).to_contain_text("head")
+
+    page = browser.new_context(extra_http_headers={"Authorization": f"Bearer {token()}"}).new_page()
+    job = ray.get_runtime_context().get_job_id()
+    for route, text in [("cluster", bed.ids["head"][:5]), ("jobs", job), ("actors", "Tally"), (f"jobs/{job}", "locate")]:
+        page.goto(f"{bed.dashboard_url}/#/{route}")
+        expect(page.locator("body")).to_contain_text(text)
+
+    agent = f"http://127.0.0.1:{node_record(bed.ids['head'])['MetricsExportPort']}/metrics"
+    eventually(lambda: re.search(r'ray_actors\{.*Source="gcs".*State="ALIVE".*\} 1', http_get(agent)[1]))
+
+
+def test_a_crashed_raylet_is_told_from_a_silent_one(bed, muster):
+    bed.add_node("crasher", cpus=0)
+    bed.remove_node("crasher", graceful=False)
+    death = eventually(lambda: muster.node("crasher")["death"])
+    assert death["cause"] == "crashed" and "process is gone" in node_record(bed.ids["crasher"])["DeathReasonMessage"]
+
+
+def test_a_drain_goes_through_ray_cannot_be_undone_and_ends_the_work_at_its_deadline(bed, muster):
+    bed.add_node("spot", cpus=0)
+    actor = Tally.options(resources={"spot": 1}).remote()
+    get(actor.pid.remote())
+    assert "cannot undo" in muster.muster("drain", "spot", "--deadline", "1h")
+    one_line(muster.try_muster("undrain", "spot"), "cannot undo")
+    assert muster.node("spot")["state"] == "draining" and get(actor.add.remote()) == 1
+    muster.muster("drain", "spot", "--deadline", "1s")
+    assert death_message(actor) and eventually(lambda: muster.node("spot")["state"] == "dead")

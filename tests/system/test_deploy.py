@@ -1,0 +1,108 @@
+"""The files of deploy/: each before its own validator, and their command lines run for real."""
+
+import json
+import re
+import shlex
+import shutil
+import ssl
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+import pytest
+import yaml
+from harness import BIN, ROOT, eventually, http_get
+
+DEPLOY = ROOT / "deploy"
+
+
+def check(*argv, **options):
+    result = subprocess.run(list(map(str, argv)), capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout + result.stderr
+
+
+def containers(path):
+    documents = yaml.safe_load_all((DEPLOY / path).read_text())
+    return [document["spec"]["template"]["spec"]["containers"][0] for document in documents if document["kind"] != "Service"]
+
+
+def form_a_cluster(home, gcs_argv, raylet_argv):
+    """Runs the two command lines as they are, but for the GCS's host name, and a command on the result."""
+    home.env.update(MUSTER_TOKEN="from-a-secret", MUSTER_GCS="127.0.0.1:7379")
+    pin = re.search("sha256:[0-9a-f]*", home.spawn(*gcs_argv).says("sha256:").output)[0]
+    raylet_argv = [re.sub(r"^[a-z-]+:7379$", "localhost:7379", argument) for argument in raylet_argv]
+    home.spawn(*raylet_argv, env={"MUSTER_PIN": pin}).says("joined the cluster")
+    assert home.muster("run", "--", "echo", "hi") == "hi\n"
+
+
+def test_compose(home):
+    services = yaml.safe_load(check("docker-compose", "-f", DEPLOY / "compose.yaml", "config", env={**home.env, "MUSTER_TOKEN": "t"}))["services"]
+    form_a_cluster(home, services["gcs"]["command"], services["raylet"]["command"])
+    home.muster(*services["gcs"]["healthcheck"]["test"][2:])
+    assert json.loads(re.search(r"CMD (\[.*)", (DEPLOY / "Dockerfile").read_text())[1]) == services["gcs"]["command"]
+
+
+def test_kubernetes(home):
+    cluster = yaml.safe_load((DEPLOY / "kuberay/cluster.yaml").read_text())["spec"]
+    pods = home.directory / "pods.yaml"
+    templates = [cluster["headGroupSpec"]["template"], cluster["workerGroupSpecs"][0]["template"]]
+    pods.write_text(yaml.safe_dump_all({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "ray"}, **pod} for pod in templates))
+    manifests = [*(DEPLOY / "kubernetes").iterdir(), DEPLOY / "kuberay/redis.yaml", pods]
+    assert check(Path(sys.executable).with_name("kubernetes-validate"), "--strict", *manifests).count("passed") == 7
+
+    (gcs,), (raylet,) = containers("kubernetes/gcs.yaml"), containers("kubernetes/raylets.yaml")
+    form_a_cluster(home, gcs["command"], raylet["command"])
+    probe = f"https://127.0.0.1:{gcs['ports'][0]['containerPort']}{gcs['livenessProbe']['httpGet']['path']}"
+    assert urllib.request.urlopen(probe, context=ssl._create_unverified_context()).status == 200
+    (redis,) = containers("kuberay/redis.yaml")
+    home.spawn(shutil.which("redis-server"), *redis["command"][1:]).says("Ready to accept")
+
+
+def test_systemd(home):
+    command_lines = []
+    for name in ("gcs", "raylet"):
+        text = (DEPLOY / f"systemd/muster-{name}.service").read_text().replace("/usr/local/bin", str(BIN))
+        unit = home.directory / f"muster-{name}.service"
+        unit.write_text(text.replace("/etc/muster", str(DEPLOY / "systemd")))
+        assert check("systemd-analyze", "verify", unit) == ""
+        command_lines.append(shlex.split(re.search("^ExecStart=(.*)", unit.read_text(), re.M)[1]))
+    form_a_cluster(home, *command_lines)
+
+
+def test_prometheus_scrapes_over_tls_and_every_alert_and_panel_names_real_metrics(home):
+    home.start_gcs("--listen", f"0.0.0.0:{home.port}")
+    home.add_node("a")
+    folder = shutil.copytree(DEPLOY / "prometheus", home.directory / "prometheus")
+    shutil.copy(home.directory / ".muster/token", folder)
+    shutil.copy(home.directory / ".muster/gcs/ca.crt", folder)
+    config = folder / "prometheus.yml"
+    config.write_text(config.read_text().replace("head:7379", home.address) + "global: {scrape_interval: 1s}\n")
+    check("promtool", "check", "config", config)
+
+    exposed = http_get(f"http://{home.address}/metrics", home.token)[1]
+    panels = json.loads((DEPLOY / "grafana/muster.json").read_text())["panels"]
+    queries = [target["expr"].replace("$instance", ".*") for panel in panels for target in panel["targets"]]
+    queries += [rule["expr"] for rule in yaml.safe_load((folder / "alerts.yml").read_text())["groups"][0]["rules"]]
+    # tests/ray/test_muster_commands.py finds Ray's metrics on a GCS that Ray started.
+    for name in set(re.findall(r"\b(?:muster|process)_(?!ray_)\w+", " ".join(queries))):
+        assert re.search(rf"^{name}\b", exposed, re.M), name
+
+    home.spawn(shutil.which("prometheus"), f"--config.file={config}", "--web.listen-address=127.0.0.1:9090", "--storage.tsdb.path=tsdb").says("ready")
+    eventually(lambda: "=> 1 " in check("promtool", "query", "instant", "http://127.0.0.1:9090", 'muster_nodes{state="alive"}'))
+    for query in queries:
+        check("promtool", "query", "instant", "http://127.0.0.1:9090", query)
+
+
+@pytest.mark.parametrize("program", ["muster", "gcs", "raylet"])
+def test_shell_completions(home, program):
+    script = home.muster("completions", "bash", program) + f'COMP_WORDS=({program} --tok) COMP_CWORD=1; _{program} {program} --tok; echo $COMPREPLY'
+    assert check("bash", input=script) == "--token-file\n"
+
+
+def test_every_table_and_every_flag_is_in_the_manual(site):
+    limits, configuration = ((ROOT / "docs" / name).read_text() for name in ("limits.md", "configuration.md"))
+    assert [table["name"] for table in site.json("status")["tables"] if f"`{table['name']}`" not in limits] == []
+    flags = re.findall(r"^ +(--[a-z-]+)", "".join(site.execute(daemon, "--help").stdout.decode() for daemon in ("gcs", "raylet")), re.M)
+    assert len(flags) > 30 and [flag for flag in flags if f"`{flag}" not in configuration] == []

@@ -1,0 +1,120 @@
+"""TLS and partitions, with a second host in a network namespace of its own."""
+
+import re
+import shutil
+import socket
+import ssl
+import subprocess
+
+import pytest
+from harness import eventually, http_get, is_running, make_certificates, one_line
+
+HERE, THERE = "198.18.0.1", "198.18.0.2"
+
+
+def shell(command):
+    subprocess.run(command, shell=True, check=True)
+
+
+@pytest.fixture
+def there(home):
+    """The prefix that runs a program on the other host."""
+    holder = home.spawn(shutil.which("unshare"), "--net", "sh", "-c", "echo ready; exec sleep 600").says("ready").process.pid
+    prefix = ["nsenter", f"--target={holder}", "--net"]
+    shell(f"ip link add here type veth peer name there netns {holder} && ip addr add {HERE}/30 dev here && ip link set here up")
+    shell(f"{' '.join(prefix)} sh -c 'ip link set lo up && ip addr add {THERE}/30 dev there && ip link set there up'")
+    yield prefix
+    shell("ip link del here")
+
+
+def start_joinable(home, *flags):
+    """Returns the flags of the join command that the GCS prints."""
+    gcs = home.start_gcs("--listen", f"{HERE}:{home.port}", *flags).says("raylet --gcs")
+    _, address, _, pin = join = re.search(r"raylet (--gcs .*)", gcs.output)[1].split()
+    home.client = {"MUSTER_GCS": address, "MUSTER_PIN": pin}
+    home.env.update(home.client)
+    return join
+
+
+def test_off_loopback_traffic_is_tls_with_no_set_up(home, there):
+    join = start_joinable(home)
+    home.add_node("far", *join, prefix=there)
+    assert home.muster("run", "--", "echo", "hi") == "hi\n"
+    host, port = home.node("far")["address"].split(":")
+    for address in [(HERE, home.port), (host, int(port))]:
+        with pytest.raises(OSError):
+            http_get("http://{}:{}/healthz".format(*address))
+    authority = ssl.create_default_context(cafile=home.directory / ".muster" / "gcs" / "ca.crt")
+    with authority.wrap_socket(socket.create_connection((host, port)), server_hostname="raylet.muster") as session:
+        assert host == THERE and session.version() == "TLSv1.3"
+
+    one_line(home.try_muster("nodes", env={"MUSTER_PIN": ""}), "needs TLS", "--pin")
+    one_line(home.try_muster("nodes", "--pin", "sha256:" + "0" * 64), "not the one in --pin")
+    one_line(home.try_muster("nodes", "--gcs", f"{host}:{port}"), "TLS", "gcs.muster")
+    home.restart_gcs()
+    assert home.muster("run", "--", "echo", "again") == "again\n"
+
+
+def test_plain_text_off_loopback_takes_a_flag_on_both_sides(home, there):
+    home.start_gcs("--listen", f"0.0.0.0:{home.port}", "--plaintext")
+    one_line(home.execute("raylet", "--gcs", f"{HERE}:{home.port}", prefix=there), "--plaintext")
+    home.add_node("far", "--gcs", f"{HERE}:{home.port}", "--plaintext", prefix=there)
+    assert home.muster("run", "--", "echo", "hi") == "hi\n"
+
+
+def test_an_operators_files_are_reloaded_and_a_bad_one_leaves_the_last_good_in_force(home, there):
+    first, second = (make_certificates(home.directory / name, f"IP:{HERE},IP:{THERE}") for name in ("first", "second"))
+    live = shutil.copytree(first, home.directory / "live")
+    files = ["--tls-ca", live / "ca.crt", "--tls-cert", live / "node.crt", "--tls-key", live / "node.key"]
+    home.env["MUSTER_GCS"] = f"{HERE}:{home.port}"
+    home.start_gcs("--listen", home.env["MUSTER_GCS"], *files)
+    home.add_node("far", *files, prefix=there)
+
+    def works(authority):
+        return home.try_muster("run", "--tls-ca", authority / "ca.crt", "--", "echo", "hi").stdout == b"hi\n"
+
+    assert works(first) and not works(second)
+    shutil.copytree(second, live, dirs_exist_ok=True)
+    assert works(second) and not works(first)
+    (live / "node.key").write_text("not a key")
+    assert works(second) and "keeping the previous TLS files" in home.gcs.output
+
+
+def test_a_partition_loses_the_run_and_its_healing_ends_the_work(home, there):
+    home.add_node("far", *start_joinable(home, "--node-timeout", "2s"), prefix=there)
+    old, (run, pid) = home.node("far")["id"], home.start_sleeper()
+    shell(f"ip route add blackhole {THERE}/32")
+    assert eventually(lambda: home.node("far")["death"])["cause"] == "silent"
+    assert home.run(run)["state"] == "lost" and is_running(pid)
+    shell(f"ip route del blackhole {THERE}/32")
+    eventually(lambda: home.node("far")["state"] == "alive")
+    assert home.node("far")["id"] != old and not is_running(pid) and home.muster("run", "--", "echo", "hi") == "hi\n"
+
+
+def test_when_most_of_the_fleet_is_cut_off_deaths_are_slowed_and_healing_loses_nothing(home, there):
+    join = start_joinable(home, "--node-timeout", "3s")
+    for name in "abc":
+        home.add_node(name, *join, prefix=there)
+    _, pid = home.start_sleeper()
+    cut = " ".join([*there, "ip route {} blackhole", f"{HERE}/32"])
+    shell(cut.format("add"))
+    eventually(lambda: all((node["report_age_ms"] or 0) > 4000 for node in home.json("nodes")))
+    assert "deaths are slowed" in home.muster("status")
+    shell(cut.format("del"))
+    eventually(lambda: home.json("status")["poller"]["silent_nodes"] == 0)
+    assert [node["state"] for node in home.json("nodes")] == ["alive"] * 3 and is_running(pid)
+
+
+def test_strangers_cannot_hold_connections_without_limit_or_keep_others_out(site):
+    strangers = [socket.create_connection(("127.0.0.1", site.port)) for _ in range(1300)]
+    try:
+        assert site.muster("run", "--", "echo", "hi") == "hi\n"
+        for oldest in strangers[:250]:
+            oldest.settimeout(10)
+            assert oldest.recv(1) == b""
+        # The refusal comes before the body, of which nothing has been sent.
+        strangers[-1].sendall(b"POST /muster.v1.Kv/Put HTTP/1.1\r\nhost: x\r\ncontent-length: 999999999\r\n\r\n")
+        assert strangers[-1].recv(12) == b"HTTP/1.1 401"
+    finally:
+        for stranger in strangers:
+            stranger.close()

@@ -12,6 +12,12 @@ pytest.register_assert_rewrite("harness")
 from harness import ROOT, Cluster  # noqa: E402
 
 
+def pytest_collection_finish():
+    with open("/proc/net/route") as table:
+        if any(row.split()[0] != "lo" for row in list(table)[1:]):
+            raise pytest.UsageError("Ray and Chromium contact outside addresses: run this through tests/loopback-only")
+
+
 @pytest.fixture
 def home(tmp_path):
     """A scratch home in which nothing runs yet."""
@@ -48,6 +54,8 @@ def browser():
 
     quiet = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=os.environ.get("CHROMIUM") or shutil.which("chromium"), args=quiet)
+        browser = playwright.chromium.launch(
+            executable_path=os.environ.get("CHROMIUM") or shutil.which("chromium"), args=quiet
+        )
         yield browser
         browser.close()

@@ -1,7 +1,7 @@
 """Lists the nodes, starts a run, watches the cluster until the run has ended, and prints its output.
 
-    ./generate.sh
-    MUSTER_TOKEN=$(cat ~/.muster/token) python client.py uname -a
+./generate.sh
+MUSTER_TOKEN=$(cat ~/.muster/token) python client.py uname -a
 """
 
 import os

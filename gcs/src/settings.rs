@@ -154,6 +154,6 @@ impl StoreSettings {
         }
         let mut redis = RedisLocation::parse(&self.store, &self.store_namespace)?;
         redis.authority.clone_from(&self.store_ca);
-        Ok(Location::Redis(redis))
+        Ok(Location::Redis(redis.into()))
     }
 }

@@ -156,7 +156,7 @@ impl Launch {
             self.flag("redis_password").unwrap_or_default(),
         );
         (redis.authority, redis.identity) = (config.redis_authority.clone(), config.redis_identity.clone());
-        Ok(Location::Redis(redis))
+        Ok(Location::Redis(redis.into()))
     }
 }
 

@@ -32,7 +32,7 @@ use crate::state::{decoded, encoded};
 /// The pause for each stream that a release wakes, and for each KiB that it sends to each. They are several times
 /// what the write costs, which holds the relay to a fraction of one core.
 const PAUSE_PER_STREAM: Duration = Duration::from_micros(100);
-const PAUSE_PER_KIB: Duration = Duration::from_nanos(1500);
+const PAUSE_PER_KIB: Duration = Duration::from_nanos(800);
 /// A timer cannot wait for less.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
@@ -262,7 +262,7 @@ impl Relay {
         match pieces.iter().map(Bytes::len).sum() {
             0 => pieces,
             _ if start == header => [framed.clone()].into(),
-            ..=WORTH_COPYING => [join(pieces.iter().map(|piece| &piece[..]))].into(),
+            1..=WORTH_COPYING => [join(pieces.iter().map(|piece| &piece[..]))].into(),
             length => {
                 pieces.push_front(Bytes::copy_from_slice(&frame_header(length)));
                 pieces

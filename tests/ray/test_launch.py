@@ -29,7 +29,9 @@ def test_install_swaps_by_rename_can_be_repeated_and_is_undone_byte_for_byte(hom
     os.link(server, home.directory / "cache")
     for _ in range(2):
         home.muster("ray", "install", *python)
-        assert server.read_bytes() == (BIN / "gcs").read_bytes() and "starts Muster's" in home.muster("ray", "status", *python)
+        assert server.read_bytes() == (BIN / "gcs").read_bytes() and "starts Muster's" in home.muster(
+            "ray", "status", *python
+        )
     assert (home.directory / "cache").read_bytes() == b"the original"
     for _ in range(2):
         home.muster("ray", "uninstall", *python)

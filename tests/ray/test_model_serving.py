@@ -29,7 +29,9 @@ def serving():
 
 
 def register(url, name, **model):
-    request = urllib.request.Request(f"{url}/models/{name}", json.dumps({"default": -99, **model}).encode(), method="PUT")
+    request = urllib.request.Request(
+        f"{url}/models/{name}", json.dumps({"default": -99, **model}).encode(), method="PUT"
+    )
     urllib.request.urlopen(request).close()
 
 
@@ -42,16 +44,26 @@ def predict(url, name, features):
 def test_requests_are_batched_and_go_to_the_replica_that_holds_their_model(serving):
     _, url = serving
     register(url, "double", weights=[2], objective_ms=30_000, delay_ms=50)
-    eventually(lambda: len({(answer["replica"], answer["loads"]) for answer in (predict(url, "double", [1]) for _ in range(10))}) == 1)
+    eventually(
+        lambda: (
+            len({(answer["replica"], answer["loads"]) for answer in (predict(url, "double", [1]) for _ in range(10))})
+            == 1
+        )
+    )
     with ThreadPoolExecutor(16) as pool:
         answers = list(pool.map(lambda x: predict(url, "double", [x]), range(32)))
-    assert [answer["output"] for answer in answers] == [2 * x for x in range(32)] and max(answer["batch_size"] for answer in answers) > 1
+    assert [answer["output"] for answer in answers] == [2 * x for x in range(32)] and max(
+        answer["batch_size"] for answer in answers
+    ) > 1
     assert [http(f"{url}/models/{name}/predict", [1, 2])[0] for name in ("double", "absent")] == [400, 404]
 
     # Two replicas hold four models between them, so going round six must load some again.
     for number in range(6):
         register(url, f"m{number}", weights=[number], objective_ms=30_000)
-    rounds = [{answer["replica"]: answer["loads"] for answer in (predict(url, f"m{n}", [1]) for n in range(6))} for _ in range(2)]
+    rounds = [
+        {answer["replica"]: answer["loads"] for answer in (predict(url, f"m{n}", [1]) for n in range(6))}
+        for _ in range(2)
+    ]
     assert any(loads > rounds[0].get(replica, 0) for replica, loads in rounds[1].items())
 
 
@@ -72,6 +84,9 @@ def test_the_gcs_stays_level_while_every_request_misses_its_deadline(serving):
     levels = []
     with ThreadPoolExecutor(8) as pool:
         for _ in range(4):
-            assert all(answer == {"output": -99, "default": True} for answer in pool.map(lambda x: predict(url, "slow", [x]), range(400)))
+            assert all(
+                answer == {"output": -99, "default": True}
+                for answer in pool.map(lambda x: predict(url, "slow", [x]), range(400))
+            )
             levels.append(bed.gcs().memory_info().rss)
     assert levels[-1] < levels[0] + (3 << 20), levels

@@ -53,7 +53,11 @@ def test_why_explains_an_actor_that_no_label_matches_and_a_group_that_is_too_lar
     why = eventually(lambda: (why := muster.json("why", "lost"))["verdict"] == "never" and why)
     assert why["nodes_by_reason"] == {"label": 1} and why["id"] == lost._actor_id.hex()
     why = muster.json("why", group.id.hex()[:10])
-    assert (why["verdict"], why["nodes_by_reason"], why["nearest_miss"]["free"]) == ("never", {"resource": 1}, {"CPU": 2})
+    assert (why["verdict"], why["nodes_by_reason"], why["nearest_miss"]["free"]) == (
+        "never",
+        {"resource": 1},
+        {"CPU": 2},
+    )
 
     holder, waiter = (Tally.options(name=name, num_cpus=2) for name in ("holder", "waiter"))
     get((holder := holder.remote()).pid.remote())
@@ -65,7 +69,11 @@ def test_why_explains_an_actor_that_no_label_matches_and_a_group_that_is_too_lar
 
 def test_an_actor_that_waits_on_a_removed_group_dies_with_a_cause(bed, muster):
     group = placement_group([{"CPU": 3}])
-    actor = Tally.options(name="inside", num_cpus=1, scheduling_strategy=ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group)).remote()
+    actor = Tally.options(
+        name="inside",
+        num_cpus=1,
+        scheduling_strategy=ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group),
+    ).remote()
     eventually(lambda: muster.json("why", "inside"))
     ray.util.remove_placement_group(group)
     assert "placement group was removed" in death_message(actor)
@@ -80,7 +88,12 @@ def test_both_pages_and_rays_metrics_show_the_cluster(bed, muster, browser):
 
     page = browser.new_context(extra_http_headers={"Authorization": f"Bearer {token()}"}).new_page()
     job = ray.get_runtime_context().get_job_id()
-    for route, text in [("cluster", bed.ids["head"][:5]), ("jobs", job), ("actors", "Tally"), (f"jobs/{job}", "locate")]:
+    for route, text in [
+        ("cluster", bed.ids["head"][:5]),
+        ("jobs", job),
+        ("actors", "Tally"),
+        (f"jobs/{job}", "locate"),
+    ]:
         page.goto(f"{bed.dashboard_url}/#/{route}")
         expect(page.locator("body")).to_contain_text(text)
 

@@ -18,25 +18,50 @@ OWNER = {"node_id": node(1)["node_id"], "worker_id": WORKER, "ip_address": "127.
 PATIENT = {"health_check_initial_delay_ms": 600_000}
 # Times, random ids, and free text.
 INCIDENTAL = {
-    "timestamp", "start_time", "end_time", "end_time_ms", "message", "stats", "placement_group_creation_timestamp_ms",
-    "publisher_id", "sequence_id",
+    "timestamp",
+    "start_time",
+    "end_time",
+    "end_time_ms",
+    "message",
+    "stats",
+    "placement_group_creation_timestamp_ms",
+    "publisher_id",
+    "sequence_id",
 }
 
 
 def subscribe(channel, key=b""):
-    return {"subscriber_id": SUBSCRIBER, "commands": [{"channel_type": channel, "key_id": key, "subscribe_message": {}}]}
+    return {
+        "subscriber_id": SUBSCRIBER,
+        "commands": [{"channel_type": channel, "key_id": key, "subscribe_message": {}}],
+    }
 
 
 def group(number=GROUP, **fields):
     bundle = {"bundle_id": {"placement_group_id": number}, "unit_resources": {"CPU": 99}}
-    return {"placement_group_spec": {"placement_group_id": number, "name": "g", "bundles": [bundle], "creator_job_id": JOB, **fields}}
+    return {
+        "placement_group_spec": {
+            "placement_group_id": number,
+            "name": "g",
+            "bundles": [bundle],
+            "creator_job_id": JOB,
+            **fields,
+        }
+    }
 
 
 def actor(number=ACTOR):
     creation = {"actor_id": number, "name": "a", "ray_namespace": "n", "is_detached": True, "max_actor_restarts": 2}
     function = {"python_function_descriptor": {"class_name": "C", "function_name": "__init__"}}
     spec = {"type": "ACTOR_CREATION_TASK", "job_id": JOB, "task_id": b"\xff" * 8 + number, "caller_address": OWNER}
-    return {"task_spec": {**spec, "function_descriptor": function, "actor_creation_task_spec": creation, "required_resources": {"CPU": 1}}}
+    return {
+        "task_spec": {
+            **spec,
+            "function_descriptor": function,
+            "actor_creation_task_spec": creation,
+            "required_resources": {"CPU": 1},
+        }
+    }
 
 
 def task_event(**fields):
@@ -48,7 +73,10 @@ CONVERSATION = [
     ("GetInternalConfig", {}),
     ("InternalKVGet", {"key": b"missing"}),
     ("InternalKVPut", {"key": b"@namespace_x", "value": b"v"}),
-    *[("InternalKVPut", {"namespace": b"n", "key": b"k1", "value": value, "overwrite": overwrite}) for value, overwrite in [(b"1", False), (b"2", False), (b"3", True)]],
+    *[
+        ("InternalKVPut", {"namespace": b"n", "key": b"k1", "value": value, "overwrite": overwrite})
+        for value, overwrite in [(b"1", False), (b"2", False), (b"3", True)]
+    ],
     ("InternalKVMultiGet", {"namespace": b"n", "keys": [b"k1", b"k2"]}),
     ("InternalKVKeys", {"namespace": b"n", "prefix": b"k"}),
     ("InternalKVDel", {"namespace": b"n", "key": b"k", "del_by_prefix": True}),
@@ -95,7 +123,10 @@ CONVERSATION = [
     ("GetAllPlacementGroup", {}),
     ("AddTaskEventData", task_event(state_updates={"state_ts_ns": {8: 20}, "worker_pid": 7})),
     ("AddTaskEventData", task_event(task_info={"name": "Work", "job_id": JOB}, state_updates={"state_ts_ns": {1: 10}})),
-    ("GetTaskEvents", {"filters": {"state_filters": [{"state": "running"}], "task_name_filters": [{"task_name": "WORK"}]}}),
+    (
+        "GetTaskEvents",
+        {"filters": {"state_filters": [{"state": "running"}], "task_name_filters": [{"task_name": "WORK"}]}},
+    ),
     ("GetTaskEvents", {"limit": 0}),
     ("ReportWorkerFailure", {"worker_failure": {"worker_address": OWNER, "exit_type": 3, "exit_detail": "done"}}),
     ("GetWorkerInfo", {"worker_id": WORKER}),
@@ -132,7 +163,11 @@ def test_the_cluster_id_is_checked_as_stock_checks_it(home):
     client = Client(launch(home))
     own, nil, other = client("GetClusterId").cluster_id.hex(), "f" * 56, "1" * 56
     for name, accepted in [("GetClusterId", nil), ("CheckAlive", own)]:
-        assert [each for each in (own, nil, other) if not client.start(name, metadata=[("ray_cluster_id", each)]).exception()] == [accepted]
+        assert [
+            each
+            for each in (own, nil, other)
+            if not client.start(name, metadata=[("ray_cluster_id", each)]).exception()
+        ] == [accepted]
 
 
 def test_a_creation_task_is_handed_back_with_the_fields_that_we_do_not_know(home):
@@ -157,7 +192,10 @@ def test_messages_are_sent_until_acknowledged_and_a_second_poll_releases_the_fir
     client = Client(launch(home))
 
     def publish(*keys):
-        client("Observability.GcsPublish", pub_messages=[{"channel_type": 7, "key_id": key, "log_batch_message": {}} for key in keys])
+        client(
+            "Observability.GcsPublish",
+            pub_messages=[{"channel_type": 7, "key_id": key, "log_batch_message": {}} for key in keys],
+        )
 
     def poll(**fields):
         return client.start("Observability.GcsSubscriberPoll", subscriber_id=SUBSCRIBER, **fields)
@@ -181,7 +219,10 @@ def test_a_stalled_reader_of_logs_is_bounded_and_costs_another_nothing(home):
     client("Observability.GcsSubscriberCommandBatch", **{**subscribe(7), "subscriber_id": WORKER})
     seen = {}
     for number in range(80):
-        client("Observability.GcsPublish", pub_messages=[{"channel_type": 7, "log_batch_message": {"lines": [str(number), "x" * 2**20]}}])
+        client(
+            "Observability.GcsPublish",
+            pub_messages=[{"channel_type": 7, "log_batch_message": {"lines": [str(number), "x" * 2**20]}}],
+        )
         reply = client("Observability.GcsSubscriberPoll", subscriber_id=WORKER, **seen)
         assert [message.log_batch_message.lines[0] for message in reply.pub_messages] == [str(number)]
         seen = {"publisher_id": reply.publisher_id, "max_processed_sequence_id": reply.pub_messages[0].sequence_id}
@@ -195,26 +236,44 @@ def test_task_events_beyond_the_limit_evict_the_finished_first(home):
         task = name.encode().ljust(20) + JOB
         event = {"task_id": task, "job_id": JOB, "task_name": name}
         change = {"task_id": task, "job_id": JOB, "state_transitions": [{"state": state, "timestamp": {"seconds": 1}}]}
-        client("AddEvents", events_data={"events": [{"task_lifecycle_event": change}, {"task_definition_event": event}]})
+        client(
+            "AddEvents", events_data={"events": [{"task_lifecycle_event": change}, {"task_definition_event": event}]}
+        )
     reply = client("GetTaskEvents")
-    assert ([task.task_info.name for task in reply.events_by_task], reply.num_status_task_events_dropped) == (["new", "old"], 1)
+    assert ([task.task_info.name for task in reply.events_by_task], reply.num_status_task_events_dropped) == (
+        ["new", "old"],
+        1,
+    )
 
 
 class Stream:
     """One raylet's end of the syncer."""
 
     def __init__(self, client, number):
-        types = {name: message_factory.GetMessageClass(kind) for name, kind in syncer_messages().message_types_by_name.items()}
-        self.id, self._batch, self._view = node(number)["node_id"], types["RaySyncMessageBatch"], types["ResourceViewSyncMessage"]
+        types = {
+            name: message_factory.GetMessageClass(kind)
+            for name, kind in syncer_messages().message_types_by_name.items()
+        }
+        self.id, self._batch, self._view = (
+            node(number)["node_id"],
+            types["RaySyncMessageBatch"],
+            types["ResourceViewSyncMessage"],
+        )
         client("RegisterNode", node_info=node(number))
         self._outbox = queue.Queue()
-        call = client.channel.stream_stream("/ray.rpc.syncer.RaySyncer/StartSync", self._batch.SerializeToString, self._batch.FromString)
+        call = client.channel.stream_stream(
+            "/ray.rpc.syncer.RaySyncer/StartSync", self._batch.SerializeToString, self._batch.FromString
+        )
         self.call = call(iter(self._outbox.get, None), metadata=[("node_id", self.id.hex())], timeout=60)
         assert dict(self.call.initial_metadata())["node_id"] == "0" * 56
 
     def send(self, version, cpus, origin=None, padding=0):
         view = self._view(resources_total={"CPU": 2}, resources_available={"CPU": cpus}, node_activity=["x" * padding])
-        self._outbox.put(self._batch(messages=[{"version": version, "node_id": origin or self.id, "sync_message": view.SerializeToString()}]))
+        self._outbox.put(
+            self._batch(
+                messages=[{"version": version, "node_id": origin or self.id, "sync_message": view.SerializeToString()}]
+            )
+        )
 
     def receive(self):
         return [(message.node_id[-1], message.version) for message in next(self.call).messages]
@@ -230,13 +289,20 @@ def test_the_syncer_relays_the_newest_view_to_everyone_but_its_origin(home):
     for version, origin in [(0, one.id), (3, node(9)["node_id"]), (5, two.id)]:
         two.send(version, -1, origin)
     assert one.receive() == [(2, 5)] and Stream(client, 3).receive() == [(1, 0), (2, 5)]
-    available = {entry.node_id[-1]: dict(entry.resources_available) for entry in client("GetAllAvailableResources").resources_list}
+    available = {
+        entry.node_id[-1]: dict(entry.resources_available)
+        for entry in client("GetAllAvailableResources").resources_list
+    }
     assert available == {1: {"CPU": 2}, 2: {}, 3: {"CPU": 2}}
 
     # While nobody reads, more is sent than any buffer on the way could hold.
     for version in range(1, 201):
         one.send(version, 1 if version < 200 else 0.5, padding=2**20)
-    eventually(lambda: {"CPU": 0.5} in [entry.resources_available for entry in client("GetAllAvailableResources").resources_list])
+    eventually(
+        lambda: (
+            {"CPU": 0.5} in [entry.resources_available for entry in client("GetAllAvailableResources").resources_list]
+        )
+    )
     received = []
     while (1, 200) not in received:
         received += two.receive()
@@ -248,10 +314,18 @@ def test_the_syncer_relays_the_newest_view_to_everyone_but_its_origin(home):
 
 @pytest.mark.parametrize("seed", [1, 2])
 def test_mutated_requests_leave_the_gcs_up_and_whole_and_its_store_readable(home, seed):
-    env = {"MUSTER_CHECK_INVARIANTS": "1", "RAY_gcs_storage": "rocksdb", "RAY_gcs_storage_path": str(home.directory / "store")}
+    env = {
+        "MUSTER_CHECK_INVARIANTS": "1",
+        "RAY_gcs_storage": "rocksdb",
+        "RAY_gcs_storage_path": str(home.directory / "store"),
+    }
     methods, rng = [method for service in SERVICES.values() for method in service.methods], random.Random(seed)
     for _ in range(2):
-        gcs = launch(home, env=env, config={"maximum_gcs_dead_node_cached_count": 1, "maximum_gcs_destroyed_actor_cached_count": 1})
+        gcs = launch(
+            home,
+            env=env,
+            config={"maximum_gcs_dead_node_cached_count": 1, "maximum_gcs_destroyed_actor_cached_count": 1},
+        )
         client = Client(gcs)
         assert fuzz(client.channel, methods, rng, 4000) > 2000 and gcs.process.poll() is None, gcs.output
         gcs.kill()

@@ -33,7 +33,9 @@ def test_an_actor_that_is_in_its_constructor_during_a_restart_can_be_killed(bed,
     bed.restart_gcs()
     ray.kill(actor)
     eventually(lambda: not running(int(entered.name.split("-")[1])))
-    assert get(Tally.options(resources={"east": 10}).remote().add.remote()) == 1 and list(tmp_path.iterdir()) == [entered]
+    assert get(Tally.options(resources={"east": 10}).remote().add.remote()) == 1 and list(tmp_path.iterdir()) == [
+        entered
+    ]
 
 
 def test_a_lease_that_the_previous_gcs_queued_takes_nothing(bed):
@@ -56,26 +58,36 @@ def test_a_connected_driver_goes_on_getting_worker_logs(bed):
     driver.first_report()
     speaker = ray.get_actor("speaker")
     bed.restart_gcs()
-    eventually(lambda: get(speaker.call.remote(lambda: print("said after the restart"))) or "said after" in driver.output)
+    eventually(
+        lambda: get(speaker.call.remote(lambda: print("said after the restart"))) or "said after" in driver.output
+    )
 
 
 def test_a_live_cluster_switches_to_stock_and_back(bed):
     actors, groups, job = [], [], ray.get_runtime_context().get_job_id()
     for turn, program in enumerate([STOCK, SERVER]):
-        actors.append(Tally.options(name=f"kept-{turn}", max_restarts=1, max_task_retries=-1, resources={"east": 1}).remote())
+        actors.append(
+            Tally.options(name=f"kept-{turn}", max_restarts=1, max_task_retries=-1, resources={"east": 1}).remote()
+        )
         groups.append(placement_group([{"east": 1}, {"head": 1}], name=f"kept-{turn}"))
         pids = get([actor.pid.remote() for actor in actors])
         assert groups[-1].wait(PATIENCE)
         kv._internal_kv_put(f"key-{turn}", b"value", namespace="app")
 
         switch_to(bed, program)
-        seen = bed.driver(f"""
+        seen = (
+            bed.driver(f"""
             pids = ray.get([ray.get_actor(f"kept-{{turn}}").pid.remote() for turn in range({turn + 1})])
             report([pids, ray.get_runtime_context().get_job_id()])
-        """).succeeds().first_report()
+        """)
+            .succeeds()
+            .first_report()
+        )
         assert seen[0] == pids and seen[1] > job
         job = seen[1]
-        assert {group_state(group) for group in groups} == {"CREATED"} and len(kv._internal_kv_list("key-", namespace="app")) == turn + 1
+        assert {group_state(group) for group in groups} == {"CREATED"} and len(
+            kv._internal_kv_list("key-", namespace="app")
+        ) == turn + 1
         # The new GCS manages what the old one made.
         os.kill(pids[-1], signal.SIGKILL)
         eventually(lambda: get(actors[-1].restarted.remote()))

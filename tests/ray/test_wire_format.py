@@ -13,16 +13,35 @@ from ray.core.generated import core_worker_pb2, node_manager_pb2
 
 # The only messages that may lack fields. Each is read and dropped, or written new, and so none is ever passed on.
 NEVER_PASSED_ON = {
-    "TaskSpec", "TaskArg", "ActorCreationTaskSpec", "RequestWorkerLeaseReply", "PushTaskReply", "RayErrorInfo", "RayEvent",
-    "ExportMetricsServiceResponse", "ResourceMetrics", "ScopeMetrics", "Metric", "NumberDataPoint", "KeyValue", "AnyValue",
+    "TaskSpec",
+    "TaskArg",
+    "ActorCreationTaskSpec",
+    "RequestWorkerLeaseReply",
+    "PushTaskReply",
+    "RayErrorInfo",
+    "RayEvent",
+    "ExportMetricsServiceResponse",
+    "ResourceMetrics",
+    "ScopeMetrics",
+    "Metric",
+    "NumberDataPoint",
+    "KeyValue",
+    "AnyValue",
 }
 
 
 def compile_ours(folder, out):
     files = [str(path.relative_to(folder)) for path in folder.glob("ray/*.proto")]
-    subprocess.run([sys.executable, "-m", "grpc_tools.protoc", "-I.", f"-o{out}", "--include_imports", *files], cwd=folder, check=True)
+    subprocess.run(
+        [sys.executable, "-m", "grpc_tools.protoc", "-I.", f"-o{out}", "--include_imports", *files],
+        cwd=folder,
+        check=True,
+    )
     pool = descriptor_pool.DescriptorPool()
-    return pool, [pool.AddSerializedFile(file.SerializeToString()) for file in descriptor_pb2.FileDescriptorSet.FromString(out.read_bytes()).file]
+    return pool, [
+        pool.AddSerializedFile(file.SerializeToString())
+        for file in descriptor_pb2.FileDescriptorSet.FromString(out.read_bytes()).file
+    ]
 
 
 def syncer_messages():
@@ -40,10 +59,16 @@ def differences(ours, theirs, seen):
         return
     seen.add(ours.full_name)
     if ours.name not in NEVER_PASSED_ON:
-        yield from (f"{field.full_name} would be lost" for field in theirs.fields if field.number not in ours.fields_by_number)
+        yield from (
+            f"{field.full_name} would be lost" for field in theirs.fields if field.number not in ours.fields_by_number
+        )
     for field in ours.fields:
         other = theirs.fields_by_number.get(field.number)
-        if not other or (other.name, other.is_repeated, other.has_presence) != (field.name, field.is_repeated, field.has_presence):
+        if not other or (other.name, other.is_repeated, other.has_presence) != (
+            field.name,
+            field.is_repeated,
+            field.has_presence,
+        ):
             yield f"{field.full_name} has another name, number or label"
         elif field.type != other.type and (field.type, other.type) != (Field.TYPE_BYTES, Field.TYPE_MESSAGE):
             yield f"{field.full_name} has another type"
@@ -64,11 +89,16 @@ def all_differences(folder, out):
         assert service.full_name == rays[service.name].full_name
         for method in service.methods:
             theirs = rays[service.name].methods_by_name[method.name]
-            found += [*differences(method.input_type, theirs.input_type, seen), *differences(method.output_type, theirs.output_type, seen)]
+            found += [
+                *differences(method.input_type, theirs.input_type, seen),
+                *differences(method.output_type, theirs.output_type, seen),
+            ]
     # Those that travel inside bytes, which no method leads to.
     for message in (message for file in files for message in file.message_types_by_name.values()):
         if message.full_name not in seen:
-            theirs = syncer.message_types_by_name.get(message.name) or descriptor_pool.Default().FindMessageTypeByName(message.full_name)
+            theirs = syncer.message_types_by_name.get(message.name) or descriptor_pool.Default().FindMessageTypeByName(
+                message.full_name
+            )
             found += differences(message, theirs, seen)
     served = [pool.FindMethodByName(method.full_name) for service in SERVICES.values() for method in service.methods]
     assert len(served) == 61

@@ -14,7 +14,11 @@ class _Token(grpc.UnaryUnaryClientInterceptor, grpc.UnaryStreamClientInterceptor
 
 
 def connect(address, token=None):
-    options = [("grpc.max_receive_message_length", -1), ("grpc.use_local_subchannel_pool", 1), ("grpc.max_reconnect_backoff_ms", 100)]
+    options = [
+        ("grpc.max_receive_message_length", -1),
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.max_reconnect_backoff_ms", 100),
+    ]
     channel = grpc.insecure_channel(address, options)
     return grpc.intercept_channel(channel, _Token(token)) if token else channel
 

@@ -200,7 +200,10 @@ class Redis:
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
         persistence = ["--appendonly", "yes", "--appendfsync", "always"] if persistent else []
-        self._cluster, self._flags = cluster, ["--bind", "127.0.0.1", "--port", self.port, "--save", "", *persistence, *flags]
+        self._cluster, self._flags = (
+            cluster,
+            ["--bind", "127.0.0.1", "--port", self.port, "--save", "", *persistence, *flags],
+        )
         self.start()
 
     def start(self):

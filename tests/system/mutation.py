@@ -22,7 +22,11 @@ def scalar(field, rng):
     if field.type == Field.TYPE_BYTES:
         length = next((length for kind, length in ID_LENGTHS.items() if kind in name), 28)
         # Few distinct ids, so that requests meet.
-        return rng.choice([b"", b"\xff" * length, b"\x01" * 5]) if rng.random() < 0.05 else bytes([rng.randrange(6)]) * length
+        return (
+            rng.choice([b"", b"\xff" * length, b"\x01" * 5])
+            if rng.random() < 0.05
+            else bytes([rng.randrange(6)]) * length
+        )
     if field.type == Field.TYPE_BOOL:
         return rng.random() < 0.3
     if field.type in (Field.TYPE_DOUBLE, Field.TYPE_FLOAT):

@@ -22,7 +22,10 @@ def test_grpcio_lists_the_nodes_and_finds_health_and_reflection(site, api):
     channel = connect(site.address, site.token)
     (node,) = api.cluster_pb2_grpc.ClusterStub(channel).ListNodes(api.cluster_pb2.ListNodesRequest()).nodes
     assert (node.name, node.state, node.total["CPU"]) == ("a", api.cluster_pb2.NODE_STATE_ALIVE, 1)
-    assert health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()).status == health_pb2.HealthCheckResponse.SERVING
+    assert (
+        health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()).status
+        == health_pb2.HealthCheckResponse.SERVING
+    )
     reflection = ProtoReflectionDescriptorDatabase(channel)
     assert {"muster.v1.Cluster", "muster.v1.Runs", "muster.v1.Kv"} <= set(reflection.get_services())
     assert reflection.FindFileContainingSymbol("muster.v1.Run").name == "muster/v1/runs.proto"
@@ -34,7 +37,9 @@ def test_every_rpc_of_both_daemons_needs_the_token(site, api):
     for address in (site.address, site.node("a")["address"]):
         for token in (None, site.token[:-1], site.token + "0"):
             channel = connect(address, token)
-            assert {refusal(channel.unary_unary(path), b"").code() for path in paths} == {grpc.StatusCode.UNAUTHENTICATED}
+            assert {refusal(channel.unary_unary(path), b"").code() for path in paths} == {
+                grpc.StatusCode.UNAUTHENTICATED
+            }
             assert http_get(f"http://{address}/metrics", token)[0] == 401
         assert http_get(f"http://{address}/healthz") == (200, "ok\n")
     assert site.token not in site.gcs.output + site.a.output
@@ -89,7 +94,10 @@ def test_mutated_requests_leave_both_daemons_up_and_whole(home, api):
     home.muster("drain", "a")
     methods = [method for name, service in services(api).items() if name != "Raylet" for method in service.methods]
     spared = ("UndrainNode", "RemoveNode")
-    assert fuzz(connect(home.address, home.token), [method for method in methods if method.name not in spared], rng, 4000) > 500
+    assert (
+        fuzz(connect(home.address, home.token), [method for method in methods if method.name not in spared], rng, 4000)
+        > 500
+    )
     assert fuzz(connect(address, home.token), services(api)["Raylet"].methods, rng, 300) == 0
     assert raylet.process.poll() is None
     raylet.kill()
@@ -102,7 +110,9 @@ def test_mutated_requests_leave_both_daemons_up_and_whole(home, api):
 def test_the_python_example_watches_the_cluster_and_starts_a_run(site):
     subprocess.run(["sh", ROOT / "examples/python-client/generate.sh", site.directory], check=True)
     env = {"PYTHONPATH": str(site.directory), "MUSTER_TOKEN": site.token}
-    result = site.execute(sys.executable, ROOT / "examples/python-client/client.py", "sh", "-c", "echo hello; exit 3", env=env)
+    result = site.execute(
+        sys.executable, ROOT / "examples/python-client/client.py", "sh", "-c", "echo hello; exit 3", env=env
+    )
     lines = result.stdout.decode().splitlines()
     assert result.returncode == 3 and lines[0].startswith("node a") and lines[-1] == "hello", result.stderr
     assert [line.split()[-1] for line in lines[1:-1]] == ["RUN_STATE_PENDING", "RUN_STATE_RUNNING", "RUN_STATE_FAILED"]

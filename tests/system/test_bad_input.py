@@ -82,13 +82,19 @@ def test_past_their_limits_runs_are_refused_and_history_is_forgotten_across_rest
         for run in runs:
             home.muster("cancel", run)
     tables = {table["name"]: table["entries"] for table in home.json("status")["tables"]}
-    assert (tables["unfinished_runs"], tables["finished_runs"]) == (0, 3) and "finished_runs" in home.muster("status", "--memory")
+    assert (tables["unfinished_runs"], tables["finished_runs"]) == (0, 3) and "finished_runs" in home.muster(
+        "status", "--memory"
+    )
 
 
 def test_a_flag_beats_a_variable_which_beats_the_file(home):
     config = home.directory / "raylet.toml"
-    config.write_bytes(b'\xef\xbb\xbfCPUs = 1\r\nmemory = "4G"\r\ngpus = 1\r\nlog_format = "JSON"\r\n[resource]\r\nfpga = 0.5\r\n')
-    result = home.execute("raylet", "--detect", "--json", "--config", config, "--gpus", 3, env={"MUSTER_GPUS": "2", "MUSTER_CPUS": "0.25"})
+    config.write_bytes(
+        b'\xef\xbb\xbfCPUs = 1\r\nmemory = "4G"\r\ngpus = 1\r\nlog_format = "JSON"\r\n[resource]\r\nfpga = 0.5\r\n'
+    )
+    result = home.execute(
+        "raylet", "--detect", "--json", "--config", config, "--gpus", 3, env={"MUSTER_GPUS": "2", "MUSTER_CPUS": "0.25"}
+    )
     assert json.loads(result.stdout)["total"] == {"CPU": 0.25, "memory": 4_000_000_000, "GPU": 3, "fpga": 0.5}
     assert any("offering 3 GPU" in json.loads(line)["message"] for line in result.stderr.splitlines())
 

@@ -25,7 +25,9 @@ def check(*argv, **options):
 
 def containers(path):
     documents = yaml.safe_load_all((DEPLOY / path).read_text())
-    return [document["spec"]["template"]["spec"]["containers"][0] for document in documents if document["kind"] != "Service"]
+    return [
+        document["spec"]["template"]["spec"]["containers"][0] for document in documents if document["kind"] != "Service"
+    ]
 
 
 def form_a_cluster(home, gcs_argv, raylet_argv):
@@ -38,7 +40,9 @@ def form_a_cluster(home, gcs_argv, raylet_argv):
 
 
 def test_compose(home):
-    services = yaml.safe_load(check("docker-compose", "-f", DEPLOY / "compose.yaml", "config", env={**home.env, "MUSTER_TOKEN": "t"}))["services"]
+    services = yaml.safe_load(
+        check("docker-compose", "-f", DEPLOY / "compose.yaml", "config", env={**home.env, "MUSTER_TOKEN": "t"})
+    )["services"]
     form_a_cluster(home, services["gcs"]["command"], services["raylet"]["command"])
     home.muster(*services["gcs"]["healthcheck"]["test"][2:])
     assert json.loads(re.search(r"CMD (\[.*)", (DEPLOY / "Dockerfile").read_text())[1]) == services["gcs"]["command"]
@@ -48,7 +52,9 @@ def test_kubernetes(home):
     cluster = yaml.safe_load((DEPLOY / "kuberay/cluster.yaml").read_text())["spec"]
     pods = home.directory / "pods.yaml"
     templates = [cluster["headGroupSpec"]["template"], cluster["workerGroupSpecs"][0]["template"]]
-    pods.write_text(yaml.safe_dump_all({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "ray"}, **pod} for pod in templates))
+    pods.write_text(
+        yaml.safe_dump_all({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "ray"}, **pod} for pod in templates)
+    )
     manifests = [*(DEPLOY / "kubernetes").iterdir(), DEPLOY / "kuberay/redis.yaml", pods]
     assert check(Path(sys.executable).with_name("kubernetes-validate"), "--strict", *manifests).count("passed") == 7
 
@@ -89,20 +95,32 @@ def test_prometheus_scrapes_over_tls_and_every_alert_and_panel_names_real_metric
     for name in set(re.findall(r"\b(?:muster|process)_(?!ray_)\w+", " ".join(queries))):
         assert re.search(rf"^{name}\b", exposed, re.M), name
 
-    home.spawn(shutil.which("prometheus"), f"--config.file={config}", "--web.listen-address=127.0.0.1:9090", "--storage.tsdb.path=tsdb").says("ready")
-    eventually(lambda: "=> 1 " in check("promtool", "query", "instant", "http://127.0.0.1:9090", 'muster_nodes{state="alive"}'))
+    home.spawn(
+        shutil.which("prometheus"),
+        f"--config.file={config}",
+        "--web.listen-address=127.0.0.1:9090",
+        "--storage.tsdb.path=tsdb",
+    ).says("ready")
+    eventually(
+        lambda: "=> 1 " in check("promtool", "query", "instant", "http://127.0.0.1:9090", 'muster_nodes{state="alive"}')
+    )
     for query in queries:
         check("promtool", "query", "instant", "http://127.0.0.1:9090", query)
 
 
 @pytest.mark.parametrize("program", ["muster", "gcs", "raylet"])
 def test_shell_completions(home, program):
-    script = home.muster("completions", "bash", program) + f'COMP_WORDS=({program} --tok) COMP_CWORD=1; _{program} {program} --tok; echo $COMPREPLY'
+    script = (
+        home.muster("completions", "bash", program)
+        + f"COMP_WORDS=({program} --tok) COMP_CWORD=1; _{program} {program} --tok; echo $COMPREPLY"
+    )
     assert check("bash", input=script) == "--token-file\n"
 
 
 def test_every_table_and_every_flag_is_in_the_manual(site):
     limits, configuration = ((ROOT / "docs" / name).read_text() for name in ("limits.md", "configuration.md"))
     assert [table["name"] for table in site.json("status")["tables"] if f"`{table['name']}`" not in limits] == []
-    flags = re.findall(r"^ +(--[a-z-]+)", "".join(site.execute(daemon, "--help").stdout.decode() for daemon in ("gcs", "raylet")), re.M)
+    flags = re.findall(
+        r"^ +(--[a-z-]+)", "".join(site.execute(daemon, "--help").stdout.decode() for daemon in ("gcs", "raylet")), re.M
+    )
     assert len(flags) > 30 and [flag for flag in flags if f"`{flag}" not in configuration] == []

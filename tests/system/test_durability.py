@@ -53,7 +53,9 @@ def test_work_goes_on_through_a_restart_and_an_exit_during_the_outage_arrives(ho
     home.start_gcs(*store)
     home.add_node("a", cpus=2)
     node, wait = home.node("a")["id"], "until [ -e {} ]; do sleep 0.05; done"
-    client = home.spawn("muster", "run", "--", "sh", "-c", f"echo before; {wait.format('later')}; echo after").says("before")
+    client = home.spawn("muster", "run", "--", "sh", "-c", f"echo before; {wait.format('later')}; echo after").says(
+        "before"
+    )
     brief = home.detach(f"echo $$ >> pid; {wait.format('go')}; exit 9")
     pid = int(eventually(lambda: (home.directory / "pid").exists() and (home.directory / "pid").read_text()))
     queued = home.detach("true")
@@ -64,8 +66,13 @@ def test_work_goes_on_through_a_restart_and_an_exit_during_the_outage_arrives(ho
     home.restart_gcs()
     assert [home.try_muster("wait", run).returncode for run in (brief, queued)] == [9, 0]
     (home.directory / "later").touch()
-    assert client.wait() == 0 and [line for line in client.output.splitlines() if "muster:" not in line] == ["before", "after"]
-    assert (home.directory / "pid").read_text() == f"{pid}\n" and [found["id"] for found in home.json("nodes")] == [node]
+    assert client.wait() == 0 and [line for line in client.output.splitlines() if "muster:" not in line] == [
+        "before",
+        "after",
+    ]
+    assert (home.directory / "pid").read_text() == f"{pid}\n" and [found["id"] for found in home.json("nodes")] == [
+        node
+    ]
 
 
 @pytest.mark.parametrize("mode", ["pull", "push"])
@@ -76,7 +83,11 @@ def test_pausing_the_gcs_for_several_time_outs_kills_no_node(home, mode):
     with home.gcs.paused():
         time.sleep(5)  # The length of the fault, not a wait for its effect.
     home.muster("run", "--cpus", 0, "--", "sleep", 2)
-    assert [node["state"] for node in home.json("nodes")] == ["alive"] and home.run(run)["state"] == "running" and is_running(pid)
+    assert (
+        [node["state"] for node in home.json("nodes")] == ["alive"]
+        and home.run(run)["state"] == "running"
+        and is_running(pid)
+    )
 
 
 @pytest.mark.parametrize("persistent", [True, False])
@@ -131,13 +142,26 @@ def test_a_second_gcs_on_the_same_redis_fences_the_first(home):
 
 def test_redis_with_a_password_and_tls(home):
     tls, port = make_certificates(home.directory / "redis"), free_port()
-    flags = ["--tls-port", port, "--tls-cert-file", tls / "node.crt", "--tls-key-file", tls / "node.key", "--tls-auth-clients", "no"]
+    flags = [
+        "--tls-port",
+        port,
+        "--tls-cert-file",
+        tls / "node.crt",
+        "--tls-key-file",
+        tls / "node.key",
+        "--tls-auth-clients",
+        "no",
+    ]
     Redis(home, "--requirepass", "s3cret", *flags)
-    wrong = home.execute("gcs", "--listen", home.address, "--store", f"rediss://:guess@127.0.0.1:{port}", "--store-ca", tls / "ca.crt")
+    wrong = home.execute(
+        "gcs", "--listen", home.address, "--store", f"rediss://:guess@127.0.0.1:{port}", "--store-ca", tls / "ca.crt"
+    )
     one_line(wrong, "cannot open the store", "uthentication")
     home.start_gcs("--store", f"rediss://:s3cret@127.0.0.1:{port}", "--store-ca", tls / "ca.crt")
     home.muster("kv", "put", "key", "value")
-    assert "s3cret" not in home.restart_gcs().output + home.muster("status") and home.muster("kv", "get", "key") == "value"
+    assert (
+        "s3cret" not in home.restart_gcs().output + home.muster("status") and home.muster("kv", "get", "key") == "value"
+    )
 
 
 def test_a_live_backup_restores_into_either_store(site, store):
@@ -147,7 +171,10 @@ def test_a_live_backup_restores_into_either_store(site, store):
     target = [*store, "--data-dir", "restored"]
     site.muster("store", "import", "backup", *target)
     one_line(site.try_muster("store", "import", "backup", *target), "already holds data")
-    one_line(site.try_muster("store", "import", "--data-dir", "other", stdin=(site.directory / "backup").read_bytes()[:-1]), "cut short")
+    one_line(
+        site.try_muster("store", "import", "--data-dir", "other", stdin=(site.directory / "backup").read_bytes()[:-1]),
+        "cut short",
+    )
 
     site.gcs.kill()
     site.start_gcs(*target)
@@ -191,5 +218,8 @@ def test_a_store_of_format_1_opens_whole(home, form):
     assert [home.muster("kv", "get", "model", *scope) for scope in ([], ["--namespace", "team"])] == ["v1", "v2"]
     runs = [(run["spec"]["name"], run["state"], run["exit_code"]) for run in home.json("ps", "--all")]
     assert runs == [("failed", "failed", 3), ("running", "running", None), ("pending", "pending", None)]
-    assert [(node["name"], node["state"], node["labels"]) for node in home.json("nodes")] == [("a", "draining", {"zone": "x"}), ("gone", "dead", {})]
+    assert [(node["name"], node["state"], node["labels"]) for node in home.json("nodes")] == [
+        ("a", "draining", {"zone": "x"}),
+        ("gone", "dead", {}),
+    ]
     assert home.muster("reporting") == "push\n" and home.json("status")["pin"] == (fixture / "pin").read_text().strip()

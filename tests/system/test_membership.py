@@ -67,7 +67,9 @@ def test_the_live_switch_loses_no_node_and_push_mode_sends_no_polls(site):
         site.muster("reporting", mode)
         site.muster("run", "--", "true")
     eventually(lambda: site.metric(POLLS, node["address"]) > polls + 2)
-    assert [(found["id"], found["state"], found["available"]) for found in site.json("nodes")] == [(node["id"], "alive", node["total"])]
+    assert [(found["id"], found["state"], found["available"]) for found in site.json("nodes")] == [
+        (node["id"], "alive", node["total"])
+    ]
 
 
 @pytest.mark.parametrize("mode", ["pull", "push"])
@@ -127,7 +129,9 @@ class Impostor(grpc.GenericRpcHandler):
         address = f"127.0.0.1:{self.server.add_insecure_port('127.0.0.1:0')}"
         self.server.start()
         report = api.node_pb2.ResourceReport(version=1, total={"CPU": 64}, available={"CPU": 64})
-        request = api.node_pb2.RegisterRequest(node_id=name.encode().ljust(28), name=name, address=address, report=report)
+        request = api.node_pb2.RegisterRequest(
+            node_id=name.encode().ljust(28), name=name, address=address, report=report
+        )
         api.node_pb2_grpc.MembershipStub(connect(site.address, site.token)).Register(request)
 
     def service(self, details):
@@ -147,8 +151,15 @@ def test_polls_cease_when_a_node_is_removed_and_never_carry_the_clusters_token(s
 
 def test_a_raylet_that_answers_garbage_or_never_harms_only_itself(site, api):
     release = threading.Event()
-    nonsense = api.node_pb2.ResourceReportReply(report={"version": 9, "total": {"CPU": float("nan")}}).SerializeToString()
-    answers = {"noise": lambda _: b"\xff" * 9, "nan": lambda _: nonsense, "huge": lambda _: bytes(2 << 20), "mute": lambda _: release.wait()}
+    nonsense = api.node_pb2.ResourceReportReply(
+        report={"version": 9, "total": {"CPU": float("nan")}}
+    ).SerializeToString()
+    answers = {
+        "noise": lambda _: b"\xff" * 9,
+        "nan": lambda _: nonsense,
+        "huge": lambda _: bytes(2 << 20),
+        "mute": lambda _: release.wait(),
+    }
     for name, answer in answers.items():
         node = Impostor(site, api, name, answer)
         assert site.muster("run", "--", "echo", name) == name + "\n"

@@ -19,9 +19,13 @@ def shell(command):
 @pytest.fixture
 def there(home):
     """The prefix that runs a program on the other host."""
-    holder = home.spawn(shutil.which("unshare"), "--net", "sh", "-c", "echo ready; exec sleep 600").says("ready").process.pid
+    holder = (
+        home.spawn(shutil.which("unshare"), "--net", "sh", "-c", "echo ready; exec sleep 600").says("ready").process.pid
+    )
     prefix = ["nsenter", f"--target={holder}", "--net"]
-    shell(f"ip link add here type veth peer name there netns {holder} && ip addr add {HERE}/30 dev here && ip link set here up")
+    shell(
+        f"ip link add here type veth peer name there netns {holder} && ip addr add {HERE}/30 dev here && ip link set here up"
+    )
     shell(f"{' '.join(prefix)} sh -c 'ip link set lo up && ip addr add {THERE}/30 dev there && ip link set there up'")
     yield prefix
     shell("ip link del here")

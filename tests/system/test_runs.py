@@ -30,7 +30,9 @@ def test_no_shell_reads_the_arguments_and_the_token_is_not_in_the_environment(ho
     home.start_gcs()
     home.add_node("a", env={"HEADER": "Bearer a-token-of-some-length", "KEPT": "yes"})
     assert home.muster("run", "--", "echo", "$HOME; *", "--detach") == "$HOME; * --detach\n"
-    environment = home.muster("run", "--env", "A=b=c", "--cwd", "/usr", "--", "sh", "-c", "env; tr '\\0' '\\n' </proc/$PPID/environ")
+    environment = home.muster(
+        "run", "--env", "A=b=c", "--cwd", "/usr", "--", "sh", "-c", "env; tr '\\0' '\\n' </proc/$PPID/environ"
+    )
     assert "a-token-of-some-length" not in environment
     assert {"KEPT=yes", "A=b=c", "PWD=/usr", "CUDA_VISIBLE_DEVICES="} <= set(environment.splitlines())
 
@@ -53,7 +55,9 @@ def test_ctrl_c_cancels_the_run_and_its_last_words_arrive(site):
 
 
 def test_a_reader_that_goes_away_cancels_the_run(site):
-    result = subprocess.run(f"{BIN}/muster run -- yes | head -1", shell=True, env=site.env, capture_output=True, timeout=40)
+    result = subprocess.run(
+        f"{BIN}/muster run -- yes | head -1", shell=True, env=site.env, capture_output=True, timeout=40
+    )
     assert (result.stdout, result.stderr) == (b"y\n", b"")
     eventually(lambda: site.json("ps") == [])
 
@@ -136,7 +140,10 @@ def test_endless_output_fills_neither_memory_nor_disk_and_an_attached_reader_mis
     raylet = home.add_node("a", "--max-run-output", "1MiB", "--max-output", "3MiB", "--data-dir", "data")
     data = home.directory / "random"
     data.write_bytes(os.urandom(64 << 20))
-    assert hashlib.md5(home.try_muster("run", "--", "cat", data).stdout).digest() == hashlib.md5(data.read_bytes()).digest()
+    assert (
+        hashlib.md5(home.try_muster("run", "--", "cat", data).stdout).digest()
+        == hashlib.md5(data.read_bytes()).digest()
+    )
 
     for _ in range(5):
         run = home.detach(f"cat {data}")

@@ -118,8 +118,9 @@ impl Raylet {
         let learn = {
             let books = books.clone();
             move |brief: &Bytes| {
-                Ok(books.lock().known[index][index_of(&GcsNodeAddressAndLiveness::decode(brief.clone())?.node_id)?] =
-                    true)
+                let other = index_of(&GcsNodeAddressAndLiveness::decode(brief.clone())?.node_id)?;
+                books.lock().known[index][other] = true;
+                Ok(())
             }
         };
         for channel_type in [
@@ -200,7 +201,7 @@ impl Books {
             ensure!(before < version, "a view came after a newer one");
             // Staleness is the time until a change, or a later one, is held. So skipped versions count too.
             if let Some((since, samples)) =
-                self.staleness.as_mut().filter(|_| holder % self.held.len().div_ceil(OBSERVERS) == 0)
+                self.staleness.as_mut().filter(|_| holder.is_multiple_of(self.held.len().div_ceil(OBSERVERS)))
             {
                 let changes =
                     self.sent_at[origin][(before + 1) as usize..=version as usize].iter().filter(|sent| *sent >= since);

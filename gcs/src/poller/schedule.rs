@@ -148,7 +148,9 @@ impl Schedule {
         self.requeue(target, Lane::Healthy, None);
         let Some(entry) = self.entries.remove(&target) else { return Vec::new() };
         self.vigilance.count(&entry.detector, -1);
-        entry.in_flight.iter().for_each(|attempt| drop(self.take_poll(*attempt)));
+        for attempt in &entry.in_flight {
+            self.take_poll(*attempt);
+        }
         entry.in_flight
     }
 

@@ -3,6 +3,7 @@
 pub mod backup;
 mod embedded;
 mod journal;
+mod log;
 mod redis;
 
 use std::borrow::Cow;
@@ -131,7 +132,7 @@ pub enum Location {
     Memory,
     /// A data directory.
     Embedded(PathBuf),
-    Redis(RedisLocation),
+    Redis(Box<RedisLocation>),
 }
 
 impl Location {
@@ -166,7 +167,7 @@ impl Location {
         Ok(match self {
             Self::Memory => None,
             Self::Embedded(directory) => Some(Box::new(embedded::Embedded::open(directory)?)),
-            Self::Redis(location) => Some(Box::new(redis::Redis::new(location.clone()))),
+            Self::Redis(location) => Some(Box::new(redis::Redis::new(*location.clone()))),
         })
     }
 }

@@ -65,7 +65,9 @@ impl Storm {
             (247..260, ..) => world.send_view(node),
             (260..263, ..) => {
                 let raylet = world.raylets.get_mut(&node).unwrap();
-                rng.choice(raylet.workers.keys().copied().collect::<Vec<_>>()).map(|worker| raylet.exit(worker));
+                if let Some(worker) = rng.choice(raylet.workers.keys().copied().collect::<Vec<_>>()) {
+                    raylet.exit(worker);
+                }
             }
             // The report stays with the raylet, which so repeats it.
             (263..270, ..) => {

@@ -102,7 +102,9 @@ impl Group {
     fn placed(&self) -> BTreeMap<NodeId, Vec<usize>> {
         let mut placed = BTreeMap::<_, Vec<_>>::new();
         for (index, bundle) in self.record.bundles.iter().enumerate() {
-            node_of(bundle).map(|node| placed.entry(node).or_default().push(index));
+            if let Some(node) = node_of(bundle) {
+                placed.entry(node).or_default().push(index);
+            }
         }
         placed
     }

@@ -18,11 +18,14 @@ const NODE_LEVEL: &str = "ray.io/node-id";
 /// Keeps one turn short.
 const TRIES_PER_TURN: usize = 256;
 
+/// A topology label and its value.
+type Assignment = Option<(String, String)>;
+
 /// One way to place a group's missing bundles: with a value for its topology label, if it has one.
 pub struct Attempt {
     pub demands: Vec<Demand>,
     occupied: Vec<NodeId>,
-    assignment: Option<(String, String)>,
+    assignment: Assignment,
 }
 
 impl Group {
@@ -72,7 +75,7 @@ impl Group {
         Request { demands: attempt.demands.iter().collect(), strategy, occupied: &attempt.occupied, preferred, hold }
     }
 
-    fn place(&self, pool: &Pool, basis: Basis, hold: Hold) -> Option<(Vec<Spot>, Option<(String, String)>)> {
+    fn place(&self, pool: &Pool, basis: Basis, hold: Hold) -> Option<(Vec<Spot>, Assignment)> {
         self.attempts(pool)
             .find_map(|attempt| Some((pool.place(&self.request(&attempt, hold), basis)?, attempt.assignment)))
     }

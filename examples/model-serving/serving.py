@@ -65,7 +65,7 @@ class Predictor:
         self.loads = 0
 
     # A version is the digest of its model, so one that is loaded is never out of date.
-    @serve.multiplexed(max_num_models_per_replica=MODELS_PER_REPLICA)
+    @serve.multiplexed(max_num_models_per_replica=MODELS_PER_REPLICA)  # type: ignore[untyped-decorator]
     async def load(self, version: str) -> Model:
         self.loads += 1
         return read_model(version)
@@ -81,7 +81,7 @@ class Predictor:
 
 @serve.deployment(max_ongoing_requests=256, ray_actor_options={"num_cpus": 0})
 class Api:
-    def __init__(self, predictor: DeploymentHandle) -> None:
+    def __init__(self, predictor: DeploymentHandle[Any]) -> None:
         self.predictor = predictor
 
     async def __call__(self, request: Request) -> JSONResponse:
@@ -115,7 +115,7 @@ class Api:
             return {**await asyncio.wait_for(response, model.objective_ms / 1000), "default": False}
         except (TimeoutError, serve.exceptions.BackPressureError):
             # Without this, work that nobody waits for would pile up behind the replicas.
-            response.cancel()
+            response.cancel()  # type: ignore[no-untyped-call]
             return {"output": model.default, "default": True}
 
 

@@ -40,7 +40,8 @@ def test_every_acknowledged_write_survives_repeated_kills_under_load(home, api, 
         writer.start()
     try:
         for _ in range(8):
-            eventually(lambda goal=len(acknowledged) + 200: len(acknowledged) > goal)
+            goal = len(acknowledged) + 200
+            eventually(lambda goal=goal: len(acknowledged) > goal)
             home.restart_gcs()
     finally:
         stop.set()
@@ -156,7 +157,7 @@ def test_redis_with_a_password_and_tls(home):
     wrong = home.execute(
         "gcs", "--listen", home.address, "--store", f"rediss://:guess@127.0.0.1:{port}", "--store-ca", tls / "ca.crt"
     )
-    one_line(wrong, "cannot open the store", "uthentication")
+    one_line(wrong, "cannot open the store", "WRONGPASS")
     home.start_gcs("--store", f"rediss://:s3cret@127.0.0.1:{port}", "--store-ca", tls / "ca.crt")
     home.muster("kv", "put", "key", "value")
     assert (

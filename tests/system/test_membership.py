@@ -4,6 +4,7 @@ import json
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import grpc
 import psutil
@@ -57,7 +58,7 @@ def test_the_live_switch_loses_no_node_and_push_mode_sends_no_polls(site):
     eventually(lambda: site.metric("muster_polls_in_flight") == 0)
     polls = site.metric(POLLS, node["address"])
     # Through more pushes than fit in the node's time-out.
-    eventually(lambda: ages.append(site.node("a")["report_age_ms"]) or sum(b < a for a, b in zip(ages, ages[1:])) > 5)
+    eventually(lambda: ages.append(site.node("a")["report_age_ms"]) or sum(b < a for a, b in pairwise(ages)) > 5)
     assert site.metric(POLLS, node["address"]) == polls
 
     site.restart_gcs()

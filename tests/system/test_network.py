@@ -24,7 +24,8 @@ def there(home):
     )
     prefix = ["nsenter", f"--target={holder}", "--net"]
     shell(
-        f"ip link add here type veth peer name there netns {holder} && ip addr add {HERE}/30 dev here && ip link set here up"
+        f"ip link add here type veth peer name there netns {holder}"
+        f" && ip addr add {HERE}/30 dev here && ip link set here up"
     )
     shell(f"{' '.join(prefix)} sh -c 'ip link set lo up && ip addr add {THERE}/30 dev there && ip link set there up'")
     yield prefix

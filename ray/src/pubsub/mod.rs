@@ -3,7 +3,9 @@
 //! A message for a few subscribers is delivered at once. One for the whole fleet is too, unless another went out a
 //! moment ago: then the two travel together, so a thousand joining nodes do not cost a million polls.
 
-use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
+mod board;
+
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
@@ -15,8 +17,9 @@ use muster_gcs::store::{Contents, Journal, Table, Write};
 use muster_proto::ray::command::CommandMessageOneOf;
 use muster_proto::ray::{ChannelType, Command, GcsSubscriberPollReply, GcsSubscriberPollRequest, PubMessage};
 use parking_lot::Mutex;
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::Notify;
 
+use self::board::{Board, Message, Subscriber, Topic};
 use crate::config::Config;
 use crate::ids::{SubscriberId, under};
 use crate::refusal::Refusal;
@@ -54,79 +57,10 @@ impl Plane {
     }
 }
 
-/// A channel, and a key within it. The empty key is the whole channel.
-type Topic = (i32, Bytes);
-
 /// Ray's C++ clients subscribe again after a restart. Its Python clients, the drivers' log readers and the
 /// dashboard, do not; these are the topics that they use, so these are stored.
 fn is_stored((channel, key): &Topic) -> bool {
     key.is_empty() && *channel != ChannelType::GcsNodeAddressAndLivenessChannel as i32
-}
-
-struct Message {
-    sequence: i64,
-    bytes: Bytes,
-    /// The bytes of all messages that some mailbox still holds.
-    held: Arc<AtomicUsize>,
-}
-
-impl Drop for Message {
-    fn drop(&mut self) {
-        self.held.fetch_sub(self.bytes.len(), Relaxed);
-    }
-}
-
-#[derive(Default)]
-struct Subscriber {
-    mailbox: VecDeque<Arc<Message>>,
-    bytes: usize,
-    /// Messages up to this one are not held back.
-    rushed: i64,
-    is_held_back: bool,
-    has_missed: bool,
-    topics: BTreeSet<Topic>,
-    /// The node or worker with whose death this subscriber goes.
-    sender: Option<SubscriberId>,
-    poll: Option<oneshot::Sender<()>>,
-    last_seen: Time,
-}
-
-impl Subscriber {
-    fn wake(&mut self) {
-        self.is_held_back = false;
-        if self.poll.take().is_some_and(|poll| poll.send(()).is_ok()) {
-            self.last_seen = Time::now();
-        }
-    }
-
-    /// Returns how many went.
-    fn discard_while(&mut self, condition: impl Fn(&Self, &Message) -> bool) -> usize {
-        let before = self.mailbox.len();
-        while let Some(oldest) = self.mailbox.front().filter(|oldest| condition(self, oldest)) {
-            self.bytes -= oldest.bytes.len();
-            self.mailbox.pop_front();
-        }
-        if self.mailbox.is_empty() {
-            self.mailbox.shrink_to(16);
-        }
-        before - self.mailbox.len()
-    }
-}
-
-struct Board {
-    subscribers: HashMap<SubscriberId, Subscriber>,
-    topics: HashMap<Topic, HashSet<SubscriberId>>,
-    by_sender: BTreeSet<(SubscriberId, SubscriberId)>,
-    sequence: i64,
-    /// Messages up to this one are not held back from anybody.
-    released: i64,
-    /// Subscribers that are polling, and whose first message is held back.
-    held_back: Vec<SubscriberId>,
-    /// Counts subscribers and their topics.
-    subscriptions: Budget,
-    /// Counts places in mailboxes.
-    backlog: Budget,
-    dropped: u64,
 }
 
 pub struct Publisher {
@@ -344,49 +278,5 @@ impl Publisher {
             }
             gone.into_iter().for_each(|id| self.forget(&mut board, id));
         }
-    }
-}
-
-impl Board {
-    fn enter(&mut self, id: SubscriberId) -> &mut Subscriber {
-        let subscriber = self.subscribers.entry(id).or_insert_with(|| {
-            self.subscriptions.add(size_of::<Subscriber>());
-            Subscriber::default()
-        });
-        subscriber.last_seen = Time::now();
-        subscriber
-    }
-
-    fn subscribe(&mut self, id: SubscriberId, topic: Topic) {
-        if self.enter(id).topics.insert(topic.clone()) {
-            self.subscriptions.add(2 * size_of::<Topic>() + topic.1.len());
-            self.topics.entry(topic).or_default().insert(id);
-        }
-    }
-
-    fn unsubscribe(&mut self, id: SubscriberId, topic: &Topic) {
-        if self.enter(id).topics.remove(topic) {
-            self.subscriptions.remove(2 * size_of::<Topic>() + topic.1.len());
-            if self.topics.get_mut(topic).is_some_and(|audience| audience.remove(&id) && audience.is_empty()) {
-                self.topics.remove(topic);
-            }
-        }
-    }
-
-    /// Returns whether the subscriber has a gap, and what to wait on unless it can be answered now.
-    fn on_poll(&mut self, id: SubscriberId, acknowledged: Option<i64>) -> (bool, Option<oneshot::Receiver<()>>) {
-        let (was_forgotten, released) = (acknowledged.is_some() && !self.subscribers.contains_key(&id), self.released);
-        let subscriber = self.enter(id);
-        let delivered = subscriber.discard_while(|_, oldest| Some(oldest.sequence) <= acknowledged);
-        let has_gap = was_forgotten || std::mem::take(&mut subscriber.has_missed);
-        let first = subscriber.mailbox.front().map(|message| message.sequence);
-        let is_ready = first.is_some_and(|first| first <= released.max(subscriber.rushed));
-        let (poll, woken) = (!is_ready).then(oneshot::channel).unzip();
-        subscriber.poll = poll;
-        if first.is_some() && !is_ready && !std::mem::replace(&mut subscriber.is_held_back, true) {
-            self.held_back.push(id);
-        }
-        self.backlog.entries -= delivered;
-        (has_gap, woken)
     }
 }

@@ -48,7 +48,7 @@ class Client:
         self.address = f"127.0.0.1:{daemon.port_file.read_text()}"
         self.channel = connect(self.address, token)
 
-    def start(self, name, metadata=None, **fields):
+    def start(self, name, /, metadata=None, **fields):
         """`name` is a method's, after the start of its service's if two have it."""
         start, _, short = name.rpartition(".")
         (method,) = [
@@ -60,7 +60,7 @@ class Client:
         )
         return call.future(request(**fields), timeout=30, metadata=metadata)
 
-    def __call__(self, name, **fields):
+    def __call__(self, name, /, **fields):
         return self.start(name, **fields).result()
 
 

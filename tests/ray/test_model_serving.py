@@ -1,5 +1,6 @@
 """examples/model-serving, on Muster."""
 
+import itertools
 import json
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -43,18 +44,19 @@ def predict(url, name, features):
 
 def test_requests_are_batched_and_go_to_the_replica_that_holds_their_model(serving):
     _, url = serving
-    register(url, "double", weights=[2], objective_ms=30_000, delay_ms=50)
-    eventually(
-        lambda: (
-            len({(answer["replica"], answer["loads"]) for answer in (predict(url, "double", [1]) for _ in range(10))})
-            == 1
-        )
-    )
-    with ThreadPoolExecutor(16) as pool:
-        answers = list(pool.map(lambda x: predict(url, "double", [x]), range(32)))
-    assert [answer["output"] for answer in answers] == [2 * x for x in range(32)] and max(
-        answer["batch_size"] for answer in answers
-    ) > 1
+    versions = itertools.count()
+
+    def follows_its_model():
+        # The first answer takes long enough, as a rule, for the router to hear who loaded the model.
+        register(url, "double", weights=[2], default=next(versions), objective_ms=30_000, delay_ms=2000)
+        holder = predict(url, "double", [0])["replica"]
+        with ThreadPoolExecutor(16) as pool:
+            answers = list(pool.map(lambda x: predict(url, "double", [x]), range(16)))
+        return {answer["replica"] for answer in answers} == {holder} and answers
+
+    answers = eventually(follows_its_model)
+    assert [answer["output"] for answer in answers] == [2 * x for x in range(16)]
+    assert max(answer["batch_size"] for answer in answers) > 1
     assert [http(f"{url}/models/{name}/predict", [1, 2])[0] for name in ("double", "absent")] == [400, 404]
 
     # Two replicas hold four models between them, so going round six must load some again.

@@ -76,7 +76,8 @@ def test_an_actor_that_waits_on_a_removed_group_dies_with_a_cause(bed, muster):
     ).remote()
     eventually(lambda: muster.json("why", "inside"))
     ray.util.remove_placement_group(group)
-    assert "placement group was removed" in death_message(actor)
+    with pytest.raises(ray.exceptions.ActorUnschedulableError, match="placement group was removed"):
+        get(actor.pid.remote())
 
 
 def test_both_pages_and_rays_metrics_show_the_cluster(bed, muster, browser):
@@ -92,13 +93,15 @@ def test_both_pages_and_rays_metrics_show_the_cluster(bed, muster, browser):
         ("cluster", bed.ids["head"][:5]),
         ("jobs", job),
         ("actors", "Tally"),
-        (f"jobs/{job}", "locate"),
+        (f"jobs/{job}", "Task Table"),
     ]:
         page.goto(f"{bed.dashboard_url}/#/{route}")
         expect(page.locator("body")).to_contain_text(text)
+    page.get_by_text("Task Table").click()
+    expect(page.locator("body")).to_contain_text("locate")
 
     agent = f"http://127.0.0.1:{node_record(bed.ids['head'])['MetricsExportPort']}/metrics"
-    eventually(lambda: re.search(r'ray_actors\{.*Source="gcs".*State="ALIVE".*\} 1', http_get(agent)[1]))
+    eventually(lambda: re.search(r'ray_actors\{.*Source="gcs".*State="ALIVE".*\} 1', http_get(agent, token())[1]))
 
 
 def test_a_crashed_raylet_is_told_from_a_silent_one(bed, muster):

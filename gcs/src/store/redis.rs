@@ -115,7 +115,8 @@ fn plain(error: redis::RedisError) -> anyhow::Error {
 
 impl std::fmt::Display for RedisLocation {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "redis://{}", self.info.addr())
+        let scheme = if matches!(self.info.addr(), ConnectionAddr::TcpTls { .. }) { "rediss" } else { "redis" };
+        write!(f, "{scheme}://{}", self.info.addr())
     }
 }
 

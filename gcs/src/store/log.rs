@@ -49,6 +49,8 @@ impl Log {
             log.end += batches(file, generation).map(|batch| 4 + batch.len() + CHECKSUM).sum::<usize>();
             ensure!(log.end >= acknowledged, "an acknowledged write fails its checksum");
         }
+        // The last batch may be one that the previous GCS wrote and did not live to sync.
+        log.file.sync_data()?;
         log.file.write_all_at(&header(generation, log.end), 0)?;
         Ok(log)
     }

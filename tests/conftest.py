@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+# Ray starts its programs by fork and exec. In between, grpcio's fork handlers can kill the child.
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 pytest.register_assert_rewrite("harness")
 
 from harness import ROOT, Cluster  # noqa: E402

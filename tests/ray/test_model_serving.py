@@ -85,10 +85,11 @@ def test_the_gcs_stays_level_while_every_request_misses_its_deadline(serving):
     register(url, "slow", weights=[1], objective_ms=10, delay_ms=200)
     levels = []
     with ThreadPoolExecutor(8) as pool:
-        for _ in range(4):
+        for _ in range(5):
             assert all(
                 answer == {"output": -99, "default": True}
                 for answer in pool.map(lambda x: predict(url, "slow", [x]), range(400))
             )
             levels.append(bed.gcs().memory_info().rss)
-    assert levels[-1] < levels[0] + (3 << 20), levels
+    # Workers report their tasks late, so the table of task events is full only in the second round.
+    assert levels[-1] < levels[1] + (2 << 20), levels

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-# Ray starts its programs by fork and exec. In between, grpcio's fork handlers can kill the child.
+# Ray starts its programs by fork and exec. In between, grpcio's fork handlers would start threads in the child.
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 pytest.register_assert_rewrite("harness")
 

@@ -12,7 +12,7 @@ use muster_proto::ray::{
 use prost::{Message, encoding};
 use tokio::task::JoinSet;
 
-use super::raylet::{listen, node_info, raylet_routes, subscription};
+use super::raylet::{listen, raylet_routes, register, subscription};
 use super::{Trial, accepted};
 use crate::report::Target;
 
@@ -35,12 +35,7 @@ pub async fn run(mut trial: Trial<'_>) -> anyhow::Result<()> {
     let port = listen(raylet_routes(NodeId::random()), &server.token, &mut tasks).await?;
     let come_and_go = async |_| {
         let id = NodeId::random();
-        accepted(
-            channel
-                .call(nodes::REGISTER_NODE, &RegisterNodeRequest { node_info: Some(node_info(id, port)) })
-                .await?
-                .status,
-        )?;
+        register(&channel, id, port).await?;
         let death = NodeDeathInfo {
             reason: node_death_info::Reason::ExpectedTermination.into(),
             reason_message: "received SIGTERM".into(),

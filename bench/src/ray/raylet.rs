@@ -108,12 +108,7 @@ impl Raylet {
 
         channel.call(nodes::GET_CLUSTER_ID, &GetClusterIdRequest {}).await?;
         channel.call(internal_kv_gcs_service::GET_INTERNAL_CONFIG, &GetInternalConfigRequest {}).await?;
-        accepted(
-            channel
-                .call(nodes::REGISTER_NODE, &RegisterNodeRequest { node_info: Some(node_info(id, port)) })
-                .await?
-                .status,
-        )?;
+        register(&channel, id, port).await?;
 
         let learn = {
             let books = books.clone();
@@ -230,7 +225,12 @@ fn labels(id: NodeId) -> BTreeMap<String, String> {
     [("ray.io/node-id".into(), id.to_string()), ("ray.io/node-group".into(), "workers".into())].into()
 }
 
-pub fn node_info(id: NodeId, port: u16) -> GcsNodeInfo {
+pub async fn register(gcs: &Channel, id: NodeId, port: u16) -> anyhow::Result<()> {
+    let request = RegisterNodeRequest { node_info: Some(node_info(id, port)) };
+    accepted(gcs.call(nodes::REGISTER_NODE, &request).await?.status)
+}
+
+fn node_info(id: NodeId, port: u16) -> GcsNodeInfo {
     let session = "/tmp/ray/session_2026-01-01_00-00-00_000000_1";
     GcsNodeInfo {
         node_id: id.bytes(),

@@ -32,7 +32,7 @@ impl Gpus {
     /// How many times `demand` fits.
     pub fn room_for(&self, demand: Quantity) -> u64 {
         let (count, share) = split(demand);
-        if count == 0 { u64::MAX } else { self.0.iter().map(|free| free.times(share)).sum::<u64>() / count as u64 }
+        if count == 0 { u64::MAX } else { self.0.iter().map(|free| free.copies_of(share)).sum::<u64>() / count as u64 }
     }
 
     /// Whether `devices` are distinct, have room, and are as many as `demand` needs.

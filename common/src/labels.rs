@@ -19,6 +19,10 @@ pub fn check(labels: &Labels) -> Result<(), Invalid> {
     Ok(())
 }
 
+pub fn heap_bytes(labels: &Labels) -> usize {
+    labels.iter().map(|(key, value)| 2 * size_of::<String>() + key.len() + value.len()).sum()
+}
+
 /// Matches the nodes that meet all of its terms.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Selector(pub Vec<Term>);
@@ -43,6 +47,10 @@ impl Selector {
 }
 
 impl Term {
+    pub fn equal(key: String, value: String) -> Self {
+        Self { key, negated: false, values: [value].into() }
+    }
+
     /// Reads `v`, `!v`, `in(a,b)` or `!in(a,b)`.
     pub fn parse(key: &str, expression: &str) -> Result<Self, Invalid> {
         text::check_name("a label's key", key)?;

@@ -18,6 +18,7 @@ pub mod text;
 pub mod time;
 pub mod tls;
 pub mod token;
+pub mod wait;
 
 pub use address::Address;
 pub use gpus::Gpus;

@@ -47,7 +47,7 @@ impl Quantity {
     }
 
     /// How many whole times `part` fits.
-    pub fn times(self, part: Self) -> u64 {
+    pub fn copies_of(self, part: Self) -> u64 {
         self.0.checked_div(part.0).map_or(u64::MAX, |times| times as u64)
     }
 }

@@ -74,12 +74,16 @@ impl Resources {
     }
 
     pub fn add(&mut self, other: &Self) {
-        other.iter().for_each(|(name, quantity)| self.set(name, self.get(name) + quantity));
+        for (name, quantity) in other.iter() {
+            self.set(name, self.get(name) + quantity);
+        }
     }
 
     /// Stops at zero.
     pub fn subtract(&mut self, other: &Self) {
-        other.iter().for_each(|(name, quantity)| self.set(name, self.get(name) - quantity));
+        for (name, quantity) in other.iter() {
+            self.set(name, self.get(name) - quantity);
+        }
     }
 
     pub fn heap_bytes(&self) -> usize {

@@ -69,10 +69,8 @@ impl Security {
         ensure!(self.tls_cert.is_some() == self.tls_key.is_some(), "--tls-cert and --tls-key go together");
         ensure!(self.tls_cert.is_none() || self.tls_ca.is_some(), "--tls-cert needs --tls-ca, to check peers with");
         let identity = self.tls_cert.clone().zip(self.tls_key.clone());
-        self.tls_ca
-            .clone()
-            .map(|authority| Tls::from_files(TlsFiles { authority, identity, mutual: false }))
-            .transpose()
+        let files = self.tls_ca.clone().map(|authority| TlsFiles { authority, identity, mutual: false });
+        files.map(Tls::from_files).transpose()
     }
 
     /// How to recognise the GCS. `None` means without TLS.

@@ -36,6 +36,11 @@ pub fn clipped(text: &str, bytes: usize) -> &str {
     &text[..text.floor_char_boundary(bytes)]
 }
 
+/// What a user typed, fit to be quoted back in a message.
+pub fn excerpt(text: &str) -> String {
+    printable(clipped(text, 80))
+}
+
 pub fn parse_duration(text: &str) -> Result<Duration, Invalid> {
     // To humantime `M` is months, which nobody who types `5M` here means.
     let duration = humantime::parse_duration(&text.trim().to_lowercase())

@@ -29,6 +29,21 @@ impl Time {
     pub fn unix_us(self) -> u64 {
         self.0
     }
+
+    /// Signed, as Ray counts.
+    pub fn unix_ns(self) -> i64 {
+        (self.0 as i64).saturating_mul(1000)
+    }
+
+    /// On the wire, 0 stands for no deadline.
+    pub fn from_deadline_ms(ms: u64) -> Self {
+        if ms == 0 { Self::NEVER } else { Self::from_unix_ms(ms) }
+    }
+
+    /// The inverse of [`Time::from_deadline_ms`].
+    pub fn deadline_ms(self) -> u64 {
+        if self == Self::NEVER { 0 } else { self.unix_ms() }
+    }
 }
 
 impl Add<Duration> for Time {

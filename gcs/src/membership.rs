@@ -169,7 +169,7 @@ impl Membership {
 
     /// The live node with this name, or else with an id that starts so.
     pub fn find(&self, reference: &str) -> Result<&Member, Status> {
-        let (ids, shown) = (NodeId::starting_with(reference), text::printable(text::clipped(reference, 80)));
+        let (ids, shown) = (NodeId::starting_with(reference), text::excerpt(reference));
         let is_named = |member: &&Member| member.name == reference;
         let has_id = |member: &&Member| ids.as_ref().is_some_and(|ids| ids.contains(&member.id));
         let mut matches = Vec::from_iter(self.live.values().filter(is_named));

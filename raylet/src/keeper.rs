@@ -58,10 +58,9 @@ pub async fn main() -> anyhow::Result<()> {
         Ok(command) => {
             let control = raylet.try_clone()?;
             control.set_nonblocking(true)?;
+            let control = tokio::net::UnixStream::from_std(control)?;
             let family = Family { command, exit: None, kill_at: None, grace: orders.grace };
-            family
-                .watch(tokio::net::UnixStream::from_std(control)?, &mut child_ended, terminated, orders.time_limit)
-                .await
+            family.watch(control, &mut child_ended, terminated, orders.time_limit).await
         }
         Err(exit) => exit,
     };
@@ -171,9 +170,10 @@ fn signal_descendants(signals: &[Signal]) {
     let mut unvisited = children.remove(&std::process::id()).unwrap_or_default();
     while let Some(pid) = unvisited.pop() {
         unvisited.extend(children.remove(&pid).unwrap_or_default());
+        let Some(pid) = Pid::from_raw(pid as i32) else { continue };
         for signal in signals {
             // It may have ended since the list was made.
-            Pid::from_raw(pid as i32).map(|pid| sys::kill_process(pid, *signal));
+            let _ = sys::kill_process(pid, *signal);
         }
     }
 }

@@ -40,9 +40,8 @@ impl Launcher {
         stop: CancellationToken,
     ) -> impl Future<Output = Exit> + use<> {
         let recorder = self.outputs.create(lease, launch.attached);
-        let devices =
-            Vec::from_iter(gpus.iter().filter_map(|index| self.gpus.get(*index as usize).map(String::as_str)))
-                .join(",");
+        let devices = gpus.iter().filter_map(|index| self.gpus.get(*index as usize).map(String::as_str));
+        let devices = Vec::from_iter(devices).join(",");
         let orders = Orders {
             command: launch.command,
             env: launch.env.into_iter().chain([("CUDA_VISIBLE_DEVICES".into(), devices)]).collect(),
@@ -130,6 +129,8 @@ fn kill_orphans() {
         if killed.is_empty() {
             return;
         }
-        killed.into_iter().for_each(|pid| _ = waitpid(Some(pid), WaitOptions::empty()));
+        for pid in killed {
+            let _ = waitpid(Some(pid), WaitOptions::empty());
+        }
     }
 }

@@ -29,6 +29,13 @@ struct Lease {
     is_unwanted: bool,
 }
 
+impl Lease {
+    /// A refusal is remembered, so that the GCS is told of it and no repeat can undo it.
+    fn refused(id: u64) -> Self {
+        Self { held: HeldLease { id, state: State::Ended.into(), ..HeldLease::default() }, ..Self::default() }
+    }
+}
+
 pub struct Ledger {
     total: Resources,
     labels: Labels,
@@ -74,27 +81,18 @@ impl Ledger {
             actions.extend(self.stop(id));
         }
         for lease in wanted {
-            let (id, goal) = (lease.id, lease.goal());
+            let id = lease.id;
+            let goal = lease.goal();
             if !self.leases.contains_key(&id) {
-                let granted = lease
-                    .grant
-                    .filter(|_| goal == Goal::Reserve)
-                    .and_then(|grant| self.grant(id, grant, &mut free_port));
-                // A refusal is remembered, so that the GCS is told of it and no repeat can undo it.
-                let refused = || Lease {
-                    held: HeldLease { id, state: State::Ended.into(), ..HeldLease::default() },
-                    ..Lease::default()
-                };
-                self.leases.insert(id, granted.unwrap_or_else(refused));
+                let request = lease.grant.filter(|_| goal == Goal::Reserve);
+                let granted = request.and_then(|grant| self.grant(id, grant, &mut free_port));
+                self.leases.insert(id, granted.unwrap_or_else(|| Lease::refused(id)));
             }
-            match (goal, lease.launch, self.leases.get_mut(&id).filter(|lease| lease.held.state() == State::Reserved)) {
-                (Goal::Run, Some(launch), Some(reserved)) => {
-                    reserved.held.set_state(State::Running);
-                    actions.push(Action::Start { lease: id, launch, gpus: reserved.gpus.clone() });
-                }
-                (Goal::Stop, ..) => actions.extend(self.stop(id)),
-                _ => {}
-            }
+            actions.extend(match goal {
+                Goal::Run => lease.launch.and_then(|launch| self.start(id, launch)),
+                Goal::Stop => self.stop(id),
+                _ => None,
+            });
         }
         actions
     }
@@ -109,12 +107,12 @@ impl Ledger {
     /// Stops everything, and grants nothing more.
     pub fn close(&mut self) -> Vec<Action> {
         (self.is_closing, self.version) = (true, self.version + 1);
-        let unended = self.leases.values_mut().filter(|lease| lease.held.state() != State::Ended);
-        let evicted = unended.map(|lease| {
+        let mut evicted = Vec::new();
+        for lease in self.leases.values_mut().filter(|lease| lease.held.state() != State::Ended) {
             lease.held.evicted = true;
-            lease.held.id
-        });
-        Vec::from_iter(evicted).into_iter().filter_map(|id| self.stop(id)).collect()
+            evicted.push(lease.held.id);
+        }
+        evicted.into_iter().filter_map(|id| self.stop(id)).collect()
     }
 
     /// Small movements are ignored, so that an idle node stays unchanged and is polled less.
@@ -125,10 +123,6 @@ impl Ledger {
         if cpu_moved || memory_moved || self.usage.memory_bytes == 0 {
             (self.usage, self.version) = (usage, self.version + 1);
         }
-    }
-
-    pub fn version(&self) -> u64 {
-        self.version
     }
 
     pub fn is_closing(&self) -> bool {
@@ -156,6 +150,11 @@ impl Ledger {
         }
     }
 
+    /// `None` if nothing has changed since the version `known`.
+    pub fn report_unless(&self, known: u64) -> Option<ResourceReport> {
+        (self.version != known).then(|| self.report())
+    }
+
     fn grant(&mut self, id: u64, grant: Grant, free_port: &mut impl FnMut() -> u16) -> Option<Lease> {
         let resources = Resources::parse(grant.resources).ok()?;
         let gpus = resources.get(GPU);
@@ -176,6 +175,12 @@ impl Ledger {
             ..HeldLease::default()
         };
         Some(Lease { held, resources, gpus: grant.gpus, ..Lease::default() })
+    }
+
+    fn start(&mut self, id: u64, launch: Launch) -> Option<Action> {
+        let lease = self.leases.get_mut(&id).filter(|lease| lease.held.state() == State::Reserved)?;
+        lease.held.set_state(State::Running);
+        Some(Action::Start { lease: id, launch, gpus: lease.gpus.clone() })
     }
 
     fn stop(&mut self, id: u64) -> Option<Action> {

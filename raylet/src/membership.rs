@@ -130,8 +130,7 @@ impl Membership {
         // Nodes that were all told at once should not all push at once.
         sleep(period.mul_f64(fastrand::f64())).await;
         loop {
-            let report =
-                Some(node.ledger()).filter(|ledger| ledger.version() != acknowledged).map(|ledger| ledger.report());
+            let report = node.ledger().report_unless(acknowledged);
             if report.is_some() || last_sent.elapsed() + period > idle_period {
                 let version = report.as_ref().map_or(acknowledged, |report| report.version);
                 let request = PushResourceReportRequest { node_id: node.id.bytes(), report };
@@ -161,8 +160,8 @@ impl Membership {
                 continue;
             }
             asked += 1;
-            match self.gcs.call_within(DEADLINE, membership::CHECK_IN, &NodeIdentity { node_id: node.id.bytes() }).await
-            {
+            let request = NodeIdentity { node_id: node.id.bytes() };
+            match self.gcs.call_within(DEADLINE, membership::CHECK_IN, &request).await {
                 Ok(standing) => node.on_standing(standing),
                 Err(status) if asked == 1 => tracing::warn!(cause = ?status.message(), "the GCS is away; work goes on"),
                 Err(_) => {}

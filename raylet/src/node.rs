@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use muster_common::{NodeId, Time};
+use muster_common::{NodeId, Time, wait};
 use muster_proto::v1::held_lease::State;
 use muster_proto::v1::{Sequence, Standing, WantedLease, standing};
 use parking_lot::{Mutex, MutexGuard};
@@ -32,15 +32,14 @@ impl Node {
     }
 
     pub(crate) fn new(ledger: Ledger, launcher: Option<Arc<Launcher>>) -> Arc<Self> {
-        let (leases_changed, commands, standing, last_called) = Default::default();
         Arc::new(Self {
             id: NodeId::random(),
             ledger: Mutex::new(ledger),
-            leases_changed,
-            commands,
+            leases_changed: Notify::new(),
+            commands: Mutex::default(),
             launcher,
-            standing,
-            last_called,
+            standing: watch::Sender::default(),
+            last_called: Mutex::default(),
         })
     }
 
@@ -63,9 +62,7 @@ impl Node {
     }
 
     pub(crate) async fn until(&self, condition: impl Fn(&Ledger) -> bool) {
-        while let Some(change) = Some(self.leases_changed.notified()).filter(|_| !condition(&self.ledger())) {
-            change.await;
-        }
+        wait::until(&self.leases_changed, || condition(&self.ledger())).await;
     }
 
     /// Death is final, and an older word on reporting never replaces a newer one.
@@ -77,7 +74,9 @@ impl Node {
                 (_, standing::State::Member) => generation(&new) > generation(old),
                 (_, state) => state != standing::State::Unspecified,
             };
-            *old = if is_news { new } else { *old };
+            if is_news {
+                *old = new;
+            }
             is_news
         });
     }
@@ -99,7 +98,9 @@ impl Node {
                     });
                 }
                 (Action::Stop(lease), Some(_)) => {
-                    self.commands.lock().get(&lease).into_iter().for_each(CancellationToken::cancel)
+                    if let Some(stop) = self.commands.lock().get(&lease) {
+                        stop.cancel();
+                    }
                 }
                 (Action::Start { .. }, None) => {}
                 (Action::Stop(lease), None) => ledger.on_exit(lease, 0, ""),

@@ -17,24 +17,35 @@ use tonic::Status;
 use crate::node::Node;
 
 pub struct Service {
-    /// With the token that the GCS shows to it.
-    node: ArcSwap<(Arc<Node>, Token)>,
+    current: ArcSwap<Identity>,
     cluster: TokenGuard,
     report_requests: AtomicU64,
 }
 
+/// A node, and the token that the GCS shows to it alone.
+struct Identity {
+    node: Arc<Node>,
+    token: Token,
+}
+
+impl Identity {
+    fn new(node: Arc<Node>, cluster: &Token) -> Arc<Self> {
+        Arc::new(Self { token: cluster.for_node(&node.id), node })
+    }
+}
+
 impl Service {
     pub fn new(node: Arc<Node>, token: Token) -> Arc<Self> {
-        let node = ArcSwap::from_pointee((node.clone(), token.for_node(&node.id)));
-        Arc::new(Self { node, cluster: TokenGuard(token), report_requests: AtomicU64::new(0) })
+        let current = ArcSwap::new(Identity::new(node, &token));
+        Arc::new(Self { current, cluster: TokenGuard(token), report_requests: AtomicU64::new(0) })
     }
 
     pub fn node(&self) -> Arc<Node> {
-        self.node.load().0.clone()
+        self.current.load().node.clone()
     }
 
     pub(crate) fn replace(&self, node: Arc<Node>) {
-        self.node.store(Arc::new((node.clone(), self.cluster.0.for_node(&node.id))));
+        self.current.store(Identity::new(node, &self.cluster.0));
     }
 
     pub fn routes(self: &Arc<Self>) -> Routes {
@@ -86,7 +97,7 @@ impl Guard for Service {
     }
 
     fn check(&self, path: &str, headers: &HeaderMap) -> Result<(), Status> {
-        let is_the_gcs = headers.get(AUTHORIZATION).is_some_and(|header| self.node.load().1.is_in(header));
+        let is_the_gcs = headers.get(AUTHORIZATION).is_some_and(|header| self.current.load().token.is_in(header));
         if is_the_gcs { Ok(()) } else { self.cluster.check(path, headers) }
     }
 }
@@ -94,8 +105,7 @@ impl Guard for Service {
 async fn report(service: Arc<Service>, request: ResourceReportRequest) -> Result<ResourceReportReply, Status> {
     let node = service.addressed(&request.node_id)?;
     service.report_requests.fetch_add(1, Relaxed);
-    let ledger = node.ledger();
-    Ok(ResourceReportReply { report: (ledger.version() != request.known_version).then(|| ledger.report()) })
+    Ok(ResourceReportReply { report: node.ledger().report_unless(request.known_version) })
 }
 
 async fn notify(service: Arc<Service>, request: NotifyRequest) -> Result<NotifyReply, Status> {

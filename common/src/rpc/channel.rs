@@ -3,9 +3,7 @@
 //! It sits directly on h2: a GCS holds one for every node, and tonic's own channel adds a queue, two tasks and a
 //! hop through each of them to every call.
 
-use std::io;
 use std::marker::PhantomData;
-use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -22,36 +20,14 @@ use http_body::Frame;
 use muster_proto::Method;
 use parking_lot::Mutex;
 use prost::Message;
-use rustix::io::Errno;
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::AbortOnDropHandle;
 use tonic::{Code, Status};
 
 use super::codec::{Erased, decode, frame};
-use super::{CONNECTION_WINDOW, Plaintext, STREAM_WINDOW, tune};
-use crate::tls::Tls;
-use crate::{Address, Token};
+use super::dial::{Dialer, Link, broken};
+use crate::Address;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-
-/// How to reach, and be let in by, one kind of peer.
-#[derive(Clone)]
-pub struct Dialer {
-    pub token: Option<Token>,
-    pub tls: Option<Arc<Tls>>,
-    /// Where the token may be sent when there is no `tls`.
-    pub plaintext: Plaintext,
-    pub reply_limit: usize,
-}
-
-impl Dialer {
-    pub fn channel(&self, address: Address) -> Channel {
-        let (link, connecting, closed) = Default::default();
-        Channel(Arc::new(Peer { address, dialer: self.clone(), link, connecting, closed }))
-    }
-}
 
 /// The connection runs on the runtime of the call that opens it, and closes with the last clone and call.
 #[derive(Clone)]
@@ -66,12 +42,18 @@ struct Peer {
     closed: CancellationToken,
 }
 
-struct Link {
-    sender: SendRequest<Bytes>,
-    connection: AbortOnDropHandle<Result<(), h2::Error>>,
-}
-
 impl Channel {
+    pub(super) fn new(address: Address, dialer: Dialer) -> Self {
+        let peer = Peer {
+            address,
+            dialer,
+            link: Mutex::default(),
+            connecting: tokio::sync::Mutex::default(),
+            closed: CancellationToken::new(),
+        };
+        Self(Arc::new(peer))
+    }
+
     pub fn address(&self) -> &Address {
         &self.0.address
     }
@@ -161,7 +143,8 @@ impl Channel {
 
     async fn replies<Out>(&self, link: Arc<Link>, response: ResponseFuture) -> Result<Replies<Out>, Status> {
         let (head, stream) = response.await.map_err(broken)?.into_parts();
-        if let Some(status) = Status::from_header_map(&defused(head.headers)).filter(|status| status.code() != Code::Ok)
+        if let Some(status) = Status::from_header_map(&defused(head.headers))
+            && status.code() != Code::Ok
         {
             return Err(status);
         }
@@ -184,7 +167,7 @@ impl Channel {
             if let Some(live) = self.live_link().await {
                 return Ok(live);
             }
-            let link = Arc::new(self.0.dial().await?);
+            let link = Arc::new(self.0.dialer.dial(&self.0.address).await?);
             let mut slot = self.0.link.lock();
             if self.0.closed.is_cancelled() {
                 return Err(closed());
@@ -197,60 +180,6 @@ impl Channel {
     }
 }
 
-impl Peer {
-    async fn dial(&self) -> Result<Link, Status> {
-        let mut candidates = self.address.resolve().await.map_err(unreachable)?;
-        candidates.retain(|candidate| self.dialer.tls.is_some() || self.dialer.plaintext.allows(candidate));
-        if candidates.is_empty() {
-            return Err(Status::failed_precondition(format!(
-                "{} is not on loopback, so it needs TLS: pass the --pin that the GCS printed, or --tls-ca, or --plaintext",
-                self.address
-            )));
-        }
-        let socket = connect_to_any(candidates).await.map_err(unreachable)?;
-        tune(&socket).map_err(unreachable)?;
-        let Some(tls) = &self.dialer.tls else { return Link::over(socket).await };
-        let (connector, name) = tls.connector(self.address.host()).map_err(unreachable)?;
-        let session = connector.connect(name, socket).await.map_err(|error| match error.kind() {
-            io::ErrorKind::InvalidData => {
-                Status::failed_precondition(format!("TLS with {} failed: {error}", self.address))
-            }
-            _ => unreachable(error),
-        })?;
-        Link::over(session).await
-    }
-}
-
-impl Link {
-    async fn over(io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<Self, Status> {
-        let (sender, connection) = h2::client::Builder::new()
-            .initial_window_size(STREAM_WINDOW)
-            .initial_connection_window_size(CONNECTION_WINDOW)
-            // As gRPC's C++ clients do; a large reply then costs the server one write, not one for each 16 KiB.
-            .max_frame_size(STREAM_WINDOW)
-            .max_header_list_size(64 << 10)
-            .enable_push(false)
-            .handshake(io)
-            .await
-            .map_err(broken)?;
-        Ok(Self { sender, connection: AbortOnDropHandle::new(tokio::spawn(connection)) })
-    }
-}
-
-/// Whether the peer's machine answered that nothing listens on the port.
-pub fn was_refused(status: &Status) -> bool {
-    errno(status) == Some(Errno::CONNREFUSED)
-}
-
-/// Whether this machine lacked the descriptors or the memory to try.
-pub fn was_not_sent(status: &Status) -> bool {
-    matches!(errno(status), Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM))
-}
-
-fn errno(status: &Status) -> Option<Errno> {
-    Errno::from_io_error(std::error::Error::source(status)?.downcast_ref()?)
-}
-
 /// tonic panics on status details that are not base64.
 fn defused(mut headers: HeaderMap) -> HeaderMap {
     if let Some(details) = headers.remove(Status::GRPC_STATUS_DETAILS)
@@ -259,29 +188,6 @@ fn defused(mut headers: HeaderMap) -> HeaderMap {
         headers.insert(Status::GRPC_STATUS_DETAILS, details);
     }
     headers
-}
-
-/// Tries each address in turn. A refusal says more than the failure of an address that this machine cannot use.
-async fn connect_to_any(candidates: Vec<SocketAddr>) -> io::Result<TcpStream> {
-    let mut failure = io::Error::from(io::ErrorKind::AddrNotAvailable);
-    for candidate in candidates {
-        match TcpStream::connect(candidate).await {
-            Ok(socket) => return Ok(socket),
-            Err(error) if failure.kind() != io::ErrorKind::ConnectionRefused => failure = error,
-            Err(_) => {}
-        }
-    }
-    Err(failure)
-}
-
-fn unreachable(error: io::Error) -> Status {
-    let mut status = Status::unavailable(error.to_string());
-    status.set_source(Arc::new(error));
-    status
-}
-
-fn broken(error: h2::Error) -> Status {
-    Status::unavailable(format!("the connection broke: {error}"))
 }
 
 fn closed() -> Status {

@@ -3,6 +3,7 @@
 
 mod channel;
 mod codec;
+mod dial;
 mod gate;
 mod routes;
 mod server;
@@ -12,8 +13,9 @@ use std::time::Duration;
 
 use tokio::net::TcpStream;
 
-pub use channel::{Channel, Dialer, Replies, was_not_sent, was_refused};
+pub use channel::{Channel, Replies};
 pub use codec::{frame, frame_header};
+pub use dial::{Dialer, was_not_sent, was_refused};
 pub use gate::{Gate, Guard, REALM_HEADER, TokenGuard, refusal};
 pub use routes::{Requests, Routes, requests};
 pub use server::{Listener, Plaintext};

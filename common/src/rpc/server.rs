@@ -12,6 +12,7 @@ use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinSet;
+use tokio_util::task::AbortOnDropHandle;
 use tonic::body::Body;
 use tower::ServiceBuilder;
 
@@ -70,18 +71,21 @@ impl Listener {
         Ok(Self { socket, address, tls: None, plaintext: Plaintext::default() })
     }
 
+    /// Serves in a task of its own: called from `block_on`, every new connection would cost a hop between threads.
+    pub fn spawn(self, routes: Routes, guard: Arc<dyn Guard>) -> AbortOnDropHandle<()> {
+        AbortOnDropHandle::new(tokio::spawn(async { self.serve(routes, guard).await }))
+    }
+
     /// Serves until dropped, which closes every connection.
     pub async fn serve(self, routes: Routes, guard: Arc<dyn Guard>) -> ! {
         let strangers = Arc::<Strangers>::default();
         let mut connections = JoinSet::new();
-        let mut arrivals = 0;
         loop {
             let (socket, peer) = tokio::select! {
                 Some(_) = connections.join_next() => continue,
                 accepted = self.accept() => accepted,
             };
-            arrivals += 1;
-            let visit = strangers.admit(arrivals);
+            let visit = strangers.admit();
             let gate = Gate { inner: routes.clone(), guard: guard.clone(), visit: visit.clone() };
             let served = greet(socket, self.tls.clone(), self.plaintext.allows(&peer), gate);
             connections.spawn(async move {

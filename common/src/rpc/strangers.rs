@@ -1,7 +1,7 @@
 //! Limits on connections that have not yet shown the token.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -14,7 +14,10 @@ const MAX_REQUESTS: u32 = 256;
 
 /// In order of arrival. When it is full the oldest goes, so that squatters cannot keep a newcomer out.
 #[derive(Default)]
-pub(super) struct Strangers(Mutex<BTreeMap<u64, Weak<Visit>>>);
+pub(super) struct Strangers {
+    waiting: Mutex<BTreeMap<u64, Weak<Visit>>>,
+    arrivals: AtomicU64,
+}
 
 /// One connection's standing.
 pub(super) struct Visit {
@@ -26,12 +29,16 @@ pub(super) struct Visit {
 }
 
 impl Strangers {
-    /// `number` must rise with each call.
-    pub fn admit(self: &Arc<Self>, number: u64) -> Arc<Visit> {
-        let (trusted, requests, ejected) = Default::default();
-        let visit = Arc::new(Visit { strangers: self.clone(), number, trusted, requests, ejected });
-        let mut waiting = self.0.lock();
-        waiting.insert(number, Arc::downgrade(&visit));
+    pub fn admit(self: &Arc<Self>) -> Arc<Visit> {
+        let visit = Arc::new(Visit {
+            strangers: self.clone(),
+            number: self.arrivals.fetch_add(1, Relaxed),
+            trusted: AtomicBool::new(false),
+            requests: AtomicU32::new(0),
+            ejected: Notify::new(),
+        });
+        let mut waiting = self.waiting.lock();
+        waiting.insert(visit.number, Arc::downgrade(&visit));
         let oldest = if waiting.len() > MAX_STRANGERS { waiting.pop_first() } else { None };
         drop(waiting);
         if let Some(oldest) = oldest.and_then(|(_, visit)| visit.upgrade()) {
@@ -45,7 +52,7 @@ impl Visit {
     pub fn on_authenticated(&self) {
         if !self.trusted.load(Relaxed) {
             self.trusted.store(true, Relaxed);
-            self.strangers.0.lock().remove(&self.number);
+            self.strangers.waiting.lock().remove(&self.number);
         }
     }
 
@@ -66,6 +73,6 @@ impl Visit {
 
 impl Drop for Visit {
     fn drop(&mut self) {
-        self.strangers.0.lock().remove(&self.number);
+        self.strangers.waiting.lock().remove(&self.number);
     }
 }

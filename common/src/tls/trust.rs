@@ -24,10 +24,10 @@ impl Trust {
             Self::Roots(roots) => Ok(roots.clone()),
             Self::Pinned(pin) => {
                 let authority = chain.iter().find(|certificate| Pin::of(certificate) == *pin);
+                let authority =
+                    authority.ok_or_else(|| Error::General("its authority is not the one in --pin".into()))?;
                 let mut roots = RootCertStore::empty();
-                roots.add(
-                    authority.ok_or_else(|| Error::General("its authority is not the one in --pin".into()))?.clone(),
-                )?;
+                roots.add(authority.clone())?;
                 Ok(Arc::new(roots))
             }
         }

@@ -46,7 +46,7 @@ impl Gcs {
         let of_run =
             self.raylets.owner.read(|runs, membership| runs.find(reference).map(|run| runs.explain(run, membership)));
         let mut found = self.guest.as_ref().map(|guest| guest.explain(reference)).unwrap_or_default();
-        let shown = text::printable(text::clipped(reference, 80));
+        let shown = text::excerpt(reference);
         match of_run {
             Ok(explanation) => found.push(explanation),
             Err(status) if status.code() != Code::NotFound || self.guest.is_none() => return Err(status),

@@ -29,7 +29,7 @@ impl Room {
     /// How many times `demand` fits.
     pub fn copies(&self, demand: &Resources) -> u64 {
         let devices = self.gpus.iter().map(|gpus| gpus.room_for(demand.get(GPU)));
-        let amounts = demand.iter().map(|(name, quantity)| self.resources.get(name).times(quantity));
+        let amounts = demand.iter().map(|(name, quantity)| self.resources.get(name).copies_of(quantity));
         amounts.chain(devices).fold(self.slots as u64, u64::min)
     }
 

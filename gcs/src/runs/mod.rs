@@ -124,7 +124,7 @@ impl Runs {
 
     /// The run with this id or start of an id, or else the newest one of this name.
     pub fn find(&self, reference: &str) -> Result<&Run, Status> {
-        let shown = text::printable(text::clipped(reference, 80));
+        let shown = text::excerpt(reference);
         let by_id = RunId::starting_with(reference).into_iter();
         let mut by_id =
             by_id.flat_map(|ids| self.live.range(ids.clone()).chain(self.finished.range(ids)).map(|(_, run)| run));

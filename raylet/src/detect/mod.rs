@@ -1,22 +1,18 @@
-//! What this process may use of its machine, where each figure came from, and how much is in use.
+//! What this process may use of its machine, and where each figure came from.
 
 mod cgroup;
 mod gpu;
+mod meter;
 
 use std::path::Path;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use muster_common::resources::{CPU, GPU, MEMORY};
 use muster_common::{Quantity, Resources};
-use muster_proto::v1::Usage;
 use sysinfo::System;
 
-use crate::service::Service;
 use cgroup::{Cgroups, Group};
 pub use gpu::Devices;
-
-const MEASURE_PERIOD: Duration = Duration::from_secs(1);
+pub use meter::Meter;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Figure {
@@ -64,31 +60,6 @@ impl Machine {
 /// An unlimited cgroup reads as a huge limit, which the host's own figure beats.
 fn tightest(host: Figure, limits: Vec<Figure>) -> Figure {
     limits.into_iter().fold(host, |tightest, limit| if limit.value < tightest.value { limit } else { tightest })
-}
-
-/// Use is measured where the limit is: in the cgroup that sets it, or else on the whole host.
-#[derive(Clone, Default)]
-pub struct Meter {
-    cpu: Option<Group>,
-    memory: Option<Group>,
-}
-
-pub(crate) async fn keep_measuring(meter: Meter, service: Arc<Service>) {
-    let mut system = System::new();
-    let mut before = None;
-    loop {
-        system.refresh_cpu_usage();
-        system.refresh_memory();
-        let now = meter.cpu.as_ref().and_then(Group::cpu_time).map(|used| (used, Instant::now()));
-        let cpu = match (std::mem::replace(&mut before, now), now) {
-            (Some((earlier, then)), Some((used, now))) => used.saturating_sub(earlier).div_duration_f64(now - then),
-            (None, Some(_)) => 0.0,
-            _ => f64::from(system.global_cpu_usage()) / 100.0 * system.cpus().len() as f64,
-        };
-        let memory_bytes = meter.memory.as_ref().and_then(Group::memory_in_use).unwrap_or_else(|| system.used_memory());
-        service.node().ledger().measure(Usage { cpu: (cpu * 100.0).round() / 100.0, memory_bytes });
-        tokio::time::sleep(MEASURE_PERIOD).await;
-    }
 }
 
 #[cfg(test)]

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use super::*;
 
 const GIB: f64 = (1u64 << 30) as f64;

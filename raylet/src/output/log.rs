@@ -141,7 +141,9 @@ impl Log {
 
     pub(super) fn delete(&self) {
         // A stream that stayed empty has no file.
-        (0..2).for_each(|stream| drop(std::fs::remove_file(self.path(stream))));
+        for stream in 0..EXTENSIONS.len() {
+            let _ = std::fs::remove_file(self.path(stream));
+        }
     }
 
     fn path(&self, stream: usize) -> PathBuf {

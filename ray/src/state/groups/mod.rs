@@ -249,10 +249,7 @@ impl State {
             creator_actor_id: spec.creator_actor_id,
             is_detached: spec.is_detached,
             ray_namespace: self.jobs.namespace(&job),
-            stats: Some(PlacementGroupStats {
-                creation_request_received_ns: turn.now.unix_us() as i64 * 1000,
-                ..Default::default()
-            }),
+            stats: Some(PlacementGroupStats { creation_request_received_ns: turn.now.unix_ns(), ..Default::default() }),
             soft_target_node_id: spec.soft_target_node_id,
             placement_group_creation_timestamp_ms: turn.now.unix_ms() as i64,
             topology_strategy: spec.topology_strategy,

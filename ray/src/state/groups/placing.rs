@@ -121,7 +121,7 @@ impl State {
         let hold = |node: &NodeId, _: &_, _: &_| unsettled.contains_key(&(id, *node));
         let stats = group.stats();
         stats.scheduling_attempt = stats.scheduling_attempt.saturating_add(1);
-        stats.scheduling_started_time_ns = turn.now.unix_us() as i64 * 1000;
+        stats.scheduling_started_time_ns = turn.now.unix_ns();
         let Some((spots, assignment)) = group.place(&capacities.pool, Basis::Free, &hold) else {
             let is_feasible = group.place(&capacities.pool, Basis::Total, &hold).is_some();
             return group.stats().set_scheduling_state(if is_feasible {

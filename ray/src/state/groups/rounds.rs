@@ -141,7 +141,7 @@ impl State {
         let group = self.groups.get_mut(&id);
         let is_whole = group.unplaced().next().is_none();
         if is_whole {
-            let (now_ns, stats) = (turn.now.unix_us() as i64 * 1000, group.stats());
+            let (now_ns, stats) = (turn.now.unix_ns(), group.stats());
             stats.scheduling_latency_us = now_ns.saturating_sub(stats.scheduling_started_time_ns) / 1000;
             stats.end_to_end_creation_latency_us = now_ns.saturating_sub(stats.creation_request_received_ns) / 1000;
             (group.refusals, group.record.placement_group_final_bundle_placement_timestamp_ms) =

@@ -10,7 +10,7 @@ use muster_gcs::events::Events;
 use muster_gcs::kv::{Key, Kv};
 use muster_gcs::membership::Membership;
 use muster_gcs::owner::{Machine, Turn};
-use muster_gcs::poller::{Action, Failure, Limits, Outcome, Policy, Rule, Schedule};
+use muster_gcs::poller::{Action, Failure, Limits, Outcome, Policy, Purpose, Rule, Schedule};
 use muster_gcs::reports::{Report, Reports};
 use muster_gcs::runs::{Config, Runs, Spec};
 use muster_gcs::store::{Backend, Contents, Journal, RUNS, Write};
@@ -131,7 +131,7 @@ fn a_million_polls_with_time_outs_among_them_return_what_they_take() {
         rule: Rule::Silence(Duration::from_secs(10)),
     };
     for node in [(); 200].map(|()| NodeId::random()) {
-        schedule.add((node, 0), policy, now);
+        schedule.add((node, Purpose::Life), policy, now);
         reports.open(node, Arc::default());
     }
     let (mut polls, mut early) = (0, None);

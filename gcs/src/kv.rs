@@ -89,13 +89,12 @@ impl Kv {
         self.journal.admit(value.len()).await?;
         let (added, durable) = self.change(|tables| {
             let old = tables.newest(&key.stored).map(|old| cost(&key.stored, old));
-            let mut after = tables.budget;
-            old.inspect(|old| after.remove(*old));
-            let new = cost(&key.stored, &value);
-            match after.room_for(new) {
-                _ if old.is_some() && !overwrite => (Ok(false), Vec::new()),
-                Err(_) if Some(new) > old => (Err(Full(tables.budget)), Vec::new()),
-                _ => (Ok(old.is_none()), vec![Write::put(KV, key.stored, value)]),
+            if old.is_some() && !overwrite {
+                return (Ok(false), Vec::new());
+            }
+            match tables.room_to_replace(old, cost(&key.stored, &value)) {
+                Ok(()) => (Ok(old.is_none()), vec![Write::put(KV, key.stored, value)]),
+                Err(full) => (Err(full), Vec::new()),
             }
         });
         if !overwrite {
@@ -164,9 +163,24 @@ impl Tables {
         (keys.len(), keys.into_iter().map(|key| Write::delete(KV, key.clone())).collect())
     }
 
+    /// A value may always shrink, even in a KV that is past a limit that has since been lowered.
+    fn room_to_replace(&self, old: Option<usize>, new: usize) -> Result<(), Full> {
+        let mut without = self.budget;
+        match old {
+            Some(old) if new <= old => return Ok(()),
+            Some(old) => without.remove(old),
+            None => {}
+        }
+        without.room_for(new).map_err(|_| Full(self.budget))
+    }
+
     fn account(&mut self, Write { key, value, .. }: &Write) {
-        self.newest(key).map(|old| cost(key, old)).inspect(|old| self.budget.remove(*old));
-        value.as_ref().inspect(|new| self.budget.add(cost(key, new)));
+        if let Some(old) = self.newest(key).map(|old| cost(key, old)) {
+            self.budget.remove(old);
+        }
+        if let Some(new) = value {
+            self.budget.add(cost(key, new));
+        }
     }
 
     fn reveal(&mut self, Write { key, value, .. }: Write, events: &Events) {

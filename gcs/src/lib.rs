@@ -1,11 +1,14 @@
 //! Muster's control plane. docs/architecture.md is the map.
 
+pub mod alarms;
 mod api;
+pub mod archive;
 pub mod budget;
 pub mod events;
-mod followers;
+mod guest;
 pub mod kv;
 pub mod membership;
+mod metrics;
 pub mod owner;
 mod page;
 pub mod placement;
@@ -13,17 +16,20 @@ pub mod poller;
 mod raylets;
 pub mod reports;
 pub mod runs;
+mod server;
 mod settings;
 pub mod standalone;
 pub mod store;
+mod views;
 
 use std::sync::Arc;
 
 use muster_common::Time;
 use parking_lot::Mutex;
 
-pub use api::{Gcs, Guest};
+pub use guest::Guest;
 pub use page::{PageGuard, sign_in_link};
+pub use server::Gcs;
 pub use settings::{Mode, Settings, StoreSettings};
 
 use events::Events;

@@ -68,31 +68,43 @@ impl<'a, Effect> Turn<'a, Effect> {
 /// and a reader waits for one turn at most, never for a queue of them or for the disk.
 pub struct Owner<M: Machine> {
     core: Arc<Core>,
-    /// With the time for which the alarm is set.
-    machine: Mutex<(M, Time)>,
-    alarm: Notify,
+    timed: Mutex<Timed<M>>,
+    wake: Notify,
     perform: Arc<dyn Fn(M::Effect) + Send + Sync>,
+}
+
+struct Timed<M> {
+    machine: M,
+    /// Until when [`Owner::keep_time`] sleeps.
+    wake_at: Time,
 }
 
 impl<M: Machine> Owner<M> {
     /// `perform` may run inside a turn's lock, so it must neither block nor take a turn itself.
-    pub fn new<D: Send + Sync + 'static>(
+    pub fn start<D: Send + Sync + 'static>(
         core: Arc<Core>,
         machine: M,
         driver: Weak<D>,
         perform: fn(Arc<D>, M::Effect),
-    ) -> Self {
+    ) -> Arc<Self> {
         let perform = move |effect| {
             if let Some(driver) = driver.upgrade() {
                 perform(driver, effect);
             }
         };
-        Self { core, machine: Mutex::new((machine, Time::NEVER)), alarm: Notify::new(), perform: Arc::new(perform) }
+        let owner = Arc::new(Self {
+            core,
+            timed: Mutex::new(Timed { machine, wake_at: Time::NEVER }),
+            wake: Notify::new(),
+            perform: Arc::new(perform),
+        });
+        tokio::spawn(owner.clone().keep_time());
+        owner
     }
 
     pub fn read<T>(&self, look: impl FnOnce(&M, &Membership) -> T) -> T {
-        let machine = self.machine.lock();
-        look(&machine.0, &self.core.membership.lock())
+        let timed = self.timed.lock();
+        look(&timed.machine, &self.core.membership.lock())
     }
 
     /// A turn for something that has happened, and cannot be refused.
@@ -109,25 +121,25 @@ impl<M: Machine> Owner<M> {
     }
 
     /// Gives the machine the time whenever it has asked for it.
-    pub async fn keep_time(&self) -> ! {
+    async fn keep_time(self: Arc<Self>) {
         loop {
             let due = {
-                let (machine, alarm) = &mut *self.machine.lock();
-                *alarm = machine.next_time();
-                *alarm
+                let Timed { machine, wake_at } = &mut *self.timed.lock();
+                *wake_at = machine.next_time();
+                *wake_at
             };
             if due <= Time::now() {
                 self.apply(M::on_time);
                 tokio::task::yield_now().await;
             } else {
-                let _ = tokio::time::timeout(due - Time::now(), self.alarm.notified()).await;
+                let _ = tokio::time::timeout(due - Time::now(), self.wake.notified()).await;
             }
         }
     }
 
     fn turn<T>(&self, step: impl FnOnce(&mut M, &mut Turn<M::Effect>) -> T, done: Option<oneshot::Sender<()>>) -> T {
         // Held until the batch is submitted, so that batches are stored in the order in which they were decided.
-        let (machine, alarm) = &mut *self.machine.lock();
+        let Timed { machine, wake_at } = &mut *self.timed.lock();
         let mut membership = self.core.membership.lock();
         let mut turn = Turn::new(Time::now(), &mut membership, self.core.journal.is_durable());
         let result = step(machine, &mut turn);
@@ -144,12 +156,14 @@ impl<M: Machine> Owner<M> {
             self.core.journal.submit(writes, move || {
                 nodes.into_iter().for_each(|node| events.publish(Change::Node(node)));
                 effects.into_iter().for_each(&*perform);
-                done.map(|done| done.send(()));
+                if let Some(done) = done {
+                    let _ = done.send(());
+                }
             });
         }
-        if machine.next_time() < *alarm {
-            *alarm = machine.next_time();
-            self.alarm.notify_one();
+        if machine.next_time() < *wake_at {
+            *wake_at = machine.next_time();
+            self.wake.notify_one();
         }
         result
     }

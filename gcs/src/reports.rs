@@ -50,7 +50,7 @@ impl Report {
     }
 
     fn bytes(&self) -> usize {
-        let labels = self.labels.iter().map(|(key, value)| key.len() + value.len() + 48).sum::<usize>();
+        let labels = labels::heap_bytes(&self.labels);
         size_of::<Self>() + self.total.heap_bytes() + self.available.heap_bytes() + labels + size_of_val(&*self.leases)
     }
 }

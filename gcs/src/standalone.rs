@@ -34,7 +34,7 @@ impl Standalone {
         );
         let mut listener = Listener::bind(&settings.listen).await?;
         let token = security.token_or_new()?;
-        let (core, mut contents) = Core::open(settings, &store)?;
+        let (core, contents) = Core::open(settings, &store)?;
 
         let (tls, authority) = match own_tls {
             Some(tls) => (tls, None),
@@ -55,8 +55,7 @@ impl Standalone {
             (Plaintext::from_flag(security.plaintext), authority.as_ref().map(|authority| authority.pin));
         (listener.tls, listener.plaintext) = (Some(tls.clone()), plaintext);
         let dialer = Dialer { token: Some(token.clone()), tls: Some(tls), plaintext, reply_limit: MAX_REPORT_BYTES };
-        let gcs = Gcs::start(core, settings, dialer, authority, None, &mut contents)?;
-        gcs.core.journal.flush().await.map_err(|status| anyhow::anyhow!("{}", status.message()))?;
+        let gcs = Gcs::start(core, settings, dialer, authority, None, contents).await?;
         Ok(Self { gcs, listener, token, pin })
     }
 

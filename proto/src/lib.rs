@@ -32,6 +32,22 @@ pub mod v1 {
     /// The largest value that `Kv.Put` takes.
     pub const MAX_VALUE_BYTES: usize = 16 << 20;
 
+    impl Explanation {
+        /// One that needs no figures.
+        pub fn plain(verdict: Verdict, summary: impl Into<String>) -> Self {
+            Self { verdict: verdict.into(), summary: summary.into(), ..Self::default() }
+        }
+
+        pub fn reserving() -> Self {
+            Self::plain(Verdict::Fits, "it has a place, and its nodes are reserving it")
+        }
+
+        /// Names what is explained. `name` may be empty.
+        pub fn about(self, id: impl ToString, kind: &str, name: &str) -> Self {
+            Self { id: id.to_string(), subject: format!("{kind} {name}").trim_end().to_owned(), ..self }
+        }
+    }
+
     impl RunState {
         pub fn is_final(self) -> bool {
             !matches!(self, Self::Unspecified | Self::Pending | Self::Running)

@@ -128,7 +128,7 @@ impl Autoscaler {
             (count > 0).then_some(ResourceRequestByCount { request: Some(request), count })
         });
         let node_state = |(id, node): (&NodeId, &RayNode)| {
-            let is_draining = membership.live(id).is_some_and(|member| member.drain.is_some());
+            let is_draining = membership.is_draining(id);
             let hosted = state.groups.on(*id).map(|(group, _)| (format!("_PG_{group}"), String::new()));
             let node_activity = syncer.view_of(*id).unwrap_or_default().node_activity;
             NodeState { dynamic_labels: hosted.collect(), node_activity, ..known.node_state(id, node, is_draining) }

@@ -1,26 +1,27 @@
 //! What `muster` can see of Ray's side, and do to it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use muster_common::Time;
 use muster_common::metrics::Scrape;
+use muster_gcs::Guest;
 use muster_gcs::budget::Budget;
-use muster_gcs::{Guest, membership};
 use muster_proto::ray::autoscaler::{DrainNodeReason, DrainNodeRequest};
 use muster_proto::ray::{ShutdownRayletRequest, node_manager_service};
-use muster_proto::v1::{DeathCause, Explanation};
+use muster_proto::v1::{Death, Explanation};
 use tonic::Status;
 
-use crate::driver::Ray;
+use crate::drain::drain;
 use crate::ids::NodeId;
 use crate::metrics::Census;
 use crate::refusal::Refusal;
-use crate::services::autoscaler;
+use crate::server::Ray;
 use crate::state::OPERATORS_DRAIN;
 
-const SHUTDOWN_DEADLINE: std::time::Duration = std::time::Duration::from_secs(2);
+const SHUTDOWN_DEADLINE: Duration = Duration::from_secs(2);
 
 impl Guest for Ray {
     /// As a preemption, which is the one kind of drain that a busy raylet accepts.
@@ -29,9 +30,9 @@ impl Guest for Ray {
             node_id: node.bytes(),
             reason: DrainNodeReason::Preemption.into(),
             reason_message: OPERATORS_DRAIN.into(),
-            deadline_timestamp_ms: if deadline == Time::NEVER { 0 } else { deadline.unix_ms() as i64 },
+            deadline_timestamp_ms: deadline.deadline_ms() as i64,
         };
-        let outcome = autoscaler::drain(self, request).map(|verdict| match verdict {
+        let outcome = drain(self, request).map(|verdict| match verdict {
             Ok(verdict) if verdict.is_accepted => Ok(()),
             Ok(verdict) => {
                 Err(Status::failed_precondition(format!("Ray refused the drain: {}", verdict.rejection_reason_message)))
@@ -44,28 +45,15 @@ impl Guest for Ray {
         outcome.boxed()
     }
 
-    fn remove(self: Arc<Self>, node: NodeId) -> BoxFuture<'static, Result<(), Status>> {
+    fn remove(self: Arc<Self>, node: NodeId, death: Death) -> BoxFuture<'static, Result<(), Status>> {
         async move {
             self.core.journal.admit(0).await?;
             if let Some(raylet) = self.peers.raylet(&node) {
+                let request = ShutdownRayletRequest { graceful: true };
                 // A raylet that misses this aborts when it hears of its own death.
-                let _ = raylet
-                    .call_within(
-                        SHUTDOWN_DEADLINE,
-                        node_manager_service::SHUTDOWN_RAYLET,
-                        &ShutdownRayletRequest { graceful: true },
-                    )
-                    .await;
+                let _ = raylet.call_within(SHUTDOWN_DEADLINE, node_manager_service::SHUTDOWN_RAYLET, &request).await;
             }
-            self.owner
-                .commit(|state, turn| {
-                    state.remove_node(
-                        node,
-                        membership::death(DeathCause::Removed, "an operator removed it", turn.now),
-                        turn,
-                    )
-                })
-                .await
+            self.owner.commit(|state, turn| state.remove_node(node, death, turn)).await
         }
         .boxed()
     }
@@ -79,14 +67,12 @@ impl Guest for Ray {
     }
 
     fn budgets(&self) -> Vec<Budget> {
-        let apart = [
-            &self.control.budgets()[..],
-            &self.observability.budgets(),
-            &self.tasks.budgets(),
-            &[self.syncer.budget()],
-        ]
-        .concat();
-        [self.owner.read(|state, _| state.budgets()), apart].concat()
+        let mut budgets = self.owner.read(|state, _| state.budgets());
+        budgets.extend(self.control.budgets());
+        budgets.extend(self.observability.budgets());
+        budgets.extend(self.tasks.budgets());
+        budgets.push(self.syncer.budget());
+        budgets
     }
 
     fn scrape(&self, scrape: &mut Scrape) {

@@ -13,6 +13,9 @@ pub type GroupId = Id<18, 'g'>;
 pub type TaskId = Id<24, 't'>;
 pub type LeaseId = Id<32, 'l'>;
 
+/// Every node has this label, with its id in hex.
+pub const NODE_ID_LABEL: &str = "ray.io/node-id";
+
 /// An actor's id ends in its job's.
 pub fn job_of(actor: &ActorId) -> JobId {
     let [.., a, b, c, d] = actor.0;

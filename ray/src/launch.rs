@@ -19,9 +19,9 @@ use muster_gcs::store::{Location, RedisLocation};
 use muster_gcs::{Core, Gcs, Settings};
 
 use crate::config::Config;
-use crate::driver::Ray;
 use crate::guard::RayGuard;
 use crate::ids::ClusterId;
+use crate::server::Ray;
 use crate::{RAY_COMMIT, RAY_VERSION, install, services};
 
 /// Ray's command line. Flags that this release does not know are ignored, so that another release of Ray is told
@@ -93,16 +93,8 @@ impl Launch {
         let dialer = Dialer { token, tls, plaintext, reply_limit: config.largest_message };
         let session = self.flag("session_name").unwrap_or_default().to_owned();
         let ray = Ray::start(core.clone(), config, cluster_id, session, dialer.clone(), &mut contents)?;
-        let gcs = Gcs::start(
-            core,
-            &settings,
-            Dialer { reply_limit: MAX_REPORT_BYTES, ..dialer },
-            None,
-            Some(ray.clone()),
-            &mut contents,
-        )?;
-        drop(contents);
-        gcs.core.journal.flush().await.map_err(|status| anyhow!("{}", status.message()))?;
+        let dialer = Dialer { reply_limit: MAX_REPORT_BYTES, ..dialer };
+        let gcs = Gcs::start(core, &settings, dialer, None, Some(ray.clone()), contents).await?;
 
         let mut routes = gcs.routes();
         services::route(&mut routes, &ray);

@@ -5,7 +5,8 @@
 
 mod autoscaler;
 pub mod config;
-mod driver;
+mod drain;
+mod effects;
 mod guard;
 mod guest;
 pub mod ids;
@@ -16,11 +17,13 @@ mod peers;
 mod probes;
 mod pubsub;
 pub mod refusal;
+mod server;
 mod services;
 pub mod state;
 mod syncer;
 mod tasks;
 mod waiters;
+mod wire;
 
 /// The one release of Ray whose protocol this speaks.
 pub const RAY_VERSION: &str = "2.61.0";

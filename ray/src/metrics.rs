@@ -11,7 +11,7 @@ use muster_proto::ray::otlp::*;
 use muster_proto::ray::placement_group_table_data::PlacementGroupState;
 
 use crate::RAY_VERSION;
-use crate::driver::Ray;
+use crate::server::Ray;
 use crate::state::State;
 
 /// Counts by state, zeros included, so that a state that empties is seen to.
@@ -22,24 +22,16 @@ pub struct Census {
 
 impl Census {
     pub fn of(state: &State) -> Self {
-        let mut actors = BTreeMap::from_iter(
-            (0..).map_while(|number| ActorState::try_from(number).ok()).map(|state| (state.as_str_name(), 0.0)),
-        );
-        let mut groups = BTreeMap::from_iter(
-            (0..)
-                .map_while(|number| PlacementGroupState::try_from(number).ok())
-                .map(|state| (state.as_str_name(), 0.0)),
-        );
-        actors.insert(ActorState::Dead.as_str_name(), state.actors.budgets()[1].entries as f64);
-        groups.insert(PlacementGroupState::Removed.as_str_name(), state.groups.budgets()[1].entries as f64);
-        state
-            .actors
-            .registered(..)
-            .for_each(|(_, actor)| *actors.entry(actor.record.state().as_str_name()).or_default() += 1.0);
-        state
-            .groups
-            .live(..)
-            .for_each(|(_, group)| *groups.entry(group.record.state().as_str_name()).or_default() += 1.0);
+        let actor_states = (0..).map_while(|number| ActorState::try_from(number).ok());
+        let mut actors = BTreeMap::from_iter(actor_states.map(|state| (state.as_str_name(), 0.0)));
+        for (state, count) in state.actors.tally() {
+            *actors.entry(state.as_str_name()).or_default() += count as f64;
+        }
+        let group_states = (0..).map_while(|number| PlacementGroupState::try_from(number).ok());
+        let mut groups = BTreeMap::from_iter(group_states.map(|state| (state.as_str_name(), 0.0)));
+        for (state, count) in state.groups.tally() {
+            *groups.entry(state.as_str_name()).or_default() += count as f64;
+        }
         Self { actors, groups }
     }
 }
@@ -72,11 +64,8 @@ pub async fn keep_exporting(ray: Arc<Ray>) {
 
 fn agent_address(state: &State) -> Option<Address> {
     let (_, head) = state.live_nodes().find(|(_, node)| node.info.is_head_node)?;
-    Address::new(
-        &head.info.node_manager_address,
-        head.info.metrics_agent_port.try_into().ok().filter(|port| *port > 0)?,
-    )
-    .ok()
+    let port = u16::try_from(head.info.metrics_agent_port).ok().filter(|port| *port > 0)?;
+    Address::new(&head.info.node_manager_address, port).ok()
 }
 
 fn gauge(ray: &Ray, agent: &Address, name: &str, description: &str, counts: BTreeMap<&str, f64>) -> Metric {

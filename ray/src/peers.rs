@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use muster_common::Address;
 use muster_common::rpc::{Channel, Dialer};
@@ -9,7 +10,7 @@ use muster_proto::ray::{core_worker_service as worker, node_manager_service as r
 use parking_lot::Mutex;
 use tonic::Status;
 
-use crate::ids::{NodeId, WorkerId};
+use crate::ids::{LeaseId, NodeId, WorkerId};
 use crate::state::{Answer, Ask, Call};
 
 type WorkerLinks = Mutex<HashMap<WorkerId, WorkerLink>>;
@@ -61,12 +62,16 @@ impl Peers {
 
     /// Calls have no deadline, since a lease may rightly wait for days. A death is what ends them.
     pub fn hang_up_on_node(&self, node: NodeId) {
-        self.raylets.lock().remove(&node).inspect(Channel::close);
+        if let Some(raylet) = self.raylets.lock().remove(&node) {
+            raylet.close();
+        }
         self.workers.lock().values().filter(|link| link.node == node).for_each(|link| link.channel.close());
     }
 
     pub fn hang_up_on_worker(&self, worker: &WorkerId) {
-        self.workers.lock().get(worker).inspect(|link| link.channel.close());
+        if let Some(link) = self.workers.lock().get(worker) {
+            link.channel.close();
+        }
     }
 }
 
@@ -101,6 +106,12 @@ impl Drop for Line {
     }
 }
 
+/// For a call to a raylet that a client is waiting on. A time-out leaves the connection open, since leases share it.
+pub async fn in_time<T>(call: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
+    let answer = tokio::time::timeout(Duration::from_secs(30), call).await;
+    answer.unwrap_or_else(|_| Err(Status::unavailable("the raylet does not answer")))
+}
+
 fn done<Reply>(_: Reply) -> Answer {
     Answer::Done
 }
@@ -110,12 +121,9 @@ async fn make_brief(channel: &Channel, ask: &Ask) -> Result<Answer, Status> {
         Ask::Lease(_, _, request) => {
             Ok(Answer::Lease(Box::new(channel.call(raylet::REQUEST_WORKER_LEASE, request).await?)))
         }
-        Ask::CancelLease(lease) => channel
-            .call(raylet::CANCEL_WORKER_LEASE, &CancelWorkerLeaseRequest { lease_id: lease.bytes() })
-            .await
-            .map(done),
+        Ask::CancelLease(lease) => cancel_lease(channel, lease).await,
         Ask::ReturnLease { lease, spoiled } => {
-            channel.call(raylet::CANCEL_WORKER_LEASE, &CancelWorkerLeaseRequest { lease_id: lease.bytes() }).await?;
+            cancel_lease(channel, lease).await?;
             let request = ReturnWorkerLeaseRequest {
                 lease_id: lease.bytes(),
                 disconnect_worker: *spoiled,
@@ -134,10 +142,10 @@ async fn make_brief(channel: &Channel, ask: &Ask) -> Result<Answer, Status> {
             let request = PrepareBundleResourcesRequest { bundle_specs: bundles.clone() };
             Ok(Answer::Verdict(channel.call(raylet::PREPARE_BUNDLE_RESOURCES, &request).await?.success))
         }
-        Ask::Commit { bundles, .. } => channel
-            .call(raylet::COMMIT_BUNDLE_RESOURCES, &CommitBundleResourcesRequest { bundle_specs: bundles.clone() })
-            .await
-            .map(done),
+        Ask::Commit { bundles, .. } => {
+            let request = CommitBundleResourcesRequest { bundle_specs: bundles.clone() };
+            channel.call(raylet::COMMIT_BUNDLE_RESOURCES, &request).await.map(done)
+        }
         Ask::RemoveBundles { group, bundles } => {
             let request =
                 RemovePlacementGroupBundlesRequest { placement_group_id: group.bytes(), bundle_specs: bundles.clone() };
@@ -149,14 +157,18 @@ async fn make_brief(channel: &Channel, ask: &Ask) -> Result<Answer, Status> {
                 ReleaseUnusedActorWorkersRequest { worker_ids_in_use: workers.iter().map(WorkerId::bytes).collect() };
             channel.call(raylet::RELEASE_UNUSED_ACTOR_WORKERS, &request).await.map(done)
         }
-        Ask::KeepOnlyBundles(bundles) => channel
-            .call(raylet::RELEASE_UNUSED_BUNDLES, &ReleaseUnusedBundlesRequest { bundles_in_use: bundles.clone() })
-            .await
-            .map(done),
+        Ask::KeepOnlyBundles(bundles) => {
+            let request = ReleaseUnusedBundlesRequest { bundles_in_use: bundles.clone() };
+            channel.call(raylet::RELEASE_UNUSED_BUNDLES, &request).await.map(done)
+        }
         Ask::Shutdown => {
             channel.call(raylet::SHUTDOWN_RAYLET, &ShutdownRayletRequest { graceful: true }).await.map(done)
         }
         Ask::Push(_, _, request) => Ok(Answer::Pushed(Box::new(channel.call(worker::PUSH_TASK, request).await?))),
         Ask::AwaitRefDeleted(..) => unreachable!("`Line::make` makes this call itself"),
     }
+}
+
+async fn cancel_lease(raylet: &Channel, lease: &LeaseId) -> Result<Answer, Status> {
+    raylet.call(raylet::CANCEL_WORKER_LEASE, &CancelWorkerLeaseRequest { lease_id: lease.bytes() }).await.map(done)
 }

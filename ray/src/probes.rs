@@ -7,18 +7,15 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use muster_common::Address;
 use muster_common::rpc::Channel;
-use muster_gcs::poller::{Failure, Outcome, Probe};
+use muster_gcs::poller::{Failure, Outcome, Probe, Purpose};
 use muster_proto::Method;
 use muster_proto::ray::{GetResourceLoadRequest, node_manager_service};
 use muster_proto::v1::Death;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse};
 
-use crate::driver::Ray;
 use crate::ids::NodeId;
-
-pub const HEALTH: u8 = 0;
-const LOAD: u8 = 1;
+use crate::server::Ray;
 
 const CHECK: Method<HealthCheckRequest, HealthCheckResponse> = Method::at("/grpc.health.v1.Health/Check");
 
@@ -35,8 +32,8 @@ struct Load(Raylet);
 
 pub fn watch(ray: &Arc<Ray>, node: NodeId, address: Address) {
     let raylet = Raylet { ray: Arc::downgrade(ray), node, channel: ray.peers.dialer.channel(address) };
-    ray.core.poller.add((node, HEALTH), ray.config.health, Arc::new(Health(raylet.clone())));
-    ray.core.poller.add((node, LOAD), ray.config.load, Arc::new(Load(raylet)));
+    ray.core.poller.add((node, Purpose::Life), ray.config.health, Arc::new(Health(raylet.clone())));
+    ray.core.poller.add((node, Purpose::Load), ray.config.load, Arc::new(Load(raylet)));
 }
 
 impl Probe for Health {
@@ -73,19 +70,17 @@ impl Probe for Load {
     fn poll(self: Arc<Self>, deadline: Duration) -> BoxFuture<'static, Outcome> {
         async move {
             let Raylet { ray, node, channel } = &self.0;
-            match (
-                channel
-                    .call_within(deadline, node_manager_service::GET_RESOURCE_LOAD, &GetResourceLoadRequest {})
-                    .await,
-                ray.upgrade(),
-            ) {
-                (Ok(reply), Some(ray)) => {
+            let Some(ray) = ray.upgrade() else { return Outcome::NotSent };
+            match channel
+                .call_within(deadline, node_manager_service::GET_RESOURCE_LOAD, &GetResourceLoadRequest {})
+                .await
+            {
+                Ok(reply) => {
                     ray.core.reports.confirm(node);
                     ray.autoscaler.on_load(*node, reply.resources.unwrap_or_default(), &ray.core.reports);
                     Outcome::Changed
                 }
-                (Err(status), _) => status.into(),
-                (_, None) => Outcome::NotSent,
+                Err(status) => status.into(),
             }
         }
         .boxed()

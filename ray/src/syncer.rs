@@ -27,7 +27,7 @@ use prost::Message;
 use tokio::sync::Notify;
 
 use crate::ids::NodeId;
-use crate::state::{decoded, encoded};
+use crate::wire::{decoded, encoded};
 
 /// The pause for each stream that a release wakes, and for each KiB that it sends to each. They are several times
 /// what the write costs, which holds the relay to a fraction of one core.

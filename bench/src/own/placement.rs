@@ -12,7 +12,7 @@ use muster_gcs::membership::{Member, Membership};
 use muster_gcs::owner::{Machine, Turn};
 use muster_gcs::reports::Report;
 use muster_gcs::runs::{Config, Effect, Runs, Spec};
-use muster_proto::v1::{NodeKind, RunSpec};
+use muster_proto::v1::RunSpec;
 use muster_raylet::ledger::{Action, Ledger};
 
 const CPUS_PER_NODE: usize = 4;
@@ -71,22 +71,9 @@ impl Cluster {
             Resources::from_iter([(CPU, Quantity::whole(CPUS_PER_NODE as u64)), (MEMORY, Quantity::whole(64 << 30))]);
         let (id, labels) =
             (NodeId::drawn_from(&mut self.rng), Labels::from([("zone".into(), (index % ZONES).to_string())]));
-        let report = Arc::new(Report::parse(
-            self.ledgers.entry(id).or_insert(Ledger::new(total.clone(), labels.clone())).report(),
-        )?);
-        let (name, address) = (index.to_string(), "127.0.0.1:1".parse()?);
-        let member = Member {
-            id,
-            name,
-            kind: NodeKind::Muster,
-            address,
-            tls: false,
-            total,
-            labels,
-            joined_at: Time::now(),
-            drain: None,
-            death: None,
-        };
+        let ledger = self.ledgers.entry(id).or_insert(Ledger::new(total, labels));
+        let report = Arc::new(Report::parse(ledger.report())?);
+        let member = Member::joining(id, index.to_string(), "127.0.0.1:1".parse()?, &report, Time::now());
         Ok(self.step(|runs, turn| runs.join(member, report, turn).map_err(tonic::Status::from))??)
     }
 

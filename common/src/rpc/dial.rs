@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio_util::task::AbortOnDropHandle;
-use tonic::Status;
+use tonic::{Code, Status};
 
 use super::{CONNECTION_WINDOW, Channel, Plaintext, STREAM_WINDOW, tune};
 use crate::tls::Tls;
@@ -90,6 +90,11 @@ async fn connect_to_any(candidates: Vec<SocketAddr>) -> io::Result<TcpStream> {
 /// Whether the peer's machine answered that nothing listens on the port.
 pub fn was_refused(status: &Status) -> bool {
     errno(status) == Some(Errno::CONNREFUSED)
+}
+
+/// Whether the answer came from a process that has taken the peer's address, and knows neither its id nor its token.
+pub fn was_another_process(status: &Status) -> bool {
+    matches!(status.code(), Code::NotFound | Code::Unauthenticated)
 }
 
 /// Whether this machine lacked the descriptors or the memory to try.

@@ -15,7 +15,7 @@ use tokio::net::TcpStream;
 
 pub use channel::{Channel, Replies};
 pub use codec::{frame, frame_header};
-pub use dial::{Dialer, was_not_sent, was_refused};
+pub use dial::{Dialer, was_another_process, was_not_sent, was_refused};
 pub use gate::{Gate, Guard, REALM_HEADER, TokenGuard, refusal};
 pub use routes::{Requests, Routes, requests};
 pub use server::{Listener, Plaintext};

@@ -7,7 +7,7 @@ use muster_common::{NodeId, Time, text};
 use muster_proto::v1::*;
 use tonic::Status;
 
-use super::Gcs;
+use crate::Gcs;
 use crate::membership::{Member, death};
 use crate::reports::{MAX_REPORT_BYTES, Report};
 
@@ -37,18 +37,10 @@ async fn register(gcs: Arc<Gcs>, request: RegisterRequest) -> Result<Standing, S
     text::check_name("a node's name", &request.name)?;
     let (id, report) = (NodeId::parse(&request.node_id)?, Report::parse(request.report.unwrap_or_default())?);
     let member = Member {
-        id,
-        name: request.name,
-        kind: NodeKind::Muster,
-        address: request.address.parse()?,
         tls: request.tls,
-        total: report.total.clone(),
-        labels: report.labels.clone(),
-        joined_at: Time::now(),
-        drain: None,
-        death: None,
+        ..Member::joining(id, request.name, request.address.parse()?, &report, Time::now())
     };
-    gcs.raylets.owner.commit(|runs, turn| runs.join(member, Arc::new(report), turn)).await??;
+    gcs.runs().commit(|runs, turn| runs.join(member, Arc::new(report), turn)).await??;
     Ok(gcs.raylets.standing(&id))
 }
 
@@ -61,10 +53,8 @@ async fn push(gcs: Arc<Gcs>, request: PushResourceReportRequest) -> Result<Stand
 async fn leave(gcs: Arc<Gcs>, request: PushResourceReportRequest) -> Result<Standing, Status> {
     let node = NodeId::parse(&request.node_id)?;
     gcs.raylets.receive(node, request.report)?;
-    gcs.raylets
-        .owner
-        .commit(|runs, turn| runs.bury(node, death(DeathCause::Left, "it was shut down", turn.now), turn))
-        .await?;
+    let death = death(DeathCause::Left, "it was shut down", Time::now());
+    gcs.runs().commit(|runs, turn| runs.bury(node, death, turn)).await?;
     tracing::info!(?node, "node left");
     Ok(gcs.raylets.standing(&node))
 }

@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
-use muster_common::rpc::Routes;
+use muster_common::rpc::{self, Routes};
 use muster_common::{NodeId, RunId};
 use muster_proto::v1::*;
-use tonic::{Code, Status};
+use tonic::Status;
 
-use super::Gcs;
+use crate::Gcs;
 use crate::runs::Spec;
 
 pub fn route(routes: &mut Routes, gcs: &Arc<Gcs>) {
@@ -19,7 +19,7 @@ pub fn route(routes: &mut Routes, gcs: &Arc<Gcs>) {
         .unary(runs::LIST_RUNS, gcs, list)
         .stream(runs::FOLLOW_RUN, gcs, follow)
         .unary(runs::CANCEL_RUN, gcs, async |gcs, run| {
-            gcs.raylets.owner.commit(|runs, turn| runs.cancel(&run.id, turn)).await?
+            gcs.runs().commit(|runs, turn| runs.cancel(&run.id, turn)).await?
         })
         .stream(runs::READ_OUTPUT, gcs, read_output);
 }
@@ -27,17 +27,17 @@ pub fn route(routes: &mut Routes, gcs: &Arc<Gcs>) {
 async fn submit(gcs: Arc<Gcs>, request: SubmitRunRequest) -> Result<Run, Status> {
     let id = if request.id.is_empty() { RunId::random() } else { RunId::from_hex(&request.id)? };
     let spec = Spec::parse(request.spec.unwrap_or_default())?;
-    gcs.raylets.owner.commit(|runs, turn| runs.submit(id, spec, turn)).await?
+    gcs.runs().commit(|runs, turn| runs.submit(id, spec, turn)).await?
 }
 
 async fn get(gcs: Arc<Gcs>, run: RunRef) -> Result<Run, Status> {
-    let run = gcs.raylets.owner.read(|runs, _| runs.find(&run.id).map(|run| run.describe()))?;
+    let run = gcs.runs().read(|runs, _| runs.find(&run.id).map(|run| run.describe()))?;
     gcs.raylets.once_stored(run).await
 }
 
 async fn list(gcs: Arc<Gcs>, request: ListRunsRequest) -> Result<ListRunsReply, Status> {
     let revision = gcs.core.events.revision();
-    let runs = gcs.raylets.owner.read(|runs, _| {
+    let runs = gcs.runs().read(|runs, _| {
         let mut listed = Vec::from_iter(runs.all().filter(|run| request.include_finished || !run.state().is_final()));
         listed.sort_by_key(|run| run.ticket);
         listed.into_iter().map(|run| run.describe()).collect()
@@ -60,38 +60,37 @@ async fn read_output(
     gcs: Arc<Gcs>,
     request: ReadOutputRequest,
 ) -> Result<impl Stream<Item = Result<OutputChunk, Status>>, Status> {
-    let (node, lease_id, channel) = gcs.raylets.owner.read(|runs, membership| {
+    let (node, lease_id, channel) = gcs.runs().read(|runs, membership| {
         let place = runs.find(&request.id)?.output_of(request.rank as usize);
         let (node, lease) =
             place.ok_or_else(|| Status::failed_precondition("the run has not started, or has no such rank"))?;
         Ok::<_, Status>((node, lease, gcs.raylets.channel_to(membership.live(&node).ok_or_else(lost)?)))
     })?;
     let request = ReadLeaseOutputRequest { node_id: node.bytes(), lease_id, cursor: request.cursor };
-    let chunks = gcs.while_alive(node, channel.stream(raylet::READ_LEASE_OUTPUT, &request)).await?;
+    let chunks = while_alive(&gcs, node, channel.stream(raylet::READ_LEASE_OUTPUT, &request)).await?;
     Ok(stream::try_unfold((gcs, chunks), move |(gcs, mut chunks)| async move {
-        let chunk = gcs.while_alive(node, chunks.next()).await?;
+        let chunk = while_alive(&gcs, node, chunks.next()).await?;
         if chunk.is_none() {
             // The command has probably ended, and its client is waiting for the exit code.
-            gcs.core.poller.poke((node, 0));
+            gcs.core.poller.poke(node);
         }
         Ok(chunk.map(|chunk| (chunk, (gcs, chunks))))
     }))
 }
 
-impl Gcs {
-    /// A hung node would otherwise hold the call for ever.
-    async fn while_alive<T>(&self, node: NodeId, call: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
-        let death = async {
-            while self.core.reports.get(&node).is_some() {
-                tokio::time::sleep(Duration::from_millis(500)).await;
-            }
-        };
-        tokio::select! {
-            biased;
-            result = call => result.map_err(|status| if matches!(status.code(), Code::NotFound | Code::Unauthenticated) { lost() } else { status }),
-            () = death => Err(lost()),
+/// A hung node would otherwise hold the call for ever.
+async fn while_alive<T>(gcs: &Gcs, node: NodeId, call: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
+    let death = async {
+        while gcs.core.reports.get(&node).is_some() {
+            tokio::time::sleep(Duration::from_millis(500)).await;
         }
-    }
+    };
+    let result = tokio::select! {
+        biased;
+        result = call => result,
+        () = death => Err(lost()),
+    };
+    result.map_err(|status| if rpc::was_another_process(&status) { lost() } else { status })
 }
 
 fn lost() -> Status {

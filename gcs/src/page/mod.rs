@@ -1,4 +1,6 @@
-//! The status page: its assets, the JSON that it reads, and who may read it.
+//! The status page: its assets, and the JSON that it reads.
+
+mod access;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -8,14 +10,13 @@ use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
-use http::HeaderMap;
-use http::header::{AUTHORIZATION, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use muster_common::Time;
 use muster_common::resources::{CPU, GPU, MEMORY};
-use muster_common::rpc::{Guard, TokenGuard};
-use muster_common::{Address, Time, Token};
 use parking_lot::Mutex;
 use serde::Serialize;
-use tonic::Status;
+
+pub use access::{PageGuard, sign_in_link};
 
 use crate::Gcs;
 
@@ -33,49 +34,6 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; c
 const SAMPLE_PERIOD: Duration = Duration::from_secs(5);
 const SAMPLES: usize = 180;
 const EXPLAINED: usize = 10;
-
-/// The browser gets a key that opens the page alone, so a link that leaks cannot run a command.
-fn page_key(token: &Token) -> Token {
-    token.derive("status page")
-}
-
-/// The key is in the fragment, which a browser sends to no server.
-pub fn sign_in_link(address: &Address, tls: bool, token: Option<&Token>) -> String {
-    let key = token.map(|token| format!("#key={}", page_key(token).secret())).unwrap_or_default();
-    format!("{}://{address}/{key}", if tls { "https" } else { "http" })
-}
-
-/// The cluster's token for everything, or the page's key for the page's data.
-pub struct PageGuard {
-    cluster: TokenGuard,
-    key: Token,
-}
-
-impl PageGuard {
-    pub fn new(token: Token) -> Self {
-        Self { key: page_key(&token), cluster: TokenGuard(token) }
-    }
-
-    pub fn is_page_data(path: &str) -> bool {
-        path.starts_with("/api/")
-    }
-
-    pub fn is_asset(path: &str) -> bool {
-        ASSETS.iter().any(|(asset, ..)| *asset == path)
-    }
-}
-
-impl Guard for PageGuard {
-    fn is_public(&self, path: &str) -> bool {
-        self.cluster.is_public(path) || Self::is_asset(path)
-    }
-
-    fn check(&self, path: &str, headers: &HeaderMap) -> Result<(), Status> {
-        let has_key =
-            Self::is_page_data(path) && headers.get(AUTHORIZATION).is_some_and(|header| self.key.is_in(header));
-        if has_key { Ok(()) } else { self.cluster.check(path, headers) }
-    }
-}
 
 /// The share of CPUs, memory and GPUs that is taken.
 #[derive(Clone, Serialize)]
@@ -99,6 +57,10 @@ pub fn router(gcs: &Arc<Gcs>) -> Router {
 }
 
 impl Page {
+    fn history(&self) -> VecDeque<Sample> {
+        self.history.lock().clone()
+    }
+
     async fn keep_history(self: Arc<Self>) {
         loop {
             let used = self.gcs.core.reports.shares_taken([CPU, MEMORY, GPU]);
@@ -115,11 +77,12 @@ impl Page {
 }
 
 async fn overview(State(page): State<Arc<Page>>) -> Response {
-    let (status, waiting, history) =
-        (page.gcs.status(), page.gcs.explain_waiting(EXPLAINED), page.history.lock().clone());
-    guarded(Json(
-        serde_json::json!({ "now_ms": Time::now().unix_ms(), "status": status, "waiting": waiting, "history": history }),
-    ))
+    guarded(Json(serde_json::json!({
+        "now_ms": Time::now().unix_ms(),
+        "status": page.gcs.status(),
+        "waiting": page.gcs.explain_waiting(EXPLAINED),
+        "history": page.history(),
+    })))
 }
 
 /// Off the serving threads, since a large fleet takes tens of milliseconds to write out.

@@ -56,8 +56,7 @@ impl Pool {
     /// Leaves the id, the subject and the age of the reports to the caller.
     pub fn explain(&self, request: &Request, membership: &Membership) -> Explanation {
         if self.place(request, Basis::Free).is_some() {
-            let summary = "there is room, and it is being placed".into();
-            return Explanation { verdict: Verdict::Fits.into(), summary, ..Explanation::default() };
+            return Explanation::plain(Verdict::Fits, "there is room, and it is being placed");
         }
         let verdict = if self.place(request, Basis::Total).is_some() { Verdict::Busy } else { Verdict::Never };
         let demand = self.sticking_point(request, if verdict == Verdict::Busy { Basis::Free } else { Basis::Total });
@@ -81,13 +80,7 @@ impl Pool {
             *nodes_by_reason.entry(obstacle.words().0.to_owned()).or_default() += *count as u64;
         }
         let summary = summarize(verdict, request, &demand, &counts, nearest.as_ref());
-        Explanation {
-            verdict: verdict.into(),
-            summary,
-            nodes_by_reason,
-            nearest_miss: nearest,
-            ..Explanation::default()
-        }
+        Explanation { nodes_by_reason, nearest_miss: nearest, ..Explanation::plain(verdict, summary) }
     }
 
     /// The demand to talk about: one that fits nowhere even alone, or else the hardest.

@@ -42,17 +42,20 @@ impl Room {
     pub fn take(&mut self, demand: &Resources, devices: &[u32]) {
         self.resources.subtract(demand);
         self.slots = self.slots.saturating_sub(1);
-        self.gpus.iter_mut().for_each(|gpus| gpus.take(demand.get(GPU), devices));
+        if let Some(gpus) = &mut self.gpus {
+            gpus.take(demand.get(GPU), devices);
+        }
     }
 
     fn exceeds(&self, old: &Self) -> bool {
-        let devices = |room: &'_ Self| room.gpus.clone().unwrap_or_default().0;
+        let free_before = |device: usize| old.devices().get(device).copied().unwrap_or_default();
         !old.resources.covers(&self.resources)
             || self.slots > old.slots
-            || devices(self)
-                .iter()
-                .zip(devices(old).iter().chain(std::iter::repeat(&Quantity::ZERO)))
-                .any(|(new, old)| new > old)
+            || self.devices().iter().enumerate().any(|(device, free)| *free > free_before(device))
+    }
+
+    fn devices(&self) -> &[Quantity] {
+        self.gpus.as_ref().map_or(&[], |gpus| &gpus.0)
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use muster_common::time::backoff;
 use muster_common::{Time, rpc, text};
 use muster_proto::v1::{Death, DeathCause, FailedPoll};
-use tonic::{Code, Status};
+use tonic::Status;
 
 use super::{Outcome, Policy};
 
@@ -47,8 +47,7 @@ impl From<Status> for Outcome {
         if rpc::was_not_sent(&status) {
             return Self::NotSent;
         }
-        // These two answers come from another process on the node's old address.
-        let is_gone = rpc::was_refused(&status) || matches!(status.code(), Code::NotFound | Code::Unauthenticated);
+        let is_gone = rpc::was_refused(&status) || rpc::was_another_process(&status);
         let error = if status.message().is_empty() { status.code().description() } else { status.message() };
         Self::Failed(Failure { is_gone, error: text::clipped(error, 200).to_owned() })
     }

@@ -24,7 +24,7 @@ use tokio::task::AbortHandle;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 pub use detector::{Failure, Rule};
-pub use schedule::{Action, Attempt, Limits, Outcome, Policy, Schedule, Target};
+pub use schedule::{Action, Attempt, Limits, Outcome, Policy, Purpose, Schedule, Target};
 
 /// How often both runtimes show that they are running.
 const BEAT: Duration = Duration::from_millis(100);
@@ -57,6 +57,14 @@ struct State {
     polls: u64,
     failures: u64,
     mean_latency: Duration,
+}
+
+impl State {
+    fn cancel(&mut self, attempt: Attempt) {
+        if let Some(poll) = self.running.remove(&attempt) {
+            poll.abort();
+        }
+    }
 }
 
 impl Poller {
@@ -98,18 +106,15 @@ impl Poller {
         let state = &mut *self.shared.state.lock();
         for target in state.schedule.targets_of(node) {
             state.probes.remove(&target);
-            state
-                .schedule
-                .remove(target)
-                .iter()
-                .filter_map(|attempt| state.running.remove(attempt))
-                .for_each(|poll| poll.abort());
+            for attempt in state.schedule.remove(target) {
+                state.cancel(attempt);
+            }
         }
     }
 
-    /// Makes the target due now.
-    pub fn poke(&self, target: Target) {
-        self.shared.state.lock().schedule.poke(target, Time::now());
+    /// Makes the node's [`Purpose::Life`] poll due now.
+    pub fn poke(&self, node: NodeId) {
+        self.shared.state.lock().schedule.poke((node, Purpose::Life), Time::now());
         self.shared.wake.notify_one();
     }
 
@@ -172,7 +177,7 @@ impl Shared {
         let now = Time::now();
         while let Some(action) = state.schedule.next_action(now) {
             match action {
-                Action::Abandon(attempt) => state.running.remove(&attempt).iter().for_each(AbortHandle::abort),
+                Action::Abandon(attempt) => state.cancel(attempt),
                 Action::Start { attempt, target, deadline } => {
                     let (shared, probe) = (self.clone(), state.probes[&target].clone());
                     let poll = async move { shared.finish(attempt, target, now, probe.poll(deadline).await) };

@@ -15,8 +15,15 @@ const SLOW: Duration = Duration::from_millis(250);
 /// The slow lane gets one slot in this many.
 const SLOW_SHARE: usize = 4;
 
-/// A node, and which of its calls.
-pub type Target = (NodeId, u8);
+/// Which of a node's calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Purpose {
+    /// The one that shows whether the node lives: a report, or a health check.
+    Life,
+    Load,
+}
+
+pub type Target = (NodeId, Purpose);
 /// Numbers the polls in the order in which they start.
 pub type Attempt = u64;
 
@@ -128,7 +135,7 @@ impl Schedule {
             return false;
         }
         let detector = Detector::new(policy.rule, self.vigilance.observe(now));
-        self.vigilance.count(&detector, 1);
+        self.vigilance.watch(&detector);
         let entry = Entry {
             policy,
             lane: Lane::Healthy,
@@ -147,7 +154,7 @@ impl Schedule {
     pub fn remove(&mut self, target: Target) -> Vec<Attempt> {
         self.requeue(target, Lane::Healthy, None);
         let Some(entry) = self.entries.remove(&target) else { return Vec::new() };
-        self.vigilance.count(&entry.detector, -1);
+        self.vigilance.unwatch(&entry.detector);
         for attempt in &entry.in_flight {
             self.take_poll(*attempt);
         }
@@ -195,7 +202,7 @@ impl Schedule {
         let Policy { period, idle_period, .. } = entry.policy;
         let by_speed = if now - started < SLOW { Lane::Healthy } else { Lane::Slow };
 
-        self.vigilance.count(&entry.detector, -1);
+        self.vigilance.unwatch(&entry.detector);
         let (lane, delay, verdict) = match outcome {
             Outcome::Failed(failure) if stalls_at_start == self.vigilance.stalls => {
                 entry.detector.on_failure(failure, awake, now);
@@ -214,7 +221,7 @@ impl Schedule {
                 (by_speed, backoff(period, entry.unchanged, idle_period), None)
             }
         };
-        self.vigilance.count(&entry.detector, 1);
+        self.vigilance.watch(&entry.detector);
 
         let due = if std::mem::take(&mut entry.poked) { now } else { now + delay };
         if verdict.is_some() && self.vigilance.permit_death(&entry.detector) {
@@ -230,7 +237,7 @@ impl Schedule {
     }
 
     pub fn targets_of(&self, node: NodeId) -> Vec<Target> {
-        self.entries.range((node, 0)..=(node, u8::MAX)).map(|(target, _)| *target).collect()
+        self.entries.range((node, Purpose::Life)..=(node, Purpose::Load)).map(|(target, _)| *target).collect()
     }
 
     pub fn window(&self) -> usize {
@@ -257,9 +264,8 @@ impl Schedule {
         entry.in_flight.push(attempt);
         let (lane, deadline) = (entry.lane, entry.detector.deadline(entry.policy.deadline, awake));
         let overlap = (entry.in_flight.len() < self.limits.per_node).then_some(now + entry.policy.period);
-        self.lanes[lane as usize]
-            .in_flight
-            .insert(attempt, Poll { target, started: now, stalls_at_start: self.vigilance.stalls });
+        let poll = Poll { target, started: now, stalls_at_start: self.vigilance.stalls };
+        self.lanes[lane as usize].in_flight.insert(attempt, poll);
         self.requeue(target, lane, overlap);
         Action::Start { attempt, target, deadline }
     }

@@ -28,7 +28,7 @@ fn ms(ms: u64) -> Duration {
 fn target(number: u16) -> Target {
     let mut id: NodeId = Id([0; 28]);
     id.0[..2].copy_from_slice(&number.to_be_bytes());
-    (id, 0)
+    (id, Purpose::Life)
 }
 
 fn failure(is_gone: bool) -> Outcome {
@@ -61,8 +61,14 @@ impl Rig {
         let mut schedule = Schedule::new(Limits { per_node, fleet, latency_objective: ms(10) }, Time::default(), 1);
         let nodes = BTreeMap::from_iter((0..).map(target).zip(nodes));
         nodes.keys().for_each(|target| assert!(schedule.add(*target, policy, Time::default())));
-        let (now, in_flight, starts, deaths) = Default::default();
-        Self { schedule, now, nodes, in_flight, starts, deaths }
+        Self {
+            schedule,
+            now: Time::default(),
+            nodes,
+            in_flight: BTreeMap::new(),
+            starts: BTreeMap::new(),
+            deaths: BTreeMap::new(),
+        }
     }
 
     fn of(nodes: impl IntoIterator<Item = Node>) -> Self {

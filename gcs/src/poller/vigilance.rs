@@ -63,10 +63,15 @@ impl Vigilance {
         self.service_beat = now;
     }
 
-    /// Adds a node to the fleet's figures with 1, and takes it out with -1.
-    pub fn count(&mut self, detector: &Detector, sign: isize) {
-        self.watched = self.watched.strict_add_signed(sign * isize::from(detector.rule != Rule::Never));
-        self.silent = self.silent.strict_add_signed(sign * isize::from(detector.is_silent()));
+    /// Adds a node to the fleet's figures. It must be taken out again before its detector changes.
+    pub fn watch(&mut self, detector: &Detector) {
+        self.watched += usize::from(detector.rule != Rule::Never);
+        self.silent += usize::from(detector.is_silent());
+    }
+
+    pub fn unwatch(&mut self, detector: &Detector) {
+        self.watched -= usize::from(detector.rule != Rule::Never);
+        self.silent -= usize::from(detector.is_silent());
     }
 
     pub fn is_slowed(&self) -> bool {

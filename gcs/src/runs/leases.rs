@@ -13,7 +13,7 @@ use muster_proto::v1::{HeldLease, MAX_LEASES, RunState, Sequence, SetLeasesReque
 
 use super::lifecycle::Ending;
 use super::run::Stage;
-use super::{Alarm, Effect, Runs, Turn};
+use super::{Alarm, Effect, Run, Runs, Turn};
 use crate::placement::{Capacity, Room};
 use crate::reports::Report;
 
@@ -96,11 +96,8 @@ impl Runs {
             State::Running => self.live.get_mut(&run).expect("a lease has a run").replicas[rank].seen = State::Running,
             State::Ended if self.live[&run].stage == Stage::Reserving => self.on_refused(node, run, turn),
             State::Ended => {
-                let failure = failure(
-                    lease,
-                    &self.live[&run].replicas[rank].node_name,
-                    self.live[&run].spec.replicas.map(|_| rank),
-                );
+                let Run { replicas, spec, .. } = &self.live[&run];
+                let failure = failure(lease, &replicas[rank].node_name, spec.replicas.map(|_| rank));
                 self.on_replica_ended(run, rank, failure, turn);
             }
         }
@@ -110,7 +107,7 @@ impl Runs {
         self.abandon_reservation(run);
         let tenancy = self.tenancies.get_mut(&node).expect("it reported");
         if !std::mem::replace(&mut tenancy.is_cooling_down, true) {
-            self.alarms.insert((turn.now + COOLDOWN, Alarm::Reopen(node)));
+            self.alarms.set(turn.now + COOLDOWN, Alarm::Reopen(node));
         }
     }
 
@@ -158,7 +155,7 @@ impl Runs {
             let after = tenancy.failed_calls.checked_sub(1).map_or(Duration::ZERO, retry);
             turn.then(Effect::SetLeases { node, request, after });
         }
-        let draining = turn.membership.live(&node).is_some_and(|member| member.drain.is_some());
+        let draining = turn.membership.is_draining(&node);
         self.pool.set(node, self.capacity(&self.tenancies[&node], draining));
     }
 

@@ -8,7 +8,7 @@ use muster_proto::v1::{self, RunState};
 use tonic::Status;
 
 use super::run::{Replica, Stage};
-use super::{Effect, Run, Runs, Spec, Turn};
+use super::{Alarm, Effect, Run, Runs, Spec, Turn};
 use crate::placement::Spot;
 use crate::store::RUNS;
 
@@ -34,7 +34,7 @@ impl Ending {
 impl Runs {
     /// A repeat returns the run that the first call made.
     pub fn submit(&mut self, id: RunId, spec: Spec, turn: &mut Turn) -> Result<v1::Run, Status> {
-        if let Some(known) = self.live.get(&id).or(self.finished.get(&id)) {
+        if let Some(known) = self.get(&id) {
             return Ok(known.describe());
         }
         let mut run = Run::new(id, self.last_ticket + 1, spec, turn.now);
@@ -49,7 +49,7 @@ impl Runs {
         let run = self.find(reference)?;
         let (id, before) = (run.id, run.describe());
         self.stop(id, Ending::without_code(RunState::Cancelled, ""), turn);
-        Ok(self.live.get(&id).or(self.finished.get(&id)).map_or(before, Run::describe))
+        Ok(self.get(&id).map_or(before, Run::describe))
     }
 
     /// Enters a new or restored run in the tables that its stage calls for.
@@ -67,7 +67,7 @@ impl Runs {
 
     pub(super) fn reserve(&mut self, id: RunId, spots: Vec<Spot>, turn: &mut Turn) {
         let run = self.live.get_mut(&id).expect("a queued run is live");
-        run.expiry().map(|expiry| self.alarms.remove(&expiry));
+        self.alarms.cancel(run.expiry(), Alarm::Expire(id));
         run.stage = Stage::Reserving;
         for Spot { node, gpus } in spots {
             let node_name = turn.membership.get(&node).map(|member| member.name.clone()).unwrap_or_default();
@@ -135,12 +135,8 @@ impl Runs {
 
     /// The first reason stands, except before its root cause, and except that cancelling overrides a loss, which
     /// could lead to a retry.
-    pub(super) fn stop(
-        &mut self,
-        id: RunId,
-        Ending { state, exit_code, message, is_root_cause }: Ending,
-        turn: &mut Turn,
-    ) {
+    pub(super) fn stop(&mut self, id: RunId, ending: Ending, turn: &mut Turn) {
+        let Ending { state, exit_code, message, is_root_cause } = ending;
         self.abandon_reservation(id);
         let Some(run) = self.live.get_mut(&id) else { return };
         if let Stage::Running { ending: Some(first) } = run.stage
@@ -159,18 +155,20 @@ impl Runs {
     }
 
     fn enqueue(&mut self, id: RunId) {
-        (0..self.live[&id].replicas.len()).for_each(|rank| self.release_lease(id, rank));
+        for rank in 0..self.live[&id].replicas.len() {
+            self.release_lease(id, rank);
+        }
         let run = self.live.get_mut(&id).expect("only live runs are queued");
         (run.stage, run.replicas) = (Stage::Queued, Vec::new());
         run.shape = self.queue.push(run.ticket, id, &run.shape, run.queued_at);
-        self.alarms.extend(run.expiry());
+        self.alarms.set(run.expiry(), Alarm::Expire(id));
     }
 
     fn finish(&mut self, id: RunId, state: RunState, turn: &mut Turn) {
         let mut run = self.live.remove(&id).expect("only live runs finish");
         self.budget.remove(run.bytes());
         self.queue.remove(run.ticket, &run.shape, &mut self.pool);
-        run.expiry().map(|expiry| self.alarms.remove(&expiry));
+        self.alarms.cancel(run.expiry(), Alarm::Expire(id));
         (run.stage, run.ended_at) = (Stage::Finished(state), turn.now);
         run.spec.env.clear();
         announce(&mut run, turn);

@@ -4,6 +4,7 @@
 //! Until that moment nothing can have begun, so a reservation is given up freely, and gangs cannot deadlock. What
 //! each node should hold, and what it says it holds, meet in [`leases`].
 
+mod claims;
 mod leases;
 mod lifecycle;
 mod nodes;
@@ -12,14 +13,18 @@ mod run;
 mod spec;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use muster_common::{NodeId, RunId, Time, text};
+use muster_proto::Word;
 use muster_proto::store::{NodeRecord, RunRecord};
 use muster_proto::v1::{self, Explanation, RunState, SetLeasesRequest, Verdict};
 use tonic::Status;
 
-use crate::budget::{Archive, Budget, MIB};
+use crate::alarms::Alarms;
+use crate::archive::Archive;
+use crate::budget::{Budget, MIB};
 use crate::membership::{Member, Membership};
 use crate::owner::Machine;
 use crate::placement::Pool;
@@ -36,7 +41,7 @@ type Turn<'a> = crate::owner::Turn<'a, Effect>;
 #[derive(Debug)]
 pub enum Effect {
     /// Start hearing from the node.
-    Joined(Box<Member>, std::sync::Arc<Report>),
+    Joined(Box<Member>, Arc<Report>),
     /// Stop hearing from it. `dismiss` tells its raylet to exit.
     Gone {
         node: NodeId,
@@ -79,7 +84,7 @@ pub struct Runs {
     tenancies: BTreeMap<NodeId, Tenancy>,
     /// Nodes whose leases or reports changed in this turn.
     touched: BTreeSet<NodeId>,
-    alarms: BTreeSet<(Time, Alarm)>,
+    alarms: Alarms<Alarm>,
     last_ticket: u64,
     rng: fastrand::Rng,
 }
@@ -95,7 +100,7 @@ impl Runs {
             pool: Pool::default(),
             tenancies: BTreeMap::new(),
             touched: BTreeSet::new(),
-            alarms: BTreeSet::new(),
+            alarms: Alarms::default(),
             last_ticket: 0,
             rng: fastrand::Rng::with_seed(config.seed),
         }
@@ -106,9 +111,7 @@ impl Runs {
         for NodeRecord { node, tls } in contents.take_records(NODES)? {
             let member = Member::restore(node.unwrap_or_default(), tls)?;
             if member.death.is_none() {
-                let unheard =
-                    Report { total: member.total.clone(), labels: member.labels.clone(), ..Report::default() };
-                self.open_tenancy(&member, unheard.into(), turn);
+                self.open_tenancy(&member, member.unheard().into(), turn);
             }
             turn.membership.restore(member).iter().for_each(|forgotten| turn.delete(NODES, forgotten));
         }
@@ -122,28 +125,29 @@ impl Runs {
         Ok(())
     }
 
-    /// The run with this id or start of an id, or else the newest one of this name.
+    /// The run with this whole id, or else the newest of this name, or else the only one whose id starts so.
     pub fn find(&self, reference: &str) -> Result<&Run, Status> {
-        let shown = text::excerpt(reference);
-        let by_id = RunId::starting_with(reference).into_iter();
-        let mut by_id =
-            by_id.flat_map(|ids| self.live.range(ids.clone()).chain(self.finished.range(ids)).map(|(_, run)| run));
-        let by_name = || {
-            self.all().filter(|run| !reference.is_empty() && run.spec.name == reference).max_by_key(|run| run.ticket)
-        };
-        match (by_id.next(), by_id.next()) {
-            (Some(run), None) if reference.len() == 16 => Ok(run),
-            (first, second) => match (by_name().or(first.filter(|_| second.is_none())), first.zip(second)) {
-                (Some(run), _) => Ok(run),
-                (None, Some((a, b))) => Err(Status::invalid_argument(format!(
-                    "{shown} is ambiguous: it starts both {} and {}; give more of the id",
-                    a.id, b.id
-                ))),
-                (None, None) => {
-                    Err(Status::not_found(format!("there is no run {shown}; `muster ps --all` lists them")))
-                }
-            },
+        if let Some(run) = RunId::from_hex(reference).ok().and_then(|id| self.get(&id)) {
+            return Ok(run);
         }
+        let named = self.all().filter(|run| !reference.is_empty() && run.spec.name == reference);
+        if let Some(run) = named.max_by_key(|run| run.ticket) {
+            return Ok(run);
+        }
+        let ranges = RunId::starting_with(reference).into_iter();
+        let mut starting = ranges.flat_map(|ids| self.live.range(ids.clone()).chain(self.finished.range(ids)));
+        let shown = text::excerpt(reference);
+        match (starting.next(), starting.next()) {
+            (Some((_, run)), None) => Ok(run),
+            (Some((a, _)), Some((b, _))) => Err(Status::invalid_argument(format!(
+                "{shown} is ambiguous: it starts both {a} and {b}; give more of the id"
+            ))),
+            (None, _) => Err(Status::not_found(format!("there is no run {shown}; `muster ps --all` lists them"))),
+        }
+    }
+
+    fn get(&self, id: &RunId) -> Option<&Run> {
+        self.live.get(id).or_else(|| self.finished.get(id))
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Run> {
@@ -156,22 +160,16 @@ impl Runs {
     }
 
     pub fn explain(&self, run: &Run, membership: &Membership) -> Explanation {
-        let plain = |verdict: Verdict, summary: String| Explanation {
-            verdict: verdict.into(),
-            summary,
-            ..Explanation::default()
-        };
         let explanation = match run.stage {
             Stage::Queued => self.queue.explain(run.ticket, &run.shape, &self.pool, membership),
-            Stage::Reserving => plain(Verdict::Fits, "it has a place, and its nodes are reserving it".into()),
-            Stage::Running { ending: None } => plain(Verdict::NotWaiting, "it is running".into()),
-            Stage::Running { .. } => plain(Verdict::NotWaiting, "it is being stopped".into()),
+            Stage::Reserving => Explanation::reserving(),
+            Stage::Running { ending: None } => Explanation::plain(Verdict::NotWaiting, "it is running"),
+            Stage::Running { .. } => Explanation::plain(Verdict::NotWaiting, "it is being stopped"),
             Stage::Finished(state) => {
-                plain(Verdict::NotWaiting, format!("it has ended: {}", muster_proto::Word::word(state)))
+                Explanation::plain(Verdict::NotWaiting, format!("it has ended: {}", state.word()))
             }
         };
-        let subject = format!("run {}", run.spec.name).trim_end().to_owned();
-        Explanation { id: run.id.to_string(), subject, ..explanation }
+        explanation.about(run.id, "run", &run.spec.name)
     }
 
     pub fn budgets(&self) -> [Budget; 2] {
@@ -183,7 +181,7 @@ impl Machine for Runs {
     type Effect = Effect;
 
     fn next_time(&self) -> Time {
-        self.queue.next_time(&self.pool).min(self.alarms.first().map_or(Time::NEVER, |(at, _)| *at))
+        self.queue.next_time(&self.pool).min(self.alarms.next_time())
     }
 
     fn on_time(&mut self, turn: &mut Turn) {
@@ -191,8 +189,7 @@ impl Machine for Runs {
         for (run, spots) in self.queue.pass(&mut self.pool, turn.now) {
             self.reserve(run, spots, turn);
         }
-        while let Some((at, alarm)) = self.alarms.first().copied().filter(|(at, _)| *at <= turn.now) {
-            self.alarms.remove(&(at, alarm));
+        while let Some(alarm) = self.alarms.pop_due(turn.now) {
             match alarm {
                 Alarm::Expire(run) => self.expire(run, turn),
                 Alarm::EndDrain(node) => self.end_drain(node, turn),
@@ -233,7 +230,8 @@ impl Machine for Runs {
         assert!(members.map(|member| &member.id).eq(self.tenancies.keys()));
         assert!(self.pool.iter().map(|(node, _)| node).eq(self.tenancies.keys()));
         let expiries = self.alarms.iter().filter(|(_, alarm)| matches!(alarm, Alarm::Expire(_)));
-        assert!(expiries.copied().eq(BTreeSet::from_iter(queued.filter_map(Run::expiry))));
+        let deadlines = queued.map(|run| (run.expiry(), Alarm::Expire(run.id))).filter(|(at, _)| *at != Time::NEVER);
+        assert!(expiries.copied().eq(BTreeSet::from_iter(deadlines)));
         assert!(self.finished.values().all(|run| run.state().is_final() && !self.live.contains_key(&run.id)));
         assert!(self.live.values().all(|run| matches!(run.state(), RunState::Pending | RunState::Running)));
     }

@@ -29,18 +29,18 @@ impl Runs {
     pub(super) fn open_tenancy(&mut self, member: &Member, report: Arc<Report>, turn: &mut Turn) {
         self.tenancies.insert(member.id, Tenancy::new(report.clone()));
         self.touched.insert(member.id);
-        self.alarms.extend(drain_alarm(member));
+        self.alarms.set(end_of_drain(member), Alarm::EndDrain(member.id));
         turn.then(Effect::Joined(Box::new(member.clone()), report));
     }
 
     /// `deadline` is `None` to end a drain.
     pub fn drain(&mut self, node: NodeId, deadline: Option<Time>, turn: &mut Turn) {
         let Some(before) = turn.membership.live(&node).filter(|_| self.tenancies.contains_key(&node)) else { return };
-        drain_alarm(before).map(|old| self.alarms.remove(&old));
+        self.alarms.cancel(end_of_drain(before), Alarm::EndDrain(node));
         let member = Member { drain: deadline, ..before.clone() };
         turn.membership.set_drain(&node, deadline);
         store(&member, turn);
-        self.alarms.extend(drain_alarm(&member));
+        self.alarms.set(end_of_drain(&member), Alarm::EndDrain(node));
         self.touched.insert(node);
         self.abandon_reservations_on(node);
     }
@@ -69,13 +69,13 @@ impl Runs {
         }
         self.tenancies.remove(&node);
         self.pool.remove(&node);
-        drain_alarm(&member).map(|alarm| self.alarms.remove(&alarm));
+        self.alarms.cancel(end_of_drain(&member), Alarm::EndDrain(node));
         turn.then(Effect::Gone { node, dismiss });
     }
 }
 
-fn drain_alarm(member: &Member) -> Option<(Time, Alarm)> {
-    member.drain.filter(|deadline| *deadline != Time::NEVER).map(|deadline| (deadline, Alarm::EndDrain(member.id)))
+fn end_of_drain(member: &Member) -> Time {
+    member.drain.unwrap_or(Time::NEVER)
 }
 
 fn store(member: &Member, turn: &mut Turn) {

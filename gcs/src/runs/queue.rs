@@ -9,10 +9,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use muster_common::resources::GPU;
-use muster_common::{NodeId, Quantity, Resources, RunId, Time, text};
+use muster_common::{NodeId, Resources, RunId, Time, text};
 use muster_proto::v1::Explanation;
 
+use super::claims::Claim;
 use crate::membership::Membership;
 use crate::placement::{Basis, Demand, Hold, Pool, Request, Room, Spot, Strategy};
 
@@ -45,26 +45,7 @@ struct Line {
     hopeless_at: Option<u64>,
 }
 
-/// Room that later runs must leave free.
-struct Claim {
-    shape: Arc<Shape>,
-    /// How many replicas each node is kept for.
-    nodes: BTreeMap<NodeId, u32>,
-    doublings: u32,
-    widen_at: Time,
-}
-
-impl Claim {
-    fn forbids(&self, node: &NodeId, room: &Room, demand: &Resources) -> bool {
-        let Some(replicas) = self.nodes.get(node) else { return false };
-        self.shape.demand.resources.iter().any(|(name, each)| {
-            let taken = demand.get(name);
-            // Free GPU shares may lie on the wrong devices, so their sum promises nothing.
-            taken > Quantity::ZERO && (name == GPU || room.resources.get(name) - taken < each * *replicas)
-        })
-    }
-}
-
+#[derive(Default)]
 pub struct Queue {
     patience: Duration,
     lines: BTreeMap<Arc<Shape>, Line>,
@@ -77,8 +58,7 @@ pub struct Queue {
 
 impl Queue {
     pub fn new(patience: Duration) -> Self {
-        let (lines, heads, untried, claims, next_review) = Default::default();
-        Self { patience, lines, heads, untried, claims, next_review }
+        Self { patience, ..Self::default() }
     }
 
     /// Returns the line's own copy of the shape, for the run to share.
@@ -88,7 +68,10 @@ impl Queue {
         let old_head = runs.keys().next().copied();
         runs.insert(ticket, (run, since));
         if old_head.is_none_or(|old| ticket < old) {
-            old_head.map(|old| (self.heads.remove(&old), self.untried.remove(&old)));
+            if let Some(old) = old_head {
+                self.heads.remove(&old);
+                self.untried.remove(&old);
+            }
             self.heads.insert(ticket, shape.clone());
             self.untried.insert(ticket);
         }
@@ -132,9 +115,11 @@ impl Queue {
         }
         let grown = pool.take_grown();
         // For each head to try, the grown nodes not yet ruled out for its shape.
-        let mut agenda: BTreeMap<Ticket, &[NodeId]> = match grown.is_empty() {
-            true => self.untried.iter().map(|ticket| (*ticket, &grown[..])).collect(),
-            false => self.heads.keys().map(|ticket| (*ticket, &grown[..])).collect(),
+        let with_grown = |ticket: &Ticket| (*ticket, &grown[..]);
+        let mut agenda: BTreeMap<Ticket, &[NodeId]> = if grown.is_empty() {
+            self.untried.iter().map(with_grown).collect()
+        } else {
+            self.heads.keys().map(with_grown).collect()
         };
         let mut placed = Vec::new();
         while let Some((ticket, mut prospects)) = agenda.pop_first() {
@@ -200,10 +185,8 @@ impl Queue {
                 None => 0,
             };
             self.drop_claim(ticket, pool);
-            match nodes_to_claim(&shape, pool, doublings) {
-                Some(nodes) => {
-                    drop(self.claims.insert(ticket, Claim { shape, nodes, doublings, widen_at: now + self.patience }))
-                }
+            match Claim::stake(&shape, pool, doublings, now + self.patience) {
+                Some(claim) => _ = self.claims.insert(ticket, claim),
                 None => self.lines.get_mut(&shape).expect("a head has a line").hopeless_at = Some(pool.generation),
             }
         }
@@ -221,28 +204,4 @@ impl Queue {
         assert!(self.untried.iter().all(|ticket| self.heads.contains_key(ticket)));
         assert!(self.claims.len() <= MAX_CLAIMS && self.claims.keys().all(|ticket| expected.contains_key(ticket)));
     }
-}
-
-/// `None` if no set of undrained nodes could hold the shape.
-fn nodes_to_claim(shape: &Shape, pool: &Pool, doublings: u32) -> Option<BTreeMap<NodeId, u32>> {
-    let (demand, replicas) = (&shape.demand, shape.replicas as u64);
-    let (fewest, most) = match shape.strategy {
-        Strategy::StrictPack => (replicas, replicas),
-        Strategy::StrictSpread => (1, 1),
-        _ => (1, replicas),
-    };
-    let eligible = pool.iter().filter(|(_, capacity)| !capacity.draining && demand.selector.matches(&capacity.labels));
-    let mut ranked: Vec<_> = eligible
-        .map(|(node, capacity)| {
-            (capacity.free.shortfall(demand), *node, capacity.total.copies(&demand.resources).min(most))
-        })
-        .filter(|(.., copies)| *copies >= fewest)
-        .collect();
-    ranked.sort_unstable();
-    let mut covered = 0;
-    let needed = 1 + ranked.iter().position(|(.., copies)| {
-        covered += copies;
-        covered >= replicas
-    })?;
-    Some(ranked.into_iter().take(needed << doublings.min(20)).map(|(_, node, copies)| (node, copies as u32)).collect())
 }

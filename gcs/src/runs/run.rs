@@ -10,8 +10,8 @@ use muster_proto::v1::held_lease::State;
 use muster_proto::v1::{self, Goal, Grant, Launch, RunSpec, RunState, WantedLease};
 use prost::Message;
 
+use super::Spec;
 use super::queue::{Shape, Ticket};
-use super::{Alarm, Spec};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Stage {
@@ -196,8 +196,9 @@ impl Run {
         always.into_iter().chain(gang.into_iter().flatten()).map(|(name, value)| (name.to_owned(), value))
     }
 
-    pub(super) fn expiry(&self) -> Option<(Time, Alarm)> {
-        Some((self.queued_at + Duration::from_millis(self.spec.deadline_ms?), Alarm::Expire(self.id)))
+    /// When its wait for a place ends, which may be [`Time::NEVER`].
+    pub(super) fn expiry(&self) -> Time {
+        self.spec.deadline_ms.map_or(Time::NEVER, |ms| self.queued_at + Duration::from_millis(ms))
     }
 
     /// Constant for as long as the run is unfinished.

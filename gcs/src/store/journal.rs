@@ -4,6 +4,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use muster_common::wait;
+use muster_proto::v1::StoreStatus;
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
@@ -69,8 +71,13 @@ impl Journal {
             error: None,
             closed: false,
         };
-        let (work, room, stopped) = Default::default();
-        Self(Arc::new(Shared { location, queue: Mutex::new(queue), work, room, stopped }))
+        Self(Arc::new(Shared {
+            location,
+            queue: Mutex::new(queue),
+            work: Condvar::new(),
+            room: Notify::new(),
+            stopped: CancellationToken::new(),
+        }))
     }
 
     /// If not, writes need not even be encoded.
@@ -85,11 +92,7 @@ impl Journal {
             return Ok(());
         }
         let _seat = Seat::take(&self.0, bytes).ok_or_else(|| self.unavailable("nothing was changed"))?;
-        let room = async {
-            while let Some(change) = Some(self.0.room.notified()).filter(|_| !self.0.queue.lock().has_room()) {
-                change.await;
-            }
-        };
+        let room = wait::until(&self.0.room, || self.0.queue.lock().has_room());
         tokio::time::timeout(PATIENCE, room).await.map_err(|_| self.unavailable("nothing was changed"))
     }
 
@@ -153,9 +156,9 @@ impl Journal {
         }
     }
 
-    pub fn status(&self) -> muster_proto::v1::StoreStatus {
+    pub fn status(&self) -> StoreStatus {
         let location = self.0.location.clone().unwrap_or_else(|| "memory".into());
-        muster_proto::v1::StoreStatus { location, error: self.0.queue.lock().error.clone().unwrap_or_default() }
+        StoreStatus { location, error: self.0.queue.lock().error.clone().unwrap_or_default() }
     }
 
     pub fn budgets(&self) -> [Budget; 2] {

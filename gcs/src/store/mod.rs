@@ -1,19 +1,18 @@
 //! Durable state: named tables of plain bytes, written in atomic batches and read once, at start.
 
 pub mod backup;
+mod contents;
 mod embedded;
 mod journal;
 mod log;
 mod redis;
 
-use std::borrow::Cow;
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
-use bytes::Bytes;
 
 pub use self::redis::RedisLocation;
+pub use contents::{Contents, Write};
 pub use journal::Journal;
 
 pub const FORMAT: &str = "1";
@@ -28,80 +27,6 @@ pub const KV: Table = "KV";
 pub const JOB_COUNTER: Table = "JobCounter";
 
 const FORMAT_KEY: &str = "format";
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Write {
-    pub table: Cow<'static, str>,
-    pub key: Bytes,
-    /// `None` deletes.
-    pub value: Option<Bytes>,
-}
-
-impl Write {
-    pub fn put(table: Table, key: impl Into<Bytes>, value: impl Into<Bytes>) -> Self {
-        Self { table: table.into(), key: key.into(), value: Some(value.into()) }
-    }
-
-    pub fn delete(table: Table, key: impl Into<Bytes>) -> Self {
-        Self { table: table.into(), key: key.into(), value: None }
-    }
-
-    fn bytes(&self) -> usize {
-        self.key.len() + self.value.as_ref().map_or(0, Bytes::len)
-    }
-}
-
-/// Everything in a store.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Contents(BTreeMap<String, BTreeMap<Bytes, Bytes>>);
-
-impl Contents {
-    pub fn apply(&mut self, write: Write) {
-        let table = self.0.entry(write.table.into_owned()).or_default();
-        match write.value {
-            Some(value) => table.insert(write.key, value),
-            None => table.remove(&write.key),
-        };
-    }
-
-    pub fn get(&self, table: Table, key: &str) -> Option<&Bytes> {
-        self.0.get(table)?.get(key.as_bytes())
-    }
-
-    pub fn text(&self, table: Table, key: &str) -> Option<&str> {
-        str::from_utf8(self.get(table, key)?).ok()
-    }
-
-    pub fn take(&mut self, table: Table) -> BTreeMap<Bytes, Bytes> {
-        self.0.remove(table).unwrap_or_default()
-    }
-
-    /// Fails on a record that cannot be read, rather than start without it.
-    pub fn take_records<M: prost::Message + Default>(&mut self, table: Table) -> anyhow::Result<Vec<M>> {
-        let records = self.take(table).into_values().map(M::decode);
-        records.collect::<Result<_, _>>().with_context(|| format!("the store's table {table} is damaged"))
-    }
-
-    pub fn rows(&self) -> usize {
-        self.0.values().map(BTreeMap::len).sum()
-    }
-
-    fn into_writes(self) -> impl Iterator<Item = Write> {
-        self.0.into_iter().flat_map(|(table, rows)| {
-            rows.into_iter().map(move |(key, value)| Write { table: table.clone().into(), key, value: Some(value) })
-        })
-    }
-
-    /// A store that stock Ray wrote has no format, and reads as format 1.
-    fn check_format(&self) -> anyhow::Result<()> {
-        let format = self.get(META, FORMAT_KEY).map_or(FORMAT.into(), |format| String::from_utf8_lossy(format));
-        ensure!(
-            format == FORMAT,
-            "it has format {format:?}, and this release reads format {FORMAT}: use a newer Muster"
-        );
-        Ok(())
-    }
-}
 
 /// Used by one thread at a time. After an error the same batch is offered again, until it succeeds.
 pub trait Backend: Send {

@@ -23,7 +23,7 @@ use self::board::{Board, Message, Subscriber, Topic};
 use crate::config::Config;
 use crate::ids::{SubscriberId, under};
 use crate::refusal::Refusal;
-use crate::state::encoded;
+use crate::wire::encoded;
 
 /// The most subscribers that a message may have and still never wait.
 const FEW: usize = 16;

@@ -8,10 +8,10 @@ use muster_proto::ray::actor_table_data::ActorState;
 use muster_proto::ray::{actor_info_gcs_service as actors, *};
 
 use super::{Reply, page};
-use crate::driver::Ray;
 use crate::ids::{ActorId, job_of};
 use crate::refusal::{Code, Refusal};
-use crate::state::{Creation, encoded};
+use crate::server::Ray;
+use crate::state::Creation;
 
 pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
     route! { routes, ray,
@@ -73,39 +73,33 @@ async fn list_named(ray: Arc<Ray>, request: ListNamedActorsRequest) -> Reply<Lis
 /// The store holds nothing that memory does not, so `show_dead_jobs` changes nothing.
 async fn list(ray: Arc<Ray>, request: GetAllActorInfoRequest) -> Reply<GetAllActorInfoReply> {
     let filters = request.filters.unwrap_or_default();
-    let passes = |id: &ActorId, state: i32| {
+    let passes = |id: &ActorId, state: ActorState| {
         filters.actor_id.as_ref().is_none_or(|wanted| *wanted == id.as_ref())
             && filters.job_id.as_ref().is_none_or(|wanted| *wanted == job_of(id).as_ref())
-            && filters.state.is_none_or(|wanted| wanted == state)
+            && filters.state.is_none_or(|wanted| wanted == state as i32)
     };
     // The state API asks for one actor by listing with a filter.
     let only = filters.actor_id.as_ref().and_then(|id| ActorId::parse(id).ok());
     let ids = only.map_or(Id([0; 16])..=ActorId::NIL, |id| id..=id);
     Ok(ray.owner.read(|state, _| {
-        let registered =
-            state.actors.registered(ids.clone()).map(|(id, actor)| (id, actor.record.state, Ok(&actor.record)));
-        let destroyed = state.actors.destroyed(ids).map(|(id, record)| (id, ActorState::Dead.into(), Err(record)));
-        let (listed, filtered) = page(registered.chain(destroyed), request.limit, |(id, state, _)| passes(id, *state));
-        let total = state.actors.budgets().iter().map(|table| table.entries as i64).sum();
+        let (listed, filtered) = page(state.actors.states(ids), request.limit, |(id, state)| passes(id, *state));
+        let total = state.actors.remembered() as i64;
         let num_filtered = if only.is_some() { total - listed.len() as i64 } else { filtered };
-        let actor_table_data =
-            listed.into_iter().map(|(.., record)| record.map_or_else(Clone::clone, encoded)).collect();
+        let actor_table_data = listed.iter().filter_map(|(id, _)| state.actors.encoded_record(id)).collect();
         GetAllActorInfoReply { status: None, actor_table_data, total, num_filtered }
     }))
 }
 
 async fn kill(ray: Arc<Ray>, request: KillActorViaGcsRequest) -> Reply<KillActorViaGcsReply> {
-    ray.owner
-        .commit(|state, turn| state.kill_actor(&request.actor_id, request.force_kill, request.no_restart, turn))
-        .await??;
+    let KillActorViaGcsRequest { actor_id, force_kill, no_restart } = request;
+    ray.owner.commit(|state, turn| state.kill_actor(&actor_id, force_kill, no_restart, turn)).await??;
     Ok(KillActorViaGcsReply::default())
 }
 
 async fn out_of_scope(ray: Arc<Ray>, request: ReportActorOutOfScopeRequest) -> Reply<ReportActorOutOfScopeReply> {
     if let Ok(id) = ActorId::parse(&request.actor_id) {
-        ray.owner
-            .commit(|state, turn| state.on_out_of_scope(id, request.num_restarts_due_to_lineage_reconstruction, turn))
-            .await?;
+        let revivals = request.num_restarts_due_to_lineage_reconstruction;
+        ray.owner.commit(|state, turn| state.on_out_of_scope(id, revivals, turn)).await?;
     }
     Ok(ReportActorOutOfScopeReply::default())
 }
@@ -114,10 +108,7 @@ async fn revive(
     ray: Arc<Ray>,
     request: RestartActorForLineageReconstructionRequest,
 ) -> Reply<RestartActorForLineageReconstructionReply> {
-    ray.owner
-        .commit(|state, turn| {
-            state.revive_actor(&request.actor_id, request.num_restarts_due_to_lineage_reconstruction, turn)
-        })
-        .await??;
+    let revivals = request.num_restarts_due_to_lineage_reconstruction;
+    ray.owner.commit(|state, turn| state.revive_actor(&request.actor_id, revivals, turn)).await??;
     Ok(RestartActorForLineageReconstructionReply::default())
 }

@@ -6,9 +6,9 @@ use muster_common::rpc::Routes;
 use muster_proto::ray::{placement_group_info_gcs_service as groups, *};
 
 use super::{Reply, page};
-use crate::driver::Ray;
 use crate::ids::GroupId;
 use crate::refusal::{Code, Refusal};
+use crate::server::Ray;
 
 pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
     route! { routes, ray,
@@ -49,8 +49,8 @@ async fn get_named(ray: Arc<Ray>, request: GetNamedPlacementGroupRequest) -> Rep
 
 async fn list(ray: Arc<Ray>, request: GetAllPlacementGroupRequest) -> Reply<GetAllPlacementGroupReply> {
     Ok(ray.owner.read(|state, _| {
-        let all = state.groups.live(..).map(|(_, group)| group.record.clone()).chain(state.groups.removed());
-        let total = state.groups.budgets().iter().map(|table| table.entries as i64).sum();
+        let all = state.groups.live().map(|(_, group)| group.record.clone()).chain(state.groups.removed());
+        let total = state.groups.remembered() as i64;
         GetAllPlacementGroupReply {
             status: None,
             placement_group_table_data: page(all, request.limit, |_| true).0,

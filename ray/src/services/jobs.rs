@@ -10,9 +10,9 @@ use muster_proto::ray::{job_info_gcs_service as jobs, *};
 use serde_json::Value;
 
 use super::{Reply, page};
-use crate::driver::Ray;
 use crate::ids::JobId;
 use crate::refusal::{Code, Refusal};
+use crate::server::Ray;
 use crate::state::Peer;
 
 const DRIVER_DEADLINE: Duration = Duration::from_secs(1);

@@ -1,5 +1,6 @@
 //! `InternalKVGcsService` and `RuntimeEnvGcsService`.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,8 +9,8 @@ use muster_gcs::kv::{Key, Match};
 use muster_proto::ray::{internal_kv_gcs_service as kv, *};
 
 use super::Reply;
-use crate::driver::Ray;
 use crate::refusal::{Code, Refusal};
+use crate::server::Ray;
 
 pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
     route! { routes, ray,
@@ -39,9 +40,10 @@ async fn get(ray: Arc<Ray>, request: InternalKvGetRequest) -> Reply<InternalKvGe
 async fn get_many(ray: Arc<Ray>, request: InternalKvMultiGetRequest) -> Reply<InternalKvMultiGetReply> {
     let mut results = Vec::new();
     // Without repeats, or a small request could ask for one large value a million times.
-    for name in std::collections::BTreeSet::from_iter(request.keys) {
-        results
-            .extend(ray.core.kv.get(&key(&request.namespace, &name)?).map(|value| MapFieldEntry { key: name, value }));
+    for name in BTreeSet::from_iter(request.keys) {
+        if let Some(value) = ray.core.kv.get(&key(&request.namespace, &name)?) {
+            results.push(MapFieldEntry { key: name, value });
+        }
     }
     Ok(InternalKvMultiGetReply { status: None, results })
 }

@@ -16,7 +16,7 @@ macro_rules! route {
 }
 
 mod actors;
-pub mod autoscaler;
+mod autoscaler;
 mod groups;
 mod jobs;
 mod kv;
@@ -31,8 +31,8 @@ use std::sync::Arc;
 use muster_common::rpc::Routes;
 use muster_proto::Method;
 
-use crate::driver::Ray;
 use crate::refusal::Refusal;
+use crate::server::Ray;
 
 type Reply<T> = Result<T, Refusal>;
 

@@ -2,16 +2,15 @@
 
 use std::sync::Arc;
 
-use muster_common::Time;
 use muster_common::rpc::Routes;
 use muster_proto::ray::get_all_node_info_request::node_selector::NodeSelector;
 use muster_proto::ray::{node_info_gcs_service as info, node_resource_info_gcs_service as resources, *};
 
 use super::{Reply, page};
 use crate::RAY_VERSION;
-use crate::driver::Ray;
 use crate::ids::NodeId;
 use crate::refusal::Refusal;
+use crate::server::Ray;
 use crate::state::{RayNode, State};
 
 pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
@@ -157,11 +156,10 @@ async fn usage(ray: Arc<Ray>, _: GetAllResourceUsageRequest) -> Reply<GetAllReso
 async fn draining(ray: Arc<Ray>, _: GetDrainingNodesRequest) -> Reply<GetDrainingNodesReply> {
     let draining_nodes = ray.owner.read(|state, membership| {
         let deadlines = state.nodes.keys().filter_map(|node| Some((node, membership.live(node)?.drain?)));
-        let unix_ms = |deadline: Time| if deadline == Time::NEVER { 0 } else { deadline.unix_ms() as i64 };
         deadlines
             .map(|(node, deadline)| DrainingNode {
                 node_id: node.bytes(),
-                draining_deadline_timestamp_ms: unix_ms(deadline),
+                draining_deadline_timestamp_ms: deadline.deadline_ms() as i64,
             })
             .collect()
     });

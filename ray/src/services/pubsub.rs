@@ -3,17 +3,16 @@
 use std::sync::Arc;
 
 use muster_common::rpc::Routes;
-use muster_proto::ray::pub_message::InnerMessage;
 use muster_proto::ray::{
     control_plane_pub_sub_gcs_service as control, observability_pub_sub_service as observability, *,
 };
 
 use super::Reply;
-use crate::driver::Ray;
 use crate::ids::{JobId, SubscriberId};
 use crate::pubsub::Publisher;
 use crate::refusal::Refusal;
-use crate::state::encoded;
+use crate::server::Ray;
+use crate::wire::job_error;
 
 pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
     route! { routes, ray,
@@ -62,11 +61,6 @@ async fn command(
 async fn report_job_error(ray: Arc<Ray>, request: ReportJobErrorRequest) -> Reply<ReportJobErrorReply> {
     let error = request.job_error.unwrap_or_default();
     let job = JobId::parse(&error.job_id).unwrap_or(JobId::NIL);
-    ray.publish(PubMessage {
-        channel_type: ChannelType::RayErrorInfoChannel.into(),
-        key_id: job.to_string().into(),
-        sequence_id: 0,
-        inner_message: Some(InnerMessage::ErrorInfoMessage(encoded(&error))),
-    });
+    ray.publish(job_error(job.to_string(), &error));
     Ok(ReportJobErrorReply::default())
 }

@@ -14,9 +14,9 @@ use prost::Message;
 use tonic::Status;
 use tonic::body::Body;
 
-use crate::driver::Ray;
 use crate::ids::NodeId;
-use crate::probes::HEALTH;
+use crate::server::Ray;
+use crate::state::REGISTRATION_VERSION;
 
 /// The id under which raylets know the GCS.
 const GCS_ID: &str = "00000000000000000000000000000000000000000000000000000000";
@@ -29,12 +29,8 @@ pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
             return Status::invalid_argument("the header node_id must hold a node's id in hex").into_http();
         };
         let outbound = ray.syncer.open(node);
-        tokio::spawn(listen(
-            ray.clone(),
-            node,
-            outbound.number,
-            rpc::requests(request.into_body(), ray.config.largest_message),
-        ));
+        let inbound = rpc::requests(request.into_body(), ray.config.largest_message);
+        tokio::spawn(listen(ray.clone(), node, outbound.number, inbound));
         let mut response = http::Response::new(Body::new(outbound));
         response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
         response.headers_mut().insert("node_id", HeaderValue::from_static(GCS_ID));
@@ -46,41 +42,47 @@ async fn listen(ray: Arc<Ray>, node: NodeId, stream: u64, mut batches: Requests<
     while let Ok(Some(batch)) = batches.next().await
         && ray.syncer.on_heard(&node, stream)
     {
-        batch.messages.into_iter().for_each(|message| _ = receive(&ray, node, message));
+        for message in batch.messages {
+            receive(&ray, node, message);
+        }
     }
     if ray.syncer.close(node, stream) && !ray.config.health.rule.is_exact() {
         // This alone kills nothing, but it is the first sign of a crash.
-        ray.core.poller.poke((node, HEALTH));
+        ray.core.poller.poke(node);
     }
 }
 
-/// A raylet that reconnects also sends what it knows of the others, some of whom may be dead.
-fn receive(ray: &Ray, sender: NodeId, message: RaySyncMessage) -> Option<()> {
-    let origin = NodeId::parse(&message.node_id).ok().filter(|origin| ray.syncer.is_news(*origin, &message))?;
-    ray.core.membership.lock().get(&origin).map_or(origin == sender, |member| member.death.is_none()).then_some(())?;
-    let is_urgent = match MessageType::try_from(message.message_type).ok()? {
-        MessageType::Commands => false,
-        MessageType::ResourceView => {
-            record(ray, origin, message.version, ResourceViewSyncMessage::decode(message.sync_message.clone()).ok()?)
+/// A raylet that reconnects also sends what it knows of the others, some of whom may be dead. Those messages are
+/// dropped, as are any that cannot be read.
+fn receive(ray: &Ray, sender: NodeId, message: RaySyncMessage) {
+    let Ok(origin) = NodeId::parse(&message.node_id) else { return };
+    let is_alive = || ray.core.membership.lock().get(&origin).map_or(origin == sender, |member| member.death.is_none());
+    if !ray.syncer.is_news(origin, &message) || !is_alive() {
+        return;
+    }
+    let is_urgent = match MessageType::try_from(message.message_type) {
+        Ok(MessageType::Commands) => false,
+        Ok(MessageType::ResourceView) => {
+            let Ok(view) = ResourceViewSyncMessage::decode(message.sync_message.clone()) else { return };
+            record(ray, origin, message.version, view)
         }
+        Err(_) => return,
     };
     ray.syncer.relay(origin, message, is_urgent);
-    Some(())
 }
 
 /// Returns whether other nodes are waiting on the change: tasks for a bundle wait until it is in its node's totals.
 fn record(ray: &Ray, node: NodeId, version: i64, view: ResourceViewSyncMessage) -> bool {
-    /// The report made from a node's registration, before its first view, which has version 0.
-    const SEED: u64 = 1;
     let report = Arc::new(Report {
-        version: SEED + 1 + version as u64,
+        version: REGISTRATION_VERSION + 1 + version as u64,
         total: Resources::nearest(view.resources_total),
         available: Resources::nearest(view.resources_available),
         labels: view.labels,
         ..Report::default()
     });
     let Some(previous) = ray.core.reports.offer(&node, &report) else { return false };
-    let is_reshaped = previous.version > SEED && (previous.total != report.total || previous.labels != report.labels);
+    let is_reshaped =
+        previous.version > REGISTRATION_VERSION && (previous.total != report.total || previous.labels != report.labels);
     let drain = view.is_draining.then_some(view.draining_deadline_timestamp_ms);
     let began_draining = view.is_draining && !ray.syncer.view_of(node).is_some_and(|old| old.is_draining);
     ray.owner.apply(|state, turn| state.on_view(node, report, drain, turn));

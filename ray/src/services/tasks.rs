@@ -7,8 +7,8 @@ use muster_proto::ray::events::AddEventsReply;
 use muster_proto::ray::*;
 
 use super::Reply;
-use crate::driver::Ray;
 use crate::refusal::Refusal;
+use crate::server::Ray;
 use crate::tasks::{aside, from_ray_events};
 
 pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {

@@ -6,10 +6,10 @@ use muster_common::rpc::Routes;
 use muster_proto::ray::{worker_info_gcs_service as workers, *};
 
 use super::{Reply, page};
-use crate::driver::Ray;
 use crate::ids::WorkerId;
 use crate::refusal::Refusal;
-use crate::state::decoded;
+use crate::server::Ray;
+use crate::wire::decoded;
 
 pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
     route! { routes, ray,

@@ -1,5 +1,6 @@
 //! `muster why`, for actors and placement groups.
 
+use muster_common::labels::Term;
 use muster_common::{Resources, Selector};
 use muster_gcs::membership::Membership;
 use muster_gcs::placement::{Demand, Request, Strategy};
@@ -9,10 +10,11 @@ use muster_proto::ray::scheduling_strategy::SchedulingStrategy;
 use muster_proto::ray::{ActorTableData, TaskSpec};
 use muster_proto::v1::{Explanation, Verdict};
 
+use super::State;
 use super::actors::{Actor, terms};
 use super::groups::{Group, as_ray_counts, standing};
-use super::{State, decoded};
-use crate::ids::{ActorId, GroupId, NodeId};
+use crate::ids::{ActorId, GroupId, NODE_ID_LABEL, NodeId};
+use crate::wire::decoded;
 
 /// Two matches are enough to call a reference ambiguous.
 const MOST_MATCHES: usize = 2;
@@ -25,7 +27,7 @@ impl State {
         let actors = self.actors.registered(..).filter(|(id, actor)| {
             is_named(&actor.record.name) || actor_ids.as_ref().is_some_and(|ids| ids.contains(id))
         });
-        let groups = self.groups.live(..).filter(|(id, group)| {
+        let groups = self.groups.live().filter(|(id, group)| {
             is_named(&group.record.name) || group_ids.as_ref().is_some_and(|ids| ids.contains(id))
         });
         let dead = actor_ids.clone().into_iter().flat_map(|ids| self.actors.destroyed(ids));
@@ -33,9 +35,9 @@ impl State {
 
         let actors = actors.map(|(id, actor)| about_actor(id, &actor.record, self.explain_actor(actor, membership)));
         let groups = groups
-            .map(|(id, group)| about(id, "placement group", &group.record.name, self.explain_group(group, membership)));
+            .map(|(id, group)| self.explain_group(group, membership).about(id, "placement group", &group.record.name));
         let dead = dead.map(|(id, record)| about_actor(id, &decoded(record), settled("it is dead")));
-        let removed = removed.map(|id| about(&id, "placement group", "", settled("it was removed")));
+        let removed = removed.map(|id| settled("it was removed").about(id, "placement group", ""));
         actors.chain(groups).chain(dead).chain(removed).take(MOST_MATCHES).collect()
     }
 
@@ -54,7 +56,7 @@ impl State {
             ActorState::Alive => return settled("it is running"),
             ActorState::Dead => return settled("it is dead"),
         }
-        let group = actor.group().and_then(|id| self.groups.live(id..=id).next());
+        let group = actor.group().and_then(|id| Some((id, self.groups.get(&id)?)));
         if let Some((id, group)) = group.filter(|(_, group)| group.record.state() != PlacementGroupState::Created) {
             let why = self.explain_group(group, membership);
             return Explanation { summary: format!("it waits for placement group {id:.8}: {}", why.summary), ..why };
@@ -71,11 +73,7 @@ impl State {
             spec.scheduling_strategy.and_then(|strategy| strategy.scheduling_strategy)
             && let (false, Ok(node)) = (affinity.soft, NodeId::parse(&affinity.node_id))
         {
-            selector.0.push(muster_common::labels::Term {
-                key: "ray.io/node-id".into(),
-                negated: false,
-                values: [node.to_string()].into(),
-            });
+            selector.0.push(Term::equal(NODE_ID_LABEL.into(), node.to_string()));
         }
         let demand = [Demand { resources: Resources::nearest(as_ray_counts(&needs)), selector }];
         let pool = self.groups.capacities.snapshot(standing(&self.nodes, membership), &demand);
@@ -93,10 +91,7 @@ impl State {
         if group.record.state() == PlacementGroupState::Created {
             return settled("it is ready");
         } else if group.is_reserving() {
-            return Explanation {
-                verdict: Verdict::Fits.into(),
-                ..settled("it has a place, and its nodes are reserving it")
-            };
+            return Explanation::reserving();
         }
         let pool = self.groups.capacities.snapshot(standing(&self.nodes, membership), &[]);
         let ways =
@@ -106,13 +101,9 @@ impl State {
 }
 
 fn settled(summary: &str) -> Explanation {
-    Explanation { verdict: Verdict::NotWaiting.into(), summary: summary.into(), ..Explanation::default() }
-}
-
-fn about(id: &impl ToString, kind: &str, name: &str, explanation: Explanation) -> Explanation {
-    Explanation { id: id.to_string(), subject: format!("{kind} {name}").trim_end().to_owned(), ..explanation }
+    Explanation::plain(Verdict::NotWaiting, summary)
 }
 
 fn about_actor(id: &ActorId, record: &ActorTableData, explanation: Explanation) -> Explanation {
-    about(id, "actor", if record.name.is_empty() { &record.class_name } else { &record.name }, explanation)
+    explanation.about(id, "actor", if record.name.is_empty() { &record.class_name } else { &record.name })
 }

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use anyhow::Context;
 use bytes::Bytes;
-use muster_gcs::budget::{Archive, Budget, MIB};
+use muster_gcs::archive::Archive;
+use muster_gcs::budget::{Budget, MIB};
 use muster_gcs::kv::Match;
 use muster_gcs::store::{Contents, JOB_COUNTER};
 use muster_proto::ray::pub_message::InnerMessage;
@@ -12,9 +13,10 @@ use muster_proto::ray::{ChannelType, JobTableData};
 use prost::Message;
 
 use super::packages::uris_of;
-use super::{Effect, JOBS, State, Turn, decoded, encoded, publish};
+use super::{Effect, JOBS, State, Turn, publish};
 use crate::ids::{JobId, NodeId};
 use crate::refusal::{Code, Refusal};
+use crate::wire::{decoded, encoded};
 
 pub struct Jobs {
     /// With the bytes that each was admitted with.
@@ -43,7 +45,7 @@ impl Jobs {
     }
 
     pub fn has_ended(&self, id: &JobId) -> bool {
-        self.in_use.get(id).map_or_else(|| self.finished.get(id).is_some(), |(job, _)| job.is_dead)
+        self.in_use.get(id).map_or_else(|| self.finished.contains(id), |(job, _)| job.is_dead)
     }
 
     pub(super) fn is_running(&self, id: &JobId) -> bool {
@@ -88,9 +90,11 @@ impl State {
         self.jobs.budget.room_for(footprint(&job))?;
         announce(id, &job, turn);
         self.packages.hold(&packages_of(&job));
-        let driver_node = driver_node(&job).filter(|node| self.nodes.get(node).is_some_and(|node| !node.is_alive()));
+        let is_driver_gone = driver_node(&job).is_some_and(|node| self.is_dead(&node));
         self.jobs.insert(id, job);
-        driver_node.inspect(|_| self.finish_job(id, turn));
+        if is_driver_gone {
+            self.finish_job(id, turn);
+        }
         Ok(())
     }
 
@@ -165,7 +169,7 @@ impl State {
         let Jobs { in_use, budget, actors, .. } = &self.jobs;
         assert_eq!((budget.entries, budget.bytes), (in_use.len(), in_use.values().map(|(_, bytes)| bytes).sum()));
         assert!(in_use.iter().all(|(id, (job, _))| !job.is_dead || actors.contains_key(id)));
-        assert_eq!(actors.values().sum::<usize>(), self.actors.budgets()[0].entries);
+        assert_eq!(actors.values().sum::<usize>(), self.actors.registered(..).count());
     }
 }
 

@@ -10,11 +10,12 @@ mod nodes;
 mod packages;
 mod workers;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use muster_common::{Address, Time};
+use muster_gcs::alarms::Alarms;
 use muster_gcs::budget::Budget;
 use muster_gcs::kv::Match;
 use muster_gcs::membership::Membership;
@@ -22,18 +23,18 @@ use muster_gcs::owner::Machine;
 use muster_gcs::reports::Report;
 use muster_gcs::store::{Contents, Table};
 use muster_proto::ray::pub_message::InnerMessage;
-use muster_proto::ray::{ChannelType, CreateActorReply, ErrorTableData, PubMessage};
-use prost::Message;
+use muster_proto::ray::{ChannelType, CreateActorReply, PubMessage};
 
 pub use actors::{Actors, Creation};
 pub use calls::{Answer, Ask, Call, Peer};
 pub use groups::{Group, Groups};
 pub use jobs::Jobs;
-pub use nodes::{OPERATORS_DRAIN, RayNode};
+pub use nodes::{OPERATORS_DRAIN, REGISTRATION_VERSION, RayNode};
 pub use workers::Workers;
 
 use crate::config::Config;
 use crate::ids::{ActorId, GroupId, JobId, NodeId, WorkerId};
+use crate::wire::publication;
 use packages::Packages;
 
 // Stock's tables, with stock's records, so that either GCS can take over from the other.
@@ -93,7 +94,7 @@ pub struct State {
     pub actors: Actors,
     pub groups: Groups,
     packages: Packages,
-    alarms: BTreeSet<(Time, Alarm)>,
+    alarms: Alarms<Alarm>,
     /// When every node was, or is to be, last told to subscribe again.
     resubscribed_at: Time,
     rng: fastrand::Rng,
@@ -109,7 +110,7 @@ impl State {
             actors: Actors::new(config.max_dead_actors),
             groups: Groups::new(),
             packages: Packages::new(),
-            alarms: BTreeSet::new(),
+            alarms: Alarms::default(),
             resubscribed_at: Time::default(),
             rng: fastrand::Rng::with_seed(seed),
             config,
@@ -132,14 +133,8 @@ impl State {
     }
 
     pub fn budgets(&self) -> Vec<Budget> {
-        [
-            &self.jobs.budgets()[..],
-            &self.workers.budgets(),
-            &self.actors.budgets(),
-            &self.groups.budgets(),
-            &[self.packages.pins_budget],
-        ]
-        .concat()
+        let tables = [self.jobs.budgets(), self.workers.budgets(), self.actors.budgets(), self.groups.budgets()];
+        tables.into_iter().flatten().chain([self.packages.pins_budget]).collect()
     }
 }
 
@@ -147,14 +142,11 @@ impl Machine for State {
     type Effect = Effect;
 
     fn next_time(&self) -> Time {
-        if self.groups.may_place() { Time::default() } else { self.alarms.first().map_or(Time::NEVER, |(at, _)| *at) }
+        if self.groups.may_place() { Time::default() } else { self.alarms.next_time() }
     }
 
     fn on_time(&mut self, turn: &mut Turn) {
-        while let Some((at, _)) = self.alarms.first()
-            && *at <= turn.now
-            && let Some((_, alarm)) = self.alarms.pop_first()
-        {
+        while let Some(alarm) = self.alarms.pop_due(turn.now) {
             match alarm {
                 Alarm::ForceKill(worker) => self.force_kill(worker, turn),
                 Alarm::RetryGroup(group) => self.queue_group(group),
@@ -182,32 +174,6 @@ impl Machine for State {
     }
 }
 
-fn publish(channel: ChannelType, key_id: Bytes, inner: InnerMessage, turn: &mut Turn) {
-    turn.then(Effect::Publish(PubMessage {
-        channel_type: channel.into(),
-        key_id,
-        sequence_id: 0,
-        inner_message: Some(inner),
-    }));
-}
-
-/// A message that the drivers of `job` print; all drivers, if it is nil.
-pub fn warning(key: String, job: JobId, kind: &str, error_message: String, now: Time) -> PubMessage {
-    let error =
-        ErrorTableData { job_id: job.bytes(), r#type: kind.into(), error_message, timestamp: now.unix_ms() as f64 };
-    PubMessage {
-        channel_type: ChannelType::RayErrorInfoChannel.into(),
-        key_id: key.into(),
-        sequence_id: 0,
-        inner_message: Some(InnerMessage::ErrorInfoMessage(encoded(&error))),
-    }
-}
-
-pub fn encoded(message: &impl Message) -> Bytes {
-    message.encode_to_vec().into()
-}
-
-/// Reads back what [`encoded`] made, or what was checked when the store was opened.
-pub fn decoded<M: Message + Default>(bytes: &Bytes) -> M {
-    M::decode(bytes.clone()).expect("it was decoded once before")
+fn publish(channel: ChannelType, key: Bytes, inner: InnerMessage, turn: &mut Turn) {
+    turn.then(Effect::Publish(publication(channel, key, inner)));
 }

@@ -60,7 +60,7 @@ impl State {
             return Ok(());
         }
         match earlier {
-            Some(earlier) => _ = self.alarms.remove(&(earlier, Alarm::Unpin(uri.clone()))),
+            Some(earlier) => self.alarms.cancel(earlier, Alarm::Unpin(uri.clone())),
             None => {
                 self.packages.pins_budget.room_for(uri.len())?;
                 self.packages.pins_budget.add(uri.len());
@@ -68,7 +68,7 @@ impl State {
             }
         }
         turn.put(PINS, &uri, || until.unix_ms().to_string());
-        self.alarms.insert((until, Alarm::Unpin(uri.clone())));
+        self.alarms.set(until, Alarm::Unpin(uri.clone()));
         self.packages.pins.insert(uri, until);
         Ok(())
     }

@@ -4,15 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use muster_common::Invalid;
-use muster_gcs::budget::{Archive, Budget, MIB};
+use muster_gcs::archive::Archive;
+use muster_gcs::budget::{Budget, MIB};
 use muster_gcs::store::Contents;
 use muster_proto::ray::pub_message::InnerMessage;
 use muster_proto::ray::{self, ChannelType, WorkerDeltaData, WorkerExitType, WorkerTableData};
 use prost::Message;
 
-use super::{Effect, State, Turn, WORKERS, decoded, encoded, publish};
+use super::{Effect, State, Turn, WORKERS, publish};
 use crate::ids::{NodeId, WorkerId, under};
 use crate::refusal::{Code, Refusal};
+use crate::wire::{decoded, encoded};
 
 pub struct Workers {
     live: BTreeMap<WorkerId, (NodeId, Bytes)>,
@@ -52,7 +54,7 @@ impl Workers {
     }
 
     pub(super) fn is_dead(&self, id: &WorkerId) -> bool {
-        self.dead.get(id).is_some()
+        self.dead.contains(id)
     }
 
     pub(super) fn budgets(&self) -> [Budget; 2] {
@@ -99,7 +101,7 @@ impl State {
     pub fn add_worker(&mut self, worker: WorkerTableData, turn: &mut Turn) -> Result<(), Refusal> {
         let id = id_of(&worker)?;
         self.workers.budget.room_for(worker.encoded_len())?;
-        let is_on_dead_node = self.nodes.get(&node_of(&worker)).is_some_and(|node| !node.is_alive());
+        let is_on_dead_node = self.is_dead(&node_of(&worker));
         let worker = match self.workers.dead.get(&id) {
             Some(death) => after_death(worker, &decoded(death)),
             None => WorkerTableData { is_alive: worker.is_alive && !is_on_dead_node, ..worker },

@@ -4,11 +4,10 @@ use bytes::Bytes;
 use muster_proto::ray::events::{
     ActorTaskDefinitionEvent, RayEvent, RayEventsData, TaskDefinitionEvent, TaskLifecycleEvent,
 };
-use muster_proto::ray::function_descriptor::FunctionDescriptor as Function;
 use muster_proto::ray::*;
 use prost::Message;
 
-use crate::state::encoded;
+use crate::wire::{class_and_function, encoded};
 
 pub fn from_ray_events(data: RayEventsData) -> TaskEventData {
     TaskEventData {
@@ -55,12 +54,7 @@ fn actor_definition(event: ActorTaskDefinitionEvent) -> TaskEvents {
 }
 
 fn definition(event: TaskDefinitionEvent, actor_id: Option<Bytes>) -> TaskEvents {
-    let (class, function) = match event.task_func.and_then(|function| function.function_descriptor) {
-        Some(Function::PythonFunctionDescriptor(function)) => (function.class_name, function.function_name),
-        Some(Function::JavaFunctionDescriptor(function)) => (function.class_name, function.function_name),
-        Some(Function::CppFunctionDescriptor(function)) => (function.class_name, function.function_name),
-        None => Default::default(),
-    };
+    let (class, function) = class_and_function(event.task_func.as_ref());
     // The id of a creation task ends in its actor's.
     let created = (event.task_type == TaskType::ActorCreationTask as i32)
         .then(|| event.task_id.slice(event.task_id.len().saturating_sub(16)..));
@@ -68,7 +62,7 @@ fn definition(event: TaskDefinitionEvent, actor_id: Option<Bytes>) -> TaskEvents
         r#type: event.task_type,
         name: event.task_name,
         language: event.language,
-        func_or_class_name: if class.is_empty() { function } else { format!("{class}.{function}") },
+        func_or_class_name: if class.is_empty() { function.into() } else { format!("{class}.{function}") },
         job_id: event.job_id.clone(),
         task_id: event.task_id.clone(),
         parent_task_id: event.parent_task_id,

@@ -10,7 +10,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use muster_common::Time;
 use muster_common::id::Id;
-use muster_gcs::budget::{Archive, Budget, MIB};
+use muster_gcs::archive::Archive;
+use muster_gcs::budget::{Budget, MIB};
 use muster_proto::ray::{
     self, ErrorType, RayErrorInfo, TaskEventData, TaskInfoEntry, TaskStateUpdate, TaskStatus, TaskType,
 };
@@ -21,7 +22,7 @@ pub use convert::from_ray_events;
 
 use crate::config::Config;
 use crate::ids::{JobId, TaskId, WorkerId};
-use crate::state::{decoded, encoded};
+use crate::wire::{decoded, encoded};
 
 /// A task, and which attempt at it.
 type Key = (TaskId, i32);
@@ -129,7 +130,7 @@ impl Store {
     /// The owner and the executor each report their own part of an attempt.
     fn merge(&mut self, news: ray::TaskEvents) -> Option<()> {
         let key = (TaskId::parse(&news.task_id).ok()?, news.attempt_number);
-        if self.incomplete.get(&key).is_some() {
+        if self.incomplete.contains(&key) {
             return None;
         }
         let old = self.attempts.get(&key).cloned();

@@ -8,7 +8,7 @@ use muster_proto::ray::{
 
 use super::{Dropped, TaskEvents, info_of};
 use crate::ids::{JobId, TaskId};
-use crate::state::decoded;
+use crate::wire::decoded;
 
 const EQUAL: i32 = FilterPredicate::Equal as i32;
 

@@ -185,7 +185,7 @@ impl World {
             (ask, Some(raylet)) => {
                 if let Ask::RemoveBundles { group, .. } = ask {
                     // A real raylet would kill the group's actors there.
-                    let is_live = self.gcs.machine.groups.live(*group..=*group).next().is_some();
+                    let is_live = self.gcs.machine.groups.get(group).is_some();
                     let has_survivors =
                         raylet.bundles.iter().any(|((held, _), (_, is_committed))| held == group && *is_committed);
                     assert!(!(is_live && has_survivors), "a live group lost its workers on a healthy node");
@@ -254,7 +254,7 @@ impl World {
                 attempt.0
             );
         }
-        let ready = state.groups.live(..).filter(|(_, group)| group.record.state() == PlacementGroupState::Created);
+        let ready = state.groups.live().filter(|(_, group)| group.record.state() == PlacementGroupState::Created);
         for bundle in ready.flat_map(|(_, group)| &group.record.bundles) {
             let raylet = self.raylets.get(&NodeId::parse(&bundle.node_id).unwrap());
             assert!(
@@ -277,7 +277,7 @@ impl World {
             "a worker leaked, or is missing"
         );
 
-        let bundles = state.groups.live(..).flat_map(|(_, group)| &group.record.bundles);
+        let bundles = state.groups.live().flat_map(|(_, group)| &group.record.bundles);
         let recorded = BTreeSet::from_iter(
             bundles.filter_map(|bundle| Some((NodeId::parse(&bundle.node_id).ok()?, raylet::key(bundle)))),
         );

@@ -13,7 +13,7 @@ use muster_gcs::membership::Member;
 use muster_gcs::owner::Machine;
 use muster_gcs::reports::Report;
 use muster_gcs::runs::{Config, Effect, Runs, Spec};
-use muster_proto::v1::{self, NodeKind, RunSpec, RunState, SetLeasesRequest, Strategy};
+use muster_proto::v1::{self, RunSpec, RunState, SetLeasesRequest, Strategy};
 use muster_raylet::ledger::{Action, Ledger};
 
 use crate::gcs::Gcs;
@@ -87,27 +87,9 @@ impl World {
     fn add_node(&mut self, cpus: u64, gpus: u64, zone: &str) -> NodeId {
         let (id, labels) = (NodeId::drawn_from(&mut self.rng), Labels::from([("zone".into(), zone.into())]));
         let total = Resources::from_iter([(CPU, Quantity::whole(cpus)), (GPU, Quantity::whole(gpus))]);
-        self.nodes.insert(
-            id,
-            Node {
-                ledger: Ledger::new(total.clone(), labels.clone()),
-                total: total.clone(),
-                processes: BTreeMap::new(),
-            },
-        );
-        let (name, address, report) = (format!("{id:.4}"), "127.0.0.1:1".parse().unwrap(), self.report_of(id));
-        let member = Member {
-            id,
-            name,
-            kind: NodeKind::Muster,
-            address,
-            tls: false,
-            total,
-            labels,
-            joined_at: self.gcs.now,
-            drain: None,
-            death: None,
-        };
+        self.nodes.insert(id, Node { ledger: Ledger::new(total.clone(), labels), total, processes: BTreeMap::new() });
+        let report = self.report_of(id);
+        let member = Member::joining(id, format!("{id:.4}"), "127.0.0.1:1".parse().unwrap(), &report, self.gcs.now);
         self.gcs.turn(|runs, turn| runs.join(member, report, turn)).unwrap();
         id
     }

@@ -1,16 +1,12 @@
 //! What happens to an actor when its worker, its node or its owner goes, or when it is no longer wanted.
-//!
-//! Programs and Ray's own tests match on the opening words of the messages here, which are therefore part of the
-//! protocol.
 
 use muster_proto::ray::actor_death_cause::Context;
-use muster_proto::ray::actor_died_error_context::Reason;
 use muster_proto::ray::actor_table_data::ActorState;
-use muster_proto::ray::node_death_info::Reason as NodeReason;
 use muster_proto::ray::*;
 
+use super::causes::{self, OwnerLoss};
 use super::creation::answer_cancelled;
-use super::{Site, announce, record};
+use super::{Exiting, Site, announce, record};
 use crate::ids::{ActorId, GroupId, LeaseId, NodeId, WorkerId, under};
 use crate::refusal::{Code, Refusal};
 use crate::state::calls::{Ask, Peer, call};
@@ -22,8 +18,8 @@ impl State {
     pub fn kill_actor(&mut self, id: &[u8], force: bool, no_restart: bool, turn: &mut Turn) -> Result<(), Refusal> {
         let id = ActorId::parse(id).ok().filter(|id| self.actors.is_registered(id));
         let id = id.ok_or_else(|| Code::NotFound.refuse("The actor was not found; it may already be dead."))?;
-        let cause = self.died(id, Reason::RayKill, "The actor is dead because it was killed by `ray.kill`.".into());
         let actor = &self.actors.registered[&id];
+        let cause = causes::killed(actor);
         match actor.site.clone() {
             _ if no_restart => self.destroy(id, cause, true, turn),
             // The worker's exit restarts the actor, so two never run at once.
@@ -38,14 +34,10 @@ impl State {
 
     /// A report from before the actor was last revived is ignored.
     pub fn on_out_of_scope(&mut self, id: ActorId, revivals: u64, turn: &mut Turn) {
-        if self
-            .actors
-            .registered
-            .get(&id)
-            .is_some_and(|actor| actor.record.num_restarts_due_to_lineage_reconstruction <= revivals)
+        if let Some(actor) = self.actors.registered.get(&id)
+            && actor.record.num_restarts_due_to_lineage_reconstruction <= revivals
         {
-            let text = "The actor is dead because all references to the actor were removed.";
-            self.destroy(id, self.died(id, Reason::OutOfScope, text.into()), false, turn);
+            self.destroy(id, causes::out_of_scope(actor), false, turn);
         }
     }
 
@@ -75,44 +67,24 @@ impl State {
     }
 
     pub(in crate::state) fn on_ref_deleted(&mut self, id: ActorId, turn: &mut Turn) {
-        if self.actors.is_registered(&id) {
-            let text =
-                "The actor is dead because all references to the actor were removed including lineage ref count.";
-            self.destroy(id, self.died(id, Reason::RefDeleted, text.into()), false, turn);
+        if let Some(actor) = self.actors.registered.get(&id) {
+            self.destroy(id, causes::ref_deleted(actor), false, turn);
         }
     }
 
     pub(in crate::state) fn actors_lose_worker(&mut self, worker: WorkerId, exit: &WorkerTableData, turn: &mut Turn) {
-        self.actors.exiting.remove(&worker).map(|(at, _)| self.alarms.remove(&(at, Alarm::ForceKill(worker))));
-        let (kind, detail) = (exit.exit_type(), exit.exit_detail());
-        let how = format!(
-            "Owner worker exit type: {} Worker exit detail: Owner's worker process has crashed.",
-            kind.as_str_name()
-        );
-        self.orphan(under(&self.actors.by_owner, worker), &how, turn);
-
-        let Some(&id) = self.actors.by_worker.get(&worker) else { return };
-        let cause = match &exit.creation_task_exception {
-            Some(exception) => Context::CreationTaskFailureContext(exception.clone()),
-            None if kind == WorkerExitType::NodeOutOfMemory => {
-                Context::OomContext(OomContext { error_message: detail.into(), fail_immediately: false })
-            }
-            None => {
-                let kind = kind.as_str_name();
-                self.died(id, Reason::WorkerDied, format!("The actor is dead because its worker process has died. Worker exit type: {kind} Worker exit detail: {detail}"))
-            }
-        };
-        self.restart_or_die(
-            id,
-            cause,
-            !matches!(kind, WorkerExitType::UserError | WorkerExitType::IntendedUserExit),
-            turn,
-        );
+        if let Some(exiting) = self.actors.exiting.remove(&worker) {
+            self.alarms.cancel(exiting.force_at, Alarm::ForceKill(worker));
+        }
+        self.orphan(under(&self.actors.by_owner, worker), OwnerLoss::Exited(exit.exit_type()), turn);
+        if let Some(&id) = self.actors.by_worker.get(&worker) {
+            let may_restart = !matches!(exit.exit_type(), WorkerExitType::UserError | WorkerExitType::IntendedUserExit);
+            self.restart_or_die(id, causes::worker_died(&self.actors.registered[&id], exit), may_restart, turn);
+        }
     }
 
     pub(in crate::state) fn actors_lose_node(&mut self, node: NodeId, cause: &NodeDeathInfo, turn: &mut Turn) {
-        let how = "Owner worker exit type: SYSTEM_ERROR Worker exit detail: Owner's node has crashed.";
-        self.orphan(under(&self.actors.by_owner_node, node), how, turn);
+        self.orphan(under(&self.actors.by_owner_node, node), OwnerLoss::WithItsNode, turn);
         for id in under(&self.actors.by_node, node) {
             self.on_host_died(id, node, cause, turn);
         }
@@ -122,51 +94,27 @@ impl State {
     pub(in crate::state) fn actors_lose_group(&mut self, group: GroupId, turn: &mut Turn) {
         for id in under(&self.actors.by_group, group) {
             if self.actors.registered.get(&id).is_some_and(|actor| actor.is_waiting()) {
-                self.on_group_removed(id, "", turn);
+                self.destroy(id, causes::group_removed(""), true, turn);
             }
         }
     }
 
-    pub(super) fn on_group_removed(&mut self, id: ActorId, detail: &str, turn: &mut Turn) {
-        let error_message =
-            format!("Could not create the actor because its associated placement group was removed.\n{detail}");
-        self.destroy(id, Context::ActorUnschedulableContext(ActorUnschedulableContext { error_message }), true, turn);
-    }
-
-    fn orphan(&mut self, children: Vec<ActorId>, how: &str, turn: &mut Turn) {
+    fn orphan(&mut self, children: Vec<ActorId>, loss: OwnerLoss, turn: &mut Turn) {
         for id in children {
             if self.actors.registered.get(&id).is_some_and(|actor| actor.depends_on_owner()) {
-                self.on_owner_died(id, how, turn);
+                self.on_owner_died(id, loss, turn);
             }
         }
     }
 
-    pub(super) fn on_owner_died(&mut self, id: ActorId, how: &str, turn: &mut Turn) {
-        let Peer { id: owner, address, .. } = &self.actors.registered[&id].owner;
-        let text = format!(
-            "The actor is dead because its owner has died. Owner Id: {owner} Owner Ip address: {} {how}",
-            address.host()
-        );
-        self.destroy(id, self.died(id, Reason::OwnerDied, text), true, turn);
+    pub(super) fn on_owner_died(&mut self, id: ActorId, loss: OwnerLoss, turn: &mut Turn) {
+        self.destroy(id, causes::owner_died(&self.actors.registered[&id], loss), true, turn);
     }
 
     pub(super) fn on_host_died(&mut self, id: ActorId, node: NodeId, cause: &NodeDeathInfo, turn: &mut Turn) {
-        if self.actors.site(&id).and_then(Site::node) != Some(node) {
-            return;
+        if self.actors.site(&id).and_then(Site::node) == Some(node) {
+            self.restart_or_die(id, causes::node_died(&self.actors.registered[&id], node, cause), true, turn);
         }
-        let how = match cause.reason() {
-            NodeReason::ExpectedTermination => "terminated expectedly",
-            NodeReason::UnexpectedTermination => "terminated unexpectedly",
-            NodeReason::AutoscalerDrainPreempted => "preempted",
-            NodeReason::Unspecified | NodeReason::AutoscalerDrainIdle => "terminated",
-        };
-        let text = format!(
-            "The actor died because its node has died. Node Id: {node}\n\tthe actor's node was {how}: {}",
-            cause.reason_message
-        );
-        let context =
-            ActorDiedErrorContext { node_death_info: Some(cause.clone()), ..self.obituary(id, Reason::NodeDied, text) };
-        self.restart_or_die(id, Context::ActorDiedErrorContext(context), true, turn);
     }
 
     /// For an actor whose worker is gone, or that has none yet.
@@ -190,9 +138,8 @@ impl State {
     fn restart(&mut self, id: ActorId, turn: &mut Turn) {
         let actor = self.actors.get_mut(&id);
         let record = &mut actor.record;
-        if let Some(Address { worker_id, node_id, .. }) =
-            record.address.replace(Address::default()).filter(|old| Peer::parse(Some(old)).is_ok())
-        {
+        let old_address = record.address.replace(Address::default());
+        if let Some(Address { worker_id, node_id, .. }) = old_address.filter(|old| Peer::parse(Some(old)).is_ok()) {
             let surplus = (record.previous_incarnations.len() + 1).saturating_sub(REMEMBERED_INCARNATIONS);
             record.previous_incarnations.drain(..surplus);
             record.previous_incarnations.push(PreviousActorIncarnation { worker_id, node_id });
@@ -220,10 +167,8 @@ impl State {
             }
         }
         let record = &self.actors.registered[&id].record;
-        let is_out_of_scope =
-            matches!(&cause, Context::ActorDiedErrorContext(died) if died.reason() == Reason::OutOfScope);
         // The first cause stands, unless it is one that lets the actor come back.
-        if record.state() != ActorState::Dead || (record::is_revivable(record) && !is_out_of_scope) {
+        if record.state() != ActorState::Dead || (record::is_revivable(record) && !causes::is_out_of_scope(&cause)) {
             self.mark_dead(id, cause, turn);
         }
         if !record::is_revivable(&self.actors.registered[&id].record) {
@@ -254,7 +199,9 @@ impl State {
         turn: &mut Turn,
     ) {
         if !self.is_alive(&node) || self.workers.is_dead(&worker) {
-            lease.inspect(|lease| turn.delete(LEASES, lease));
+            if let Some(lease) = lease {
+                turn.delete(LEASES, lease);
+            }
             return;
         }
         let request = KillLocalActorRequest {
@@ -263,44 +210,23 @@ impl State {
             force_kill: force,
             death_cause: Some(ActorDeathCause { context: cause }),
         };
-        if let Some(patience) =
-            self.config.graceful_shutdown.filter(|_| !force && !self.actors.exiting.contains_key(&worker))
+        if let Some(patience) = self.config.graceful_shutdown
+            && !force
+            && !self.actors.exiting.contains_key(&worker)
         {
-            let forced = Box::new(KillLocalActorRequest { force_kill: true, ..request.clone() });
-            self.actors.exiting.insert(worker, (turn.now + patience, (node, forced)));
-            self.alarms.insert((turn.now + patience, Alarm::ForceKill(worker)));
+            let force_at = turn.now + patience;
+            let kill = Box::new(KillLocalActorRequest { force_kill: true, ..request.clone() });
+            self.actors.exiting.insert(worker, Exiting { node, force_at, kill });
+            self.alarms.set(force_at, Alarm::ForceKill(worker));
         }
         call(node, Ask::Kill(Box::new(request), lease), turn);
     }
 
     pub(in crate::state) fn force_kill(&mut self, worker: WorkerId, turn: &mut Turn) {
-        if let Some((_, (node, request))) =
-            self.actors.exiting.remove(&worker).filter(|(_, (node, _))| self.is_alive(node))
+        if let Some(Exiting { node, kill, .. }) = self.actors.exiting.remove(&worker)
+            && self.is_alive(&node)
         {
-            call(node, Ask::Kill(request, None), turn);
-        }
-    }
-
-    fn died(&self, id: ActorId, reason: Reason, error_message: String) -> Context {
-        Context::ActorDiedErrorContext(self.obituary(id, reason, error_message))
-    }
-
-    fn obituary(&self, id: ActorId, reason: Reason, error_message: String) -> ActorDiedErrorContext {
-        let actor = &self.actors.registered[&id];
-        let record = &actor.record;
-        ActorDiedErrorContext {
-            error_message,
-            owner_id: actor.owner.id.bytes(),
-            owner_ip_address: actor.owner.address.host().into(),
-            node_ip_address: record.address.as_ref().map(|address| address.ip_address.clone()).unwrap_or_default(),
-            pid: record.pid,
-            name: record.name.clone(),
-            ray_namespace: record.ray_namespace.clone(),
-            class_name: record.class_name.clone(),
-            actor_id: id.bytes(),
-            never_started: matches!(record.state(), ActorState::DependenciesUnready | ActorState::PendingCreation),
-            node_death_info: None,
-            reason: reason.into(),
+            call(node, Ask::Kill(kill, None), turn);
         }
     }
 }

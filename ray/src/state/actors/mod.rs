@@ -1,29 +1,34 @@
 //! Actors. The GCS keeps their records, names and owners, and asks raylets to place them.
 //!
-//! This file has the table and its indexes. [`creation`] takes an actor from registration to life, and [`death`]
-//! from there to a restart or to its end.
+//! This file has the table and its indexes. [`creation`] takes an actor from registration to life, by way of
+//! [`leasing`], and [`death`] from there to a restart or to its end.
 
+mod causes;
 mod creation;
 mod death;
+mod leasing;
 mod record;
+mod recovery;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::{RangeBounds, RangeInclusive};
 
-use anyhow::Context;
 use bytes::Bytes;
-use muster_common::id::Id;
-use muster_gcs::budget::{Archive, Budget, MIB};
-use muster_gcs::store::Contents;
+use muster_common::Time;
+use muster_gcs::archive::Archive;
+use muster_gcs::budget::{Budget, MIB};
 use muster_proto::ray::actor_table_data::ActorState;
-use muster_proto::ray::{self, ActorTableData, TaskSpec};
+use muster_proto::ray::pub_message::InnerMessage;
+use muster_proto::ray::{ActorTableData, ChannelType, KillLocalActorRequest};
 use prost::Message;
 
 pub use record::Creation;
 pub(super) use record::terms;
 
-use super::calls::{Ask, Peer, call};
-use super::{ACTOR_TASKS, ACTORS, Effect, LEASES, State, Turn, decoded, encoded};
-use crate::ids::{ActorId, GroupId, JobId, LeaseId, NodeId, WorkerId, job_of, under};
+use crate::ids::{ActorId, GroupId, LeaseId, NodeId, WorkerId, job_of, under};
+use crate::state::calls::{Ask, Peer, call};
+use crate::state::{ACTOR_TASKS, ACTORS, State, Turn, publish};
+use crate::wire::{decoded, encoded};
 
 /// Where an actor is, which is finer than the state that Ray's clients see.
 #[derive(Clone, Debug, PartialEq)]
@@ -104,36 +109,56 @@ pub struct Actors {
     homeless: BTreeSet<ActorId>,
     /// Leases that are no longer wanted, but whose requests are still open.
     abandoned: BTreeSet<LeaseId>,
-    /// Workers that were asked to exit, with when and how to force them.
-    exiting: BTreeMap<WorkerId, (muster_common::Time, (NodeId, Box<ray::KillLocalActorRequest>))>,
+    exiting: BTreeMap<WorkerId, Exiting>,
+}
+
+/// A worker that was asked to exit, with when and how to force it.
+struct Exiting {
+    node: NodeId,
+    force_at: Time,
+    kill: Box<KillLocalActorRequest>,
 }
 
 impl Actors {
     pub(super) fn new(max_dead: usize) -> Self {
-        let (registered, names, by_owner, by_owner_node, by_group, by_node, by_worker, homeless, abandoned, exiting) =
-            Default::default();
-        let (budget, destroyed) = (
-            Budget::new("ray_actors", 2_000_000, 8192 * MIB),
-            Archive::new(Budget::new("ray_dead_actors", max_dead, 128 * MIB)),
-        );
         Self {
-            registered,
-            budget,
-            destroyed,
-            names,
-            by_owner,
-            by_owner_node,
-            by_group,
-            by_node,
-            by_worker,
-            homeless,
-            abandoned,
-            exiting,
+            registered: BTreeMap::new(),
+            budget: Budget::new("ray_actors", 2_000_000, 8192 * MIB),
+            destroyed: Archive::new(Budget::new("ray_dead_actors", max_dead, 128 * MIB)),
+            names: BTreeMap::new(),
+            by_owner: BTreeSet::new(),
+            by_owner_node: BTreeSet::new(),
+            by_group: BTreeSet::new(),
+            by_node: BTreeSet::new(),
+            by_worker: BTreeMap::new(),
+            homeless: BTreeSet::new(),
+            abandoned: BTreeSet::new(),
+            exiting: BTreeMap::new(),
         }
     }
 
     pub fn record(&self, id: &ActorId) -> Option<ActorTableData> {
         self.registered.get(id).map(|actor| actor.record.clone()).or_else(|| self.destroyed.get(id).map(decoded))
+    }
+
+    pub fn encoded_record(&self, id: &ActorId) -> Option<Bytes> {
+        self.registered.get(id).map(|actor| encoded(&actor.record)).or_else(|| self.destroyed.get(id).cloned())
+    }
+
+    /// The registered actors, and then the destroyed ones.
+    pub fn states(&self, ids: RangeInclusive<ActorId>) -> impl Iterator<Item = (&ActorId, ActorState)> {
+        let registered = self.registered(ids.clone()).map(|(id, actor)| (id, actor.record.state()));
+        registered.chain(self.destroyed(ids).map(|(id, _)| (id, ActorState::Dead)))
+    }
+
+    pub fn remembered(&self) -> usize {
+        self.budget.entries + self.destroyed.budget.entries
+    }
+
+    /// Counts that add up to the number in each state.
+    pub fn tally(&self) -> impl Iterator<Item = (ActorState, usize)> {
+        let registered = self.registered.values().map(|actor| (actor.record.state(), 1));
+        registered.chain([(ActorState::Dead, self.destroyed.budget.entries)])
     }
 
     pub fn named(&self, namespace: String, name: String) -> Option<&Actor> {
@@ -144,15 +169,15 @@ impl Actors {
         self.names.values().map(|id| &self.registered[id].record)
     }
 
-    pub fn registered(&self, ids: impl std::ops::RangeBounds<ActorId>) -> impl Iterator<Item = (&ActorId, &Actor)> {
+    pub fn registered(&self, ids: impl RangeBounds<ActorId>) -> impl Iterator<Item = (&ActorId, &Actor)> {
         self.registered.range(ids).map(|(id, actor)| (id, &**actor))
     }
 
-    pub fn destroyed(&self, ids: impl std::ops::RangeBounds<ActorId>) -> impl Iterator<Item = (&ActorId, &Bytes)> {
+    pub(super) fn destroyed(&self, ids: impl RangeBounds<ActorId>) -> impl Iterator<Item = (&ActorId, &Bytes)> {
         self.destroyed.range(ids)
     }
 
-    pub fn budgets(&self) -> [Budget; 2] {
+    pub(super) fn budgets(&self) -> [Budget; 2] {
         [self.budget, self.destroyed.budget]
     }
 
@@ -161,7 +186,7 @@ impl Actors {
     }
 
     pub(super) fn is_destroyed(&self, id: &ActorId) -> bool {
-        self.destroyed.get(id).is_some()
+        self.destroyed.contains(id)
     }
 
     pub(super) fn is_living(&self, id: &ActorId) -> bool {
@@ -191,8 +216,12 @@ impl Actors {
     /// Returns where it was.
     fn move_to(&mut self, id: ActorId, site: Site) -> Site {
         let old = std::mem::replace(&mut self.get_mut(&id).site, site.clone());
-        old.node().map(|node| self.by_node.remove(&(node, id)));
-        old.worker().map(|worker| self.by_worker.remove(&worker.id));
+        if let Some(node) = old.node() {
+            self.by_node.remove(&(node, id));
+        }
+        if let Some(worker) = old.worker() {
+            self.by_worker.remove(&worker.id);
+        }
         self.by_node.extend(site.node().map(|node| (node, id)));
         self.by_worker.extend(site.worker().map(|worker| (worker.id, id)));
         self.homeless.remove(&id);
@@ -221,10 +250,14 @@ impl State {
         let actors = &mut self.actors;
         let actor = actors.registered.remove(&id).expect("the caller has checked that it is registered");
         actors.budget.remove(actor.bytes);
-        actor.name().filter(|name| actors.names.get(name) == Some(&id)).map(|name| actors.names.remove(&name));
+        if let Some(name) = actor.name().filter(|name| actors.names.get(name) == Some(&id)) {
+            actors.names.remove(&name);
+        }
         actors.by_owner.remove(&(actor.owner.id, id));
         actors.by_owner_node.remove(&(actor.owner.node, id));
-        actor.group().map(|group| actors.by_group.remove(&(group, id)));
+        if let Some(group) = actor.group() {
+            actors.by_group.remove(&(group, id));
+        }
         self.packages.release(&actor.packages, turn);
         self.on_actor_unregistered(job_of(&id), turn);
         turn.delete(ACTOR_TASKS, id);
@@ -232,89 +265,9 @@ impl State {
     }
 
     fn archive_actor(&mut self, id: ActorId, record: &ActorTableData, turn: &mut Turn) {
-        for (forgotten, _) in
-            self.actors.destroyed.insert(id, encoded(record), record.timestamp as u64, record.encoded_len())
-        {
+        let died_at = record.timestamp as u64;
+        for (forgotten, _) in self.actors.destroyed.insert(id, encoded(record), died_at, record.encoded_len()) {
             turn.delete(ACTORS, forgotten);
-        }
-    }
-
-    pub(super) fn restore_actors(&mut self, contents: &mut Contents, turn: &mut Turn) -> anyhow::Result<()> {
-        let mut tasks = contents.take(ACTOR_TASKS);
-        for record in contents.take_records::<ActorTableData>(ACTORS)? {
-            let id = ActorId::parse(&record.actor_id)?;
-            let is_over = record.state() == ActorState::Dead && !record::is_revivable(&record);
-            match tasks.remove(&record.actor_id) {
-                Some(task) if !is_over => {
-                    let creation =
-                        Creation::parse(task).with_context(|| format!("the stored task of actor {id} is damaged"))?;
-                    let worker = Peer::parse(record.address.as_ref()).ok();
-                    let site = match (record.state(), worker) {
-                        (ActorState::Alive, Some(worker)) => Site::Running { worker },
-                        (ActorState::PendingCreation | ActorState::Restarting, Some(worker)) => {
-                            Site::Constructing { worker, lease: None }
-                        }
-                        _ => Site::Nowhere,
-                    };
-                    self.enrol(id, Actor { record, ..creation.into_actor(turn.now) }, turn);
-                    self.actors.move_to(id, site);
-                }
-                task => {
-                    task.inspect(|_| turn.delete(ACTOR_TASKS, id));
-                    self.archive_actor(id, &ActorTableData { state: ActorState::Dead.into(), ..record }, turn);
-                }
-            }
-        }
-        tasks.into_keys().for_each(|unclaimed| turn.delete(ACTOR_TASKS, unclaimed));
-
-        for (lease, record) in contents.take(LEASES) {
-            self.restore_lease(LeaseId::parse(&lease)?, &record, turn).context("a stored lease is damaged")?;
-        }
-        for id in Vec::from_iter(self.actors.registered.keys().copied()) {
-            self.resume_actor(id, turn);
-        }
-        Ok(())
-    }
-
-    /// The record is the node's id and, once the lease is granted, the worker's and the actor's.
-    fn restore_lease(&mut self, lease: LeaseId, record: &[u8], turn: &mut Turn) -> Option<()> {
-        let (node, grant) = record.split_first_chunk().map(|(node, grant)| (Id(*node), grant))?;
-        let Some((worker, actor)) = grant.split_first_chunk() else {
-            self.on_lease_in_doubt(lease, node, turn);
-            return Some(());
-        };
-        let (worker, actor) = (Id(*worker), ActorId::parse(actor).ok()?);
-        match self.actors.by_worker.get(&worker).copied().map(|id| &mut self.actors.get_mut(&id).site) {
-            Some(Site::Constructing { lease: slot, .. }) => *slot = Some(lease),
-            Some(_) => turn.delete(LEASES, lease),
-            None => self.kill_worker(actor, (node, worker), Some(lease), None, true, turn),
-        }
-        Some(())
-    }
-
-    /// Stock stores a death and its consequences one by one, so a store that it wrote may lack some of them.
-    fn resume_actor(&mut self, id: ActorId, turn: &mut Turn) {
-        let Some(actor) = self.actors.registered.get(&id) else { return };
-        let root = ActorId::parse(&decoded::<TaskSpec>(&actor.task).root_detached_actor_id).ok();
-        let is_rootless = match root {
-            _ if actor.record.is_detached => false,
-            Some(root) => !self.actors.is_registered(&root),
-            None => !self.jobs.is_running(&job_of(&id)),
-        };
-        let is_orphan =
-            actor.depends_on_owner() && (!self.is_alive(&actor.owner.node) || self.workers.is_dead(&actor.owner.id));
-        match actor.site.clone() {
-            _ if is_rootless || is_orphan => self.on_owner_died(id, "It was gone when the GCS restarted.", turn),
-            Site::Constructing { worker, .. } | Site::Running { worker } if !self.is_alive(&worker.node) => {
-                let cause = self.nodes.get(&worker.node).and_then(|node| node.info.death_info.clone());
-                self.on_host_died(id, worker.node, &cause.unwrap_or_default(), turn);
-            }
-            Site::Constructing { worker, .. } | Site::Running { worker } if self.workers.is_dead(&worker.id) => {
-                self.actors_lose_worker(worker.id, &self.workers.get(&worker.id).unwrap_or_default(), turn);
-            }
-            Site::Constructing { worker, .. } => self.push_constructor(id, worker, turn),
-            _ if actor.is_waiting() => self.find_worker(id, turn),
-            _ => {}
         }
     }
 
@@ -349,14 +302,5 @@ fn announce(id: ActorId, record: &ActorTableData, turn: &mut Turn) {
     turn.put(ACTORS, id, || encoded(record));
     let is_early = matches!(record.state(), ActorState::DependenciesUnready | ActorState::PendingCreation);
     let message = if is_early { encoded(record) } else { encoded(&record::changing_part(record)) };
-    super::publish(
-        ray::ChannelType::GcsActorChannel,
-        id.bytes(),
-        ray::pub_message::InnerMessage::ActorMessage(message),
-        turn,
-    );
-}
-
-fn warn_driver(job: JobId, kind: &str, text: String, turn: &mut Turn) {
-    turn.then(Effect::Publish(super::warning(job.to_string(), job, kind, text, turn.now)));
+    publish(ChannelType::GcsActorChannel, id.bytes(), InnerMessage::ActorMessage(message), turn);
 }

@@ -3,18 +3,16 @@
 use bytes::Bytes;
 use muster_common::labels::Term;
 use muster_common::{Invalid, Time, require};
-use muster_proto::ray::actor_death_cause::Context;
-use muster_proto::ray::actor_died_error_context::Reason;
 use muster_proto::ray::actor_table_data::ActorState;
-use muster_proto::ray::function_descriptor::FunctionDescriptor as Function;
 use muster_proto::ray::scheduling_strategy::SchedulingStrategy as Scheduling;
 use muster_proto::ray::*;
 use prost::Message;
 
-use super::{Actor, Site};
+use super::{Actor, Site, causes};
 use crate::ids::{ActorId, LeaseId, NodeId, WorkerId, job_of};
 use crate::state::calls::Peer;
 use crate::state::packages::uris_of;
+use crate::wire::class_and_function;
 
 /// A creation task that has been checked.
 pub struct Creation {
@@ -47,13 +45,7 @@ impl Creation {
             Some(Scheduling::PlacementGroupSchedulingStrategy(strategy)) => Some(strategy.placement_group_id),
             _ => None,
         };
-        let class_name =
-            match spec.function_descriptor.as_ref().and_then(|function| function.function_descriptor.as_ref()) {
-                Some(Function::PythonFunctionDescriptor(function)) => function.class_name.clone(),
-                Some(Function::JavaFunctionDescriptor(function)) => function.class_name.clone(),
-                Some(Function::CppFunctionDescriptor(function)) => function.class_name.clone(),
-                None => String::new(),
-            };
+        let class_name = class_and_function(spec.function_descriptor.as_ref()).0.to_owned();
         let packages = uris_of(spec.runtime_env_info.as_ref().filter(|_| creation.is_detached));
         let record = ActorTableData {
             actor_id: id.bytes(),
@@ -166,10 +158,6 @@ pub(super) fn has_restarts_left(record: &ActorTableData) -> bool {
 /// An actor that merely went out of scope comes back if one of its results is lost. Clients work this out for
 /// themselves from the same fields.
 pub(super) fn is_revivable(record: &ActorTableData) -> bool {
-    record.state() == ActorState::Dead && went_out_of_scope(record) && has_restarts_left(record)
-}
-
-pub(super) fn went_out_of_scope(record: &ActorTableData) -> bool {
-    let context = record.death_cause.as_ref().and_then(|cause| cause.context.as_ref());
-    matches!(context, Some(Context::ActorDiedErrorContext(died)) if died.reason() == Reason::OutOfScope)
+    let cause = record.death_cause.as_ref().and_then(|cause| cause.context.as_ref());
+    record.state() == ActorState::Dead && cause.is_some_and(causes::is_out_of_scope) && has_restarts_left(record)
 }

@@ -23,6 +23,12 @@ pub struct Capacities {
     implicit: BTreeMap<String, usize>,
 }
 
+/// What a node's view does not say.
+pub struct Standing {
+    pub is_ready: bool,
+    pub draining: bool,
+}
+
 /// A raylet that commits a bundle adds a marker resource to its totals. So a view says which bundles it counts, and
 /// one that was already on its way cannot erase a reservation.
 struct View {
@@ -35,6 +41,11 @@ struct View {
 
 fn marker(group: GroupId, bundle: &Bundle) -> String {
     format!("bundle_group_{}_{group}", bundle.bundle_id.as_ref().map_or(0, |id| id.bundle_index))
+}
+
+fn implicit_in(demands: &[Demand]) -> impl Iterator<Item = &str> {
+    let names = demands.iter().flat_map(|demand| demand.resources.iter()).map(|(name, _)| name);
+    names.filter(|name| name.starts_with(IMPLICIT))
 }
 
 impl View {
@@ -54,9 +65,8 @@ impl Capacities {
     pub fn of_live_nodes(&self) -> impl Iterator<Item = (&NodeId, Resources, Resources)> {
         self.nodes.iter().map(|(node, view)| {
             let (mut total, mut available) = (view.report.total.clone(), view.correct(view.report.available.clone()));
-            [&mut total, &mut available]
-                .into_iter()
-                .for_each(|resources| resources.retain(|name| !name.starts_with(IMPLICIT)));
+            total.retain(|name| !name.starts_with(IMPLICIT));
+            available.retain(|name| !name.starts_with(IMPLICIT));
             (node, total, available)
         })
     }
@@ -102,16 +112,19 @@ impl Capacities {
         self.touch(node);
     }
 
-    /// Counts a group's implicit resources in with 1, and out with -1.
-    pub(super) fn expect(&mut self, demands: &[Demand], sign: isize) {
-        for (name, _) in
-            demands.iter().flat_map(|demand| demand.resources.iter()).filter(|(name, _)| name.starts_with(IMPLICIT))
-        {
+    pub(super) fn add_implicit(&mut self, demands: &[Demand]) {
+        for name in implicit_in(demands) {
             let bundles = self.implicit.entry(name.to_owned()).or_default();
             if *bundles == 0 {
                 self.stale.extend(self.nodes.keys());
             }
-            *bundles = bundles.strict_add_signed(sign);
+            *bundles += 1;
+        }
+    }
+
+    pub(super) fn remove_implicit(&mut self, demands: &[Demand]) {
+        for name in implicit_in(demands) {
+            *self.implicit.get_mut(name).expect("it was added") -= 1;
         }
         self.implicit.retain(|_, bundles| *bundles > 0);
     }
@@ -120,24 +133,22 @@ impl Capacities {
         !self.stale.is_empty() || self.pool.has_grown()
     }
 
-    /// `standing` says whether a node is ready for work, and whether it is draining.
-    pub(super) fn refresh(&mut self, standing: impl Fn(&NodeId) -> (bool, bool)) {
+    pub(super) fn refresh(&mut self, standing: impl Fn(&NodeId) -> Standing) {
         for node in std::mem::take(&mut self.stale) {
             self.pool.set(node, self.capacity(&self.nodes[&node], standing(&node), &[]));
         }
     }
 
     /// A pool that is up to date, for a reader. `demands` may name further implicit resources.
-    pub(in crate::state) fn snapshot(&self, standing: impl Fn(&NodeId) -> (bool, bool), demands: &[Demand]) -> Pool {
+    pub(in crate::state) fn snapshot(&self, standing: impl Fn(&NodeId) -> Standing, demands: &[Demand]) -> Pool {
         let mut pool = Pool::default();
         self.nodes.iter().for_each(|(node, view)| pool.set(*node, self.capacity(view, standing(node), demands)));
         pool
     }
 
-    fn capacity(&self, view: &View, (is_ready, draining): (bool, bool), demands: &[Demand]) -> Capacity {
+    fn capacity(&self, view: &View, Standing { is_ready, draining }: Standing, demands: &[Demand]) -> Capacity {
         let (mut total, mut available) = (view.report.total.clone(), view.report.available.clone());
-        let asked = demands.iter().flat_map(|demand| demand.resources.iter()).map(|(name, _)| name);
-        for name in self.implicit.keys().map(String::as_str).chain(asked.filter(|name| name.starts_with(IMPLICIT))) {
+        for name in self.implicit.keys().map(String::as_str).chain(implicit_in(demands)) {
             if total.get(name) == Quantity::ZERO {
                 total.set(name, Quantity::ONE);
                 available.set(name, Quantity::ONE);

@@ -9,12 +9,11 @@ use muster_gcs::placement::{Basis, Demand, Hold, Pool, Request, Spot, Strategy};
 use muster_proto::ray::PlacementStrategy;
 use muster_proto::ray::placement_group_stats::SchedulingState;
 
+use super::capacities::Standing;
 use super::{Group, Groups};
-use crate::ids::{GroupId, NodeId};
+use crate::ids::{GroupId, NODE_ID_LABEL, NodeId};
 use crate::state::{RayNode, State, Turn};
 
-/// Under this key, a topology strategy only repeats the group's own.
-const NODE_LEVEL: &str = "ray.io/node-id";
 /// Keeps one turn short.
 const TRIES_PER_TURN: usize = 256;
 
@@ -29,13 +28,13 @@ pub struct Attempt {
 }
 
 impl Group {
-    /// The label whose value all bundles share.
+    /// The label whose value all bundles share. A strategy for the node's own id only repeats the group's.
     pub fn topology_label(&self) -> Option<&String> {
-        self.record.topology_strategy.keys().find(|label| *label != NODE_LEVEL)
+        self.record.topology_strategy.keys().find(|label| *label != NODE_ID_LABEL)
     }
 
     pub(super) fn check_topology(&self) -> Result<(), Invalid> {
-        let further = Vec::from_iter(self.record.topology_strategy.iter().filter(|(label, _)| *label != NODE_LEVEL));
+        let further = Vec::from_iter(self.record.topology_strategy.iter().filter(|(label, _)| *label != NODE_ID_LABEL));
         let is_supported = further.len() <= 1
             && further.iter().all(|(_, strategy)| **strategy == PlacementStrategy::StrictPack as i32);
         require!(is_supported, "a topology strategy can have one label beside the node's, and only STRICT_PACK on it");
@@ -57,7 +56,7 @@ impl Group {
             }
         };
         assignments.into_iter().map(move |assignment| {
-            let term = assignment.clone().map(|(key, value)| Term { key, negated: false, values: [value].into() });
+            let term = assignment.clone().map(|(key, value)| Term::equal(key, value));
             let mut demands = Vec::from_iter(self.unplaced().map(|index| self.demands[index].clone()));
             demands.iter_mut().for_each(|demand| demand.selector.0.extend(term.clone()));
             Attempt { demands, occupied: occupied.clone(), assignment }
@@ -90,8 +89,8 @@ impl Groups {
 pub(in crate::state) fn standing<'a>(
     nodes: &'a BTreeMap<NodeId, RayNode>,
     membership: &'a Membership,
-) -> impl Fn(&NodeId) -> (bool, bool) {
-    |node| (nodes[node].is_ready(), membership.live(node).is_some_and(|member| member.drain.is_some()))
+) -> impl Fn(&NodeId) -> Standing {
+    |node| Standing { is_ready: nodes[node].is_ready(), draining: membership.is_draining(node) }
 }
 
 impl State {
@@ -124,11 +123,8 @@ impl State {
         stats.scheduling_started_time_ns = turn.now.unix_ns();
         let Some((spots, assignment)) = group.place(&capacities.pool, Basis::Free, &hold) else {
             let is_feasible = group.place(&capacities.pool, Basis::Total, &hold).is_some();
-            return group.stats().set_scheduling_state(if is_feasible {
-                SchedulingState::NoResources
-            } else {
-                SchedulingState::Infeasible
-            });
+            let state = if is_feasible { SchedulingState::NoResources } else { SchedulingState::Infeasible };
+            return group.stats().set_scheduling_state(state);
         };
         group.stats().set_scheduling_state(SchedulingState::SchedulingStarted);
         group.record.topology_assignments.extend(assignment);

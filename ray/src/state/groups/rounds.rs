@@ -10,8 +10,10 @@ use std::time::Duration;
 use muster_common::time::backoff;
 use muster_proto::ray::Bundle;
 use muster_proto::ray::placement_group_stats::SchedulingState;
+use muster_proto::ray::placement_group_table_data::PlacementGroupState as GroupState;
 
-use super::{Group, GroupState, Groups, Progress, node_of};
+use super::Groups;
+use super::group::{Group, Progress, node_of};
 use crate::ids::{GroupId, NodeId, under};
 use crate::state::calls::{Ask, call};
 use crate::state::{Alarm, Effect, State, Turn};
@@ -45,7 +47,7 @@ impl Groups {
         let Progress::Reserving(round) = progress else { return None };
         round.unanswered.remove(node);
         let finished = round.unanswered.is_empty().then(|| std::mem::take(round))?;
-        *progress = Progress::Placed;
+        *progress = Progress::Idle;
         Some(finished)
     }
 
@@ -71,9 +73,9 @@ impl State {
         let Groups { live, capacities, by_node, unsettled, .. } = &mut self.groups;
         let group = live.get_mut(&id).expect("a waiting group is live");
         for (node, indexes) in &preparing {
-            indexes.iter().for_each(|index| {
-                capacities.hold(*node, id, &group.record.bundles[*index], &group.demands[*index].resources)
-            });
+            for index in indexes {
+                capacities.hold(*node, id, &group.record.bundles[*index], &group.demands[*index].resources);
+            }
             by_node.insert((*node, id));
             *unsettled.entry((id, *node)).or_default() += 1;
             call(*node, Ask::Prepare { group: id, round, bundles: group.bundles(indexes, *node) }, turn);
@@ -104,7 +106,7 @@ impl State {
                 (group.refusals.saturating_add(1), Progress::BackingOff(turn.now + delay));
             group.stats().highest_retry_delay_ms = delay.as_secs_f64() * 1e3;
             group.stats().set_scheduling_state(SchedulingState::NoResources);
-            self.alarms.insert((turn.now + delay, Alarm::RetryGroup(id)));
+            self.alarms.set(turn.now + delay, Alarm::RetryGroup(id));
         } else if let Some(Round { preparing, .. }) = self.groups.answered(&id, &node) {
             let group = self.groups.get_mut(&id);
             for (node, indexes) in &preparing {
@@ -117,7 +119,7 @@ impl State {
         self.groups.settle(id, node);
     }
 
-    fn commit(&mut self, id: GroupId, nodes: BTreeMap<NodeId, Vec<usize>>, turn: &mut Turn) {
+    pub(super) fn commit(&mut self, id: GroupId, nodes: BTreeMap<NodeId, Vec<usize>>, turn: &mut Turn) {
         let round = self.groups.next_round();
         let group = self.groups.get_mut(&id);
         for (node, indexes) in &nodes {
@@ -137,9 +139,9 @@ impl State {
     }
 
     /// With no round under way: the group is ready, or goes back for the bundles that it has lost.
-    fn conclude(&mut self, id: GroupId, turn: &mut Turn) {
+    pub(super) fn conclude(&mut self, id: GroupId, turn: &mut Turn) {
         let group = self.groups.get_mut(&id);
-        let is_whole = group.unplaced().next().is_none();
+        let is_whole = group.is_whole();
         if is_whole {
             let (now_ns, stats) = (turn.now.unix_ns(), group.stats());
             stats.scheduling_latency_us = now_ns.saturating_sub(stats.scheduling_started_time_ns) / 1000;
@@ -189,12 +191,9 @@ impl State {
         for id in under(&self.groups.by_node, node) {
             self.groups.by_node.remove(&(node, id));
             let group = self.groups.get_mut(&id);
-            group
-                .record
-                .bundles
-                .iter_mut()
-                .filter(|bundle| node_of(bundle) == Some(node))
-                .for_each(|bundle| bundle.node_id.clear());
+            for bundle in group.record.bundles.iter_mut().filter(|bundle| node_of(bundle) == Some(node)) {
+                bundle.node_id.clear();
+            }
             match &group.progress {
                 Progress::Reserving(Round { number, preparing, .. }) if preparing.is_empty() => {
                     let round = *number;
@@ -208,18 +207,6 @@ impl State {
                     if is_new { self.queue_group(id) } else { self.conclude(id, turn) }
                 }
             }
-        }
-    }
-
-    pub(super) fn resume_group(&mut self, id: GroupId, turn: &mut Turn) {
-        let group = &self.groups.live[&id];
-        let (placed, is_whole) = (group.placed(), group.unplaced().next().is_none());
-        match group.record.state() {
-            GroupState::Created if is_whole => {}
-            GroupState::Pending if placed.is_empty() => self.queue_group(id),
-            // Committing a bundle twice is harmless.
-            GroupState::Prepared | GroupState::Rescheduling if !placed.is_empty() => self.commit(id, placed, turn),
-            _ => self.conclude(id, turn),
         }
     }
 }

@@ -1,0 +1,115 @@
+//! One node, and the form in which it is shown and stored.
+
+use muster_common::{Address, Labels, NodeId, Resources, Time, labels, time};
+use muster_proto::v1::{self, Death, DeathCause, NodeKind, NodeState};
+use prost::Message;
+
+use crate::reports::{Latest, Report};
+
+#[derive(Clone, Debug)]
+pub struct Member {
+    pub id: NodeId,
+    pub name: String,
+    pub kind: NodeKind,
+    pub address: Address,
+    pub tls: bool,
+    /// As at joining; reports have the current figures.
+    pub total: Resources,
+    pub labels: Labels,
+    pub joined_at: Time,
+    /// The deadline of a drain, which may be [`Time::NEVER`].
+    pub drain: Option<Time>,
+    pub death: Option<Death>,
+}
+
+impl Member {
+    /// One of Muster's own nodes, joining with its first report.
+    pub fn joining(id: NodeId, name: String, address: Address, report: &Report, now: Time) -> Self {
+        Self {
+            id,
+            name,
+            kind: NodeKind::Muster,
+            address,
+            tls: false,
+            total: report.total.clone(),
+            labels: report.labels.clone(),
+            joined_at: now,
+            drain: None,
+            death: None,
+        }
+    }
+
+    /// Stands in until the node has reported. It offers nothing.
+    pub fn unheard(&self) -> Report {
+        Report { total: self.total.clone(), labels: self.labels.clone(), ..Report::default() }
+    }
+
+    pub fn state(&self) -> NodeState {
+        match (&self.death, self.drain) {
+            (Some(_), _) => NodeState::Dead,
+            (None, Some(_)) => NodeState::Draining,
+            (None, None) => NodeState::Alive,
+        }
+    }
+
+    /// Without what comes from reports.
+    pub fn describe(&self) -> v1::Node {
+        v1::Node {
+            id: self.id.to_string(),
+            name: self.name.clone(),
+            kind: self.kind.into(),
+            state: self.state().into(),
+            address: self.address.to_string(),
+            total: self.total.to_map(),
+            labels: self.labels.clone(),
+            joined_at_ms: self.joined_at.unix_ms(),
+            drain_deadline_at_ms: self.drain.map_or(0, Time::deadline_ms),
+            death: self.death.clone(),
+            ..v1::Node::default()
+        }
+    }
+
+    pub fn describe_with(&self, latest: Option<Latest>) -> v1::Node {
+        let Some(Latest { report, confirmed }) = latest.filter(|_| self.death.is_none()) else {
+            return self.describe();
+        };
+        let held = report.leases.iter().filter(|lease| lease.state() != v1::held_lease::State::Ended);
+        v1::Node {
+            total: report.total.to_map(),
+            available: report.available.to_map_over(&report.total),
+            labels: report.labels.clone(),
+            report_age_ms: Some(time::millis(Time::now() - confirmed)),
+            usage: report.usage,
+            leases: held.map(|lease| lease.run_id.clone()).collect(),
+            ..self.describe()
+        }
+    }
+
+    /// The inverse of [`Member::describe`].
+    pub fn restore(node: v1::Node, tls: bool) -> anyhow::Result<Self> {
+        let deadline = Time::from_deadline_ms(node.drain_deadline_at_ms);
+        Ok(Self {
+            id: NodeId::from_hex(&node.id)?,
+            kind: node.kind(),
+            address: node.address.parse()?,
+            tls,
+            joined_at: Time::from_unix_ms(node.joined_at_ms),
+            drain: (node.state() == NodeState::Draining).then_some(deadline),
+            name: node.name,
+            total: Resources::parse(node.total)?,
+            labels: node.labels,
+            death: node.death,
+        })
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        let labels = labels::heap_bytes(&self.labels);
+        let death = self.death.as_ref().map_or(0, Death::encoded_len);
+        size_of::<Self>() + self.name.len() + self.total.heap_bytes() + labels + death
+    }
+}
+
+/// A death that needs no evidence.
+pub fn death(cause: DeathCause, message: &str, now: Time) -> Death {
+    Death { cause: cause.into(), died_at_ms: now.unix_ms(), message: message.into(), evidence: Vec::new() }
+}

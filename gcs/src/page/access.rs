@@ -1,0 +1,52 @@
+//! Who may read the status page.
+
+use http::HeaderMap;
+use http::header::AUTHORIZATION;
+use muster_common::rpc::{Guard, TokenGuard};
+use muster_common::{Address, Token};
+use tonic::Status;
+
+use super::ASSETS;
+
+/// The browser gets a key that opens the page alone, so a link that leaks cannot run a command.
+fn page_key(token: &Token) -> Token {
+    token.derive("status page")
+}
+
+/// The key is in the fragment, which a browser sends to no server.
+pub fn sign_in_link(address: &Address, tls: bool, token: Option<&Token>) -> String {
+    let key = token.map(|token| format!("#key={}", page_key(token).secret())).unwrap_or_default();
+    format!("{}://{address}/{key}", if tls { "https" } else { "http" })
+}
+
+/// The cluster's token for everything, or the page's key for the page's data.
+pub struct PageGuard {
+    cluster: TokenGuard,
+    key: Token,
+}
+
+impl PageGuard {
+    pub fn new(token: Token) -> Self {
+        Self { key: page_key(&token), cluster: TokenGuard(token) }
+    }
+
+    pub fn is_page_data(path: &str) -> bool {
+        path.starts_with("/api/")
+    }
+
+    pub fn is_asset(path: &str) -> bool {
+        ASSETS.iter().any(|(asset, ..)| *asset == path)
+    }
+}
+
+impl Guard for PageGuard {
+    fn is_public(&self, path: &str) -> bool {
+        self.cluster.is_public(path) || Self::is_asset(path)
+    }
+
+    fn check(&self, path: &str, headers: &HeaderMap) -> Result<(), Status> {
+        let has_key =
+            Self::is_page_data(path) && headers.get(AUTHORIZATION).is_some_and(|header| self.key.is_in(header));
+        if has_key { Ok(()) } else { self.cluster.check(path, headers) }
+    }
+}

@@ -1,0 +1,80 @@
+//! Ray's side of the GCS, put together: the state machine, and the parts that stand apart from it.
+
+use std::sync::Arc;
+
+use muster_common::rpc::Dialer;
+use muster_gcs::Core;
+use muster_gcs::owner::Owner;
+use muster_gcs::store::Contents;
+use muster_proto::ray::{CreateActorReply, PubMessage};
+
+use crate::autoscaler::Autoscaler;
+use crate::config::Config;
+use crate::ids::{ActorId, ClusterId, GroupId};
+use crate::metrics;
+use crate::peers::Peers;
+use crate::pubsub::{Plane, Publisher};
+use crate::state::State;
+use crate::syncer::Syncer;
+use crate::tasks::TaskEvents;
+use crate::waiters::Waiters;
+
+pub struct Ray {
+    pub core: Arc<Core>,
+    pub config: Config,
+    pub cluster_id: ClusterId,
+    pub session_name: String,
+    pub owner: Arc<Owner<State>>,
+    pub peers: Peers,
+    pub control: Arc<Publisher>,
+    pub observability: Arc<Publisher>,
+    pub syncer: Arc<Syncer>,
+    pub tasks: TaskEvents,
+    pub autoscaler: Autoscaler,
+    pub creations: Waiters<ActorId, CreateActorReply>,
+    pub group_waits: Waiters<GroupId, bool>,
+}
+
+impl Ray {
+    pub fn start(
+        core: Arc<Core>,
+        config: Config,
+        cluster_id: ClusterId,
+        session_name: String,
+        dialer: Dialer,
+        contents: &mut Contents,
+    ) -> anyhow::Result<Arc<Self>> {
+        let [control, observability] = [Plane::Control, Plane::Observability]
+            .map(|plane| Publisher::start(plane, &config, core.journal.clone(), contents));
+        let ray = Arc::new_cyclic(|this| Self {
+            owner: Owner::start(
+                core.clone(),
+                State::new(config.clone(), fastrand::u64(..)),
+                this.clone(),
+                Self::perform,
+            ),
+            peers: Peers::new(dialer),
+            control,
+            observability,
+            syncer: Syncer::start(),
+            tasks: TaskEvents::new(&config),
+            autoscaler: Autoscaler::default(),
+            creations: Waiters::new(),
+            group_waits: Waiters::new(),
+            core,
+            config,
+            cluster_id,
+            session_name,
+        });
+        ray.owner.apply(|state, turn| state.restore(contents, turn))?;
+        tokio::spawn(metrics::keep_exporting(ray.clone()));
+        Ok(ray)
+    }
+
+    pub fn publish(&self, message: PubMessage) {
+        match Plane::of(message.channel_type) {
+            Some(Plane::Control) => self.control.publish(message),
+            _ => self.observability.publish(message),
+        }
+    }
+}

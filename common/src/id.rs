@@ -18,6 +18,9 @@ impl<const LEN: usize, const KIND: char> Id<LEN, KIND> {
     /// Ray's way of saying "none".
     pub const NIL: Self = Self([0xff; LEN]);
 
+    /// The first in order, as [`Id::NIL`] is the last.
+    pub const MIN: Self = Self([0; LEN]);
+
     pub fn random() -> Self {
         let mut bytes = [0; LEN];
         SystemRandom::new().fill(&mut bytes).expect("the kernel supplies randomness");

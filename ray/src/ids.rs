@@ -1,5 +1,7 @@
 //! Ray's ids.
 
+use std::collections::BTreeSet;
+
 pub use muster_common::NodeId;
 use muster_common::id::Id;
 
@@ -24,8 +26,8 @@ pub fn job_of(actor: &ActorId) -> JobId {
 
 /// The second halves of the pairs in an index that start with `first`.
 pub fn under<K: Ord + Copy, const LEN: usize, const KIND: char>(
-    index: &std::collections::BTreeSet<(K, Id<LEN, KIND>)>,
+    index: &BTreeSet<(K, Id<LEN, KIND>)>,
     first: K,
 ) -> Vec<Id<LEN, KIND>> {
-    index.range((first, Id([0; LEN]))..=(first, Id::NIL)).map(|(_, id)| *id).collect()
+    index.range((first, Id::MIN)..=(first, Id::NIL)).map(|(_, id)| *id).collect()
 }

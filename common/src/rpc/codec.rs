@@ -71,7 +71,7 @@ pub(super) fn decode<M: Message + Default>(bytes: Bytes) -> Result<M, Status> {
 }
 
 /// What precedes an uncompressed message of `length` bytes on the wire.
-pub fn frame_header(length: usize) -> [u8; 5] {
+pub const fn frame_header(length: usize) -> [u8; 5] {
     let [a, b, c, d] = (length as u32).to_be_bytes();
     [0, a, b, c, d]
 }

@@ -9,7 +9,6 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use dashmap::DashMap;
-use futures_util::FutureExt;
 use muster_common::rpc::{Channel, Dialer};
 use muster_common::{NodeId, Time};
 use muster_proto::v1::event::Change;

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use futures_util::FutureExt;
 use muster_common::time;
 use muster_proto::Word;
 use muster_proto::v1::event::Change;

@@ -1,87 +1,215 @@
-//! Who subscribes to what, and what waits in each one's mailbox.
+//! Who subscribes to what, and whose poll is to be answered when.
 
-use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 use bytes::Bytes;
 use muster_common::Time;
-use muster_gcs::budget::Budget;
+use muster_gcs::budget::{Budget, MIB};
+use muster_proto::ray::PubMessage;
 use tokio::sync::oneshot;
 
-use crate::ids::SubscriberId;
+use super::mailbox::{Allowance, Mailbox, Message};
+use crate::ids::{SubscriberId, under};
+use crate::wire::encoded;
+
+/// The most subscribers that a message may have and still never wait.
+const FEW: usize = 16;
 
 /// A channel, and a key within it. The empty key is the whole channel.
 pub type Topic = (i32, Bytes);
 
-pub struct Message {
-    pub sequence: i64,
-    pub bytes: Bytes,
-    /// The bytes of all messages that some mailbox still holds.
-    pub held: Arc<AtomicUsize>,
-}
-
-impl Drop for Message {
-    fn drop(&mut self) {
-        self.held.fetch_sub(self.bytes.len(), Relaxed);
-    }
-}
-
 #[derive(Default)]
-pub struct Subscriber {
-    pub mailbox: VecDeque<Arc<Message>>,
-    pub bytes: usize,
+struct Subscriber {
+    mailbox: Mailbox,
     /// Messages up to this one are not held back.
-    pub rushed: i64,
-    pub is_held_back: bool,
-    pub has_missed: bool,
-    pub topics: BTreeSet<Topic>,
+    rushed: i64,
+    is_held_back: bool,
+    has_missed: bool,
+    topics: BTreeSet<Topic>,
     /// The node or worker with whose death this subscriber goes.
-    pub sender: Option<SubscriberId>,
-    pub poll: Option<oneshot::Sender<()>>,
-    pub last_seen: Time,
+    sender: Option<SubscriberId>,
+    poll: Option<oneshot::Sender<()>>,
+    last_seen: Time,
 }
 
 impl Subscriber {
-    pub fn wake(&mut self) {
+    fn wake(&mut self) {
         self.is_held_back = false;
         if self.poll.take().is_some_and(|poll| poll.send(()).is_ok()) {
             self.last_seen = Time::now();
         }
     }
-
-    /// Returns how many went.
-    pub fn discard_while(&mut self, condition: impl Fn(&Self, &Message) -> bool) -> usize {
-        let before = self.mailbox.len();
-        while let Some(oldest) = self.mailbox.front().filter(|oldest| condition(self, oldest)) {
-            self.bytes -= oldest.bytes.len();
-            self.mailbox.pop_front();
-        }
-        if self.mailbox.is_empty() {
-            self.mailbox.shrink_to(16);
-        }
-        before - self.mailbox.len()
-    }
 }
 
 pub struct Board {
-    pub subscribers: HashMap<SubscriberId, Subscriber>,
-    pub topics: HashMap<Topic, HashSet<SubscriberId>>,
-    pub by_sender: BTreeSet<(SubscriberId, SubscriberId)>,
-    pub sequence: i64,
+    subscribers: HashMap<SubscriberId, Subscriber>,
+    topics: HashMap<Topic, HashSet<SubscriberId>>,
+    by_sender: BTreeSet<(SubscriberId, SubscriberId)>,
+    sequence: i64,
     /// Messages up to this one are not held back from anybody.
-    pub released: i64,
+    released: i64,
     /// Subscribers that are polling, and whose first message is held back.
-    pub held_back: Vec<SubscriberId>,
+    held_back: Vec<SubscriberId>,
     /// Counts subscribers and their topics.
     pub subscriptions: Budget,
-    /// Counts places in mailboxes.
-    pub backlog: Budget,
+    /// Counts places in mailboxes. Their bytes are in `held_bytes`, since mailboxes share messages.
+    backlog: Budget,
+    held_bytes: Arc<AtomicUsize>,
     pub dropped: u64,
 }
 
 impl Board {
-    pub fn enter(&mut self, id: SubscriberId) -> &mut Subscriber {
+    /// Takes the names of its two budgets.
+    pub fn new(subscriptions: &'static str, backlog: &'static str) -> Self {
+        Self {
+            subscribers: HashMap::new(),
+            topics: HashMap::new(),
+            by_sender: BTreeSet::new(),
+            sequence: 0,
+            released: 0,
+            held_back: Vec::new(),
+            subscriptions: Budget::new(subscriptions, 10_000_000, 1024 * MIB),
+            backlog: Budget::new(backlog, 20_000_000, 128 * MIB),
+            held_bytes: Arc::default(),
+            dropped: 0,
+        }
+    }
+
+    /// Returns the subscriber's sender, which is the first that it named.
+    pub fn introduce(&mut self, id: SubscriberId, sender: SubscriberId) -> SubscriberId {
+        let sender = *self.enter(id).sender.get_or_insert(sender);
+        self.by_sender.insert((sender, id));
+        sender
+    }
+
+    pub fn subscribe(&mut self, id: SubscriberId, topic: Topic) {
+        if self.enter(id).topics.insert(topic.clone()) {
+            self.subscriptions.add(cost(&topic));
+            self.topics.entry(topic).or_default().insert(id);
+        }
+    }
+
+    pub fn unsubscribe(&mut self, id: SubscriberId, topic: &Topic) {
+        if self.enter(id).topics.remove(topic) {
+            self.subscriptions.remove(cost(topic));
+            if self.topics.get_mut(topic).is_some_and(|audience| audience.remove(&id) && audience.is_empty()) {
+                self.topics.remove(topic);
+            }
+        }
+    }
+
+    /// Returns whether the message is held back until the next [`Board::release`].
+    pub fn post(&mut self, mut message: PubMessage) -> bool {
+        let everyone = self.topics.get(&(message.channel_type, Bytes::new()));
+        let by_key =
+            self.topics.get(&(message.channel_type, message.key_id.clone())).filter(|_| !message.key_id.is_empty());
+        let audiences = [everyone, by_key].into_iter().flatten();
+        let reach = audiences.clone().map(HashSet::len).sum::<usize>();
+        if reach == 0 {
+            return false;
+        }
+        let allowance = if self.backlog().is_exceeded() { Allowance::CROWDED } else { Allowance::USUAL };
+        self.sequence += 1;
+        message.sequence_id = self.sequence;
+        let message = Message::new(self.sequence, encoded(&message), self.held_bytes.clone());
+
+        for id in audiences.flatten() {
+            let subscriber = self.subscribers.get_mut(id).expect("a topic lists only subscribers");
+            if subscriber.mailbox.newest() == Some(self.sequence) {
+                continue;
+            }
+            let lost = subscriber.mailbox.push(message.clone(), allowance);
+            self.backlog.entries = self.backlog.entries + 1 - lost;
+            self.dropped += lost as u64;
+            subscriber.has_missed |= lost > 0;
+            if reach <= FEW {
+                subscriber.rushed = self.sequence;
+                subscriber.wake();
+            } else if subscriber.poll.is_some() && !subscriber.is_held_back {
+                subscriber.is_held_back = true;
+                self.held_back.push(*id);
+            }
+        }
+        reach > FEW
+    }
+
+    /// Returns how many subscribers it woke.
+    pub fn release(&mut self) -> usize {
+        self.released = self.sequence;
+        let held_back = std::mem::take(&mut self.held_back);
+        for id in &held_back {
+            if let Some(subscriber) = self.subscribers.get_mut(id).filter(|subscriber| subscriber.is_held_back) {
+                subscriber.wake();
+            }
+        }
+        held_back.len()
+    }
+
+    /// Returns whether the subscriber has a gap, and what to wait on unless it can be answered now.
+    pub fn on_poll(&mut self, id: SubscriberId, acknowledged: Option<i64>) -> (bool, Option<oneshot::Receiver<()>>) {
+        let was_forgotten = acknowledged.is_some() && !self.subscribers.contains_key(&id);
+        let released = self.released;
+        let subscriber = self.enter(id);
+        let delivered = acknowledged.map_or(0, |sequence| subscriber.mailbox.acknowledge(sequence));
+        let has_gap = was_forgotten || std::mem::take(&mut subscriber.has_missed);
+        let first = subscriber.mailbox.oldest();
+        let is_ready = first.is_some_and(|first| first <= released.max(subscriber.rushed));
+        let (poll, woken) = (!is_ready).then(oneshot::channel).unzip();
+        subscriber.poll = poll;
+        if first.is_some() && !is_ready && !subscriber.is_held_back {
+            subscriber.is_held_back = true;
+            self.held_back.push(id);
+        }
+        self.backlog.entries -= delivered;
+        (has_gap, woken)
+    }
+
+    pub fn mailbox(&self, id: &SubscriberId) -> Option<&Mailbox> {
+        self.subscribers.get(id).map(|subscriber| &subscriber.mailbox)
+    }
+
+    pub fn subscribers_of(&self, sender: SubscriberId) -> Vec<SubscriberId> {
+        under(&self.by_sender, sender)
+    }
+
+    /// A subscriber that has been silent for `timeout` has its poll answered, to see whether it asks again. Returns
+    /// those that hold none.
+    pub fn sweep(&mut self, timeout: Duration, now: Time) -> Vec<SubscriberId> {
+        let mut gone = Vec::new();
+        for (id, subscriber) in &mut self.subscribers {
+            if now - subscriber.last_seen >= timeout {
+                subscriber.last_seen = now;
+                if subscriber.poll.take().is_none_or(|poll| poll.is_closed()) {
+                    gone.push(*id);
+                }
+            }
+        }
+        gone
+    }
+
+    /// Returns what it subscribed to.
+    pub fn forget(&mut self, id: SubscriberId) -> BTreeSet<Topic> {
+        let topics = self.subscribers[&id].topics.clone();
+        for topic in &topics {
+            self.unsubscribe(id, topic);
+        }
+        let subscriber = self.subscribers.remove(&id).expect("the caller found it");
+        if let Some(sender) = subscriber.sender {
+            self.by_sender.remove(&(sender, id));
+        }
+        self.backlog.entries -= subscriber.mailbox.len();
+        self.subscriptions.remove(size_of::<Subscriber>());
+        topics
+    }
+
+    pub fn backlog(&self) -> Budget {
+        Budget { bytes: self.held_bytes.load(Relaxed), ..self.backlog }
+    }
+
+    fn enter(&mut self, id: SubscriberId) -> &mut Subscriber {
         let subscriber = self.subscribers.entry(id).or_insert_with(|| {
             self.subscriptions.add(size_of::<Subscriber>());
             Subscriber::default()
@@ -89,37 +217,8 @@ impl Board {
         subscriber.last_seen = Time::now();
         subscriber
     }
+}
 
-    pub fn subscribe(&mut self, id: SubscriberId, topic: Topic) {
-        if self.enter(id).topics.insert(topic.clone()) {
-            self.subscriptions.add(2 * size_of::<Topic>() + topic.1.len());
-            self.topics.entry(topic).or_default().insert(id);
-        }
-    }
-
-    pub fn unsubscribe(&mut self, id: SubscriberId, topic: &Topic) {
-        if self.enter(id).topics.remove(topic) {
-            self.subscriptions.remove(2 * size_of::<Topic>() + topic.1.len());
-            if self.topics.get_mut(topic).is_some_and(|audience| audience.remove(&id) && audience.is_empty()) {
-                self.topics.remove(topic);
-            }
-        }
-    }
-
-    /// Returns whether the subscriber has a gap, and what to wait on unless it can be answered now.
-    pub fn on_poll(&mut self, id: SubscriberId, acknowledged: Option<i64>) -> (bool, Option<oneshot::Receiver<()>>) {
-        let (was_forgotten, released) = (acknowledged.is_some() && !self.subscribers.contains_key(&id), self.released);
-        let subscriber = self.enter(id);
-        let delivered = subscriber.discard_while(|_, oldest| Some(oldest.sequence) <= acknowledged);
-        let has_gap = was_forgotten || std::mem::take(&mut subscriber.has_missed);
-        let first = subscriber.mailbox.front().map(|message| message.sequence);
-        let is_ready = first.is_some_and(|first| first <= released.max(subscriber.rushed));
-        let (poll, woken) = (!is_ready).then(oneshot::channel).unzip();
-        subscriber.poll = poll;
-        if first.is_some() && !is_ready && !std::mem::replace(&mut subscriber.is_held_back, true) {
-            self.held_back.push(id);
-        }
-        self.backlog.entries -= delivered;
-        (has_gap, woken)
-    }
+fn cost((_, key): &Topic) -> usize {
+    2 * size_of::<Topic>() + key.len()
 }

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use muster_common::id::Id;
 use muster_common::rpc::Routes;
 use muster_proto::ray::actor_table_data::ActorState;
 use muster_proto::ray::{actor_info_gcs_service as actors, *};
@@ -80,7 +79,7 @@ async fn list(ray: Arc<Ray>, request: GetAllActorInfoRequest) -> Reply<GetAllAct
     };
     // The state API asks for one actor by listing with a filter.
     let only = filters.actor_id.as_ref().and_then(|id| ActorId::parse(id).ok());
-    let ids = only.map_or(Id([0; 16])..=ActorId::NIL, |id| id..=id);
+    let ids = only.map_or(ActorId::MIN..=ActorId::NIL, |id| id..=id);
     Ok(ray.owner.read(|state, _| {
         let (listed, filtered) = page(state.actors.states(ids), request.limit, |(id, state)| passes(id, *state));
         let total = state.actors.remembered() as i64;

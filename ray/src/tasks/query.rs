@@ -3,10 +3,12 @@
 use muster_common::{Invalid, require};
 use muster_proto::ray::get_task_events_request::Filters;
 use muster_proto::ray::{
-    self, FilterPredicate, GetTaskEventsReply, GetTaskEventsRequest, TaskStateUpdate, TaskStatus, TaskType,
+    self, FilterPredicate, GetTaskEventsReply, GetTaskEventsRequest, TaskInfoEntry, TaskStateUpdate, TaskStatus,
+    TaskType,
 };
 
-use super::{Dropped, TaskEvents, info_of};
+use super::TaskEvents;
+use super::store::Dropped;
 use crate::ids::{JobId, TaskId};
 use crate::wire::decoded;
 
@@ -26,7 +28,7 @@ impl TaskEvents {
         let is_of_job = |job: &JobId| only_job.is_none_or(|only| *only == job.as_ref());
 
         let store = self.0.lock();
-        let (first, last) = only_task.map_or((muster_common::id::Id([0; 24]), TaskId::NIL), |task| (task, task));
+        let (first, last) = only_task.map_or((TaskId::MIN, TaskId::NIL), |task| (task, task));
         let attempts =
             store.attempts.range((first, i32::MIN)..=(last, i32::MAX)).filter(|(_, attempt)| is_of_job(&attempt.job));
         let mut candidates = Vec::from_iter(attempts.map(|(_, attempt)| (attempt.arrival, attempt.events.clone())));
@@ -68,7 +70,7 @@ fn check_predicates(filters: &Filters) -> Result<(), Invalid> {
 }
 
 fn passes(filters: &Filters, events: &ray::TaskEvents) -> bool {
-    let Some(info) = info_of(events) else { return false };
+    let Some(info) = events.task_info.as_ref().map(decoded::<TaskInfoEntry>) else { return false };
     let holds = |predicate: i32, is_equal: bool| is_equal == (predicate == EQUAL);
     let state = || {
         let reached = events.state_updates.as_ref().map(decoded::<TaskStateUpdate>).unwrap_or_default().state_ts_ns;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use redis::TlsCertificates;
-use redis::{Client, ClientTlsConfig, Commands, Connection, ConnectionAddr, ConnectionInfo, IntoConnectionInfo};
+use redis::{Client, ClientTlsConfig, Connection, ConnectionAddr, ConnectionInfo, IntoConnectionInfo};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 

@@ -3,7 +3,6 @@
 use muster_gcs::store::Contents;
 use muster_proto::ray::PlacementGroupTableData;
 use muster_proto::ray::placement_group_table_data::PlacementGroupState as GroupState;
-use prost::Message;
 
 use super::group::{Group, Progress, node_of};
 use crate::ids::{GroupId, JobId};

@@ -1,8 +1,10 @@
 //! What Ray's autoscalers and `ray status` are told: each node's load, and the demand that is not met.
 
+mod gangs;
+
 use std::collections::{BTreeMap, HashMap};
 
-use muster_common::{Resources, Selector, Time, time};
+use muster_common::{Resources, Time, time};
 use muster_gcs::membership::Membership;
 use muster_gcs::reports::Reports;
 use muster_proto::ray::autoscaler::*;
@@ -10,11 +12,9 @@ use muster_proto::ray::*;
 use parking_lot::Mutex;
 use prost::Message;
 
-use crate::ids::{GroupId, NodeId};
-use crate::state::{Group, RayNode, State};
+use crate::ids::NodeId;
+use crate::state::{RayNode, State};
 use crate::syncer::Syncer;
-
-const MOST_GROUPS: usize = 1000;
 
 #[derive(Default)]
 pub struct Autoscaler(Mutex<Known>);
@@ -52,49 +52,36 @@ impl Autoscaler {
     /// Keeps the state unless it is older than the last. Returns whether it has more infeasible requests.
     pub fn on_report(&self, state: AutoscalingState) -> bool {
         let reported = &mut self.0.lock().reported;
-        let (version, infeasible) = reported
-            .as_ref()
-            .map_or((i64::MIN, 0), |old| (old.autoscaler_state_version, old.infeasible_resource_requests.len()));
-        state.autoscaler_state_version >= version
-            && reported.insert(state).infeasible_resource_requests.len() > infeasible
+        if reported.as_ref().is_some_and(|old| old.autoscaler_state_version > state.autoscaler_state_version) {
+            return false;
+        }
+        let infeasible = state.infeasible_resource_requests.len();
+        infeasible > reported.replace(state).map_or(0, |old| old.infeasible_resource_requests.len())
     }
 
     /// For each node, the shapes queued there that the autoscaler has called infeasible.
     pub fn infeasible_shapes(&self) -> Vec<(NodeId, Vec<BTreeMap<String, f64>>)> {
         let known = self.0.lock();
-        let hopeless = |shape: &BTreeMap<String, f64>| {
-            known
-                .reported
-                .iter()
-                .flat_map(|state| &state.infeasible_resource_requests)
-                .any(|request| request.resources_bundle == *shape)
+        let hopeless = known.reported.as_ref().map_or(&[][..], |state| &state.infeasible_resource_requests);
+        let is_stuck = |demand: &&ResourceDemand| {
+            demand.num_infeasible_requests_queued > 0
+                && hopeless.iter().any(|request| request.resources_bundle == demand.shape)
         };
-        let shapes = |load: &ResourcesData| {
-            let stuck =
-                demands(load).filter(|demand| demand.num_infeasible_requests_queued > 0 && hopeless(&demand.shape));
-            Vec::from_iter(stuck.map(|demand| demand.shape.clone()))
-        };
-        known
-            .loads
-            .iter()
-            .map(|(node, (load, _))| (*node, shapes(load)))
-            .filter(|(_, shapes)| !shapes.is_empty())
-            .collect()
+        let by_node = known.loads.iter().map(|(node, (load, _))| {
+            (*node, Vec::from_iter(demands(load).filter(is_stuck).map(|demand| demand.shape.clone())))
+        });
+        by_node.filter(|(_, shapes)| !shapes.is_empty()).collect()
     }
 
     pub fn usage(&self, state: &State, syncer: &Syncer) -> ResourceUsageBatchData {
+        let known = self.0.lock();
         let batch = state.groups.capacities.of_live_nodes().map(|(id, total, available)| {
             let (info, view) = (&state.nodes[id].info, syncer.view_of(*id).unwrap_or_default());
             ResourcesData {
                 node_id: id.bytes(),
                 resources_available: available.to_map(),
                 resources_total: total.to_map(),
-                resource_load_by_shape: self
-                    .0
-                    .lock()
-                    .loads
-                    .get(id)
-                    .and_then(|(load, _)| load.resource_load_by_shape.clone()),
+                resource_load_by_shape: known.loads.get(id).and_then(|(load, _)| load.resource_load_by_shape.clone()),
                 node_manager_address: info.node_manager_address.clone(),
                 idle_duration_ms: view.idle_duration_ms,
                 is_draining: view.is_draining,
@@ -103,8 +90,8 @@ impl Autoscaler {
         });
         ResourceUsageBatchData {
             batch: batch.collect(),
-            resource_load_by_shape: Some(ResourceLoad { resource_demands: self.0.lock().summed_demand() }),
-            placement_group_load: Some(group_load(state)),
+            resource_load_by_shape: Some(ResourceLoad { resource_demands: known.summed_demand() }),
+            placement_group_load: Some(gangs::load(state)),
         }
     }
 
@@ -129,27 +116,20 @@ impl Autoscaler {
         });
         let node_state = |(id, node): (&NodeId, &RayNode)| {
             let is_draining = membership.is_draining(id);
-            let hosted = state.groups.on(*id).map(|(group, _)| (format!("_PG_{group}"), String::new()));
+            let hosted = state.groups.on(*id).map(|(group, _)| (gangs::label(&group), String::new()));
             let node_activity = syncer.view_of(*id).unwrap_or_default().node_activity;
             NodeState { dynamic_labels: hosted.collect(), node_activity, ..known.node_state(id, node, is_draining) }
         };
+        let last_seen = known.reported.as_ref().map_or(0, |state| state.autoscaler_state_version);
         ClusterResourceState {
             cluster_resource_state_version: known.version,
-            last_seen_autoscaler_state_version: known
-                .reported
-                .as_ref()
-                .map_or(0, |state| state.autoscaler_state_version),
+            last_seen_autoscaler_state_version: last_seen,
             node_states: state.nodes.iter().map(node_state).collect(),
             pending_resource_requests: requests.collect(),
-            pending_gang_resource_requests: state
-                .groups
-                .unsatisfied()
-                .take(MOST_GROUPS)
-                .map(|(id, group)| gang_request(id, group))
-                .collect(),
+            pending_gang_resource_requests: gangs::requests(state),
             cluster_resource_constraints: known.constraint.iter().cloned().collect(),
             cluster_session_name: session_name.into(),
-            placement_group_load: Some(group_load(state)),
+            placement_group_load: Some(gangs::load(state)),
         }
     }
 }
@@ -211,68 +191,4 @@ impl Known {
 
 fn demands(load: &ResourcesData) -> impl Iterator<Item = &ResourceDemand> {
     load.resource_load_by_shape.iter().flat_map(|load| &load.resource_demands)
-}
-
-fn group_load(state: &State) -> PlacementGroupLoad {
-    PlacementGroupLoad {
-        placement_group_data: state
-            .groups
-            .unsatisfied()
-            .take(MOST_GROUPS)
-            .map(|(_, group)| group.record.clone())
-            .collect(),
-    }
-}
-
-fn gang_request(id: &GroupId, group: &Group) -> GangResourceRequest {
-    let (record, label_name, label_value) = (&group.record, format!("_PG_{id}"), String::new());
-    let constraint = match record.strategy() {
-        PlacementStrategy::StrictPack => Some(PlacementConstraint {
-            affinity: Some(AffinityConstraint { label_name, label_value }),
-            anti_affinity: None,
-        }),
-        PlacementStrategy::StrictSpread => Some(PlacementConstraint {
-            anti_affinity: Some(AntiAffinityConstraint { label_name, label_value }),
-            affinity: None,
-        }),
-        PlacementStrategy::Pack | PlacementStrategy::Spread => None,
-    };
-    let requests = Vec::from_iter(group.unplaced().map(|index| ResourceRequest {
-        resources_bundle: record.bundles[index].unit_resources.clone(),
-        placement_constraints: constraint.iter().cloned().collect(),
-        label_selectors:
-            Selector::parse(&record.bundles[index].label_selector).into_iter().filter_map(to_wire).collect(),
-    }));
-    let locality_requirement = group.topology_label().map(|label| {
-        let assigned = record.topology_assignments.iter().filter(|_| requests.len() < record.bundles.len());
-        LocalityRequirement {
-            locality_constraint: Some(LocalityConstraint {
-                label_name: label.clone(),
-                placement_strategy: PlacementStrategy::StrictPack.into(),
-            }),
-            label_selector: Selector::parse(&assigned.map(|(key, value)| (key.clone(), value.clone())).collect())
-                .ok()
-                .and_then(to_wire),
-        }
-    });
-    GangResourceRequest {
-        details: format!("{id}:{}|{}", record.strategy().as_str_name(), record.state().as_str_name()),
-        bundle_selectors: vec![BundleSelector { resource_requests: requests.clone(), locality_requirement }],
-        requests,
-    }
-}
-
-fn to_wire(selector: Selector) -> Option<LabelSelector> {
-    let constraints = selector.0.into_iter().map(|term| LabelSelectorConstraint {
-        label_key: term.key,
-        operator: if term.negated {
-            LabelSelectorOperator::LabelOperatorNotIn
-        } else {
-            LabelSelectorOperator::LabelOperatorIn
-        }
-        .into(),
-        label_values: term.values.into_iter().collect(),
-    });
-    Some(LabelSelector { label_constraints: constraints.collect() })
-        .filter(|selector| !selector.label_constraints.is_empty())
 }

@@ -39,8 +39,10 @@ fn runs_that_miss_their_deadline_leave_nothing_but_history() {
         max_finished: 1000,
         seed: 1,
     });
-    let (mut membership, mut disk, mut now, mut levels) =
-        (Membership::new(1), Contents::default(), Time::default(), Vec::new());
+    let mut membership = Membership::new(1);
+    let mut disk = Contents::default();
+    let mut now = Time::default();
+    let mut levels = Vec::new();
     for thousand in 0..100 {
         let mut turn = Turn::new(now, &mut membership, true);
         for index in 0..1000 {
@@ -89,10 +91,10 @@ fn a_writer_far_faster_than_the_store_waits_or_is_refused() {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
         let (gate, permits) = mpsc::channel();
         let journal = Journal::start(Box::new(GatedDisk(permits)), "gated".into()).unwrap();
-        let (kv, key) = (Kv::new(Default::default(), usize::MAX, journal.clone(), Arc::new(Events::new(0))), || {
-            Key::fixed("test", "key")
-        });
-        let (before, mut puts) = (live_bytes(), JoinSet::new());
+        let kv = Kv::new(Default::default(), usize::MAX, journal.clone(), Arc::new(Events::new(0)));
+        let key = || Key::fixed("test", "key");
+        let before = live_bytes();
+        let mut puts = JoinSet::new();
         for _ in 0..2000 {
             let kv = kv.clone();
             puts.spawn(async move { kv.put(key(), vec![0; MIB].into(), true).await.is_ok() });
@@ -119,7 +121,9 @@ fn a_writer_far_faster_than_the_store_waits_or_is_refused() {
 #[test]
 fn a_million_polls_with_time_outs_among_them_return_what_they_take() {
     let _turn = TURN.lock();
-    let (mut now, mut rng, reports) = (Time::default(), fastrand::Rng::with_seed(1), Reports::default());
+    let mut now = Time::default();
+    let mut rng = fastrand::Rng::with_seed(1);
+    let reports = Reports::default();
     let mut schedule =
         Schedule::new(Limits { per_node: 2, fleet: 100, latency_objective: Duration::from_millis(10) }, now, 1);
     let period = Duration::from_millis(10);
@@ -134,7 +138,8 @@ fn a_million_polls_with_time_outs_among_them_return_what_they_take() {
         schedule.add((node, Purpose::Life), policy, now);
         reports.open(node, Arc::default());
     }
-    let (mut polls, mut early) = (0, None);
+    let mut polls = 0;
+    let mut early = None;
     while polls < 1_000_000 {
         now += period;
         schedule.on_service_lag(Duration::ZERO, now);

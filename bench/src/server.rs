@@ -34,7 +34,8 @@ impl Server {
         program: &Path,
         configure: impl FnOnce(&mut Command, u16, &Token, &Path),
     ) -> anyhow::Result<Self> {
-        let (directory, token) = (tempfile::tempdir()?, Token::random());
+        let directory = tempfile::tempdir()?;
+        let token = Token::random();
         let address = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?;
         let log = directory.path().join("stderr");
         let mut command = Command::new(program);

@@ -82,7 +82,8 @@ impl Client {
     }
 
     pub fn failure(&self, status: Status) -> anyhow::Error {
-        let (gcs, cause) = (self.channel.address(), status.message());
+        let gcs = self.channel.address();
+        let cause = status.message();
         match status.code() {
             _ if rpc::was_refused(&status) => {
                 anyhow!("there is no GCS at {gcs}: start one with `muster up`, or pass --gcs")

@@ -58,7 +58,8 @@ fn under_ray(launch: Launch) -> anyhow::Result<()> {
 
 /// When the GCS does not come up, Ray quotes the lines of its stderr that have this form.
 fn report_to_ray(error: anyhow::Error) -> u8 {
-    let (now, pid) = (terminal::timestamp(Time::now().unix_ms()), std::process::id());
+    let now = terminal::timestamp(Time::now().unix_ms());
+    let pid = std::process::id();
     let now = now.trim_end_matches('Z').replace('T', " ").replace('.', ",");
     terminal::note(format_args!("[{now} C {pid} {pid}] (gcs_server) {error:#}"));
     1

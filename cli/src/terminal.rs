@@ -27,7 +27,9 @@ pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item =
     if headings.iter().any(|heading| !heading.is_empty()) {
         table.set_header(headings);
     }
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
     writeln!(io::stdout(), "{}", table.trim_fmt())
 }
 

@@ -97,7 +97,8 @@ mod tests {
 
     #[test]
     fn a_million_tenths_taken_and_returned_leave_the_total() {
-        let (total, tenth) = (Quantity::whole(100_000), Quantity::new(0.1).unwrap());
+        let total = Quantity::whole(100_000);
+        let tenth = Quantity::new(0.1).unwrap();
         let emptied = (0..999_999).fold(total, |left, _| left - tenth);
         assert_eq!(emptied, tenth);
         assert_eq!((0..999_999).fold(emptied, |left, _| left + tenth), total);

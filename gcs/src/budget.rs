@@ -60,7 +60,8 @@ pub struct Full(pub Budget);
 impl std::fmt::Display for Full {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let Budget { name, entries, bytes, max_entries, max_bytes } = self.0;
-        let (bytes, max_bytes) = (text::size(bytes as u64), text::size(max_bytes as u64));
+        let bytes = text::size(bytes as u64);
+        let max_bytes = text::size(max_bytes as u64);
         write!(f, "the GCS's table `{name}` is full, at {entries} of {max_entries} entries and {bytes} of {max_bytes}")
     }
 }

@@ -133,9 +133,11 @@ impl Kv {
         }
         for Write { key, value, .. } in &writes {
             let (newest, count) = tables.unstored.entry(key.clone()).or_default();
-            (*newest, *count) = (value.clone(), *count + 1);
+            *newest = value.clone();
+            *count = *count + 1;
         }
-        let (shared, events) = (self.tables.clone(), self.events.clone());
+        let shared = self.tables.clone();
+        let events = self.events.clone();
         self.journal.submit(writes.clone(), move || {
             let mut tables = shared.lock();
             writes.into_iter().for_each(|write| tables.reveal(write, &events));

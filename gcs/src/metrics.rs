@@ -17,7 +17,8 @@ pub fn router(gcs: &Arc<Gcs>) -> Router {
 }
 
 fn scrape(gcs: &Gcs) -> Scrape {
-    let (status, mut scrape) = (gcs.status(), Scrape::of_this_process());
+    let status = gcs.status();
+    let mut scrape = Scrape::of_this_process();
     let counts =
         |counts: &BTreeMap<String, u64>| counts.clone().into_iter().map(|(state, count)| (state, count as f64));
     scrape.gauges("muster_nodes", "Nodes, by state", "state", counts(&status.nodes));

@@ -152,7 +152,8 @@ impl<M: Machine> Owner<M> {
         drop(membership);
 
         if !(writes.is_empty() && effects.is_empty() && nodes.is_empty() && done.is_none()) {
-            let (events, perform) = (self.core.events.clone(), self.perform.clone());
+            let events = self.core.events.clone();
+            let perform = self.perform.clone();
             self.core.journal.submit(writes, move || {
                 nodes.into_iter().for_each(|node| events.publish(Change::Node(node)));
                 effects.into_iter().for_each(&*perform);

@@ -26,7 +26,8 @@ pub struct Report {
 
 impl Report {
     pub fn parse(report: v1::ResourceReport) -> Result<Self, Invalid> {
-        let (total, available) = (Resources::parse(report.total)?, Resources::parse(report.available)?);
+        let total = Resources::parse(report.total)?;
+        let available = Resources::parse(report.available)?;
         require!(report.version > 0, "a report's version starts at 1");
         require!(total.covers(&available), "more is available than there is in total");
         require!(report.gpus_free.len() <= Gpus::MAX_DEVICES, "a node can have at most {} GPUs", Gpus::MAX_DEVICES);
@@ -126,7 +127,8 @@ impl Reports {
         for (name, total) in &mut summary.total {
             let available = summary.available.entry(name.clone()).or_default();
             // Undoes the error that adding floats has gathered.
-            (*total, *available) = ((*total * 1e4).round() / 1e4, (*available * 1e4).round() / 1e4);
+            *total = (*total * 1e4).round() / 1e4;
+            *available = (*available * 1e4).round() / 1e4;
         }
         summary
     }
@@ -148,7 +150,8 @@ mod tests {
 
     #[test]
     fn an_older_report_never_replaces_a_newer_one_nor_revives_a_node() {
-        let (reports, node) = (Reports::default(), NodeId::random());
+        let reports = Reports::default();
+        let node = NodeId::random();
         let report = |version| Arc::new(Report { version, ..Report::default() });
         reports.open(node, report(1));
         assert_eq!(reports.offer(&node, &report(3)), Some(report(1)));

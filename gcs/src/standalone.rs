@@ -27,7 +27,8 @@ impl Standalone {
     pub async fn start(settings: &Settings, security: &Security) -> anyhow::Result<Self> {
         // Whatever can fail comes before the store, since opening Redis takes it from the GCS that has it.
         settings.raylet_policy()?;
-        let (store, own_tls) = (settings.store.location()?, security.own_tls()?);
+        let store = settings.store.location()?;
+        let own_tls = security.own_tls()?;
         ensure!(
             own_tls.is_none() || security.tls_cert.is_some(),
             "with --tls-ca the GCS needs --tls-cert and --tls-key"
@@ -51,9 +52,10 @@ impl Standalone {
                 (tls, Some(authority))
             }
         };
-        let (plaintext, pin) =
-            (Plaintext::from_flag(security.plaintext), authority.as_ref().map(|authority| authority.pin));
-        (listener.tls, listener.plaintext) = (Some(tls.clone()), plaintext);
+        let plaintext = Plaintext::from_flag(security.plaintext);
+        let pin = authority.as_ref().map(|authority| authority.pin);
+        listener.tls = Some(tls.clone());
+        listener.plaintext = plaintext;
         let dialer = Dialer { token: Some(token.clone()), tls: Some(tls), plaintext, reply_limit: MAX_REPORT_BYTES };
         let gcs = Gcs::start(core, settings, dialer, authority, None, contents).await?;
         Ok(Self { gcs, listener, token, pin })

@@ -24,7 +24,8 @@ impl<K: Ord + Copy, T: Clone> Waiters<K, T> {
 
     /// Call it before the turn that may answer.
     pub fn enter(&self, key: K) -> Wait<'_, K, T> {
-        let (key, (sender, answer)) = ((key, self.arrivals.fetch_add(1, Relaxed)), oneshot::channel());
+        let key = (key, self.arrivals.fetch_add(1, Relaxed));
+        let (sender, answer) = oneshot::channel();
         self.waiting.lock().insert(key, sender);
         Wait { waiters: self, key, answer }
     }

@@ -53,7 +53,8 @@ pub async fn main() -> anyhow::Result<()> {
     raylet.read_exact(&mut length)?;
     let orders: Orders = serde_json::from_reader(std::io::BufReader::new((&raylet).take(u64::from_le_bytes(length))))?;
 
-    let (mut child_ended, terminated) = (signal(SignalKind::child())?, stop_signal());
+    let mut child_ended = signal(SignalKind::child())?;
+    let terminated = stop_signal();
     let exit = match spawn(&orders) {
         Ok(command) => {
             let control = raylet.try_clone()?;
@@ -126,7 +127,10 @@ impl Family {
                 order = raylet.read_u8(), if raylet_lives => match order {
                     Ok(_) => self.terminate(),
                     // Its resources may be granted again as soon as a new raylet starts, so there is no grace.
-                    Err(_) => (raylet_lives, self.kill_at) = (false, Some(Instant::now())),
+                    Err(_) => {
+                        raylet_lives = false;
+                        self.kill_at = Some(Instant::now());
+                    }
                 },
                 () = sleep_until(self.kill_at.unwrap_or_else(Instant::now)), if !is_running => {
                     signal_descendants(&[Signal::KILL]);

@@ -90,7 +90,8 @@ impl Launcher {
         ours.set_nonblocking(true)?;
         set_child_subreaper(Some(getpid()))?;
         let mut keepers = KEEPERS.lock();
-        let (control, keeper) = (UnixStream::from_std(ours)?, keeper.spawn()?);
+        let control = UnixStream::from_std(ours)?;
+        let keeper = keeper.spawn()?;
         keepers.extend(keeper.id());
         Ok((keeper, control))
     }

@@ -73,7 +73,8 @@ impl Ledger {
         if (sequence.epoch, sequence.number) <= (self.applied.epoch, self.applied.number) {
             return Vec::new();
         }
-        (self.applied, self.version) = (sequence, self.version + 1);
+        self.applied = sequence;
+        self.version = self.version + 1;
         let mut actions = Vec::new();
         let listed = BTreeSet::from_iter(wanted.iter().map(|lease| lease.id));
         for id in Vec::from_iter(self.leases.keys().copied().filter(|id| !listed.contains(id))) {
@@ -99,14 +100,16 @@ impl Ledger {
 
     pub fn on_exit(&mut self, id: u64, exit_code: i32, message: &str) {
         if let Some(Lease { held, .. }) = self.leases.get_mut(&id) {
-            (held.exit_code, held.message) = (Some(exit_code), text::clipped(message, 256).to_owned());
+            held.exit_code = Some(exit_code);
+            held.message = text::clipped(message, 256).to_owned();
             self.end(id);
         }
     }
 
     /// Stops everything, and grants nothing more.
     pub fn close(&mut self) -> Vec<Action> {
-        (self.is_closing, self.version) = (true, self.version + 1);
+        self.is_closing = true;
+        self.version = self.version + 1;
         let mut evicted = Vec::new();
         for lease in self.leases.values_mut().filter(|lease| lease.held.state() != State::Ended) {
             lease.held.evicted = true;
@@ -121,7 +124,8 @@ impl Ledger {
         let memory_moved =
             usage.memory_bytes.abs_diff(self.usage.memory_bytes) as f64 >= self.total.get(MEMORY).as_f64() / 50.0;
         if cpu_moved || memory_moved || self.usage.memory_bytes == 0 {
-            (self.usage, self.version) = (usage, self.version + 1);
+            self.usage = usage;
+            self.version = self.version + 1;
         }
     }
 
@@ -207,7 +211,8 @@ impl Ledger {
 
     /// No resource and no device is granted beyond its total, and none has leaked.
     pub fn check_invariants(&self) {
-        let (mut resources, mut gpus) = (self.available.clone(), self.gpus.clone());
+        let mut resources = self.available.clone();
+        let mut gpus = self.gpus.clone();
         for lease in self.leases.values() {
             resources.add(&lease.resources);
             gpus.give_back(lease.resources.get(GPU), &lease.gpus);

@@ -78,7 +78,8 @@ impl Membership {
             self.applicant.issued.as_ref().map(|_| JoiningKey::generate()).transpose().context("cannot make a key")?;
         for failures in 0.. {
             let Err(status) = self.apply(node, key.as_ref()).await else { break };
-            let (gcs, cause) = (self.gcs.address(), status.message());
+            let gcs = self.gcs.address();
+            let cause = status.message();
             // A refusal of the first attempt to join is a mistake in how this raylet was started.
             match status.code() {
                 _ if self.has_ever_joined => {}
@@ -126,7 +127,9 @@ impl Membership {
     async fn push(&self, node: &Node, reporting: Reporting) {
         let [period, idle_period] =
             [reporting.period_ms, reporting.idle_period_ms].map(|ms| Duration::from_millis(ms.max(1)));
-        let (mut acknowledged, mut last_sent, mut failures) = (0, Instant::now(), 0);
+        let mut acknowledged = 0;
+        let mut last_sent = Instant::now();
+        let mut failures = 0;
         // Nodes that were all told at once should not all push at once.
         sleep(period.mul_f64(fastrand::f64())).await;
         loop {
@@ -137,7 +140,8 @@ impl Membership {
                 last_sent = Instant::now();
                 match self.gcs.call_within(DEADLINE, membership::PUSH_RESOURCE_REPORT, &request).await {
                     Ok(standing) => {
-                        (acknowledged, failures) = (version, 0);
+                        acknowledged = version;
+                        failures = 0;
                         node.on_standing(standing);
                     }
                     Err(_) => failures += 1,
@@ -150,7 +154,8 @@ impl Membership {
     /// A node that is polled does nothing. One that is not asks whether it has been declared dead, less and less
     /// often, since the GCS may simply be busy.
     async fn await_polls(&self, node: &Node, reporting: Reporting) {
-        let (quiet, mut asked) = (Duration::from_millis(reporting.idle_period_ms.max(1)).saturating_mul(3), 0);
+        let quiet = Duration::from_millis(reporting.idle_period_ms.max(1)).saturating_mul(3);
+        let mut asked = 0;
         loop {
             // The GCS's connection to the raylet is the only one that lasts.
             self.gcs.disconnect();

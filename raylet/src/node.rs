@@ -87,7 +87,8 @@ impl Node {
         for action in step(&mut ledger) {
             match (action, &self.launcher) {
                 (Action::Start { lease, launch, gpus }, Some(launcher)) => {
-                    let (node, stop) = (self.clone(), CancellationToken::new());
+                    let node = self.clone();
+                    let stop = CancellationToken::new();
                     self.commands.lock().insert(lease, stop.clone());
                     let command = launcher.clone().start(lease, launch, &gpus, stop);
                     tokio::spawn(async move {

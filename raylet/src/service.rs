@@ -49,7 +49,8 @@ impl Service {
     }
 
     pub fn routes(self: &Arc<Self>) -> Routes {
-        let (mut routes, service) = (self.grpc_routes(), self.clone());
+        let mut routes = self.grpc_routes();
+        let service = self.clone();
         routes
             .http(axum::Router::new().route("/metrics", axum::routing::get(async move || service.scrape())))
             .standard_services();
@@ -79,7 +80,8 @@ impl Service {
     }
 
     fn scrape(&self) -> Scrape {
-        let (node, mut scrape) = (self.node(), Scrape::of_this_process());
+        let node = self.node();
+        let mut scrape = Scrape::of_this_process();
         scrape.counter("muster_raylet_report_requests", "Polls answered", self.report_requests.load(Relaxed));
         let leases = [("reserved", State::Reserved), ("running", State::Running), ("ended", State::Ended)];
         let leases = leases.into_iter().map(|(word, state)| (word, node.ledger().count(state) as f64));
@@ -124,8 +126,9 @@ async fn read_output(
     service: Arc<Service>,
     request: ReadLeaseOutputRequest,
 ) -> Result<impl Stream<Item = Result<OutputChunk, Status>>, Status> {
-    let (node, lease, cursor) =
-        (service.addressed(&request.node_id)?, request.lease_id, request.cursor.unwrap_or_default());
+    let node = service.addressed(&request.node_id)?;
+    let lease = request.lease_id;
+    let cursor = request.cursor.unwrap_or_default();
     // A client can hear of the start a moment before this node does.
     node.until(|ledger| !cursor.follow || ledger.state_of(lease) != Some(State::Reserved)).await;
     let was_never_started = node.ledger().state_of(lease).is_some_and(|state| state != State::Running);

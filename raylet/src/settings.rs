@@ -89,7 +89,8 @@ impl Settings {
     }
 
     pub fn offer(&self, machine: &Machine) -> anyhow::Result<Offer> {
-        let (found, mut total) = (machine.total(), machine.total());
+        let found = machine.total();
+        let mut total = machine.total();
         for (name, quantity) in self.overrides() {
             if [CPU, MEMORY, GPU].contains(&name) && quantity > found.get(name) {
                 let [offered, found] =
@@ -104,8 +105,8 @@ impl Settings {
             "--gpus must be a whole number up to {}",
             Gpus::MAX_DEVICES
         );
-        let (name, labels) =
-            (self.name.clone().unwrap_or_else(process::host_name), Labels::from_iter(self.label.clone()));
+        let name = self.name.clone().unwrap_or_else(process::host_name);
+        let labels = Labels::from_iter(self.label.clone());
         text::check_name("--name", &name)?;
         labels::check(&labels)?;
         let total = Resources::parse(total.to_map())?;

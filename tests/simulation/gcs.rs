@@ -25,7 +25,8 @@ pub struct Gcs<M: Machine> {
 
 impl<M: Machine> Gcs<M> {
     pub fn new(machine: M) -> Self {
-        let (membership, now) = (Membership::new(MAX_DEAD_NODES), Time::from_unix_ms(1_000_000));
+        let membership = Membership::new(MAX_DEAD_NODES);
+        let now = Time::from_unix_ms(1_000_000);
         Self {
             machine,
             membership,
@@ -91,7 +92,9 @@ impl<M: Machine> Gcs<M> {
     ) {
         self.commit(silently);
         self.unstored.clear();
-        (self.machine, self.membership, self.life) = (machine, Membership::new(MAX_DEAD_NODES), self.life + 1);
+        self.machine = machine;
+        self.membership = Membership::new(MAX_DEAD_NODES);
+        self.life = self.life + 1;
         let mut contents = self.disk.clone();
         self.turn(|machine, turn| restore(machine, &mut contents, turn)).expect("the store opens");
     }

@@ -38,20 +38,20 @@ pub fn cost(nodes: usize, waiting: usize) -> anyhow::Result<Duration> {
         max_finished: 10_000,
         seed: 1,
     };
-    let (ledgers, running, started, spent) = Default::default();
     let mut cluster = Cluster {
         runs: Runs::new(config),
         membership: Membership::new(1),
-        ledgers,
-        running,
-        started,
-        spent,
+        ledgers: BTreeMap::new(),
+        running: VecDeque::new(),
+        started: 0,
+        spent: Duration::ZERO,
         rng: fastrand::Rng::with_seed(1),
     };
     (0..nodes).try_for_each(|index| cluster.join(index))?;
     (0..nodes * CPUS_PER_NODE + waiting).try_for_each(|_| cluster.submit())?;
 
-    (cluster.started, cluster.spent) = (0, Duration::ZERO);
+    cluster.started = 0;
+    cluster.spent = Duration::ZERO;
     for _ in 0..MEASURED {
         cluster.submit()?;
         cluster.end_oldest()?;
@@ -69,8 +69,8 @@ impl Cluster {
     fn join(&mut self, index: usize) -> anyhow::Result<()> {
         let total =
             Resources::from_iter([(CPU, Quantity::whole(CPUS_PER_NODE as u64)), (MEMORY, Quantity::whole(64 << 30))]);
-        let (id, labels) =
-            (NodeId::drawn_from(&mut self.rng), Labels::from([("zone".into(), (index % ZONES).to_string())]));
+        let id = NodeId::drawn_from(&mut self.rng);
+        let labels = Labels::from([("zone".into(), (index % ZONES).to_string())]);
         let ledger = self.ledgers.entry(id).or_insert(Ledger::new(total, labels));
         let report = Arc::new(Report::parse(ledger.report())?);
         let member = Member::joining(id, index.to_string(), "127.0.0.1:1".parse()?, &report, Time::now());
@@ -123,7 +123,8 @@ impl Cluster {
     }
 
     fn turn<T>(&mut self, effects: &mut Vec<Effect>, step: impl FnOnce(&mut Runs, &mut Turn<Effect>) -> T) -> T {
-        let (start, mut turn) = (Instant::now(), Turn::new(Time::now(), &mut self.membership, true));
+        let start = Instant::now();
+        let mut turn = Turn::new(Time::now(), &mut self.membership, true);
         let result = step(&mut self.runs, &mut turn);
         self.runs.settle(&mut turn);
         effects.append(&mut turn.effects);

@@ -45,10 +45,13 @@ pub struct Reporting {
 
 impl Reporting {
     pub async fn run(self, program: &Path) -> anyhow::Result<Report> {
-        let (mut report, progress) = (Report::new(["PUSH", "PULL"]), Progress::new(2 * self.nodes.len() + 2));
+        let mut report = Report::new(["PUSH", "PULL"]);
+        let progress = Progress::new(2 * self.nodes.len() + 2);
         let largest = self.nodes.iter().copied().max();
         for (size, mode) in self.nodes.iter().flat_map(|size| [(*size, PUSH), (*size, PULL)]) {
-            let (load, name, is_largest) = (format!("{size} nodes"), ["push", "pull"][mode], Some(size) == largest);
+            let load = format!("{size} nodes");
+            let name = ["push", "pull"][mode];
+            let is_largest = Some(size) == largest;
             progress.begin(format!("{load}, {name}"));
             let gcs = Gcs::start(
                 program,
@@ -61,13 +64,16 @@ impl Reporting {
             fleet.change(self.period, 1.0).await?;
             sleep(WARM_UP).await;
 
-            let (server, generator, polls) =
-                (Stopwatch::start(gcs.server.pid())?, fleet.stopwatch()?, gcs.poller().await?.polls);
+            let server = Stopwatch::start(gcs.server.pid())?;
+            let generator = fleet.stopwatch()?;
+            let polls = gcs.poller().await?.polls;
             let mut latencies = probe(&gcs, self.duration).await?;
-            let (cores, cpu_seconds, polls) =
-                (server.cores()?, server.cpu_seconds()?, gcs.poller().await?.polls - polls);
+            let cores = server.cores()?;
+            let cpu_seconds = server.cpu_seconds()?;
+            let polls = gcs.poller().await?.polls - polls;
             report.note_if_limited(&load, mode, generator.cores()?);
-            let (mut ages, resident) = (report_ages(&gcs).await?, gcs.server.resident_mib()?);
+            let mut ages = report_ages(&gcs).await?;
+            let resident = gcs.server.resident_mib()?;
             let only_largest = |target| if is_largest { target } else { Target::None };
             report.add(&load, "KV p50, ms", mode, quantile(&mut latencies, 0.5), Target::None);
             report.add(
@@ -101,7 +107,8 @@ impl Reporting {
             gcs.check_view(&mut fleet, 0).await?;
 
             progress.begin(format!("{load}, a bare tonic client"));
-            let (nodes, token) = (gcs.nodes().await?, gcs.server.token.clone());
+            let nodes = gcs.nodes().await?;
+            let token = gcs.server.token.clone();
             drop(gcs);
             fleet.change(self.period, 1.0).await?;
             let bare = format!("{load}, a bare tonic client and the GCS");
@@ -113,10 +120,12 @@ impl Reporting {
 
     /// The same call to the same nodes at the same pace, with tonic's own channel and nothing else.
     async fn bare_poll_cost(&self, nodes: &[Node], token: &Token) -> anyhow::Result<f64> {
-        let (slots, polls) = (Semaphore::new(BARE_IN_FLIGHT), std::cell::Cell::new(0u64));
+        let slots = Semaphore::new(BARE_IN_FLIGHT);
+        let polls = std::cell::Cell::new(0u64);
         let keep_polling = async |node: &Node| -> anyhow::Result<()> {
             let channel = tonic::transport::Endpoint::from_shared(format!("http://{}", node.address))?.connect_lazy();
-            let (mut client, node_id) = (tonic::client::Grpc::new(channel), NodeId::from_hex(&node.id)?.bytes());
+            let mut client = tonic::client::Grpc::new(channel);
+            let node_id = NodeId::from_hex(&node.id)?.bytes();
             loop {
                 let slot = slots.acquire().await?;
                 let mut request =
@@ -132,7 +141,8 @@ impl Reporting {
         };
         let measure = async {
             sleep(WARM_UP).await;
-            let (stopwatch, before) = (Stopwatch::start(std::process::id())?, polls.get());
+            let stopwatch = Stopwatch::start(std::process::id())?;
+            let before = polls.get();
             sleep(self.duration).await;
             Ok(stopwatch.cpu_seconds()? * 1e6 / (polls.get() - before) as f64)
         };
@@ -147,10 +157,13 @@ impl Reporting {
 async fn probe(gcs: &Gcs, duration: Duration) -> anyhow::Result<Vec<f64>> {
     let put = PutRequest { key: "probe".into(), value: vec![7; 64].into(), ..PutRequest::default() };
     gcs.channel.call(kv::PUT, &put).await?;
-    let (mut schedule, mut reads) = (tokio::time::interval(PROBE_PERIOD), JoinSet::new());
+    let mut schedule = tokio::time::interval(PROBE_PERIOD);
+    let mut reads = JoinSet::new();
     for _ in 0..duration.div_duration_f64(PROBE_PERIOD).ceil() as usize {
         schedule.tick().await;
-        let (channel, put, sent) = (gcs.channel.clone(), put.clone(), Instant::now());
+        let channel = gcs.channel.clone();
+        let put = put.clone();
+        let sent = Instant::now();
         reads.spawn(async move {
             let value = channel.call(kv::GET, &GetRequest { key: put.key, ..GetRequest::default() }).await?.value;
             ensure!(value == put.value, "the probe read back another value");

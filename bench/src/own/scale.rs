@@ -35,20 +35,25 @@ impl Scale {
     pub async fn run(self, program: &Path) -> anyhow::Result<Report> {
         let sizes = [self.nodes as usize / 10, self.nodes as usize];
         let names = sizes.map(|size| format!("{size} NODES"));
-        let (mut report, progress) = (Report::new([&names[0], &names[1]]), Progress::new(6));
+        let mut report = Report::new([&names[0], &names[1]]);
+        let progress = Progress::new(6);
         for (column, size) in sizes.into_iter().enumerate() {
             progress.begin(format!("{size} nodes join, and report"));
             let gcs = Gcs::start(program, &[]).await?;
-            let (empty, joining) = (gcs.server.resident_mib()?, Stopwatch::start(gcs.server.pid())?);
+            let empty = gcs.server.resident_mib()?;
+            let joining = Stopwatch::start(gcs.server.pid())?;
             let mut fleet = Fleet::start(&gcs.server, size).await?;
             gcs.until_alive(size).await?;
             report.add("joining", "seconds", column, joining.seconds(), Target::None);
             fleet.change(Duration::from_secs(1), 0.01).await?;
             sleep(SETTLE).await;
 
-            let (server, generator) = (Stopwatch::start(gcs.server.pid())?, fleet.stopwatch()?);
+            let server = Stopwatch::start(gcs.server.pid())?;
+            let generator = fleet.stopwatch()?;
             sleep(self.duration).await;
-            let (cores, resident, load) = (server.cores()?, gcs.server.resident_mib()?, "1% changing");
+            let cores = server.cores()?;
+            let resident = gcs.server.resident_mib()?;
+            let load = "1% changing";
             report.note_if_limited(load, column, generator.cores()?);
             report.add(load, "GCS CPU, cores", column, cores, Target::None);
             report.add(load, "GCS memory, MiB", column, resident, Target::None);

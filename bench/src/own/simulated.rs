@@ -38,10 +38,12 @@ impl Raylet {
         let node =
             Node::simulated(Ledger::new(total, Labels::from([("zone".into(), format!("zone-{}", fastrand::u8(..4)))])));
         let listener = Listener::bind(&"127.0.0.1:0".parse()?).await?;
-        let (address, service) = (listener.address, Service::new(node.clone(), token.clone()));
+        let address = listener.address;
+        let service = Service::new(node.clone(), token.clone());
         let applicant =
             Applicant { name: format!("sim-{}", address.port()), address: address.into(), tls: false, issued: None };
-        let (mut membership, member) = (Membership::new(dialer(token).channel(gcs.clone()), applicant), node.clone());
+        let mut membership = Membership::new(dialer(token).channel(gcs.clone()), applicant);
+        let member = node.clone();
         let mut tasks = JoinSet::new();
         tasks.spawn(async { listener.serve(service.grpc_routes(), service).await });
         tasks.spawn(async move { _ = membership.join_and_stay(&member).await });
@@ -58,9 +60,12 @@ impl Raylet {
 
 /// Follows the orders on stdin, until it closes.
 pub async fn serve_fleet() -> anyhow::Result<()> {
-    let (mut raylets, mut hung) = (VecDeque::<Raylet>::new(), VecDeque::new());
+    let mut raylets = VecDeque::<Raylet>::new();
+    let mut hung = VecDeque::new();
     let mut orders = BufReader::new(tokio::io::stdin()).lines();
-    let (mut ticks, mut share, mut next) = (interval(Duration::from_secs(1)), 0.0, 0);
+    let mut ticks = interval(Duration::from_secs(1));
+    let mut share = 0.0;
+    let mut next = 0;
     loop {
         let order = tokio::select! {
             line = orders.next_line() => match line? {
@@ -78,14 +83,16 @@ pub async fn serve_fleet() -> anyhow::Result<()> {
         let mut answer = Answer::new();
         match order {
             Order::Join { gcs, token, nodes } => {
-                let (gcs, token) = (gcs.parse()?, Token::new(&token)?);
+                let gcs = gcs.parse()?;
+                let token = Token::new(&token)?;
                 for _ in 0..nodes {
                     raylets.push_back(Raylet::start(&gcs, &token).await?);
                     tokio::task::yield_now().await;
                 }
             }
             Order::Change { period, share: changing } => {
-                (ticks, share) = (interval(period), changing);
+                ticks = interval(period);
+                share = changing;
                 ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
             }
             Order::Freeze => {

@@ -33,7 +33,9 @@ impl Soak {
         let gcs = Gcs::start(program, &["--report-period=10ms", "--node-timeout=4s", "--max-dead-nodes=40"]).await?;
         let mut fleet = Fleet::start(&gcs.server, NODES).await?;
         fleet.change(Duration::from_millis(10), 1.0).await?;
-        let (mut resident, mut tables, mut refused) = (Vec::new(), Vec::new(), 0);
+        let mut resident = Vec::new();
+        let mut tables = Vec::new();
+        let mut refused = 0;
         for round in 1..=self.rounds {
             progress.begin(format!("round {round}, at {:.0} MiB", gcs.server.resident_mib()?));
             gcs.until_alive(NODES).await?;
@@ -52,7 +54,8 @@ impl Soak {
         gcs.check_view(&mut fleet, 4 * FAILURES as u64).await?;
 
         // The first third fills the tables of history, which are meant to fill.
-        let (mut report, third) = (Report::new(["MIDDLE THIRD", "LAST THIRD"]), resident.len() / 3);
+        let mut report = Report::new(["MIDDLE THIRD", "LAST THIRD"]);
+        let third = resident.len() / 3;
         report.notes.push(format!("Resident MiB after each round: {resident:.0?}"));
         report
             .notes

@@ -27,7 +27,8 @@ const NODES: usize = 50;
 const AT_ONCE: usize = 64;
 
 pub async fn run(mut trial: Trial<'_>) -> anyhow::Result<()> {
-    let (server, mut tasks) = (trial.start(false).await?, JoinSet::new());
+    let server = trial.start(false).await?;
+    let mut tasks = JoinSet::new();
     let constructed = Arc::new(AtomicUsize::new(0));
     let mut worker = Routes::default();
     worker
@@ -60,7 +61,8 @@ pub async fn run(mut trial: Trial<'_>) -> anyhow::Result<()> {
     });
     let mut fleet = fleet.await?;
 
-    let (channel, driver) = (server.connect(), next_worker(fleet.raylets[0].id));
+    let channel = server.connect();
+    let driver = next_worker(fleet.raylets[0].id);
     let job = JobId::parse(
         &channel.call(job_info_gcs_service::GET_NEXT_JOB_ID, &GetNextJobIdRequest {}).await?.job_id.to_le_bytes(),
     )?;
@@ -77,7 +79,8 @@ pub async fn run(mut trial: Trial<'_>) -> anyhow::Result<()> {
         Ok(())
     }));
 
-    let (stopwatch, generator) = (Stopwatch::start(server.pid())?, Stopwatch::start(std::process::id())?);
+    let stopwatch = Stopwatch::start(server.pid())?;
+    let generator = Stopwatch::start(std::process::id())?;
     stream::iter(0..ACTORS)
         .map(|_| create(&channel, job, &driver))
         .buffer_unordered(AT_ONCE)

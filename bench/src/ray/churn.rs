@@ -22,8 +22,10 @@ const LOG_BYTES: usize = 256 << 20;
 const BATCH_BYTES: usize = 16 << 10;
 
 pub async fn run(mut trial: Trial<'_>) -> anyhow::Result<()> {
-    let (server, mut tasks) = (trial.start(false).await?, JoinSet::new());
-    let (channel, subscribers) = (server.connect(), [(); SUBSCRIBERS].map(|()| NodeId::random().bytes()));
+    let server = trial.start(false).await?;
+    let mut tasks = JoinSet::new();
+    let channel = server.connect();
+    let subscribers = [(); SUBSCRIBERS].map(|()| NodeId::random().bytes());
     for id in &subscribers {
         let subscribe = |channel| subscription(id.clone(), channel, Bytes::new());
         channel
@@ -67,21 +69,19 @@ pub async fn run(mut trial: Trial<'_>) -> anyhow::Result<()> {
     trial.add(&load, "memory at the end, MiB", server.resident_mib()?, Target::TimesLower(4.0));
 
     // A subscriber that wakes up has missed no node's coming or going.
-    let (mut poll, mut heard) = (
-        GcsSubscriberPollRequest {
-            subscriber_id: subscribers[0].clone(),
-            publisher_id: NodeId::NIL.bytes(),
-            ..Default::default()
-        },
-        0,
-    );
+    let mut poll = GcsSubscriberPollRequest {
+        subscriber_id: subscribers[0].clone(),
+        publisher_id: NodeId::NIL.bytes(),
+        ..Default::default()
+    };
+    let mut heard = 0;
     while heard < 2 * NODES {
         let reply =
             channel.call_within(std::time::Duration::from_secs(10), control::GCS_SUBSCRIBER_POLL, &poll).await?;
         heard += reply.pub_messages.len();
         let last = reply.pub_messages.last().cloned().map(PubMessage::decode).transpose()?;
-        (poll.publisher_id, poll.max_processed_sequence_id) =
-            (reply.publisher_id, last.unwrap_or_default().sequence_id);
+        poll.publisher_id = reply.publisher_id;
+        poll.max_processed_sequence_id = last.unwrap_or_default().sequence_id;
     }
     ensure!(heard == 2 * NODES, "a subscriber heard of {heard} changes");
     Ok(())

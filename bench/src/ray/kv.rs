@@ -17,8 +17,10 @@ const CONNECTIONS: usize = 4;
 const KEYS_PER_CALLER: u64 = 1000;
 
 pub async fn in_memory(mut trial: Trial<'_>) -> anyhow::Result<()> {
-    let (server, load) = (trial.start(false).await?, "KV put and get");
-    let (stopwatch, generator) = (Stopwatch::start(server.pid())?, Stopwatch::start(std::process::id())?);
+    let server = trial.start(false).await?;
+    let load = "KV put and get";
+    let stopwatch = Stopwatch::start(server.pid())?;
+    let generator = Stopwatch::start(std::process::id())?;
     let calls = 2 * drive(&server, Instant::now() + trial.duration, true).await?;
     trial.add(load, "CPU a call, µs", stopwatch.cpu_seconds()? * 1e6 / calls as f64, Target::TimesLower(4.0));
     trial.note_if_limited(load, generator.cores()?);
@@ -26,7 +28,8 @@ pub async fn in_memory(mut trial: Trial<'_>) -> anyhow::Result<()> {
 }
 
 pub async fn durable(mut trial: Trial<'_>) -> anyhow::Result<()> {
-    let (server, load) = (trial.start(true).await?, "durable KV put");
+    let server = trial.start(true).await?;
+    let load = "durable KV put";
     let generator = Stopwatch::start(std::process::id())?;
     let puts = drive(&server, Instant::now() + trial.duration, false).await?;
     trial.add(load, "puts a second", puts as f64 / generator.seconds(), Target::TimesHigher(2.0));
@@ -46,8 +49,8 @@ async fn drive(server: &Server, end: Instant, read_each: bool) -> anyhow::Result
 async fn call(channel: Channel, caller: usize, end: Instant, read_each: bool) -> anyhow::Result<u64> {
     let namespace = Bytes::from_static(b"bench");
     for puts in 1.. {
-        let (key, value) =
-            (Bytes::from(format!("{caller}/{}", puts % KEYS_PER_CALLER)), Bytes::from(format!("{puts:064}")));
+        let key = Bytes::from(format!("{caller}/{}", puts % KEYS_PER_CALLER));
+        let value = Bytes::from(format!("{puts:064}"));
         let put = InternalKvPutRequest {
             key: key.clone(),
             value: value.clone(),

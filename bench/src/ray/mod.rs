@@ -71,14 +71,15 @@ struct Trial<'a> {
 impl SideBySide {
     pub async fn run(self, muster: &Path) -> anyhow::Result<Report> {
         let ray = Installation::of(&self.python)?;
-        let (stock, jemalloc) = (self.against.map_or_else(|| ray.stock(), Ok)?, ray.jemalloc());
+        let stock = self.against.map_or_else(|| ray.stock(), Ok)?;
+        let jemalloc = ray.jemalloc();
         ensure!(jemalloc.exists(), "{} is missing", jemalloc.display());
         let wanted = Load::value_variants().iter().filter(|load| self.only.is_empty() || self.only.contains(load));
         let loads = Vec::from_iter(wanted.flat_map(|load| {
             if *load == Load::Sync { self.nodes.clone() } else { vec![0] }.into_iter().map(|nodes| (*load, nodes))
         }));
-        let (mut report, progress) =
-            (Report::new(["STOCK", "MUSTER"]), Progress::new(loads.len() * 2 * self.pairs as usize));
+        let mut report = Report::new(["STOCK", "MUSTER"]);
+        let progress = Progress::new(loads.len() * 2 * self.pairs as usize);
         for (pair, (load, nodes)) in
             (0..self.pairs as usize).flat_map(|pair| loads.iter().map(move |load| (pair, *load)))
         {

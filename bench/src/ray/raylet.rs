@@ -100,7 +100,9 @@ impl Raylet {
         books: &Arc<Mutex<Books>>,
         serve: impl Fn(&mut Routes, NodeId),
     ) -> anyhow::Result<Self> {
-        let (mut id, channel, mut tasks) = (NodeId::random(), gcs.connect(), JoinSet::new());
+        let mut id = NodeId::random();
+        let channel = gcs.connect();
+        let mut tasks = JoinSet::new();
         id.0[..4].copy_from_slice(&(index as u32).to_le_bytes());
         let mut routes = raylet_routes(id);
         serve(&mut routes, id);
@@ -157,7 +159,8 @@ impl Raylet {
 
     pub fn change(&mut self, books: &Mutex<Books>) -> anyhow::Result<()> {
         let sent_at = &mut books.lock().sent_at[self.index];
-        let (version, mut resources_available) = (sent_at.len() as i64, resources());
+        let version = sent_at.len() as i64;
+        let mut resources_available = resources();
         resources_available.insert("CPU".into(), (1 + version % 31) as f64);
         let view = ResourceViewSyncMessage {
             resources_available,
@@ -182,7 +185,9 @@ impl Books {
         let now = Instant::now();
         while !batch.is_empty() {
             decode_key(&mut batch)?;
-            let (mut message, mut version, mut origin) = (delimited(&mut batch)?, 0, holder);
+            let mut message = delimited(&mut batch)?;
+            let mut version = 0;
+            let mut origin = holder;
             while !message.is_empty() {
                 match decode_key(&mut message)?.0 {
                     1 => version = decode_varint(&mut message)? as i32,
@@ -256,7 +261,8 @@ pub fn raylet_routes(id: NodeId) -> Routes {
         labels: labels(id),
         ..Default::default()
     };
-    let (mut routes, load) = (Routes::default(), Arc::new(load));
+    let mut routes = Routes::default();
+    let load = Arc::new(load);
     routes
         .unary(CHECK, &load, async |_, _| {
             Ok(HealthCheckResponse { status: tonic_health::pb::health_check_response::ServingStatus::Serving.into() })
@@ -269,7 +275,8 @@ pub fn raylet_routes(id: NodeId) -> Routes {
 
 /// Returns the port.
 pub async fn listen(routes: Routes, token: &Token, tasks: &mut JoinSet<anyhow::Result<()>>) -> anyhow::Result<u16> {
-    let (listener, guard) = (Listener::bind(&"127.0.0.1:0".parse()?).await?, Arc::new(TokenGuard(token.clone())));
+    let listener = Listener::bind(&"127.0.0.1:0".parse()?).await?;
+    let guard = Arc::new(TokenGuard(token.clone()));
     let port = listener.address.port();
     tasks.spawn(async { listener.serve(routes, guard).await });
     Ok(port)

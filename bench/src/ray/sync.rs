@@ -14,13 +14,16 @@ const JOINING: usize = 1000;
 const FIRST_HEALTH_CHECK: Duration = Duration::from_secs(6);
 
 pub async fn busy_fleet(mut trial: Trial<'_>, size: usize) -> anyhow::Result<()> {
-    let (server, load) = (trial.start(false).await?, format!("{size} nodes, each changing every 100 ms"));
+    let server = trial.start(false).await?;
+    let load = format!("{size} nodes, each changing every 100 ms");
     let mut fleet = Fleet::join(&server, size, |_, _| ()).await?;
     keep_changing(&mut fleet, WARM_UP).await?;
     fleet.books.lock().staleness = Some((Instant::now(), Vec::new()));
-    let (stopwatch, generator) = (Stopwatch::start(server.pid())?, Stopwatch::start(std::process::id())?);
+    let stopwatch = Stopwatch::start(server.pid())?;
+    let generator = Stopwatch::start(std::process::id())?;
     keep_changing(&mut fleet, trial.duration).await?;
-    let (cores, resident) = (stopwatch.cores()?, server.resident_mib()?);
+    let cores = stopwatch.cores()?;
+    let resident = server.resident_mib()?;
     trial.note_if_limited(&load, generator.cores()?);
     fleet.until_in_step().await?;
 
@@ -37,15 +40,18 @@ pub async fn busy_fleet(mut trial: Trial<'_>, size: usize) -> anyhow::Result<()>
 }
 
 pub async fn joining_fleet(mut trial: Trial<'_>) -> anyhow::Result<()> {
-    let (server, load) = (trial.start(false).await?, format!("{JOINING} nodes join, 32 at a time"));
-    let (stopwatch, generator) = (Stopwatch::start(server.pid())?, Stopwatch::start(std::process::id())?);
+    let server = trial.start(false).await?;
+    let load = format!("{JOINING} nodes join, 32 at a time");
+    let stopwatch = Stopwatch::start(server.pid())?;
+    let generator = Stopwatch::start(std::process::id())?;
     let mut fleet = Fleet::join(&server, JOINING, |_, _| ()).await?;
     trial.add(&load, "CPU, seconds", stopwatch.cpu_seconds()?, Target::TimesLower(5.0));
     trial.add(&load, "until all hold all, seconds", stopwatch.seconds(), Target::None);
     trial.note_if_limited(&load, generator.cores()?);
 
     tokio::time::sleep(FIRST_HEALTH_CHECK).await;
-    let (stopwatch, load) = (Stopwatch::start(server.pid())?, format!("those {JOINING}, idle"));
+    let stopwatch = Stopwatch::start(server.pid())?;
+    let load = format!("those {JOINING}, idle");
     tokio::time::sleep(trial.duration).await;
     trial.add(&load, "CPU, cores", stopwatch.cores()?, Target::TimesLower(2.5));
     trial.add(&load, "memory, MiB", server.resident_mib()?, Target::TimesLower(3.0));
@@ -54,7 +60,9 @@ pub async fn joining_fleet(mut trial: Trial<'_>) -> anyhow::Result<()> {
 
 /// The nodes change in turn, evenly spread over the period.
 async fn keep_changing(Fleet { raylets, books, .. }: &mut Fleet, duration: Duration) -> anyhow::Result<()> {
-    let (start, size, mut made) = (Instant::now(), raylets.len(), 0);
+    let start = Instant::now();
+    let size = raylets.len();
+    let mut made = 0;
     while start.elapsed() < duration {
         tokio::time::sleep(Duration::from_micros(1)).await;
         let due = (start.elapsed().div_duration_f64(CHANGE_PERIOD) * size as f64) as usize;

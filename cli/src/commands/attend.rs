@@ -37,7 +37,8 @@ impl<'a> Attendance<'a> {
 
     /// As the run's submitter: a signal, or a reader that goes away, cancels it. A second signal stops the waiting.
     pub async fn own(self, interrupted: impl Future) -> anyhow::Result<Run> {
-        let (client, run) = (self.client, RunRef { id: self.run.id.clone() });
+        let client = self.client;
+        let run = RunRef { id: self.run.id.clone() };
         let cancel = async || {
             while let Err(status) = client.try_call(runs::CANCEL_RUN, &run).await {
                 client.ride_out(status).await?;
@@ -69,8 +70,10 @@ impl<'a> Attendance<'a> {
         let mut updates = updates(self.client.clone(), self.run.id.clone());
         // Output has a connection of its own, so that a blocked stdout cannot delay a cancellation.
         let output_client = self.client.apart();
-        let (mut relays, mut relayed_attempt) = (JoinSet::new(), None);
-        let (mut explanations, mut verdict) = (tokio::time::interval(Duration::from_secs(1)), Verdict::Unspecified);
+        let mut relays = JoinSet::new();
+        let mut relayed_attempt = None;
+        let mut explanations = tokio::time::interval(Duration::from_secs(1));
+        let mut verdict = Verdict::Unspecified;
         let is_printing = self.output != Output::Ignored;
         loop {
             if is_printing

@@ -71,10 +71,8 @@ impl Kv {
     pub async fn run(self, client: &Client) -> anyhow::Result<()> {
         match self {
             Self::Get { key, scope } => {
-                let value = client
-                    .call(kv::GET, &GetRequest { key: bytes(key), namespace: bytes(scope.namespace) })
-                    .await?
-                    .value;
+                let request = GetRequest { key: bytes(key), namespace: bytes(scope.namespace) };
+                let value = client.call(kv::GET, &request).await?.value;
                 if std::io::stdout().is_terminal() {
                     String::from_utf8_lossy(&value).lines().try_for_each(terminal::line)?;
                 } else {
@@ -84,22 +82,17 @@ impl Kv {
             }
             Self::Put { key, value, scope } => {
                 let value = value.map_or_else(read_value, |value| Ok(bytes(value)))?;
-                client
-                    .call(
-                        kv::PUT,
-                        &PutRequest { key: bytes(key), namespace: bytes(scope.namespace), value, if_absent: false },
-                    )
-                    .await?;
+                let request =
+                    PutRequest { key: bytes(key), namespace: bytes(scope.namespace), value, if_absent: false };
+                client.call(kv::PUT, &request).await?;
             }
             Self::Del { key, prefix, scope } => {
                 let request = DeleteRequest { key: bytes(key), namespace: bytes(scope.namespace), prefix };
                 terminal::line(client.call(kv::DELETE, &request).await?.deleted)?;
             }
             Self::Ls { prefix, scope, format } => {
-                let keys = client
-                    .call(kv::LIST, &ListRequest { prefix: bytes(prefix), namespace: bytes(scope.namespace) })
-                    .await?
-                    .keys;
+                let request = ListRequest { prefix: bytes(prefix), namespace: bytes(scope.namespace) };
+                let keys = client.call(kv::LIST, &request).await?.keys;
                 let keys = Vec::from_iter(keys.iter().map(|key| String::from_utf8_lossy(key)));
                 if format.json { terminal::json(&keys) } else { keys.iter().try_for_each(terminal::line) }?;
             }

@@ -6,11 +6,13 @@ mod kv;
 mod nodes;
 mod ray;
 mod relay;
+mod run;
 mod runs;
 mod status;
 mod store;
 mod up;
 mod watch;
+mod why;
 
 use std::ffi::OsString;
 
@@ -47,7 +49,7 @@ enum Command {
     #[command(flatten)]
     Remote(Remote),
     /// Back the GCS's store up, or restore it
-    #[command(subcommand)]
+    #[command(subcommand, after_help = store::EXAMPLES)]
     Store(store::Store),
     Ray(ray::Ray),
     Bench(bench::Bench),
@@ -65,21 +67,26 @@ enum Command {
 enum Remote {
     Status(status::Status),
     /// Print a link that opens the status page, signed in
+    #[command(after_help = "Example:\n  muster ui")]
     Ui,
     Nodes(nodes::List),
-    Run(Box<runs::Run>),
+    Run(Box<run::Run>),
     Ps(runs::List),
     Logs(runs::Logs),
     /// Wait for a run to end, and exit as `muster run` would
+    #[command(after_help = "Examples:\n  muster wait 3f2a\n  muster wait nightly")]
     Wait(runs::Target),
     /// End a run, and wait until its processes are gone
+    #[command(after_help = "Examples:\n  muster cancel 3f2a\n  muster cancel nightly")]
     Cancel(runs::Target),
-    Why(runs::Why),
+    Why(why::Why),
     Watch(watch::Watch),
     Drain(nodes::Drain),
     /// Let a drained node take work again
+    #[command(after_help = "Example:\n  muster undrain gpu-7")]
     Undrain(nodes::Target),
     /// End a node's work, and make its raylet exit
+    #[command(after_help = "Example:\n  muster remove gpu-7")]
     Remove(nodes::Target),
     Reporting(nodes::Reporting),
     /// Read and write the cluster's key-value store
@@ -152,4 +159,28 @@ struct Format {
     /// Print JSON
     #[arg(long)]
     json: bool,
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{CommandFactory, Parser};
+
+    use super::*;
+
+    #[test]
+    fn every_command_has_examples_and_each_of_them_parses() {
+        for command in Flags::command().get_subcommands() {
+            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            let examples =
+                Vec::from_iter(help.lines().filter_map(|line| line.strip_prefix("  ")?.split_once("muster ")));
+            assert!(!examples.is_empty(), "`muster {}` has no example", command.get_name());
+            for (_, example) in examples {
+                let words = example.split(' ').take_while(|word| !["|", "<"].contains(word));
+                let words = words.map(|word| word.strip_suffix(')').unwrap_or(word).trim_matches('\''));
+                if let Err(error) = Flags::try_parse_from(["muster"].into_iter().chain(words)) {
+                    panic!("muster {example}: {error}");
+                }
+            }
+        }
+    }
 }

@@ -13,6 +13,7 @@ use crate::terminal::{self, line, short};
 
 /// List the nodes, with what each has free, and why the dead ones died
 #[derive(clap::Args)]
+#[command(after_help = "Examples:\n  muster nodes\n  muster nodes --json")]
 pub struct List {
     #[command(flatten)]
     format: Format,

@@ -92,7 +92,8 @@ impl Relay {
         }
         *next = offset + data.len() as u64;
         let Some(prefix) = &self.prefix else { return write(is_stderr, data.into()).await };
-        let (partial, mut lines) = (&mut self.partial[usize::from(is_stderr)], Vec::new());
+        let partial = &mut self.partial[usize::from(is_stderr)];
+        let mut lines = Vec::new();
         for piece in data.split_inclusive(|byte| *byte == b'\n') {
             partial.extend(piece);
             if piece.ends_with(b"\n") || partial.len() > LONGEST_LINE {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use muster_common::resources::{self, CPU, GPU, MEMORY};
 use muster_common::text;
 use muster_proto::Word;
-use muster_proto::v1::{self, GetStatusRequest, TableUse, cluster};
+use muster_proto::v1::{self, GetStatusRequest, PollerStatus, TableUse, cluster};
 
 use super::Format;
 use crate::client::Client;
@@ -64,8 +64,10 @@ fn table_row(table: &TableUse) -> [String; 5] {
 }
 
 fn overview<'a>(client: &Client, status: &'a v1::Status) -> Vec<(&'a str, String)> {
-    let (poller, store) = (status.poller.unwrap_or_default(), status.store.clone().unwrap_or_default());
-    let (up, resident) = (terminal::ago(status.started_at_ms), text::size(status.resident_bytes));
+    let poller = status.poller.unwrap_or_default();
+    let store = status.store.clone().unwrap_or_default();
+    let up = terminal::ago(status.started_at_ms);
+    let resident = text::size(status.resident_bytes);
     let mut rows = vec![
         ("GCS", format!("{}, version {}, up {up}, {resident} resident", client.channel.address(), status.version)),
         ("Nodes", counts(&status.nodes)),
@@ -81,29 +83,17 @@ fn overview<'a>(client: &Client, status: &'a v1::Status) -> Vec<(&'a str, String
         (name.as_str(), format!("{free} free of {total}"))
     }));
     let oldest = text::span(Duration::from_millis(poller.oldest_report_age_ms));
-    rows.push((
-        "Reporting",
-        format!(
-            "{}; window {}, {} in flight, oldest report {oldest}",
-            status.reporting().word(),
-            poller.window,
-            poller.in_flight
-        ),
-    ));
-    rows.push((
-        "Store",
-        if store.error.is_empty() {
-            store.location
-        } else {
-            format!("{} is FAILING, so writes wait: {}", store.location, store.error)
-        },
-    ));
+    let PollerStatus { window, in_flight, .. } = poller;
+    let mode = status.reporting().word();
+    rows.push(("Reporting", format!("{mode}; window {window}, {in_flight} in flight, oldest report {oldest}")));
+    match &*store.error {
+        "" => rows.push(("Store", store.location)),
+        error => rows.push(("Store", format!("{} is FAILING, so writes wait: {error}", store.location))),
+    }
     let silent = text::count(poller.silent_nodes as usize, "node");
     if poller.deaths_slowed {
-        rows.push((
-            "Warning",
-            format!("{silent} went silent together; the network may be at fault, so deaths are slowed"),
-        ));
+        let warning = format!("{silent} went silent together; the network may be at fault, so deaths are slowed");
+        rows.push(("Warning", warning));
     } else if poller.silent_nodes > 0 {
         rows.push(("Warning", format!("{silent} failed the latest poll")));
     }

@@ -13,20 +13,23 @@ use muster_proto::v1::{ExportStoreRequest, cluster};
 use crate::client::Client;
 use crate::terminal::note;
 
+pub const EXAMPLES: &str = "\
+Examples:
+  muster store export cluster.backup
+  muster store export | zstd > cluster.backup.zst
+  muster store import cluster.backup --data-dir /var/lib/muster
+  muster store import cluster.backup --store redis://cache";
+
 #[derive(clap::Subcommand)]
 pub enum Store {
     /// Write a consistent backup of a live GCS. It holds the cluster's secrets, except for the token
-    #[command(
-        after_help = "Examples:\n  muster store export cluster.backup\n  muster store export | zstd > cluster.backup.zst"
-    )]
+    #[command(after_help = EXAMPLES)]
     Export {
         /// [default: stdout]
         file: Option<PathBuf>,
     },
     /// Restore a backup into an empty store, before starting a GCS on it
-    #[command(
-        after_help = "Examples:\n  muster store import cluster.backup --data-dir /var/lib/muster\n  muster store import cluster.backup --store redis://cache"
-    )]
+    #[command(after_help = EXAMPLES)]
     Import {
         /// [default: stdin]
         file: Option<PathBuf>,
@@ -81,7 +84,8 @@ fn import(file: Option<PathBuf>, store: &StoreSettings) -> anyhow::Result<()> {
     };
     let contents = read()
         .with_context(|| format!("cannot restore {}", file.as_deref().unwrap_or(Path::new("stdin")).display()))?;
-    let (rows, location) = (contents.rows(), store.location()?);
+    let rows = contents.rows();
+    let location = store.location()?;
     location.import(contents)?;
     note(format_args!("Restored {} into {location}.", text::count(rows, "record")));
     Ok(())

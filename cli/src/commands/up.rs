@@ -59,12 +59,13 @@ impl Up {
         let mut defaults = crate::raylet::Flags::parse_from(["raylet"]).settings;
         // The replicas of a gang on other machines must be able to reach the ones on this.
         if gcs.bound().ip().is_unspecified() && tokio::net::lookup_host((process::host_name(), 0)).await.is_ok() {
-            (defaults.listen, defaults.advertise) =
-                (Some(SocketAddr::new(gcs.bound().ip(), 0).into()), Some(process::host_name()));
+            defaults.listen = Some(SocketAddr::new(gcs.bound().ip(), 0).into());
+            defaults.advertise = Some(process::host_name());
         }
         let whole = defaults.offer(&Machine::detect())?;
         let offers = Vec::from_iter((0..self.nodes).map(|index| share(&whole, index, self.nodes)));
-        let (stop_raylets, stop_gcs) = (CancellationToken::new(), CancellationToken::new());
+        let stop_raylets = CancellationToken::new();
+        let stop_gcs = CancellationToken::new();
         let raylets = offers.iter().map(|offer| async {
             let data_dir = Some(self.settings.store.directory().join(&offer.name));
             muster_raylet::run(

@@ -148,7 +148,8 @@ impl Channel {
         {
             return Err(status);
         }
-        let (body, limit) = (Incoming { stream, _link: link }, Some(self.0.dialer.reply_limit));
+        let body = Incoming { stream, _link: link };
+        let limit = Some(self.0.dialer.reply_limit);
         Ok(Replies {
             messages: tonic::Streaming::new_response(Erased, body, head.status, None, limit),
             of: PhantomData,

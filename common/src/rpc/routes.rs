@@ -133,7 +133,8 @@ impl Routes {
     fn erased_stream(&mut self, path: &'static str, handler: ErasedHandler<ErasedStream>) -> &mut Self {
         let limit = self.request_limit;
         let serve = move |request| {
-            let (mut grpc, service) = (Grpc::new(Erased).max_decoding_message_size(limit), as_service(handler.clone()));
+            let mut grpc = Grpc::new(Erased).max_decoding_message_size(limit);
+            let service = as_service(handler.clone());
             async move { Ok(grpc.server_streaming(service, request).await) }.boxed()
         };
         self.insert(path, Arc::new(serve))

@@ -35,7 +35,8 @@ async fn issue_certificate(gcs: Arc<Gcs>, request: IssueCertificateRequest) -> R
 
 async fn register(gcs: Arc<Gcs>, request: RegisterRequest) -> Result<Standing, Status> {
     text::check_name("a node's name", &request.name)?;
-    let (id, report) = (NodeId::parse(&request.node_id)?, Report::parse(request.report.unwrap_or_default())?);
+    let id = NodeId::parse(&request.node_id)?;
+    let report = Report::parse(request.report.unwrap_or_default())?;
     let member = Member {
         tls: request.tls,
         ..Member::joining(id, request.name, request.address.parse()?, &report, Time::now())

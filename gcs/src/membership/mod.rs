@@ -44,7 +44,8 @@ impl Membership {
     /// Takes back a stored node, living or dead. Returns the dead nodes that are now forgotten.
     #[must_use]
     pub fn restore(&mut self, member: Member) -> Vec<NodeId> {
-        let (id, bytes) = (member.id, member.bytes());
+        let id = member.id;
+        let bytes = member.bytes();
         let Some(died_at) = member.death.as_ref().map(|death| death.died_at_ms) else {
             self.budget.add(bytes);
             assert!(self.live.insert(id, member).is_none(), "node {id} joined twice");
@@ -88,7 +89,8 @@ impl Membership {
 
     /// The live node with this name, or else with an id that starts so.
     pub fn find(&self, reference: &str) -> Result<&Member, Status> {
-        let (ids, shown) = (NodeId::starting_with(reference), text::excerpt(reference));
+        let ids = NodeId::starting_with(reference);
+        let shown = text::excerpt(reference);
         let is_named = |member: &&Member| member.name == reference;
         let has_id = |member: &&Member| ids.as_ref().is_some_and(|ids| ids.contains(&member.id));
         let mut matches = Vec::from_iter(self.live.values().filter(is_named));

@@ -38,7 +38,8 @@ impl Obstacle {
     }
 
     fn between(node: &NodeId, capacity: &Capacity, demand: &Demand, request: &Request) -> Self {
-        let (free, need) = (&capacity.free, &demand.resources);
+        let free = &capacity.free;
+        let need = &demand.resources;
         match () {
             () if !demand.selector.matches(&capacity.labels) => Self::Label,
             () if !capacity.total.resources.covers(need) => Self::TooSmall,
@@ -62,18 +63,20 @@ impl Pool {
         let demand = self.sticking_point(request, if verdict == Verdict::Busy { Basis::Free } else { Basis::Total });
 
         let mut counts = BTreeMap::<Obstacle, usize>::new();
-        let judged =
-            self.iter().map(|(node, capacity)| (Obstacle::between(node, capacity, &demand, request), node, capacity));
-        let nearest = judged
-            .inspect(|(obstacle, ..)| *counts.entry(*obstacle).or_default() += 1)
-            .min_by_key(|(obstacle, _, capacity)| {
-                (*obstacle == Obstacle::None, *obstacle, capacity.free.shortfall(&demand))
-            })
-            .map(|(_, node, capacity)| NearestMiss {
-                node_id: node.to_string(),
-                node_name: membership.get(node).map(|member| member.name.clone()).unwrap_or_default(),
-                free: capacity.free.resources.to_map_over(&demand.resources),
-            });
+        let judged = Vec::from_iter(
+            self.iter().map(|(node, capacity)| (Obstacle::between(node, capacity, &demand, request), node, capacity)),
+        );
+        for (obstacle, ..) in &judged {
+            *counts.entry(*obstacle).or_default() += 1;
+        }
+        let nearest = judged.iter().min_by_key(|(obstacle, _, capacity)| {
+            (*obstacle == Obstacle::None, *obstacle, capacity.free.shortfall(&demand))
+        });
+        let nearest = nearest.map(|(_, node, capacity)| NearestMiss {
+            node_id: node.to_string(),
+            node_name: membership.get(node).map(|member| member.name.clone()).unwrap_or_default(),
+            free: capacity.free.resources.to_map_over(&demand.resources),
+        });
 
         let mut nodes_by_reason = BTreeMap::new();
         for (obstacle, count) in &counts {
@@ -131,6 +134,7 @@ fn summarize(
     };
     let nodes =
         counts.iter().map(|(obstacle, count)| format!("{} {}", text::count(*count, "node"), obstacle.words().1));
-    let (nodes, free) = (Vec::from_iter(nodes).join(", "), resources::describe(free));
+    let nodes = Vec::from_iter(nodes).join(", ");
+    let free = resources::describe(free);
     format!("{finding}: it needs {need}; {nodes}; nearest is {node_name}, with {free} free")
 }

@@ -111,7 +111,8 @@ impl Detector {
             Some(_) => (DeathCause::Crashed, "its process is gone"),
             None => (DeathCause::Silent, "it stopped answering"),
         };
-        let (polls, span) = (text::count(self.failures as usize, "poll"), text::span(silence));
+        let polls = text::count(self.failures as usize, "poll");
+        let span = text::span(silence);
         let message = format!("{finding}: {polls} failed in {span}, the last with: {last}");
         Some(Death { cause: cause.into(), died_at_ms: now.unix_ms(), message, evidence: self.evidence.clone() })
     }

@@ -179,7 +179,8 @@ impl Shared {
             match action {
                 Action::Abandon(attempt) => state.cancel(attempt),
                 Action::Start { attempt, target, deadline } => {
-                    let (shared, probe) = (self.clone(), state.probes[&target].clone());
+                    let shared = self.clone();
+                    let probe = state.probes[&target].clone();
                     let poll = async move { shared.finish(attempt, target, now, probe.poll(deadline).await) };
                     state.running.insert(attempt, self.runtime.spawn(poll).abort_handle());
                 }
@@ -188,7 +189,8 @@ impl Shared {
     }
 
     fn finish(self: &Arc<Self>, attempt: Attempt, target: Target, started: Time, outcome: Outcome) {
-        let (mut state, now) = (self.state.lock(), Time::now());
+        let mut state = self.state.lock();
+        let now = Time::now();
         state.running.remove(&attempt);
         if !matches!(outcome, Outcome::Heard { .. }) {
             state.polls += 1;

@@ -163,8 +163,10 @@ impl Schedule {
 
     pub fn poke(&mut self, target: Target, now: Time) {
         let Some(entry) = self.entries.get_mut(&target) else { return };
-        (entry.unchanged, entry.poked) = (0, entry.due.is_none());
-        let (lane, due) = (entry.lane, entry.due.map(|due| due.min(now)));
+        entry.unchanged = 0;
+        entry.poked = entry.due.is_none();
+        let lane = entry.lane;
+        let due = entry.due.map(|due| due.min(now));
         self.requeue(target, lane, due);
     }
 
@@ -258,11 +260,13 @@ impl Schedule {
 
     fn start(&mut self, target: Target, now: Time) -> Action {
         self.attempts += 1;
-        let (attempt, awake) = (self.attempts, self.vigilance.observe(now));
+        let attempt = self.attempts;
+        let awake = self.vigilance.observe(now);
         let entry = self.entries.get_mut(&target).expect("a queued target has an entry");
         entry.detector.excuse(now - entry.due.unwrap_or(now), awake);
         entry.in_flight.push(attempt);
-        let (lane, deadline) = (entry.lane, entry.detector.deadline(entry.policy.deadline, awake));
+        let lane = entry.lane;
+        let deadline = entry.detector.deadline(entry.policy.deadline, awake);
         let overlap = (entry.in_flight.len() < self.limits.per_node).then_some(now + entry.policy.period);
         let poll = Poll { target, started: now, stalls_at_start: self.vigilance.stalls };
         self.lanes[lane as usize].in_flight.insert(attempt, poll);
@@ -287,7 +291,8 @@ impl Schedule {
         if let Some(old) = entry.due {
             self.lanes[entry.lane as usize].waiting.remove(&(old, target));
         }
-        (entry.lane, entry.due) = (lane, due);
+        entry.lane = lane;
+        entry.due = due;
         self.lanes[lane as usize].waiting.extend(due.map(|due| (due, target)));
     }
 

@@ -47,7 +47,8 @@ impl Runs {
 
     pub fn cancel(&mut self, reference: &str, turn: &mut Turn) -> Result<v1::Run, Status> {
         let run = self.find(reference)?;
-        let (id, before) = (run.id, run.describe());
+        let id = run.id;
+        let before = run.describe();
         self.stop(id, Ending::without_code(RunState::Cancelled, ""), turn);
         Ok(self.get(&id).map_or(before, Run::describe))
     }
@@ -90,7 +91,8 @@ impl Runs {
             run.leader = (leader.address.host().to_owned(), port);
         }
         if run.replicas.iter().all(|replica| replica.seen == State::Reserved) {
-            (run.stage, run.started_at) = (Stage::Running { ending: None }, turn.now);
+            run.stage = Stage::Running { ending: None };
+            run.started_at = turn.now;
             run.message.clear();
             announce(run, turn);
             self.book_leases(id);
@@ -115,7 +117,8 @@ impl Runs {
         match ending {
             _ if !run.replicas.iter().all(|replica| replica.ended) => turn.put(RUNS, id, || run.record()),
             Some(RunState::Lost) if run.attempt < run.spec.retries => {
-                (run.attempt, run.queued_at) = (run.attempt + 1, turn.now);
+                run.attempt = run.attempt + 1;
+                run.queued_at = turn.now;
                 self.enqueue(id);
                 announce(self.live.get_mut(&id).expect("it was just queued"), turn);
             }
@@ -145,7 +148,8 @@ impl Runs {
         {
             return;
         }
-        (run.exit_code, run.message) = (exit_code, message);
+        run.exit_code = exit_code;
+        run.message = message;
         if run.stage == Stage::Queued {
             return self.finish(id, state, turn);
         }
@@ -159,7 +163,8 @@ impl Runs {
             self.release_lease(id, rank);
         }
         let run = self.live.get_mut(&id).expect("only live runs are queued");
-        (run.stage, run.replicas) = (Stage::Queued, Vec::new());
+        run.stage = Stage::Queued;
+        run.replicas = Vec::new();
         run.shape = self.queue.push(run.ticket, id, &run.shape, run.queued_at);
         self.alarms.set(run.expiry(), Alarm::Expire(id));
     }
@@ -169,14 +174,17 @@ impl Runs {
         self.budget.remove(run.bytes());
         self.queue.remove(run.ticket, &run.shape, &mut self.pool);
         self.alarms.cancel(run.expiry(), Alarm::Expire(id));
-        (run.stage, run.ended_at) = (Stage::Finished(state), turn.now);
+        run.stage = Stage::Finished(state);
+        run.ended_at = turn.now;
         run.spec.env.clear();
         announce(&mut run, turn);
         self.archive(run, turn);
     }
 
     fn archive(&mut self, run: Run, turn: &mut Turn) {
-        let (id, ended_at, bytes) = (run.id, run.ended_at.unix_us(), run.bytes());
+        let id = run.id;
+        let ended_at = run.ended_at.unix_us();
+        let bytes = run.bytes();
         for (forgotten, _) in self.finished.insert(id, run, ended_at, bytes) {
             turn.delete(RUNS, forgotten);
         }

@@ -57,7 +57,8 @@ impl Runs {
         if !self.tenancies.contains_key(&node) {
             return;
         }
-        let (dismiss, cause) = (death.cause() == DeathCause::Removed, death.message.clone());
+        let dismiss = death.cause() == DeathCause::Removed;
+        let cause = death.message.clone();
         let (member, forgotten) = turn.membership.bury(&node, death).expect("a tenancy's node is alive");
         store(&member, turn);
         forgotten.iter().for_each(|forgotten| turn.delete(NODES, forgotten));

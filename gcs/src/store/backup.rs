@@ -30,7 +30,8 @@ pub fn encode(contents: Contents) -> impl Iterator<Item = Bytes> {
 
 pub fn decode(file: Bytes) -> anyhow::Result<Contents> {
     ensure!(file.starts_with(SIGNATURE), "it is not a backup made by this release's `muster store export`");
-    let (mut rest, mut contents) = (file.slice(SIGNATURE.len()..), Contents::default());
+    let mut rest = file.slice(SIGNATURE.len()..);
+    let mut contents = Contents::default();
     loop {
         let read = &file[..file.len() - rest.len()];
         match BackupEntry::decode_length_delimited(&mut rest).ok().context("it is cut short or damaged")?.entry {

@@ -34,7 +34,8 @@ impl Embedded {
             !["kv/CURRENT", "tables/CURRENT", "CURRENT"].iter().any(|marker| directory.join(marker).exists()),
             "it holds stock Ray's RocksDB data, which Muster cannot read; use an empty directory, or stock's GCS"
         );
-        let (lock, path) = (DataDir::lock(directory)?, directory.join(DATABASE));
+        let lock = DataDir::lock(directory)?;
+        let path = directory.join(DATABASE);
         if !path.try_exists()? {
             create(directory)?;
         }
@@ -55,7 +56,8 @@ impl Embedded {
 
 /// The database last and by rename, so that once it exists, a missing or empty file is lost data.
 fn create(directory: &Path) -> anyhow::Result<()> {
-    let (draft, names) = (directory.join(DATABASE).with_added_extension("new"), File::open(directory)?);
+    let draft = directory.join(DATABASE).with_added_extension("new");
+    let names = File::open(directory)?;
     files::write_private_once(&directory.join(LOG), &Log::blank())?;
     names.sync_all()?;
     drop(Database::builder().create_file(files::create_private(&draft)?)?);
@@ -89,7 +91,8 @@ fn definition(name: &str) -> TableDefinition<'_, &'static [u8], &'static [u8]> {
 impl Backend for Embedded {
     fn load(&mut self) -> anyhow::Result<Contents> {
         let mut contents = self.with_database(|database| {
-            let (transaction, mut contents) = (database.begin_read()?, Contents::default());
+            let transaction = database.begin_read()?;
+            let mut contents = Contents::default();
             for handle in transaction.list_tables()?.filter(|handle| handle.name() != GENERATION.name()) {
                 let rows = contents.0.entry(handle.name().to_owned()).or_default();
                 for row in transaction.open_table(definition(handle.name()))?.iter()? {
@@ -112,7 +115,8 @@ impl Backend for Embedded {
         if writes.is_empty() || self.log.append(writes)? {
             return Ok(());
         }
-        let (logged, next) = (self.log.writes()?, self.log.generation() + 1);
+        let logged = self.log.writes()?;
+        let next = self.log.generation() + 1;
         // Only the last write to each row, and in order, which is the least work for a tree.
         let rows = logged.iter().chain(writes).map(|write| ((&*write.table, &write.key), &write.value));
         let rows = Vec::from_iter(rows.collect::<BTreeMap<_, _>>());
@@ -142,7 +146,8 @@ mod tests {
 
     #[test]
     fn every_write_reads_back_wherever_it_rests() {
-        let (directory, mut random) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(1));
+        let directory = tempfile::tempdir().unwrap();
+        let mut random = fastrand::Rng::with_seed(1);
         let mut expected = Contents::default();
         for round in 0..20 {
             let mut store = Embedded::open(directory.path()).unwrap();

@@ -53,7 +53,8 @@ impl Journal {
 
     pub fn start(backend: Box<dyn Backend>, location: String) -> std::io::Result<Self> {
         let journal = Self::new(Some(location));
-        let (shared, runtime) = (journal.0.clone(), tokio::runtime::Handle::current());
+        let shared = journal.0.clone();
+        let runtime = tokio::runtime::Handle::current();
         std::thread::Builder::new().name("store".into()).spawn(move || {
             let _tells_may_spawn = runtime.enter();
             shared.write_batches(backend);
@@ -205,8 +206,10 @@ impl Shared {
             if queue.tells.is_empty() && queue.exports.is_empty() && !queue.closed {
                 self.work.wait_for(&mut queue, HEARTBEAT);
             }
-            let (writes, tells) = (std::mem::take(&mut queue.writes), std::mem::take(&mut queue.tells));
-            let (exports, is_last) = (std::mem::take(&mut queue.exports), queue.closed);
+            let writes = std::mem::take(&mut queue.writes);
+            let tells = std::mem::take(&mut queue.tells);
+            let exports = std::mem::take(&mut queue.exports);
+            let is_last = queue.closed;
             drop(queue);
 
             let is_only_a_barrier = writes.is_empty() && !tells.is_empty();

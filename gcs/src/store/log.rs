@@ -42,7 +42,8 @@ impl Log {
     pub fn open(path: &Path, generation: u64) -> anyhow::Result<Self> {
         let mut log = Self { file: OpenOptions::new().read(true).write(true).open(path)?, generation, end: START };
         let file = log.read()?;
-        let (found, acknowledged) = ((&file[..]).get_u64_le(), (&file[8..]).get_u64_le() as usize);
+        let found = (&file[..]).get_u64_le();
+        let acknowledged = (&file[8..]).get_u64_le() as usize;
         ensure!(file.starts_with(&header(found, acknowledged)), "the log's header is broken");
         ensure!(found <= generation, "the database lacks its last commit");
         if found == generation {
@@ -61,7 +62,8 @@ impl Log {
 
     /// Everything that it holds, oldest first.
     pub fn writes(&self) -> anyhow::Result<Vec<Write>> {
-        let (mut writes, mut end) = (Vec::new(), START);
+        let mut writes = Vec::new();
+        let mut end = START;
         for batch in batches(self.read()?.slice(..self.end), self.generation) {
             end += 4 + batch.len() + CHECKSUM;
             let changes = LoggedBatch::decode(batch)?.changes.into_iter();
@@ -78,7 +80,8 @@ impl Log {
         let changes =
             writes.iter().cloned().map(|Write { table, key, value }| Change { table: table.into(), key, value });
         let batch = LoggedBatch { changes: changes.collect() };
-        let (length, mut record) = (batch.encoded_len(), Vec::new());
+        let length = batch.encoded_len();
+        let mut record = Vec::new();
         let end = self.end + 4 + length + CHECKSUM;
         if end > SIZE {
             return Ok(false);
@@ -97,7 +100,8 @@ impl Log {
     pub fn empty(&mut self) -> anyhow::Result<()> {
         self.file.write_all_at(&header(self.generation + 1, START), 0)?;
         self.file.sync_data()?;
-        (self.generation, self.end) = (self.generation + 1, START);
+        self.generation = self.generation + 1;
+        self.end = START;
         Ok(())
     }
 
@@ -149,7 +153,8 @@ mod tests {
         let writes = [Write::put(KV, "first", ""), Write::delete(KV, "second")];
         let mut log = reopened(&Log::blank(), 0).unwrap();
         assert!(log.append(&writes[..1]).unwrap());
-        let (before, first_end) = (fs::read(&file).unwrap(), log.end);
+        let before = fs::read(&file).unwrap();
+        let first_end = log.end;
         assert!(log.append(&writes[1..]).unwrap());
         assert!(!log.append(&[Write::put(KV, "large", vec![0; SIZE])]).unwrap());
         let after = fs::read(&file).unwrap();

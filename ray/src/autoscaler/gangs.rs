@@ -24,7 +24,9 @@ pub fn label(group: &GroupId) -> String {
 }
 
 fn request(id: &GroupId, group: &Group) -> GangResourceRequest {
-    let (record, label_name, label_value) = (&group.record, label(id), String::new());
+    let record = &group.record;
+    let label_name = label(id);
+    let label_value = String::new();
     let constraint = match record.strategy() {
         PlacementStrategy::StrictPack => Some(PlacementConstraint {
             affinity: Some(AffinityConstraint { label_name, label_value }),

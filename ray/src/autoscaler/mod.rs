@@ -76,7 +76,8 @@ impl Autoscaler {
     pub fn usage(&self, state: &State, syncer: &Syncer) -> ResourceUsageBatchData {
         let known = self.0.lock();
         let batch = state.groups.capacities.of_live_nodes().map(|(id, total, available)| {
-            let (info, view) = (&state.nodes[id].info, syncer.view_of(*id).unwrap_or_default());
+            let info = &state.nodes[id].info;
+            let view = syncer.view_of(*id).unwrap_or_default();
             ResourcesData {
                 node_id: id.bytes(),
                 resources_available: available.to_map(),
@@ -155,7 +156,8 @@ impl Known {
     }
 
     fn node_state(&self, id: &NodeId, node: &RayNode, is_draining: bool) -> NodeState {
-        let (info, load) = (&node.info, self.loads.get(id));
+        let info = &node.info;
+        let load = self.loads.get(id);
         let idle = load.filter(|(load, _)| load.idle_duration_ms > 0);
         let idle_ms =
             idle.map_or(0, |(load, at)| load.idle_duration_ms.saturating_add_unsigned(time::millis(Time::now() - *at)));

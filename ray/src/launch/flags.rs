@@ -81,7 +81,8 @@ impl Launch {
             self.flag("redis_username").unwrap_or_default(),
             self.flag("redis_password").unwrap_or_default(),
         );
-        (redis.authority, redis.identity) = (config.redis_authority.clone(), config.redis_identity.clone());
+        redis.authority = config.redis_authority.clone();
+        redis.identity = config.redis_identity.clone();
         Ok(Location::Redis(redis.into()))
     }
 }

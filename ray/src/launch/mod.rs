@@ -56,7 +56,8 @@ impl Launch {
         let plaintext = if tls.is_some() { Plaintext::Nowhere } else { Plaintext::Anywhere };
         let store = self.store(&config)?;
         let mut listener = Listener::bind(&self.listen_address()?).await?;
-        (listener.tls, listener.plaintext) = (tls.clone(), plaintext);
+        listener.tls = tls.clone();
+        listener.plaintext = plaintext;
 
         settings.max_dead_nodes = config.max_dead_nodes;
         // Ray's periods are long, and polls that go out together cost a third of polls that are spread out.

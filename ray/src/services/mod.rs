@@ -59,7 +59,8 @@ fn blank_reply<In, Out: Default>(_: Method<In, Out>) -> Out {
 
 /// A listing: what passed the filter up to the limit, and how many did not pass.
 fn page<T>(all: impl Iterator<Item = T>, limit: Option<i64>, mut passes: impl FnMut(&T) -> bool) -> (Vec<T>, i64) {
-    let (limit, mut filtered) = (limit.and_then(|limit| usize::try_from(limit).ok()).unwrap_or(usize::MAX), 0);
+    let limit = limit.and_then(|limit| usize::try_from(limit).ok()).unwrap_or(usize::MAX);
+    let mut filtered = 0;
     let passing = all.filter(|item| {
         let passed = passes(item);
         filtered += i64::from(!passed);

@@ -41,8 +41,8 @@ async fn get(ray: Arc<Ray>, request: GetWorkerInfoRequest) -> Reply<GetWorkerInf
 async fn list(ray: Arc<Ray>, request: GetAllWorkerInfoRequest) -> Reply<GetAllWorkerInfoReply> {
     let filters = request.filters.unwrap_or_default();
     let all = ray.owner.read(|state, _| {
-        let (living, dead) =
-            (state.workers.living().map(|record| (true, record)), state.workers.dead().map(|record| (false, record)));
+        let living = state.workers.living().map(|record| (true, record));
+        let dead = state.workers.dead().map(|record| (false, record));
         Vec::from_iter(living.chain(dead).map(|(is_alive, record)| (is_alive, record.clone())))
     });
     let total = all.len() as i64;

@@ -22,7 +22,8 @@ const MOST_MATCHES: usize = 2;
 impl State {
     /// For what has `reference` as its name, or as the start of its id.
     pub fn explain(&self, reference: &str, membership: &Membership) -> Vec<Explanation> {
-        let (actor_ids, group_ids) = (ActorId::starting_with(reference), GroupId::starting_with(reference));
+        let actor_ids = ActorId::starting_with(reference);
+        let group_ids = GroupId::starting_with(reference);
         let is_named = |name: &str| !name.is_empty() && name == reference;
         let actors = self.actors.registered(..).filter(|(id, actor)| {
             is_named(&actor.record.name) || actor_ids.as_ref().is_some_and(|ids| ids.contains(id))

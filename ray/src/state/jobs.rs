@@ -86,7 +86,9 @@ impl State {
         if self.jobs.in_use.contains_key(&id) || self.jobs.has_ended(&id) {
             return Ok(());
         }
-        (job.is_dead, job.start_time, job.timestamp) = (false, turn.now.unix_ms(), turn.now.unix_ms() as i64);
+        job.is_dead = false;
+        job.start_time = turn.now.unix_ms();
+        job.timestamp = turn.now.unix_ms() as i64;
         self.jobs.budget.room_for(footprint(&job))?;
         announce(id, &job, turn);
         self.packages.hold(&packages_of(&job));
@@ -100,7 +102,9 @@ impl State {
 
     pub fn finish_job(&mut self, id: JobId, turn: &mut Turn) {
         let Some((job, _)) = self.jobs.in_use.get_mut(&id).filter(|(job, _)| !job.is_dead) else { return };
-        (job.is_dead, job.end_time, job.timestamp) = (true, turn.now.unix_ms(), turn.now.unix_ms() as i64);
+        job.is_dead = true;
+        job.end_time = turn.now.unix_ms();
+        job.timestamp = turn.now.unix_ms() as i64;
         announce(id, job, turn);
         self.packages.release(&packages_of(job), turn);
         turn.then(Effect::JobEnded(id));

@@ -55,7 +55,8 @@ impl Packages {
 
 impl State {
     pub fn pin(&mut self, uri: String, duration: Duration, turn: &mut Turn) -> Result<(), Full> {
-        let (until, earlier) = (turn.now + duration, self.packages.pins.get(&uri).copied());
+        let until = turn.now + duration;
+        let earlier = self.packages.pins.get(&uri).copied();
         if !uri.starts_with(SCHEME) || earlier >= Some(until) {
             return Ok(());
         }

@@ -50,8 +50,8 @@ impl TaskEvents {
                 dropped = dropped.plus(Dropped { attempts: events.state_updates.is_some().into(), profile_events });
             }
         }
-        (reply.num_status_task_events_dropped, reply.num_profile_task_events_dropped) =
-            (dropped.attempts, dropped.profile_events);
+        reply.num_status_task_events_dropped = dropped.attempts;
+        reply.num_profile_task_events_dropped = dropped.profile_events;
         Ok(reply)
     }
 }

@@ -87,7 +87,9 @@ impl Store {
             self.count_dropped(job, Dropped { attempts: 0, profile_events: surplus as i32 });
             events.profile_events = Some(profile);
         }
-        (events.task_id, events.attempt_number, events.job_id) = (news.task_id, news.attempt_number, job.bytes());
+        events.task_id = news.task_id;
+        events.attempt_number = news.attempt_number;
+        events.job_id = job.bytes();
 
         let reached =
             |state: TaskStatus| update.as_ref().is_some_and(|update| update.state_ts_ns.contains_key(&state.into()));

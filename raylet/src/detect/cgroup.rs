@@ -54,7 +54,8 @@ impl Cgroups {
         };
         let mounts = self.mounts.lines().filter_map(|line| {
             let (mount, filesystem) = line.split_once(" - ")?;
-            let (mount, filesystem) = (Vec::from_iter(mount.split(' ')), Vec::from_iter(filesystem.split(' ')));
+            let mount = Vec::from_iter(mount.split(' '));
+            let filesystem = Vec::from_iter(filesystem.split(' '));
             let is_ours = if v1.is_some() {
                 filesystem[0] == "cgroup" && names(filesystem.get(2)?)
             } else {

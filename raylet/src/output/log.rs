@@ -76,7 +76,9 @@ impl Recorder {
     async fn copy(&self, stream: usize, mut pipe: impl AsyncRead + Unpin) {
         let mut data = Vec::with_capacity(CHUNK);
         while pipe.read_buf(&mut data).await.is_ok_and(|read| read > 0) {
-            let (outputs, log, length) = (self.outputs.clone(), self.log.clone(), data.len() as u64);
+            let outputs = self.outputs.clone();
+            let log = self.log.clone();
+            let length = data.len() as u64;
             let mut ring = log.state.borrow().rings[stream];
             if !ring.has_wrapped && spawn_blocking(move || outputs.grow(ring.size, length)).await.unwrap_or(false) {
                 ring.size += length;
@@ -212,7 +214,8 @@ impl Reader {
     async fn take(&mut self, stream: usize, ring: Ring) -> Result<Option<OutputChunk>, Status> {
         let offset = self.next[stream].max(ring.start);
         let (position, length) = ring.locate(offset, (ring.end - offset).min(CHUNK as u64));
-        let (path, mut data) = (self.log.path(stream), vec![0; length]);
+        let path = self.log.path(stream);
+        let mut data = vec![0; length];
         if length > 0 {
             let read =
                 spawn_blocking(move || File::open(path)?.read_exact_at(&mut data, position).map(|()| data)).await;

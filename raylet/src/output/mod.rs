@@ -90,7 +90,8 @@ impl Outputs {
 
     /// A log that is still being read, or waits for its submitter, is passed over.
     fn evict(&self, is_crowded: impl Fn(&Shelf) -> bool) {
-        let (mut shelf, mut evicted) = (self.shelf.lock(), Vec::new());
+        let mut shelf = self.shelf.lock();
+        let mut evicted = Vec::new();
         while is_crowded(&shelf) {
             let Some(oldest) = shelf.finished.iter().position(|lease| !shelf.logs[lease].is_awaited()) else { break };
             let log =

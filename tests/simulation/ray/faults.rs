@@ -23,9 +23,10 @@ impl Storm {
     fn step(&mut self) {
         let world = &mut self.world;
         let rng = &mut world.rng.fork();
-        let (actor, group) =
-            (rng.choice(world.tasks.keys().copied().collect::<Vec<_>>()), rng.choice(&self.groups).copied());
-        let (node, owner) = (*rng.choice(world.raylets.keys()).unwrap(), *rng.choice(world.owners.keys()).unwrap());
+        let actor = rng.choice(world.tasks.keys().copied().collect::<Vec<_>>());
+        let group = rng.choice(&self.groups).copied();
+        let node = *rng.choice(world.raylets.keys()).unwrap();
+        let owner = *rng.choice(world.owners.keys()).unwrap();
         let mut promise = None;
         match (rng.u32(..300), actor, group) {
             (..8, ..) => {
@@ -48,7 +49,8 @@ impl Storm {
                 _ = world.gcs.turn(|state, turn| state.revive_actor(&actor.0, rng.u64(..3), turn))
             }
             (35..40, ..) => {
-                let (sizes, strategy) = (Vec::from_iter((0..rng.usize(1..4)).map(|_| rng.u64(1..3))), rng.i32(0..4));
+                let sizes = Vec::from_iter((0..rng.usize(1..4)).map(|_| rng.u64(1..3)));
+                let strategy = rng.i32(0..4);
                 self.groups.push(world.create_group(&sizes, strategy.try_into().unwrap()));
                 promise = self.groups.last().copied().map(Promise::Made);
             }

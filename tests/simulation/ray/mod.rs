@@ -50,23 +50,23 @@ fn cpus(count: u64) -> BTreeMap<String, f64> {
 
 impl World {
     fn new(seed: u64, nodes: usize) -> Self {
-        let (raylets, owners, calls, answers, told, tasks, constructed) = Default::default();
-        let (gcs, driver) = (Gcs::new(machine(seed)), WorkerId::NIL);
         let mut world = Self {
-            gcs,
-            raylets,
-            owners,
-            driver,
-            calls,
-            answers,
-            told,
-            tasks,
-            constructed,
+            gcs: Gcs::new(machine(seed)),
+            raylets: BTreeMap::new(),
+            owners: BTreeMap::new(),
+            driver: WorkerId::NIL,
+            calls: Vec::new(),
+            answers: Vec::new(),
+            told: Vec::new(),
+            tasks: BTreeMap::new(),
+            constructed: BTreeMap::new(),
             rng: fastrand::Rng::with_seed(!seed),
         };
         let head = world.add_node();
         world.driver = world.add_owner(head);
-        (1..nodes).for_each(|_| _ = world.add_node());
+        for _ in 1..nodes {
+            world.add_node();
+        }
         let job = JobTableData {
             job_id: JOB.bytes(),
             driver_address: Some(address(head, world.driver)),
@@ -130,10 +130,8 @@ impl World {
     }
 
     fn create_group(&mut self, sizes: &[u64], strategy: PlacementStrategy) -> GroupId {
-        let (id, bundles) = (
-            GroupId::drawn_from(&mut self.rng),
-            sizes.iter().map(|size| Bundle { unit_resources: cpus(*size), ..Default::default() }),
-        );
+        let id = GroupId::drawn_from(&mut self.rng);
+        let bundles = sizes.iter().map(|size| Bundle { unit_resources: cpus(*size), ..Default::default() });
         let spec = PlacementGroupSpec {
             placement_group_id: id.bytes(),
             bundles: bundles.collect(),
@@ -311,7 +309,8 @@ impl World {
 
     /// Calls die with their connections.
     fn crash(&mut self, silently: usize) {
-        (self.calls, self.answers) = Default::default();
+        self.calls.clear();
+        self.answers.clear();
         self.gcs.crash(silently, machine(self.rng.u64(..)), State::restore);
     }
 }

@@ -144,8 +144,8 @@ impl Raylet {
         elsewhere: Option<NodeId>,
         rng: &mut fastrand::Rng,
     ) -> Response {
-        let (cpus, mut reply) =
-            (cpus(&request.lease_spec.as_ref().unwrap().required_resources), RequestWorkerLeaseReply::default());
+        let cpus = cpus(&request.lease_spec.as_ref().unwrap().required_resources);
+        let mut reply = RequestWorkerLeaseReply::default();
         let granted = self.workers.iter().find(|(_, worker)| worker.lease == lease).map(|(id, _)| *id);
         match (granted, self.queued.remove(&lease), elsewhere) {
             (Some(worker), ..) => reply.worker_address = Some(address(node, worker)),

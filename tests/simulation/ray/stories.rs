@@ -104,7 +104,8 @@ fn an_owners_death_ends_its_actors_at_every_stage_but_spares_detached_ones() {
     for (stage, by_node) in STAGES.into_iter().flat_map(|stage| [(stage, false), (stage, true)]) {
         let mut world = World::new(0, 2);
         let home = world.other_node();
-        let (owner, detached) = (world.add_owner(home), ActorCreationTaskSpec { is_detached: true, ..restartable(-1) });
+        let owner = world.add_owner(home);
+        let detached = ActorCreationTaskSpec { is_detached: true, ..restartable(-1) };
         let unresolved = [restartable(-1), detached.clone()].map(|creation| world.register(owner, creation, None));
         let [owned, free] = [restartable(-1), detached].map(|creation| world.start(owner, creation, stage));
         world.owners.remove(&owner);
@@ -237,7 +238,8 @@ fn at_every_stage_an_actor_survives_a_restart_of_the_gcs_and_can_be_killed_after
 #[test]
 fn a_group_removed_in_mid_prepare_frees_its_bundles_at_once_and_a_late_success_is_undone() {
     let mut world = World::new(0, 2);
-    let (group, slow) = (world.create_group(&[3, 3], PlacementStrategy::Spread), world.other_node());
+    let group = world.create_group(&[3, 3], PlacementStrategy::Spread);
+    let slow = world.other_node();
     let is_slow = |call: &Call| is_prepare(call) && call.node == slow;
     world.settle_except(is_slow);
     world.gcs.turn(|state, turn| state.remove_group(group, turn));
@@ -259,8 +261,8 @@ fn a_group_removed_in_mid_prepare_frees_its_bundles_at_once_and_a_late_success_i
 fn a_view_already_on_its_way_does_not_erase_a_reservation() {
     let mut world = World::new(0, 1);
     let node = world.owners[&world.driver];
-    let (stale, first) =
-        (world.raylets.get_mut(&node).unwrap().view(), world.create_group(&[3], PlacementStrategy::Pack));
+    let stale = world.raylets.get_mut(&node).unwrap().view();
+    let first = world.create_group(&[3], PlacementStrategy::Pack);
     world.gcs.pass(Duration::ZERO);
     world.gcs.turn(|state, turn| state.on_view(node, stale, None, turn));
     world.create_group(&[3], PlacementStrategy::Pack);
@@ -303,7 +305,8 @@ fn a_group_outlives_a_nodes_death_and_a_restart_in_each_phase() {
         [is_prepare, is_commit, |_: &Call| false].into_iter().flat_map(|phase| [(phase, false), (phase, true)])
     {
         let mut world = World::new(0, 2);
-        let (group, doomed) = (world.create_group(&[3, 3], PlacementStrategy::StrictSpread), world.other_node());
+        let group = world.create_group(&[3, 3], PlacementStrategy::StrictSpread);
+        let doomed = world.other_node();
         world.settle_except(phase);
         world.kill_node(doomed);
         if restarts {
@@ -323,7 +326,8 @@ fn bundles_share_one_value_of_the_topology_label_and_fractions_fit_as_in_ray() {
     let mut world = World::new(0, 1);
     let racks = ["a", "b", "b"].map(|rack| {
         let node = NodeId::drawn_from(&mut world.rng);
-        let (labels, resources_total) = ([("rack".into(), rack.into())].into(), [("GPU".into(), 1.0)].into());
+        let labels = [("rack".into(), rack.into())].into();
+        let resources_total = [("GPU".into(), 1.0)].into();
         let info = GcsNodeInfo {
             node_id: node.bytes(),
             node_manager_address: "::1".into(),

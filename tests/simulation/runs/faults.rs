@@ -107,7 +107,9 @@ impl World {
 fn scenario(seed: u64, tells_before_storing: bool) {
     let mut world = World::new(seed);
     world.gcs.tells_before_storing = tells_before_storing;
-    (0..3).for_each(|_| _ = world.add_random_node());
+    for _ in 0..3 {
+        world.add_random_node();
+    }
     for _ in 0..600 {
         world.random_step();
         world.check();

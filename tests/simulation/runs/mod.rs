@@ -71,21 +71,21 @@ fn spec(cpus: f64, gpus: f64, replicas: u32, strategy: Strategy) -> RunSpec {
 
 impl World {
     fn new(seed: u64) -> Self {
-        let (nodes, network, specs, told, ever_reserved, ever_started) = Default::default();
         Self {
             gcs: Gcs::new(machine(1, seed)),
-            nodes,
-            network,
-            specs,
-            told,
-            ever_reserved,
-            ever_started,
+            nodes: BTreeMap::new(),
+            network: Vec::new(),
+            specs: BTreeMap::new(),
+            told: BTreeMap::new(),
+            ever_reserved: BTreeSet::new(),
+            ever_started: BTreeSet::new(),
             rng: fastrand::Rng::with_seed(!seed),
         }
     }
 
     fn add_node(&mut self, cpus: u64, gpus: u64, zone: &str) -> NodeId {
-        let (id, labels) = (NodeId::drawn_from(&mut self.rng), Labels::from([("zone".into(), zone.into())]));
+        let id = NodeId::drawn_from(&mut self.rng);
+        let labels = Labels::from([("zone".into(), zone.into())]);
         let total = Resources::from_iter([(CPU, Quantity::whole(cpus)), (GPU, Quantity::whole(gpus))]);
         self.nodes.insert(id, Node { ledger: Ledger::new(total.clone(), labels), total, processes: BTreeMap::new() });
         let report = self.report_of(id);
@@ -95,7 +95,9 @@ impl World {
     }
 
     fn add_random_node(&mut self) -> NodeId {
-        let (cpus, gpus, zone) = (self.rng.u64(1..=8), self.rng.u64(..=3), ["a", "b"][self.rng.usize(..2)]);
+        let cpus = self.rng.u64(1..=8);
+        let gpus = self.rng.u64(..=3);
+        let zone = ["a", "b"][self.rng.usize(..2)];
         self.add_node(cpus, gpus, zone)
     }
 
@@ -103,10 +105,8 @@ impl World {
         let rng = &mut self.rng;
         let strategy =
             rng.choice([Strategy::Pack, Strategy::Spread, Strategy::StrictPack, Strategy::StrictSpread]).unwrap();
-        let (cpus, gpus) = (
-            rng.choice([0.0, 0.5, 1.0, 1.0, 2.0, 5.0]).unwrap(),
-            rng.choice([0.0, 0.0, 0.0, 0.3, 0.6, 1.0, 2.0]).unwrap(),
-        );
+        let cpus = rng.choice([0.0, 0.5, 1.0, 1.0, 2.0, 5.0]).unwrap();
+        let gpus = rng.choice([0.0, 0.0, 0.0, 0.3, 0.6, 1.0, 2.0]).unwrap();
         let labels = rng.choice([None, None, Some("a"), Some("!a")]).unwrap().map(|zone| ("zone".into(), zone.into()));
         RunSpec {
             labels: labels.into_iter().collect(),
@@ -165,8 +165,8 @@ impl World {
                 Action::Stop(lease) => processes.get_mut(&lease).unwrap().is_stopping = true,
                 Action::Start { lease, launch, gpus } => {
                     let run = RunId::from_hex(&launch.env["MUSTER_RUN_ID"]).unwrap();
-                    let (attempt, rank) =
-                        (launch.env["MUSTER_ATTEMPT"].parse().unwrap(), launch.env["RANK"].parse().unwrap());
+                    let attempt = launch.env["MUSTER_ATTEMPT"].parse().unwrap();
+                    let rank = launch.env["RANK"].parse().unwrap();
                     assert!(self.ever_started.insert((run, attempt, rank)), "run {run} was started twice");
                     let current = self.gcs.machine.find(&run.to_string()).expect("a run that was started is known");
                     let gang = (0..)

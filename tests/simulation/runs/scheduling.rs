@@ -45,7 +45,9 @@ fn each_strategy_shares_nodes_as_it_says() {
         (StrictSpread, 4, 0),
     ] {
         let mut world = World::new(0);
-        (0..3).for_each(|_| _ = world.add_node(4, 0, "a"));
+        for _ in 0..3 {
+            world.add_node(4, 0, "a");
+        }
         let run = world.start(spec(1.0, 0.0, replicas, strategy));
         assert_eq!(world.nodes_of(run), nodes, "{replicas} replicas, {strategy:?}");
     }
@@ -54,7 +56,9 @@ fn each_strategy_shares_nodes_as_it_says() {
 #[test]
 fn two_gangs_that_each_need_the_whole_cluster_take_turns() {
     let mut world = World::new(0);
-    (0..2).for_each(|_| _ = world.add_node(1, 0, "a"));
+    for _ in 0..2 {
+        world.add_node(1, 0, "a");
+    }
     let [first, second] = [(); 2].map(|()| world.submit(spec(1.0, 0.0, 2, Strategy::Spread)));
     world.settle();
     assert_eq!([first, second].map(|run| world.state_of(run)), [RunState::Running, RunState::Pending]);
@@ -81,14 +85,17 @@ fn the_loss_of_a_node_outranks_the_failures_that_it_causes() {
 fn why_counts_nodes_by_reason_and_names_the_nearest_miss() {
     let mut world = World::new(0);
     let fragmented = world.add_node(8, 2, "a");
-    (0..2).for_each(|_| _ = world.start(single(1.0, 0.6)));
+    for _ in 0..2 {
+        world.start(single(1.0, 0.6));
+    }
     let drained = world.add_node(8, 2, "a");
     world.gcs.turn(|runs, turn| runs.drain(drained, Some(Time::NEVER), turn));
     world.add_node(8, 0, "a");
     world.add_node(8, 2, "b");
 
     let run = world.start(RunSpec { labels: [("zone".into(), "a".into())].into(), ..single(1.0, 0.8) });
-    let (why, reasons) = (world.why(run), ["draining", "gpu_fragments", "label", "resource"]);
+    let why = world.why(run);
+    let reasons = ["draining", "gpu_fragments", "label", "resource"];
     assert_eq!(
         (why.verdict(), &why.nodes_by_reason),
         (Verdict::Busy, &reasons.map(|reason| (reason.to_owned(), 1)).into())
@@ -118,11 +125,15 @@ fn a_large_request_is_placed_under_an_endless_stream_of_small_ones() {
     for_each_seed(|seed| {
         let mut world = World::new(seed);
         let nodes = world.rng.u32(2..=4);
-        (0..nodes).for_each(|_| _ = world.add_node(4, 2, "a"));
+        for _ in 0..nodes {
+            world.add_node(4, 2, "a");
+        }
         // One node, perhaps the very one that is nearest to fitting, never empties.
         let resident = world.start(single(0.5, 0.0));
         let small = single(1.0, world.rng.choice([0.0, 0.4]).unwrap());
-        (0..4 * nodes).for_each(|_| _ = world.submit(small.clone()));
+        for _ in 0..4 * nodes {
+            world.submit(small.clone());
+        }
         let large = spec(4.0, world.rng.choice([0.0, 2.0]).unwrap(), world.rng.u32(1..nodes), Strategy::Spread);
         let large = world.start(large);
         for _ in 0..400 {
@@ -143,7 +154,9 @@ fn a_large_request_is_placed_under_an_endless_stream_of_small_ones() {
 fn why_agrees_with_what_the_scheduler_then_does() {
     for_each_seed(|seed| {
         let mut world = World::new(seed);
-        (0..world.rng.u32(1..5)).for_each(|_| _ = world.add_random_node());
+        for _ in 0..world.rng.u32(1..5) {
+            world.add_random_node();
+        }
         let mut verdicts = Vec::new();
         for _ in 0..20 {
             let spec = world.random_spec();

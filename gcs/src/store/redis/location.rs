@@ -55,7 +55,8 @@ impl RedisLocation {
         let mut address = self.info.addr().clone();
         if let ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } = &mut address {
             let (ip, number) = primary.get("ip").zip(primary.get("port")).context("the Sentinel gave no address")?;
-            (*host, *port) = (ip.clone(), number.parse()?);
+            *host = ip.clone();
+            *port = number.parse()?;
         }
         self.connect_to(self.info.clone().set_addr(address))
     }

@@ -49,13 +49,15 @@ pub struct Redis {
 
 impl Redis {
     pub fn new(location: RedisLocation) -> Self {
-        let (prefix, id) = (format!("RAY{}@", location.namespace), Id::<16, 'w'>::random().to_string());
+        let prefix = format!("RAY{}@", location.namespace);
+        let id = Id::<16, 'w'>::random().to_string();
         Self { location, connection: None, prefix, id, committed: 0, mirror: Contents::default() }
     }
 
     /// Empties `cleared`, then writes. Returns false, having done nothing, if Redis lacks the batch `after`.
     fn send(&mut self, after: i64, batch: i64, cleared: &[String], writes: &[Write]) -> anyhow::Result<bool> {
-        let (script, name) = (Script::new(COMMIT), |table: &str| format!("{}{table}", self.prefix));
+        let script = Script::new(COMMIT);
+        let name = |table: &str| format!("{}{table}", self.prefix);
         let mut call = script.key(name(WRITER));
         call.key(name(KV)).arg(&self.id).arg(after).arg(batch);
         for table in cleared {
@@ -107,7 +109,8 @@ impl Backend for Redis {
     }
 
     fn claim(&mut self) -> anyhow::Result<()> {
-        let (key, id) = (format!("{}{WRITER}", self.prefix), self.id.clone());
+        let key = format!("{}{WRITER}", self.prefix);
+        let id = self.id.clone();
         self.with_connection(|redis| redis.hset_multiple(key, &[("id", &*id), ("batch", "0")]))
     }
 

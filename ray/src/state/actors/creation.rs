@@ -98,9 +98,11 @@ impl State {
             record.start_time = turn.now.unix_ms();
         }
         record.set_state(ActorState::Alive);
-        (record.timestamp, record.node_id, record.preempted) =
-            (turn.now.unix_ms() as f64, Some(worker.node.bytes()), false);
-        (record.repr_name, actor.borrowed_refs) = (reply.actor_repr_name.unwrap_or_default(), reply.borrowed_refs);
+        record.timestamp = turn.now.unix_ms() as f64;
+        record.node_id = Some(worker.node.bytes());
+        record.preempted = false;
+        record.repr_name = reply.actor_repr_name.unwrap_or_default();
+        actor.borrowed_refs = reply.borrowed_refs;
         announce(id, record, turn);
         self.actors.move_to(id, Site::Running { worker });
         let status = reply.is_application_error.then(|| Code::CreationTaskError.status(reply.task_execution_error));
@@ -109,7 +111,8 @@ impl State {
 
     fn answer_created(&self, id: ActorId, status: Option<GcsStatus>, turn: &mut Turn) {
         let actor = &self.actors.registered[&id];
-        let (actor_address, borrowed_refs) = (actor.record.address.clone(), actor.borrowed_refs.clone());
+        let actor_address = actor.record.address.clone();
+        let borrowed_refs = actor.borrowed_refs.clone();
         let reply = CreateActorReply { status, actor_address, borrowed_refs, death_cause: None };
         turn.then(Effect::Created(id, Box::new(reply)));
     }

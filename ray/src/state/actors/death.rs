@@ -49,8 +49,9 @@ impl State {
             if !record::is_revivable(record) {
                 return Err(Code::Invalid.refuse("The actor is not out of scope with a restart left."));
             }
-            (record.num_restarts_due_to_lineage_reconstruction, record.death_cause, record.end_time) =
-                (revivals, None, 0);
+            record.num_restarts_due_to_lineage_reconstruction = revivals;
+            record.death_cause = None;
+            record.end_time = 0;
             self.restart(id, turn);
         }
         Ok(())
@@ -183,8 +184,8 @@ impl State {
             record.end_time = turn.now.unix_ms();
         }
         record.set_state(ActorState::Dead);
-        (record.timestamp, record.death_cause) =
-            (turn.now.unix_ms() as f64, Some(ActorDeathCause { context: Some(cause) }));
+        record.timestamp = turn.now.unix_ms() as f64;
+        record.death_cause = Some(ActorDeathCause { context: Some(cause) });
         announce(id, record, turn);
         answer_cancelled(id, record, turn);
     }

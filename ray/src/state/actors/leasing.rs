@@ -45,7 +45,8 @@ impl State {
     }
 
     fn request_lease(&mut self, pause: Duration, id: ActorId, node: NodeId, grant_or_reject: bool, turn: &mut Turn) {
-        let (lease, actor) = (LeaseId::drawn_from(&mut self.rng), &self.actors.registered[&id]);
+        let lease = LeaseId::drawn_from(&mut self.rng);
+        let actor = &self.actors.registered[&id];
         let lease_spec = Some(record::lease_spec(lease, decoded(&actor.task), actor.record.num_restarts));
         let request = RequestWorkerLeaseRequest { lease_spec, grant_or_reject, ..Default::default() };
         self.actors.move_to(id, Site::Leasing { node, lease });

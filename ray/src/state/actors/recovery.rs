@@ -49,7 +49,8 @@ impl State {
             self.on_lease_in_doubt(lease, node, turn);
             return Some(());
         };
-        let (worker, actor) = (Id(*worker), ActorId::parse(actor).ok()?);
+        let worker = Id(*worker);
+        let actor = ActorId::parse(actor).ok()?;
         match self.actors.by_worker.get(&worker).copied().map(|id| &mut self.actors.get_mut(&id).site) {
             Some(Site::Constructing { lease: slot, .. }) => *slot = Some(lease),
             Some(_) => turn.delete(LEASES, lease),

@@ -64,7 +64,8 @@ impl Capacities {
     /// The total and the available resources, as Ray's clients see them.
     pub fn of_live_nodes(&self) -> impl Iterator<Item = (&NodeId, Resources, Resources)> {
         self.nodes.iter().map(|(node, view)| {
-            let (mut total, mut available) = (view.report.total.clone(), view.correct(view.report.available.clone()));
+            let mut total = view.report.total.clone();
+            let mut available = view.correct(view.report.available.clone());
             total.retain(|name| !name.starts_with(IMPLICIT));
             available.retain(|name| !name.starts_with(IMPLICIT));
             (node, total, available)
@@ -147,7 +148,8 @@ impl Capacities {
     }
 
     fn capacity(&self, view: &View, Standing { is_ready, draining }: Standing, demands: &[Demand]) -> Capacity {
-        let (mut total, mut available) = (view.report.total.clone(), view.report.available.clone());
+        let mut total = view.report.total.clone();
+        let mut available = view.report.available.clone();
         for name in self.implicit.keys().map(String::as_str).chain(implicit_in(demands)) {
             if total.get(name) == Quantity::ZERO {
                 total.set(name, Quantity::ONE);

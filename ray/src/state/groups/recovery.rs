@@ -39,7 +39,8 @@ impl State {
 
     fn resume_group(&mut self, id: GroupId, turn: &mut Turn) {
         let group = &self.groups.live[&id];
-        let (placed, is_whole) = (group.placed(), group.is_whole());
+        let placed = group.placed();
+        let is_whole = group.is_whole();
         match group.record.state() {
             GroupState::Created if is_whole => {}
             GroupState::Pending if placed.is_empty() => self.queue_group(id),

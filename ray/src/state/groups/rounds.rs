@@ -102,8 +102,8 @@ impl State {
             self.interrupt(id, Some(node), turn);
             let group = self.groups.get_mut(&id);
             let delay = backoff(Duration::from_millis(100), group.refusals, Duration::from_secs(1));
-            (group.refusals, group.progress) =
-                (group.refusals.saturating_add(1), Progress::BackingOff(turn.now + delay));
+            group.refusals = group.refusals.saturating_add(1);
+            group.progress = Progress::BackingOff(turn.now + delay);
             group.stats().highest_retry_delay_ms = delay.as_secs_f64() * 1e3;
             group.stats().set_scheduling_state(SchedulingState::NoResources);
             self.alarms.set(turn.now + delay, Alarm::RetryGroup(id));
@@ -143,11 +143,12 @@ impl State {
         let group = self.groups.get_mut(&id);
         let is_whole = group.is_whole();
         if is_whole {
-            let (now_ns, stats) = (turn.now.unix_ns(), group.stats());
+            let now_ns = turn.now.unix_ns();
+            let stats = group.stats();
             stats.scheduling_latency_us = now_ns.saturating_sub(stats.scheduling_started_time_ns) / 1000;
             stats.end_to_end_creation_latency_us = now_ns.saturating_sub(stats.creation_request_received_ns) / 1000;
-            (group.refusals, group.record.placement_group_final_bundle_placement_timestamp_ms) =
-                (0, turn.now.unix_ms() as i64);
+            group.refusals = 0;
+            group.record.placement_group_final_bundle_placement_timestamp_ms = turn.now.unix_ms() as i64;
             turn.then(Effect::GroupSettled(id, true));
         }
         group.stats().set_scheduling_state(if is_whole { SchedulingState::Finished } else { SchedulingState::Queued });

@@ -47,7 +47,8 @@ impl State {
 
     /// A known node stays as it is. A dead one in particular is not revived: its work has been moved elsewhere.
     pub fn register_node(&mut self, mut info: GcsNodeInfo, turn: &mut Turn) -> Result<(), Refusal> {
-        (info.state, info.death_info) = (GcsNodeState::Alive.into(), None);
+        info.state = GcsNodeState::Alive.into();
+        info.death_info = None;
         let member = member_of(&info)?;
         if turn.membership.get(&member.id).is_some() {
             return Ok(());

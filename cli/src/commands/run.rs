@@ -1,0 +1,163 @@
+//! `muster run`.
+
+use std::time::Duration;
+
+use anyhow::Context;
+use muster_common::resources::{self, CPU, GPU, MEMORY};
+use muster_common::{Invalid, Labels, Quantity, RunId, process, require, text, time};
+use muster_proto::v1::*;
+
+use super::attend::{self, Attendance, Output};
+use crate::client::Client;
+use crate::terminal::line;
+
+const HELP: &str = "\
+Examples:
+  muster run -- hostname
+  muster run --cpus 4 --memory 8GiB --gpus 0.5 -- python train.py
+  muster run --label 'zone=in(a,b)' --deadline 5m --detach -- ./report.sh
+  muster run --replicas 4 --strategy strict-spread --gpus 1 -- python ddp.py
+
+It exits with the command's code, or with 124 after a deadline or time limit, 125 if the node was lost or Muster
+itself failed, 126 if the command cannot be started, 127 if it is not found, and 130 if the run was cancelled.";
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Arrangement {
+    /// As few nodes as there is room for
+    Pack,
+    /// As many nodes as there is room for
+    Spread,
+    /// One node
+    #[value(alias = "strict_pack")]
+    StrictPack,
+    /// A node each
+    #[value(alias = "strict_spread")]
+    StrictSpread,
+}
+
+/// Run a command on a node where it fits, and pass on its output and its exit code
+#[derive(clap::Args)]
+#[command(after_help = HELP)]
+pub struct Run {
+    /// CPUs for each replica [default: 1]
+    #[arg(long, value_name = "N")]
+    cpus: Option<Quantity>,
+
+    /// Memory for each replica
+    #[arg(long, value_name = "SIZE", value_parser = resources::parse_memory)]
+    memory: Option<Quantity>,
+
+    /// GPUs for each replica: a whole number, or a share of one
+    #[arg(long, value_name = "N")]
+    gpus: Option<Quantity>,
+
+    /// A custom resource for each replica; may be repeated
+    #[arg(long, value_name = "K=V", value_delimiter = ',', value_parser = resources::parse_entry)]
+    resource: Vec<(String, Quantity)>,
+
+    /// Select nodes: k=v, k=!v, k=in(a,b) or k=!in(a,b); may be repeated
+    #[arg(long, value_name = "K=V", value_parser = text::parse_pair)]
+    label: Vec<(String, String)>,
+
+    /// Start this many copies together, each with RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT
+    #[arg(long, value_name = "N")]
+    replicas: Option<u32>,
+
+    /// How the replicas share nodes
+    #[arg(long, value_enum, default_value = "pack")]
+    strategy: Arrangement,
+
+    /// A name, which serves wherever the id does
+    #[arg(long)]
+    name: Option<String>,
+
+    /// Set a variable, or pass one on from here if there is no `=`; may be repeated
+    #[arg(long, value_name = "K[=V]", value_parser = parse_variable)]
+    env: Vec<(String, String)>,
+
+    /// The working directory on the node [default: the raylet's]
+    #[arg(long, value_name = "DIR")]
+    cwd: Option<String>,
+
+    /// Give up if there is no place within this long
+    #[arg(long, value_name = "DURATION", value_parser = text::parse_duration)]
+    deadline: Option<Duration>,
+
+    /// Stop the command after it has run for this long
+    #[arg(long, value_name = "DURATION", value_parser = text::parse_period)]
+    time_limit: Option<Duration>,
+
+    /// Start again, up to this many times, if a node is lost
+    #[arg(long, default_value_t = 0, value_name = "N")]
+    retries: u32,
+
+    /// Print the run's id, and return at once
+    #[arg(long, short)]
+    detach: bool,
+
+    /// The program and its arguments; no shell reads them
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<String>,
+}
+
+fn parse_variable(entry: &str) -> anyhow::Result<(String, String)> {
+    Ok(match entry.split_once('=') {
+        Some((name, value)) => (name.into(), value.into()),
+        None => (entry.into(), std::env::var(entry).ok().context("it is not set here; write NAME=VALUE")?),
+    })
+}
+
+impl Run {
+    pub async fn run(self, client: &Client) -> anyhow::Result<u8> {
+        let (detach, interrupted) = (self.detach, process::stop_signal());
+        let request = SubmitRunRequest { spec: Some(self.spec()?), id: RunId::random().to_string() };
+        let run = client.try_call(runs::SUBMIT_RUN, &request).await.map_err(|status| {
+            let is_uncertain = matches!(status.code(), tonic::Code::Unavailable | tonic::Code::DeadlineExceeded)
+                && std::error::Error::source(&status).is_none();
+            let error = client.failure(status);
+            if is_uncertain {
+                anyhow::anyhow!("{error}; if the run was accepted, its id is {}", request.id)
+            } else {
+                error
+            }
+        })?;
+        if detach {
+            line(&run.id)?;
+            attend::say_why_waiting(client, &run.id, &mut Verdict::Unspecified).await;
+            return Ok(0);
+        }
+        let ended = Attendance::new(client, run, Output::Attached).own(interrupted).await?;
+        Ok(attend::conclude(&ended))
+    }
+
+    fn spec(self) -> Result<RunSpec, Invalid> {
+        let built_in = [(CPU, self.cpus), (MEMORY, self.memory), (GPU, self.gpus)].into_iter();
+        let resources =
+            self.resource.into_iter().chain(built_in.filter_map(|(name, quantity)| Some((name.into(), quantity?))));
+        let labels = Labels::from_iter(self.label.iter().cloned());
+        require!(
+            labels.len() == self.label.len(),
+            "--label names a key twice; for a choice of values, write k=in(a,b)"
+        );
+        let strategy = match self.strategy {
+            Arrangement::Pack => Strategy::Pack,
+            Arrangement::Spread => Strategy::Spread,
+            Arrangement::StrictPack => Strategy::StrictPack,
+            Arrangement::StrictSpread => Strategy::StrictSpread,
+        };
+        Ok(RunSpec {
+            command: self.command,
+            resources: resources.map(|(name, quantity)| (name, quantity.as_f64())).collect(),
+            labels,
+            replicas: self.replicas,
+            strategy: strategy.into(),
+            name: self.name.unwrap_or_default(),
+            env: self.env.into_iter().collect(),
+            cwd: self.cwd.unwrap_or_default(),
+            deadline_ms: self.deadline.map(time::millis),
+            time_limit_ms: self.time_limit.map(time::millis),
+            retries: self.retries,
+            attached: !self.detach,
+        })
+    }
+}

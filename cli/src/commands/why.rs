@@ -1,0 +1,50 @@
+//! `muster why`.
+
+use std::time::Duration;
+
+use muster_common::resources::{self};
+use muster_common::text;
+use muster_proto::v1::*;
+
+use super::Format;
+use crate::client::Client;
+use crate::terminal::{self, line, short};
+
+/// Say why a run, a Ray actor or a Ray placement group is not running
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  muster why 3f2a\n  muster why --gcs 127.0.0.1:6379 my-actor")]
+pub struct Why {
+    /// An id, the start of it, or a name
+    id: String,
+
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Why {
+    pub async fn run(self, client: &Client) -> anyhow::Result<()> {
+        let why = client.call(cluster::EXPLAIN, &ExplainRequest { id: self.id }).await?;
+        if self.format.json {
+            return Ok(terminal::json(&why)?);
+        }
+        line(format_args!("{} {}: {}", why.subject, short(&why.id), why.summary))?;
+        if matches!(why.verdict(), Verdict::Busy | Verdict::Never) {
+            terminal::table(["", ""], details(&why).into_iter().map(|(heading, text)| [format!("  {heading}"), text]))?;
+        }
+        Ok(())
+    }
+}
+
+fn details(why: &Explanation) -> Vec<(String, String)> {
+    let mut rows = Vec::new();
+    for (reason, count) in &why.nodes_by_reason {
+        rows.push((reason.replace('_', " "), text::count(*count as usize, "node")));
+    }
+    if let Some(NearestMiss { node_id, node_name, free }) = &why.nearest_miss {
+        let free = resources::describe(free);
+        rows.push(("nearest miss".into(), format!("{node_name} ({}), with {free} free", short(node_id))));
+    }
+    let age = text::span(Duration::from_millis(why.report_age_ms));
+    rows.push(("reports".into(), format!("at most {age} old")));
+    rows
+}

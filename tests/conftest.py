@@ -36,6 +36,16 @@ def site(home):
     return home
 
 
+@pytest.fixture
+def disk(tmp_path):
+    """A file system of 12 MiB."""
+    path = tmp_path / "disk"
+    path.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=12m", "tmpfs", path], check=True)
+    yield path
+    subprocess.run(["umount", "--lazy", path], check=True)
+
+
 @pytest.fixture(scope="session")
 def api(tmp_path_factory):
     """`muster.v1`, as generated from the .proto files by protoc."""

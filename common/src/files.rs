@@ -62,7 +62,7 @@ impl DataDir {
     /// `None` if another daemon has it.
     pub fn try_lock(path: &Path) -> anyhow::Result<Option<Self>> {
         let lock = create_private_dir(path)
-            .and_then(|()| create_private(&path.join("lock")))
+            .and_then(|()| OpenOptions::new().append(true).create(true).mode(0o600).open(path.join("lock")))
             .with_context(|| format!("cannot use {} as the data directory (see --data-dir)", path.display()))?;
         match lock.try_lock() {
             Ok(()) => Ok(Some(Self { path: path.to_owned(), _lock: lock })),

@@ -154,6 +154,34 @@ def test_endless_output_fills_neither_memory_nor_disk_and_an_attached_reader_mis
     assert all(psutil.Process(daemon.process.pid).memory_info().rss < 60 << 20 for daemon in (home.gcs, raylet))
 
 
+def test_on_a_full_disk_an_attached_reader_misses_nothing_and_others_get_the_end(home, disk):
+    home.start_gcs()
+    raylet = home.add_node("a", "--data-dir", disk)
+    data = home.directory / "random"
+    data.write_bytes(os.urandom(20 << 20))
+    result = home.try_muster("run", "--", "cat", data)
+    assert (result.returncode, result.stderr, result.stdout == data.read_bytes()) == (0, b"", True)
+    assert raylet.output.count("No space left") == 1 and home.muster("run", "--", "echo", "after") == "after\n"
+
+    run = home.detach(f"cat {data}")
+    home.muster("wait", run)
+    tail = home.try_muster("logs", run)
+    assert tail.stdout == data.read_bytes()[-256 << 10 :] and tail.stderr.count(b"no longer kept") == 1
+
+
+def test_a_raylet_clears_away_its_own_old_output_and_nothing_else(home):
+    home.start_gcs()
+    mine = [home.directory / "data" / name for name in ("output/train.stdout", "lock")]
+    mine[0].parent.mkdir(parents=True)
+    for file in mine:
+        file.write_text("mine")
+    first = home.add_node("a", "--data-dir", "data")
+    home.muster("run", "--", "echo", "old")
+    first.kill()
+    home.add_node("b", "--data-dir", "data")
+    assert list(mine[0].parent.iterdir()) == mine[:1] and [file.read_text() for file in mine] == ["mine", "mine"]
+
+
 GANG = """
 import os, socket
 rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])

@@ -110,22 +110,16 @@ def test_through_a_redis_outage_reads_and_polls_go_on_and_writes_wait(home, pers
     assert len(home.json("nodes")) == 1
 
 
-def test_on_a_full_disk_writes_fail_clearly_and_resume_when_there_is_room(home):
-    disk = home.directory / "disk"
-    disk.mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=12m", "tmpfs", disk], check=True)
-    try:
-        home.start_gcs("--data-dir", disk / "gcs")
-        home.muster("kv", "put", "small", "kept")
-        subprocess.run(["dd", "if=/dev/zero", f"of={disk / 'filler'}"], capture_output=True)
-        one_line(home.try_muster("kv", "put", "large", stdin=bytes(1 << 20)), "store is failing", "No space")
-        assert home.json("kv", "ls") == ["small"]
-        (disk / "filler").unlink()
-        home.muster("kv", "put", "after", "room")
-        home.restart_gcs()
-        assert [home.muster("kv", "get", key) for key in ("small", "after")] == ["kept", "room"]
-    finally:
-        subprocess.run(["umount", "--lazy", disk], check=True)
+def test_on_a_full_disk_writes_fail_clearly_and_resume_when_there_is_room(home, disk):
+    home.start_gcs("--data-dir", disk / "gcs")
+    home.muster("kv", "put", "small", "kept")
+    subprocess.run(["dd", "if=/dev/zero", f"of={disk / 'filler'}"], capture_output=True)
+    one_line(home.try_muster("kv", "put", "large", stdin=bytes(1 << 20)), "store is failing", "No space")
+    assert home.json("kv", "ls") == ["small"]
+    (disk / "filler").unlink()
+    home.muster("kv", "put", "after", "room")
+    home.restart_gcs()
+    assert [home.muster("kv", "get", key) for key in ("small", "after")] == ["kept", "room"]
 
 
 def test_a_second_gcs_on_the_same_redis_fences_the_first(home):

@@ -86,7 +86,7 @@ impl Relay {
         if offset > *next {
             let stream = if is_stderr { "stderr" } else { "stdout" };
             note(format_args!(
-                "muster: {} of {stream} is no longer kept (see the raylet's --max-run-output)",
+                "muster: {} of {stream} is no longer kept (see the raylet's --max-run-output, and its log)",
                 text::size(offset - *next)
             ));
         }

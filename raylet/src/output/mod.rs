@@ -1,6 +1,9 @@
 //! Commands' output on the node's disk, within a limit for each command and one for all of them.
 
+mod kept;
 mod log;
+mod reader;
+mod recorder;
 
 use std::collections::{HashMap, VecDeque};
 use std::path::{Path, PathBuf};
@@ -11,9 +14,15 @@ use anyhow::Context;
 use muster_common::files;
 use parking_lot::Mutex;
 
-use log::{EXTENSIONS, Log, Recorder};
+use log::Log;
+use recorder::Recorder;
 
+const CHUNK: usize = 64 << 10;
+/// Every stream may keep this much, however full the disk or its allowance is.
+const SMALLEST_RING: u64 = 4 * CHUNK as u64;
 const MAX_FINISHED: usize = 10_000;
+/// Finished logs go while more streams than this are kept in memory.
+const MAX_OVERFLOWS: usize = 256;
 
 pub struct Outputs {
     directory: PathBuf,
@@ -28,6 +37,7 @@ struct Shelf {
     /// Oldest first.
     finished: VecDeque<u64>,
     bytes: u64,
+    overflows: usize,
 }
 
 impl Outputs {
@@ -35,20 +45,16 @@ impl Outputs {
     pub fn open(directory: &Path, per_stream: u64, in_all: u64) -> anyhow::Result<Arc<Self>> {
         let clear = || {
             files::create_private_dir(directory)?;
-            let is_ours =
-                |path: &PathBuf| path.extension().is_some_and(|found| EXTENSIONS.iter().any(|ours| found == *ours));
-            std::fs::read_dir(directory)?
-                .flatten()
-                .map(|entry| entry.path())
-                .filter(is_ours)
-                .try_for_each(std::fs::remove_file)
+            let files = std::fs::read_dir(directory)?.flatten();
+            let mut logs = files.filter(|file| file.file_name().to_str().is_some_and(Log::is_file_name));
+            logs.try_for_each(|log| std::fs::remove_file(log.path()))
         };
         clear().with_context(|| format!("cannot keep output in {} (see --data-dir)", directory.display()))?;
         Ok(Arc::new(Self { directory: directory.to_owned(), per_stream, in_all, shelf: Mutex::default() }))
     }
 
     pub fn create(self: &Arc<Self>, lease: u64, attached: bool) -> Recorder {
-        let log = Arc::new(Log::new(self.directory.join(format!("{lease:016x}")), attached));
+        let log = Arc::new(Log::new(&self.directory, lease, attached));
         self.shelf.lock().logs.insert(lease, log.clone());
         Recorder { outputs: self.clone(), lease, log }
     }
@@ -72,7 +78,7 @@ impl Outputs {
 
     /// Lets a file of `size` grow by `more`, if need be at the cost of finished logs. May block on the disk.
     fn grow(&self, size: u64, more: u64) -> bool {
-        let is_small = size < log::SMALLEST_RING;
+        let is_small = size < SMALLEST_RING;
         if size + more > self.per_stream && !is_small {
             return false;
         }
@@ -83,9 +89,13 @@ impl Outputs {
         is_granted
     }
 
+    fn on_overflow(&self) {
+        self.shelf.lock().overflows += 1;
+    }
+
     fn on_finished(&self, lease: u64) {
         self.shelf.lock().finished.push_back(lease);
-        self.evict(|shelf| shelf.finished.len() > MAX_FINISHED);
+        self.evict(|shelf| shelf.finished.len() > MAX_FINISHED || shelf.overflows > MAX_OVERFLOWS);
     }
 
     /// A log that is still being read, or waits for its submitter, is passed over.
@@ -96,7 +106,8 @@ impl Outputs {
             let Some(oldest) = shelf.finished.iter().position(|lease| !shelf.logs[lease].is_awaited()) else { break };
             let log =
                 shelf.finished.remove(oldest).and_then(|lease| shelf.logs.remove(&lease)).expect("it was just found");
-            shelf.bytes -= log.size();
+            shelf.bytes -= log.bytes_on_disk();
+            shelf.overflows -= log.overflows();
             evicted.push(log);
         }
         drop(shelf);

@@ -1,0 +1,64 @@
+//! Which bytes of one stream are kept, and where. Offsets count every byte that the command ever wrote to it.
+
+use std::collections::VecDeque;
+
+use super::{CHUNK, SMALLEST_RING};
+
+/// A file that grows to its limit, and then wraps over its oldest bytes.
+#[derive(Clone, Copy, Default)]
+pub struct Ring {
+    /// Raised before bytes are overwritten, so a reader can tell afterwards whether what it read was sound.
+    pub start: u64,
+    pub end: u64,
+    pub size: u64,
+    /// Once it has wrapped, its size is fixed.
+    pub has_wrapped: bool,
+}
+
+impl Ring {
+    /// Where `offset` is in the file, and how many of `length` bytes lie before the file's end.
+    pub fn locate(&self, offset: u64, length: u64) -> (u64, usize) {
+        let position = offset % self.size;
+        (position, length.min(self.size - position) as usize)
+    }
+}
+
+/// The newest bytes, in memory, of a stream whose file the disk would not take.
+pub struct Overflow {
+    start: u64,
+    bytes: VecDeque<u8>,
+}
+
+impl Overflow {
+    pub fn starting_at(start: u64) -> Self {
+        Self { start, bytes: VecDeque::new() }
+    }
+
+    pub fn push(&mut self, data: &[u8]) {
+        let surplus = (self.bytes.len() + data.len()).saturating_sub(SMALLEST_RING as usize);
+        self.bytes.drain(..surplus);
+        self.start += surplus as u64;
+        self.bytes.extend(data);
+    }
+
+    /// A chunk from `offset`, or from the oldest byte if that is later, and where it starts.
+    pub fn read(&self, offset: u64) -> (u64, Vec<u8>) {
+        let offset = offset.max(self.start);
+        (offset, self.bytes.iter().skip((offset - self.start) as usize).take(CHUNK).copied().collect())
+    }
+}
+
+#[derive(Default)]
+pub struct Kept {
+    pub ring: Ring,
+    /// Takes over from the ring for good, once a write has failed.
+    pub overflow: Option<Overflow>,
+    /// How far the attached reader has been sent.
+    pub sent: u64,
+}
+
+impl Kept {
+    pub fn end(&self) -> u64 {
+        self.overflow.as_ref().map_or(self.ring.end, |overflow| overflow.start + overflow.bytes.len() as u64)
+    }
+}

@@ -1,0 +1,104 @@
+//! Reading a log, perhaps while it is being written.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::Stream;
+use muster_proto::v1::{OutputChunk, OutputCursor};
+use tokio::task::spawn_blocking;
+use tokio::time::Instant;
+use tonic::Status;
+
+use super::CHUNK;
+use super::kept::Kept;
+use super::log::{ABSENCE, Log};
+
+struct Reader {
+    log: Arc<Log>,
+    cursor: OutputCursor,
+    next: [u64; 2],
+    until: [u64; 2],
+    /// The streams take turns, so that a flood on one does not hide the other.
+    turn: usize,
+    is_done: bool,
+}
+
+impl Log {
+    pub fn read(self: Arc<Self>, cursor: OutputCursor) -> impl Stream<Item = Result<OutputChunk, Status>> {
+        self.state.send_modify(|state| {
+            state.readers += 1;
+            state.attached_readers += usize::from(cursor.attach);
+        });
+        let until = if cursor.follow { [u64::MAX; 2] } else { self.state.borrow().streams.each_ref().map(Kept::end) };
+        let next = [cursor.stdout_offset, cursor.stderr_offset];
+        let reader = Reader { log: self, cursor, next, until, turn: 0, is_done: false };
+        futures_util::stream::try_unfold(reader, |mut reader| async {
+            let unreadable = |error| Status::data_loss(format!("the node cannot read the output: {error}"));
+            Ok(reader.next().await.map_err(unreadable)?.map(|chunk| (chunk, reader)))
+        })
+    }
+}
+
+impl Reader {
+    async fn next(&mut self) -> io::Result<Option<OutputChunk>> {
+        let mut states = self.log.state.subscribe();
+        loop {
+            let (ends, is_complete) = {
+                let state = states.borrow_and_update();
+                (state.streams.each_ref().map(Kept::end), state.is_complete)
+            };
+            self.turn = 1 - self.turn;
+            let has_more = |stream: &usize| self.next[*stream] < ends[*stream].min(self.until[*stream]);
+            match [1 - self.turn, self.turn].into_iter().find(has_more) {
+                Some(stream) => {
+                    if let Some((offset, data)) = self.fetch(stream).await? {
+                        return Ok(Some(self.advance(stream, offset, data)));
+                    }
+                }
+                None if is_complete || !self.cursor.follow => break,
+                None => drop(states.changed().await),
+            }
+        }
+        self.is_done = true;
+        Ok(None)
+    }
+
+    /// The next bytes that are kept, and their offset. `None` if they were overwritten while they were being read.
+    async fn fetch(&self, stream: usize) -> io::Result<Option<(u64, Vec<u8>)>> {
+        let ring = self.log.state.borrow().streams[stream].ring;
+        let offset = self.next[stream].max(ring.start);
+        if offset >= ring.end {
+            return Ok(self.log.state.borrow().streams[stream].overflow.as_ref().map(|overflow| overflow.read(offset)));
+        }
+        let (position, length) = ring.locate(offset, (ring.end - offset).min(CHUNK as u64));
+        let path = self.log.path(stream);
+        let mut data = vec![0; length];
+        let data =
+            spawn_blocking(move || File::open(path)?.read_exact_at(&mut data, position).map(|()| data)).await??;
+        let is_sound = self.log.state.borrow().streams[stream].ring.start <= offset;
+        Ok(is_sound.then_some((offset, data)))
+    }
+
+    fn advance(&mut self, stream: usize, offset: u64, data: Vec<u8>) -> OutputChunk {
+        self.next[stream] = offset + data.len() as u64;
+        if self.cursor.attach {
+            self.log.state.send_modify(|state| state.streams[stream].sent = self.next[stream]);
+        }
+        OutputChunk { is_stderr: stream == 1, offset, data: data.into() }
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        self.log.state.send_modify(|state| {
+            state.readers -= 1;
+            if self.cursor.attach {
+                state.attached_readers -= 1;
+                state.hold_until = Instant::now() + if self.is_done { Duration::ZERO } else { ABSENCE };
+            }
+        });
+    }
+}

@@ -34,6 +34,12 @@ impl Address {
         self.0.port_u16().unwrap_or_default()
     }
 
+    /// Without asking DNS.
+    pub fn is_plainly_loopback(&self) -> bool {
+        let host = self.host();
+        host.eq_ignore_ascii_case("localhost") || host.parse::<IpAddr>().is_ok_and(|ip| ip.to_canonical().is_loopback())
+    }
+
     pub(crate) fn authority(&self) -> Authority {
         self.0.clone()
     }

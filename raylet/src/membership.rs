@@ -1,6 +1,7 @@
 //! Joining the cluster, staying in it, and leaving. The raylet waits for the GCS without limit, and reports in
 //! whichever mode the GCS last named.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -24,6 +25,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 pub struct Applicant {
     pub name: String,
     pub address: Address,
+    pub gcs_ip: IpAddr,
     pub tls: bool,
     /// Where a certificate from the cluster's authority goes, if one is needed.
     pub issued: Option<Arc<Tls>>,
@@ -101,7 +103,7 @@ impl Membership {
     }
 
     async fn apply(&self, node: &Node, key: Option<&JoiningKey>) -> Result<(), Status> {
-        let Applicant { name, address, tls, issued } = &self.applicant;
+        let Applicant { name, address, gcs_ip, tls, issued } = &self.applicant;
         if let Some((key, serving)) = key.zip(issued.as_ref()) {
             let request = IssueCertificateRequest { public_key_pem: key.public_pem() };
             let chain =
@@ -115,6 +117,7 @@ impl Membership {
             node_id: node.id.bytes(),
             name: name.clone(),
             address: address.to_string(),
+            gcs_ip: gcs_ip.to_string(),
             tls: *tls,
             report,
         };

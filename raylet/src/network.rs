@@ -19,8 +19,13 @@ const REPLY_LIMIT: usize = 64 << 10;
 pub struct Uplink {
     pub gcs: Channel,
     pub token: Token,
-    /// This machine's address on the way to the GCS.
+    route: Route,
+}
+
+/// The two ends of the way to the GCS.
+struct Route {
     own_ip: IpAddr,
+    gcs_ip: IpAddr,
 }
 
 impl Uplink {
@@ -30,7 +35,7 @@ impl Uplink {
         loop {
             let (gcs, dialer) = discovery.find(REPLY_LIMIT)?;
             let missing = match (dialer.token.clone(), route_to(&gcs).await) {
-                (Some(token), Ok(own_ip)) => return Ok(Self { gcs: dialer.channel(gcs), token, own_ip }),
+                (Some(token), Ok(route)) => return Ok(Self { gcs: dialer.channel(gcs), token, route }),
                 (None, _) => format!("a token in {}, or set MUSTER_TOKEN", discovery.security.token_path().display()),
                 (_, Err(error)) => format!("a route to {gcs}: {error}"),
             };
@@ -49,33 +54,33 @@ impl Uplink {
         settings: &Settings,
         security: &Security,
     ) -> anyhow::Result<(Listener, Applicant)> {
-        let any_port = || SocketAddr::new(self.own_ip, 0).into();
+        let any_port = || SocketAddr::new(self.route.own_ip, 0).into();
         let mut listener = Listener::bind(&settings.listen.clone().unwrap_or_else(any_port)).await?;
         let bound = listener.address;
         let address = match &settings.advertise {
             Some(advertised) => Address::parse_or_port(advertised, bound.port()).context("bad --advertise")?,
-            None if bound.ip().is_unspecified() => SocketAddr::new(self.own_ip, bound.port()).into(),
+            None if bound.ip().is_unspecified() => SocketAddr::new(self.route.own_ip, bound.port()).into(),
             None => bound.into(),
         };
         // A host's own name often means loopback only on that host.
-        let is_local = self.own_ip.is_loopback()
+        let is_local = self.route.own_ip.is_loopback()
             && address.resolve().await.is_ok_and(|candidates| candidates.iter().all(is_loopback));
         let tls = !is_local && !security.plaintext;
         let issued = (tls && security.tls_cert.is_none()).then(Tls::awaiting_identity);
         listener.tls = issued.clone().or(security.own_tls()?);
         listener.plaintext = Plaintext::from_flag(security.plaintext);
-        Ok((listener, Applicant { name: name.to_owned(), address, tls, issued }))
+        Ok((listener, Applicant { name: name.to_owned(), address, gcs_ip: self.route.gcs_ip, tls, issued }))
     }
 }
 
 /// Connecting a UDP socket picks a route, and sends nothing.
-async fn route_to(gcs: &Address) -> anyhow::Result<IpAddr> {
+async fn route_to(gcs: &Address) -> anyhow::Result<Route> {
     let candidates = gcs.resolve().await?;
     ensure!(!candidates.is_empty(), "the name has no address");
     let route = |peer: &SocketAddr| {
         let socket = UdpSocket::bind(if peer.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })?;
         socket.connect(peer)?;
-        socket.local_addr()
+        std::io::Result::Ok(Route { own_ip: socket.local_addr()?.ip(), gcs_ip: peer.ip() })
     };
-    Ok(candidates.iter().find_map(|peer| route(peer).ok()).context("the network is unreachable")?.ip())
+    candidates.iter().find_map(|peer| route(peer).ok()).context("the network is unreachable")
 }

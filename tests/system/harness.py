@@ -19,6 +19,21 @@ ROOT = Path(__file__).parents[2]
 BIN = Path(os.environ.get("MUSTER_TEST_BIN", ROOT / "target" / "release"))
 PATIENCE = 40  # seconds; only a failing test waits this long
 
+# A program whose other ranks each send their number to rank 0.
+GANG = """
+import os, socket
+rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+leader = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+if rank == 0:
+    server = socket.create_server(leader)
+    print("sum", sum(int(server.accept()[0].recv(8)) for _ in range(size - 1)), end="")
+else:
+    while (link := socket.socket()).connect_ex(leader):
+        pass
+    link.send(b"%d" % rank)
+    print("sent")
+"""
+
 # Below the kernel's ephemeral range, so that nothing takes a port while its server is down.
 _ports = itertools.count(11000)
 

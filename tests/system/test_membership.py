@@ -194,3 +194,24 @@ def test_a_drain_lets_work_finish_until_its_deadline_and_then_ends_the_rest(site
     ended = site.reaches(endless, "lost")
     assert ended["ended_at_ms"] >= site.node("a")["drain_deadline_at_ms"] and not is_running(pid)
     assert site.run(brief)["state"] == "succeeded" and listening(int(site.node("a")["address"].split(":")[1]))
+
+
+def test_a_drain_outlasts_a_restart_of_the_raylet_until_it_is_undone(site):
+    def replace(raylet):
+        raylet.signal(signal.SIGTERM)
+        raylet.wait()
+        site.restart_gcs()
+        return site.add_node("a")
+
+    site.muster("drain", "a")
+    waiting = site.detach("true")
+    second = replace(site.a)
+    assert site.node("a")["state"] == "draining" and site.json("why", waiting)["nodes_by_reason"] == {"draining": 1}
+    site.muster("undrain", "a")
+    site.muster("wait", waiting)
+    replace(second)
+    assert site.node("a")["state"] == "alive"
+    site.muster("drain", "a")
+    site.muster("remove", "a")
+    site.add_node("a")
+    assert site.node("a")["state"] == "alive"

@@ -5,9 +5,10 @@ import shutil
 import socket
 import ssl
 import subprocess
+import sys
 
 import pytest
-from harness import eventually, http_get, is_running, make_certificates, one_line
+from harness import GANG, eventually, http_get, is_running, make_certificates, one_line
 
 HERE, THERE = "198.18.0.1", "198.18.0.2"
 
@@ -65,6 +66,17 @@ def test_plain_text_off_loopback_takes_a_flag_on_both_sides(home, there):
     one_line(home.execute("raylet", "--gcs", f"{HERE}:{home.port}", prefix=there), "--plaintext")
     home.add_node("far", "--gcs", f"{HERE}:{home.port}", "--plaintext", prefix=there)
     assert home.muster("run", "--", "echo", "hi") == "hi\n"
+
+
+def test_a_gang_led_from_the_gcss_machine_meets_at_an_address_that_other_machines_reach(home, there):
+    home.start_gcs("--listen", f"0.0.0.0:{home.port}")
+    home.add_node("head", cpus=2)
+    home.add_node("far", "--gcs", f"{HERE}:{home.port}", "--pin", home.json("status")["pin"], prefix=there)
+    home.restart_gcs()
+    eventually(lambda: all(node["available"]["CPU"] for node in home.json("nodes")))
+    output = home.muster("run", "--replicas", 2, "--strategy", "strict-spread", "--", sys.executable, "-c", GANG)
+    assert sorted(output.splitlines()) == ["[0] sum 1", "[1] sent"]
+    assert home.json("ps", "--all")[0]["node_names"] == ["head", "far"]
 
 
 def test_an_operators_files_are_reloaded_and_a_bad_one_leaves_the_last_good_in_force(home, there):

@@ -9,7 +9,7 @@ import sys
 
 import psutil
 import pytest
-from harness import BIN, eventually, is_running, one_line
+from harness import BIN, GANG, eventually, is_running, one_line
 
 
 @pytest.mark.parametrize("mode", ["pull", "push"])
@@ -180,21 +180,6 @@ def test_a_raylet_clears_away_its_own_old_output_and_nothing_else(home):
     first.kill()
     home.add_node("b", "--data-dir", "data")
     assert list(mine[0].parent.iterdir()) == mine[:1] and [file.read_text() for file in mine] == ["mine", "mine"]
-
-
-GANG = """
-import os, socket
-rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-leader = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-if rank == 0:
-    server = socket.create_server(leader)
-    print("sum", sum(int(server.accept()[0].recv(8)) for _ in range(size - 1)), end="")
-else:
-    while (link := socket.socket()).connect_ex(leader):
-        pass
-    link.send(b"%d" % rank)
-    print("sent")
-"""
 
 
 def test_the_replicas_of_a_gang_reach_each_other_across_three_raylets(site):

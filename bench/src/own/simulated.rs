@@ -40,8 +40,13 @@ impl Raylet {
         let listener = Listener::bind(&"127.0.0.1:0".parse()?).await?;
         let address = listener.address;
         let service = Service::new(node.clone(), token.clone());
-        let applicant =
-            Applicant { name: format!("sim-{}", address.port()), address: address.into(), tls: false, issued: None };
+        let applicant = Applicant {
+            name: format!("sim-{}", address.port()),
+            address: address.into(),
+            gcs_ip: address.ip(),
+            tls: false,
+            issued: None,
+        };
         let mut membership = Membership::new(dialer(token).channel(gcs.clone()), applicant);
         let member = node.clone();
         let mut tasks = JoinSet::new();

@@ -130,7 +130,7 @@ async fn greet(
     let started_at = client.call(cluster::GET_STATUS, &GetStatusRequest {}).await?.started_at_ms;
     let nodes = loop {
         let mut nodes = client.call(cluster::LIST_NODES, &ListNodesRequest {}).await?.nodes;
-        nodes.retain(|node| node.state() == NodeState::Alive && node.joined_at_ms >= started_at);
+        nodes.retain(|node| node.state() != NodeState::Dead && node.joined_at_ms >= started_at);
         if offers.iter().all(|offer| nodes.iter().any(|node| node.name == offer.name)) {
             break nodes;
         }

@@ -1,5 +1,6 @@
 //! The `Membership` service, which raylets call.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use muster_common::rpc::Routes;
@@ -37,8 +38,10 @@ async fn register(gcs: Arc<Gcs>, request: RegisterRequest) -> Result<Standing, S
     text::check_name("a node's name", &request.name)?;
     let id = NodeId::parse(&request.node_id)?;
     let report = Report::parse(request.report.unwrap_or_default())?;
+    let gcs_ip = request.gcs_ip.parse::<IpAddr>().ok().filter(|ip| !ip.to_canonical().is_loopback());
     let member = Member {
         tls: request.tls,
+        gcs_ip,
         ..Member::joining(id, request.name, request.address.parse()?, &report, Time::now())
     };
     gcs.runs().commit(|runs, turn| runs.join(member, Arc::new(report), turn)).await??;

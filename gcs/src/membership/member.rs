@@ -1,6 +1,9 @@
 //! One node, and the form in which it is shown and stored.
 
+use std::net::IpAddr;
+
 use muster_common::{Address, Labels, NodeId, Resources, Time, labels, time};
+use muster_proto::store::NodeRecord;
 use muster_proto::v1::{self, Death, DeathCause, NodeKind, NodeState};
 use prost::Message;
 
@@ -13,11 +16,13 @@ pub struct Member {
     pub kind: NodeKind,
     pub address: Address,
     pub tls: bool,
+    /// Where it reaches the GCS's machine, if it is on another.
+    pub gcs_ip: Option<IpAddr>,
     /// As at joining; reports have the current figures.
     pub total: Resources,
     pub labels: Labels,
     pub joined_at: Time,
-    /// The deadline of a drain, which may be [`Time::NEVER`].
+    /// The deadline of a drain, which may be [`Time::NEVER`]. It outlasts the node, for its successor's sake.
     pub drain: Option<Time>,
     pub death: Option<Death>,
 }
@@ -31,6 +36,7 @@ impl Member {
             kind: NodeKind::Muster,
             address,
             tls: false,
+            gcs_ip: None,
             total: report.total.clone(),
             labels: report.labels.clone(),
             joined_at: now,
@@ -50,6 +56,10 @@ impl Member {
             (None, Some(_)) => NodeState::Draining,
             (None, None) => NodeState::Alive,
         }
+    }
+
+    pub fn was_removed(&self) -> bool {
+        self.death.as_ref().is_some_and(|death| death.cause() == DeathCause::Removed)
     }
 
     /// Without what comes from reports.
@@ -85,16 +95,23 @@ impl Member {
         }
     }
 
-    /// The inverse of [`Member::describe`].
-    pub fn restore(node: v1::Node, tls: bool) -> anyhow::Result<Self> {
+    pub fn record(&self) -> NodeRecord {
+        let gcs_ip = self.gcs_ip.map(|ip| ip.to_string()).unwrap_or_default();
+        NodeRecord { node: Some(self.describe()), tls: self.tls, gcs_ip, drained: self.drain.is_some() }
+    }
+
+    /// The inverse of [`Member::record`].
+    pub fn restore(NodeRecord { node, tls, gcs_ip, drained }: NodeRecord) -> anyhow::Result<Self> {
+        let node = node.unwrap_or_default();
         let deadline = Time::from_deadline_ms(node.drain_deadline_at_ms);
         Ok(Self {
             id: NodeId::from_hex(&node.id)?,
             kind: node.kind(),
             address: node.address.parse()?,
             tls,
+            gcs_ip: gcs_ip.parse().ok(),
             joined_at: Time::from_unix_ms(node.joined_at_ms),
-            drain: (node.state() == NodeState::Draining).then_some(deadline),
+            drain: (drained || node.state() == NodeState::Draining).then_some(deadline),
             name: node.name,
             total: Resources::parse(node.total)?,
             labels: node.labels,

@@ -19,6 +19,8 @@ pub struct Membership {
     /// Apart, so that a death of one kind never evicts a record that the other kind stores.
     dead_muster: Archive<NodeId, Member>,
     dead_ray: Archive<NodeId, Member>,
+    /// Of Muster's own nodes, living or dead: the last to join under each name.
+    newest: BTreeMap<String, NodeId>,
     /// Nodes whose change has not yet been announced.
     changed: Vec<v1::Node>,
 }
@@ -30,6 +32,7 @@ impl Membership {
             budget: Budget::new("nodes", 100_000, 512 * MIB),
             dead_muster: Archive::new(Budget::new("dead_nodes", max_dead, 32 * MIB)),
             dead_ray: Archive::new(Budget::new("ray_dead_nodes", max_dead, 32 * MIB)),
+            newest: BTreeMap::new(),
             changed: Vec::new(),
         }
     }
@@ -46,13 +49,23 @@ impl Membership {
     pub fn restore(&mut self, member: Member) -> Vec<NodeId> {
         let id = member.id;
         let bytes = member.bytes();
+        let is_newest = self.newest_named(&member.name).is_none_or(|other| other.joined_at <= member.joined_at);
+        if is_newest && member.kind == NodeKind::Muster {
+            self.newest.insert(member.name.clone(), id);
+        }
         let Some(died_at) = member.death.as_ref().map(|death| death.died_at_ms) else {
             self.budget.add(bytes);
             assert!(self.live.insert(id, member).is_none(), "node {id} joined twice");
             return Vec::new();
         };
         let archive = if member.kind == NodeKind::Ray { &mut self.dead_ray } else { &mut self.dead_muster };
-        archive.insert(id, member, died_at, bytes).into_iter().map(|(id, _)| id).collect()
+        let forgotten = archive.insert(id, member, died_at, bytes);
+        for (id, member) in &forgotten {
+            if self.newest.get(&member.name) == Some(id) {
+                self.newest.remove(&member.name);
+            }
+        }
+        forgotten.into_iter().map(|(id, _)| id).collect()
     }
 
     /// Returns the dead node, and the older ones that are now forgotten. `None` if it was not alive.
@@ -81,6 +94,10 @@ impl Membership {
 
     pub fn get(&self, id: &NodeId) -> Option<&Member> {
         self.live(id).or_else(|| self.dead_muster.get(id)).or_else(|| self.dead_ray.get(id))
+    }
+
+    pub fn newest_named(&self, name: &str) -> Option<&Member> {
+        self.get(self.newest.get(name)?)
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Member> {

@@ -79,11 +79,7 @@ impl Raylets {
     }
 
     pub fn standing(&self, node: &NodeId) -> Standing {
-        let was_removed = || {
-            let membership = self.core.membership.lock();
-            let death = membership.get(node).and_then(|member| member.death.as_ref());
-            death.is_some_and(|death| death.cause() == DeathCause::Removed)
-        };
+        let was_removed = || self.core.membership.lock().get(node).is_some_and(Member::was_removed);
         let state = match self.links.contains_key(node) {
             true => State::Member,
             false if was_removed() => State::Removed,

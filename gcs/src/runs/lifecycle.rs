@@ -9,6 +9,7 @@ use tonic::Status;
 
 use super::run::{Replica, Stage};
 use super::{Alarm, Effect, Run, Runs, Spec, Turn};
+use crate::membership::Membership;
 use crate::placement::Spot;
 use crate::store::RUNS;
 
@@ -87,12 +88,13 @@ impl Runs {
     pub(super) fn on_reserved(&mut self, id: RunId, rank: usize, port: u32, turn: &mut Turn) {
         let Some(run) = self.live.get_mut(&id).filter(|run| run.stage == Stage::Reserving) else { return };
         run.replicas[rank].seen = State::Reserved;
-        if let Some(leader) = turn.membership.live(&run.replicas[0].node).filter(|_| rank == 0) {
-            run.leader = (leader.address.host().to_owned(), port);
+        if rank == 0 {
+            run.leader_port = port;
         }
         if run.replicas.iter().all(|replica| replica.seen == State::Reserved) {
             run.stage = Stage::Running { ending: None };
             run.started_at = turn.now;
+            run.leader_host = leader_host(&run.replicas, turn.membership);
             run.message.clear();
             announce(run, turn);
             self.book_leases(id);
@@ -196,4 +198,15 @@ fn announce(run: &mut Run, turn: &mut Turn) {
     run.version += 1;
     turn.put(RUNS, run.id, || run.record());
     turn.then(Effect::Changed(Box::new(run.describe())));
+}
+
+/// Where all replicas can reach rank 0. If the GCS knows its node by loopback, it is on the GCS's machine, and a node
+/// elsewhere knows the way to that.
+fn leader_host(replicas: &[Replica], membership: &Membership) -> String {
+    let mut members = replicas.iter().filter_map(|replica| membership.live(&replica.node));
+    let Some(leader) = members.next() else { return String::new() };
+    match members.find_map(|member| member.gcs_ip) {
+        Some(ip) if leader.address.is_plainly_loopback() => ip.to_string(),
+        _ => leader.address.host().to_owned(),
+    }
 }

@@ -18,7 +18,7 @@ use std::time::Duration;
 
 use muster_common::{NodeId, RunId, Time, text};
 use muster_proto::Word;
-use muster_proto::store::{NodeRecord, RunRecord};
+use muster_proto::store::RunRecord;
 use muster_proto::v1::{self, Explanation, RunState, SetLeasesRequest, Verdict};
 use tonic::Status;
 
@@ -108,8 +108,8 @@ impl Runs {
 
     /// Takes back what was stored. The nodes' next reports settle everything that happened since.
     pub fn restore(&mut self, contents: &mut Contents, turn: &mut Turn) -> anyhow::Result<()> {
-        for NodeRecord { node, tls } in contents.take_records(NODES)? {
-            let member = Member::restore(node.unwrap_or_default(), tls)?;
+        for record in contents.take_records(NODES)? {
+            let member = Member::restore(record)?;
             if member.death.is_none() {
                 self.open_tenancy(&member, member.unheard().into(), turn);
             }

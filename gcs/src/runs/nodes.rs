@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use muster_common::{NodeId, Time};
-use muster_proto::store::NodeRecord;
 use muster_proto::v1::{Death, DeathCause, RunState};
 use prost::Message;
 
@@ -16,9 +15,12 @@ use crate::reports::Report;
 use crate::store::NODES;
 
 impl Runs {
-    /// A node that is known, living or dead, stays as it is.
-    pub fn join(&mut self, member: Member, report: Arc<Report>, turn: &mut Turn) -> Result<(), Full> {
+    /// A node that is known, living or dead, stays as it is. A drain passes to the next node of the same name, so that
+    /// a machine under maintenance takes no work when it reboots.
+    pub fn join(&mut self, mut member: Member, report: Arc<Report>, turn: &mut Turn) -> Result<(), Full> {
         if turn.membership.get(&member.id).is_none() {
+            let predecessor = turn.membership.newest_named(&member.name);
+            member.drain = predecessor.filter(|old| old.drain.is_some() && !old.was_removed()).map(|_| Time::NEVER);
             turn.membership.admit(member.clone())?;
             store(&member, turn);
             self.open_tenancy(&member, report, turn);
@@ -80,5 +82,5 @@ fn end_of_drain(member: &Member) -> Time {
 }
 
 fn store(member: &Member, turn: &mut Turn) {
-    turn.put(NODES, member.id, || NodeRecord { node: Some(member.describe()), tls: member.tls }.encode_to_vec());
+    turn.put(NODES, member.id, || member.record().encode_to_vec());
 }

@@ -43,8 +43,9 @@ pub struct Run {
     pub(super) stage: Stage,
     /// By rank.
     pub(super) replicas: Vec<Replica>,
-    /// The host and port of rank 0.
-    pub(super) leader: (String, u32),
+    /// Where rank 0 is reached.
+    pub(super) leader_host: String,
+    pub(super) leader_port: u32,
     pub(super) exit_code: Option<i32>,
     pub(super) message: String,
     pub(super) attempt: u32,
@@ -64,7 +65,8 @@ impl Run {
             shape: Arc::new(shape),
             stage: Stage::Queued,
             replicas: Vec::new(),
-            leader: Default::default(),
+            leader_host: String::new(),
+            leader_port: 0,
             exit_code: None,
             message: String::new(),
             attempt: 0,
@@ -123,8 +125,8 @@ impl Run {
             replicas: self.started_replicas().iter().map(replica).collect(),
             ending: ending.unwrap_or_default().into(),
             queued_at_ms: self.queued_at.unix_ms(),
-            leader_host: self.leader.0.clone(),
-            leader_port: self.leader.1,
+            leader_host: self.leader_host.clone(),
+            leader_port: self.leader_port,
         };
         record.encode_to_vec()
     }
@@ -145,7 +147,8 @@ impl Run {
         Ok(Self {
             stage,
             replicas: replicas.collect::<Result<_, _>>()?,
-            leader: (record.leader_host, record.leader_port),
+            leader_host: record.leader_host,
+            leader_port: record.leader_port,
             exit_code: run.exit_code,
             message: run.message,
             attempt: run.attempt,
@@ -188,8 +191,8 @@ impl Run {
                 ("RANK", rank.to_string()),
                 ("WORLD_SIZE", replicas.to_string()),
                 ("LOCAL_RANK", "0".into()),
-                ("MASTER_ADDR", self.leader.0.clone()),
-                ("MASTER_PORT", self.leader.1.to_string()),
+                ("MASTER_ADDR", self.leader_host.clone()),
+                ("MASTER_PORT", self.leader_port.to_string()),
             ]
         });
         let always = [("MUSTER_RUN_ID", self.id.to_string()), ("MUSTER_ATTEMPT", self.attempt.to_string())];

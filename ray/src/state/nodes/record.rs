@@ -61,6 +61,7 @@ pub(super) fn member_of(info: &GcsNodeInfo) -> Result<Member, Invalid> {
         kind: NodeKind::Ray,
         address: Address::new(&info.node_manager_address, port)?,
         tls: false,
+        gcs_ip: None,
         total: Resources::nearest(info.resources_total.clone()),
         labels: info.labels.clone(),
         joined_at: Time::from_unix_ms(info.start_time_ms),

@@ -97,7 +97,8 @@ impl Client {
             Code::Unimplemented => anyhow!("what listens at {gcs} is not Muster's GCS: check --gcs"),
             Code::Unavailable if cause.starts_with("the store") => anyhow!("{cause}"),
             Code::Unavailable | Code::DeadlineExceeded => {
-                anyhow!("cannot reach the GCS at {gcs}: {cause}; check --gcs, and that it is running")
+                let hint = self.channel.tls_hint(&status);
+                anyhow!("cannot reach the GCS at {gcs}: {cause}; check --gcs, and that it is running{hint}")
             }
             _ => anyhow!("{cause}"),
         }

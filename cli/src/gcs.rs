@@ -52,7 +52,7 @@ pub fn main(arguments: Vec<OsString>) -> Outcome {
 
 fn under_ray(launch: Launch) -> anyhow::Result<()> {
     launch.redirect_output()?;
-    let Flags { settings, .. } = muster_common::settings::parse(["gcs".into()])?;
+    let Flags { settings, .. } = muster_common::settings::parse(["gcs".into()], &[])?;
     block_on(serving_threads(), async { launch.serve(settings, process::stop_signal()).await })?
 }
 

@@ -47,7 +47,7 @@ pub fn start(main: fn(Vec<OsString>) -> Outcome) -> ExitCode {
 }
 
 fn parse<T: clap::Parser>(arguments: Vec<OsString>) -> Result<T, Failure> {
-    settings::parse(arguments).map_err(|error| Failure { code: 2, error })
+    settings::parse(arguments, &["up"]).map_err(|error| Failure { code: 2, error })
 }
 
 /// Runs `work` on `threads` threads, and returns without waiting for blocked reads or writes.

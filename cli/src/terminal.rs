@@ -20,13 +20,18 @@ pub fn json(value: &impl serde::Serialize) -> io::Result<()> {
     writeln!(io::stdout(), "{}", serde_json::to_string_pretty(value)?)
 }
 
-/// An empty heading leaves the row of headings out.
 pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> io::Result<()> {
+    aligned(std::iter::once(headings.map(str::to_owned)).chain(rows))
+}
+
+/// Each text beside its name.
+pub fn pairs(rows: impl IntoIterator<Item = (impl Display, String)>) -> io::Result<()> {
+    aligned(rows.into_iter().map(|(name, text)| [name.to_string(), text]))
+}
+
+fn aligned<const N: usize>(rows: impl Iterator<Item = [String; N]>) -> io::Result<()> {
     let mut table = Table::new();
-    table.load_preset(presets::NOTHING).add_rows(rows.into_iter().map(|row| row.map(|cell| text::printable(&cell))));
-    if headings.iter().any(|heading| !heading.is_empty()) {
-        table.set_header(headings);
-    }
+    table.load_preset(presets::NOTHING).add_rows(rows.map(|row| row.map(|cell| text::printable(&cell))));
     for column in table.column_iter_mut() {
         column.set_padding((0, 2));
     }

@@ -20,9 +20,12 @@ impl Address {
         }
     }
 
-    /// Reads an address whose port may be left out.
+    /// Reads an address whose port may be left out. A number alone is no host.
     pub fn parse_or_port(text: &str, port: u16) -> Result<Self, Invalid> {
-        text.parse().or_else(|error| Self::new(text.trim(), port).map_err(|_| error))
+        text.parse().or_else(|error| match text.trim() {
+            number if number.parse::<u32>().is_ok() => Err(error),
+            host => Self::new(host, port).map_err(|_| error),
+        })
     }
 
     /// Without the brackets of an IPv6 address.

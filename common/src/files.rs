@@ -12,6 +12,14 @@ pub fn home() -> PathBuf {
     std::env::var_os("MUSTER_HOME").map_or_else(|| std::env::home_dir().unwrap_or_default().join(".muster"), Into::into)
 }
 
+/// A shell does this for a word that starts with `~/`, but not in a config file, a variable or `--flag=~/x`.
+pub fn expand_home(path: PathBuf) -> PathBuf {
+    match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path,
+    }
+}
+
 pub fn create_private_dir(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }

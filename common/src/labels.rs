@@ -55,6 +55,11 @@ impl Term {
     pub fn parse(key: &str, expression: &str) -> Result<Self, Invalid> {
         text::check_name("a label's key", key)?;
         let whole = expression.trim();
+        require!(
+            !key.ends_with('!') && !whole.starts_with('='),
+            "a selector has no != or ==: write {0}=!v or {0}=v",
+            key.trim_end_matches('!')
+        );
         let body = whole.strip_prefix('!').unwrap_or(whole).trim_start();
         let list = body.split_once('(').filter(|(word, _)| word.trim_end().eq_ignore_ascii_case("in"));
         let values: Vec<&str> = match list.and_then(|(_, rest)| rest.strip_suffix(')')) {

@@ -32,6 +32,8 @@ impl Logging {
     }
 }
 
+/// `RUST_LOG` adds to the default level, so a word that is no level cannot silence the log.
 pub fn filter(default_level: &str) -> EnvFilter {
-    EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new(default_level))
+    let wanted = std::env::var(EnvFilter::DEFAULT_ENV).unwrap_or_default().to_lowercase().replace("warning", "warn");
+    EnvFilter::new(format!("{default_level},{wanted}"))
 }

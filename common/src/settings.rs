@@ -1,16 +1,19 @@
 //! One definition for each setting: a clap flag, which is also a `MUSTER_*` variable and a key of `--config`.
 //! A flag beats a variable, which beats the file.
 
-use std::collections::BTreeMap;
+use std::any::TypeId;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
-use clap::builder::BoolishValueParser;
+use clap::builder::{BoolishValueParser, PathBufValueParser, TypedValueParser};
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, Command, Parser};
 use toml::Value;
+
+use crate::files;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
@@ -18,7 +21,10 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 type FileSettings = BTreeMap<String, Vec<String>>;
 
 /// Prints help or the version, and exits, when asked to.
-pub fn parse<T: Parser>(arguments: impl IntoIterator<Item = OsString>) -> anyhow::Result<T> {
+///
+/// Subcommands may share a file, each taking the keys that it knows, except for `daemons`: like the programs that they
+/// stand for, they refuse a key that they would ignore.
+pub fn parse<T: Parser>(arguments: impl IntoIterator<Item = OsString>, daemons: &[&str]) -> anyhow::Result<T> {
     let arguments = Vec::from_iter(arguments);
     let matches = command::<T>().try_get_matches_from(&arguments).map_err(one_line)?;
     let Some(path) = matches.get_one::<PathBuf>("config") else {
@@ -27,10 +33,15 @@ pub fn parse<T: Parser>(arguments: impl IntoIterator<Item = OsString>) -> anyhow
     let with_file = || {
         let file = read_file(path)?;
         let command = command::<T>();
-        if let Some(unknown) = file.keys().find(|key| !has_flag(&command, key)) {
+        let daemon = matches.subcommand_name().filter(|name| daemons.contains(name));
+        let known = match daemon.and_then(|name| command.find_subcommand(name)) {
+            Some(daemon) => command.get_arguments().chain(daemon.get_arguments()).collect(),
+            None => all_flags(&command),
+        };
+        if let Some(unknown) = file.keys().find(|key| !known.iter().any(|flag| flag.get_long() == Some(key))) {
             bail!("unknown key `{unknown}`; the keys are the flags that --help lists");
         }
-        let command = each_flag(command, &|flag| match flag.get_long().and_then(|name| file.get(name)) {
+        let command = each_setting(command, &|flag, name| match file.get(name) {
             Some(values) => flag.default_values(values.clone()),
             None => flag,
         });
@@ -47,14 +58,17 @@ pub fn command<T: Parser>() -> Command {
         .help_heading("Options")
         .value_parser(clap::value_parser!(PathBuf))
         .global(true);
-    each_flag(T::command().arg(config), &|flag| {
-        let Some(name) = flag.get_long() else { return flag };
+    let command = each_flag(T::command().arg(config), &|flag| match flag.get_action() {
+        ArgAction::SetTrue => flag.value_parser(BoolishValueParser::new()),
+        _ if flag.get_value_parser().type_id() == TypeId::of::<PathBuf>() => {
+            flag.value_parser(PathBufValueParser::new().map(files::expand_home))
+        }
+        _ if flag.is_positional() => flag,
+        // So that `--cpus -1` is answered by the flag's own parser, which knows what is wrong with it.
+        _ => flag.allow_negative_numbers(true).ignore_case(true),
+    });
+    each_setting(command, &|flag, name| {
         let variable = format!("MUSTER_{}", name.to_uppercase().replace('-', "_"));
-        let flag = match flag.get_action() {
-            ArgAction::SetTrue => flag.value_parser(BoolishValueParser::new()),
-            // So that `--cpus -1` is answered by the flag's own parser, which knows what is wrong with it.
-            _ => flag.allow_negative_numbers(true).ignore_case(true),
-        };
         match std::env::var_os(&variable) {
             Some(value) if !value.is_empty() => flag.env(variable).hide_env(true),
             _ => flag,
@@ -66,9 +80,19 @@ fn each_flag(command: Command, change: &impl Fn(Arg) -> Arg) -> Command {
     command.mut_args(change).mut_subcommands(|subcommand| each_flag(subcommand, change))
 }
 
-fn has_flag(command: &Command, name: &str) -> bool {
-    command.get_arguments().any(|flag| flag.get_long() == Some(name))
-        || command.get_subcommands().any(|subcommand| has_flag(subcommand, name))
+/// The flags that a variable or a key can set. Where a switch shares its name with a flag that takes a value, as
+/// `muster status --memory` does with `muster run --memory 4G`, the name is the latter's.
+fn each_setting(command: Command, change: &impl Fn(Arg, &str) -> Arg) -> Command {
+    let valued = all_flags(&command).into_iter().filter(|flag| flag.get_action().takes_values());
+    let valued = BTreeSet::from_iter(valued.filter_map(|flag| flag.get_long().map(str::to_owned)));
+    each_flag(command, &|flag| match flag.get_long().map(str::to_owned) {
+        Some(name) if flag.get_action().takes_values() || !valued.contains(&name) => change(flag, &name),
+        _ => flag,
+    })
+}
+
+fn all_flags(command: &Command) -> Vec<&Arg> {
+    command.get_arguments().chain(command.get_subcommands().flat_map(all_flags)).collect()
 }
 
 fn read_file(path: &Path) -> anyhow::Result<FileSettings> {

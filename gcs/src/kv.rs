@@ -134,7 +134,7 @@ impl Kv {
         for Write { key, value, .. } in &writes {
             let (newest, count) = tables.unstored.entry(key.clone()).or_default();
             *newest = value.clone();
-            *count = *count + 1;
+            *count += 1;
         }
         let shared = self.tables.clone();
         let events = self.events.clone();

@@ -42,8 +42,7 @@ impl Standalone {
             None => {
                 let authority = authority(&core.journal, &contents)?;
                 let tls = Tls::pinned(authority.pin, RAYLET_NAME);
-                let hosts = [process::host_name(), settings.listen.host().to_owned(), "localhost".into()];
-                tls.serve_as(authority.gcs_identity(hosts.into_iter().filter(|host| host.is_ascii()).collect())?)?;
+                tls.serve_as(authority.gcs_identity(own_names(&settings.listen, listener.address))?)?;
                 if !is_loopback(&listener.address) {
                     let path = settings.store.directory().join("ca.crt");
                     files::write_private(&path, authority.certificate_pem.as_bytes())
@@ -111,4 +110,15 @@ fn authority(journal: &Journal, contents: &Contents) -> anyhow::Result<Authority
     let authority = Authority::from_pem(&certificate, &key)?;
     journal.submit(vec![Write::put(META, CERTIFICATE, certificate), Write::put(META, KEY, key)], || ());
     Ok(authority)
+}
+
+/// What a browser, or another client that checks the host that it dialled, may know this GCS by.
+fn own_names(listen: &Address, bound: SocketAddr) -> Vec<String> {
+    let mut names = vec![process::host_name(), listen.host().to_owned(), "localhost".into()];
+    if bound.ip().is_unspecified() {
+        let interfaces = sysinfo::Networks::new_with_refreshed_list();
+        names.extend(interfaces.values().flat_map(|interface| interface.ip_networks()).map(|ip| ip.addr.to_string()));
+    }
+    names.retain(|name| name.is_ascii());
+    names
 }

@@ -8,6 +8,7 @@ use std::io::{Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -83,8 +84,13 @@ fn spawn(Orders { command, env, cwd, .. }: &Orders) -> Result<Pid, Exit> {
     // In a group of its own, so that a script's `kill 0` spares the keeper.
     let child =
         Command::new(program).args(arguments).envs(env.iter().cloned()).stdin(Stdio::null()).process_group(0).spawn();
+    let exists = program.contains('/') && Path::new(program).exists();
     let program = text::clipped(program, 128);
     child.map(|child| Pid::from_child(&child)).map_err(|error| match error.kind() {
+        std::io::ErrorKind::NotFound if exists => {
+            let advice = "check its first line, and that its lines do not end in CRLF";
+            fail(CANNOT_START_CODE, format!("cannot start {program}: its interpreter is not on the node; {advice}"))
+        }
         std::io::ErrorKind::NotFound => {
             fail(NOT_FOUND_CODE, format!("{program}: command not found on the node; check its path there"))
         }

@@ -74,7 +74,7 @@ impl Ledger {
             return Vec::new();
         }
         self.applied = sequence;
-        self.version = self.version + 1;
+        self.version += 1;
         let mut actions = Vec::new();
         let listed = BTreeSet::from_iter(wanted.iter().map(|lease| lease.id));
         for id in Vec::from_iter(self.leases.keys().copied().filter(|id| !listed.contains(id))) {
@@ -109,7 +109,7 @@ impl Ledger {
     /// Stops everything, and grants nothing more.
     pub fn close(&mut self) -> Vec<Action> {
         self.is_closing = true;
-        self.version = self.version + 1;
+        self.version += 1;
         let mut evicted = Vec::new();
         for lease in self.leases.values_mut().filter(|lease| lease.held.state() != State::Ended) {
             lease.held.evicted = true;
@@ -125,7 +125,7 @@ impl Ledger {
             usage.memory_bytes.abs_diff(self.usage.memory_bytes) as f64 >= self.total.get(MEMORY).as_f64() / 50.0;
         if cpu_moved || memory_moved || self.usage.memory_bytes == 0 {
             self.usage = usage;
-            self.version = self.version + 1;
+            self.version += 1;
         }
     }
 

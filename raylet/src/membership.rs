@@ -94,7 +94,8 @@ impl Membership {
                 _ => {}
             }
             if failures % 30 == 0 {
-                tracing::warn!(?cause, "cannot join the GCS at {gcs}; trying until it answers");
+                let hint = self.gcs.tls_hint(&status);
+                tracing::warn!(?cause, "cannot join the GCS at {gcs}; trying until it answers{hint}");
             }
             sleep(jittered(backoff(Duration::from_millis(50), failures, Duration::from_secs(1)))).await;
         }

@@ -94,7 +94,7 @@ impl<M: Machine> Gcs<M> {
         self.unstored.clear();
         self.machine = machine;
         self.membership = Membership::new(MAX_DEAD_NODES);
-        self.life = self.life + 1;
+        self.life += 1;
         let mut contents = self.disk.clone();
         self.turn(|machine, turn| restore(machine, &mut contents, turn)).expect("the store opens");
     }

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from harness import one_line
+from harness import Redis, one_line
 
 
 def test_a_missing_gcs_a_busy_port_and_a_data_directory_in_use(home):
@@ -33,6 +33,9 @@ def test_a_request_that_makes_no_sense_holds_nothing(site):
         (["--gpus", "1.5"], ["whole number"]),
         (["--replicas", "0"], ["replicas"]),
         (["--label", "zone=in(a"], ["malformed", "in(a,b)"]),
+        (["--label", "zone!=a"], ["zone=!v"]),
+        (["--label", "zone==a"], ["zone=v"]),
+        (["--gcs", "7379"], ["HOST:PORT"]),
         (["--deadline", "5"], ["unit"]),
         (["--strategy", "tight"], ["strict-pack"]),
     ]:
@@ -41,8 +44,12 @@ def test_a_request_that_makes_no_sense_holds_nothing(site):
 
 
 def test_a_command_that_cannot_start_says_why_and_gives_its_room_back(site):
+    script = site.directory / "windows.sh"
+    script.write_bytes(b"#!/bin/sh\r\necho hi\r\n")
+    script.chmod(0o755)
     for arguments, code, words in [
         (["--", "no-such-program"], 127, ["no-such-program", "not found"]),
+        (["--", script], 126, ["interpreter", "CRLF"]),
         (["--", "/etc/passwd"], 126, ["Permission denied"]),
         (["--cwd", "/no/such/place", "--", "true"], 126, ["working directory", "/no/such/place"]),
     ]:
@@ -61,6 +68,16 @@ def test_unknown_and_ambiguous_names(site):
     one_line(site.try_muster("remove", "a"), "ambiguous", "id")
 
 
+def test_a_name_that_is_used_again_means_the_unfinished_run(site):
+    old, _ = site.start_sleeper("--name", "nightly", "--cpus", 0.1)
+    site.muster("run", "--name", "nightly", "--cpus", 0.1, "--", "true")
+    newest, _ = site.start_sleeper("--name", "nightly", "--cpus", 0.1)
+    one_line(site.try_muster("cancel", "nightly"), "ambiguous", old, newest)
+    site.muster("cancel", newest)
+    site.muster("cancel", "nightly")
+    assert site.run(old)["state"] == "cancelled" and site.json("why", "nightly")["id"] == newest
+
+
 def test_the_kv_keeps_bytes_and_refuses_what_is_too_large(home):
     home.start_gcs("--max-kv-size", "1MiB")
     home.muster("kv", "put", "bytes", stdin=bytes(range(256)))
@@ -68,6 +85,7 @@ def test_the_kv_keeps_bytes_and_refuses_what_is_too_large(home):
     one_line(home.try_muster("kv", "put", "k" * 70_000, "v"), "64 KiB")
     one_line(home.try_muster("kv", "put", "large", stdin=bytes(17 << 20)), "16.0 MiB")
     one_line(home.try_muster("kv", "put", "large", stdin=bytes(2 << 20)), "`kv` is full")
+    one_line(home.try_muster("kv", "del", "--prefix", ""), "every key")
     assert home.try_muster("kv", "get", "bytes").stdout == bytes(range(256)) and home.json("kv", "ls") == ["bytes"]
     assert home.muster("kv", "del", "by", "--prefix") == "1\n"
     one_line(home.try_muster("kv", "get", "bytes"), "no key")
@@ -97,6 +115,22 @@ def test_a_flag_beats_a_variable_which_beats_the_file(home):
     )
     assert json.loads(result.stdout)["total"] == {"CPU": 0.25, "memory": 4_000_000_000, "GPU": 3, "fpga": 0.5}
     assert any("offering 3 GPU" in json.loads(line)["message"] for line in result.stderr.splitlines())
+
+
+def test_settings_reach_only_the_commands_that_they_are_meant_for(home):
+    (home.directory / "gcs.toml").write_text('data-dir = "~/state"')
+    home.start_gcs("--config", "gcs.toml", env={"RUST_LOG": "everything"})
+    assert (home.directory / "state" / "store.redb").exists()
+    (home.directory / "shared.toml").write_text('memory = "4G"')
+    assert "Nodes" in home.muster("status", "--config", "shared.toml", env={"MUSTER_MEMORY": "4G"})
+    one_line(home.try_muster("up", "--config", "shared.toml"), "unknown key", "memory")
+
+
+def test_a_redis_password_that_is_missing_and_a_backup_with_nowhere_to_go(home):
+    url = Redis(home, "--requirepass", "secret").url
+    one_line(home.execute("gcs", "--listen", home.address, "--store", url), "needs a password")
+    home.start_gcs()
+    one_line(home.try_muster("store", "export", "unmounted/backup"), "no directory", "unmounted")
 
 
 @pytest.mark.parametrize(

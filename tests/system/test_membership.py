@@ -36,6 +36,17 @@ def test_up_starts_a_cluster_that_needs_no_setting_and_ctrl_c_leaves_nothing(hom
     assert home.run(run)["state"] == "lost"
 
 
+def test_up_says_that_it_is_stopping_and_a_second_ctrl_c_does_not_wait(home):
+    up = home.spawn("muster", "up", "--listen", home.address, "--gcs", "127.0.0.1:1")
+    up.says(f"muster --gcs {home.address} run")
+    run = home.detach("trap '' TERM; echo $$; exec sleep 600")
+    pid = int(eventually(lambda: home.muster("logs", run)))
+    up.signal(signal.SIGINT)
+    up.says("Stopping").signal(signal.SIGINT)
+    assert up.wait() == 1 and "stopped at once" in up.output
+    eventually(lambda: not is_running(pid))
+
+
 def test_a_raylet_may_start_before_the_gcs(home):
     raylet = home.spawn("raylet", "--name", "early").says("waiting for a token")
     home.start_gcs()

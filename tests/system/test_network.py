@@ -61,6 +61,14 @@ def test_off_loopback_traffic_is_tls_with_no_set_up(home, there):
     assert home.muster("run", "--", "echo", "again") == "again\n"
 
 
+def test_other_clients_verify_the_gcs_at_any_of_its_addresses(home, there):
+    home.start_gcs("--listen", f"0.0.0.0:{home.port}")
+    authority = ssl.create_default_context(cafile=home.directory / ".muster" / "gcs" / "ca.crt")
+    for host in (HERE, "127.0.0.1", "localhost"):
+        authority.wrap_socket(socket.create_connection((host, home.port)), server_hostname=host).close()
+    one_line(home.try_muster("nodes", "--gcs", f"{HERE}:{home.port}", "--plaintext"), "requires TLS", "--pin")
+
+
 def test_plain_text_off_loopback_takes_a_flag_on_both_sides(home, there):
     home.start_gcs("--listen", f"0.0.0.0:{home.port}", "--plaintext")
     one_line(home.execute("raylet", "--gcs", f"{HERE}:{home.port}", prefix=there), "--plaintext")

@@ -190,6 +190,13 @@ def test_the_replicas_of_a_gang_reach_each_other_across_three_raylets(site):
     assert sorted(site.json("ps", "--all")[0]["node_names"]) == ["a", "b", "c"]
 
 
+def test_a_gangs_progress_bars_show_as_they_move(site):
+    script = r"printf 'dos\r\n\r1%%\r2%%'; sleep 600"
+    client = site.spawn("muster", "run", "--replicas", 2, "--cpus", 0.5, "--", "sh", "-c", script)
+    eventually(lambda: all(b"[%d] 1%%\r" % rank in client.log.read_bytes() for rank in (0, 1)))
+    assert b"[1] dos\r\n" in client.log.read_bytes()
+
+
 def test_one_replica_failing_ends_the_rest(site):
     site.add_node("b")
     result = site.try_muster("run", "--replicas", 2, "--", "sh", "-c", "[ $RANK = 0 ] && exec sleep 600; exit 7")

@@ -97,7 +97,7 @@ enum Remote {
 pub fn main(arguments: Vec<OsString>) -> Outcome {
     let Flags { command, discovery } = parse(arguments)?;
     match command {
-        Command::Up(up) => block_on(gcs::serving_threads(), up.run(&discovery.security))??,
+        Command::Up(up) => block_on(gcs::serving_threads(), up.run(&discovery))??,
         Command::Store(store) => block_on(1, store.run(&discovery))??,
         Command::Bench(bench) => block_on(1, bench.run())??,
         Command::Ray(ray) => ray.run()?,

@@ -94,7 +94,11 @@ impl Relay {
         let Some(prefix) = &self.prefix else { return write(is_stderr, data.into()).await };
         let partial = &mut self.partial[usize::from(is_stderr)];
         let mut lines = Vec::new();
-        for piece in data.split_inclusive(|byte| *byte == b'\n') {
+        for piece in data.split_inclusive(|byte| b"\r\n".contains(byte)) {
+            // A progress bar ends its lines with a carriage return alone.
+            if partial.ends_with(b"\r") && piece != b"\n" {
+                lines.extend([prefix.as_bytes(), &std::mem::take(partial)].concat());
+            }
             partial.extend(piece);
             if piece.ends_with(b"\n") || partial.len() > LONGEST_LINE {
                 lines.extend(take_line(prefix, partial));

@@ -35,10 +35,7 @@ impl Status {
             terminal::table(["TABLE", "ENTRIES", "LIMIT", "BYTES", "LIMIT"], status.tables.iter().map(table_row))?;
             terminal::line(format_args!("The GCS's process holds {} in all.", text::size(status.resident_bytes)))?;
         } else {
-            terminal::table(
-                ["", ""],
-                overview(client, &status).into_iter().map(|(heading, text)| [heading.to_owned(), text]),
-            )?;
+            terminal::pairs(overview(client, &status))?;
         }
         Ok(())
     }

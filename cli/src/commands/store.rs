@@ -68,6 +68,8 @@ async fn export(client: &Client, file: Option<PathBuf>) -> anyhow::Result<()> {
         "{} is not a regular file: leave the name out, and redirect stdout",
         file.display()
     );
+    let folder = std::path::absolute(&file)?.with_file_name("");
+    ensure!(folder.is_dir(), "there is no directory {}", folder.display());
     files::write_private(&file, &backup).with_context(|| format!("cannot write {}", file.display()))?;
     note(format_args!("Wrote {} to {}.", text::size(backup.len() as u64), file.display()));
     Ok(())

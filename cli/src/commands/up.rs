@@ -37,66 +37,79 @@ pub struct Up {
 }
 
 impl Up {
-    pub async fn run(self, security: &Security) -> anyhow::Result<()> {
+    /// `given` is how other commands, with the same flags and variables, would look for the GCS.
+    pub async fn run(self, given: &Discovery) -> anyhow::Result<()> {
         self.logging.start("warn");
         process::raise_descriptor_limit();
         let interrupted = process::stop_signal();
-        let gcs = Standalone::start(&self.settings, security).await?;
+        let gcs = Standalone::start(&self.settings, &given.security).await?;
 
         let address = gcs.local_address();
-        let needs_tls = !security.plaintext && !address.resolve().await?.iter().all(is_loopback);
+        let needs_tls = !given.security.plaintext && !address.resolve().await?.iter().all(is_loopback);
         let local =
             LocalCluster { address: address.clone(), token: gcs.token.clone(), pin: gcs.pin.filter(|_| needs_tls) };
         let note = local.announce().context("cannot leave the cluster's address for other commands")?;
-        let discovery =
-            Discovery { gcs: Some(address.clone()), security: Security { pin: local.pin, ..security.clone() } };
+        let elsewhere = given.gcs.as_ref().filter(|named| **named != address);
+        if let Some(named) = elsewhere {
+            tracing::warn!("--gcs or MUSTER_GCS names {named}, but this GCS is at {address}, which --listen sets");
+        }
         let advice = Advice {
-            flag: if note.is_some() { String::new() } else { format!(" --gcs {address}") },
+            flag: if note.is_some() && elsewhere.is_none() { String::new() } else { format!(" --gcs {address}") },
             link: muster_gcs::sign_in_link(&address, needs_tls, Some(&gcs.token)),
             join: gcs.join_command(),
         };
+        let discovery =
+            Discovery { gcs: Some(address), security: Security { pin: local.pin, ..given.security.clone() } };
 
-        let mut defaults = crate::raylet::Flags::parse_from(["raylet"]).settings;
-        // The replicas of a gang on other machines must be able to reach the ones on this.
-        if gcs.bound().ip().is_unspecified() && tokio::net::lookup_host((process::host_name(), 0)).await.is_ok() {
-            defaults.listen = Some(SocketAddr::new(gcs.bound().ip(), 0).into());
-            defaults.advertise = Some(process::host_name());
-        }
-        let whole = defaults.offer(&Machine::detect())?;
+        let settings = raylet_settings(gcs.bound()).await;
+        let whole = settings.offer(&Machine::detect())?;
         let offers = Vec::from_iter((0..self.nodes).map(|index| share(&whole, index, self.nodes)));
         let stop_raylets = CancellationToken::new();
-        let stop_gcs = CancellationToken::new();
-        let raylets = offers.iter().map(|offer| async {
+        let raylets = try_join_all(offers.iter().map(|offer| async {
             let data_dir = Some(self.settings.store.directory().join(&offer.name));
-            muster_raylet::run(
-                &muster_raylet::Settings { data_dir, ..defaults.clone() },
-                offer.clone(),
-                &discovery,
-                stop_raylets.cancelled(),
-            )
-            .await
-        });
+            let settings = muster_raylet::Settings { data_dir, ..settings.clone() };
+            muster_raylet::run(&settings, offer.clone(), &discovery, stop_raylets.cancelled()).await
+        }));
         // The raylets go first, so that the GCS records how their work ended.
+        let stop_gcs = CancellationToken::new();
         let nodes = async {
-            try_join_all(raylets).await?;
+            raylets.await?;
             stop_raylets.cancelled().await;
             stop_gcs.cancel();
             anyhow::Ok(())
         };
-        let greet_then_stop = async {
-            let greeted = async {
-                // A cluster is no less use for its stdout being closed.
-                greet(&discovery, &offers, &whole, &advice).await.inspect_err(|error| tracing::warn!("{error:#}")).ok();
-                std::future::pending().await
-            };
+        let greeting = async {
+            // A cluster is no less use for its stdout being closed.
+            if let Err(error) = greet(&discovery, &offers, &whole, &advice).await {
+                tracing::warn!("{error:#}");
+            }
+            std::future::pending().await
+        };
+        let interrupted_twice = async {
             tokio::select! {
                 _ = interrupted => stop_raylets.cancel(),
-                () = greeted => {}
+                () = greeting => {}
             }
-            Ok(())
+            let again = process::stop_signal();
+            let grace = text::span(settings.stop_grace);
+            terminal::note(format_args!("Stopping. Commands have {grace} to end; Ctrl-C again kills them now."));
+            again.await
         };
-        tokio::try_join!(gcs.serve(stop_gcs.cancelled()), nodes, greet_then_stop).map(drop)
+        tokio::select! {
+            result = async { tokio::try_join!(gcs.serve(stop_gcs.cancelled()), nodes) } => result.map(drop),
+            _ = interrupted_twice => anyhow::bail!("stopped at once; the next start records the commands as lost"),
+        }
     }
+}
+
+/// The defaults, except that the replicas of a gang on other machines must be able to reach the ones on this.
+async fn raylet_settings(gcs: SocketAddr) -> muster_raylet::Settings {
+    let mut settings = crate::raylet::Flags::parse_from(["raylet"]).settings;
+    if gcs.ip().is_unspecified() && tokio::net::lookup_host((process::host_name(), 0)).await.is_ok() {
+        settings.listen = Some(SocketAddr::new(gcs.ip(), 0).into());
+        settings.advertise = Some(process::host_name());
+    }
+    settings
 }
 
 /// An even share, but never less than the one CPU that a run asks for by default.
@@ -143,17 +156,12 @@ async fn greet(
         line(format_args!("Each node offers 1 CPU, though this machine has only {} in all.", whole.total.get(CPU)))?;
     }
     line("")?;
-    let next = [
-        ["Run a command".into(), format!("muster{flag} run -- echo hello")],
-        ["Look around".into(), format!("muster{flag} status")],
+    let mut next = vec![
+        ("Run a command", format!("muster{flag} run -- echo hello")),
+        ("Look around", format!("muster{flag} status")),
+        ("Status page", link.clone()),
     ];
-    let join = join.iter().map(|command| ["Add a machine".into(), format!("MUSTER_TOKEN=… {command}")]);
-    terminal::table(
-        ["", ""],
-        next.into_iter()
-            .chain([["Status page".into(), link.clone()]])
-            .chain(join)
-            .chain([["Stop".into(), "Ctrl-C".into()]]),
-    )?;
-    Ok(())
+    next.extend(join.iter().map(|command| ("Add a machine", format!("MUSTER_TOKEN=… {command}"))));
+    next.push(("Stop", "Ctrl-C".into()));
+    Ok(terminal::pairs(next)?)
 }

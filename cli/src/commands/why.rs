@@ -29,7 +29,7 @@ impl Why {
         }
         line(format_args!("{} {}: {}", why.subject, short(&why.id), why.summary))?;
         if matches!(why.verdict(), Verdict::Busy | Verdict::Never) {
-            terminal::table(["", ""], details(&why).into_iter().map(|(heading, text)| [format!("  {heading}"), text]))?;
+            terminal::pairs(details(&why).into_iter().map(|(name, text)| (format!("  {name}"), text)))?;
         }
         Ok(())
     }

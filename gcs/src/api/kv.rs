@@ -35,6 +35,7 @@ async fn put(core: Arc<Core>, request: PutRequest) -> Result<PutReply, Status> {
 }
 
 async fn delete(core: Arc<Core>, request: DeleteRequest) -> Result<DeleteReply, Status> {
+    require!(!request.key.is_empty(), "a key or a prefix cannot be empty: an empty prefix would delete every key");
     let matching = if request.prefix { Match::Prefix } else { Match::Exact };
     Ok(DeleteReply { deleted: core.kv.delete(&Key::new(&request.namespace, &request.key)?, matching).await? as u64 })
 }

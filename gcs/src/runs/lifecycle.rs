@@ -119,7 +119,7 @@ impl Runs {
         match ending {
             _ if !run.replicas.iter().all(|replica| replica.ended) => turn.put(RUNS, id, || run.record()),
             Some(RunState::Lost) if run.attempt < run.spec.retries => {
-                run.attempt = run.attempt + 1;
+                run.attempt += 1;
                 run.queued_at = turn.now;
                 self.enqueue(id);
                 announce(self.live.get_mut(&id).expect("it was just queued"), turn);

@@ -125,18 +125,27 @@ impl Runs {
         Ok(())
     }
 
-    /// The run with this whole id, or else the newest of this name, or else the only one whose id starts so.
+    /// The run with this whole id, or else with this name, or else whose id starts so. A name means the one unfinished run
+    /// that has it, and the newest once all have finished.
     pub fn find(&self, reference: &str) -> Result<&Run, Status> {
         if let Some(run) = RunId::from_hex(reference).ok().and_then(|id| self.get(&id)) {
             return Ok(run);
         }
-        let named = self.all().filter(|run| !reference.is_empty() && run.spec.name == reference);
-        if let Some(run) = named.max_by_key(|run| run.ticket) {
+        let shown = text::excerpt(reference);
+        let is_named = |run: &&Run| !reference.is_empty() && run.spec.name == reference;
+        let mut unfinished = self.live.values().filter(is_named);
+        let first = unfinished.next();
+        if let Some((a, b)) = first.zip(unfinished.next()) {
+            return Err(Status::invalid_argument(format!(
+                "{shown} is ambiguous: the unfinished runs {} and {} both have that name; give an id",
+                a.id, b.id
+            )));
+        }
+        if let Some(run) = first.or_else(|| self.finished.values().filter(is_named).max_by_key(|run| run.ticket)) {
             return Ok(run);
         }
         let ranges = RunId::starting_with(reference).into_iter();
         let mut starting = ranges.flat_map(|ids| self.live.range(ids.clone()).chain(self.finished.range(ids)));
-        let shown = text::excerpt(reference);
         match (starting.next(), starting.next()) {
             (Some((_, run)), None) => Ok(run),
             (Some((a, _)), Some((b, _))) => Err(Status::invalid_argument(format!(

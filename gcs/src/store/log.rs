@@ -100,7 +100,7 @@ impl Log {
     pub fn empty(&mut self) -> anyhow::Result<()> {
         self.file.write_all_at(&header(self.generation + 1, START), 0)?;
         self.file.sync_data()?;
-        self.generation = self.generation + 1;
+        self.generation += 1;
         self.end = START;
         Ok(())
     }

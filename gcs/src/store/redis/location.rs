@@ -46,11 +46,8 @@ impl RedisLocation {
     /// Follows a Sentinel to its primary.
     pub(super) fn connect(&self) -> anyhow::Result<Connection> {
         let mut connection = self.connect_to(self.info.clone())?;
-        let Ok(primaries) =
-            redis::cmd("SENTINEL").arg("MASTERS").query::<Vec<HashMap<String, String>>>(&mut connection)
-        else {
-            return Ok(connection);
-        };
+        let answer = redis::cmd("SENTINEL").arg("MASTERS").query::<Vec<HashMap<String, String>>>(&mut connection);
+        let Ok(primaries) = answer else { return Ok(connection) };
         let [primary] = &primaries[..] else { bail!("the Sentinel must watch exactly one primary") };
         let mut address = self.info.addr().clone();
         if let ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } = &mut address {
@@ -66,11 +63,14 @@ impl RedisLocation {
             ConnectionAddr::TcpTls { .. } => Client::build_with_tls(info, self.certificates()?),
             _ => Client::open(info),
         };
-        let connection =
+        let mut connection =
             client.and_then(|client| client.get_connection_with_timeout(CONNECT_TIMEOUT)).map_err(plain)?;
         connection.set_read_timeout(Some(REPLY_TIMEOUT))?;
         connection.set_write_timeout(Some(REPLY_TIMEOUT))?;
-        Ok(connection)
+        match redis::cmd("PING").exec(&mut connection) {
+            Err(error) if error.code() == Some("NOAUTH") => bail!("it needs a password: write redis://:PASSWORD@HOST"),
+            _ => Ok(connection),
+        }
     }
 
     fn certificates(&self) -> anyhow::Result<TlsCertificates> {

@@ -45,7 +45,8 @@ impl Membership {
     /// Returns how the membership ended.
     pub async fn join_and_stay(&mut self, node: &Node) -> anyhow::Result<State> {
         self.join(node).await?;
-        tracing::info!(node = ?node.id, name = ?self.applicant.name, address = %self.applicant.address, "joined the cluster");
+        let Applicant { name, address, .. } = &self.applicant;
+        tracing::info!(node = ?node.id, ?name, %address, "joined the cluster");
         let mut standings = node.standing.subscribe();
         let end = loop {
             let standing = *standings.borrow_and_update();
@@ -59,10 +60,7 @@ impl Membership {
             }
         };
         if end == State::Dead && node.last_called.lock().is_none() {
-            tracing::warn!(
-                "the GCS never reached this node at {}: check --advertise, TLS and firewalls",
-                self.applicant.address
-            );
+            tracing::warn!("the GCS never reached this node at {address}: check --advertise, TLS and firewalls");
         }
         Ok(end)
     }

@@ -29,13 +29,13 @@ def test_install_swaps_by_rename_can_be_repeated_and_is_undone_byte_for_byte(hom
     os.link(server, home.directory / "cache")
     for _ in range(2):
         home.muster("ray", "install", *python)
-        assert server.read_bytes() == (BIN / "gcs").read_bytes() and "starts Muster's" in home.muster(
-            "ray", "status", *python
-        )
+        assert server.read_bytes() == (BIN / "gcs").read_bytes()
+        assert "starts Muster's" in home.muster("ray", "status", *python)
     assert (home.directory / "cache").read_bytes() == b"the original"
     for _ in range(2):
         home.muster("ray", "uninstall", *python)
-        assert server.read_bytes() == b"the original" and list(server.parent.iterdir()) == [server]
+        assert server.read_bytes() == b"the original"
+        assert list(server.parent.iterdir()) == [server]
     assert "its own" in home.muster("ray", "status", *python)
 
 
@@ -46,7 +46,9 @@ def test_another_version_of_ray_is_refused_by_both_names(home):
     server.unlink()
     server.symlink_to(BIN / "gcs")
     gcs = launch(home, server, "--a-new-flag=1")
-    assert gcs.wait() == 1 and "2.62.1" in gcs.output and "2.61.0" in gcs.output
+    assert gcs.wait() == 1
+    assert "2.62.1" in gcs.output
+    assert "2.61.0" in gcs.output
 
 
 @pytest.mark.parametrize(
@@ -62,7 +64,8 @@ def test_a_refusal_goes_where_ray_looks_for_it(home, env, words):
     gcs = launch(home, SERVER, f"--stderr_filepath={home.directory}/gcs_server.err", env=env)
     assert gcs.wait() == 1
     (line,) = (home.directory / "gcs_server.err").read_text().splitlines()
-    assert " C " in line and words in line
+    assert " C " in line
+    assert words in line
 
 
 def test_sigterm_exits_with_0_while_calls_are_open(home):
@@ -71,7 +74,9 @@ def test_sigterm_exits_with_0_while_calls_are_open(home):
     held = client.start("WaitPlacementGroupUntilReady", placement_group_id=bytes(18))
     client("GetClusterId")
     gcs.signal(signal.SIGTERM)
-    assert gcs.wait() == 0 and held.exception() and gcs.port_file.exists()
+    assert gcs.wait() == 0
+    assert held.exception()
+    assert gcs.port_file.exists()
 
 
 def test_health_settings_are_followed_exactly(home):
@@ -84,6 +89,7 @@ def test_health_settings_are_followed_exactly(home):
 
 def test_without_rays_auth_nothing_that_runs_a_command_is_reachable(home):
     home.env["MUSTER_GCS"] = Client(launch(home, env={"RAY_AUTH_MODE": "disabled"}), token=None).address
-    assert home.json("nodes") == [] and home.muster("kv", "put", "a", "b") == ""
+    assert home.json("nodes") == []
+    assert home.muster("kv", "put", "a", "b") == ""
     one_line(home.try_muster("run", "--", "true"), "authentication is disabled")
     one_line(home.execute("raylet", env={"MUSTER_TOKEN": "any"}), "authentication is disabled")

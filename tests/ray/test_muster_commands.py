@@ -37,7 +37,8 @@ def test_status_nodes_and_kv_work_and_both_kinds_of_node_share_the_gcs(bed, must
     assert (muster.node("head")["kind"], muster.node("head")["id"]) == ("ray", bed.ids["head"])
     assert muster.muster("kv", "get", "gcs_pid") == str(bed.gcs().pid)
     muster.add_node("own", env={"MUSTER_TOKEN": token()})
-    assert muster.muster("run", "--", "echo", "hi") == "hi\n" and [node["NodeName"] for node in ray.nodes()] == ["head"]
+    assert muster.muster("run", "--", "echo", "hi") == "hi\n"
+    assert [node["NodeName"] for node in ray.nodes()] == ["head"]
     muster.muster("remove", "own")
 
     limits = (ROOT / "docs/limits.md").read_text()
@@ -51,7 +52,8 @@ def test_why_explains_an_actor_that_no_label_matches_and_a_group_that_is_too_lar
     lost = Tally.options(name="lost", label_selector={"zone": "south"}).remote()
     group = placement_group([{"CPU": 3}])
     why = eventually(lambda: (why := muster.json("why", "lost"))["verdict"] == "never" and why)
-    assert why["nodes_by_reason"] == {"label": 1} and why["id"] == lost._actor_id.hex()
+    assert why["nodes_by_reason"] == {"label": 1}
+    assert why["id"] == lost._actor_id.hex()
     why = muster.json("why", group.id.hex()[:10])
     assert (why["verdict"], why["nodes_by_reason"], why["nearest_miss"]["free"]) == (
         "never",
@@ -108,7 +110,8 @@ def test_a_crashed_raylet_is_told_from_a_silent_one(bed, muster):
     bed.add_node("crasher", cpus=0)
     bed.remove_node("crasher", graceful=False)
     death = eventually(lambda: muster.node("crasher")["death"])
-    assert death["cause"] == "crashed" and "process is gone" in node_record(bed.ids["crasher"])["DeathReasonMessage"]
+    assert death["cause"] == "crashed"
+    assert "process is gone" in node_record(bed.ids["crasher"])["DeathReasonMessage"]
 
 
 def test_a_drain_goes_through_ray_cannot_be_undone_and_ends_the_work_at_its_deadline(bed, muster):
@@ -117,6 +120,8 @@ def test_a_drain_goes_through_ray_cannot_be_undone_and_ends_the_work_at_its_dead
     get(actor.pid.remote())
     assert "cannot undo" in muster.muster("drain", "spot", "--deadline", "1h")
     one_line(muster.try_muster("undrain", "spot"), "cannot undo")
-    assert muster.node("spot")["state"] == "draining" and get(actor.add.remote()) == 1
+    assert muster.node("spot")["state"] == "draining"
+    assert get(actor.add.remote()) == 1
     muster.muster("drain", "spot", "--deadline", "1s")
-    assert death_message(actor) and eventually(lambda: muster.node("spot")["state"] == "dead")
+    assert death_message(actor)
+    assert eventually(lambda: muster.node("spot")["state"] == "dead")

@@ -183,7 +183,8 @@ def test_constant_reads_do_not_wait_behind_registrations(home):
     client = Client(launch(home, SERVER, "--redis_address=127.0.0.1", f"--redis_port={redis.port}", config=PATIENT))
     with redis.daemon.paused():
         burst = [client.start("RegisterNode", node_info=node(number)) for number in range(1, 1001)]
-        assert client("GetClusterId").cluster_id and client("GetInternalConfig").config
+        assert client("GetClusterId").cluster_id
+        assert client("GetInternalConfig").config
         assert not any(call.done() for call in burst)
     assert [call.result().status.code for call in burst] == [0] * 1000
 
@@ -203,7 +204,8 @@ def test_messages_are_sent_until_acknowledged_and_a_second_poll_releases_the_fir
     client("Observability.GcsSubscriberCommandBatch", **subscribe(7, b"mine"))
     publish(b"mine", b"theirs", b"mine")
     first = poll().result()
-    assert len(first.pub_messages) == 2 and poll(max_processed_sequence_id=99, publisher_id=bytes(28)).result() == first
+    assert len(first.pub_messages) == 2
+    assert poll(max_processed_sequence_id=99, publisher_id=bytes(28)).result() == first
     seen = {"publisher_id": first.publisher_id, "max_processed_sequence_id": first.pub_messages[-1].sequence_id}
     held = [poll(**seen), poll(**seen)]
     (released,) = eventually(lambda: [call for call in held if call.done()])
@@ -288,7 +290,8 @@ def test_the_syncer_relays_the_newest_view_to_everyone_but_its_origin(home):
     client("UnregisterNode", node_id=node(9)["node_id"])
     for version, origin in [(0, one.id), (3, node(9)["node_id"]), (5, two.id)]:
         two.send(version, -1, origin)
-    assert one.receive() == [(2, 5)] and Stream(client, 3).receive() == [(1, 0), (2, 5)]
+    assert one.receive() == [(2, 5)]
+    assert Stream(client, 3).receive() == [(1, 0), (2, 5)]
     available = {
         entry.node_id[-1]: dict(entry.resources_available)
         for entry in client("GetAllAvailableResources").resources_list
@@ -306,10 +309,12 @@ def test_the_syncer_relays_the_newest_view_to_everyone_but_its_origin(home):
     received = []
     while (1, 200) not in received:
         received += two.receive()
-    assert received == sorted(received) and len(received) < 100
+    assert received == sorted(received)
+    assert len(received) < 100
 
     Stream(client, 1)
-    assert list(one.call) == [] and one.call.code() == grpc.StatusCode.OK
+    assert list(one.call) == []
+    assert one.call.code() == grpc.StatusCode.OK
 
 
 @pytest.mark.parametrize("seed", [1, 2])

@@ -24,7 +24,8 @@ def switch_to(bed, program):
     bed.kill_gcs()
     bed._gcs_launch[0][0] = str(program)
     bed.start_gcs()
-    assert bed.gcs().exe() == str(program.resolve()) and listening(bed.port)
+    assert bed.gcs().exe() == str(program.resolve())
+    assert listening(bed.port)
 
 
 def test_an_actor_that_is_in_its_constructor_during_a_restart_can_be_killed(bed, tmp_path):
@@ -33,9 +34,8 @@ def test_an_actor_that_is_in_its_constructor_during_a_restart_can_be_killed(bed,
     bed.restart_gcs()
     ray.kill(actor)
     eventually(lambda: not running(int(entered.name.split("-")[1])))
-    assert get(Tally.options(resources={"east": 10}).remote().add.remote()) == 1 and list(tmp_path.iterdir()) == [
-        entered
-    ]
+    assert get(Tally.options(resources={"east": 10}).remote().add.remote()) == 1
+    assert list(tmp_path.iterdir()) == [entered]
 
 
 def test_a_lease_that_the_previous_gcs_queued_takes_nothing(bed):
@@ -83,11 +83,11 @@ def test_a_live_cluster_switches_to_stock_and_back(bed):
             .succeeds()
             .first_report()
         )
-        assert seen[0] == pids and seen[1] > job
+        assert seen[0] == pids
+        assert seen[1] > job
         job = seen[1]
-        assert {group_state(group) for group in groups} == {"CREATED"} and len(
-            kv._internal_kv_list("key-", namespace="app")
-        ) == turn + 1
+        assert {group_state(group) for group in groups} == {"CREATED"}
+        assert len(kv._internal_kv_list("key-", namespace="app")) == turn + 1
         # The new GCS manages what the old one made.
         os.kill(pids[-1], signal.SIGKILL)
         eventually(lambda: get(actors[-1].restarted.remote()))

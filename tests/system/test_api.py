@@ -74,13 +74,15 @@ def test_a_stalled_watcher_costs_others_nothing_and_is_told_that_it_fell_behind(
         for _ in range(600):
             put(api.kv_pb2.PutRequest(key=b"k" * 60_000))
         assert site.metric('muster_table_bytes{table="watch_history"}') <= 16 << 20
-    assert watcher.wait() == 1 and "too old" in watcher.output
+    assert watcher.wait() == 1
+    assert "too old" in watcher.output
 
 
 def test_metrics_describe_the_poller_and_name_no_node(site):
     eventually(lambda: site.metric("muster_poll_duration_seconds_count") > 0)
     assert (site.metric("muster_poll_window"), site.metric("muster_poll_failures_total")) == (100, 0)
-    assert site.metric("muster_report_age_seconds") < 3 and site.metric("muster_polls_in_flight") <= 1
+    assert site.metric("muster_report_age_seconds") < 3
+    assert site.metric("muster_polls_in_flight") <= 1
     text = http_get(f"http://{site.address}/metrics", site.token)[1]
     assert set(re.findall(r'(\w+)="', text)) == {"le", "state", "table", "resource"}
 

@@ -13,14 +13,16 @@ def test_a_missing_gcs_a_busy_port_and_a_data_directory_in_use(home):
     one_line(home.execute("gcs", "--listen", home.address, "--data-dir", "other"), "in use", "--listen")
     one_line(home.execute("gcs", "--listen", "127.0.0.1:0"), "in use", "--data-dir")
     one_line(home.execute("raylet", "--data-dir", "node"), "in use", "--data-dir")
-    assert not (home.directory / "other").exists() and len(home.json("nodes")) == 1
+    assert not (home.directory / "other").exists()
+    assert len(home.json("nodes")) == 1
 
 
 def test_a_wrong_token_is_refused(site):
     wrong = {"MUSTER_TOKEN": "not-the-token"}
     one_line(site.try_muster("run", "--", "true", env=wrong), "refused the token", "MUSTER_TOKEN")
     one_line(site.execute("raylet", env=wrong), "refused the token", "MUSTER_TOKEN")
-    assert site.json("ps", "--all") == [] and len(site.json("nodes")) == 1
+    assert site.json("ps", "--all") == []
+    assert len(site.json("nodes")) == 1
 
 
 def test_a_request_that_makes_no_sense_holds_nothing(site):
@@ -75,7 +77,8 @@ def test_a_name_that_is_used_again_means_the_unfinished_run(site):
     one_line(site.try_muster("cancel", "nightly"), "ambiguous", old, newest)
     site.muster("cancel", newest)
     site.muster("cancel", "nightly")
-    assert site.run(old)["state"] == "cancelled" and site.json("why", "nightly")["id"] == newest
+    assert site.run(old)["state"] == "cancelled"
+    assert site.json("why", "nightly")["id"] == newest
 
 
 def test_the_kv_keeps_bytes_and_refuses_what_is_too_large(home):
@@ -86,7 +89,8 @@ def test_the_kv_keeps_bytes_and_refuses_what_is_too_large(home):
     one_line(home.try_muster("kv", "put", "large", stdin=bytes(17 << 20)), "16.0 MiB")
     one_line(home.try_muster("kv", "put", "large", stdin=bytes(2 << 20)), "`kv` is full")
     one_line(home.try_muster("kv", "del", "--prefix", ""), "every key")
-    assert home.try_muster("kv", "get", "bytes").stdout == bytes(range(256)) and home.json("kv", "ls") == ["bytes"]
+    assert home.try_muster("kv", "get", "bytes").stdout == bytes(range(256))
+    assert home.json("kv", "ls") == ["bytes"]
     assert home.muster("kv", "del", "by", "--prefix") == "1\n"
     one_line(home.try_muster("kv", "get", "bytes"), "no key")
 
@@ -100,9 +104,8 @@ def test_past_their_limits_runs_are_refused_and_history_is_forgotten_across_rest
         for run in runs:
             home.muster("cancel", run)
     tables = {table["name"]: table["entries"] for table in home.json("status")["tables"]}
-    assert (tables["unfinished_runs"], tables["finished_runs"]) == (0, 3) and "finished_runs" in home.muster(
-        "status", "--memory"
-    )
+    assert (tables["unfinished_runs"], tables["finished_runs"]) == (0, 3)
+    assert "finished_runs" in home.muster("status", "--memory")
 
 
 def test_a_flag_beats_a_variable_which_beats_the_file(home):
@@ -151,5 +154,6 @@ def test_users_text_cannot_act_on_a_terminal(site):
     site.muster("run", "--", "true", "\x1b[2J\nfake row")
     site.muster("kv", "put", "\x1b]0;title\x07", "x")
     shown = site.muster("ps", "--all") + site.muster("kv", "ls")
-    assert "\x1b" not in shown and shown.count("\n") == 3
+    assert "\x1b" not in shown
+    assert shown.count("\n") == 3
     one_line(site.execute("raylet", "--name", "a\nb"), "control characters")

@@ -123,4 +123,5 @@ def test_every_table_and_every_flag_is_in_the_manual(site):
     flags = re.findall(
         r"^ +(--[a-z-]+)", "".join(site.execute(daemon, "--help").stdout.decode() for daemon in ("gcs", "raylet")), re.M
     )
-    assert len(flags) > 30 and [flag for flag in flags if f"`{flag}" not in configuration] == []
+    assert len(flags) > 30
+    assert [flag for flag in flags if f"`{flag}" not in configuration] == []

@@ -29,8 +29,11 @@ def test_up_starts_a_cluster_that_needs_no_setting_and_ctrl_c_leaves_nothing(hom
     run, _ = home.start_sleeper()
     family = psutil.Process(up.process.pid).children(recursive=True)
     up.signal(signal.SIGINT)
-    assert up.wait() == 0 and family and not any(is_running(process.pid) for process in family)
-    assert home.token not in up.output and (home.directory / ".muster" / "token").stat().st_mode & 0o077 == 0
+    assert up.wait() == 0
+    assert family
+    assert not any(is_running(process.pid) for process in family)
+    assert home.token not in up.output
+    assert (home.directory / ".muster" / "token").stat().st_mode & 0o077 == 0
 
     home.spawn("muster", "up", "--listen", home.address).says("muster run -- ")
     assert home.run(run)["state"] == "lost"
@@ -43,7 +46,8 @@ def test_up_says_that_it_is_stopping_and_a_second_ctrl_c_does_not_wait(home):
     pid = int(eventually(lambda: home.muster("logs", run)))
     up.signal(signal.SIGINT)
     up.says("Stopping").signal(signal.SIGINT)
-    assert up.wait() == 1 and "stopped at once" in up.output
+    assert up.wait() == 1
+    assert "stopped at once" in up.output
     eventually(lambda: not is_running(pid))
 
 
@@ -59,7 +63,8 @@ def test_ipv6_and_host_names_work(home, host):
     home.env["MUSTER_GCS"] = f"{host}:{home.port}"
     home.start_gcs("--listen", home.env["MUSTER_GCS"])
     home.add_node("a", "--listen", f"{host}:0", "--advertise", host)
-    assert home.node("a")["address"].startswith(host) and home.muster("run", "--", "echo", "hi") == "hi\n"
+    assert home.node("a")["address"].startswith(host)
+    assert home.muster("run", "--", "echo", "hi") == "hi\n"
 
 
 def test_the_live_switch_loses_no_node_and_push_mode_sends_no_polls(site):
@@ -93,7 +98,8 @@ def test_a_killed_raylet_is_dead_with_evidence_though_another_has_its_address(ho
     raylet.kill()
     home.add_node("new", "--listen", address)
     death = death_of(home, "old")
-    assert death["cause"] == "crashed" and len(death["evidence"]) > 1
+    assert death["cause"] == "crashed"
+    assert len(death["evidence"]) > 1
     assert all(poll["failed_at_ms"] <= death["died_at_ms"] and poll["error"] for poll in death["evidence"])
     assert (home.run(run)["state"], home.node("new")["state"]) == ("lost", "alive")
 
@@ -104,10 +110,13 @@ def test_a_stopped_raylet_is_dead_and_when_it_wakes_ends_its_work_and_joins_anew
     old, (run, pid) = site.node("a")["id"], site.start_sleeper()
     with site.a.paused():
         death = death_of(site, "a")
-        assert death["cause"] == "silent" and "no answer" in death["evidence"][0]["error"]
-        assert site.run(run)["state"] == "lost" and is_running(pid)
+        assert death["cause"] == "silent"
+        assert "no answer" in death["evidence"][0]["error"]
+        assert site.run(run)["state"] == "lost"
+        assert is_running(pid)
     eventually(lambda: site.node("a")["state"] == "alive")
-    assert site.node("a")["id"] != old and not is_running(pid)
+    assert site.node("a")["id"] != old
+    assert not is_running(pid)
     assert site.muster("run", "--", "echo", "back") == "back\n"
 
 
@@ -128,7 +137,8 @@ def test_removal_and_sigterm_end_the_work_and_the_raylet(site, how):
         site.muster("remove", "a")
     else:
         site.a.signal(signal.SIGTERM)
-    assert site.a.wait() == 0 and not is_running(pid)
+    assert site.a.wait() == 0
+    assert not is_running(pid)
     assert (site.node("a")["death"]["cause"], site.run(run)["state"]) == (how, "lost")
 
 
@@ -158,7 +168,8 @@ def test_polls_cease_when_a_node_is_removed_and_never_carry_the_clusters_token(s
     eventually(lambda: node.calls[-1].method.endswith("/Notify"))
     calls, polls = len(node.calls), site.metric("muster_polls_total")
     eventually(lambda: site.metric("muster_polls_total") >= polls + 4)
-    assert len(node.calls) == calls and site.token not in str(node.calls)
+    assert len(node.calls) == calls
+    assert site.token not in str(node.calls)
 
 
 def test_a_raylet_that_answers_garbage_or_never_harms_only_itself(site, api):
@@ -190,7 +201,8 @@ def test_a_drain_stops_new_work_survives_a_restart_and_is_undone(site):
     site.muster("drain", "a")
     waiting = site.detach("true", "--cpus", 0.5)
     site.restart_gcs()
-    assert site.node("a")["state"] == "draining" and site.json("why", waiting)["nodes_by_reason"] == {"draining": 1}
+    assert site.node("a")["state"] == "draining"
+    assert site.json("why", waiting)["nodes_by_reason"] == {"draining": 1}
     site.muster("undrain", site.node("a")["id"][:7])
     site.muster("wait", waiting)
     assert is_running(pid)
@@ -203,8 +215,10 @@ def test_a_drain_lets_work_finish_until_its_deadline_and_then_ends_the_rest(site
     (site.directory / "go").touch()
     site.restart_gcs()
     ended = site.reaches(endless, "lost")
-    assert ended["ended_at_ms"] >= site.node("a")["drain_deadline_at_ms"] and not is_running(pid)
-    assert site.run(brief)["state"] == "succeeded" and listening(int(site.node("a")["address"].split(":")[1]))
+    assert ended["ended_at_ms"] >= site.node("a")["drain_deadline_at_ms"]
+    assert not is_running(pid)
+    assert site.run(brief)["state"] == "succeeded"
+    assert listening(int(site.node("a")["address"].split(":")[1]))
 
 
 def test_a_drain_outlasts_a_restart_of_the_raylet_until_it_is_undone(site):
@@ -217,7 +231,8 @@ def test_a_drain_outlasts_a_restart_of_the_raylet_until_it_is_undone(site):
     site.muster("drain", "a")
     waiting = site.detach("true")
     second = replace(site.a)
-    assert site.node("a")["state"] == "draining" and site.json("why", waiting)["nodes_by_reason"] == {"draining": 1}
+    assert site.node("a")["state"] == "draining"
+    assert site.json("why", waiting)["nodes_by_reason"] == {"draining": 1}
     site.muster("undrain", "a")
     site.muster("wait", waiting)
     replace(second)

@@ -52,7 +52,8 @@ def test_off_loopback_traffic_is_tls_with_no_set_up(home, there):
             http_get("http://{}:{}/healthz".format(*address))
     authority = ssl.create_default_context(cafile=home.directory / ".muster" / "gcs" / "ca.crt")
     with authority.wrap_socket(socket.create_connection((host, port)), server_hostname="raylet.muster") as session:
-        assert host == THERE and session.version() == "TLSv1.3"
+        assert host == THERE
+        assert session.version() == "TLSv1.3"
 
     one_line(home.try_muster("nodes", env={"MUSTER_PIN": ""}), "needs TLS", "--pin")
     one_line(home.try_muster("nodes", "--pin", "sha256:" + "0" * 64), "not the one in --pin")
@@ -98,11 +99,14 @@ def test_an_operators_files_are_reloaded_and_a_bad_one_leaves_the_last_good_in_f
     def works(authority):
         return home.try_muster("run", "--tls-ca", authority / "ca.crt", "--", "echo", "hi").stdout == b"hi\n"
 
-    assert works(first) and not works(second)
+    assert works(first)
+    assert not works(second)
     shutil.copytree(second, live, dirs_exist_ok=True)
-    assert works(second) and not works(first)
+    assert works(second)
+    assert not works(first)
     (live / "node.key").write_text("not a key")
-    assert works(second) and "keeping the previous TLS files" in home.gcs.output
+    assert works(second)
+    assert "keeping the previous TLS files" in home.gcs.output
 
 
 def test_a_partition_loses_the_run_and_its_healing_ends_the_work(home, there):
@@ -110,10 +114,13 @@ def test_a_partition_loses_the_run_and_its_healing_ends_the_work(home, there):
     old, (run, pid) = home.node("far")["id"], home.start_sleeper()
     shell(f"ip route add blackhole {THERE}/32")
     assert eventually(lambda: home.node("far")["death"])["cause"] == "silent"
-    assert home.run(run)["state"] == "lost" and is_running(pid)
+    assert home.run(run)["state"] == "lost"
+    assert is_running(pid)
     shell(f"ip route del blackhole {THERE}/32")
     eventually(lambda: home.node("far")["state"] == "alive")
-    assert home.node("far")["id"] != old and not is_running(pid) and home.muster("run", "--", "echo", "hi") == "hi\n"
+    assert home.node("far")["id"] != old
+    assert not is_running(pid)
+    assert home.muster("run", "--", "echo", "hi") == "hi\n"
 
 
 def test_when_most_of_the_fleet_is_cut_off_deaths_are_slowed_and_healing_loses_nothing(home, there):
@@ -127,7 +134,8 @@ def test_when_most_of_the_fleet_is_cut_off_deaths_are_slowed_and_healing_loses_n
     assert "deaths are slowed" in home.muster("status")
     shell(cut.format("del"))
     eventually(lambda: home.json("status")["poller"]["silent_nodes"] == 0)
-    assert [node["state"] for node in home.json("nodes")] == ["alive"] * 3 and is_running(pid)
+    assert [node["state"] for node in home.json("nodes")] == ["alive"] * 3
+    assert is_running(pid)
 
 
 def test_strangers_cannot_hold_connections_without_limit_or_keep_others_out(site):

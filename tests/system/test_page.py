@@ -18,7 +18,8 @@ def test_it_shows_nothing_without_its_key_and_the_key_opens_nothing_else(site, b
     page.goto(link)
     expect(page.locator("#nodes tbody tr")).to_have_count(1)
     key = link.split("#key=")[1]
-    assert key not in page.url and site.token not in link
+    assert key not in page.url
+    assert site.token not in link
     assert [http_get(f"http://{site.address}{path}", key)[0] for path in ("/api/nodes", "/metrics")] == [200, 401]
     assert site.try_muster("run", "--", "true", env={"MUSTER_TOKEN": key}).returncode == 125
 

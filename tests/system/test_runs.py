@@ -21,7 +21,8 @@ def test_output_comes_back_apart_and_byte_for_byte_with_the_exit_code(home, mode
     assert (result.returncode, result.stdout, result.stderr) == (42, bytes(range(256)), b"\r\nno end")
     (run,) = home.json("ps", "--all")
     assert (run["state"], run["exit_code"], run["nodes"]) == ("failed", 42, [home.node("a")["id"]])
-    assert home.json("ps") == [] and home.muster("reporting") == mode + "\n"
+    assert home.json("ps") == []
+    assert home.muster("reporting") == mode + "\n"
 
 
 def test_no_shell_reads_the_arguments_and_the_token_is_not_in_the_environment(home):
@@ -40,7 +41,8 @@ def test_no_shell_reads_the_arguments_and_the_token_is_not_in_the_environment(ho
 def test_a_detached_run_is_followed_by_id_prefix_or_name(site):
     run = site.detach("echo one; until [ -e go ]; do sleep 0.05; done; echo two >&2; exit 3", "--name", "nightly")
     follower = site.spawn("muster", "logs", "--follow", run[:6]).says("one")
-    assert "nightly" in site.muster("ps") and site.node("a")["leases"] == [run]
+    assert "nightly" in site.muster("ps")
+    assert site.node("a")["leases"] == [run]
     (site.directory / "go").touch()
     assert site.try_muster("wait", "nightly").returncode == 3
     logs = site.try_muster("logs", run)
@@ -50,7 +52,8 @@ def test_a_detached_run_is_followed_by_id_prefix_or_name(site):
 def test_ctrl_c_cancels_the_run_and_its_last_words_arrive(site):
     client = site.spawn("muster", "run", "--", "sh", "-c", "trap 'echo saved; exit' TERM; echo ready; sleep 600 & wait")
     client.says("ready").signal(signal.SIGINT)
-    assert client.wait() == 130 and "saved" in client.output
+    assert client.wait() == 130
+    assert "saved" in client.output
     assert [run["state"] for run in site.json("ps", "--all")] == ["cancelled"]
 
 
@@ -65,10 +68,13 @@ def test_a_reader_that_goes_away_cancels_the_run(site):
 def test_a_run_waits_for_room_says_why_and_expires_at_its_deadline(site):
     holder, _ = site.start_sleeper()
     late = site.try_muster("run", "--deadline", "1500ms", "--", "true")
-    assert late.returncode == 124 and b"busy now" in late.stderr and b"expired" in late.stderr
+    assert late.returncode == 124
+    assert b"busy now" in late.stderr
+    assert b"expired" in late.stderr
     waiting = site.spawn("muster", "run", "--", "echo", "my turn").says("is waiting")
     site.muster("cancel", holder)
-    assert waiting.wait() == 0 and waiting.output.endswith("my turn\n")
+    assert waiting.wait() == 0
+    assert waiting.output.endswith("my turn\n")
 
 
 def test_a_run_that_no_node_fits_says_so_at_once_and_starts_when_one_joins(site):
@@ -96,7 +102,8 @@ def test_gpu_shares_are_kept_by_device(home):
 
 def test_a_time_limit_stops_even_a_command_that_ignores_sigterm(site):
     result = site.try_muster("run", "--time-limit", "200ms", "--", "sh", "-c", "trap '' TERM; sleep 600")
-    assert result.returncode == 124 and b"time limit" in result.stderr
+    assert result.returncode == 124
+    assert b"time limit" in result.stderr
 
 
 FAMILY = """
@@ -124,14 +131,16 @@ def test_no_descendant_outlives_a_raylet_killed_with_sigkill(site):
     run, pids = start_family(site)
     site.a.kill()
     eventually(lambda: not any(map(is_running, pids)))
-    assert site.try_muster("wait", run).returncode == 125 and site.run(run)["state"] == "lost"
+    assert site.try_muster("wait", run).returncode == 125
+    assert site.run(run)["state"] == "lost"
 
 
 def test_no_descendant_outlives_its_keeper_or_its_command(site):
     run, pids = start_family(site)
     (keeper,) = psutil.Process(site.a.process.pid).children()
     keeper.kill()
-    assert site.try_muster("wait", run).returncode == 137 and not any(map(is_running, pids))
+    assert site.try_muster("wait", run).returncode == 137
+    assert not any(map(is_running, pids))
     assert not is_running(int(site.muster("run", "--", "sh", "-c", "setsid sleep 600 & echo $!")))
 
 
@@ -149,7 +158,9 @@ def test_endless_output_fills_neither_memory_nor_disk_and_an_attached_reader_mis
         run = home.detach(f"cat {data}")
         home.muster("wait", run)
     tail = home.try_muster("logs", run)
-    assert len(tail.stdout) > 900_000 and data.read_bytes().endswith(tail.stdout) and b"no longer kept" in tail.stderr
+    assert len(tail.stdout) > 900_000
+    assert data.read_bytes().endswith(tail.stdout)
+    assert b"no longer kept" in tail.stderr
     assert sum(file.stat().st_size for file in (home.directory / "data" / "output").iterdir()) <= 3 << 20
     assert all(psutil.Process(daemon.process.pid).memory_info().rss < 60 << 20 for daemon in (home.gcs, raylet))
 
@@ -161,12 +172,14 @@ def test_on_a_full_disk_an_attached_reader_misses_nothing_and_others_get_the_end
     data.write_bytes(os.urandom(20 << 20))
     result = home.try_muster("run", "--", "cat", data)
     assert (result.returncode, result.stderr, result.stdout == data.read_bytes()) == (0, b"", True)
-    assert raylet.output.count("No space left") == 1 and home.muster("run", "--", "echo", "after") == "after\n"
+    assert raylet.output.count("No space left") == 1
+    assert home.muster("run", "--", "echo", "after") == "after\n"
 
     run = home.detach(f"cat {data}")
     home.muster("wait", run)
     tail = home.try_muster("logs", run)
-    assert tail.stdout == data.read_bytes()[-256 << 10 :] and tail.stderr.count(b"no longer kept") == 1
+    assert tail.stdout == data.read_bytes()[-256 << 10 :]
+    assert tail.stderr.count(b"no longer kept") == 1
 
 
 def test_a_raylet_clears_away_its_own_old_output_and_nothing_else(home):
@@ -179,7 +192,8 @@ def test_a_raylet_clears_away_its_own_old_output_and_nothing_else(home):
     home.muster("run", "--", "echo", "old")
     first.kill()
     home.add_node("b", "--data-dir", "data")
-    assert list(mine[0].parent.iterdir()) == mine[:1] and [file.read_text() for file in mine] == ["mine", "mine"]
+    assert list(mine[0].parent.iterdir()) == mine[:1]
+    assert [file.read_text() for file in mine] == ["mine", "mine"]
 
 
 def test_the_replicas_of_a_gang_reach_each_other_across_three_raylets(site):
@@ -200,7 +214,8 @@ def test_a_gangs_progress_bars_show_as_they_move(site):
 def test_one_replica_failing_ends_the_rest(site):
     site.add_node("b")
     result = site.try_muster("run", "--replicas", 2, "--", "sh", "-c", "[ $RANK = 0 ] && exec sleep 600; exit 7")
-    assert result.returncode == 7 and b"rank 1" in result.stderr
+    assert result.returncode == 7
+    assert b"rank 1" in result.stderr
 
 
 def test_a_node_killed_under_a_gang_ends_it_and_a_retry_starts_it_whole_again(site):
@@ -212,7 +227,8 @@ def test_a_node_killed_under_a_gang_ends_it_and_a_retry_starts_it_whole_again(si
     client.says("starts again")
     assert not any(map(is_running, pids))
     site.add_node("c")
-    assert client.wait() == 0 and client.output.count("attempt 1") == 2
+    assert client.wait() == 0
+    assert client.output.count("attempt 1") == 2
 
 
 def test_watch_streams_events_and_resumes_from_a_revision(site):

@@ -67,13 +67,13 @@ def test_work_goes_on_through_a_restart_and_an_exit_during_the_outage_arrives(ho
     home.restart_gcs()
     assert [home.try_muster("wait", run).returncode for run in (brief, queued)] == [9, 0]
     (home.directory / "later").touch()
-    assert client.wait() == 0 and [line for line in client.output.splitlines() if "muster:" not in line] == [
+    assert client.wait() == 0
+    assert [line for line in client.output.splitlines() if "muster:" not in line] == [
         "before",
         "after",
     ]
-    assert (home.directory / "pid").read_text() == f"{pid}\n" and [found["id"] for found in home.json("nodes")] == [
-        node
-    ]
+    assert (home.directory / "pid").read_text() == f"{pid}\n"
+    assert [found["id"] for found in home.json("nodes")] == [node]
 
 
 @pytest.mark.parametrize("mode", ["pull", "push"])
@@ -84,11 +84,9 @@ def test_pausing_the_gcs_for_several_time_outs_kills_no_node(home, mode):
     with home.gcs.paused():
         time.sleep(5)  # The length of the fault, not a wait for its effect.
     home.muster("run", "--cpus", 0, "--", "sleep", 2)
-    assert (
-        [node["state"] for node in home.json("nodes")] == ["alive"]
-        and home.run(run)["state"] == "running"
-        and is_running(pid)
-    )
+    assert [node["state"] for node in home.json("nodes")] == ["alive"]
+    assert home.run(run)["state"] == "running"
+    assert is_running(pid)
 
 
 @pytest.mark.parametrize("persistent", [True, False])
@@ -106,7 +104,8 @@ def test_through_a_redis_outage_reads_and_polls_go_on_and_writes_wait(home, pers
     redis.start()
     assert writer.wait() == 0
     home.restart_gcs()
-    assert home.muster("kv", "get", "key") == "new" and home.muster("run", "--", "echo", "hi") == "hi\n"
+    assert home.muster("kv", "get", "key") == "new"
+    assert home.muster("run", "--", "echo", "hi") == "hi\n"
     assert len(home.json("nodes")) == 1
 
 
@@ -130,7 +129,9 @@ def test_a_second_gcs_on_the_same_redis_fences_the_first(home):
         second = f"127.0.0.1:{free_port()}"
         home.start_gcs("--listen", second, "--store", url)
         late = home.spawn("muster", "kv", "put", "key", "late")
-    assert first.wait() == 1 and "taken over" in first.output and late.wait() == 1
+    assert first.wait() == 1
+    assert "taken over" in first.output
+    assert late.wait() == 1
     home.restart_gcs()
     assert home.muster("kv", "get", "key", "--gcs", second) == "first"
 
@@ -154,9 +155,8 @@ def test_redis_with_a_password_and_tls(home):
     one_line(wrong, "cannot open the store", "WRONGPASS")
     home.start_gcs("--store", f"rediss://:s3cret@127.0.0.1:{port}", "--store-ca", tls / "ca.crt")
     home.muster("kv", "put", "key", "value")
-    assert (
-        "s3cret" not in home.restart_gcs().output + home.muster("status") and home.muster("kv", "get", "key") == "value"
-    )
+    assert "s3cret" not in home.restart_gcs().output + home.muster("status")
+    assert home.muster("kv", "get", "key") == "value"
 
 
 def test_a_live_backup_restores_into_either_store(site, store):
@@ -173,7 +173,8 @@ def test_a_live_backup_restores_into_either_store(site, store):
 
     site.gcs.kill()
     site.start_gcs(*target)
-    assert site.muster("kv", "get", "key") == "value" and is_running(pid)
+    assert site.muster("kv", "get", "key") == "value"
+    assert is_running(pid)
     site.muster("cancel", run)
     assert not is_running(pid)
 
@@ -217,4 +218,5 @@ def test_a_store_of_format_1_opens_whole(home, form):
         ("a", "draining", {"zone": "x"}),
         ("gone", "dead", {}),
     ]
-    assert home.muster("reporting") == "push\n" and home.json("status")["pin"] == (fixture / "pin").read_text().strip()
+    assert home.muster("reporting") == "push\n"
+    assert home.json("status")["pin"] == (fixture / "pin").read_text().strip()

@@ -27,7 +27,8 @@ const BARE_IN_FLIGHT: usize = 100;
 #[derive(clap::Args)]
 pub struct Reporting {
     /// The fleet's sizes
-    #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "100,500,1000", value_parser = clap::value_parser!(u32).range(1..=15_000))]
+    #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "100,500,1000")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=15_000))]
     nodes: Vec<u32>,
 
     /// How often each node changes, and the GCS's --report-period

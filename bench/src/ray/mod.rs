@@ -1,6 +1,7 @@
 //! Any two binaries that speak Ray's GCS protocol, side by side.
 
 mod actors;
+mod books;
 mod churn;
 mod kv;
 mod raylet;
@@ -51,7 +52,8 @@ pub struct SideBySide {
     only: Vec<Load>,
 
     /// The sizes of the fleet in the sync load
-    #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "100,500", value_parser = clap::value_parser!(u32).range(2..=3000))]
+    #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "100,500")]
+    #[arg(value_parser = clap::value_parser!(u32).range(2..=3000))]
     nodes: Vec<u32>,
 
     /// How long each steady load is measured

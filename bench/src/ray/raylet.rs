@@ -17,25 +17,14 @@ use muster_proto::ray::syncer::{RaySyncMessage, RaySyncMessageBatch, ResourceVie
 use muster_proto::ray::{control_plane_pub_sub_gcs_service as pubsub, node_info_gcs_service as nodes, *};
 use parking_lot::Mutex;
 use prost::Message;
-use prost::encoding::{decode_key, decode_varint};
 use tokio::task::JoinSet;
 use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse};
 
 use super::accepted;
+use super::books::{Books, index_of};
 use crate::server::Server;
 
 const JOINING_AT_ONCE: usize = 32;
-/// Only so many nodes time what they receive, which keeps the generator's own cost down.
-const OBSERVERS: usize = 16;
-
-/// What every node has sent, and what every node holds, by index.
-pub struct Books {
-    sent_at: Vec<Vec<Instant>>,
-    held: Vec<Vec<i32>>,
-    known: Vec<Vec<bool>>,
-    /// In ms, for each change that was made from this time on.
-    pub staleness: Option<(Instant, Vec<f64>)>,
-}
 
 pub struct Raylet {
     index: usize,
@@ -53,13 +42,7 @@ pub struct Fleet {
 impl Fleet {
     /// `serve` may give each raylet more methods.
     pub async fn join(gcs: &Server, size: usize, serve: impl Fn(&mut Routes, NodeId)) -> anyhow::Result<Self> {
-        let books = Books {
-            sent_at: vec![Vec::new(); size],
-            held: vec![vec![-1; size]; size],
-            known: vec![vec![false; size]; size],
-            staleness: None,
-        };
-        let books = Arc::new(Mutex::new(books));
+        let books = Arc::new(Mutex::new(Books::new(size)));
         let joins = stream::iter(0..size).map(|index| Raylet::join(gcs, index, &books, &serve));
         let mut fleet = Self {
             raylets: joins.buffer_unordered(JOINING_AT_ONCE).try_collect().await?,
@@ -76,12 +59,7 @@ impl Fleet {
             if let Some(ended) = self.raylets.iter_mut().find_map(|raylet| raylet.tasks.try_join_next()) {
                 ended??;
             }
-            let Books { sent_at, held, known, .. } = &*self.books.lock();
-            let is_current = |(holder, versions): (usize, &Vec<i32>)| {
-                (0..versions.len())
-                    .all(|origin| origin == holder || versions[origin] + 1 == sent_at[origin].len() as i32)
-            };
-            Ok(held.iter().enumerate().all(is_current) && known.iter().flatten().all(|is_known| *is_known))
+            Ok(self.books.lock().are_in_step())
         })
         .await?;
         let request = CheckAliveRequest { node_ids: self.raylets.iter().map(|raylet| raylet.id.bytes()).collect() };
@@ -177,48 +155,6 @@ impl Raylet {
         sent_at.push(Instant::now());
         Ok(self.sync.send_data(rpc::frame(&RaySyncMessageBatch { messages: vec![message] }), false)?)
     }
-}
-
-impl Books {
-    /// Reads only each message's version and origin, and allocates nothing: a fleet receives millions a second.
-    fn receive(&mut self, holder: usize, mut batch: &[u8]) -> anyhow::Result<()> {
-        let now = Instant::now();
-        while !batch.is_empty() {
-            decode_key(&mut batch)?;
-            let mut message = delimited(&mut batch)?;
-            let mut version = 0;
-            let mut origin = holder;
-            while !message.is_empty() {
-                match decode_key(&mut message)?.0 {
-                    1 => version = decode_varint(&mut message)? as i32,
-                    3 => _ = delimited(&mut message)?,
-                    4 => origin = index_of(delimited(&mut message)?)?,
-                    _ => anyhow::bail!("a message came that no node sent"),
-                }
-            }
-            ensure!(origin != holder, "a view was echoed to its origin");
-            let before = std::mem::replace(&mut self.held[holder][origin], version);
-            ensure!(before < version, "a view came after a newer one");
-            // Staleness is the time until a change, or a later one, is held. So skipped versions count too.
-            if let Some((since, samples)) =
-                self.staleness.as_mut().filter(|_| holder.is_multiple_of(self.held.len().div_ceil(OBSERVERS)))
-            {
-                let changes =
-                    self.sent_at[origin][(before + 1) as usize..=version as usize].iter().filter(|sent| *sent >= since);
-                samples.extend(changes.map(|sent| (now - *sent).as_secs_f64() * 1e3));
-            }
-        }
-        Ok(())
-    }
-}
-
-fn delimited<'a>(bytes: &mut &'a [u8]) -> anyhow::Result<&'a [u8]> {
-    let length = decode_varint(bytes)? as usize;
-    bytes.split_off(..length).context("a message is cut short")
-}
-
-fn index_of(node: &[u8]) -> anyhow::Result<usize> {
-    Ok(u32::from_le_bytes(*node.first_chunk().context("a node's id is too short")?) as usize)
 }
 
 fn resources() -> BTreeMap<String, f64> {

@@ -62,7 +62,9 @@ impl<'a> Attendance<'a> {
         };
         tokio::select! {
             result = wind_up => result,
-            _ = process::stop_signal() => anyhow::bail!("stopped waiting; `muster ps` shows whether run {} has ended", short(&run.id)),
+            _ = process::stop_signal() => {
+                anyhow::bail!("stopped waiting; `muster ps` shows whether run {} has ended", short(&run.id))
+            }
         }
     }
 

@@ -3,6 +3,7 @@
 //! This file has the table and its indexes. [`creation`] takes an actor from registration to life, by way of
 //! [`leasing`], and [`death`] from there to a restart or to its end.
 
+mod actor;
 mod causes;
 mod creation;
 mod death;
@@ -22,76 +23,15 @@ use muster_proto::ray::pub_message::InnerMessage;
 use muster_proto::ray::{ActorTableData, ChannelType, KillLocalActorRequest};
 use prost::Message;
 
+pub use actor::Actor;
 pub use record::Creation;
 pub(super) use record::terms;
 
+use self::actor::Site;
 use crate::ids::{ActorId, GroupId, LeaseId, NodeId, WorkerId, job_of, under};
-use crate::state::calls::{Ask, Peer, call};
+use crate::state::calls::{Ask, call};
 use crate::state::{ACTOR_TASKS, ACTORS, State, Turn, publish};
 use crate::wire::{decoded, encoded};
-
-/// Where an actor is, which is finer than the state that Ray's clients see.
-#[derive(Clone, Debug, PartialEq)]
-enum Site {
-    /// Its arguments are unresolved, it is dead, or there is no node to ask.
-    Nowhere,
-    Leasing {
-        node: NodeId,
-        lease: LeaseId,
-    },
-    /// The lease is `None` if stock's GCS obtained it.
-    Constructing {
-        worker: Peer,
-        lease: Option<LeaseId>,
-    },
-    Running {
-        worker: Peer,
-    },
-}
-
-impl Site {
-    fn worker(&self) -> Option<&Peer> {
-        if let Self::Constructing { worker, .. } | Self::Running { worker } = self { Some(worker) } else { None }
-    }
-
-    fn node(&self) -> Option<NodeId> {
-        if let Self::Leasing { node, .. } = self { Some(*node) } else { self.worker().map(|worker| worker.node) }
-    }
-}
-
-pub struct Actor {
-    pub record: ActorTableData,
-    /// The creation task, as it arrived.
-    pub task: Bytes,
-    owner: Peer,
-    site: Site,
-    /// What the constructor still borrows, for the owner.
-    borrowed_refs: Vec<Bytes>,
-    /// Held by a detached actor.
-    packages: Vec<String>,
-    bytes: usize,
-}
-
-impl Actor {
-    pub(super) fn group(&self) -> Option<GroupId> {
-        GroupId::parse(self.record.placement_group_id.as_ref()?).ok()
-    }
-
-    /// Whether it waits for a raylet to find it a worker.
-    pub(super) fn is_waiting(&self) -> bool {
-        self.site.worker().is_none()
-            && matches!(self.record.state(), ActorState::PendingCreation | ActorState::Restarting)
-    }
-
-    fn name(&self) -> Option<(String, String)> {
-        (!self.record.name.is_empty()).then(|| (self.record.ray_namespace.clone(), self.record.name.clone()))
-    }
-
-    /// A detached actor needs its owner only to resolve its arguments.
-    fn depends_on_owner(&self) -> bool {
-        !self.record.is_detached || self.record.state() == ActorState::DependenciesUnready
-    }
-}
 
 pub struct Actors {
     /// A dead actor stays here, with its name, until its owner lets go.

@@ -1,0 +1,120 @@
+//! Stories of placement groups.
+
+use super::*;
+
+#[test]
+fn a_group_removed_in_mid_prepare_frees_its_bundles_at_once_and_a_late_success_is_undone() {
+    let mut world = World::new(0, 2);
+    let group = world.create_group(&[3, 3], PlacementStrategy::Spread);
+    let slow = world.other_node();
+    let is_slow = |call: &Call| is_prepare(call) && call.node == slow;
+    world.settle_except(is_slow);
+    world.gcs.turn(|state, turn| state.remove_group(group, turn));
+    world.settle_except(is_slow);
+    assert!(world.raylets.values().all(|raylet| raylet.bundles.is_empty()));
+
+    let late = world.intercept(is_slow);
+    assert_eq!(world.raylets[&slow].bundles.len(), 1);
+    world.answer(late);
+    for _ in 0..50 {
+        world.commit(usize::MAX);
+        let removal = world.calls.pop().expect("cleaning up is retried for as long as the node lives");
+        world.answer((removal, None));
+    }
+    assert!(world.is_empty());
+}
+
+#[test]
+fn a_view_already_on_its_way_does_not_erase_a_reservation() {
+    let mut world = World::new(0, 1);
+    let node = world.owners[&world.driver];
+    let stale = world.raylets.get_mut(&node).unwrap().view();
+    let first = world.create_group(&[3], PlacementStrategy::Pack);
+    world.gcs.pass(Duration::ZERO);
+    world.gcs.turn(|state, turn| state.on_view(node, stale, None, turn));
+    world.create_group(&[3], PlacementStrategy::Pack);
+    world.gcs.pass(Duration::ZERO);
+    world.commit(usize::MAX);
+    assert!(matches!(&world.calls[..], [Call { ask: Ask::Prepare { group, .. }, .. }] if *group == first));
+}
+
+#[test]
+fn a_group_that_cannot_be_placed_or_waits_on_a_hung_node_holds_up_no_other() {
+    let mut world = World::new(0, 2);
+    let too_large = world.create_group(&[9], PlacementStrategy::Pack);
+    let hung = world.create_group(&[3], PlacementStrategy::Pack);
+    world.settle_except(is_prepare);
+    let next = world.create_group(&[3], PlacementStrategy::Pack);
+    world.settle_except(|call| matches!(call.ask, Ask::Prepare { group, .. } if group == hung));
+    use PlacementGroupState::*;
+    assert_eq!([too_large, hung, next].map(|group| world.group(group).state()), [Pending, Pending, Created]);
+}
+
+#[test]
+fn an_actor_that_waits_on_a_removed_group_dies_with_a_cause() {
+    let mut world = World::new(0, 1);
+    let group = world.create_group(&[9], PlacementStrategy::Pack);
+    let [waiting, later] = [(); 2].map(|()| world.register(world.driver, restartable(-1), Some(group)));
+    world.create(waiting);
+    world.settle_except(is_lease);
+    world.gcs.turn(|state, turn| state.remove_group(group, turn));
+    world.create(later);
+    assert!(world.is_empty());
+    for actor in [waiting, later] {
+        assert!(matches!(world.actor(actor).death_cause.unwrap().context, Some(Context::ActorUnschedulableContext(_))));
+        assert_eq!(world.answers_to_create(actor), [19]);
+    }
+}
+
+#[test]
+fn a_group_outlives_a_nodes_death_and_a_restart_in_each_phase() {
+    for (phase, restarts) in
+        [is_prepare, is_commit, |_: &Call| false].into_iter().flat_map(|phase| [(phase, false), (phase, true)])
+    {
+        let mut world = World::new(0, 2);
+        let group = world.create_group(&[3, 3], PlacementStrategy::StrictSpread);
+        let doomed = world.other_node();
+        world.settle_except(phase);
+        world.kill_node(doomed);
+        if restarts {
+            world.crash(usize::MAX);
+        }
+        world.settle();
+        assert_ne!(world.group(group).state(), PlacementGroupState::Created);
+        world.add_node();
+        world.settle();
+        world.check_accounts();
+        assert_eq!(world.group(group).state(), PlacementGroupState::Created);
+    }
+}
+
+#[test]
+fn bundles_share_one_value_of_the_topology_label_and_fractions_fit_as_in_ray() {
+    let mut world = World::new(0, 1);
+    let racks = ["a", "b", "b"].map(|rack| {
+        let node = NodeId::drawn_from(&mut world.rng);
+        let labels = [("rack".into(), rack.into())].into();
+        let resources_total = [("GPU".into(), 1.0)].into();
+        let info = GcsNodeInfo {
+            node_id: node.bytes(),
+            node_manager_address: "::1".into(),
+            labels,
+            resources_total,
+            ..Default::default()
+        };
+        world.gcs.turn(|state, turn| state.register_node(info, turn)).unwrap();
+        node
+    });
+    let id = GroupId::drawn_from(&mut world.rng);
+    let spec = PlacementGroupSpec {
+        placement_group_id: id.bytes(),
+        creator_job_id: JOB.bytes(),
+        bundles: vec![Bundle { unit_resources: [("GPU".into(), 1.0 / 6.0)].into(), ..Default::default() }; 12],
+        topology_strategy: [("rack".into(), PlacementStrategy::StrictPack.into())].into(),
+        ..Default::default()
+    };
+    world.gcs.turn(|state, turn| state.create_group(spec, turn)).unwrap();
+    world.settle_except(is_prepare);
+    assert_eq!(BTreeSet::from_iter(world.calls.iter().map(|call| call.node)), [racks[1], racks[2]].into());
+    assert_eq!(world.group(id).topology_assignments["rack"], "b");
+}

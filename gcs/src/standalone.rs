@@ -116,8 +116,7 @@ fn authority(journal: &Journal, contents: &Contents) -> anyhow::Result<Authority
 fn own_names(listen: &Address, bound: SocketAddr) -> Vec<String> {
     let mut names = vec![process::host_name(), listen.host().to_owned(), "localhost".into()];
     if bound.ip().is_unspecified() {
-        let interfaces = sysinfo::Networks::new_with_refreshed_list();
-        names.extend(interfaces.values().flat_map(|interface| interface.ip_networks()).map(|ip| ip.addr.to_string()));
+        names.extend(if_addrs::get_if_addrs().unwrap_or_default().iter().map(|interface| interface.ip().to_string()));
     }
     names.retain(|name| name.is_ascii());
     names

@@ -81,7 +81,7 @@ struct Timed<M> {
 
 impl<M: Machine> Owner<M> {
     /// `perform` may run inside a turn's lock, so it must neither block nor take a turn itself.
-    pub fn start<D: Send + Sync + 'static>(
+    pub fn new<D: Send + Sync + 'static>(
         core: Arc<Core>,
         machine: M,
         driver: Weak<D>,
@@ -92,14 +92,27 @@ impl<M: Machine> Owner<M> {
                 perform(driver, effect);
             }
         };
-        let owner = Arc::new(Self {
+        Arc::new(Self {
             core,
             timed: Mutex::new(Timed { machine, wake_at: Time::NEVER }),
             wake: Notify::new(),
             perform: Arc::new(perform),
-        });
-        tokio::spawn(owner.clone().keep_time());
-        owner
+        })
+    }
+
+    /// The first turn. If it fails, nothing that it began is stored or done, and the machine is never given the time.
+    pub fn start(
+        self: &Arc<Self>,
+        restore: impl FnOnce(&mut M, &mut Turn<M::Effect>) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        self.apply(|machine, turn| {
+            restore(machine, turn).inspect_err(|_| {
+                turn.writes.clear();
+                turn.effects.clear();
+            })
+        })?;
+        tokio::spawn(self.clone().keep_time());
+        Ok(())
     }
 
     pub fn read<T>(&self, look: impl FnOnce(&M, &Membership) -> T) -> T {

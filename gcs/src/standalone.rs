@@ -114,10 +114,12 @@ fn authority(journal: &Journal, contents: &Contents) -> anyhow::Result<Authority
 
 /// What a browser, or another client that checks the host that it dialled, may know this GCS by.
 fn own_names(listen: &Address, bound: SocketAddr) -> Vec<String> {
-    let mut names = vec![process::host_name(), listen.host().to_owned(), "localhost".into()];
+    let mut names = vec![process::host_name(), listen.host().to_owned(), "localhost".into(), bound.ip().to_string()];
     if bound.ip().is_unspecified() {
         names.extend(if_addrs::get_if_addrs().unwrap_or_default().iter().map(|interface| interface.ip().to_string()));
     }
     names.retain(|name| name.is_ascii());
+    names.sort();
+    names.dedup();
     names
 }

@@ -47,12 +47,7 @@ impl Ray {
         let [control, observability] = [Plane::Control, Plane::Observability]
             .map(|plane| Publisher::start(plane, &config, core.journal.clone(), contents));
         let ray = Arc::new_cyclic(|this| Self {
-            owner: Owner::start(
-                core.clone(),
-                State::new(config.clone(), fastrand::u64(..)),
-                this.clone(),
-                Self::perform,
-            ),
+            owner: Owner::new(core.clone(), State::new(config.clone(), fastrand::u64(..)), this.clone(), Self::perform),
             peers: Peers::new(dialer),
             control,
             observability,
@@ -66,7 +61,7 @@ impl Ray {
             cluster_id,
             session_name,
         });
-        ray.owner.apply(|state, turn| state.restore(contents, turn))?;
+        ray.owner.start(|state, turn| state.restore(contents, turn))?;
         tokio::spawn(metrics::keep_exporting(ray.clone()));
         Ok(ray)
     }

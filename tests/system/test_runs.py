@@ -175,11 +175,26 @@ def test_on_a_full_disk_an_attached_reader_misses_nothing_and_others_get_the_end
     assert raylet.output.count("No space left") == 1
     assert home.muster("run", "--", "echo", "after") == "after\n"
 
-    run = home.detach(f"cat {data}")
+    run = home.detach(f"cat {data}; until [ -e go ]; do sleep 0.05; done; seq 200000")
+    eventually(lambda: home.try_muster("logs", run).stdout == data.read_bytes()[-256 << 10 :])
+    subprocess.run(["mount", "-o", "remount,size=40m", disk], check=True)
+    (home.directory / "go").touch()
     home.muster("wait", run)
     tail = home.try_muster("logs", run)
-    assert tail.stdout == data.read_bytes()[-256 << 10 :]
+    assert tail.stdout == data.read_bytes()[-256 << 10 :] + subprocess.check_output(["seq", "200000"])
     assert tail.stderr.count(b"no longer kept") == 1
+
+
+def test_on_a_full_disk_output_in_transit_outlasts_a_restart_of_the_gcs(home, disk):
+    home.start_gcs()
+    home.add_node("a", "--data-dir", disk, "--max-run-output", "1MiB")
+    subprocess.run(["dd", "if=/dev/zero", f"of={disk / 'filler'}"], capture_output=True)
+    data = home.directory / "random"
+    data.write_bytes(os.urandom(20 << 20))
+    with subprocess.Popen([BIN / "muster", "run", "--", "cat", data], env=home.env, stdout=subprocess.PIPE) as client:
+        first = client.stdout.read(5 << 20)
+        home.restart_gcs()
+        assert hashlib.md5(first + client.stdout.read()).digest() == hashlib.md5(data.read_bytes()).digest()
 
 
 def test_a_raylet_clears_away_its_own_old_output_and_nothing_else(home):

@@ -16,6 +16,7 @@ use muster_gcs::standalone::Standalone;
 use muster_proto::v1::{GetStatusRequest, ListNodesRequest, NodeState, cluster};
 use muster_raylet::Offer;
 use muster_raylet::detect::Machine;
+use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use crate::client::Client;
@@ -90,10 +91,12 @@ impl Up {
                 _ = interrupted => stop_raylets.cancel(),
                 () = greeting => {}
             }
-            let again = process::stop_signal();
+            // One action can send two signals, as `timeout` does.
+            tokio::time::sleep(Duration::from_millis(300)).await;
+            let mut again = signal(SignalKind::interrupt()).expect("SIGINT can be handled");
             let grace = text::span(settings.stop_grace);
             terminal::note(format_args!("Stopping. Commands have {grace} to end; Ctrl-C again kills them now."));
-            again.await
+            again.recv().await
         };
         tokio::select! {
             result = async { tokio::try_join!(gcs.serve(stop_gcs.cancelled()), nodes) } => result.map(drop),

@@ -1,11 +1,11 @@
 //! Where the [`Runs`] machine meets Muster's own nodes: its effects go out, and their reports come in.
 
+mod ends;
 mod followers;
 mod link;
 mod reporting;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use dashmap::DashMap;
@@ -17,6 +17,7 @@ use muster_proto::v1::*;
 use parking_lot::Mutex;
 use tonic::Status;
 
+use self::ends::StoredEnds;
 use self::followers::Followers;
 use self::link::Link;
 use crate::membership::Member;
@@ -34,8 +35,7 @@ pub struct Raylets {
     /// The nodes whose joining, and not yet their death, is durable.
     links: DashMap<NodeId, Arc<Link>>,
     reporting: Mutex<Reporting>,
-    /// Every run that ended before this Unix time in ms is durably ended. One that ended within it may not be.
-    ends_stored_before: AtomicU64,
+    stored_ends: Mutex<StoredEnds>,
     dialer: Dialer,
     policy: Policy,
 }
@@ -57,22 +57,22 @@ impl Raylets {
             seed: fastrand::u64(..),
         });
         let raylets = Arc::new_cyclic(|this| Self {
-            owner: Owner::start(core.clone(), machine, this.clone(), Self::perform),
+            owner: Owner::new(core.clone(), machine, this.clone(), Self::perform),
             core,
             followers: Arc::default(),
             links: DashMap::new(),
             reporting,
-            ends_stored_before: Time::now().unix_ms().into(),
+            stored_ends: Mutex::new(StoredEnds::before(Time::now())),
             dialer,
             policy,
         });
-        raylets.owner.apply(|runs, turn| runs.restore(contents, turn))?;
+        raylets.owner.start(|runs, turn| runs.restore(contents, turn))?;
         Ok(raylets)
     }
 
     /// Readers see the machine's state, which may be ahead of the store. Clients act on a run's end, so that waits.
     pub async fn once_stored(&self, run: Run) -> Result<Run, Status> {
-        if run.ended_at_ms >= self.ends_stored_before.load(Relaxed) {
+        if !self.stored_ends.lock().covers(&run) {
             self.core.journal.flush().await?;
         }
         Ok(run)
@@ -134,7 +134,7 @@ impl Raylets {
                 self.core.poller.runtime().clone().spawn(self.set_leases(node, request, after));
             }
             Effect::Changed(run) => {
-                self.ends_stored_before.fetch_max(run.ended_at_ms, Relaxed);
+                self.stored_ends.lock().add(&run);
                 self.followers.tell(&run);
                 self.core.events.publish(Change::Run(*run));
             }

@@ -23,7 +23,7 @@ impl Ring {
     }
 }
 
-/// The newest bytes, in memory, of a stream whose file the disk would not take.
+/// The latest stretch that the disk would not take, in memory. It is older than whatever the ring holds.
 pub struct Overflow {
     start: u64,
     bytes: VecDeque<u8>,
@@ -34,24 +34,32 @@ impl Overflow {
         Self { start, bytes: VecDeque::new() }
     }
 
-    pub fn push(&mut self, data: &[u8]) {
-        let surplus = (self.bytes.len() + data.len()).saturating_sub(SMALLEST_RING as usize);
-        self.bytes.drain(..surplus);
-        self.start += surplus as u64;
+    pub fn end(&self) -> u64 {
+        self.start + self.size()
+    }
+
+    pub fn size(&self) -> u64 {
+        self.bytes.len() as u64
+    }
+
+    /// Keeps the last [`SMALLEST_RING`] bytes, and all from the offset `needed_from`.
+    pub fn push(&mut self, data: &[u8], needed_from: u64) {
         self.bytes.extend(data);
+        let start = self.end().saturating_sub(SMALLEST_RING).min(needed_from).max(self.start);
+        self.bytes.drain(..(start - self.start) as usize);
+        self.start = start;
     }
 
     /// A chunk from `offset`, or from the oldest byte if that is later, and where it starts.
     pub fn read(&self, offset: u64) -> (u64, Vec<u8>) {
         let offset = offset.max(self.start);
-        (offset, self.bytes.iter().skip((offset - self.start) as usize).take(CHUNK).copied().collect())
+        (offset, self.bytes.range((offset - self.start) as usize..).take(CHUNK).copied().collect())
     }
 }
 
 #[derive(Default)]
 pub struct Kept {
     pub ring: Ring,
-    /// Takes over from the ring for good, once a write has failed.
     pub overflow: Option<Overflow>,
     /// How far the attached reader has been sent.
     pub sent: u64,
@@ -59,6 +67,6 @@ pub struct Kept {
 
 impl Kept {
     pub fn end(&self) -> u64 {
-        self.overflow.as_ref().map_or(self.ring.end, |overflow| overflow.start + overflow.bytes.len() as u64)
+        self.ring.end
     }
 }

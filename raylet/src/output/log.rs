@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::kept::Kept;
+use super::kept::{Kept, Overflow};
 
 const EXTENSIONS: [&str; 2] = ["stdout", "stderr"];
 /// How long output is held for a submitter who is not there, as during a restart of the GCS.
@@ -49,8 +49,8 @@ impl Log {
         self.state.borrow().streams.iter().map(|stream| stream.ring.size).sum()
     }
 
-    pub(super) fn overflows(&self) -> usize {
-        self.state.borrow().streams.iter().filter(|stream| stream.overflow.is_some()).count()
+    pub(super) fn bytes_in_memory(&self) -> u64 {
+        self.state.borrow().streams.iter().flat_map(|stream| &stream.overflow).map(Overflow::size).sum()
     }
 
     pub(super) fn is_awaited(&self) -> bool {

@@ -21,8 +21,8 @@ const CHUNK: usize = 64 << 10;
 /// Every stream may keep this much, however full the disk or its allowance is.
 const SMALLEST_RING: u64 = 4 * CHUNK as u64;
 const MAX_FINISHED: usize = 10_000;
-/// Finished logs go while more streams than this are kept in memory.
-const MAX_OVERFLOWS: usize = 256;
+/// What finished logs may hold in memory, because the disk would not take it.
+const MAX_IN_MEMORY: u64 = 64 << 20;
 
 pub struct Outputs {
     directory: PathBuf,
@@ -37,7 +37,8 @@ struct Shelf {
     /// Oldest first.
     finished: VecDeque<u64>,
     bytes: u64,
-    overflows: usize,
+    /// Of the finished logs.
+    bytes_in_memory: u64,
 }
 
 impl Outputs {
@@ -89,13 +90,12 @@ impl Outputs {
         is_granted
     }
 
-    fn on_overflow(&self) {
-        self.shelf.lock().overflows += 1;
-    }
-
     fn on_finished(&self, lease: u64) {
-        self.shelf.lock().finished.push_back(lease);
-        self.evict(|shelf| shelf.finished.len() > MAX_FINISHED || shelf.overflows > MAX_OVERFLOWS);
+        let mut shelf = self.shelf.lock();
+        shelf.finished.push_back(lease);
+        shelf.bytes_in_memory += shelf.logs[&lease].bytes_in_memory();
+        drop(shelf);
+        self.evict(|shelf| shelf.finished.len() > MAX_FINISHED || shelf.bytes_in_memory > MAX_IN_MEMORY);
     }
 
     /// A log that is still being read, or waits for its submitter, is passed over.
@@ -107,7 +107,7 @@ impl Outputs {
             let log =
                 shelf.finished.remove(oldest).and_then(|lease| shelf.logs.remove(&lease)).expect("it was just found");
             shelf.bytes -= log.bytes_on_disk();
-            shelf.overflows -= log.overflows();
+            shelf.bytes_in_memory -= log.bytes_in_memory();
             evicted.push(log);
         }
         drop(shelf);

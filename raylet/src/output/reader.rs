@@ -68,11 +68,12 @@ impl Reader {
 
     /// The next bytes that are kept, and their offset. `None` if they were overwritten while they were being read.
     async fn fetch(&self, stream: usize) -> io::Result<Option<(u64, Vec<u8>)>> {
-        let ring = self.log.state.borrow().streams[stream].ring;
-        let offset = self.next[stream].max(ring.start);
-        if offset >= ring.end {
-            return Ok(self.log.state.borrow().streams[stream].overflow.as_ref().map(|overflow| overflow.read(offset)));
-        }
+        let next = self.next[stream];
+        let ring = match &self.log.state.borrow().streams[stream] {
+            Kept { overflow: Some(overflow), .. } if next < overflow.end() => return Ok(Some(overflow.read(next))),
+            kept => kept.ring,
+        };
+        let offset = next.max(ring.start);
         let (position, length) = ring.locate(offset, (ring.end - offset).min(CHUNK as u64));
         let path = self.log.path(stream);
         let mut data = vec![0; length];

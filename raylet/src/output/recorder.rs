@@ -10,7 +10,7 @@ use bytes::{Bytes, BytesMut};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::task::spawn_blocking;
 
-use super::kept::Overflow;
+use super::kept::{Kept, Overflow};
 use super::log::Log;
 use super::{CHUNK, Outputs, SMALLEST_RING};
 
@@ -33,20 +33,13 @@ impl Recorder {
     async fn copy(&self, stream: usize, pipe: impl AsyncRead + Unpin) {
         let mut pipe = pipe.take(0);
         let mut buffer = BytesMut::new();
-        let mut has_overflowed = false;
         loop {
             buffer.reserve(CHUNK);
             pipe.set_limit(CHUNK as u64);
             let Ok(1..) = pipe.read_buf(&mut buffer).await else { return };
             let data = buffer.split().freeze();
-            if !has_overflowed && let Err(error) = self.keep_on_disk(stream, data.clone()).await {
-                let file = self.log.path(stream);
-                tracing::warn!(?file, %error, "cannot write a command's output, so only its end is kept, in memory");
-                self.outputs.on_overflow();
-                has_overflowed = true;
-            }
-            if has_overflowed {
-                self.keep_in_memory(stream, &data).await;
+            if let Err(error) = self.keep_on_disk(stream, data.clone()).await {
+                self.keep_in_memory(stream, &data, error).await;
             }
         }
     }
@@ -59,8 +52,9 @@ impl Recorder {
             ring.size += length;
         } else {
             ring.has_wrapped = true;
-            ring.start = ring.start.max(ring.end + length - ring.size);
-            self.until_sent(stream, ring.start + IN_TRANSIT.min(ring.size / 2)).await;
+            let overwritten = ring.end + length - ring.size;
+            ring.start = ring.start.max(overwritten);
+            self.until_sent(stream, overwritten + IN_TRANSIT.min(ring.size / 2)).await;
         }
         self.log.state.send_modify(|state| state.streams[stream].ring = ring);
 
@@ -76,11 +70,24 @@ impl Recorder {
         Ok(())
     }
 
-    async fn keep_in_memory(&self, stream: usize, data: &[u8]) {
+    /// The file now has a hole, so the ring starts again after it, and what came before is given up.
+    async fn keep_in_memory(&self, stream: usize, data: &[u8], error: io::Error) {
         let end = self.log.state.borrow().streams[stream].end();
-        self.until_sent(stream, (end + data.len() as u64).saturating_sub(SMALLEST_RING / 2)).await;
+        let earlier = self.log.state.borrow().streams[stream].overflow.as_ref().map(Overflow::end);
+        if earlier.is_none() {
+            let file = self.log.path(stream);
+            tracing::warn!(?file, %error, "cannot write a command's output, so only its end is kept, in memory");
+        }
+        let goes_on = earlier == Some(end);
+        self.until_sent(stream, if goes_on { end.saturating_sub(SMALLEST_RING) } else { end }).await;
+        let is_awaited = self.log.is_awaited();
         self.log.state.send_modify(|state| {
-            state.streams[stream].overflow.get_or_insert_with(|| Overflow::starting_at(end)).push(data);
+            let Kept { ring, overflow, sent } = &mut state.streams[stream];
+            let mut stretch = overflow.take().filter(|_| goes_on).unwrap_or_else(|| Overflow::starting_at(end));
+            stretch.push(data, if is_awaited { sent.saturating_sub(IN_TRANSIT) } else { u64::MAX });
+            ring.end = stretch.end();
+            ring.start = stretch.end();
+            *overflow = Some(stretch);
         });
     }
 

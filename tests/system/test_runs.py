@@ -173,6 +173,9 @@ def test_on_a_full_disk_an_attached_reader_misses_nothing_and_others_get_the_end
     result = home.try_muster("run", "--", "cat", data)
     assert (result.returncode, result.stderr, result.stdout == data.read_bytes()) == (0, b"", True)
     assert raylet.output.count("No space left") == 1
+    kept = home.try_muster("logs", home.json("ps", "--all")[0]["id"]).stdout
+    assert len(kept) > 11 << 20
+    assert data.read_bytes().endswith(kept)
     assert home.muster("run", "--", "echo", "after") == "after\n"
 
     run = home.detach(f"cat {data}; until [ -e go ]; do sleep 0.05; done; seq 200000")
@@ -183,6 +186,7 @@ def test_on_a_full_disk_an_attached_reader_misses_nothing_and_others_get_the_end
     tail = home.try_muster("logs", run)
     assert tail.stdout == data.read_bytes()[-256 << 10 :] + subprocess.check_output(["seq", "200000"])
     assert tail.stderr.count(b"no longer kept") == 1
+    assert home.metric("muster_raylet_output_bytes", home.node("a")["address"]) < 14 << 20
 
 
 def test_on_a_full_disk_output_in_transit_outlasts_a_restart_of_the_gcs(home, disk):

@@ -4,9 +4,11 @@ use std::collections::VecDeque;
 
 use super::{CHUNK, SMALLEST_RING};
 
-/// A file that grows to its limit, and then wraps over its oldest bytes.
+/// A file that grows to its limit, or until the disk is full, and then wraps over its oldest bytes.
 #[derive(Clone, Copy, Default)]
 pub struct Ring {
+    /// The offset that was written first, at the file's beginning.
+    pub base: u64,
     /// Raised before bytes are overwritten, so a reader can tell afterwards whether what it read was sound.
     pub start: u64,
     pub end: u64,
@@ -16,9 +18,13 @@ pub struct Ring {
 }
 
 impl Ring {
+    pub fn empty_at(offset: u64) -> Self {
+        Self { base: offset, start: offset, end: offset, size: 0, has_wrapped: false }
+    }
+
     /// Where `offset` is in the file, and how many of `length` bytes lie before the file's end.
     pub fn locate(&self, offset: u64, length: u64) -> (u64, usize) {
-        let position = offset % self.size;
+        let position = (offset - self.base) % self.size;
         (position, length.min(self.size - position) as usize)
     }
 }
@@ -63,6 +69,7 @@ pub struct Kept {
     pub overflow: Option<Overflow>,
     /// How far the attached reader has been sent.
     pub sent: u64,
+    pub has_failed: bool,
 }
 
 impl Kept {

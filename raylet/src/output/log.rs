@@ -1,9 +1,13 @@
 //! One command's stdout and stderr, as its recorder and its readers share them.
 
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use tokio::sync::watch;
+use tokio::task::spawn_blocking;
 use tokio::time::Instant;
 
 use super::kept::{Kept, Overflow};
@@ -43,6 +47,12 @@ impl Log {
 
     pub(super) fn path(&self, stream: usize) -> PathBuf {
         self.stem.with_extension(EXTENSIONS[stream])
+    }
+
+    pub(super) async fn read_file(&self, stream: usize, position: u64, length: usize) -> io::Result<Vec<u8>> {
+        let path = self.path(stream);
+        let mut data = vec![0; length];
+        spawn_blocking(move || File::open(path)?.read_exact_at(&mut data, position).map(|()| data)).await?
     }
 
     pub(super) fn bytes_on_disk(&self) -> u64 {

@@ -90,6 +90,10 @@ impl Outputs {
         is_granted
     }
 
+    fn shrink(&self, bytes: u64) {
+        self.shelf.lock().bytes -= bytes;
+    }
+
     fn on_finished(&self, lease: u64) {
         let mut shelf = self.shelf.lock();
         shelf.finished.push_back(lease);

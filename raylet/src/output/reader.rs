@@ -1,14 +1,11 @@
 //! Reading a log, perhaps while it is being written.
 
-use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::Stream;
 use muster_proto::v1::{OutputChunk, OutputCursor};
-use tokio::task::spawn_blocking;
 use tokio::time::Instant;
 use tonic::Status;
 
@@ -66,7 +63,7 @@ impl Reader {
         Ok(None)
     }
 
-    /// The next bytes that are kept, and their offset. `None` if they were overwritten while they were being read.
+    /// The next bytes that are kept, and their offset. `None` if they were overwritten, or moved, while they were being read.
     async fn fetch(&self, stream: usize) -> io::Result<Option<(u64, Vec<u8>)>> {
         let next = self.next[stream];
         let ring = match &self.log.state.borrow().streams[stream] {
@@ -75,12 +72,11 @@ impl Reader {
         };
         let offset = next.max(ring.start);
         let (position, length) = ring.locate(offset, (ring.end - offset).min(CHUNK as u64));
-        let path = self.log.path(stream);
-        let mut data = vec![0; length];
-        let data =
-            spawn_blocking(move || File::open(path)?.read_exact_at(&mut data, position).map(|()| data)).await??;
-        let is_sound = self.log.state.borrow().streams[stream].ring.start <= offset;
-        Ok(is_sound.then_some((offset, data)))
+        let data = self.log.read_file(stream, position, length).await;
+        if self.log.state.borrow().streams[stream].ring.start > offset {
+            return Ok(None);
+        }
+        Ok(Some((offset, data?)))
     }
 
     fn advance(&mut self, stream: usize, offset: u64, data: Vec<u8>) -> OutputChunk {

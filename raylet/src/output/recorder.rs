@@ -7,10 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
+use muster_common::files;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::task::spawn_blocking;
 
-use super::kept::{Kept, Overflow};
+use super::kept::{Overflow, Ring};
 use super::log::Log;
 use super::{CHUNK, Outputs, SMALLEST_RING};
 
@@ -39,7 +40,8 @@ impl Recorder {
             let Ok(1..) = pipe.read_buf(&mut buffer).await else { return };
             let data = buffer.split().freeze();
             if let Err(error) = self.keep_on_disk(stream, data.clone()).await {
-                self.keep_in_memory(stream, &data, error).await;
+                self.complain(stream, &error);
+                self.keep_in_memory(stream, &data).await;
             }
         }
     }
@@ -47,48 +49,76 @@ impl Recorder {
     async fn keep_on_disk(&self, stream: usize, data: Bytes) -> io::Result<()> {
         let length = data.len() as u64;
         let outputs = self.outputs.clone();
-        let mut ring = self.log.state.borrow().streams[stream].ring;
+        let ring = self.log.state.borrow().streams[stream].ring;
         if !ring.has_wrapped && spawn_blocking(move || outputs.grow(ring.size, length)).await? {
-            ring.size += length;
-        } else {
-            ring.has_wrapped = true;
-            let overwritten = ring.end + length - ring.size;
-            ring.start = ring.start.max(overwritten);
-            self.until_sent(stream, overwritten + IN_TRANSIT.min(ring.size / 2)).await;
+            let Err(error) = self.append(stream, Ring { size: ring.size + length, ..ring }, data.clone()).await else {
+                return Ok(());
+            };
+            self.outputs.shrink(length);
+            if ring.size < SMALLEST_RING {
+                return Err(error);
+            }
+            // A full disk still takes writes to what the file already has.
+            self.complain(stream, &error);
         }
+        let ring = Ring { start: ring.end + length - ring.size, has_wrapped: true, ..ring };
+        self.until_sent(stream, ring.start + IN_TRANSIT.min(ring.size / 2)).await;
         self.log.state.send_modify(|state| state.streams[stream].ring = ring);
+        self.append(stream, ring, data).await
+    }
 
+    /// On success the stream has `ring`, with `data` at its end.
+    async fn append(&self, stream: usize, ring: Ring, data: Bytes) -> io::Result<()> {
+        let end = ring.end + data.len() as u64;
         let path = self.log.path(stream);
         let write = move || {
-            let (position, first) = ring.locate(ring.end, length);
+            if ring.end == ring.base {
+                // A cleaner of old files may have removed it.
+                path.parent().map_or(Ok(()), files::create_private_dir)?;
+            }
+            let (position, first) = ring.locate(ring.end, data.len() as u64);
             let file = OpenOptions::new().write(true).create(true).truncate(false).open(path)?;
             file.write_all_at(&data[..first], position)?;
             file.write_all_at(&data[first..], 0)
         };
         spawn_blocking(write).await??;
-        self.log.state.send_modify(|state| state.streams[stream].ring.end += length);
+        self.log.state.send_modify(|state| state.streams[stream].ring = Ring { end, ..ring });
         Ok(())
     }
 
-    /// The file now has a hole, so the ring starts again after it, and what came before is given up.
-    async fn keep_in_memory(&self, stream: usize, data: &[u8], error: io::Error) {
-        let end = self.log.state.borrow().streams[stream].end();
-        let earlier = self.log.state.borrow().streams[stream].overflow.as_ref().map(Overflow::end);
-        if earlier.is_none() {
-            let file = self.log.path(stream);
-            tracing::warn!(?file, %error, "cannot write a command's output, so only its end is kept, in memory");
-        }
-        let goes_on = earlier == Some(end);
-        self.until_sent(stream, if goes_on { end.saturating_sub(SMALLEST_RING) } else { end }).await;
+    /// The file is given up, and the next chunk tries a new one. What it held moves to memory too, if that is little.
+    async fn keep_in_memory(&self, stream: usize, data: &[u8]) {
+        let ring = self.log.state.borrow().streams[stream].ring;
+        let salvaged = match ring.size {
+            _ if ring.has_wrapped => None,
+            0 => Some(Vec::new()),
+            size => self.log.read_file(stream, 0, size as usize).await.ok(),
+        };
+        let slack = if salvaged.is_some() { SMALLEST_RING } else { 0 };
+        self.until_sent(stream, ring.end.saturating_sub(slack)).await;
         let is_awaited = self.log.is_awaited();
         self.log.state.send_modify(|state| {
-            let Kept { ring, overflow, sent } = &mut state.streams[stream];
-            let mut stretch = overflow.take().filter(|_| goes_on).unwrap_or_else(|| Overflow::starting_at(end));
-            stretch.push(data, if is_awaited { sent.saturating_sub(IN_TRANSIT) } else { u64::MAX });
-            ring.end = stretch.end();
-            ring.start = stretch.end();
-            *overflow = Some(stretch);
+            let kept = &mut state.streams[stream];
+            let needed_from = if is_awaited { kept.sent.saturating_sub(IN_TRANSIT) } else { u64::MAX };
+            let mut overflow = match salvaged {
+                Some(_) => kept.overflow.take().unwrap_or_else(|| Overflow::starting_at(ring.start)),
+                None => Overflow::starting_at(ring.end),
+            };
+            overflow.push(&[&salvaged.unwrap_or_default(), data].concat(), needed_from);
+            kept.ring = Ring::empty_at(overflow.end());
+            kept.overflow = Some(overflow);
         });
+        let _ = tokio::fs::remove_file(self.log.path(stream)).await;
+        self.outputs.shrink(ring.size);
+    }
+
+    /// Once for each stream.
+    fn complain(&self, stream: usize, error: &io::Error) {
+        if !self.log.state.borrow().streams[stream].has_failed {
+            self.log.state.send_modify(|state| state.streams[stream].has_failed = true);
+            let file = self.log.path(stream);
+            tracing::warn!(?file, %error, "cannot write all of a command's output, so only its end is kept");
+        }
     }
 
     /// Like a full pipe, makes the command wait for its submitter.

@@ -4,6 +4,7 @@
 #   export MUSTER_PIN=$(docker compose logs gcs | grep -om1 'sha256:[0-9a-f]*')
 #   docker compose up -d --scale raylet=3
 #   docker compose exec gcs muster run -- hostname
+# From the host the port is TLS too, so `muster` there needs the same two variables.
 services:
   gcs:
     image: muster:0.1.0
@@ -24,12 +25,12 @@ services:
 
   raylet:
     image: muster:0.1.0
-    command: [raylet, --gcs, "gcs:7379", --cpus, "1"]
+    command: [raylet, --gcs, "gcs:7379", --cpus, "1", --memory, 1GiB]
     environment:
       MUSTER_TOKEN: ${MUSTER_TOKEN:?set it to a long random secret}
       MUSTER_PIN: ${MUSTER_PIN:-}
     depends_on: [gcs]
-    restart: on-failure
+    restart: unless-stopped
 
 volumes:
   gcs:

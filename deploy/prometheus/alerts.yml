@@ -15,15 +15,31 @@ groups:
         annotations:
           summary: "The store is failing, so writes wait. `muster status` gives the cause."
 
+      - alert: MusterNoNodes
+        expr: sum without (state) (muster_nodes{state!="dead"}) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No node is alive. `muster nodes` says how each one died."
+
+      - alert: MusterFleetShrank
+        expr: >-
+          sum without (state) (muster_nodes{state!="dead"})
+          < 0.8 * sum without (state) (muster_nodes{state!="dead"} offset 30m)
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over a fifth of the nodes have gone in half an hour. `muster nodes` says how each one died."
+
       - alert: MusterMassSilence
-        expr: muster_deaths_slowed == 1
+        expr: max_over_time(muster_deaths_slowed[5m]) == 1
         for: 0s
         labels: {severity: critical}
         annotations:
           summary: "Much of the fleet went silent together. Look at the network first."
 
       - alert: MusterNodesSilent
-        expr: muster_silent_nodes > 0
+        expr: avg_over_time(muster_silent_nodes[10m]) > 0.5
         for: 5m
         labels: {severity: warning}
         annotations:

@@ -4,6 +4,8 @@ rule_files:
 
 scrape_configs:
   - job_name: muster-gcs
+    # A mass silence can be over within a minute.
+    scrape_interval: 15s
     scheme: https
     authorization:
       credentials_file: token

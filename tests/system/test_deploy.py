@@ -84,7 +84,7 @@ def test_prometheus_scrapes_over_tls_and_every_alert_and_panel_names_real_metric
     shutil.copy(home.directory / ".muster/token", folder)
     shutil.copy(home.directory / ".muster/gcs/ca.crt", folder)
     config = folder / "prometheus.yml"
-    config.write_text(config.read_text().replace("head:7379", home.address) + "global: {scrape_interval: 1s}\n")
+    config.write_text(config.read_text().replace("head:7379", home.address).replace("15s", "1s"))
     check("promtool", "check", "config", config)
 
     exposed = http_get(f"http://{home.address}/metrics", home.token)[1]
@@ -106,6 +106,27 @@ def test_prometheus_scrapes_over_tls_and_every_alert_and_panel_names_real_metric
     )
     for query in queries:
         check("promtool", "query", "instant", "http://127.0.0.1:9090", query)
+
+
+def test_a_fleet_that_dies_raises_alerts_and_a_healthy_one_raises_none(home):
+    def case(alive, slowed, firing):
+        series = {'muster_nodes{state="alive"}': alive, "muster_deaths_slowed": slowed}
+        expected = [{"labels": f'{{alertname="{name}"}}', "value": 1} for name in firing]
+        query = 'count by (alertname) (ALERTS{alertstate="firing"})'
+        return {
+            "interval": "1m",
+            "input_series": [{"series": name, "values": values} for name, values in series.items()],
+            "promql_expr_test": [{"expr": query, "eval_time": "44m", "exp_samples": expected}],
+        }
+
+    cases = [
+        case("5x50", "0x50", []),
+        case("5x40 3x10", "0x50", ["MusterFleetShrank"]),
+        case("5x40 0x10", "0x39 1 0x10", ["MusterNoNodes", "MusterFleetShrank", "MusterMassSilence"]),
+    ]
+    tests = home.directory / "tests.yml"
+    tests.write_text(yaml.safe_dump({"rule_files": [str(DEPLOY / "prometheus/alerts.yml")], "tests": cases}))
+    check("promtool", "test", "rules", tests)
 
 
 @pytest.mark.parametrize("program", ["muster", "gcs", "raylet"])

@@ -5,6 +5,7 @@ MUSTER_TOKEN=$(cat ~/.muster/token) python client.py uname -a
 """
 
 import os
+import secrets
 import sys
 
 import grpc
@@ -31,7 +32,8 @@ def main(command: list[str]) -> int:
         print(f"node {node.name}: {dict(node.available)}")
 
     spec = runs_pb2.RunSpec(command=command, resources={"CPU": 1})
-    run = runs.SubmitRun(runs_pb2.SubmitRunRequest(spec=spec), metadata=token)
+    # With an id of its own, the request is safe to repeat.
+    run = runs.SubmitRun(runs_pb2.SubmitRunRequest(spec=spec, id=secrets.token_hex(8)), metadata=token)
     # Watching from the listing's revision misses nothing, however quickly the run ends.
     for event in cluster.Watch(cluster_pb2.WatchRequest(after_revision=listing.revision), metadata=token):
         if event.HasField("node"):
@@ -44,7 +46,11 @@ def main(command: list[str]) -> int:
 
     if not run.HasField("exit_code"):
         sys.exit(f"the run did not finish: {run.message}")
+    offsets = {False: 0, True: 0}
     for chunk in runs.ReadOutput(runs_pb2.ReadOutputRequest(id=run.id, cursor={"follow": True}), metadata=token):
+        if missed := chunk.offset - offsets[chunk.is_stderr]:
+            print(f"{missed} bytes are gone: a node keeps only the end of a long output", file=sys.stderr)
+        offsets[chunk.is_stderr] = chunk.offset + len(chunk.data)
         (sys.stderr if chunk.is_stderr else sys.stdout).buffer.write(chunk.data)
     return int(run.exit_code)
 

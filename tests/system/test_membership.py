@@ -240,4 +240,4 @@ def test_a_drain_outlasts_a_restart_of_the_raylet_until_it_is_undone(site):
     site.muster("drain", "a")
     site.muster("remove", "a")
     site.add_node("a")
-    assert site.node("a")["state"] == "alive"
+    assert site.node("a")["state"] == "draining"

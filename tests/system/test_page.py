@@ -38,9 +38,9 @@ def test_it_follows_the_cluster_and_shows_users_text_as_text(home, browser):
 
     doomed = home.add_node(MARKUP, "--label", "<b>=<i>")
     home.add_node("plain", cpus=2)
-    home.detach("true", "--cpus", 9, "--name", MARKUP)
+    home.detach("echo <b>", "--cpus", 9, "--name", MARKUP)
     expect(page.locator("#waiting tbody")).to_contain_text("no node could ever fit this")
-    expect(page.locator("#waiting tbody")).to_contain_text(MARKUP)
+    expect(page.locator("#waiting tbody")).to_contain_text(MARKUP + "sh -c echo <b>")
     expect(page.locator("#capacity")).to_contain_text("0 taken of 3")
     names = page.locator("#nodes tbody button")
     page.get_by_role("button", name="Name").click()
@@ -59,3 +59,34 @@ def test_it_follows_the_cluster_and_shows_users_text_as_text(home, browser):
     expect(page.locator("#connection")).to_contain_text("Disconnected")
     home.restart_gcs()
     expect(page.locator("#connection")).to_have_text("Live")
+
+
+def test_redrawing_keeps_focus_and_selections_and_long_names_fit(home, browser):
+    home.start_gcs()
+    home.add_node("a", "--resource", "licence=0.001")
+    home.add_node("b" * 300)
+    run = home.detach("true", "--cpus", 9, "--name", "n" * 300)
+    page = browser.new_page(viewport={"width": 1000, "height": 1200})
+    page.goto(home.muster("ui").strip())
+
+    def redrawn():
+        polls = page.locator("#poller").inner_text()
+        expect(page.locator("#poller")).not_to_have_text(polls, use_inner_text=True)
+
+    page.get_by_text(run[:8]).dblclick()
+    redrawn()
+    assert page.evaluate("getSelection().toString().trim()") == run[:8]
+    assert page.evaluate(
+        "[document.body, ...document.querySelectorAll('.scroll')].every((box) => box.scrollWidth <= 1000)"
+    )
+
+    names = page.locator("#nodes tbody button")
+    names.first.click()
+    expect(page.locator("#detail")).to_contain_text("licence: 0 of 0.001 taken")
+    page.locator("#detail code").dblclick()
+    names.last.press("Enter")
+    expect(page.locator("#detail h3")).to_contain_text("bbb")
+    page.get_by_role("button", name="Close").focus()
+    redrawn()
+    page.keyboard.press("Enter")
+    expect(page.locator("#detail")).to_be_hidden()

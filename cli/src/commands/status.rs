@@ -89,7 +89,10 @@ fn overview<'a>(client: &Client, status: &'a v1::Status) -> Vec<(&'a str, String
     }
     let silent = text::count(poller.silent_nodes as usize, "node");
     if poller.deaths_slowed {
-        let warning = format!("{silent} went silent together; the network may be at fault, so deaths are slowed");
+        let warning = format!(
+            "much of the fleet went silent, and {silent} failed the latest poll; \
+             the network may be at fault, so deaths are slowed"
+        );
         rows.push(("Warning", warning));
     } else if poller.silent_nodes > 0 {
         rows.push(("Warning", format!("{silent} failed the latest poll")));

@@ -25,7 +25,7 @@ use tonic::{Code, Status};
 
 use super::codec::{Erased, decode, frame};
 use super::dial::{Dialer, Link, broken};
-use super::{Plaintext, was_refused};
+use super::was_refused;
 use crate::Address;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -61,12 +61,8 @@ impl Channel {
 
     /// What to add to a message that says that the peer is unreachable. One that requires TLS just hangs up.
     pub fn tls_hint(&self, status: &Status) -> &'static str {
-        let forgoes_tls = self.0.dialer.tls.is_none() && self.0.dialer.plaintext == Plaintext::Anywhere;
-        if forgoes_tls && !was_refused(status) {
-            "; if it requires TLS, pass its --pin instead of --plaintext"
-        } else {
-            ""
-        }
+        let may_need_tls = self.0.dialer.tls.is_none() && status.code() == Code::Unavailable && !was_refused(status);
+        if may_need_tls { "; if it requires TLS, pass the --pin that it printed" } else { "" }
     }
 
     /// Any fault of the transport is `UNAVAILABLE`. There is no deadline, beyond that on connecting.

@@ -61,9 +61,10 @@ async fn read_output(
     request: ReadOutputRequest,
 ) -> Result<impl Stream<Item = Result<OutputChunk, Status>>, Status> {
     let (node, lease_id, channel) = gcs.runs().read(|runs, membership| {
-        let place = runs.find(&request.id)?.output_of(request.rank as usize);
-        let (node, lease) =
-            place.ok_or_else(|| Status::failed_precondition("the run has not started, or has no such rank"))?;
+        let run = runs.find(&request.id)?;
+        run.output_of(0).ok_or_else(|| Status::failed_precondition("the run has not started"))?;
+        let no_such_rank = || Status::invalid_argument(format!("the run has no rank {}", request.rank));
+        let (node, lease) = run.output_of(request.rank as usize).ok_or_else(no_such_rank)?;
         Ok::<_, Status>((node, lease, gcs.raylets.channel_to(membership.live(&node).ok_or_else(lost)?)))
     })?;
     let request = ReadLeaseOutputRequest { node_id: node.bytes(), lease_id, cursor: request.cursor };

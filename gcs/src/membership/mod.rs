@@ -116,9 +116,9 @@ impl Membership {
         }
         match matches[..] {
             [member] => Ok(member),
-            [] if self.all().any(|member| is_named(&member) || has_id(&member)) => {
-                Err(Status::failed_precondition(format!("node {shown} is already dead")))
-            }
+            [] if self.all().any(|member| is_named(&member) || has_id(&member)) => Err(Status::failed_precondition(
+                format!("node {shown} is already dead; try again if its raylet comes back"),
+            )),
             [] => Err(Status::not_found(format!("there is no node {shown}; `muster nodes` lists them"))),
             [a, b, ..] => Err(Status::invalid_argument(format!(
                 "{shown} is ambiguous: it matches {} nodes, such as {:.12} and {:.12}; give an id",

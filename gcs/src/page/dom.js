@@ -8,6 +8,18 @@ export function element(tag, properties, ...children) {
   return made;
 }
 
+/** Gives `parent` these children, reusing the ones that it has, so that a redraw keeps focus, clicks and selections. */
+export function update(parent, ...children) {
+  children.forEach((child, index) => {
+    const old = parent.childNodes[index];
+    if (!old) parent.append(child);
+    else if (old.nodeName !== child.nodeName) old.replaceWith(child);
+    else if (old instanceof Element) update(Object.assign(old, { className: child.className, onclick: child.onclick }), ...child.childNodes);
+    else if (old.data !== child.data) old.data = child.data;
+  });
+  while (parent.childNodes.length > children.length) parent.lastChild.remove();
+}
+
 export const row = (cells) => element("tr", {}, ...cells.map((cell) => element("td", {}, cell)));
 
 export function table(headings, rows) {
@@ -21,7 +33,7 @@ export function facts(pairs) {
   return element("dl", {}, ...present.flatMap(([name, value]) => [element("dt", {}, name), element("dd", {}, value)]));
 }
 
-export const number = (value) => value.toLocaleString("en", { maximumFractionDigits: 2 });
+export const number = (value) => value.toLocaleString("en", { maximumFractionDigits: 4 });
 
 export function size(bytes) {
   const power = Math.min(5, Math.floor(Math.log2(Math.max(bytes, 1)) / 10));

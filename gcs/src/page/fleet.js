@@ -1,7 +1,7 @@
 // The map of the fleet, its table, and one node's detail. The map is a canvas and the table is cut short, so
 // 10,000 nodes cost the browser no more elements than 100.
 
-import { $, amount, element, facts, number, row, size, span } from "./dom.js";
+import { $, amount, element, facts, number, row, size, span, update } from "./dom.js";
 
 const MOST_ROWS = 100;
 const MAP_HEIGHT = 260;
@@ -81,9 +81,7 @@ function drawTable(matching) {
   const key = COLUMNS[view.column][1];
   const order = (a, b) => (typeof key(a) === "string" ? collator.compare(key(a), key(b)) : key(a) - key(b) || 0);
   const shown = matching.toSorted((a, b) => (view.descending ? order(b, a) : order(a, b))).slice(0, MOST_ROWS);
-  const [body, focused] = [$("nodes").tBodies[0], document.activeElement.closest("tbody tr")?.sectionRowIndex];
-  body.replaceChildren(...shown.map((node) => row(COLUMNS.map(([, value, show = value]) => show(node)))));
-  body.rows[focused]?.querySelector("button").focus({ preventScroll: true });
+  update($("nodes").tBodies[0], ...shown.map((node) => row(COLUMNS.map(([, value, show = value]) => show(node)))));
   $("nodes").querySelectorAll("th").forEach((heading, index) => {
     heading.ariaSort = index !== view.column ? null : view.descending ? "descending" : "ascending";
   });
@@ -93,11 +91,11 @@ function drawTable(matching) {
 
 function drawDetail(node) {
   $("detail").hidden = !node;
-  // Redrawing would take away the text that someone is about to copy.
-  if (!node || (!getSelection().isCollapsed && $("detail").contains(getSelection().anchorNode))) return;
-  const time = (ms) => new Date(ms).toLocaleTimeString();
+  if (!node) return;
+  const time = (ms) => new Date(ms).toLocaleString();
   const resources = Object.keys(node.total).map((name) => `${name}: ${node.death ? amount(name, node.total[name]) : `${use(node, name)} taken`}`);
-  $("detail").replaceChildren(
+  update(
+    $("detail"),
     element("button", { onclick: () => select(null) }, "Close"),
     element("h3", {}, node.name, element("small", { className: node.state }, node.state)),
     facts([

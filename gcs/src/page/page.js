@@ -1,6 +1,6 @@
 // Signing in, staying current, and every panel but the fleet's.
 
-import { $, amount, counts, element, facts, number, size, span, table } from "./dom.js";
+import { $, amount, counts, element, facts, number, size, span, table, update } from "./dom.js";
 import { showFleet } from "./fleet.js";
 
 const VERDICTS = { never: "no node fits", busy: "busy now", fits: "being placed" };
@@ -52,24 +52,24 @@ function showCapacity({ status, history, now_ms }) {
 
 function showWaiting({ status, waiting }) {
   $("run-counts").textContent = counts(status.runs) && `runs: ${counts(status.runs)}`;
-  const rows = waiting.map(({ id, subject, verdict, summary }) => [
+  const rows = waiting.map(({ id, subject, command, verdict, summary }) => [
     element("code", {}, id.slice(0, 8)),
-    subject,
+    element("span", {}, subject, element("code", { className: "command" }, command)),
     element("span", { className: verdict }, VERDICTS[verdict] ?? verdict),
     summary,
   ]);
   const nothing = element("p", { className: "empty" }, "Nothing is waiting.");
-  $("waiting").replaceChildren(rows.length ? table(["Id", "First of its kind", "Verdict", "Why"], rows) : nothing);
+  update($("waiting"), rows.length ? table(["Id", "First of its kind", "Verdict", "Why"], rows) : nothing);
 }
 
 function showHealth({ status: { poller, store, tables, ...status }, now_ms }) {
   $("about").textContent = `version ${status.version}, up ${span(now_ms - status.started_at_ms)}, store: ${store.location}`;
   const warnings = [
     store.error && `The store is failing, so writes wait: ${store.error}`,
-    poller.deaths_slowed && `${poller.silent_nodes} nodes went silent together. The network may be at fault, so deaths are slowed.`,
+    poller.deaths_slowed && "Much of the fleet went silent together. The network may be at fault, so deaths are slowed.",
   ];
-  $("warnings").replaceChildren(...warnings.filter(Boolean).map((warning) => element("p", {}, warning)));
-  $("poller").replaceChildren(facts([
+  update($("warnings"), ...warnings.filter(Boolean).map((warning) => element("p", {}, warning)));
+  update($("poller"), facts([
     ["Mode", status.reporting],
     ["Window", `${poller.window}, with ${poller.in_flight} in flight`],
     ["Latency", span(poller.latency_ms)],
@@ -80,7 +80,7 @@ function showHealth({ status: { poller, store, tables, ...status }, now_ms }) {
   $("resident").textContent = `${size(status.resident_bytes)} resident`;
   const fullness = (use) => `${Math.round(100 * Math.max(use.entries / use.max_entries || 0, use.bytes / use.max_bytes || 0))}%`;
   const rows = tables.toSorted((a, b) => b.bytes - a.bytes).map((use) => [use.name, number(use.entries), size(use.bytes), fullness(use)]);
-  $("tables").replaceChildren(table(["Table", "Entries", "Bytes", "Of its limit"], rows));
+  update($("tables"), table(["Table", "Entries", "Bytes", "Of its limit"], rows));
 }
 
 let [lastSeen, nodesDue] = [null, 0];

@@ -178,7 +178,8 @@ impl Runs {
                 Explanation::plain(Verdict::NotWaiting, format!("it has ended: {}", state.word()))
             }
         };
-        explanation.about(run.id, "run", &run.spec.name)
+        let command = text::clipped(&run.spec.command.join(" "), 200).to_owned();
+        Explanation { command, ..explanation.about(run.id, "run", &run.spec.name) }
     }
 
     pub fn budgets(&self) -> [Budget; 2] {

@@ -20,7 +20,7 @@ impl Runs {
     pub fn join(&mut self, mut member: Member, report: Arc<Report>, turn: &mut Turn) -> Result<(), Full> {
         if turn.membership.get(&member.id).is_none() {
             let predecessor = turn.membership.newest_named(&member.name);
-            member.drain = predecessor.filter(|old| old.drain.is_some() && !old.was_removed()).map(|_| Time::NEVER);
+            member.drain = predecessor.and_then(|old| old.drain).map(|_| Time::NEVER);
             turn.membership.admit(member.clone())?;
             store(&member, turn);
             self.open_tenancy(&member, report, turn);

@@ -153,12 +153,12 @@ impl Shared {
     /// Sleeps through the ticks on which nothing is due.
     async fn tick(self: Arc<Self>, tick: Duration) {
         loop {
-            let next_due = {
+            let idle = {
                 let mut state = self.state.lock();
                 self.start_due(&mut state);
-                state.schedule.next_due()
+                state.schedule.idle_for(Time::now())
             };
-            let pause = (next_due - Time::now()).min(BEAT).max(tick.min(2 * BEAT));
+            let pause = idle.min(BEAT).max(tick.min(2 * BEAT));
             let _ = tokio::time::timeout(pause, self.wake.notified()).await;
         }
     }

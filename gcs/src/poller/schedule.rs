@@ -234,8 +234,13 @@ impl Schedule {
         None
     }
 
-    pub fn next_due(&self) -> Time {
-        self.lanes.iter().filter_map(|lane| lane.waiting.first()).map(|(due, _)| *due).min().unwrap_or(Time::NEVER)
+    /// How long ticks may be skipped. Not at all with a poll in flight, whose end can make its node due at any time.
+    pub fn idle_for(&self, now: Time) -> Duration {
+        if self.in_flight() > 0 {
+            return Duration::ZERO;
+        }
+        let dues = self.lanes.iter().filter_map(|lane| lane.waiting.first()).map(|(due, _)| *due);
+        dues.min().map_or(Duration::MAX, |due| due - now)
     }
 
     pub fn targets_of(&self, node: NodeId) -> Vec<Target> {

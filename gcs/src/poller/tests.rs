@@ -127,6 +127,13 @@ fn a_node_is_polled_at_once_and_then_a_period_after_each_poll_ended() {
 }
 
 #[test]
+fn no_tick_is_skipped_while_a_poll_is_in_flight() {
+    let mut rig = Rig::of([Node::Slow(ms(30))]);
+    assert_eq!(rig.run(20).schedule.idle_for(Time::from_unix_ms(20)), Duration::ZERO);
+    assert_eq!(rig.run(20).schedule.idle_for(Time::from_unix_ms(40)), ms(90));
+}
+
+#[test]
 fn the_limit_for_one_node_holds_however_slow_it_is() {
     assert_eq!(Rig::new(1, 100, POLICY, [Node::Slow(ms(900))]).run(500).starts(0), [0]);
     assert_eq!(Rig::new(3, 100, POLICY, [Node::Slow(ms(900))]).run(500).starts(0), [0, 100, 200]);
@@ -182,7 +189,7 @@ fn removal_during_a_poll_cancels_it_and_its_late_reply_changes_nothing() {
     assert_eq!(rig.run(20).schedule.remove(target(0)), [1]);
     assert_eq!(rig.schedule.in_flight(), 0);
     assert_eq!(rig.run(5000).starts(0), [0]);
-    assert_eq!(rig.schedule.next_due(), Time::NEVER);
+    assert_eq!(rig.schedule.idle_for(rig.now), Duration::MAX);
 }
 
 #[test]

@@ -22,18 +22,24 @@ pub struct Census {
 
 impl Census {
     pub fn of(state: &State) -> Self {
-        let actor_states = (0..).map_while(|number| ActorState::try_from(number).ok());
-        let mut actors = BTreeMap::from_iter(actor_states.map(|state| (state.as_str_name(), 0.0)));
-        for (state, count) in state.actors.tally() {
-            *actors.entry(state.as_str_name()).or_default() += count as f64;
+        Self {
+            actors: by_name(state.actors.tally(), ActorState::as_str_name),
+            groups: by_name(state.groups.tally(), PlacementGroupState::as_str_name),
         }
-        let group_states = (0..).map_while(|number| PlacementGroupState::try_from(number).ok());
-        let mut groups = BTreeMap::from_iter(group_states.map(|state| (state.as_str_name(), 0.0)));
-        for (state, count) in state.groups.tally() {
-            *groups.entry(state.as_str_name()).or_default() += count as f64;
-        }
-        Self { actors, groups }
     }
+}
+
+/// `S` is a protobuf enum that counts up from 0.
+fn by_name<S: TryFrom<i32>>(
+    tally: impl Iterator<Item = (S, usize)>,
+    name: fn(&S) -> &'static str,
+) -> BTreeMap<&'static str, f64> {
+    let zeros = (0..).map_while(|number| S::try_from(number).ok()).map(|state| (state, 0));
+    let mut counts = BTreeMap::new();
+    for (state, count) in zeros.chain(tally) {
+        *counts.entry(name(&state)).or_default() += count as f64;
+    }
+    counts
 }
 
 pub async fn keep_exporting(ray: Arc<Ray>) {

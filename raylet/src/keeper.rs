@@ -84,10 +84,10 @@ fn spawn(Orders { command, env, cwd, .. }: &Orders) -> Result<Pid, Exit> {
     // In a group of its own, so that a script's `kill 0` spares the keeper.
     let child =
         Command::new(program).args(arguments).envs(env.iter().cloned()).stdin(Stdio::null()).process_group(0).spawn();
-    let exists = program.contains('/') && Path::new(program).exists();
+    let exists = || program.contains('/') && Path::new(program).exists();
     let program = text::clipped(program, 128);
     child.map(|child| Pid::from_child(&child)).map_err(|error| match error.kind() {
-        std::io::ErrorKind::NotFound if exists => {
+        std::io::ErrorKind::NotFound if exists() => {
             let advice = "check its first line, and that its lines do not end in CRLF";
             fail(CANNOT_START_CODE, format!("cannot start {program}: its interpreter is not on the node; {advice}"))
         }

@@ -90,7 +90,7 @@ impl Settings {
 
     pub fn offer(&self, machine: &Machine) -> anyhow::Result<Offer> {
         let found = machine.total();
-        let mut total = machine.total();
+        let mut total = found.clone();
         for (name, quantity) in self.overrides() {
             if [CPU, MEMORY, GPU].contains(&name) && quantity > found.get(name) {
                 let [offered, found] =

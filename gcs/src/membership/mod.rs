@@ -49,8 +49,9 @@ impl Membership {
     pub fn restore(&mut self, member: Member) -> Vec<NodeId> {
         let id = member.id;
         let bytes = member.bytes();
-        let is_newest = self.newest_named(&member.name).is_none_or(|other| other.joined_at <= member.joined_at);
-        if is_newest && member.kind == NodeKind::Muster {
+        if member.kind == NodeKind::Muster
+            && self.newest_named(&member.name).is_none_or(|other| other.joined_at <= member.joined_at)
+        {
             self.newest.insert(member.name.clone(), id);
         }
         let Some(died_at) = member.death.as_ref().map(|death| death.died_at_ms) else {

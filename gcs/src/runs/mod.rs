@@ -125,8 +125,8 @@ impl Runs {
         Ok(())
     }
 
-    /// The run with this whole id, or else with this name, or else whose id starts so. A name means the one unfinished run
-    /// that has it, and the newest once all have finished.
+    /// The run with this whole id, or else with this name, or else whose id starts so. A name means the one unfinished
+    /// run that has it, and the newest once all have finished.
     pub fn find(&self, reference: &str) -> Result<&Run, Status> {
         if let Some(run) = RunId::from_hex(reference).ok().and_then(|id| self.get(&id)) {
             return Ok(run);

@@ -47,7 +47,7 @@ impl Log {
         ensure!(file.starts_with(&header(found, acknowledged)), "the log's header is broken");
         ensure!(found <= generation, "the database lacks its last commit");
         if found == generation {
-            log.end += batches(file, generation).map(|batch| 4 + batch.len() + CHECKSUM).sum::<usize>();
+            log.end += batches(file, generation).map(|batch| record_size(batch.len())).sum::<usize>();
             ensure!(log.end >= acknowledged, "an acknowledged write fails its checksum");
         }
         // The last batch may be one that the previous GCS wrote and did not live to sync.
@@ -65,7 +65,7 @@ impl Log {
         let mut writes = Vec::new();
         let mut end = START;
         for batch in batches(self.read()?.slice(..self.end), self.generation) {
-            end += 4 + batch.len() + CHECKSUM;
+            end += record_size(batch.len());
             let changes = LoggedBatch::decode(batch)?.changes.into_iter();
             // Copies, or one value that is kept would keep the whole file in memory.
             let own = |bytes: Bytes| Bytes::copy_from_slice(&bytes);
@@ -82,7 +82,7 @@ impl Log {
         let batch = LoggedBatch { changes: changes.collect() };
         let length = batch.encoded_len();
         let mut record = Vec::new();
-        let end = self.end + 4 + length + CHECKSUM;
+        let end = self.end + record_size(length);
         if end > SIZE {
             return Ok(false);
         }
@@ -116,6 +116,11 @@ fn header(generation: u64, acknowledged: usize) -> Vec<u8> {
     let mut header = [generation, acknowledged as u64].map(u64::to_le_bytes).concat();
     header.extend(checksum(generation, &header[..HEADER]));
     header
+}
+
+/// A batch, between its length and its checksum.
+fn record_size(batch: usize) -> usize {
+    size_of::<u32>() + batch + CHECKSUM
 }
 
 /// Up to the first that is not whole.

@@ -116,7 +116,7 @@ impl Store {
 
     /// `delay` is how long ago the failure really was.
     pub fn fail(&mut self, (task, attempt_number): Key, error_message: String, delay: Duration) {
-        let failed_at_ns = (Time::now().unix_ns()).saturating_sub(delay.as_nanos() as i64);
+        let failed_at_ns = Time::now().unix_ns().saturating_sub(delay.as_nanos() as i64);
         let update = TaskStateUpdate {
             state_ts_ns: [(TaskStatus::Failed.into(), failed_at_ns)].into(),
             error_info: Some(encoded(&RayErrorInfo { error_message, error_type: ErrorType::WorkerDied.into() })),

@@ -63,7 +63,7 @@ impl Reader {
         Ok(None)
     }
 
-    /// The next bytes that are kept, and their offset. `None` if they were overwritten, or moved, while they were being read.
+    /// The next bytes that are kept, and their offset. `None` if they were overwritten or moved during the read.
     async fn fetch(&self, stream: usize) -> io::Result<Option<(u64, Vec<u8>)>> {
         let next = self.next[stream];
         let ring = match &self.log.state.borrow().streams[stream] {

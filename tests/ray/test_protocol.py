@@ -325,6 +325,12 @@ def test_mutated_requests_leave_the_gcs_up_and_whole_and_its_store_readable(home
         "RAY_gcs_storage_path": str(home.directory / "store"),
     }
     methods, rng = [method for service in SERVICES.values() for method in service.methods], random.Random(seed)
+    held_open = {
+        "GcsSubscriberPoll",
+        "WaitPlacementGroupUntilReady",
+        "CreateActor",
+        "RestartActorForLineageReconstruction",
+    }
     for _ in range(2):
         gcs = launch(
             home,
@@ -332,6 +338,7 @@ def test_mutated_requests_leave_the_gcs_up_and_whole_and_its_store_readable(home
             config={"maximum_gcs_dead_node_cached_count": 1, "maximum_gcs_destroyed_actor_cached_count": 1},
         )
         client = Client(gcs)
-        assert fuzz(client.channel, methods, rng, 4000) > 2000 and gcs.process.poll() is None, gcs.output
+        assert fuzz(client.channel, methods, rng, 4000, held_open) > 3000
+        assert gcs.process.poll() is None, gcs.output
         gcs.kill()
     assert Client(launch(home, env=env))("GetAllActorInfo").total > 0

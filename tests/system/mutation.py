@@ -3,10 +3,15 @@
 Every address that it makes is on loopback.
 """
 
+from collections import deque
+from itertools import starmap
+
 import grpc
 from google.protobuf import message_factory
 from google.protobuf.descriptor import FieldDescriptor as Field
+from harness import PATIENCE
 
+CALLS_AT_ONCE = 40
 ID_LENGTHS = {"job": 4, "actor": 16, "group": 18, "task": 24, "lease": 32}
 WORDS = ["", "a", "b", "CPU", "GPU", "memory", "!in(a,b)", "in(", "gcs://package", "é" * 300, "ab" * 8, "\0"]
 NUMBERS = [0, 0, 1, 1, 1, 2, 3, -1, 2**31 - 1, -(2**31), 2**63 - 1, 2**64 - 1]
@@ -54,26 +59,43 @@ def fill(message, rng, depth=0):
     return message
 
 
-def fuzz(channel, methods, rng, count):
-    """Returns how many requests succeeded."""
-    calls, succeeded = [], 0
+def make_request(method, rng):
+    request = bytearray(fill(message_factory.GetMessageClass(method.input_type)(), rng).SerializeToString())
+    # Damage to the bytes themselves, unless it could turn an address into another.
+    if request and b"127.0.0.1" not in request and rng.random() < 0.15:
+        request[rng.randrange(len(request))] = rng.randrange(256)
+        del request[rng.randrange(2 * len(request)) :]
+    return bytes(request)
+
+
+def fuzz(channel, methods, rng, count, held_open=()):
+    """Returns how many requests succeeded. Each must be answered, if only by a refusal.
+
+    Calls of the methods named in `held_open` may rightly never end, so they are abandoned and not counted.
+    """
+    awaited, held, succeeded = deque(), deque(), 0
     for number in range(count):
         method = methods[number % len(methods)] if number < len(methods) else rng.choice(methods)
-        request = bytearray(fill(message_factory.GetMessageClass(method.input_type)(), rng).SerializeToString())
-        # Damage to the bytes themselves, unless it could turn an address into another.
-        if request and b"127.0.0.1" not in request and rng.random() < 0.15:
-            request[rng.randrange(len(request))] = rng.randrange(256)
-            del request[rng.randrange(2 * len(request)) :]
         path = f"/{method.containing_service.full_name}/{method.name}"
-        # Some calls are rightly held open, so none is waited for long.
-        calls.append(channel.unary_stream(path)(bytes(request), timeout=0.3))
-        if len(calls) > 40:
-            succeeded += succeeds(calls.pop(0))
-    return succeeded + sum(map(succeeds, calls))
+        call = channel.unary_stream(path)(make_request(method, rng), timeout=PATIENCE)
+        if method.name in held_open:
+            held.append(call)
+        else:
+            awaited.append((path, call))
+        if len(held) > CALLS_AT_ONCE:
+            held.popleft().cancel()
+        if len(awaited) > CALLS_AT_ONCE:
+            succeeded += succeeds(*awaited.popleft())
+    succeeded += sum(starmap(succeeds, awaited))
+    for call in held:
+        call.cancel()
+    return succeeded
 
 
-def succeeds(call):
+def succeeds(path, call):
     try:
-        return list(call) is not None
-    except grpc.RpcError:
+        list(call)
+    except grpc.RpcError as error:
+        assert error.code() != grpc.StatusCode.DEADLINE_EXCEEDED, f"{path} was never answered"
         return False
+    return True

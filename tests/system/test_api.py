@@ -95,15 +95,13 @@ def test_mutated_requests_leave_both_daemons_up_and_whole(home, api):
     address, rng = home.node("a")["address"], random.Random(1)
     home.muster("drain", "a")
     methods = [method for name, service in services(api).items() if name != "Raylet" for method in service.methods]
-    spared = ("UndrainNode", "RemoveNode")
-    assert (
-        fuzz(connect(home.address, home.token), [method for method in methods if method.name not in spared], rng, 4000)
-        > 500
-    )
+    harmless = [method for method in methods if method.name not in ("UndrainNode", "RemoveNode")]
+    channel, held_open = connect(home.address, home.token), {"Watch", "FollowRun", "ReadOutput"}
+    assert fuzz(channel, harmless, rng, 4000, held_open) > 1500
     assert fuzz(connect(address, home.token), services(api)["Raylet"].methods, rng, 300) == 0
     assert raylet.process.poll() is None
     raylet.kill()
-    fuzz(connect(home.address, home.token), methods, rng, 2000)
+    fuzz(channel, methods, rng, 2000, held_open)
     assert home.gcs.process.poll() is None
     home.restart_gcs()
     assert home.json("status")["nodes"]

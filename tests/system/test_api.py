@@ -22,10 +22,10 @@ def test_grpcio_lists_the_nodes_and_finds_health_and_reflection(site, api):
     channel = connect(site.address, site.token)
     (node,) = api.cluster_pb2_grpc.ClusterStub(channel).ListNodes(api.cluster_pb2.ListNodesRequest()).nodes
     assert (node.name, node.state, node.total["CPU"]) == ("a", api.cluster_pb2.NODE_STATE_ALIVE, 1)
-    assert (
-        health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()).status
-        == health_pb2.HealthCheckResponse.SERVING
-    )
+    check = health_pb2_grpc.HealthStub(channel).Check
+    for service in ("", "muster.v1.Runs"):
+        assert check(health_pb2.HealthCheckRequest(service=service)).status == health_pb2.HealthCheckResponse.SERVING
+    assert refusal(check, health_pb2.HealthCheckRequest(service="muster.v1.None")).code() == grpc.StatusCode.NOT_FOUND
     reflection = ProtoReflectionDescriptorDatabase(channel)
     assert {"muster.v1.Cluster", "muster.v1.Runs", "muster.v1.Kv"} <= set(reflection.get_services())
     assert reflection.FindFileContainingSymbol("muster.v1.Run").name == "muster/v1/runs.proto"

@@ -101,14 +101,19 @@ impl Routes {
         self
     }
 
-    /// Adds gRPC health, and reflection of `muster.v1`.
+    /// Adds gRPC health, of the server and of each service added so far, and reflection of `muster.v1`.
     pub fn standard_services(&mut self) -> &mut Self {
         let reflection = || {
             tonic_reflection::server::Builder::configure()
                 .register_encoded_file_descriptor_set(muster_proto::v1::DESCRIPTORS)
                 .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
         };
-        self.service(tonic_health::server::health_reporter().1.max_decoding_message_size(STANDARD_REQUEST_LIMIT))
+        let (reporter, health) = tonic_health::server::health_reporter();
+        for service in self.methods.keys().filter_map(|path| path.split('/').nth(1)) {
+            let marking = reporter.set_service_status(service, tonic_health::ServingStatus::Serving);
+            tokio::task::unconstrained(marking).now_or_never().expect("nothing else holds the reporter's lock");
+        }
+        self.service(health.max_decoding_message_size(STANDARD_REQUEST_LIMIT))
             .service(reflection().build_v1().expect("the descriptors were made by the build"))
             .service(reflection().build_v1alpha().expect("the descriptors were made by the build"))
     }

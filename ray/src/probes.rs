@@ -59,7 +59,7 @@ impl Probe for Health {
     }
 
     fn on_death(&self, death: Death) {
-        tracing::warn!(node = %self.0.node, cause = ?death.message, "node is dead");
+        tracing::warn!(node = %self.0.node, cause = death.message, "node is dead");
         if let Some(ray) = self.0.ray.upgrade() {
             ray.owner.apply(|state, turn| state.on_node_failed(self.0.node, death, turn));
         }

@@ -46,7 +46,7 @@ impl Membership {
     pub async fn join_and_stay(&mut self, node: &Node) -> anyhow::Result<State> {
         self.join(node).await?;
         let Applicant { name, address, .. } = &self.applicant;
-        tracing::info!(node = ?node.id, ?name, %address, "joined the cluster");
+        tracing::info!(node = ?node.id, name, %address, "joined the cluster");
         let mut standings = node.standing.subscribe();
         let end = loop {
             let standing = *standings.borrow_and_update();
@@ -93,7 +93,7 @@ impl Membership {
             }
             if failures % 30 == 0 {
                 let hint = self.gcs.tls_hint(&status);
-                tracing::warn!(?cause, "cannot join the GCS at {gcs}; trying until it answers{hint}");
+                tracing::warn!(cause, "cannot join the GCS at {gcs}; trying until it answers{hint}");
             }
             sleep(jittered(backoff(Duration::from_millis(50), failures, Duration::from_secs(1)))).await;
         }
@@ -170,7 +170,7 @@ impl Membership {
             let request = NodeIdentity { node_id: node.id.bytes() };
             match self.gcs.call_within(DEADLINE, membership::CHECK_IN, &request).await {
                 Ok(standing) => node.on_standing(standing),
-                Err(status) if asked == 1 => tracing::warn!(cause = ?status.message(), "the GCS is away; work goes on"),
+                Err(status) if asked == 1 => tracing::warn!(cause = status.message(), "the GCS is away; work goes on"),
                 Err(_) => {}
             }
         }

@@ -157,3 +157,11 @@ def test_users_text_cannot_act_on_a_terminal(site):
     assert "\x1b" not in shown
     assert shown.count("\n") == 3
     one_line(site.execute("raylet", "--name", "a\nb"), "control characters")
+
+
+def test_a_name_is_quoted_once_in_a_log_of_either_format(home):
+    name = 'a "b" c=d'
+    gcs = home.start_gcs("--log-format", "json")
+    assert r'name="a \"b\" c=d"' in home.add_node(name).output
+    events = map(json.loads, gcs.says("node joined").output.splitlines())
+    assert [event["name"] for event in events if event["message"] == "node joined"] == [name]

@@ -72,7 +72,7 @@ impl Probe for Link {
     }
 
     fn on_death(&self, death: Death) {
-        tracing::warn!(node = ?self.node, cause = ?death.message, "node is dead");
+        tracing::warn!(node = ?self.node, cause = death.message, "node is dead");
         if let Some(raylets) = self.raylets.upgrade() {
             raylets.owner.apply(|runs, turn| runs.bury(self.node, death, turn));
         }

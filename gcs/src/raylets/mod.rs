@@ -112,7 +112,7 @@ impl Raylets {
     fn perform(self: Arc<Self>, effect: Effect) {
         match effect {
             Effect::Joined(member, report) => {
-                tracing::info!(node = ?member.id, name = ?member.name, address = %member.address, "node joined");
+                tracing::info!(node = ?member.id, name = member.name, address = %member.address, "node joined");
                 let link = Link::new(&member, &self);
                 self.core.reports.open(member.id, report);
                 self.links.insert(member.id, link.clone());

@@ -120,6 +120,17 @@ def test_a_stopped_raylet_is_dead_and_when_it_wakes_ends_its_work_and_joins_anew
     assert site.muster("run", "--", "echo", "back") == "back\n"
 
 
+@pytest.mark.parametrize("mode", ["pull", "push"])
+def test_a_node_shows_its_failed_polls_until_it_answers(home, mode):
+    home.start_gcs("--resource-reporting", mode, "--node-timeout", "10m")
+    with home.add_node("a").paused():
+        assert "no answer" in eventually(lambda: home.node("a")["failed_polls"])[0]["error"]
+        assert home.node("a")["state"] == "alive"
+        assert "silent, its last poll failed with: no answer" in home.muster("nodes")
+    eventually(lambda: home.node("a")["failed_polls"] == [])
+    assert "silent" not in home.muster("nodes")
+
+
 def test_a_run_passes_over_a_hung_node_that_is_not_yet_dead(home):
     home.start_gcs("--node-timeout", "10m", "--poll-timeout", "300ms")
     roomiest = home.add_node("hung", cpus=8)

@@ -61,6 +61,25 @@ def test_it_follows_the_cluster_and_shows_users_text_as_text(home, browser):
     expect(page.locator("#connection")).to_have_text("Live")
 
 
+def test_a_silent_node_stands_out_until_it_answers(home, browser):
+    home.start_gcs("--node-timeout", "10m")
+    raylet, page = home.add_node("a"), browser.new_page(color_scheme="light")
+    page.goto(home.muster("ui").strip())
+    page.locator("#nodes tbody button").click()
+
+    def square():
+        return page.evaluate("[...document.getElementById('map').getContext('2d').getImageData(9, 9, 1, 1).data]")
+
+    expect(page.locator("#nodes tbody .alive")).to_be_visible()
+    healthy = square()
+    with raylet.paused():
+        expect(page.locator("#nodes tbody .silent")).to_have_text("silent")
+        expect(page.locator("#detail")).to_contain_text("no answer")
+        assert square() != healthy
+    expect(page.locator("#nodes tbody .alive")).to_be_visible()
+    assert square() == healthy
+
+
 def test_redrawing_keeps_focus_and_selections_and_long_names_fit(home, browser):
     home.start_gcs()
     home.add_node("a", "--resource", "licence=0.001")

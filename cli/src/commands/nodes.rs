@@ -11,7 +11,7 @@ use super::Format;
 use crate::client::Client;
 use crate::terminal::{self, line, short};
 
-/// List the nodes, with what each has free, and why the dead ones died
+/// List the nodes, with what each has free, and how the silent and the dead ones failed
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  muster nodes\n  muster nodes --json")]
 pub struct List {
@@ -41,9 +41,10 @@ fn row(node: &Node) -> [String; 10] {
     let age = node.report_age_ms.map_or("-".into(), |ms| text::span(Duration::from_millis(ms)));
     let labels =
         node.labels.iter().filter(|(key, _)| !key.starts_with("ray.io/")).map(|(key, value)| format!("{key}={value}"));
-    let details = match &node.death {
-        Some(death) => format!("{} ago, {}", terminal::ago(death.died_at_ms), death.message),
-        None => Vec::from_iter(labels).join(" "),
+    let details = match (&node.death, node.failed_polls.last()) {
+        (Some(death), _) => format!("{} ago, {}", terminal::ago(death.died_at_ms), death.message),
+        (None, Some(poll)) => format!("silent, its last poll failed with: {}", poll.error),
+        (None, None) => Vec::from_iter(labels).join(" "),
     };
     [
         short(&node.id).into(),

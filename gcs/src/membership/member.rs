@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use muster_common::{Address, Labels, NodeId, Resources, Time, labels, time};
 use muster_proto::store::NodeRecord;
-use muster_proto::v1::{self, Death, DeathCause, NodeKind, NodeState};
+use muster_proto::v1::{self, Death, DeathCause, FailedPoll, NodeKind, NodeState};
 use prost::Message;
 
 use crate::reports::{Latest, Report};
@@ -62,7 +62,7 @@ impl Member {
         self.death.as_ref().is_some_and(|death| death.cause() == DeathCause::Removed)
     }
 
-    /// Without what comes from reports.
+    /// Without what comes from reports and polls.
     pub fn describe(&self) -> v1::Node {
         v1::Node {
             id: self.id.to_string(),
@@ -79,7 +79,7 @@ impl Member {
         }
     }
 
-    pub fn describe_with(&self, latest: Option<Latest>) -> v1::Node {
+    pub fn describe_with(&self, latest: Option<Latest>, failed_polls: Option<Vec<FailedPoll>>) -> v1::Node {
         let Some(Latest { report, confirmed }) = latest.filter(|_| self.death.is_none()) else {
             return self.describe();
         };
@@ -91,6 +91,7 @@ impl Member {
             report_age_ms: Some(time::millis(Time::now() - confirmed)),
             usage: report.usage,
             leases: held.map(|lease| lease.run_id.clone()).collect(),
+            failed_polls: failed_polls.unwrap_or_default(),
             ..self.describe()
         }
     }

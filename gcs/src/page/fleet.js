@@ -10,12 +10,14 @@ const LARGEST_CELL = 40;
 const taken = (node, name) => (node.death ? 0 : (node.total[name] ?? 0) - (node.available[name] ?? 0));
 const share = (node, name) => taken(node, name) / node.total[name] || 0;
 const use = (node, name) => (node.total[name] && !node.death ? `${amount(name, taken(node, name))} of ${amount(name, node.total[name])}` : "–");
+// To the API a silent node is still alive or draining. To an operator it is the one to look at.
+const state = (node) => (node.failed_polls.length ? "silent" : node.state);
 const labels = (node) => Object.entries(node.labels).map((pair) => pair.join("="));
 
 /** A heading, what it sorts by, and what it shows. */
 const COLUMNS = [
   ["Name", (node) => node.name, (node) => element("button", { onclick: () => select(node.id) }, node.name)],
-  ["State", (node) => node.state, (node) => element("span", { className: node.state }, node.state)],
+  ["State", state, (node) => element("span", { className: state(node) }, state(node))],
   ["Kind", (node) => node.kind],
   ["Address", (node) => node.address],
   ["CPUs taken", (node) => share(node, "CPU"), (node) => use(node, "CPU")],
@@ -42,7 +44,7 @@ function select(id) {
 
 function draw() {
   const words = $("search").value.toLowerCase().split(/\s+/).filter(Boolean);
-  const text = (node) => [node.name, node.id, node.address, node.state, node.kind, ...labels(node)].join(" ").toLowerCase();
+  const text = (node) => [node.name, node.id, node.address, node.state, state(node), node.kind, ...labels(node)].join(" ").toLowerCase();
   const matching = view.nodes.filter((node) => words.every((word) => text(node).includes(word)));
   drawMap(new Set(matching));
   drawTable(matching);
@@ -60,7 +62,7 @@ function drawMap(matching) {
   pen.scale(devicePixelRatio, devicePixelRatio);
   // The legend's swatches have the colours of the present theme.
   const swatch = (name) => [name, getComputedStyle(document.querySelector(`.legend .${name}`), "::before").backgroundColor];
-  const tones = Object.fromEntries(["idle", "busy", "draining", "dead"].map(swatch));
+  const tones = Object.fromEntries(["idle", "busy", "draining", "silent", "dead"].map(swatch));
   const side = cell - (cell > 12 ? 3 : 1);
   view.nodes.forEach((node, index) => {
     const [x, y] = [(index % columns) * cell, Math.floor(index / columns) * cell];
@@ -68,8 +70,8 @@ function drawMap(matching) {
       Object.assign(pen, { fillStyle: tone, globalAlpha: strength * (matching.has(node) ? 1 : 0.15) });
       pen.fillRect(x, y, side, side);
     };
-    paint(tones[node.state] ?? tones.idle, 1);
-    if (node.state === "alive") paint(tones.busy, share(node, "CPU"));
+    paint(tones[state(node)] ?? tones.idle, 1);
+    if (state(node) === "alive") paint(tones.busy, share(node, "CPU"));
     if (node.id === view.selected) {
       Object.assign(pen, { strokeStyle: getComputedStyle(canvas).color, globalAlpha: 1, lineWidth: 2 });
       pen.strokeRect(x + 1, y + 1, side - 2, side - 2);
@@ -97,7 +99,7 @@ function drawDetail(node) {
   update(
     $("detail"),
     element("button", { onclick: () => select(null) }, "Close"),
-    element("h3", {}, node.name, element("small", { className: node.state }, node.state)),
+    element("h3", {}, node.name, element("small", { className: state(node) }, state(node))),
     facts([
       ["Id", element("code", {}, node.id)],
       ["Address", node.address],
@@ -108,7 +110,7 @@ function drawDetail(node) {
       ["Leases", node.leases.length && `runs ${node.leases.map((run) => run.slice(0, 8)).join(", ")}`],
       ["Drain ends", node.drain_deadline_at_ms && time(node.drain_deadline_at_ms)],
       ["Died", node.death && `${span(Math.max(0, view.now - node.death.died_at_ms))} ago: ${node.death.message}`],
-      ["Evidence", node.death?.evidence.map((poll) => `${time(poll.failed_at_ms)}  ${poll.error}`).join("\n")],
+      ["Failed polls", (node.death?.evidence ?? node.failed_polls).map((poll) => `${time(poll.failed_at_ms)}  ${poll.error}`).join("\n")],
     ]),
   );
 }
@@ -128,7 +130,7 @@ $("nodes").tHead.rows[0].append(...COLUMNS.map(([heading], index) => {
 $("map").onclick = (event) => select(nodeAt(event)?.id);
 $("map").onmousemove = (event) => {
   const node = nodeAt(event);
-  $("hover").textContent = node ? `${node.name}: ${node.state}` : "";
+  $("hover").textContent = node ? `${node.name}: ${state(node)}` : "";
 };
 $("search").oninput = draw;
 addEventListener("resize", draw);

@@ -72,6 +72,10 @@ impl Detector {
         self.failures > 0 && self.rule != Rule::Never
     }
 
+    pub fn evidence(&self) -> &[FailedPoll] {
+        &self.evidence
+    }
+
     pub fn on_heard(&mut self, awake: Duration) {
         *self = Self::new(self.rule, awake.max(self.last_heard));
     }

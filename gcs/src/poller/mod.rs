@@ -16,7 +16,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use muster_common::metrics::{Histogram, Scrape, exponential_buckets};
 use muster_common::{NodeId, Time};
-use muster_proto::v1::{Death, PollerStatus};
+use muster_proto::v1::{Death, FailedPoll, PollerStatus};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
@@ -135,6 +135,11 @@ impl Poller {
             latency_ms: state.mean_latency.as_secs_f64() * 1e3,
             oldest_report_age_ms: 0,
         }
+    }
+
+    /// The failed polls of each node that has not answered since.
+    pub fn silences(&self) -> HashMap<NodeId, Vec<FailedPoll>> {
+        self.shared.state.lock().schedule.silences().map(|(node, polls)| (node, polls.to_vec())).collect()
     }
 
     pub fn scrape(&self, scrape: &mut Scrape) {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use muster_common::time::backoff;
 use muster_common::{NodeId, Time};
-use muster_proto::v1::Death;
+use muster_proto::v1::{Death, FailedPoll};
 
 use super::detector::{Detector, Failure, Rule};
 use super::vigilance::Vigilance;
@@ -259,6 +259,12 @@ impl Schedule {
         self.vigilance.silent
     }
 
+    /// The nodes whose latest poll failed, with the evidence so far.
+    pub fn silences(&self) -> impl Iterator<Item = (NodeId, &[FailedPoll])> {
+        let silent = self.entries.iter().filter(|(_, entry)| entry.detector.is_silent());
+        silent.map(|((node, _), entry)| (*node, entry.detector.evidence()))
+    }
+
     pub fn deaths_are_slowed(&self) -> bool {
         self.vigilance.is_slowed()
     }
@@ -312,6 +318,6 @@ impl Schedule {
         assert_eq!(self.in_flight(), entries().map(|entry| entry.in_flight.len()).sum::<usize>());
         let queued = self.lanes.iter().map(|lane| lane.waiting.len()).sum::<usize>();
         assert_eq!(queued, entries().filter(|entry| entry.due.is_some()).count());
-        assert_eq!(self.silent(), entries().filter(|entry| entry.detector.is_silent()).count());
+        assert_eq!(self.silent(), self.silences().count());
     }
 }

@@ -23,6 +23,9 @@ use crate::server::dialer;
 
 /// Hung nodes keep their ports only until the GCS is sure to be done with them.
 const MOST_HUNG: usize = 1000;
+/// How many loopback addresses the fleet is spread over. Past some 7,000 listeners on one, Linux takes a hundred times
+/// as long to find a free port.
+const HOSTS: u8 = 64;
 
 struct Raylet {
     node: Arc<Node>,
@@ -37,11 +40,12 @@ impl Raylet {
         let total = Resources::from_iter([(CPU, Quantity::whole(32)), (MEMORY, Quantity::whole(128 << 30))]);
         let node =
             Node::simulated(Ledger::new(total, Labels::from([("zone".into(), format!("zone-{}", fastrand::u8(..4)))])));
-        let listener = Listener::bind(&"127.0.0.1:0".parse()?).await?;
+        let any_port = SocketAddr::from(([127, 0, 0, fastrand::u8(1..=HOSTS)], 0));
+        let listener = Listener::bind(&any_port.into()).await?;
         let address = listener.address;
         let service = Service::new(node.clone(), token.clone());
         let applicant = Applicant {
-            name: format!("sim-{}", address.port()),
+            name: format!("sim-{address}"),
             address: address.into(),
             gcs_ip: address.ip(),
             tls: false,

@@ -122,12 +122,13 @@ impl Journal {
         self.wait(durable).await
     }
 
-    /// Waits for a signal sent by a `tell`.
-    pub async fn wait(&self, mut durable: oneshot::Receiver<()>) -> Result<(), Status> {
-        if durable.try_recv().is_ok() || matches!(tokio::time::timeout(PATIENCE, durable).await, Ok(Ok(()))) {
-            return Ok(());
+    /// Waits for a signal sent by a `tell`. A `tell` is dropped unrun only when its batch is fenced.
+    pub async fn wait(&self, durable: oneshot::Receiver<()>) -> Result<(), Status> {
+        match tokio::time::timeout(PATIENCE, durable).await {
+            Ok(Ok(())) => Ok(()),
+            Ok(Err(_)) => Err(Status::unavailable("the store was taken over by another GCS; repeat the change there")),
+            Err(_) => Err(self.unavailable("the change takes effect if it recovers")),
         }
-        Err(self.unavailable("the change takes effect if it recovers"))
     }
 
     /// The store as it stands between two batches.
@@ -250,5 +251,37 @@ impl Shared {
             tracing::info!("the store works again");
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::KV;
+
+    struct TakenOver;
+
+    impl Backend for TakenOver {
+        fn load(&mut self) -> anyhow::Result<Contents> {
+            Ok(Contents::default())
+        }
+
+        fn claim(&mut self) -> anyhow::Result<()> {
+            Ok(())
+        }
+
+        fn commit(&mut self, writes: &[Write]) -> anyhow::Result<()> {
+            if writes.is_empty() { Ok(()) } else { Err(Fenced.into()) }
+        }
+    }
+
+    #[tokio::test]
+    async fn a_write_that_is_fenced_before_its_caller_waits_is_refused() {
+        let journal = Journal::start(Box::new(TakenOver), "taken".into()).unwrap();
+        let (done, durable) = oneshot::channel();
+        journal.submit(vec![Write::put(KV, "key", "value")], move || _ = done.send(()));
+        journal.fenced().await;
+        let refusal = journal.wait(durable).await.unwrap_err();
+        assert!(refusal.message().contains("another GCS"), "{refusal}");
     }
 }

@@ -139,6 +139,7 @@ class Cluster:
         for daemon in reversed(self._daemons):
             daemon.kill()
             print(f"--- {daemon.log.name}\n{daemon.output[-3000:]}")
+        assert [daemon.log.name for daemon in self._daemons if "panicked at" in daemon.output] == []
 
     @property
     def token(self):

@@ -20,8 +20,9 @@ impl Gcs {
         // A live node has a report from the moment that its joining is durable.
         let members = membership.all().map(|member| (member, self.core.reports.get(&member.id)));
         let known = members.filter(|(member, latest)| member.death.is_some() || latest.is_some());
+        let mut failed_polls = |id| silences.remove(&id).unwrap_or_default();
         let mut nodes =
-            Vec::from_iter(known.map(|(member, latest)| member.describe_with(latest, silences.remove(&member.id))));
+            Vec::from_iter(known.map(|(member, latest)| member.describe_with(latest, failed_polls(member.id))));
         drop(membership);
         nodes.sort_by(|a, b| {
             (a.death.is_some(), &a.name, a.joined_at_ms).cmp(&(b.death.is_some(), &b.name, b.joined_at_ms))
@@ -31,7 +32,7 @@ impl Gcs {
 
     pub(crate) fn describe_node(&self, node: &NodeId) -> Result<Node, Status> {
         let latest = self.core.reports.get(node);
-        let failed_polls = self.core.poller.silences().remove(node);
+        let failed_polls = self.core.poller.failed_polls(*node);
         let described = self.core.membership.lock().get(node).map(|member| member.describe_with(latest, failed_polls));
         described.ok_or_else(|| Status::not_found("the node is gone"))
     }

@@ -121,14 +121,17 @@ def test_a_stopped_raylet_is_dead_and_when_it_wakes_ends_its_work_and_joins_anew
 
 
 @pytest.mark.parametrize("mode", ["pull", "push"])
-def test_a_node_shows_its_failed_polls_until_it_answers(home, mode):
+def test_a_node_shows_its_failed_polls_until_it_answers(home, api, mode):
     home.start_gcs("--resource-reporting", mode, "--node-timeout", "10m")
+    undrain = api.cluster_pb2_grpc.ClusterStub(connect(home.address, home.token)).UndrainNode
     with home.add_node("a").paused():
         assert "no answer" in eventually(lambda: home.node("a")["failed_polls"])[0]["error"]
         assert home.node("a")["state"] == "alive"
         assert "silent, its last poll failed with: no answer" in home.muster("nodes")
+        assert "no answer" in undrain(api.cluster_pb2.NodeRef(node="a")).failed_polls[0].error
     eventually(lambda: home.node("a")["failed_polls"] == [])
     assert "silent" not in home.muster("nodes")
+    assert not undrain(api.cluster_pb2.NodeRef(node="a")).failed_polls
 
 
 def test_a_run_passes_over_a_hung_node_that_is_not_yet_dead(home):

@@ -79,7 +79,7 @@ impl Member {
         }
     }
 
-    pub fn describe_with(&self, latest: Option<Latest>, failed_polls: Option<Vec<FailedPoll>>) -> v1::Node {
+    pub fn describe_with(&self, latest: Option<Latest>, failed_polls: Vec<FailedPoll>) -> v1::Node {
         let Some(Latest { report, confirmed }) = latest.filter(|_| self.death.is_none()) else {
             return self.describe();
         };
@@ -91,7 +91,7 @@ impl Member {
             report_age_ms: Some(time::millis(Time::now() - confirmed)),
             usage: report.usage,
             leases: held.map(|lease| lease.run_id.clone()).collect(),
-            failed_polls: failed_polls.unwrap_or_default(),
+            failed_polls,
             ..self.describe()
         }
     }

@@ -142,6 +142,10 @@ impl Poller {
         self.shared.state.lock().schedule.silences().map(|(node, polls)| (node, polls.to_vec())).collect()
     }
 
+    pub fn failed_polls(&self, node: NodeId) -> Vec<FailedPoll> {
+        self.shared.state.lock().schedule.failed_polls(node).to_vec()
+    }
+
     pub fn scrape(&self, scrape: &mut Scrape) {
         let status = self.status();
         scrape.histogram("muster_poll_duration_seconds", "How long polls took", &self.shared.latency);

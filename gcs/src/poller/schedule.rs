@@ -265,6 +265,12 @@ impl Schedule {
         silent.map(|((node, _), entry)| (*node, entry.detector.evidence()))
     }
 
+    /// Empty unless the node is among the [`Schedule::silences`].
+    pub fn failed_polls(&self, node: NodeId) -> &[FailedPoll] {
+        let silent = self.entries.get(&(node, Purpose::Life)).filter(|entry| entry.detector.is_silent());
+        silent.map_or(&[], |entry| entry.detector.evidence())
+    }
+
     pub fn deaths_are_slowed(&self) -> bool {
         self.vigilance.is_slowed()
     }

@@ -5,14 +5,13 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
 use muster_common::{NodeId, RunId, Time};
-use muster_gcs::budget::MIB;
-use muster_gcs::events::Events;
-use muster_gcs::kv::{Key, Kv};
-use muster_gcs::membership::Membership;
-use muster_gcs::owner::{Machine, Turn};
-use muster_gcs::poller::{Action, Failure, Limits, Outcome, Policy, Purpose, Rule, Schedule};
-use muster_gcs::reports::{Report, Reports};
+use muster_gcs::machine::MIB;
+use muster_gcs::machine::{Driver, Host, Machine};
+use muster_gcs::nodes::poller::{Action, Failure, Limits, Outcome, Policy, Purpose, Rule, Schedule};
+use muster_gcs::nodes::reports::{Report, Reports};
 use muster_gcs::runs::{Config, Runs, Spec};
+use muster_gcs::store::events::Events;
+use muster_gcs::store::kv::{Key, Kv};
 use muster_gcs::store::{Backend, Contents, Journal, RUNS, Write};
 use muster_proto::v1::RunSpec;
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
@@ -32,33 +31,37 @@ fn live_bytes() -> usize {
 #[test]
 fn runs_that_miss_their_deadline_leave_nothing_but_history() {
     let _turn = TURN.lock();
-    let mut runs = Runs::new(Config {
+    let runs = Runs::new(Config {
         epoch: 1,
         patience: Duration::from_secs(1),
         max_unfinished: 2000,
         max_finished: 1000,
         seed: 1,
     });
-    let mut membership = Membership::new(1);
+    let now = Arc::new(Mutex::new(Time::default()));
+    let (journal, clock) = (Journal::without_writer(), now.clone());
+    let host = Host::new(journal.clone(), Arc::new(Events::new(0)), 1, move || *clock.lock().unwrap());
+    let driver = Driver::new(host, runs, drop);
     let mut disk = Contents::default();
-    let mut now = Time::default();
     let mut levels = Vec::new();
     for thousand in 0..100 {
-        let mut turn = Turn::new(now, &mut membership, true);
         for index in 0..1000 {
             // No two of the same shape, so that the lines are put to the test too.
             let resources = [("CPU".into(), f64::from(1 + 1000 * thousand + index))].into();
             let spec = RunSpec { command: vec!["work".into()], resources, deadline_ms: Some(10), ..RunSpec::default() };
-            runs.submit(RunId::random(), Spec::parse(spec).unwrap(), &mut turn).unwrap();
+            driver.on_event(|runs, turn| runs.submit(RunId::random(), Spec::parse(spec).unwrap(), turn)).unwrap();
         }
-        now += Duration::from_secs(2);
-        turn.now = now;
-        runs.on_time(&mut turn);
-        turn.writes.into_iter().for_each(|write| disk.apply(write));
-        drop(turn.effects);
+        *now.lock().unwrap() += Duration::from_secs(2);
+        while driver.latest().next_time() <= *now.lock().unwrap() {
+            driver.on_event(Runs::on_time);
+        }
+        let batch = journal.next_batch(usize::MAX);
+        batch.writes.iter().for_each(|write| disk.apply(write.clone()));
+        batch.finish();
         levels.push(live_bytes());
     }
-    runs.check_invariants(&membership);
+    driver.check_invariants();
+    let runs = driver.latest();
     assert_eq!(
         (runs.budgets().map(|table| table.entries), disk.take(RUNS).len(), runs.next_time()),
         ([0, 1000], 1000, Time::NEVER)
@@ -135,7 +138,7 @@ fn a_million_polls_with_time_outs_among_them_return_what_they_take() {
         rule: Rule::Silence(Duration::from_secs(10)),
     };
     for node in [(); 200].map(|()| NodeId::random()) {
-        schedule.add((node, Purpose::Life), policy, now);
+        schedule.add((node, Purpose::Liveness), policy, now);
         reports.open(node, Arc::default());
     }
     let mut polls = 0;

@@ -6,7 +6,7 @@ use muster_common::logging::Logging;
 use muster_common::security::Security;
 use muster_common::{Time, process};
 use muster_gcs::Settings;
-use muster_gcs::standalone::Standalone;
+use muster_gcs::Standalone;
 use muster_ray::launch::Launch;
 
 use crate::{Outcome, block_on, parse, terminal};

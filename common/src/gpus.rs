@@ -2,15 +2,19 @@
 
 use crate::{Invalid, Quantity, require};
 
-/// The free share of each device, by index.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Gpus(pub Vec<Quantity>);
+pub struct Gpus {
+    /// The free share of each device, by index.
+    pub free: Vec<Quantity>,
+    /// How many of the devices, at the end, are MIG slices. A process can use only one, so they are granted singly.
+    pub slices: usize,
+}
 
 impl Gpus {
     pub const MAX_DEVICES: usize = 1024;
 
-    pub fn idle(devices: usize) -> Self {
-        Self(vec![Quantity::ONE; devices])
+    pub fn idle(devices: usize, slices: usize) -> Self {
+        Self { free: vec![Quantity::ONE; devices], slices }
     }
 
     pub fn check_demand(demand: Quantity) -> Result<(), Invalid> {
@@ -21,25 +25,34 @@ impl Gpus {
         Ok(())
     }
 
-    /// The devices that `demand` would get. A share goes to the fullest device with room, to keep whole ones whole.
+    /// The devices that `demand` would get. A share goes to the fullest device that fits it, to keep whole ones whole.
     pub fn choose(&self, demand: Quantity) -> Option<Vec<u32>> {
         let (count, share) = split(demand);
-        let mut devices: Vec<_> = self.0.iter().zip(0..).filter(|(free, _)| **free >= share).collect();
+        let mut devices: Vec<_> = self.eligible(count).iter().zip(0..).filter(|(free, _)| **free >= share).collect();
         devices.sort();
         Some(devices.get(..count)?.iter().map(|(_, index)| *index).collect())
     }
 
     /// How many times `demand` fits.
-    pub fn room_for(&self, demand: Quantity) -> u64 {
+    pub fn copies_of(&self, demand: Quantity) -> u64 {
         let (count, share) = split(demand);
-        if count == 0 { u64::MAX } else { self.0.iter().map(|free| free.copies_of(share)).sum::<u64>() / count as u64 }
+        if count == 0 {
+            return u64::MAX;
+        }
+        self.eligible(count).iter().map(|free| free.copies_of(share)).sum::<u64>() / count as u64
     }
 
-    /// Whether `devices` are distinct, have room, and are as many as `demand` needs.
+    /// The largest demand that fits.
+    pub fn largest_grant(&self) -> Quantity {
+        let whole = self.eligible(2).iter().filter(|free| **free == Quantity::ONE).count();
+        self.free.iter().copied().fold(Quantity::whole(whole as u64), Quantity::max)
+    }
+
+    /// Whether `devices` are distinct, have enough free, and are as many as `demand` needs.
     pub fn can_give(&self, demand: Quantity, devices: &[u32]) -> bool {
         let (count, share) = split(demand);
-        let has_room = |device: &u32| self.0.get(*device as usize).is_some_and(|free| *free >= share);
-        devices.len() == count && devices.is_sorted_by(|a, b| a < b) && devices.iter().all(has_room)
+        let has_enough = |device: &u32| self.eligible(count).get(*device as usize).is_some_and(|free| *free >= share);
+        devices.len() == count && devices.is_sorted_by(|a, b| a < b) && devices.iter().all(has_enough)
     }
 
     pub fn take(&mut self, demand: Quantity, devices: &[u32]) {
@@ -50,9 +63,14 @@ impl Gpus {
         self.update(devices, |free| free + split(demand).1);
     }
 
+    /// The devices that may be among `count` that are granted together.
+    fn eligible(&self, count: usize) -> &[Quantity] {
+        if count > 1 { &self.free[..self.free.len().saturating_sub(self.slices)] } else { &self.free }
+    }
+
     fn update(&mut self, devices: &[u32], change: impl Fn(Quantity) -> Quantity) {
         for device in devices {
-            if let Some(free) = self.0.get_mut(*device as usize) {
+            if let Some(free) = self.free.get_mut(*device as usize) {
                 *free = change(*free);
             }
         }
@@ -69,13 +87,21 @@ mod tests {
     use super::*;
 
     fn gpus(free: &[f64]) -> Gpus {
-        Gpus(free.iter().copied().map(Quantity::nearest).collect())
+        Gpus { free: free.iter().copied().map(Quantity::nearest).collect(), slices: 0 }
     }
 
     #[test]
     fn shares_of_two_devices_do_not_add_up() {
         assert_eq!(gpus(&[0.4, 0.4]).choose(Quantity::nearest(0.8)), None);
-        assert_eq!(gpus(&[0.4, 0.4]).room_for(Quantity::nearest(0.2)), 4);
+        assert_eq!(gpus(&[0.4, 0.4]).copies_of(Quantity::nearest(0.2)), 4);
+    }
+
+    #[test]
+    fn slices_are_granted_singly() {
+        let gpus = Gpus::idle(3, 2);
+        assert_eq!([1, 2].map(|count| gpus.copies_of(Quantity::whole(count))), [3, 0]);
+        assert!(!gpus.can_give(Quantity::whole(2), &[1, 2]) && gpus.can_give(Quantity::ONE, &[2]));
+        assert_eq!(gpus.largest_grant(), Quantity::ONE);
     }
 
     #[test]

@@ -42,13 +42,17 @@ impl Selector {
     }
 
     pub fn matches(&self, labels: &Labels) -> bool {
-        self.0.iter().all(|term| labels.get(&term.key).is_some_and(|value| term.values.contains(value)) != term.negated)
+        self.0.iter().all(|term| term.matches(labels))
     }
 }
 
 impl Term {
     pub fn equal(key: String, value: String) -> Self {
         Self { key, negated: false, values: [value].into() }
+    }
+
+    pub fn matches(&self, labels: &Labels) -> bool {
+        labels.get(&self.key).is_some_and(|value| self.values.contains(value)) != self.negated
     }
 
     /// Reads `v`, `!v`, `in(a,b)` or `!in(a,b)`.

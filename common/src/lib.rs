@@ -10,6 +10,7 @@ pub mod logging;
 pub mod metrics;
 pub mod process;
 pub mod quantity;
+pub mod rate;
 pub mod resources;
 pub mod rpc;
 pub mod security;

@@ -32,8 +32,13 @@ impl Logging {
     }
 }
 
+/// For a GCS that Ray started. Ray relays whatever is on stderr to every driver.
+pub fn start_on_stdout() {
+    tracing_subscriber::fmt().with_env_filter(filter("info")).with_ansi(false).log_internal_errors(false).init();
+}
+
 /// `RUST_LOG` adds to the default level, so a word that is no level cannot silence the log.
-pub fn filter(default_level: &str) -> EnvFilter {
+fn filter(default_level: &str) -> EnvFilter {
     let wanted = std::env::var(EnvFilter::DEFAULT_ENV).unwrap_or_default().to_lowercase().replace("warning", "warn");
     EnvFilter::new(format!("{default_level},{wanted}"))
 }

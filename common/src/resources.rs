@@ -15,6 +15,8 @@ const MAX_KINDS: usize = 256;
 pub struct Resources(Vec<(String, Quantity)>);
 
 impl Resources {
+    pub const NONE: Self = Self(Vec::new());
+
     /// Checks what a user or a peer sent.
     pub fn parse(map: BTreeMap<String, f64>) -> Result<Self, Invalid> {
         require!(map.len() <= MAX_KINDS, "there can be at most {MAX_KINDS} kinds of resource");

@@ -1,51 +1,38 @@
 //! Muster's control plane. docs/architecture.md is the map.
+//!
+//! A request enters through `server`, and is decided by the state machine in [`runs`], which chooses among [`nodes`]
+//! with [`placement`]. [`machine`] runs it, and tells nobody of the outcome until it is in the [`store`].
 
-pub mod alarms;
-mod api;
-pub mod archive;
-pub mod budget;
-pub mod events;
-mod guest;
-pub mod kv;
-pub mod membership;
-mod metrics;
-pub mod owner;
-mod page;
+pub mod machine;
+pub mod nodes;
 pub mod placement;
-pub mod poller;
-mod raylets;
-pub mod reports;
 pub mod runs;
 mod server;
-mod settings;
-pub mod standalone;
 pub mod store;
-mod views;
 
 use std::sync::Arc;
 
-use muster_common::Time;
-use parking_lot::Mutex;
+use muster_common::id::Id;
+use muster_common::{NodeId, Time};
 
-pub use guest::Guest;
-pub use page::{PageGuard, sign_in_link};
-pub use server::Gcs;
-pub use settings::{Mode, Settings, StoreSettings};
+pub use server::{Gcs, Mode, NodeProvider, PageGuard, Settings, Standalone, StoreSettings, sign_in_link};
 
-use events::Events;
-use kv::Kv;
-use membership::Membership;
-use poller::Poller;
-use reports::Reports;
+use machine::Host;
+use nodes::poller::{Policy, Poller, Probe, Purpose};
+use nodes::reports::{Report, Reports};
+use store::events::Events;
+use store::kv::Kv;
 use store::{Contents, Journal, KV, Location, META, Write};
 
 /// What there is one of, whichever kinds of node the cluster has.
 pub struct Core {
+    /// Made with the store, so that a GCS on another store is of another cluster.
+    pub cluster_id: String,
     /// The Unix time of this start in microseconds, and later than every earlier start even if the clock went back.
     /// Revisions and sequence numbers count up from it.
     pub epoch: u64,
     pub journal: Journal,
-    pub membership: Mutex<Membership>,
+    pub host: Arc<Host>,
     pub reports: Reports,
     pub poller: Poller,
     pub kv: Kv,
@@ -55,17 +42,23 @@ pub struct Core {
 impl Core {
     /// Also returns what the store holds, for the state machines to take their tables from.
     pub fn open(settings: &Settings, store: &Location) -> anyhow::Result<(Arc<Self>, Contents)> {
+        const CLUSTER_KEY: &str = "cluster_id";
         const EPOCH_KEY: &str = "epoch";
         const MORE_THAN_ONE_START_COUNTS: u64 = 1_000_000;
         let (journal, mut contents) = store.open()?;
+        let cluster_id =
+            contents.text(META, CLUSTER_KEY).map_or_else(|| Id::<8, 'c'>::random().to_string(), Into::into);
         let previous = contents.text(META, EPOCH_KEY).and_then(|epoch| epoch.parse::<u64>().ok()).unwrap_or_default();
         let epoch = Time::now().unix_us().max(previous + MORE_THAN_ONE_START_COUNTS);
-        journal.submit(vec![Write::put(META, EPOCH_KEY, epoch.to_string())], || ());
+        let identity =
+            vec![Write::put(META, CLUSTER_KEY, cluster_id.clone()), Write::put(META, EPOCH_KEY, epoch.to_string())];
+        journal.submit(identity, || ());
 
         let events = Arc::new(Events::new(epoch));
         let core = Self {
+            cluster_id,
             epoch,
-            membership: Mutex::new(Membership::new(settings.max_dead_nodes)),
+            host: Host::new(journal.clone(), events.clone(), settings.max_dead_nodes, Time::now),
             reports: Reports::default(),
             poller: Poller::start(settings.poll_limits(), settings.poll_tick)?,
             kv: Kv::new(contents.take(KV), settings.max_kv_size as usize, journal.clone(), events.clone()),
@@ -73,5 +66,24 @@ impl Core {
             events,
         };
         Ok((Arc::new(core), contents))
+    }
+
+    /// Starts hearing from a node of either kind, once its joining is durable.
+    pub fn connect_node(
+        &self,
+        node: NodeId,
+        report: Arc<Report>,
+        probes: impl IntoIterator<Item = (Purpose, Policy, Arc<dyn Probe>)>,
+    ) {
+        self.reports.open(node, report);
+        for (purpose, policy, probe) in probes {
+            self.poller.add((node, purpose), policy, probe);
+        }
+    }
+
+    /// Stops its polls, those in flight included, and drops its report.
+    pub fn disconnect_node(&self, node: NodeId) {
+        self.poller.remove(node);
+        self.reports.close(&node);
     }
 }

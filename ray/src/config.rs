@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use muster_common::tls::TlsFiles;
-use muster_gcs::poller::{Policy, Rule};
+use muster_gcs::nodes::poller::{Policy, Rule};
 use serde_json::{Map, Value};
 
 const HEALTH_SETTINGS: [&str; 4] = [
@@ -113,7 +113,7 @@ impl Config {
             period: source.period(period, 3000)?,
             idle_period: source.period(period, 3000)?,
             deadline: source.period(timeout, 10_000)?,
-            rule: if is_tuned { Rule::ExactStrikes(strikes) } else { Rule::Strikes(strikes) },
+            rule: if is_tuned { Rule::ExactFailureThreshold(strikes) } else { Rule::FailureThreshold(strikes) },
         };
         let period = source.period("gcs_pull_resource_loads_period_milliseconds", 1000)?;
         let load = Policy {
@@ -183,7 +183,7 @@ mod tests {
             |name: &str| ["RAY_health_check_period_ms", "RAY_publish_batch_size"].contains(&name).then(|| "7".into());
         let config = Config::new(r#"{"health_check_period_ms": 300}"#.into(), variable).unwrap();
         assert_eq!((config.health.period, config.publish_batch), (Duration::from_millis(300), 7));
-        assert_eq!(config.health.rule, Rule::ExactStrikes(5));
-        assert_eq!(Config::new("{}".into(), |_| None).unwrap().health.rule, Rule::Strikes(5));
+        assert_eq!(config.health.rule, Rule::ExactFailureThreshold(5));
+        assert_eq!(Config::new("{}".into(), |_| None).unwrap().health.rule, Rule::FailureThreshold(5));
     }
 }

@@ -30,11 +30,11 @@ pub async fn drain(ray: Arc<Ray>, request: DrainNodeRequest) -> Result<DrainNode
     // In a task, so that a drain that the raylet accepts is recorded even if the caller has gone.
     let forward = tokio::spawn(async move {
         if request.reason() == DrainNodeReason::Preemption {
-            ray.owner.commit(|state, turn| state.preempt_actors(node, turn)).await?;
+            ray.machine.request(|state, turn| state.preempt_actors(node, turn)).await?;
         }
         let verdict = in_time(raylet.call(node_manager_service::DRAIN_RAYLET, &question)).await?;
         if verdict.is_accepted {
-            ray.owner.commit(|state, turn| state.on_drain_accepted(node, request, turn)).await?;
+            ray.machine.request(|state, turn| state.on_drain_accepted(node, request, turn)).await?;
         }
         Ok(DrainNodeReply {
             is_accepted: verdict.is_accepted,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use muster_common::id::Id;
-use muster_gcs::kv::Key;
+use muster_gcs::store::kv::Key;
 
 use crate::ids::{NodeId, SubscriberId};
 use crate::probes;
@@ -19,7 +19,7 @@ impl Ray {
                 let line = self.peers.line_for(&call);
                 tokio::spawn(async move {
                     let answer = line.make(&call).await;
-                    self.owner.apply(|state, turn| state.on_answer(call, answer, turn));
+                    self.machine.on_event(|state, turn| state.on_answer(call, answer, turn));
                 });
             }
             Effect::Created(actor, reply) => self.creations.answer(actor, &reply),

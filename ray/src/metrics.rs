@@ -47,7 +47,7 @@ pub async fn keep_exporting(ray: Arc<Ray>) {
     let mut agent: Option<Channel> = None;
     loop {
         tokio::time::sleep(period).await;
-        let Some((address, census)) = ray.owner.read(|state, _| Some((agent_address(state)?, Census::of(state))))
+        let Some((address, census)) = ray.machine.read(|state, _| Some((agent_address(state)?, Census::of(state))))
         else {
             continue;
         };

@@ -7,7 +7,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use muster_common::Address;
 use muster_common::rpc::Channel;
-use muster_gcs::poller::{Failure, Outcome, Probe, Purpose};
+use muster_gcs::nodes::poller::{Failure, Outcome, Probe, Purpose};
 use muster_proto::Method;
 use muster_proto::ray::{GetResourceLoadRequest, node_manager_service};
 use muster_proto::v1::Death;
@@ -32,7 +32,7 @@ struct Load(Raylet);
 
 pub fn watch(ray: &Arc<Ray>, node: NodeId, address: Address) {
     let raylet = Raylet { ray: Arc::downgrade(ray), node, channel: ray.peers.dialer.channel(address) };
-    ray.core.poller.add((node, Purpose::Life), ray.config.health, Arc::new(Health(raylet.clone())));
+    ray.core.poller.add((node, Purpose::Liveness), ray.config.health, Arc::new(Health(raylet.clone())));
     ray.core.poller.add((node, Purpose::Load), ray.config.load, Arc::new(Load(raylet)));
 }
 
@@ -61,7 +61,7 @@ impl Probe for Health {
     fn on_death(&self, death: Death) {
         tracing::warn!(node = %self.0.node, cause = death.message, "node is dead");
         if let Some(ray) = self.0.ray.upgrade() {
-            ray.owner.apply(|state, turn| state.on_node_failed(self.0.node, death, turn));
+            ray.machine.on_event(|state, turn| state.on_node_failed(self.0.node, death, turn));
         }
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use muster_common::rpc::Dialer;
 use muster_gcs::Core;
-use muster_gcs::owner::Owner;
+use muster_gcs::machine::{Driver, while_alive};
 use muster_gcs::store::Contents;
 use muster_proto::ray::{CreateActorReply, PubMessage};
 
@@ -24,7 +24,7 @@ pub struct Ray {
     pub config: Config,
     pub cluster_id: ClusterId,
     pub session_name: String,
-    pub owner: Arc<Owner<State>>,
+    pub machine: Arc<Driver<State>>,
     pub peers: Peers,
     pub control: Arc<Publisher>,
     pub observability: Arc<Publisher>,
@@ -47,7 +47,11 @@ impl Ray {
         let [control, observability] = [Plane::Control, Plane::Observability]
             .map(|plane| Publisher::start(plane, &config, core.journal.clone(), contents));
         let ray = Arc::new_cyclic(|this| Self {
-            owner: Owner::new(core.clone(), State::new(config.clone(), fastrand::u64(..)), this.clone(), Self::perform),
+            machine: Driver::new(
+                core.host.clone(),
+                State::new(config.clone(), fastrand::u64(..)),
+                while_alive(this, Self::perform),
+            ),
             peers: Peers::new(dialer),
             control,
             observability,
@@ -61,7 +65,8 @@ impl Ray {
             cluster_id,
             session_name,
         });
-        ray.owner.start(|state, turn| state.restore(contents, turn))?;
+        ray.machine.restore(|state, turn| state.restore(contents, turn))?;
+        tokio::spawn(ray.machine.clone().keep_time());
         tokio::spawn(metrics::keep_exporting(ray.clone()));
         Ok(ray)
     }

@@ -52,7 +52,7 @@ impl Ledger {
     pub fn new(total: Resources, labels: Labels) -> Self {
         Self {
             available: total.clone(),
-            gpus: Gpus::idle(total.get(GPU).as_f64() as usize),
+            gpus: Gpus::idle(total.get(GPU).as_f64() as usize, 0),
             total,
             labels,
             leases: BTreeMap::new(),
@@ -150,7 +150,8 @@ impl Ledger {
             usage: Some(self.usage),
             leases: self.leases.values().map(|lease| lease.held.clone()).collect(),
             applied: Some(self.applied),
-            gpus_free: self.gpus.0.iter().map(|free| free.as_f64()).collect(),
+            gpu_slices: self.gpus.slices as u32,
+            gpus_free: self.gpus.free.iter().map(|free| free.as_f64()).collect(),
         }
     }
 
@@ -218,7 +219,7 @@ impl Ledger {
             gpus.give_back(lease.resources.get(GPU), &lease.gpus);
         }
         assert_eq!(resources, self.total);
-        assert!(gpus.0.iter().all(|share| *share == Quantity::ONE), "{gpus:?}");
+        assert!(gpus.free.iter().all(|share| *share == Quantity::ONE), "{gpus:?}");
     }
 }
 

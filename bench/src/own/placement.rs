@@ -2,16 +2,18 @@
 //! after another ending, so that another takes its place.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use muster_common::resources::{CPU, MEMORY};
 use muster_common::{Labels, NodeId, Quantity, Resources, RunId, Time};
-use muster_gcs::membership::{Member, Membership};
-use muster_gcs::owner::{Machine, Turn};
-use muster_gcs::reports::Report;
+use muster_gcs::machine::{Driver, Host, Machine, Turn};
+use muster_gcs::nodes::Member;
+use muster_gcs::nodes::reports::Report;
 use muster_gcs::runs::{Config, Effect, Runs, Spec};
+use muster_gcs::store::Journal;
+use muster_gcs::store::events::Events;
 use muster_proto::v1::RunSpec;
 use muster_raylet::ledger::{Action, Ledger};
 
@@ -20,8 +22,9 @@ const ZONES: usize = 4;
 const MEASURED: usize = 20_000;
 
 struct Cluster {
-    runs: Runs,
-    membership: Membership,
+    driver: Arc<Driver<Runs>>,
+    journal: Journal,
+    effects: mpsc::Receiver<Effect>,
     ledgers: BTreeMap<NodeId, Ledger>,
     running: VecDeque<(NodeId, u64)>,
     started: usize,
@@ -38,9 +41,13 @@ pub fn cost(nodes: usize, waiting: usize) -> anyhow::Result<Duration> {
         max_finished: 10_000,
         seed: 1,
     };
+    let journal = Journal::without_writer();
+    let host = Host::new(journal.clone(), Arc::new(Events::new(0)), 1, Time::now);
+    let (performed, effects) = mpsc::channel();
     let mut cluster = Cluster {
-        runs: Runs::new(config),
-        membership: Membership::new(1),
+        driver: Driver::new(host, Runs::new(config), move |effect| _ = performed.send(effect)),
+        journal,
+        effects,
         ledgers: BTreeMap::new(),
         running: VecDeque::new(),
         started: 0,
@@ -61,7 +68,7 @@ pub fn cost(nodes: usize, waiting: usize) -> anyhow::Result<Duration> {
         "only {} runs were placed for {MEASURED} that ended",
         cluster.started
     );
-    cluster.runs.check_invariants(&cluster.membership);
+    cluster.driver.check_invariants();
     Ok(cluster.spent / cluster.started as u32)
 }
 
@@ -100,10 +107,9 @@ impl Cluster {
 
     /// Takes a turn, and every turn that follows from it.
     fn step<T>(&mut self, first: impl FnOnce(&mut Runs, &mut Turn<Effect>) -> T) -> anyhow::Result<T> {
-        let mut effects = Vec::new();
-        let result = self.turn(&mut effects, first);
+        let result = self.turn(first);
         loop {
-            match effects.pop() {
+            match self.effects.try_recv().ok() {
                 Some(Effect::SetLeases { node, request, .. }) => {
                     let ledger = self.ledgers.get_mut(&node).context("an unknown node")?;
                     for action in ledger.set_leases(request.sequence.unwrap_or_default(), request.leases, || 0) {
@@ -113,23 +119,20 @@ impl Cluster {
                         }
                     }
                     let report = Arc::new(Report::parse(ledger.report())?);
-                    self.turn(&mut effects, |runs, turn| runs.on_leases_set(node, Some(report), turn));
+                    self.turn(|runs, turn| runs.on_leases_set(node, Some(report), turn));
                 }
                 Some(_) => {}
-                None if self.runs.next_time() <= Time::now() => self.turn(&mut effects, Runs::on_time),
+                None if self.driver.latest().next_time() <= Time::now() => self.turn(Runs::on_time),
                 None => return Ok(result),
             }
         }
     }
 
-    fn turn<T>(&mut self, effects: &mut Vec<Effect>, step: impl FnOnce(&mut Runs, &mut Turn<Effect>) -> T) -> T {
+    fn turn<T>(&mut self, step: impl FnOnce(&mut Runs, &mut Turn<Effect>) -> T) -> T {
         let start = Instant::now();
-        let mut turn = Turn::new(Time::now(), &mut self.membership, true);
-        let result = step(&mut self.runs, &mut turn);
-        self.runs.settle(&mut turn);
-        effects.append(&mut turn.effects);
+        let result = self.driver.on_event(step);
+        self.journal.next_batch(usize::MAX).finish();
         self.spent += start.elapsed();
-        self.membership.take_changes();
         result
     }
 }

@@ -12,7 +12,7 @@ use muster_common::logging::Logging;
 use muster_common::resources::{CPU, GPU, MEMORY};
 use muster_common::security::Security;
 use muster_common::{Quantity, Resources, process, text};
-use muster_gcs::standalone::Standalone;
+use muster_gcs::Standalone;
 use muster_proto::v1::{GetStatusRequest, ListNodesRequest, NodeState, cluster};
 use muster_raylet::Offer;
 use muster_raylet::detect::Machine;

@@ -6,14 +6,14 @@ use muster_common::{NodeId, resources, text};
 use muster_proto::v1::{Explanation, NearestMiss, Verdict};
 
 use super::strategy::hardest_first;
-use super::{Basis, Capacity, Demand, Pool, Request, Room, Strategy};
-use crate::membership::Membership;
+use super::{Basis, Capacity, CapacityIndex, Demand, Request, Strategy};
+use crate::nodes::Members;
 
 /// What stands between one node and one demand, the least in the way first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Obstacle {
     None,
-    Held,
+    Reserved,
     Fragments,
     Busy,
     Unavailable,
@@ -26,8 +26,8 @@ impl Obstacle {
     /// The key under which it is counted, and how it reads after a number of nodes.
     fn words(self) -> (&'static str, &'static str) {
         match self {
-            Self::None => ("has_room", "with room for a part of it"),
-            Self::Held => ("held", "held for older work"),
+            Self::None => ("has_room", "able to take a part of it"),
+            Self::Reserved => ("held", "reserved for older work"),
             Self::Fragments => ("gpu_fragments", "with only fragments of GPUs free"),
             Self::Busy => ("resource", "busy"),
             Self::Unavailable => ("unavailable", "not taking leases"),
@@ -40,24 +40,31 @@ impl Obstacle {
     fn between(node: &NodeId, capacity: &Capacity, demand: &Demand, request: &Request) -> Self {
         let free = &capacity.free;
         let need = &demand.resources;
-        match () {
-            () if !demand.selector.matches(&capacity.labels) => Self::Label,
-            () if !capacity.total.resources.covers(need) => Self::TooSmall,
-            () if capacity.draining => Self::Draining,
-            () if free.slots == 0 => Self::Unavailable,
-            () if !free.resources.covers(need) => Self::Busy,
-            () if !free.has_devices_for(need) => Self::Fragments,
-            () if (request.hold)(node, free, need) => Self::Held,
-            () => Self::None,
+        if !demand.selector.matches(&capacity.labels) {
+            Self::Label
+        } else if !capacity.total.fits(need) {
+            Self::TooSmall
+        } else if capacity.draining {
+            Self::Draining
+        } else if free.slots == 0 {
+            Self::Unavailable
+        } else if !free.resources.covers(need) {
+            Self::Busy
+        } else if !free.has_devices_for(need) {
+            Self::Fragments
+        } else if (request.veto)(node, free, need) {
+            Self::Reserved
+        } else {
+            Self::None
         }
     }
 }
 
-impl Pool {
+impl CapacityIndex {
     /// Leaves the id, the subject and the age of the reports to the caller.
-    pub fn explain(&self, request: &Request, membership: &Membership) -> Explanation {
+    pub fn explain(&self, request: &Request, membership: &Members) -> Explanation {
         if self.place(request, Basis::Free).is_some() {
-            return Explanation::plain(Verdict::Fits, "there is room, and it is being placed");
+            return Explanation::plain(Verdict::Fits, "it fits, and is being placed");
         }
         let verdict = if self.place(request, Basis::Total).is_some() { Verdict::Busy } else { Verdict::Never };
         let demand = self.sticking_point(request, if verdict == Verdict::Busy { Basis::Free } else { Basis::Total });
@@ -75,7 +82,11 @@ impl Pool {
         let nearest = nearest.map(|(_, node, capacity)| NearestMiss {
             node_id: node.to_string(),
             node_name: membership.get(node).map(|member| member.name.clone()).unwrap_or_default(),
-            free: capacity.free.resources.to_map_over(&demand.resources),
+            free: demand
+                .resources
+                .iter()
+                .map(|(name, _)| (name.into(), capacity.free.largest_grant(name).as_f64()))
+                .collect(),
         });
 
         let mut nodes_by_reason = BTreeMap::new();
@@ -94,19 +105,10 @@ impl Pool {
         let mut distinct = request.demands.clone();
         distinct.sort_by_key(|demand| hardest_first(demand));
         distinct.dedup();
-        let is_homeless = |demand: &&&Demand| {
-            self.place(&Request { hold: request.hold, ..Request::new(vec![demand], Strategy::Pack) }, basis).is_none()
+        let fits_nowhere = |demand: &&&Demand| {
+            self.place(&Request { veto: request.veto, ..Request::new(vec![demand], Strategy::Pack) }, basis).is_none()
         };
-        distinct.iter().find(is_homeless).or(distinct.first()).copied().cloned().unwrap_or_default()
-    }
-}
-
-impl Room {
-    /// How far it is from fitting `demand`: the missing share of each resource, summed, in millionths.
-    pub fn shortfall(&self, demand: &Demand) -> u64 {
-        let missing =
-            demand.resources.iter().map(|(name, need)| (need - self.resources.get(name)).as_f64() / need.as_f64());
-        (missing.sum::<f64>() * 1e6) as u64
+        distinct.iter().find(fits_nowhere).or(distinct.first()).copied().cloned().unwrap_or_default()
     }
 }
 
@@ -128,7 +130,13 @@ fn summarize(
         Strategy::StrictSpread => format!("{parts} separate nodes, one with {need}"),
         _ => format!("{parts} places at once, one of {need}"),
     };
-    let finding = if verdict == Verdict::Busy { "the cluster is busy now" } else { "no node could ever fit this" };
+    // Obstacles are in order, so the first is that of the nodes that are nearest to taking it.
+    let finding = match (verdict, counts.keys().find(|obstacle| **obstacle != Obstacle::None)) {
+        (Verdict::Never, _) => "no node could ever fit this",
+        (_, Some(Obstacle::Draining)) => "the nodes that it needs are draining",
+        (_, Some(Obstacle::Unavailable)) => "the nodes that it needs are not taking work",
+        _ => "the cluster is busy now",
+    };
     let Some(NearestMiss { node_name, free, .. }) = nearest else {
         return format!("{finding}: it needs {need}, and there are no nodes");
     };

@@ -1,13 +1,20 @@
-//! Where work fits. Runs and Ray's placement groups are placed, and explained, by this same code.
+//! Where work fits, and in which order it is tried. Runs and Ray's placement groups wait in the same kind of
+//! [`Queue`], and are placed and explained by the same code.
 
+mod capacity;
 mod explain;
-mod pool;
+mod index;
+mod queue;
 mod strategy;
+#[cfg(test)]
+mod tests;
 
 use muster_common::{NodeId, Resources, Selector};
 pub use muster_proto::v1::Strategy;
 
-pub use pool::{Capacity, Pool, Room};
+pub use capacity::{Available, Capacity};
+pub use index::CapacityIndex;
+pub use queue::{Candidate, Pass, Queue, Seq, Shape};
 
 /// What one replica or bundle needs of its node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -16,8 +23,8 @@ pub struct Demand {
     pub selector: Selector,
 }
 
-/// Says whether a node with this much room is being kept from a demand, for someone else.
-pub type Hold<'a> = &'a dyn Fn(&NodeId, &Room, &Resources) -> bool;
+/// Says whether these resources must not be taken from what a node has available, though they fit.
+pub type Veto<'a> = &'a dyn Fn(&NodeId, &Available, &Resources) -> bool;
 
 /// Demands that are placed all together or not at all.
 #[derive(Clone)]
@@ -28,23 +35,23 @@ pub struct Request<'a> {
     pub occupied: &'a [NodeId],
     /// Tried first, when everything can go on one node.
     pub preferred: Option<NodeId>,
-    pub hold: Hold<'a>,
+    pub veto: Veto<'a>,
 }
 
 impl<'a> Request<'a> {
     pub fn new(demands: Vec<&'a Demand>, strategy: Strategy) -> Self {
-        Self { demands, strategy, occupied: &[], preferred: None, hold: &|_, _, _| false }
+        Self { demands, strategy, occupied: &[], preferred: None, veto: &|_, _, _| false }
     }
 }
 
 /// The place of one demand.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Spot {
+pub struct Assignment {
     pub node: NodeId,
     pub gpus: Vec<u32>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Basis {
     /// What is free now.
     Free,

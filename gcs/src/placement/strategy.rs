@@ -1,18 +1,20 @@
 //! The four strategies.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use muster_common::NodeId;
 use muster_common::resources::{CPU, GPU, MEMORY};
 
-use super::{Basis, Demand, Pool, Request, Room, Spot, Strategy};
+use super::{Assignment, Available, Basis, CapacityIndex, Demand, Request, Strategy};
 
-impl Pool {
-    /// A spot for each demand, in the request's order, or nothing. The pool is not changed.
-    pub fn place(&self, request: &Request, basis: Basis) -> Option<Vec<Spot>> {
+impl CapacityIndex {
+    /// An assignment for each demand, in the request's order, or nothing. The index is not changed.
+    pub fn place(&self, request: &Request, basis: Basis) -> Option<Vec<Assignment>> {
+        if request.demands.len() == 1 && request.occupied.is_empty() {
+            return self.place_together(request, basis);
+        }
         match request.strategy {
-            _ if request.demands.len() == 1 && request.occupied.is_empty() => self.place_together(request, basis),
             Strategy::StrictPack => self.place_together(request, basis),
             Strategy::Unspecified | Strategy::Pack => {
                 self.place_together(request, basis).or_else(|| self.place_in_turn(request, basis))
@@ -26,40 +28,71 @@ impl Pool {
         Draft::new(self, request, Basis::Free).fits(node, demand)
     }
 
-    fn place_together(&self, request: &Request, basis: Basis) -> Option<Vec<Spot>> {
+    fn place_together(&self, request: &Request, basis: Basis) -> Option<Vec<Assignment>> {
         let whole = request.as_one_demand();
-        let known = request.occupied.first().into_iter().chain(&request.preferred).copied();
-        let others = request.occupied.is_empty().then(|| self.candidates(&whole.resources, basis));
-        known.chain(others.into_iter().flatten()).find_map(|node| {
-            self.get(&node).filter(|capacity| capacity.room(basis).resources.covers(&whole.resources))?;
+        let place_on = |node: NodeId| {
+            if !self.get(&node)?.available(basis).resources.covers(&whole.resources) {
+                return None;
+            }
             let mut draft = Draft::new(self, request, basis);
             request.demands.iter().map(|demand| draft.fits(node, demand).then(|| draft.take(node, demand))).collect()
-        })
+        };
+        let mut favourites = request.occupied.first().into_iter().chain(&request.preferred).copied();
+        match favourites.find_map(place_on) {
+            None if request.occupied.is_empty() => self.candidates(&whole, basis).find_map(place_on),
+            outcome => outcome,
+        }
     }
 
-    fn place_in_turn(&self, request: &Request, basis: Basis) -> Option<Vec<Spot>> {
+    fn place_in_turn(&self, request: &Request, basis: Basis) -> Option<Vec<Assignment>> {
         let mut draft = Draft::new(self, request, basis);
         let mut order = Vec::from_iter(0..request.demands.len());
         order.sort_by_key(|index| hardest_first(request.demands[*index]));
-        let mut spots = BTreeMap::new();
-        // A node that fails one of several equal demands fails the rest, so each is looked at once.
+        let mut assignments = BTreeMap::new();
         for equals in order.chunk_by(|a, b| request.demands[*a] == request.demands[*b]) {
             let demand = request.demands[equals[0]];
-            let mut candidates = self.candidates(&demand.resources, basis);
-            let mut used = VecDeque::from_iter(draft.rooms.keys().copied());
+            let mut choice =
+                Choice { demand, unused: self.candidates(demand, basis), used: draft.left.keys().copied().collect() };
             for index in equals {
-                let mut unused =
-                    || candidates.find(|node| !draft.rooms.contains_key(node) && draft.fits(*node, demand));
-                let mut reused = || std::iter::from_fn(|| used.pop_front()).find(|node| draft.fits(*node, demand));
-                let node = match request.strategy {
-                    Strategy::StrictSpread => unused()?,
-                    Strategy::Spread => unused().or_else(reused).inspect(|node| used.push_back(*node))?,
-                    _ => reused().or_else(unused).inspect(|node| used.push_front(*node))?,
-                };
-                spots.insert(*index, draft.take(node, demand));
+                let node = choice.next(request.strategy, &draft)?;
+                assignments.insert(*index, draft.take(node, demand));
             }
         }
-        Some(spots.into_values().collect())
+        Some(assignments.into_values().collect())
+    }
+}
+
+/// The nodes left for several equal demands. A node that fails one of them fails the rest, so it is dropped.
+struct Choice<'a> {
+    demand: &'a Demand,
+    unused: Box<dyn Iterator<Item = NodeId> + 'a>,
+    /// The nodes that the request is already on, the next to try first.
+    used: VecDeque<NodeId>,
+}
+
+impl Choice<'_> {
+    fn next(&mut self, strategy: Strategy, draft: &Draft) -> Option<NodeId> {
+        match strategy {
+            Strategy::StrictSpread => self.next_unused(draft),
+            Strategy::Spread => {
+                let node = self.next_unused(draft).or_else(|| self.next_used(draft))?;
+                self.used.push_back(node);
+                Some(node)
+            }
+            Strategy::Unspecified | Strategy::Pack | Strategy::StrictPack => {
+                let node = self.next_used(draft).or_else(|| self.next_unused(draft))?;
+                self.used.push_front(node);
+                Some(node)
+            }
+        }
+    }
+
+    fn next_unused(&mut self, draft: &Draft) -> Option<NodeId> {
+        self.unused.find(|node| !draft.left.contains_key(node) && draft.fits(*node, self.demand))
+    }
+
+    fn next_used(&mut self, draft: &Draft) -> Option<NodeId> {
+        std::iter::from_fn(|| self.used.pop_front()).find(|node| draft.fits(*node, self.demand))
     }
 }
 
@@ -68,13 +101,13 @@ impl Request<'_> {
     pub(super) fn as_one_demand(&self) -> Demand {
         let mut whole = Demand::default();
         self.demands.iter().for_each(|demand| whole.resources.add(&demand.resources));
-        let terms = std::collections::BTreeSet::from_iter(self.demands.iter().flat_map(|demand| &demand.selector.0));
+        let terms = BTreeSet::from_iter(self.demands.iter().flat_map(|demand| &demand.selector.0));
         whole.selector.0 = terms.into_iter().cloned().collect();
         whole
     }
 }
 
-/// The demands with the fewest possible homes choose first.
+/// The demands that the fewest nodes can take choose first.
 pub(super) fn hardest_first(demand: &Demand) -> impl Ord {
     let resources = &demand.resources;
     let special =
@@ -82,35 +115,36 @@ pub(super) fn hardest_first(demand: &Demand) -> impl Ord {
     Reverse((demand.selector.0.len(), resources.get(GPU), special, resources.get(MEMORY), resources.get(CPU), demand))
 }
 
-/// A placement in the making: what is left on the nodes that it uses.
+/// A placement in the making.
 struct Draft<'a> {
-    pool: &'a Pool,
+    nodes: &'a CapacityIndex,
     request: &'a Request<'a>,
     basis: Basis,
-    rooms: BTreeMap<NodeId, Room>,
+    /// What is left on each node that it uses.
+    left: BTreeMap<NodeId, Available>,
 }
 
 impl<'a> Draft<'a> {
-    fn new(pool: &'a Pool, request: &'a Request<'a>, basis: Basis) -> Self {
-        let occupied = request.occupied.iter().filter_map(|node| Some((*node, pool.get(node)?.room(basis).clone())));
-        Self { pool, request, basis, rooms: occupied.collect() }
+    fn new(nodes: &'a CapacityIndex, request: &'a Request<'a>, basis: Basis) -> Self {
+        let occupied =
+            request.occupied.iter().filter_map(|node| Some((*node, nodes.get(node)?.available(basis).clone())));
+        Self { nodes, request, basis, left: occupied.collect() }
     }
 
     fn fits(&self, node: NodeId, demand: &Demand) -> bool {
-        self.pool.get(&node).is_some_and(|capacity| {
-            let room = self.rooms.get(&node).unwrap_or(capacity.room(self.basis));
-            let is_open = || !capacity.draining && !(self.request.hold)(&node, room, &demand.resources);
-            room.fits(&demand.resources)
-                && demand.selector.matches(&capacity.labels)
-                && (self.basis == Basis::Total || is_open())
-        })
+        let Some(capacity) = self.nodes.get(&node) else { return false };
+        let available = self.left.get(&node).unwrap_or(capacity.available(self.basis));
+        let is_open = || !capacity.draining && !(self.request.veto)(&node, available, &demand.resources);
+        available.fits(&demand.resources)
+            && demand.selector.matches(&capacity.labels)
+            && (self.basis == Basis::Total || is_open())
     }
 
-    fn take(&mut self, node: NodeId, demand: &Demand) -> Spot {
-        let untouched = || self.pool.get(&node).expect("it fits").room(self.basis).clone();
-        let room = self.rooms.entry(node).or_insert_with(untouched);
-        let gpus = room.choose_devices(&demand.resources);
-        room.take(&demand.resources, &gpus);
-        Spot { node, gpus }
+    fn take(&mut self, node: NodeId, demand: &Demand) -> Assignment {
+        let untouched = || self.nodes.get(&node).expect("it fits").available(self.basis).clone();
+        let available = self.left.entry(node).or_insert_with(untouched);
+        let gpus = available.choose_devices(&demand.resources);
+        available.take(&demand.resources, &gpus);
+        Assignment { node, gpus }
     }
 }

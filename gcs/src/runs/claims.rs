@@ -7,7 +7,7 @@ use muster_common::resources::GPU;
 use muster_common::{NodeId, Quantity, Resources, Time};
 
 use super::queue::Shape;
-use crate::placement::{Pool, Room, Strategy};
+use crate::placement::{Available, CapacityIndex, Strategy};
 
 /// Room that later runs must leave free.
 pub struct Claim {
@@ -21,7 +21,7 @@ pub struct Claim {
 impl Claim {
     /// Takes the nodes nearest to fitting the shape: as many as it needs, doubled `doublings` times. `None` if no set
     /// of undrained nodes could hold it.
-    pub fn stake(shape: &Arc<Shape>, pool: &Pool, doublings: u32, widen_at: Time) -> Option<Self> {
+    pub fn stake(shape: &Arc<Shape>, pool: &CapacityIndex, doublings: u32, widen_at: Time) -> Option<Self> {
         let demand = &shape.demand;
         let replicas = shape.replicas as u64;
         let (fewest, most) = match shape.strategy {
@@ -47,7 +47,7 @@ impl Claim {
     }
 
     /// Whether giving `demand` out of a node's `room` would eat into what is held there.
-    pub fn forbids(&self, node: &NodeId, room: &Room, demand: &Resources) -> bool {
+    pub fn forbids(&self, node: &NodeId, room: &Available, demand: &Resources) -> bool {
         let Some(replicas) = self.nodes.get(node) else { return false };
         self.shape.demand.resources.iter().any(|(name, each)| {
             let taken = demand.get(name);

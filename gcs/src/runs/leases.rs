@@ -14,8 +14,8 @@ use muster_proto::v1::{HeldLease, MAX_LEASES, RunState, Sequence, SetLeasesReque
 use super::lifecycle::Ending;
 use super::run::Stage;
 use super::{Alarm, Effect, Run, Runs, Turn};
-use crate::placement::{Capacity, Room};
-use crate::reports::Report;
+use crate::nodes::reports::Report;
+use crate::placement::{Available, Capacity};
 
 /// A node that refuses what its reports have room for is left alone for this long.
 const COOLDOWN: Duration = Duration::from_secs(1);
@@ -153,7 +153,7 @@ impl Runs {
             };
             let retry = |doublings| backoff(Duration::from_millis(50), doublings, Duration::from_secs(1));
             let after = tenancy.failed_calls.checked_sub(1).map_or(Duration::ZERO, retry);
-            turn.then(Effect::SetLeases { node, request, after });
+            turn.emit(Effect::SetLeases { node, request, after });
         }
         let draining = turn.membership.is_draining(&node);
         self.pool.set(node, self.capacity(&self.tenancies[&node], draining));
@@ -165,13 +165,13 @@ impl Runs {
         let Report { total, available, labels, gpus, leases, .. } = &*tenancy.report;
         let is_open = tenancy.report.version > 0 && tenancy.failed_calls == 0 && !tenancy.is_cooling_down;
         let slots = if is_open { MAX_LEASES.saturating_sub(leases.len()) } else { 0 };
-        let mut free = Room { resources: available.clone(), gpus: Some(gpus.clone()), slots };
+        let mut free = Available { resources: available.clone(), gpus: Some(gpus.clone()), slots };
         let counted = BTreeSet::from_iter(leases.iter().map(|lease| lease.id));
         for (_, (run, rank)) in tenancy.leases.iter().filter(|(lease, _)| !counted.contains(lease)) {
             free.take(&self.live[run].shape.demand.resources, &self.live[run].replicas[*rank].gpus);
         }
-        let devices = Gpus::idle((total.get(GPU).as_f64() as usize).min(Gpus::MAX_DEVICES));
-        let total = Room { resources: total.clone(), gpus: Some(devices), slots: MAX_LEASES };
+        let devices = Gpus::idle((total.get(GPU).as_f64() as usize).min(Gpus::MAX_DEVICES), gpus.slices);
+        let total = Available { resources: total.clone(), gpus: Some(devices), slots: MAX_LEASES };
         Capacity { total, free, labels: labels.clone(), draining }
     }
 }

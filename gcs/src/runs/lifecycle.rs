@@ -9,8 +9,8 @@ use tonic::Status;
 
 use super::run::{Replica, Stage};
 use super::{Alarm, Effect, Run, Runs, Spec, Turn};
-use crate::membership::Membership;
-use crate::placement::Spot;
+use crate::nodes::Membership;
+use crate::placement::Assignment;
 use crate::store::RUNS;
 
 /// Why a run must stop.
@@ -39,7 +39,7 @@ impl Runs {
             return Ok(known.describe());
         }
         let mut run = Run::new(id, self.last_ticket + 1, spec, turn.now);
-        self.budget.room_for(run.bytes())?;
+        self.budget.check_fits(run.bytes())?;
         announce(&mut run, turn);
         let described = run.describe();
         self.adopt(run, turn);
@@ -67,11 +67,11 @@ impl Runs {
         if is_queued { self.enqueue(id) } else { self.book_leases(id) }
     }
 
-    pub(super) fn reserve(&mut self, id: RunId, spots: Vec<Spot>, turn: &mut Turn) {
+    pub(super) fn reserve(&mut self, id: RunId, spots: Vec<Assignment>, turn: &mut Turn) {
         let run = self.live.get_mut(&id).expect("a queued run is live");
         self.alarms.cancel(run.expiry(), Alarm::Expire(id));
         run.stage = Stage::Reserving;
-        for Spot { node, gpus } in spots {
+        for Assignment { node, gpus } in spots {
             let node_name = turn.membership.get(&node).map(|member| member.name.clone()).unwrap_or_default();
             run.replicas.push(Replica {
                 node,
@@ -197,7 +197,7 @@ impl Runs {
 fn announce(run: &mut Run, turn: &mut Turn) {
     run.version += 1;
     turn.put(RUNS, run.id, || run.record());
-    turn.then(Effect::Changed(Box::new(run.describe())));
+    turn.emit(Effect::Changed(Box::new(run.describe())));
 }
 
 /// Where all replicas can reach rank 0. If the GCS knows its node by loopback, it is on the GCS's machine, and a node

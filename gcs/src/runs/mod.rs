@@ -5,6 +5,7 @@
 //! each node should hold, and what it says it holds, meet in [`leases`].
 
 mod claims;
+pub(crate) mod dispatch;
 mod leases;
 mod lifecycle;
 mod nodes;
@@ -22,13 +23,13 @@ use muster_proto::store::RunRecord;
 use muster_proto::v1::{self, Explanation, RunState, SetLeasesRequest, Verdict};
 use tonic::Status;
 
-use crate::alarms::Alarms;
-use crate::archive::Archive;
-use crate::budget::{Budget, MIB};
-use crate::membership::{Member, Membership};
-use crate::owner::Machine;
-use crate::placement::Pool;
-use crate::reports::Report;
+use crate::machine::Alarms;
+use crate::machine::Archive;
+use crate::machine::Machine;
+use crate::machine::{Budget, MIB};
+use crate::nodes::reports::Report;
+use crate::nodes::{Member, Members, Membership};
+use crate::placement::CapacityIndex;
 use crate::store::{Contents, NODES, RUNS};
 use leases::Tenancy;
 use queue::Queue;
@@ -36,7 +37,7 @@ pub use run::Run;
 use run::Stage;
 pub use spec::Spec;
 
-type Turn<'a> = crate::owner::Turn<'a, Effect>;
+type Turn<'a> = crate::machine::Turn<'a, Effect>;
 
 #[derive(Debug)]
 pub enum Effect {
@@ -80,7 +81,7 @@ pub struct Runs {
     budget: Budget,
     finished: Archive<RunId, Run>,
     queue: Queue,
-    pool: Pool,
+    pool: CapacityIndex,
     tenancies: BTreeMap<NodeId, Tenancy>,
     /// Nodes whose leases or reports changed in this turn.
     touched: BTreeSet<NodeId>,
@@ -97,7 +98,7 @@ impl Runs {
             budget: Budget::new("unfinished_runs", config.max_unfinished, 512 * MIB),
             finished: Archive::new(Budget::new("finished_runs", config.max_finished, 64 * MIB)),
             queue: Queue::new(config.patience),
-            pool: Pool::default(),
+            pool: CapacityIndex::default(),
             tenancies: BTreeMap::new(),
             touched: BTreeSet::new(),
             alarms: Alarms::default(),
@@ -113,7 +114,7 @@ impl Runs {
             if member.death.is_none() {
                 self.open_tenancy(&member, member.unheard().into(), turn);
             }
-            turn.membership.restore(member).iter().for_each(|forgotten| turn.delete(NODES, forgotten));
+            turn.membership.load(member);
         }
         for record in contents.take_records::<RunRecord>(RUNS)? {
             let run = Run::restore(record)?;
@@ -168,7 +169,7 @@ impl Runs {
         self.queue.heads()
     }
 
-    pub fn explain(&self, run: &Run, membership: &Membership) -> Explanation {
+    pub fn explain(&self, run: &Run, membership: &Members) -> Explanation {
         let explanation = match run.stage {
             Stage::Queued => self.queue.explain(run.ticket, &run.shape, &self.pool, membership),
             Stage::Reserving => Explanation::reserving(),
@@ -189,6 +190,11 @@ impl Runs {
 
 impl Machine for Runs {
     type Effect = Effect;
+    type Snapshot = ();
+
+    fn snapshot(&self) {}
+
+    fn on_clock_step(&mut self, _: &mut Turn) {}
 
     fn next_time(&self) -> Time {
         self.queue.next_time(&self.pool).min(self.alarms.next_time())

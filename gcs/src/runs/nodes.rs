@@ -4,15 +4,13 @@ use std::sync::Arc;
 
 use muster_common::{NodeId, Time};
 use muster_proto::v1::{Death, DeathCause, RunState};
-use prost::Message;
 
 use super::leases::Tenancy;
 use super::lifecycle::Ending;
 use super::{Alarm, Effect, Runs, Turn};
-use crate::budget::Full;
-use crate::membership::Member;
-use crate::reports::Report;
-use crate::store::NODES;
+use crate::machine::Full;
+use crate::nodes::reports::Report;
+use crate::nodes::{Drain, Member};
 
 impl Runs {
     /// A node that is known, living or dead, stays as it is. A drain passes to the next node of the same name, so that
@@ -20,9 +18,8 @@ impl Runs {
     pub fn join(&mut self, mut member: Member, report: Arc<Report>, turn: &mut Turn) -> Result<(), Full> {
         if turn.membership.get(&member.id).is_none() {
             let predecessor = turn.membership.newest_named(&member.name);
-            member.drain = predecessor.and_then(|old| old.drain).map(|_| Time::NEVER);
+            member.drain = predecessor.and_then(|old| old.drain).map(|_| Drain::by_operator(Time::NEVER));
             turn.membership.admit(member.clone())?;
-            store(&member, turn);
             self.open_tenancy(&member, report, turn);
         }
         Ok(())
@@ -31,18 +28,17 @@ impl Runs {
     pub(super) fn open_tenancy(&mut self, member: &Member, report: Arc<Report>, turn: &mut Turn) {
         self.tenancies.insert(member.id, Tenancy::new(report.clone()));
         self.touched.insert(member.id);
-        self.alarms.set(end_of_drain(member), Alarm::EndDrain(member.id));
-        turn.then(Effect::Joined(Box::new(member.clone()), report));
+        self.alarms.set(member.end_of_drain(), Alarm::EndDrain(member.id));
+        turn.emit(Effect::Joined(Box::new(member.clone()), report));
     }
 
     /// `deadline` is `None` to end a drain.
     pub fn drain(&mut self, node: NodeId, deadline: Option<Time>, turn: &mut Turn) {
         let Some(before) = turn.membership.live(&node).filter(|_| self.tenancies.contains_key(&node)) else { return };
-        self.alarms.cancel(end_of_drain(before), Alarm::EndDrain(node));
-        let member = Member { drain: deadline, ..before.clone() };
-        turn.membership.set_drain(&node, deadline);
-        store(&member, turn);
-        self.alarms.set(end_of_drain(&member), Alarm::EndDrain(node));
+        self.alarms.cancel(before.end_of_drain(), Alarm::EndDrain(node));
+        let member = Member { drain: deadline.map(Drain::by_operator), ..before.clone() };
+        turn.membership.set_drain(&node, member.drain);
+        self.alarms.set(member.end_of_drain(), Alarm::EndDrain(node));
         self.touched.insert(node);
         self.abandon_reservations_on(node);
     }
@@ -55,15 +51,13 @@ impl Runs {
         }
     }
 
-    pub fn bury(&mut self, node: NodeId, death: Death, turn: &mut Turn) {
+    pub fn mark_dead(&mut self, node: NodeId, death: Death, turn: &mut Turn) {
         if !self.tenancies.contains_key(&node) {
             return;
         }
         let dismiss = death.cause() == DeathCause::Removed;
         let cause = death.message.clone();
-        let (member, forgotten) = turn.membership.bury(&node, death).expect("a tenancy's node is alive");
-        store(&member, turn);
-        forgotten.iter().for_each(|forgotten| turn.delete(NODES, forgotten));
+        let (member, _) = turn.membership.mark_dead(&node, death).expect("a tenancy's node is alive");
 
         self.abandon_reservations_on(node);
         for (run, rank) in self.tenancies[&node].leases.clone().into_values() {
@@ -72,15 +66,7 @@ impl Runs {
         }
         self.tenancies.remove(&node);
         self.pool.remove(&node);
-        self.alarms.cancel(end_of_drain(&member), Alarm::EndDrain(node));
-        turn.then(Effect::Gone { node, dismiss });
+        self.alarms.cancel(member.end_of_drain(), Alarm::EndDrain(node));
+        turn.emit(Effect::Gone { node, dismiss });
     }
-}
-
-fn end_of_drain(member: &Member) -> Time {
-    member.drain.unwrap_or(Time::NEVER)
-}
-
-fn store(member: &Member, turn: &mut Turn) {
-    turn.put(NODES, member.id, || member.record().encode_to_vec());
 }

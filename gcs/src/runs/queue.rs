@@ -13,8 +13,8 @@ use muster_common::{NodeId, Resources, RunId, Time, text};
 use muster_proto::v1::Explanation;
 
 use super::claims::Claim;
-use crate::membership::Membership;
-use crate::placement::{Basis, Demand, Hold, Pool, Request, Room, Spot, Strategy};
+use crate::nodes::Members;
+use crate::placement::{Assignment, Available, Basis, CapacityIndex, Demand, Request, Strategy, Veto};
 
 /// Keeps one turn short.
 const PLACEMENTS_PER_PASS: usize = 256;
@@ -32,8 +32,8 @@ pub struct Shape {
 }
 
 impl Shape {
-    fn request<'a>(&'a self, hold: Hold<'a>) -> Request<'a> {
-        Request { hold, ..Request::new(vec![&self.demand; self.replicas], self.strategy) }
+    fn request<'a>(&'a self, veto: Veto<'a>) -> Request<'a> {
+        Request { veto, ..Request::new(vec![&self.demand; self.replicas], self.strategy) }
     }
 }
 
@@ -79,7 +79,7 @@ impl Queue {
     }
 
     /// Returns the line's new head, if the run was its old one.
-    pub fn remove(&mut self, ticket: Ticket, shape: &Arc<Shape>, pool: &mut Pool) -> Option<Ticket> {
+    pub fn remove(&mut self, ticket: Ticket, shape: &Arc<Shape>, pool: &mut CapacityIndex) -> Option<Ticket> {
         let runs = &mut self.lines.get_mut(shape)?.runs;
         runs.remove(&ticket)?;
         let next = runs.keys().next().copied();
@@ -99,7 +99,7 @@ impl Queue {
         self.heads.iter().map(|(ticket, shape)| self.lines[shape].runs[ticket].0)
     }
 
-    pub fn next_time(&self, pool: &Pool) -> Time {
+    pub fn next_time(&self, pool: &CapacityIndex) -> Time {
         match self.heads.is_empty() {
             true => Time::NEVER,
             false if pool.has_grown() || !self.untried.is_empty() => Time::default(),
@@ -108,7 +108,7 @@ impl Queue {
     }
 
     /// Takes what can be placed out of the queue, and its room out of the pool.
-    pub fn pass(&mut self, pool: &mut Pool, now: Time) -> Vec<(RunId, Vec<Spot>)> {
+    pub fn pass(&mut self, pool: &mut CapacityIndex, now: Time) -> Vec<(RunId, Vec<Assignment>)> {
         if now >= self.next_review {
             self.next_review = now + REVIEW_PERIOD.min(self.patience);
             self.review_claims(pool, now);
@@ -139,7 +139,13 @@ impl Queue {
         placed
     }
 
-    pub fn explain(&self, ticket: Ticket, shape: &Arc<Shape>, pool: &Pool, membership: &Membership) -> Explanation {
+    pub fn explain(
+        &self,
+        ticket: Ticket,
+        shape: &Arc<Shape>,
+        pool: &CapacityIndex,
+        membership: &Members,
+    ) -> Explanation {
         let mut explanation = pool.explain(&shape.request(&self.hold_against(ticket)), membership);
         let ahead = self.lines[shape].runs.range(..ticket).count();
         if ahead > 0 {
@@ -152,22 +158,28 @@ impl Queue {
         explanation
     }
 
-    fn try_head(&self, ticket: Ticket, shape: &Shape, pool: &Pool, prospects: &mut &[NodeId]) -> Option<Vec<Spot>> {
-        let hold = self.hold_against(ticket);
+    fn try_head(
+        &self,
+        ticket: Ticket,
+        shape: &Shape,
+        pool: &CapacityIndex,
+        prospects: &mut &[NodeId],
+    ) -> Option<Vec<Assignment>> {
+        let veto = self.hold_against(ticket);
         let mut preferred = None;
         if !self.untried.contains(&ticket) {
-            let one = Request { hold: &hold, ..Request::new(Vec::new(), shape.strategy) };
+            let one = Request { veto: &veto, ..Request::new(Vec::new(), shape.strategy) };
             *prospects = &prospects[prospects.iter().position(|node| pool.admits(*node, &shape.demand, &one))?..];
             preferred = prospects.first().copied();
         }
-        pool.place(&Request { preferred, ..shape.request(&hold) }, Basis::Free)
+        pool.place(&Request { preferred, ..shape.request(&veto) }, Basis::Free)
     }
 
-    fn hold_against(&self, ticket: Ticket) -> impl Fn(&NodeId, &Room, &Resources) -> bool {
+    fn hold_against(&self, ticket: Ticket) -> impl Fn(&NodeId, &Available, &Resources) -> bool {
         move |node, room, demand| self.claims.range(..ticket).any(|(_, claim)| claim.forbids(node, room, demand))
     }
 
-    fn review_claims(&mut self, pool: &mut Pool, now: Time) {
+    fn review_claims(&mut self, pool: &mut CapacityIndex, now: Time) {
         let is_impatient = |(ticket, shape): &(&Ticket, &Arc<Shape>)| {
             let line = &self.lines[*shape];
             now - line.runs[ticket].1 >= self.patience && line.hopeless_at != Some(pool.generation)
@@ -192,7 +204,7 @@ impl Queue {
         }
     }
 
-    fn drop_claim(&mut self, ticket: Ticket, pool: &mut Pool) {
+    fn drop_claim(&mut self, ticket: Ticket, pool: &mut CapacityIndex) {
         pool.mark_grown(self.claims.remove(&ticket).into_iter().flat_map(|claim| claim.nodes.into_keys()));
     }
 

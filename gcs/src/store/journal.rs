@@ -1,9 +1,11 @@
 //! Store, then tell. Writes gather while the previous batch is being committed, and whatever must follow them runs,
 //! in order, once they are durable.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use muster_common::metrics::Scrape;
 use muster_common::wait;
 use muster_proto::v1::StoreStatus;
 use parking_lot::{Condvar, Mutex};
@@ -12,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use super::{Backend, Contents, Fenced, Write};
-use crate::budget::{Budget, MIB};
+use crate::machine::{Budget, MIB};
 
 /// How long a caller waits for the store before it is told to try again.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -20,7 +22,18 @@ const RETRY: Duration = Duration::from_millis(250);
 /// How soon an idle GCS notices that its store is away, or taken over.
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
-type Tell = Box<dyn FnOnce() + Send>;
+/// Writes that are stored all or none, and what must follow them.
+struct Submission {
+    writes: Vec<Write>,
+    on_commit: Box<dyn FnOnce() + Send>,
+}
+
+/// Submissions that are being committed together.
+pub struct Batch {
+    pub writes: Vec<Write>,
+    on_commit: Vec<Box<dyn FnOnce() + Send>>,
+    journal: Journal,
+}
 
 #[derive(Clone)]
 pub struct Journal(Arc<Shared>);
@@ -35,8 +48,7 @@ struct Shared {
 }
 
 struct Queue {
-    writes: Vec<Write>,
-    tells: Vec<Tell>,
+    submissions: VecDeque<Submission>,
     exports: Vec<oneshot::Sender<anyhow::Result<Contents>>>,
     /// Submissions not yet told, those of the batch being committed included.
     pending: Budget,
@@ -51,21 +63,25 @@ impl Journal {
         Self::new(None)
     }
 
+    /// A journal whose batches the caller commits, through [`Journal::next_batch`].
+    pub fn without_writer() -> Self {
+        Self::new(Some("a simulated disk".into()))
+    }
+
     pub fn start(backend: Box<dyn Backend>, location: String) -> std::io::Result<Self> {
         let journal = Self::new(Some(location));
-        let shared = journal.0.clone();
+        let writer = journal.clone();
         let runtime = tokio::runtime::Handle::current();
         std::thread::Builder::new().name("store".into()).spawn(move || {
-            let _tells_may_spawn = runtime.enter();
-            shared.write_batches(backend);
+            let _effects_may_spawn = runtime.enter();
+            writer.write_batches(backend);
         })?;
         Ok(journal)
     }
 
     fn new(location: Option<String>) -> Self {
         let queue = Queue {
-            writes: Vec::new(),
-            tells: Vec::new(),
+            submissions: VecDeque::new(),
             exports: Vec::new(),
             pending: Budget::new("store_queue", 16_384, 32 * MIB),
             waiting: Budget::new("store_waiters", 16_384, 64 * MIB),
@@ -97,19 +113,29 @@ impl Journal {
         tokio::time::timeout(PATIENCE, room).await.map_err(|_| self.unavailable("nothing was changed"))
     }
 
-    /// Runs `tell` once `writes` and everything submitted before are durable: right here, if nothing is outstanding.
-    pub fn submit(&self, writes: Vec<Write>, tell: impl FnOnce() + Send + 'static) {
+    /// Runs `on_commit` once `writes` and everything submitted before are durable: right here, if nothing is outstanding.
+    pub fn submit(&self, writes: Vec<Write>, on_commit: impl FnOnce() + Send + 'static) {
         if self.is_durable() {
             let mut queue = self.0.queue.lock();
             if !writes.is_empty() || queue.pending.entries > 0 {
                 queue.pending.add(writes.iter().map(Write::bytes).sum());
-                queue.writes.extend(writes);
-                queue.tells.push(Box::new(tell));
+                queue.submissions.push_back(Submission { writes, on_commit: Box::new(on_commit) });
                 self.0.work.notify_one();
                 return;
             }
         }
-        tell();
+        on_commit();
+    }
+
+    /// Takes up to `most` of the oldest submissions.
+    pub fn next_batch(&self, most: usize) -> Batch {
+        let mut batch = Batch { writes: Vec::new(), on_commit: Vec::new(), journal: self.clone() };
+        let submissions = &mut self.0.queue.lock().submissions;
+        for Submission { writes, on_commit } in submissions.drain(..most.min(submissions.len())) {
+            batch.writes.extend(writes);
+            batch.on_commit.push(on_commit);
+        }
+        batch
     }
 
     /// Resolves once everything submitted so far is durable.
@@ -122,7 +148,7 @@ impl Journal {
         self.wait(durable).await
     }
 
-    /// Waits for a signal sent by a `tell`. A `tell` is dropped unrun only when its batch is fenced.
+    /// Waits for a signal sent by an `on_commit`, which is dropped unrun only when its batch is fenced.
     pub async fn wait(&self, durable: oneshot::Receiver<()>) -> Result<(), Status> {
         match tokio::time::timeout(PATIENCE, durable).await {
             Ok(Ok(())) => Ok(()),
@@ -168,6 +194,11 @@ impl Journal {
         [queue.pending, queue.waiting]
     }
 
+    pub fn scrape(&self, scrape: &mut Scrape) {
+        let is_up = self.0.queue.lock().error.is_none();
+        scrape.gauge("muster_store_up", "0 while writes wait for the store", is_up.into());
+    }
+
     fn unavailable(&self, outcome: &str) -> Status {
         Status::unavailable(match &self.0.queue.lock().error {
             Some(error) => format!("the store is failing ({error}); {outcome}"),
@@ -178,7 +209,7 @@ impl Journal {
 
 impl Queue {
     fn has_room(&self) -> bool {
-        self.error.is_none() && self.pending.room_for(0).is_ok()
+        self.error.is_none() && self.pending.check_fits(0).is_ok()
     }
 }
 
@@ -188,7 +219,7 @@ struct Seat<'a>(&'a Shared, usize);
 impl<'a> Seat<'a> {
     fn take(shared: &'a Shared, bytes: usize) -> Option<Self> {
         let waiting = &mut shared.queue.lock().waiting;
-        waiting.room_for(0).ok()?;
+        waiting.check_fits(0).ok()?;
         waiting.add(bytes);
         Some(Self(shared, bytes))
     }
@@ -200,31 +231,37 @@ impl Drop for Seat<'_> {
     }
 }
 
-impl Shared {
+impl Batch {
+    /// For when the writes are durable.
+    pub fn finish(self) {
+        let submissions = self.on_commit.len();
+        self.on_commit.into_iter().for_each(|on_commit| on_commit());
+        // Only now, or a new submission could be told ahead of this batch.
+        let mut queue = self.journal.0.queue.lock();
+        queue.pending.entries -= submissions;
+        queue.pending.bytes -= self.writes.iter().map(Write::bytes).sum::<usize>();
+        drop(queue);
+        self.journal.0.room.notify_waiters();
+    }
+}
+
+impl Journal {
     fn write_batches(&self, mut backend: Box<dyn Backend>) {
         loop {
-            let mut queue = self.queue.lock();
-            if queue.tells.is_empty() && queue.exports.is_empty() && !queue.closed {
-                self.work.wait_for(&mut queue, HEARTBEAT);
+            let mut queue = self.0.queue.lock();
+            if queue.submissions.is_empty() && queue.exports.is_empty() && !queue.closed {
+                self.0.work.wait_for(&mut queue, HEARTBEAT);
             }
-            let writes = std::mem::take(&mut queue.writes);
-            let tells = std::mem::take(&mut queue.tells);
             let exports = std::mem::take(&mut queue.exports);
             let is_last = queue.closed;
             drop(queue);
 
-            let is_only_a_barrier = writes.is_empty() && !tells.is_empty();
-            if !is_only_a_barrier && self.commit(&mut *backend, &writes).is_err() {
+            let batch = self.next_batch(usize::MAX);
+            let is_only_a_barrier = batch.writes.is_empty() && !batch.on_commit.is_empty();
+            if !is_only_a_barrier && self.0.commit(&mut *backend, &batch.writes).is_err() {
                 break;
             }
-            let told = tells.len();
-            tells.into_iter().for_each(|tell| tell());
-            // Only now, or a new submission could be told ahead of this batch.
-            let mut queue = self.queue.lock();
-            queue.pending.entries -= told;
-            queue.pending.bytes -= writes.iter().map(Write::bytes).sum::<usize>();
-            drop(queue);
-            self.room.notify_waiters();
+            batch.finish();
 
             for export in exports {
                 let _ = export.send(backend.load());
@@ -234,9 +271,11 @@ impl Shared {
             }
         }
         drop(backend);
-        self.stopped.cancel();
+        self.0.stopped.cancel();
     }
+}
 
+impl Shared {
     fn commit(&self, backend: &mut dyn Backend, writes: &[Write]) -> Result<(), Fenced> {
         while let Err(error) = backend.commit(writes) {
             if error.is::<Fenced>() {

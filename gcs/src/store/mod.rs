@@ -3,7 +3,9 @@
 pub mod backup;
 mod contents;
 mod embedded;
+pub mod events;
 mod journal;
+pub mod kv;
 mod log;
 mod redis;
 
@@ -13,7 +15,7 @@ use anyhow::{Context, ensure};
 
 pub use self::redis::RedisLocation;
 pub use contents::{Contents, Write};
-pub use journal::Journal;
+pub use journal::{Batch, Journal};
 
 pub const FORMAT: &str = "1";
 
@@ -22,10 +24,14 @@ pub type Table = &'static str;
 pub const META: Table = "MUSTER_META";
 pub const NODES: Table = "MUSTER_NODE";
 pub const RUNS: Table = "MUSTER_RUN";
+/// What runs pass with `--env`, apart from their records. These are secrets: once deleted they must be unreadable.
+pub const RUN_ENV: Table = "MUSTER_RUN_ENV";
 pub const KV: Table = "KV";
 /// One decimal number, under the empty key.
 pub const JOB_COUNTER: Table = "JobCounter";
 
+/// In [`META`], from the import of a backup until the first start on it.
+pub const RESTORED_KEY: &str = "restored";
 const FORMAT_KEY: &str = "format";
 
 /// Used by one thread at a time. After an error the same batch is offered again, until it succeeds.
@@ -83,7 +89,7 @@ impl Location {
                 "it already holds data; import into a new --data-dir or an empty Redis"
             );
             backend.claim()?;
-            backend.commit(&Vec::from_iter(contents.into_writes()))
+            backend.commit(&Vec::from_iter(contents.into_writes().chain([Write::put(META, RESTORED_KEY, "")])))
         };
         import().with_context(|| format!("cannot import into the store at {self}"))
     }

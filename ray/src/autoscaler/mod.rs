@@ -5,8 +5,8 @@ mod gangs;
 use std::collections::{BTreeMap, HashMap};
 
 use muster_common::{Resources, Time, time};
-use muster_gcs::membership::Membership;
-use muster_gcs::reports::Reports;
+use muster_gcs::nodes::Members;
+use muster_gcs::nodes::reports::Reports;
 use muster_proto::ray::autoscaler::*;
 use muster_proto::ray::*;
 use parking_lot::Mutex;
@@ -99,7 +99,7 @@ impl Autoscaler {
     pub fn snapshot(
         &self,
         state: &State,
-        membership: &Membership,
+        membership: &Members,
         syncer: &Syncer,
         session_name: &str,
     ) -> ClusterResourceState {

@@ -12,8 +12,8 @@ use anyhow::{Context, anyhow};
 use muster_common::rpc::{Dialer, Listener, Plaintext};
 use muster_common::tls::Tls;
 use muster_common::{Token, files};
-use muster_gcs::kv::Key;
-use muster_gcs::reports::MAX_REPORT_BYTES;
+use muster_gcs::nodes::reports::MAX_REPORT_BYTES;
+use muster_gcs::store::kv::Key;
 use muster_gcs::{Core, Gcs, Settings};
 
 pub use flags::Launch;
@@ -36,12 +36,7 @@ impl Launch {
         if let Some(path) = self.flag("stderr_filepath") {
             rustix::stdio::dup2_stderr(open(path)?)?;
         }
-        // To stdout, since Ray relays whatever is on stderr to every driver.
-        tracing_subscriber::fmt()
-            .with_env_filter(muster_common::logging::filter("info"))
-            .with_ansi(false)
-            .log_internal_errors(false)
-            .init();
+        muster_common::logging::start_on_stdout();
         Ok(())
     }
 

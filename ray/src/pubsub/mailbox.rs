@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use bytes::Bytes;
-use muster_gcs::budget::MIB;
+use muster_gcs::machine::MIB;
 
 /// What one mailbox may hold before its oldest messages go.
 #[derive(Clone, Copy)]

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use muster_common::{Time, require};
-use muster_gcs::budget::{Budget, MIB};
+use muster_gcs::machine::{Budget, MIB};
 use muster_gcs::store::{Contents, Journal, Table, Write};
 use muster_proto::ray::command::CommandMessageOneOf;
 use muster_proto::ray::{ChannelType, Command, GcsSubscriberPollReply, GcsSubscriberPollRequest, PubMessage};
@@ -109,7 +109,7 @@ impl Publisher {
             require!(command.key_id.len() <= 4096, "a key can have at most 4096 bytes");
         }
         let mut board = self.board.lock();
-        board.subscriptions.room_for(0).map_err(|full| tonic::Status::unavailable(full.to_string()))?;
+        board.subscriptions.check_fits(0).map_err(|full| tonic::Status::unavailable(full.to_string()))?;
         let sender = board.introduce(id, sender);
         let mut writes = Vec::new();
         for Command { channel_type, key_id, command_message_one_of } in commands {

@@ -28,7 +28,7 @@ pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
 
 async fn register(ray: Arc<Ray>, request: RegisterActorRequest) -> Reply<RegisterActorReply> {
     let creation = Box::new(Creation::parse(request.task_spec.unwrap_or_default())?);
-    ray.owner.commit(|state, turn| state.register_actor(*creation, turn)).await??;
+    ray.machine.request(|state, turn| state.register_actor(*creation, turn)).await??;
     Ok(RegisterActorReply::default())
 }
 
@@ -36,19 +36,19 @@ async fn register(ray: Arc<Ray>, request: RegisterActorRequest) -> Reply<Registe
 async fn create(ray: Arc<Ray>, request: CreateActorRequest) -> Reply<CreateActorReply> {
     let creation = Box::new(Creation::parse(request.task_spec.unwrap_or_default())?);
     let outcome = ray.creations.enter(creation.id);
-    ray.owner.commit(move |state, turn| state.create_actor(*creation, turn)).await??;
+    ray.machine.request(move |state, turn| state.create_actor(*creation, turn)).await??;
     Ok(outcome.answer().await)
 }
 
 async fn get(ray: Arc<Ray>, request: GetActorInfoRequest) -> Reply<GetActorInfoReply> {
     let actor_table_data =
-        ActorId::parse(&request.actor_id).ok().and_then(|id| ray.owner.read(|state, _| state.actors.record(&id)));
+        ActorId::parse(&request.actor_id).ok().and_then(|id| ray.machine.read(|state, _| state.actors.record(&id)));
     Ok(GetActorInfoReply { status: None, actor_table_data })
 }
 
 async fn get_named(ray: Arc<Ray>, request: GetNamedActorInfoRequest) -> Reply<GetNamedActorInfoReply> {
     let missing = Code::NotFound.refuse(format!("Actor with name '{}' was not found.", request.name));
-    ray.owner.read(|state, _| {
+    ray.machine.read(|state, _| {
         let actor = state.actors.named(request.ray_namespace, request.name).ok_or(missing)?;
         Ok(GetNamedActorInfoReply {
             status: None,
@@ -59,7 +59,7 @@ async fn get_named(ray: Arc<Ray>, request: GetNamedActorInfoRequest) -> Reply<Ge
 }
 
 async fn list_named(ray: Arc<Ray>, request: ListNamedActorsRequest) -> Reply<ListNamedActorsReply> {
-    let named_actors_list = ray.owner.read(|state, _| {
+    let named_actors_list = ray.machine.read(|state, _| {
         let living = state.actors.all_named().filter(|actor| actor.state() != ActorState::Dead);
         let wanted = living.filter(|actor| request.all_namespaces || actor.ray_namespace == request.ray_namespace);
         wanted
@@ -80,7 +80,7 @@ async fn list(ray: Arc<Ray>, request: GetAllActorInfoRequest) -> Reply<GetAllAct
     // The state API asks for one actor by listing with a filter.
     let only = filters.actor_id.as_ref().and_then(|id| ActorId::parse(id).ok());
     let ids = only.map_or(ActorId::MIN..=ActorId::NIL, |id| id..=id);
-    Ok(ray.owner.read(|state, _| {
+    Ok(ray.machine.read(|state, _| {
         let (listed, filtered) = page(state.actors.states(ids), request.limit, |(id, state)| passes(id, *state));
         let total = state.actors.remembered() as i64;
         let num_filtered = if only.is_some() { total - listed.len() as i64 } else { filtered };
@@ -91,14 +91,14 @@ async fn list(ray: Arc<Ray>, request: GetAllActorInfoRequest) -> Reply<GetAllAct
 
 async fn kill(ray: Arc<Ray>, request: KillActorViaGcsRequest) -> Reply<KillActorViaGcsReply> {
     let KillActorViaGcsRequest { actor_id, force_kill, no_restart } = request;
-    ray.owner.commit(|state, turn| state.kill_actor(&actor_id, force_kill, no_restart, turn)).await??;
+    ray.machine.request(|state, turn| state.kill_actor(&actor_id, force_kill, no_restart, turn)).await??;
     Ok(KillActorViaGcsReply::default())
 }
 
 async fn out_of_scope(ray: Arc<Ray>, request: ReportActorOutOfScopeRequest) -> Reply<ReportActorOutOfScopeReply> {
     if let Ok(id) = ActorId::parse(&request.actor_id) {
         let revivals = request.num_restarts_due_to_lineage_reconstruction;
-        ray.owner.commit(|state, turn| state.on_out_of_scope(id, revivals, turn)).await?;
+        ray.machine.request(|state, turn| state.on_out_of_scope(id, revivals, turn)).await?;
     }
     Ok(ReportActorOutOfScopeReply::default())
 }
@@ -108,6 +108,6 @@ async fn revive(
     request: RestartActorForLineageReconstructionRequest,
 ) -> Reply<RestartActorForLineageReconstructionReply> {
     let revivals = request.num_restarts_due_to_lineage_reconstruction;
-    ray.owner.commit(|state, turn| state.revive_actor(&request.actor_id, revivals, turn)).await??;
+    ray.machine.request(|state, turn| state.revive_actor(&request.actor_id, revivals, turn)).await??;
     Ok(RestartActorForLineageReconstructionReply::default())
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use muster_common::Time;
 use muster_common::rpc::Routes;
-use muster_gcs::kv::Key;
+use muster_gcs::store::kv::Key;
 use muster_proto::ray::autoscaler::{autoscaler_state_service as service, *};
 use muster_proto::ray::cancel_leases_with_resource_shapes_request::ResourceShape;
 use muster_proto::ray::{
@@ -51,7 +51,7 @@ pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
 }
 
 fn snapshot(ray: &Ray) -> ClusterResourceState {
-    ray.owner.read(|state, membership| ray.autoscaler.snapshot(state, membership, &ray.syncer, &ray.session_name))
+    ray.machine.read(|state, membership| ray.autoscaler.snapshot(state, membership, &ray.syncer, &ray.session_name))
 }
 
 async fn report_state(

@@ -22,15 +22,15 @@ pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
 }
 
 async fn create(ray: Arc<Ray>, request: CreatePlacementGroupRequest) -> Reply<CreatePlacementGroupReply> {
-    ray.owner
-        .commit(|state, turn| state.create_group(request.placement_group_spec.unwrap_or_default(), turn))
+    ray.machine
+        .request(|state, turn| state.create_group(request.placement_group_spec.unwrap_or_default(), turn))
         .await??;
     Ok(CreatePlacementGroupReply::default())
 }
 
 async fn remove(ray: Arc<Ray>, request: RemovePlacementGroupRequest) -> Reply<RemovePlacementGroupReply> {
     if let Ok(id) = GroupId::parse(&request.placement_group_id) {
-        ray.owner.commit(|state, turn| state.remove_group(id, turn)).await?;
+        ray.machine.request(|state, turn| state.remove_group(id, turn)).await?;
     }
     Ok(RemovePlacementGroupReply::default())
 }
@@ -38,17 +38,17 @@ async fn remove(ray: Arc<Ray>, request: RemovePlacementGroupRequest) -> Reply<Re
 async fn get(ray: Arc<Ray>, request: GetPlacementGroupRequest) -> Reply<GetPlacementGroupReply> {
     let record = GroupId::parse(&request.placement_group_id)
         .ok()
-        .and_then(|id| ray.owner.read(|state, _| state.groups.record(&id)));
+        .and_then(|id| ray.machine.read(|state, _| state.groups.record(&id)));
     Ok(GetPlacementGroupReply { status: None, placement_group_table_data: record })
 }
 
 async fn get_named(ray: Arc<Ray>, request: GetNamedPlacementGroupRequest) -> Reply<GetNamedPlacementGroupReply> {
-    let record = ray.owner.read(|state, _| state.groups.named(request.ray_namespace, request.name));
+    let record = ray.machine.read(|state, _| state.groups.named(request.ray_namespace, request.name));
     Ok(GetNamedPlacementGroupReply { status: None, placement_group_table_data: record })
 }
 
 async fn list(ray: Arc<Ray>, request: GetAllPlacementGroupRequest) -> Reply<GetAllPlacementGroupReply> {
-    Ok(ray.owner.read(|state, _| {
+    Ok(ray.machine.read(|state, _| {
         let all = state.groups.live().map(|(_, group)| group.record.clone()).chain(state.groups.removed());
         let total = state.groups.remembered() as i64;
         GetAllPlacementGroupReply {
@@ -64,6 +64,6 @@ async fn wait(ray: Arc<Ray>, request: WaitPlacementGroupUntilReadyRequest) -> Re
     let removed = || Code::NotFound.refuse("Placement group is removed.");
     let id = GroupId::parse(&request.placement_group_id).map_err(|_| removed())?;
     let is_ready = ray.group_waits.enter(id);
-    ray.owner.commit(|state, turn| state.answer_waits(id, turn)).await?;
+    ray.machine.request(|state, turn| state.answer_waits(id, turn)).await?;
     is_ready.answer().await.then(WaitPlacementGroupUntilReadyReply::default).ok_or_else(removed)
 }

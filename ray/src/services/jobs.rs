@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use muster_common::rpc::Routes;
-use muster_gcs::kv::Key;
+use muster_gcs::store::kv::Key;
 use muster_proto::ray::{job_info_gcs_service as jobs, *};
 use serde_json::Value;
 
@@ -28,17 +28,17 @@ pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
 }
 
 async fn next_id(ray: Arc<Ray>, _: GetNextJobIdRequest) -> Reply<GetNextJobIdReply> {
-    Ok(GetNextJobIdReply { status: None, job_id: ray.owner.commit(|state, turn| state.next_job_id(turn)).await?? })
+    Ok(GetNextJobIdReply { status: None, job_id: ray.machine.request(|state, turn| state.next_job_id(turn)).await?? })
 }
 
 async fn add(ray: Arc<Ray>, request: AddJobRequest) -> Reply<AddJobReply> {
-    ray.owner.commit(|state, turn| state.add_job(request.data.unwrap_or_default(), turn)).await??;
+    ray.machine.request(|state, turn| state.add_job(request.data.unwrap_or_default(), turn)).await??;
     Ok(AddJobReply::default())
 }
 
 async fn finish(ray: Arc<Ray>, request: MarkJobFinishedRequest) -> Reply<MarkJobFinishedReply> {
     if let Ok(job) = JobId::parse(&request.job_id) {
-        ray.owner.commit(|state, turn| state.finish_job(job, turn)).await?;
+        ray.machine.request(|state, turn| state.finish_job(job, turn)).await?;
     }
     Ok(MarkJobFinishedReply::default())
 }
@@ -51,7 +51,7 @@ async fn list(ray: Arc<Ray>, request: GetAllJobInfoRequest) -> Reply<GetAllJobIn
         let has_id = |wanted: &String| JobId::from_hex(wanted).is_ok_and(|id| job.job_id == id.as_ref());
         request.job_or_submission_id.as_ref().is_none_or(|wanted| has_id(wanted) || submission_id(job) == Some(wanted))
     };
-    let (mut jobs, _) = ray.owner.read(|state, _| page(state.jobs.all(), request.limit.map(Into::into), is_wanted));
+    let (mut jobs, _) = ray.machine.read(|state, _| page(state.jobs.all(), request.limit.map(Into::into), is_wanted));
     if !request.skip_submission_job_info_field() {
         jobs.iter_mut().for_each(|job| job.job_info = submission_of(&ray, job));
     }

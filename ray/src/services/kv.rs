@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use muster_common::rpc::Routes;
-use muster_gcs::kv::{Key, Match};
+use muster_gcs::store::kv::{Key, Match};
 use muster_proto::ray::{internal_kv_gcs_service as kv, *};
 
 use super::Reply;
@@ -76,7 +76,7 @@ async fn config(ray: Arc<Ray>, _: GetInternalConfigRequest) -> Reply<GetInternal
 
 async fn pin(ray: Arc<Ray>, request: PinRuntimeEnvUriRequest) -> Reply<PinRuntimeEnvUriReply> {
     let duration = Duration::from_secs(request.expiration_s.max(0) as u64);
-    ray.owner.commit(|state, turn| state.pin(request.uri, duration, turn)).await??;
+    ray.machine.request(|state, turn| state.pin(request.uri, duration, turn)).await??;
     // The client now asks whether the package is there. A deletion decided just before the pin must show.
     ray.core.journal.flush().await?;
     Ok(PinRuntimeEnvUriReply::default())

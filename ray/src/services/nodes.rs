@@ -35,14 +35,14 @@ async fn cluster_id(ray: Arc<Ray>, _: GetClusterIdRequest) -> Reply<GetClusterId
 }
 
 async fn register(ray: Arc<Ray>, request: RegisterNodeRequest) -> Reply<RegisterNodeReply> {
-    ray.owner.commit(|state, turn| state.register_node(request.node_info.unwrap_or_default(), turn)).await??;
+    ray.machine.request(|state, turn| state.register_node(request.node_info.unwrap_or_default(), turn)).await??;
     Ok(RegisterNodeReply::default())
 }
 
 async fn unregister(ray: Arc<Ray>, request: UnregisterNodeRequest) -> Reply<UnregisterNodeReply> {
     let node = NodeId::parse(&request.node_id)?;
-    ray.owner
-        .commit(|state, turn| state.unregister_node(node, request.node_death_info.unwrap_or_default(), turn))
+    ray.machine
+        .request(|state, turn| state.unregister_node(node, request.node_death_info.unwrap_or_default(), turn))
         .await?;
     Ok(UnregisterNodeReply::default())
 }
@@ -51,7 +51,7 @@ async fn unregister(ray: Arc<Ray>, request: UnregisterNodeRequest) -> Reply<Unre
 async fn shut_down(ray: Arc<Ray>, request: DrainNodeRequest) -> Reply<DrainNodeReply> {
     let nodes =
         request.drain_node_data.iter().map(|node| NodeId::parse(&node.node_id)).collect::<Result<Vec<_>, _>>()?;
-    ray.owner.commit(|state, turn| nodes.iter().for_each(|node| state.shut_down(*node, turn))).await?;
+    ray.machine.request(|state, turn| nodes.iter().for_each(|node| state.shut_down(*node, turn))).await?;
     Ok(DrainNodeReply {
         status: None,
         drain_node_status: nodes.iter().map(|node| DrainNodeStatus { node_id: node.bytes() }).collect(),
@@ -90,7 +90,7 @@ async fn list(ray: Arc<Ray>, request: GetAllNodeInfoRequest) -> Reply<GetAllNode
         });
         GcsNodeInfo { state_snapshot, ..node.info.clone() }
     };
-    Ok(ray.owner.read(|state, _| {
+    Ok(ray.machine.read(|state, _| {
         let (nodes, num_filtered) = page(all_nodes(state), request.limit.filter(|limit| *limit > 0), passes);
         GetAllNodeInfoReply {
             status: None,
@@ -105,7 +105,7 @@ async fn list_briefly(
     ray: Arc<Ray>,
     request: GetAllNodeAddressAndLivenessRequest,
 ) -> Reply<GetAllNodeAddressAndLivenessReply> {
-    let node_info_list = ray.owner.read(|state, _| {
+    let node_info_list = ray.machine.read(|state, _| {
         let named = request.node_ids.iter().filter_map(|id| state.nodes.get(&NodeId::parse(id).ok()?));
         let everyone = request.node_ids.is_empty().then(|| all_nodes(state).map(|(_, node)| node));
         let in_state = |node: &&RayNode| request.state_filter.is_none_or(|state| state == node.info.state);
@@ -124,7 +124,7 @@ async fn check_alive(ray: Arc<Ray>, request: CheckAliveRequest) -> Reply<CheckAl
 }
 
 async fn available(ray: Arc<Ray>, _: GetAllAvailableResourcesRequest) -> Reply<GetAllAvailableResourcesReply> {
-    let resources_list = ray.owner.read(|state, _| {
+    let resources_list = ray.machine.read(|state, _| {
         let nodes = state.groups.capacities.of_live_nodes();
         nodes
             .map(|(node, _, available)| AvailableResources {
@@ -137,7 +137,7 @@ async fn available(ray: Arc<Ray>, _: GetAllAvailableResourcesRequest) -> Reply<G
 }
 
 async fn total(ray: Arc<Ray>, _: GetAllTotalResourcesRequest) -> Reply<GetAllTotalResourcesReply> {
-    let resources_list = ray.owner.read(|state, _| {
+    let resources_list = ray.machine.read(|state, _| {
         let nodes = state.groups.capacities.of_live_nodes();
         nodes
             .map(|(node, total, _)| TotalResources { node_id: node.bytes(), resources_total: total.to_map() })
@@ -149,13 +149,13 @@ async fn total(ray: Arc<Ray>, _: GetAllTotalResourcesRequest) -> Reply<GetAllTot
 async fn usage(ray: Arc<Ray>, _: GetAllResourceUsageRequest) -> Reply<GetAllResourceUsageReply> {
     Ok(GetAllResourceUsageReply {
         status: None,
-        resource_usage_data: Some(ray.owner.read(|state, _| ray.autoscaler.usage(state, &ray.syncer))),
+        resource_usage_data: Some(ray.machine.read(|state, _| ray.autoscaler.usage(state, &ray.syncer))),
     })
 }
 
 async fn draining(ray: Arc<Ray>, _: GetDrainingNodesRequest) -> Reply<GetDrainingNodesReply> {
-    let draining_nodes = ray.owner.read(|state, membership| {
-        let deadlines = state.nodes.keys().filter_map(|node| Some((node, membership.live(node)?.drain?)));
+    let draining_nodes = ray.machine.read(|state, membership| {
+        let deadlines = state.nodes.keys().filter_map(|node| Some((node, membership.live(node)?.drain?.deadline)));
         deadlines
             .map(|(node, deadline)| DrainingNode {
                 node_id: node.bytes(),

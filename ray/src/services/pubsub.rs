@@ -23,7 +23,7 @@ pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
     routes
         .unary(control::GCS_SUBSCRIBER_POLL, ray, async |ray, request| {
             let id = subscriber_of(&request)?;
-            Ok(ray.control.poll(id, request, || ray.owner.apply(|state, turn| state.resubscribe(id, turn))).await)
+            Ok(ray.control.poll(id, request, || ray.machine.on_event(|state, turn| state.resubscribe(id, turn))).await)
         })
         .unary(observability::GCS_SUBSCRIBER_POLL, ray, async |ray, request| {
             Ok(ray.observability.poll(subscriber_of(&request)?, request, || ()).await)

@@ -6,7 +6,7 @@ use http::HeaderValue;
 use http::header::CONTENT_TYPE;
 use muster_common::Resources;
 use muster_common::rpc::{self, Requests, Routes};
-use muster_gcs::reports::Report;
+use muster_gcs::nodes::reports::Report;
 use muster_proto::ray::syncer::{
     MessageType, RaySyncMessage, RaySyncMessageBatch, ResourceViewSyncMessage, ray_syncer,
 };
@@ -56,7 +56,7 @@ async fn listen(ray: Arc<Ray>, node: NodeId, stream: u64, mut batches: Requests<
 /// dropped, as are any that cannot be read.
 fn receive(ray: &Ray, sender: NodeId, message: RaySyncMessage) {
     let Ok(origin) = NodeId::parse(&message.node_id) else { return };
-    let is_alive = || ray.core.membership.lock().get(&origin).map_or(origin == sender, |member| member.death.is_none());
+    let is_alive = || ray.core.host.members().get(&origin).map_or(origin == sender, |member| member.death.is_none());
     if !ray.syncer.is_news(origin, &message) || !is_alive() {
         return;
     }
@@ -85,6 +85,6 @@ fn record(ray: &Ray, node: NodeId, version: i64, view: ResourceViewSyncMessage) 
         previous.version > REGISTRATION_VERSION && (previous.total != report.total || previous.labels != report.labels);
     let drain = view.is_draining.then_some(view.draining_deadline_timestamp_ms);
     let began_draining = view.is_draining && !ray.syncer.view_of(node).is_some_and(|old| old.is_draining);
-    ray.owner.apply(|state, turn| state.on_view(node, report, drain, turn));
+    ray.machine.on_event(|state, turn| state.on_view(node, report, drain, turn));
     is_reshaped || began_draining
 }

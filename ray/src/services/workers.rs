@@ -23,24 +23,24 @@ pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
 }
 
 async fn add(ray: Arc<Ray>, request: AddWorkerInfoRequest) -> Reply<AddWorkerInfoReply> {
-    ray.owner.commit(|state, turn| state.add_worker(request.worker_data.unwrap_or_default(), turn)).await??;
+    ray.machine.request(|state, turn| state.add_worker(request.worker_data.unwrap_or_default(), turn)).await??;
     Ok(AddWorkerInfoReply::default())
 }
 
 async fn report_exit(ray: Arc<Ray>, request: ReportWorkerFailureRequest) -> Reply<ReportWorkerFailureReply> {
-    ray.owner.commit(|state, turn| state.on_worker_exit(request.worker_failure.unwrap_or_default(), turn)).await??;
+    ray.machine.request(|state, turn| state.on_worker_exit(request.worker_failure.unwrap_or_default(), turn)).await??;
     Ok(ReportWorkerFailureReply::default())
 }
 
 async fn get(ray: Arc<Ray>, request: GetWorkerInfoRequest) -> Reply<GetWorkerInfoReply> {
     let worker_table_data =
-        WorkerId::parse(&request.worker_id).ok().and_then(|id| ray.owner.read(|state, _| state.workers.get(&id)));
+        WorkerId::parse(&request.worker_id).ok().and_then(|id| ray.machine.read(|state, _| state.workers.get(&id)));
     Ok(GetWorkerInfoReply { status: None, worker_table_data })
 }
 
 async fn list(ray: Arc<Ray>, request: GetAllWorkerInfoRequest) -> Reply<GetAllWorkerInfoReply> {
     let filters = request.filters.unwrap_or_default();
-    let all = ray.owner.read(|state, _| {
+    let all = ray.machine.read(|state, _| {
         let living = state.workers.living().map(|record| (true, record));
         let dead = state.workers.dead().map(|record| (false, record));
         Vec::from_iter(living.chain(dead).map(|(is_alive, record)| (is_alive, record.clone())))
@@ -63,7 +63,7 @@ async fn set_debugger_port(
     request: UpdateWorkerDebuggerPortRequest,
 ) -> Reply<UpdateWorkerDebuggerPortReply> {
     let set = |worker: &mut WorkerTableData| worker.debugger_port = Some(request.debugger_port);
-    ray.owner.commit(|state, turn| state.update_worker(&request.worker_id, set, turn)).await??;
+    ray.machine.request(|state, turn| state.update_worker(&request.worker_id, set, turn)).await??;
     Ok(UpdateWorkerDebuggerPortReply::default())
 }
 
@@ -75,6 +75,6 @@ async fn add_paused_threads(
         worker.num_paused_threads =
             Some(worker.num_paused_threads().saturating_add_signed(request.num_paused_threads_delta));
     };
-    ray.owner.commit(|state, turn| state.update_worker(&request.worker_id, add, turn)).await??;
+    ray.machine.request(|state, turn| state.update_worker(&request.worker_id, add, turn)).await??;
     Ok(UpdateWorkerNumPausedThreadsReply::default())
 }

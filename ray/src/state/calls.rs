@@ -102,7 +102,7 @@ pub(super) fn call(node: NodeId, ask: Ask, turn: &mut Turn) {
 }
 
 pub(super) fn call_after(after: Duration, node: NodeId, ask: Ask, turn: &mut Turn) {
-    turn.then(Effect::Call(Call { node, ask, after, failures: 0 }));
+    turn.emit(Effect::Call(Call { node, ask, after, failures: 0 }));
 }
 
 impl State {
@@ -168,6 +168,6 @@ impl State {
             }
         }
         let after = backoff(first, failed.failures, LONGEST_PAUSE.max(first));
-        turn.then(Effect::Call(Call { after, failures: failed.failures.saturating_add(1), ..failed }));
+        turn.emit(Effect::Call(Call { after, failures: failed.failures.saturating_add(1), ..failed }));
     }
 }

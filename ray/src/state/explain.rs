@@ -2,7 +2,7 @@
 
 use muster_common::labels::Term;
 use muster_common::{Resources, Selector};
-use muster_gcs::membership::Membership;
+use muster_gcs::nodes::Members;
 use muster_gcs::placement::{Demand, Request, Strategy};
 use muster_proto::ray::actor_table_data::ActorState;
 use muster_proto::ray::placement_group_table_data::PlacementGroupState;
@@ -21,7 +21,7 @@ const MOST_MATCHES: usize = 2;
 
 impl State {
     /// For what has `reference` as its name, or as the start of its id.
-    pub fn explain(&self, reference: &str, membership: &Membership) -> Vec<Explanation> {
+    pub fn explain(&self, reference: &str, membership: &Members) -> Vec<Explanation> {
         let actor_ids = ActorId::starting_with(reference);
         let group_ids = GroupId::starting_with(reference);
         let is_named = |name: &str| !name.is_empty() && name == reference;
@@ -47,7 +47,7 @@ impl State {
         self.groups.unsatisfied().map(|(id, _)| id.to_string()).take(limit).chain(actors.take(limit)).collect()
     }
 
-    fn explain_actor(&self, actor: &Actor, membership: &Membership) -> Explanation {
+    fn explain_actor(&self, actor: &Actor, membership: &Members) -> Explanation {
         match actor.record.state() {
             _ if actor.is_waiting() => {}
             ActorState::DependenciesUnready => return settled("its owner is waiting for the constructor's arguments"),
@@ -88,7 +88,7 @@ impl State {
         }
     }
 
-    fn explain_group(&self, group: &Group, membership: &Membership) -> Explanation {
+    fn explain_group(&self, group: &Group, membership: &Members) -> Explanation {
         if group.record.state() == PlacementGroupState::Created {
             return settled("it is ready");
         } else if group.is_reserving() {

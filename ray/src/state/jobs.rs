@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use anyhow::Context;
 use bytes::Bytes;
-use muster_gcs::archive::Archive;
-use muster_gcs::budget::{Budget, MIB};
-use muster_gcs::kv::Match;
+use muster_gcs::machine::Archive;
+use muster_gcs::machine::{Budget, MIB};
+use muster_gcs::store::kv::Match;
 use muster_gcs::store::{Contents, JOB_COUNTER};
 use muster_proto::ray::pub_message::InnerMessage;
 use muster_proto::ray::{ChannelType, JobTableData};
@@ -89,7 +89,7 @@ impl State {
         job.is_dead = false;
         job.start_time = turn.now.unix_ms();
         job.timestamp = turn.now.unix_ms() as i64;
-        self.jobs.budget.room_for(footprint(&job))?;
+        self.jobs.budget.check_fits(footprint(&job))?;
         announce(id, &job, turn);
         self.packages.hold(&packages_of(&job));
         let is_driver_gone = driver_node(&job).is_some_and(|node| self.is_dead(&node));
@@ -107,7 +107,7 @@ impl State {
         job.timestamp = turn.now.unix_ms() as i64;
         announce(id, job, turn);
         self.packages.release(&packages_of(job), turn);
-        turn.then(Effect::JobEnded(id));
+        turn.emit(Effect::JobEnded(id));
         self.groups_lose_job(id, turn);
         self.retire_job(id, turn);
     }
@@ -136,7 +136,7 @@ impl State {
         let Some((job, bytes)) = self.jobs.in_use.remove(&id) else { return };
         self.jobs.budget.remove(bytes);
         for kind in ["RemoteFunction", "ActorClass", "FunctionsToRun"] {
-            turn.then(Effect::DeleteKeys { namespace: "fun", key: format!("{kind}:{id}:"), matching: Match::Prefix });
+            turn.emit(Effect::DeleteKeys { namespace: "fun", key: format!("{kind}:{id}:"), matching: Match::Prefix });
         }
         for (forgotten, _) in self.jobs.finished.insert(id, encoded(&job), job.end_time, job.encoded_len()) {
             turn.delete(JOBS, forgotten);

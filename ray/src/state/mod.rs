@@ -15,12 +15,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use muster_common::{Address, Time};
-use muster_gcs::alarms::Alarms;
-use muster_gcs::budget::Budget;
-use muster_gcs::kv::Match;
-use muster_gcs::membership::Membership;
-use muster_gcs::owner::Machine;
-use muster_gcs::reports::Report;
+use muster_gcs::machine::Alarms;
+use muster_gcs::machine::Budget;
+use muster_gcs::machine::Machine;
+use muster_gcs::nodes::Membership;
+use muster_gcs::nodes::reports::Report;
+use muster_gcs::store::kv::Match;
 use muster_gcs::store::{Contents, Table};
 use muster_proto::ray::pub_message::InnerMessage;
 use muster_proto::ray::{ChannelType, CreateActorReply, PubMessage};
@@ -49,7 +49,7 @@ const LEASES: Table = "MUSTER_RAY_LEASE";
 const DRAINS: Table = "MUSTER_RAY_DRAIN";
 const PINS: Table = "MUSTER_RAY_PIN";
 
-pub type Turn<'a> = muster_gcs::owner::Turn<'a, Effect>;
+pub type Turn<'a> = muster_gcs::machine::Turn<'a, Effect>;
 
 #[derive(Debug)]
 pub enum Effect {
@@ -140,6 +140,11 @@ impl State {
 
 impl Machine for State {
     type Effect = Effect;
+    type Snapshot = ();
+
+    fn snapshot(&self) {}
+
+    fn on_clock_step(&mut self, _: &mut Turn) {}
 
     fn next_time(&self) -> Time {
         if self.groups.may_place() { Time::default() } else { self.alarms.next_time() }
@@ -175,5 +180,5 @@ impl Machine for State {
 }
 
 fn publish(channel: ChannelType, key: Bytes, inner: InnerMessage, turn: &mut Turn) {
-    turn.then(Effect::Publish(publication(channel, key, inner)));
+    turn.emit(Effect::Publish(publication(channel, key, inner)));
 }

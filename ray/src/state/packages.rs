@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use muster_common::Time;
-use muster_gcs::budget::{Budget, Full, MIB};
-use muster_gcs::kv::Match;
+use muster_gcs::machine::{Budget, Full, MIB};
 use muster_gcs::store::Contents;
+use muster_gcs::store::kv::Match;
 use muster_proto::ray::RuntimeEnvInfo;
 
 use super::{Alarm, Effect, PINS, State, Turn};
@@ -47,7 +47,7 @@ impl Packages {
             *holders -= 1;
             if *holders == 0 {
                 self.holders.remove(uri);
-                turn.then(Effect::DeleteKeys { namespace: "", key: uri.clone(), matching: Match::Exact });
+                turn.emit(Effect::DeleteKeys { namespace: "", key: uri.clone(), matching: Match::Exact });
             }
         }
     }
@@ -63,7 +63,7 @@ impl State {
         match earlier {
             Some(earlier) => self.alarms.cancel(earlier, Alarm::Unpin(uri.clone())),
             None => {
-                self.packages.pins_budget.room_for(uri.len())?;
+                self.packages.pins_budget.check_fits(uri.len())?;
                 self.packages.pins_budget.add(uri.len());
                 self.packages.hold(std::slice::from_ref(&uri));
             }

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use muster_common::Invalid;
-use muster_gcs::archive::Archive;
-use muster_gcs::budget::{Budget, MIB};
+use muster_gcs::machine::Archive;
+use muster_gcs::machine::{Budget, MIB};
 use muster_gcs::store::Contents;
 use muster_proto::ray::pub_message::InnerMessage;
 use muster_proto::ray::{self, ChannelType, WorkerDeltaData, WorkerExitType, WorkerTableData};
@@ -100,7 +100,7 @@ impl State {
     /// News of a start that arrives after the news of the death adds its details, and revives nobody.
     pub fn add_worker(&mut self, worker: WorkerTableData, turn: &mut Turn) -> Result<(), Refusal> {
         let id = id_of(&worker)?;
-        self.workers.budget.room_for(worker.encoded_len())?;
+        self.workers.budget.check_fits(worker.encoded_len())?;
         let is_on_dead_node = self.is_dead(&node_of(&worker));
         let worker = match self.workers.dead.get(&id) {
             Some(death) => after_death(worker, &decoded(death)),
@@ -159,7 +159,7 @@ impl State {
         let worker = after_death(self.workers.get(&id).unwrap_or_default(), report);
         self.workers.save(id, &worker, turn);
         let cause = format!("{}: {}", worker.exit_type().as_str_name(), worker.exit_detail());
-        turn.then(Effect::WorkerDown { worker: id, cause });
+        turn.emit(Effect::WorkerDown { worker: id, cause });
         worker
     }
 

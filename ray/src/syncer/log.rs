@@ -5,7 +5,7 @@ use std::ops::{Bound, Range};
 
 use bytes::{Bytes, BytesMut};
 use muster_common::rpc::frame_header;
-use muster_gcs::budget::{Budget, Full, MIB};
+use muster_gcs::machine::{Budget, Full, MIB};
 use muster_proto::ray::syncer::{MessageType, RaySyncMessage, RaySyncMessageBatch, ResourceViewSyncMessage};
 use prost::Message;
 
@@ -65,7 +65,7 @@ impl Log {
         let version = message.version;
         let bytes = encoded(&RaySyncMessageBatch { messages: vec![message] });
         self.remove(key);
-        self.budget.room_for(bytes.len())?;
+        self.budget.check_fits(bytes.len())?;
         self.budget.add(bytes.len());
         self.last += 1;
         self.newest.insert(key, (version, self.last));

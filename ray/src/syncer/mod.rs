@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use muster_common::Time;
-use muster_gcs::budget::Budget;
+use muster_gcs::machine::Budget;
 use muster_proto::ray::syncer::{RaySyncMessage, ResourceViewSyncMessage};
 use parking_lot::Mutex;
 use tokio::sync::Notify;

@@ -7,7 +7,7 @@ mod store;
 
 use std::time::Duration;
 
-use muster_gcs::budget::Budget;
+use muster_gcs::machine::Budget;
 use muster_proto::ray::TaskEventData;
 use parking_lot::Mutex;
 

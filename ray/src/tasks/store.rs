@@ -6,8 +6,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use muster_common::Time;
 use muster_common::id::Id;
-use muster_gcs::archive::Archive;
-use muster_gcs::budget::{Budget, MIB};
+use muster_gcs::machine::Archive;
+use muster_gcs::machine::{Budget, MIB};
 use muster_proto::ray::{self, ErrorType, RayErrorInfo, TaskInfoEntry, TaskStateUpdate, TaskStatus, TaskType};
 use prost::Message;
 

@@ -15,7 +15,7 @@ enum Promise {
 struct Storm {
     world: World,
     groups: Vec<GroupId>,
-    unacknowledged: Vec<((u64, u64), Promise)>,
+    unacknowledged: Vec<(crate::gcs::Receipt, Promise)>,
     acknowledged: Vec<Promise>,
 }
 
@@ -55,7 +55,7 @@ impl Storm {
                 promise = self.groups.last().copied().map(Promise::Made);
             }
             (40..45, _, Some(group)) => {
-                promise = world.gcs.machine.groups.record(&group).map(|_| Promise::Removed(group));
+                promise = world.gcs.machine().groups.record(&group).map(|_| Promise::Removed(group));
                 world.gcs.turn(|state, turn| state.remove_group(group, turn));
             }
             (45..95, ..) => world.commit(rng.usize(1..8)),
@@ -91,14 +91,14 @@ impl Storm {
             _ => {}
         }
         self.unacknowledged.extend(promise.map(|promise| (self.world.gcs.receipt(), promise)));
-        let stored = self.unacknowledged.extract_if(.., |(receipt, _)| self.world.gcs.has_stored(*receipt));
+        let stored = self.unacknowledged.extract_if(.., |(receipt, _)| receipt.is_acknowledged());
         self.acknowledged.extend(stored.map(|(_, promise)| promise));
     }
 
     fn crash(&mut self) {
         let silently = self.world.rng.usize(..3);
         self.world.crash(silently);
-        let state = &self.world.gcs.machine;
+        let state = &self.world.gcs.machine();
         for promise in &self.acknowledged {
             let is_kept = match promise {
                 Promise::Registered(actor) => state.actors.record(actor).is_some(),
@@ -131,7 +131,7 @@ fn faults_lose_nothing_and_healing_accounts_for_everything() {
         let world = &mut storm.world;
         // Deaths whose verdict was lost in a crash are found again.
         let lost = Vec::from_iter(
-            world.gcs.machine.live_nodes().map(|(node, _)| *node).filter(|node| !world.raylets.contains_key(node)),
+            world.gcs.machine().live_nodes().map(|(node, _)| *node).filter(|node| !world.raylets.contains_key(node)),
         );
         lost.into_iter().for_each(|node| world.kill_node(node));
         for _ in 0..5 {

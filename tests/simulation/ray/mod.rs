@@ -8,7 +8,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use bytes::Bytes;
-use muster_gcs::owner::Machine;
 use muster_proto::ray::actor_table_data::ActorState;
 use muster_proto::ray::placement_group_table_data::PlacementGroupState;
 use muster_proto::ray::scheduling_strategy::SchedulingStrategy as Scheduling;
@@ -173,7 +172,7 @@ impl World {
         let elsewhere = self
             .raylets
             .iter()
-            .find(|(node, raylet)| **node != call.node && raylet.free() > 0 && self.gcs.machine.is_alive(node));
+            .find(|(node, raylet)| **node != call.node && raylet.free() > 0 && self.gcs.machine().is_alive(node));
         let elsewhere = elsewhere.map(|(node, _)| *node);
         let response = match (&call.ask, self.raylets.get_mut(&call.node)) {
             (Ask::AwaitRefDeleted(owner, _), _) if !self.owners.contains_key(&owner.id) => Response::Error,
@@ -183,7 +182,7 @@ impl World {
             (ask, Some(raylet)) => {
                 if let Ask::RemoveBundles { group, .. } = ask {
                     // A real raylet would kill the group's actors there.
-                    let is_live = self.gcs.machine.groups.get(group).is_some();
+                    let is_live = self.gcs.machine().groups.get(group).is_some();
                     let has_survivors =
                         raylet.bundles.iter().any(|((held, _), (_, is_committed))| held == group && *is_committed);
                     assert!(!(is_live && has_survivors), "a live group lost its workers on a healthy node");
@@ -237,8 +236,8 @@ impl World {
     }
 
     fn check(&mut self) {
-        let state = &self.gcs.machine;
-        state.check_invariants(&self.gcs.membership);
+        let state = &self.gcs.machine();
+        self.gcs.driver.check_invariants();
         for (worker, attempt) in self
             .raylets
             .values()
@@ -264,7 +263,7 @@ impl World {
 
     /// At rest, the raylets hold exactly what the GCS's records say.
     fn check_accounts(&mut self) {
-        let state = &self.gcs.machine;
+        let state = &self.gcs.machine();
         let alive = state.actors.registered(..).filter(|(_, actor)| actor.record.state() == ActorState::Alive);
         let recorded = BTreeSet::from_iter(
             alive.map(|(_, actor)| WorkerId::parse(&actor.record.address.as_ref().unwrap().worker_id).unwrap()),
@@ -300,11 +299,11 @@ impl World {
     }
 
     fn actor(&self, id: ActorId) -> ActorTableData {
-        self.gcs.machine.actors.record(&id).unwrap()
+        self.gcs.machine().actors.record(&id).unwrap()
     }
 
     fn group(&self, id: GroupId) -> PlacementGroupTableData {
-        self.gcs.machine.groups.record(&id).unwrap()
+        self.gcs.machine().groups.record(&id).unwrap()
     }
 
     /// Calls die with their connections.

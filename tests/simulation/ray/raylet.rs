@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use muster_common::{Quantity, Resources};
-use muster_gcs::reports::Report;
+use muster_gcs::nodes::reports::Report;
 use muster_proto::ray::request_worker_lease_reply::SchedulingFailureType;
 use muster_proto::ray::*;
 use muster_ray::ids::{ActorId, GroupId, LeaseId, NodeId, WorkerId};

@@ -1,7 +1,7 @@
 //! Lost, late and repeated messages, node deaths, pauses and crashes of the GCS; then healing.
 
 use muster_common::Time;
-use muster_gcs::membership::death;
+use muster_gcs::nodes::death;
 use muster_proto::v1::DeathCause;
 
 use super::*;
@@ -42,10 +42,10 @@ impl World {
             (190, _) => self.gcs.pass(Duration::from_secs(40)),
             (191, Some(node)) => _ = self.nodes.remove(&node),
             // A verdict, right or wrong.
-            (192, _) => self.bury(|world, _| world.rng.u8(..4) == 0),
+            (192, _) => self.mark_dead(|world, _| world.rng.u8(..4) == 0),
             (193, Some(node)) => {
                 let deadline =
-                    self.rng.choice([None, Some(Time::NEVER), Some(self.gcs.now + Duration::from_secs(2))]).unwrap();
+                    self.rng.choice([None, Some(Time::NEVER), Some(self.gcs.now() + Duration::from_secs(2))]).unwrap();
                 self.gcs.turn(|runs, turn| runs.drain(node, deadline, turn));
             }
             (194 | 195, _) => self.crash(),
@@ -69,10 +69,10 @@ impl World {
         }
     }
 
-    fn bury(&mut self, mut is_dead: impl FnMut(&mut Self, &NodeId) -> bool) {
-        for node in Vec::from_iter(self.gcs.membership.all().map(|member| member.id)) {
+    fn mark_dead(&mut self, mut is_dead: impl FnMut(&mut Self, &NodeId) -> bool) {
+        for node in Vec::from_iter(self.gcs.members().all().map(|member| member.id)) {
             if is_dead(self, &node) {
-                self.gcs.turn(|runs, turn| runs.bury(node, death(DeathCause::Silent, "silent", turn.now), turn));
+                self.gcs.turn(|runs, turn| runs.mark_dead(node, death(DeathCause::Silent, "silent", turn.now), turn));
             }
         }
     }
@@ -80,7 +80,7 @@ impl World {
     fn crash(&mut self) {
         self.gcs.crash(self.rng.usize(..3), machine(self.gcs.life + 1, self.rng.u64(..)), Runs::restore);
         for (id, told) in &self.told {
-            let kept = self.gcs.machine.find(&id.to_string()).expect("an acknowledged run was lost").describe();
+            let kept = self.gcs.machine().find(&id.to_string()).expect("an acknowledged run was lost").describe();
             assert!(
                 kept.version >= told.version && (!told.state().is_final() || kept == *told),
                 "an acknowledged change was lost"
@@ -89,9 +89,9 @@ impl World {
     }
 
     fn heal(&mut self) {
-        self.bury(|world, node| !world.nodes.contains_key(node));
+        self.mark_dead(|world, node| !world.nodes.contains_key(node));
         // A node that finds itself dead, or unknown, ends its work.
-        self.nodes.retain(|node, _| self.gcs.membership.live(node).is_some());
+        self.nodes.retain(|node, _| self.gcs.members().live(node).is_some());
         for node in Vec::from_iter(self.nodes.keys().copied()) {
             self.gcs.turn(|runs, turn| runs.drain(node, None, turn));
         }
@@ -115,8 +115,8 @@ fn scenario(seed: u64, tells_before_storing: bool) {
         world.check();
     }
     world.heal();
-    for run in world.gcs.machine.all().filter(|run| !run.state().is_final()) {
-        let why = world.gcs.machine.explain(run, &world.gcs.membership);
+    for run in world.gcs.machine().all().filter(|run| !run.state().is_final()) {
+        let why = world.gcs.machine().explain(run, &world.gcs.members());
         assert_eq!(why.verdict(), v1::Verdict::Never, "run {} is stuck: {}", run.id, why.summary);
     }
     for Node { ledger, total, .. } in world.nodes.values() {

@@ -9,9 +9,8 @@ use std::time::Duration;
 
 use muster_common::resources::{CPU, GPU};
 use muster_common::{Labels, NodeId, Quantity, Resources, RunId};
-use muster_gcs::membership::Member;
-use muster_gcs::owner::Machine;
-use muster_gcs::reports::Report;
+use muster_gcs::nodes::Member;
+use muster_gcs::nodes::reports::Report;
 use muster_gcs::runs::{Config, Effect, Runs, Spec};
 use muster_proto::v1::{self, RunSpec, RunState, SetLeasesRequest, Strategy};
 use muster_raylet::ledger::{Action, Ledger};
@@ -89,7 +88,7 @@ impl World {
         let total = Resources::from_iter([(CPU, Quantity::whole(cpus)), (GPU, Quantity::whole(gpus))]);
         self.nodes.insert(id, Node { ledger: Ledger::new(total.clone(), labels), total, processes: BTreeMap::new() });
         let report = self.report_of(id);
-        let member = Member::joining(id, format!("{id:.4}"), "127.0.0.1:1".parse().unwrap(), &report, self.gcs.now);
+        let member = Member::joining(id, format!("{id:.4}"), "127.0.0.1:1".parse().unwrap(), &report, self.gcs.now());
         self.gcs.turn(|runs, turn| runs.join(member, report, turn)).unwrap();
         id
     }
@@ -122,7 +121,7 @@ impl World {
     }
 
     fn state_of(&self, run: RunId) -> RunState {
-        self.gcs.machine.find(&run.to_string()).unwrap().state()
+        self.gcs.machine().find(&run.to_string()).unwrap().state()
     }
 
     fn report_of(&self, node: NodeId) -> Arc<Report> {
@@ -168,7 +167,8 @@ impl World {
                     let attempt = launch.env["MUSTER_ATTEMPT"].parse().unwrap();
                     let rank = launch.env["RANK"].parse().unwrap();
                     assert!(self.ever_started.insert((run, attempt, rank)), "run {run} was started twice");
-                    let current = self.gcs.machine.find(&run.to_string()).expect("a run that was started is known");
+                    let machine = self.gcs.machine();
+                    let current = machine.find(&run.to_string()).expect("a run that was started is known");
                     let gang = (0..)
                         .map_while(|rank| current.output_of(rank))
                         .filter(|_| current.describe().attempt == attempt);
@@ -209,7 +209,7 @@ impl World {
     }
 
     fn check(&self) {
-        self.gcs.machine.check_invariants(&self.gcs.membership);
+        self.gcs.driver.check_invariants();
         let mut attempts = BTreeMap::new();
         for (id, Node { ledger, total, processes }) in &self.nodes {
             ledger.check_invariants();
@@ -227,7 +227,7 @@ impl World {
                         "a GPU is over-granted"
                     );
                 }
-                if self.gcs.membership.live(id).is_some() {
+                if self.gcs.members().live(id).is_some() {
                     assert_eq!(
                         *attempts.entry(process.run).or_insert(process.attempt),
                         process.attempt,

@@ -9,7 +9,7 @@ use crate::for_each_seed;
 
 impl World {
     fn why(&self, run: RunId) -> v1::Explanation {
-        self.gcs.machine.explain(self.gcs.machine.find(&run.to_string()).unwrap(), &self.gcs.membership)
+        self.gcs.machine().explain(self.gcs.machine().find(&run.to_string()).unwrap(), &self.gcs.members())
     }
 
     fn start(&mut self, spec: RunSpec) -> RunId {
@@ -75,7 +75,7 @@ fn the_loss_of_a_node_outranks_the_failures_that_it_causes() {
     world.end_processes(|_| Some(1));
     let survivor = *world.nodes.keys().next().unwrap();
     world.deliver(Message::Report(survivor, world.report_of(survivor)));
-    world.gcs.turn(|runs, turn| runs.bury(doomed, v1::Death::default(), turn));
+    world.gcs.turn(|runs, turn| runs.mark_dead(doomed, v1::Death::default(), turn));
     world.add_node(1, 0, "a");
     world.settle();
     assert_eq!((world.state_of(run), world.told[&run].attempt), (RunState::Running, 1));
@@ -101,7 +101,7 @@ fn why_counts_nodes_by_reason_and_names_the_nearest_miss() {
         (Verdict::Busy, &reasons.map(|reason| (reason.to_owned(), 1)).into())
     );
     let nearest = why.nearest_miss.unwrap();
-    assert_eq!((nearest.node_id, nearest.free[GPU]), (fragmented.to_string(), 0.8));
+    assert_eq!((nearest.node_id, nearest.free[GPU]), (fragmented.to_string(), 0.4));
 }
 
 #[test]

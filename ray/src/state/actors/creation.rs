@@ -26,7 +26,7 @@ impl State {
             return Err(Code::AlreadyExists
                 .refuse(format!("Actor with name '{name}' already exists in the namespace {namespace}")));
         }
-        self.actors.budget.room_for(actor.bytes)?;
+        self.actors.budget.check_fits(actor.bytes)?;
         if actor.record.is_detached && actor.name().is_some() && is_uuid(&actor.record.ray_namespace) {
             warn_of_anonymous_namespace(job_of(&id), &actor.record.ray_namespace, turn);
         }
@@ -114,14 +114,14 @@ impl State {
         let actor_address = actor.record.address.clone();
         let borrowed_refs = actor.borrowed_refs.clone();
         let reply = CreateActorReply { status, actor_address, borrowed_refs, death_cause: None };
-        turn.then(Effect::Created(id, Box::new(reply)));
+        turn.emit(Effect::Created(id, Box::new(reply)));
     }
 }
 
 pub(super) fn answer_cancelled(id: ActorId, record: &ActorTableData, turn: &mut Turn) {
     let status = Some(Code::SchedulingCancelled.status("Actor creation cancelled."));
     let reply = CreateActorReply { status, death_cause: record.death_cause.clone(), ..Default::default() };
-    turn.then(Effect::Created(id, Box::new(reply)));
+    turn.emit(Effect::Created(id, Box::new(reply)));
 }
 
 fn warn_of_anonymous_namespace(job: JobId, namespace: &str, turn: &mut Turn) {
@@ -129,7 +129,7 @@ fn warn_of_anonymous_namespace(job: JobId, namespace: &str, turn: &mut Turn) {
         "This detached actor is in an anonymous namespace. \
          To reach it from another job, connect with ray.init(namespace=\"{namespace}\")."
     );
-    turn.then(Effect::Publish(warning(job.to_string(), job, "detached_actor_anonymous_namespace", text, turn.now)));
+    turn.emit(Effect::Publish(warning(job.to_string(), job, "detached_actor_anonymous_namespace", text, turn.now)));
 }
 
 /// Ray gives a job without a namespace a random UUID for one.

@@ -16,8 +16,8 @@ use std::ops::{RangeBounds, RangeInclusive};
 
 use bytes::Bytes;
 use muster_common::Time;
-use muster_gcs::archive::Archive;
-use muster_gcs::budget::{Budget, MIB};
+use muster_gcs::machine::Archive;
+use muster_gcs::machine::{Budget, MIB};
 use muster_proto::ray::actor_table_data::ActorState;
 use muster_proto::ray::pub_message::InnerMessage;
 use muster_proto::ray::{ActorTableData, ChannelType, KillLocalActorRequest};

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use muster_common::{Quantity, Resources};
-use muster_gcs::placement::{Capacity, Demand, Pool, Room};
-use muster_gcs::reports::Report;
+use muster_gcs::nodes::reports::Report;
+use muster_gcs::placement::{Available, Capacity, CapacityIndex, Demand};
 use muster_proto::ray::Bundle;
 
 use crate::ids::{GroupId, NodeId};
@@ -17,7 +17,7 @@ const IMPLICIT: &str = "node:__internal_implicit_resource_";
 pub struct Capacities {
     nodes: BTreeMap<NodeId, View>,
     /// Brought up to date only when a group waits, so that a cluster without groups does not pay for it.
-    pub(super) pool: Pool,
+    pub(super) pool: CapacityIndex,
     stale: BTreeSet<NodeId>,
     /// The implicit resources that live groups ask for, and how many bundles do.
     implicit: BTreeMap<String, usize>,
@@ -141,8 +141,12 @@ impl Capacities {
     }
 
     /// A pool that is up to date, for a reader. `demands` may name further implicit resources.
-    pub(in crate::state) fn snapshot(&self, standing: impl Fn(&NodeId) -> Standing, demands: &[Demand]) -> Pool {
-        let mut pool = Pool::default();
+    pub(in crate::state) fn snapshot(
+        &self,
+        standing: impl Fn(&NodeId) -> Standing,
+        demands: &[Demand],
+    ) -> CapacityIndex {
+        let mut pool = CapacityIndex::default();
         self.nodes.iter().for_each(|(node, view)| pool.set(*node, self.capacity(view, standing(node), demands)));
         pool
     }
@@ -156,7 +160,8 @@ impl Capacities {
                 available.set(name, Quantity::ONE);
             }
         }
-        let room = |resources, is_open| Room { resources, gpus: None, slots: if is_open { usize::MAX } else { 0 } };
+        let room =
+            |resources, is_open| Available { resources, gpus: None, slots: if is_open { usize::MAX } else { 0 } };
         Capacity {
             total: room(total, true),
             free: room(view.correct(available), is_ready),

@@ -50,7 +50,7 @@ impl State {
             return Err(Code::Invalid
                 .refuse(format!("Failed to create placement group '{id}' because name '{name}' already exists.")));
         }
-        self.groups.budget.room_for(group.bytes)?;
+        self.groups.budget.check_fits(group.bytes)?;
         group.store(id, turn);
         self.groups.enrol(id, group);
         self.queue_group(id);
@@ -72,15 +72,15 @@ impl State {
         group.stats().set_scheduling_state(SchedulingState::Removed);
         group.store(id, turn);
         self.groups.archive(id, &group.record, turn.now.unix_ms(), turn);
-        turn.then(Effect::GroupSettled(id, false));
+        turn.emit(Effect::GroupSettled(id, false));
         self.actors_lose_group(id, turn);
     }
 
     /// Answers the waits for a group that is already ready or removed.
     pub fn answer_waits(&self, id: GroupId, turn: &mut Turn) {
         match self.groups.live.get(&id) {
-            Some(group) if group.record.state() == GroupState::Created => turn.then(Effect::GroupSettled(id, true)),
-            None if self.groups.is_removed(&id) => turn.then(Effect::GroupSettled(id, false)),
+            Some(group) if group.record.state() == GroupState::Created => turn.emit(Effect::GroupSettled(id, true)),
+            None if self.groups.is_removed(&id) => turn.emit(Effect::GroupSettled(id, false)),
             _ => {}
         }
     }

@@ -13,8 +13,8 @@ mod rounds;
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
-use muster_gcs::archive::Archive;
-use muster_gcs::budget::{Budget, MIB};
+use muster_gcs::machine::Archive;
+use muster_gcs::machine::{Budget, MIB};
 use muster_proto::ray::placement_group_table_data::PlacementGroupState as GroupState;
 use muster_proto::ray::{Bundle, PlacementGroupTableData};
 use prost::Message;

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use muster_common::labels::Term;
 use muster_common::{Invalid, require};
-use muster_gcs::membership::Membership;
-use muster_gcs::placement::{Basis, Demand, Hold, Pool, Request, Spot, Strategy};
+use muster_gcs::nodes::Members;
+use muster_gcs::placement::{Assignment, Basis, CapacityIndex, Demand, Request, Strategy, Veto};
 use muster_proto::ray::PlacementStrategy;
 use muster_proto::ray::placement_group_stats::SchedulingState;
 
@@ -18,13 +18,13 @@ use crate::state::{RayNode, State, Turn};
 const TRIES_PER_TURN: usize = 256;
 
 /// A topology label and its value.
-type Assignment = Option<(String, String)>;
+type TopologyValue = Option<(String, String)>;
 
 /// One way to place a group's missing bundles: with a value for its topology label, if it has one.
 pub struct Attempt {
     pub demands: Vec<Demand>,
     occupied: Vec<NodeId>,
-    assignment: Assignment,
+    assignment: TopologyValue,
 }
 
 impl Group {
@@ -42,7 +42,7 @@ impl Group {
     }
 
     /// A topology value is chosen anew only when every bundle is lost.
-    pub fn attempts(&self, pool: &Pool) -> impl Iterator<Item = Attempt> {
+    pub fn attempts(&self, pool: &CapacityIndex) -> impl Iterator<Item = Attempt> {
         let occupied = Vec::from_iter(self.placed().into_keys());
         let assignments = match self.topology_label() {
             None => vec![None],
@@ -63,7 +63,7 @@ impl Group {
         })
     }
 
-    pub fn request<'a>(&self, attempt: &'a Attempt, hold: Hold<'a>) -> Request<'a> {
+    pub fn request<'a>(&self, attempt: &'a Attempt, veto: Veto<'a>) -> Request<'a> {
         let strategy = match self.record.strategy() {
             PlacementStrategy::Pack => Strategy::Pack,
             PlacementStrategy::Spread => Strategy::Spread,
@@ -71,12 +71,12 @@ impl Group {
             PlacementStrategy::StrictSpread => Strategy::StrictSpread,
         };
         let preferred = NodeId::parse(&self.record.soft_target_node_id).ok();
-        Request { demands: attempt.demands.iter().collect(), strategy, occupied: &attempt.occupied, preferred, hold }
+        Request { demands: attempt.demands.iter().collect(), strategy, occupied: &attempt.occupied, preferred, veto }
     }
 
-    fn place(&self, pool: &Pool, basis: Basis, hold: Hold) -> Option<(Vec<Spot>, Assignment)> {
+    fn place(&self, pool: &CapacityIndex, basis: Basis, veto: Veto) -> Option<(Vec<Assignment>, TopologyValue)> {
         self.attempts(pool)
-            .find_map(|attempt| Some((pool.place(&self.request(&attempt, hold), basis)?, attempt.assignment)))
+            .find_map(|attempt| Some((pool.place(&self.request(&attempt, veto), basis)?, attempt.assignment)))
     }
 }
 
@@ -88,7 +88,7 @@ impl Groups {
 
 pub(in crate::state) fn standing<'a>(
     nodes: &'a BTreeMap<NodeId, RayNode>,
-    membership: &'a Membership,
+    membership: &'a Members,
 ) -> impl Fn(&NodeId) -> Standing {
     |node| Standing { is_ready: nodes[node].is_ready(), draining: membership.is_draining(node) }
 }
@@ -99,7 +99,7 @@ impl State {
             return;
         }
         let Groups { capacities, waiting, untried, live, .. } = &mut self.groups;
-        capacities.refresh(standing(&self.nodes, turn.membership));
+        capacities.refresh(standing(&self.nodes, &turn.membership.snapshot()));
         // A group that did not fit can fit only if a node that has gained room takes one of its bundles.
         let grown = capacities.pool.take_grown();
         let gains = |group: &Group| {
@@ -117,12 +117,12 @@ impl State {
     fn try_to_place(&mut self, id: GroupId, turn: &mut Turn) {
         let Groups { capacities, unsettled, live, .. } = &mut self.groups;
         let group = live.get_mut(&id).expect("a waiting group is live");
-        let hold = |node: &NodeId, _: &_, _: &_| unsettled.contains_key(&(id, *node));
+        let veto = |node: &NodeId, _: &_, _: &_| unsettled.contains_key(&(id, *node));
         let stats = group.stats();
         stats.scheduling_attempt = stats.scheduling_attempt.saturating_add(1);
         stats.scheduling_started_time_ns = turn.now.unix_ns();
-        let Some((spots, assignment)) = group.place(&capacities.pool, Basis::Free, &hold) else {
-            let is_feasible = group.place(&capacities.pool, Basis::Total, &hold).is_some();
+        let Some((spots, assignment)) = group.place(&capacities.pool, Basis::Free, &veto) else {
+            let is_feasible = group.place(&capacities.pool, Basis::Total, &veto).is_some();
             let state = if is_feasible { SchedulingState::NoResources } else { SchedulingState::Infeasible };
             return group.stats().set_scheduling_state(state);
         };

@@ -149,7 +149,7 @@ impl State {
             stats.end_to_end_creation_latency_us = now_ns.saturating_sub(stats.creation_request_received_ns) / 1000;
             group.refusals = 0;
             group.record.placement_group_final_bundle_placement_timestamp_ms = turn.now.unix_ms() as i64;
-            turn.then(Effect::GroupSettled(id, true));
+            turn.emit(Effect::GroupSettled(id, true));
         }
         group.stats().set_scheduling_state(if is_whole { SchedulingState::Finished } else { SchedulingState::Queued });
         group.record.set_state(if is_whole { GroupState::Created } else { GroupState::Rescheduling });

@@ -6,8 +6,8 @@ mod recovery;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use muster_gcs::membership::{self, Member};
-use muster_gcs::reports::Report;
+use muster_gcs::nodes::reports::Report;
+use muster_gcs::nodes::{self, Drain, Member};
 use muster_proto::ray::autoscaler::{DrainNodeReason, DrainNodeRequest};
 use muster_proto::ray::gcs_node_info::GcsNodeState;
 use muster_proto::ray::node_death_info::Reason;
@@ -56,7 +56,7 @@ impl State {
         turn.membership.admit(member.clone())?;
         if info.is_head_node {
             for old in Vec::from_iter(self.live_nodes().filter(|(_, node)| node.info.is_head_node).map(|(id, _)| *id)) {
-                let death = membership::death(DeathCause::Removed, "a new head node replaced it", turn.now);
+                let death = nodes::death(DeathCause::Removed, "a new head node replaced it", turn.now);
                 self.bury_node(old, death_info(Reason::UnexpectedTermination, &death.message), death, turn);
             }
         }
@@ -70,7 +70,7 @@ impl State {
     }
 
     pub fn unregister_node(&mut self, node: NodeId, info: NodeDeathInfo, turn: &mut Turn) {
-        let death = membership::death(DeathCause::Left, &info.reason_message, turn.now);
+        let death = nodes::death(DeathCause::Left, &info.reason_message, turn.now);
         self.bury_node(node, info, death, turn);
     }
 
@@ -100,7 +100,8 @@ impl State {
         let Some(node) = self.nodes.get_mut(&id).filter(|node| node.is_alive()) else { return };
         self.alarms.cancel(node.end_of_drain(), Alarm::EndDrain(id));
         turn.put(DRAINS, id, || encoded(&drain));
-        turn.membership.set_drain(&id, Some(deadline(drain.deadline_timestamp_ms)));
+        turn.membership
+            .set_drain(&id, Some(Drain { deadline: deadline(drain.deadline_timestamp_ms), is_enforced: false }));
         node.drain = Some(drain);
         self.alarms.set(node.end_of_drain(), Alarm::EndDrain(id));
         self.groups.capacities.touch(id);
@@ -110,7 +111,7 @@ impl State {
     pub fn on_view(&mut self, node: NodeId, view: Arc<Report>, drain: Option<i64>, turn: &mut Turn) {
         if self.is_alive(&node) {
             if let Some(at) = drain {
-                turn.membership.set_drain(&node, Some(deadline(at)));
+                turn.membership.set_drain(&node, Some(Drain { deadline: deadline(at), is_enforced: false }));
             }
             self.groups.capacities.on_view(node, view);
         }
@@ -127,7 +128,7 @@ impl State {
         let idle =
             Arc::new(Report { version: REGISTRATION_VERSION, available: member.total.clone(), ..member.unheard() });
         self.groups.capacities.open(member.id, idle.clone());
-        turn.then(Effect::NodeUp(member.id, member.address.clone(), idle));
+        turn.emit(Effect::NodeUp(member.id, member.address.clone(), idle));
     }
 
     fn on_node_ready(&mut self, node: NodeId, turn: &mut Turn) {
@@ -138,7 +139,7 @@ impl State {
 
     fn bury_node(&mut self, id: NodeId, cause: NodeDeathInfo, death: Death, turn: &mut Turn) {
         let Some(node) = self.nodes.get_mut(&id).filter(|node| node.is_alive()) else { return };
-        let (_, forgotten) = turn.membership.bury(&id, death).expect("a live node is a member");
+        let (_, forgotten) = turn.membership.mark_dead(&id, death).expect("a live node is a member");
         self.alarms.cancel(node.end_of_drain(), Alarm::EndDrain(id));
         if node.drain.is_some() {
             turn.delete(DRAINS, id);
@@ -162,10 +163,10 @@ impl State {
         if cause.reason() == Reason::UnexpectedTermination {
             let GcsNodeInfo { node_name, node_manager_address: host, .. } = &node.info;
             let text = format!("Node {id} ({node_name} at {host}) has been marked dead: {}", cause.reason_message);
-            turn.then(Effect::Publish(warning(id.to_string(), JobId::NIL, "node_removed", text, turn.now)));
+            turn.emit(Effect::Publish(warning(id.to_string(), JobId::NIL, "node_removed", text, turn.now)));
         }
         announce(id, &news, brief_of(&news), turn);
-        turn.then(Effect::NodeDown(id));
+        turn.emit(Effect::NodeDown(id));
 
         self.ready_nodes.retain(|ready| *ready != id);
         self.groups_lose_node(id, turn);

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use muster_common::{Address, Invalid, Resources, Time};
-use muster_gcs::membership::{self, Member};
+use muster_gcs::nodes::{self, Member};
 use muster_proto::ray::autoscaler::DrainNodeRequest;
 use muster_proto::ray::gcs_node_info::GcsNodeState;
 use muster_proto::ray::node_death_info::Reason;
@@ -53,7 +53,7 @@ pub(super) fn member_of(info: &GcsNodeInfo) -> Result<Member, Invalid> {
         let cause = info.death_info.clone().unwrap_or_default();
         let kind =
             if cause.reason() == Reason::UnexpectedTermination { DeathCause::Unspecified } else { DeathCause::Left };
-        membership::death(kind, &cause.reason_message, Time::from_unix_ms(info.end_time_ms))
+        nodes::death(kind, &cause.reason_message, Time::from_unix_ms(info.end_time_ms))
     });
     Ok(Member {
         id: NodeId::parse(&info.node_id)?,
@@ -64,7 +64,7 @@ pub(super) fn member_of(info: &GcsNodeInfo) -> Result<Member, Invalid> {
         gcs_ip: None,
         total: Resources::nearest(info.resources_total.clone()),
         labels: info.labels.clone(),
-        joined_at: Time::from_unix_ms(info.start_time_ms),
+        joined_at_ms: info.start_time_ms,
         drain: None,
         death,
     })

@@ -23,7 +23,7 @@ impl State {
                 self.open_node(&member, turn);
             }
             self.nodes.insert(member.id, RayNode { recovery_steps: RECOVERY_STEPS, ..RayNode::new(info) });
-            let forgotten = turn.membership.restore(member);
+            let forgotten = turn.membership.load(member);
             self.forget_nodes(forgotten, turn);
         }
         for drain in contents.take_records::<DrainNodeRequest>(DRAINS)? {

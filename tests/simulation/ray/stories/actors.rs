@@ -96,13 +96,13 @@ fn lineage_revives_an_actor_once_for_each_counter_and_its_name_waits_for_it() {
     let mut world = World::new(0, 1);
     let actor = world.start(world.driver, ActorCreationTaskSpec { name: "a".into(), ..restartable(1) }, STAGES[2]);
     world.gcs.turn(|state, turn| state.on_out_of_scope(actor, 0, turn));
-    assert!(world.is_empty() && world.gcs.machine.actors.all_named().count() == 1);
+    assert!(world.is_empty() && world.gcs.machine().actors.all_named().count() == 1);
     (0..2).for_each(|_| world.gcs.turn(|state, turn| state.revive_actor(&actor.0, 1, turn)).unwrap());
     world.gcs.turn(|state, turn| state.on_out_of_scope(actor, 0, turn));
     world.settle();
     assert_eq!((world.actor(actor).state(), world.actor(actor).num_restarts), (ActorState::Alive, 1));
     world.gcs.turn(|state, turn| state.on_out_of_scope(actor, 1, turn));
-    assert!(world.is_empty() && world.gcs.machine.actors.all_named().count() == 0);
+    assert!(world.is_empty() && world.gcs.machine().actors.all_named().count() == 0);
 }
 
 #[test]
@@ -139,7 +139,7 @@ fn a_preemption_costs_no_restart() {
     world.crash_worker_of(actor);
     assert_eq!((world.actor(actor).state(), world.actor(actor).num_restarts), (ActorState::Alive, 2));
     assert_eq!(
-        world.gcs.machine.nodes[&spot].info.death_info.as_ref().unwrap().reason(),
+        world.gcs.machine().nodes[&spot].info.death_info.as_ref().unwrap().reason(),
         node_death_info::Reason::AutoscalerDrainPreempted
     );
 }

@@ -1,0 +1,50 @@
+//! What the state machines of one GCS share.
+
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+use muster_common::Time;
+use muster_common::metrics::{Histogram, Scrape, exponential_buckets};
+use parking_lot::Mutex;
+
+use crate::nodes::{Members, Membership};
+use crate::store::Journal;
+use crate::store::events::Events;
+
+pub struct Host {
+    pub journal: Journal,
+    pub(super) events: Arc<Events>,
+    /// Every turn holds this, after its machine's own lock, so turns are stored in the order of their decisions.
+    pub(super) membership: Mutex<Membership>,
+    pub(super) stored_members: ArcSwap<Members>,
+    pub(super) clock: Box<dyn Fn() -> Time + Send + Sync>,
+    pub(super) turn_seconds: Histogram,
+}
+
+impl Host {
+    pub fn new(
+        journal: Journal,
+        events: Arc<Events>,
+        max_dead_nodes: usize,
+        clock: impl Fn() -> Time + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        let membership = Membership::new(max_dead_nodes);
+        Arc::new(Self {
+            journal,
+            events,
+            stored_members: ArcSwap::from_pointee(membership.snapshot()),
+            membership: Mutex::new(membership),
+            clock: Box::new(clock),
+            turn_seconds: Histogram::new(exponential_buckets(0.000_004, 4.0, 10)),
+        })
+    }
+
+    /// The nodes as they are stored. It takes no lock.
+    pub fn members(&self) -> Arc<Members> {
+        self.stored_members.load_full()
+    }
+
+    pub fn scrape(&self, scrape: &mut Scrape) {
+        scrape.histogram("muster_turn_duration_seconds", "How long decisions held the lock", &self.turn_seconds);
+    }
+}

@@ -1,0 +1,175 @@
+//! One node, and the form in which it is shown and stored.
+
+use std::net::IpAddr;
+
+use bytes::Bytes;
+use muster_common::{Address, Labels, NodeId, Resources, Time, labels, time};
+use muster_proto::Word;
+use muster_proto::store::NodeRecord;
+use muster_proto::v1::{self, Death, DeathCause, FailedPoll, NodeKind, NodeState};
+use prost::Message;
+
+use super::reports::{Latest, Report};
+use crate::machine::{Row, Transition};
+
+/// A node that takes no new work.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Drain {
+    /// May be [`Time::NEVER`].
+    pub deadline: Time,
+    /// Whether the GCS ends the node's work at the deadline. To Ray's autoscaler, a deadline is only a forecast.
+    pub is_enforced: bool,
+}
+
+impl Drain {
+    pub fn by_operator(deadline: Time) -> Self {
+        Self { deadline, is_enforced: true }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Member {
+    pub id: NodeId,
+    pub name: String,
+    pub kind: NodeKind,
+    pub address: Address,
+    pub tls: bool,
+    /// Where it reaches the GCS's machine, if it is on another.
+    pub gcs_ip: Option<IpAddr>,
+    /// As at joining; reports have the current figures.
+    pub total: Resources,
+    pub labels: Labels,
+    pub joined_at_ms: u64,
+    /// It outlasts the node, for its successor's sake.
+    pub drain: Option<Drain>,
+    pub death: Option<Death>,
+}
+
+impl Member {
+    /// One of Muster's own nodes, joining with its first report.
+    pub fn joining(id: NodeId, name: String, address: Address, report: &Report, now: Time) -> Self {
+        Self {
+            id,
+            name,
+            kind: NodeKind::Muster,
+            address,
+            tls: false,
+            gcs_ip: None,
+            total: report.total.clone(),
+            labels: report.labels.clone(),
+            joined_at_ms: now.unix_ms(),
+            drain: None,
+            death: None,
+        }
+    }
+
+    /// Stands in until the node has reported. It offers nothing.
+    pub fn unheard(&self) -> Report {
+        Report { total: self.total.clone(), labels: self.labels.clone(), ..Report::default() }
+    }
+
+    pub fn state(&self) -> NodeState {
+        match (&self.death, self.drain) {
+            (Some(_), _) => NodeState::Dead,
+            (None, Some(_)) => NodeState::Draining,
+            (None, None) => NodeState::Alive,
+        }
+    }
+
+    /// When the GCS is to end its work, which may be [`Time::NEVER`].
+    pub fn end_of_drain(&self) -> Time {
+        match self.drain {
+            Some(Drain { deadline, is_enforced: true }) => deadline,
+            _ => Time::NEVER,
+        }
+    }
+
+    pub fn was_removed(&self) -> bool {
+        self.death.as_ref().is_some_and(|death| death.cause() == DeathCause::Removed)
+    }
+
+    /// Without what comes from reports and polls.
+    pub fn describe(&self) -> v1::Node {
+        v1::Node {
+            id: self.id.to_string(),
+            name: self.name.clone(),
+            kind: self.kind.into(),
+            state: self.state().into(),
+            address: self.address.to_string(),
+            total: self.total.to_map(),
+            labels: self.labels.clone(),
+            joined_at_ms: self.joined_at_ms,
+            drain_deadline_at_ms: self.drain.map_or(0, |drain| drain.deadline.deadline_ms()),
+            death: self.death.clone(),
+            ..v1::Node::default()
+        }
+    }
+
+    pub fn describe_with(&self, latest: Option<Latest>, failed_polls: Vec<FailedPoll>) -> v1::Node {
+        let (None, Some(Latest { report, confirmed })) = (&self.death, latest) else { return self.describe() };
+        let held = report.leases.iter().filter(|lease| lease.state() != v1::held_lease::State::Ended);
+        v1::Node {
+            total: report.total.to_map(),
+            available: report.available.to_map_over(&report.total),
+            labels: report.labels.clone(),
+            report_age_ms: Some(time::millis(Time::now() - confirmed)),
+            usage: report.usage,
+            leases: held.map(|lease| lease.run_id.clone()).collect(),
+            failed_polls,
+            ..self.describe()
+        }
+    }
+
+    pub fn transition(&self) -> Transition {
+        let cause = match (&self.death, self.drain) {
+            (Some(death), _) => death.message.clone(),
+            (None, Some(_)) => "it takes no new work".into(),
+            (None, None) => format!("it takes work at {}", self.address),
+        };
+        let is_expected = |death: &Death| matches!(death.cause(), DeathCause::Left | DeathCause::Removed);
+        let is_failure = self.death.as_ref().is_some_and(|death| !is_expected(death));
+        Transition { id: self.id.to_string(), name: self.name.clone(), state: self.state().word(), cause, is_failure }
+    }
+
+    /// The inverse of [`Row::encode`].
+    pub fn restore(NodeRecord { node, tls, gcs_ip, drained }: NodeRecord) -> anyhow::Result<Self> {
+        let node = node.unwrap_or_default();
+        let deadline = Time::from_deadline_ms(node.drain_deadline_at_ms);
+        Ok(Self {
+            id: NodeId::from_hex(&node.id)?,
+            kind: node.kind(),
+            address: node.address.parse()?,
+            tls,
+            gcs_ip: gcs_ip.parse().ok(),
+            joined_at_ms: node.joined_at_ms,
+            drain: (drained || node.state() == NodeState::Draining).then_some(Drain::by_operator(deadline)),
+            name: node.name,
+            total: Resources::nearest(node.total),
+            labels: node.labels,
+            death: node.death,
+        })
+    }
+}
+
+impl Row for Member {
+    fn encode(&self) -> Bytes {
+        let gcs_ip = self.gcs_ip.map(|ip| ip.to_string()).unwrap_or_default();
+        let record = NodeRecord { node: Some(self.describe()), tls: self.tls, gcs_ip, drained: self.drain.is_some() };
+        record.encode_to_vec().into()
+    }
+
+    fn name(&self) -> (&str, u64) {
+        (&self.name, self.joined_at_ms)
+    }
+
+    fn bytes(&self) -> usize {
+        let labels = labels::heap_bytes(&self.labels);
+        let death = self.death.as_ref().map_or(0, Death::encoded_len);
+        size_of::<Self>() + self.name.len() + self.total.heap_bytes() + labels + death
+    }
+}
+
+/// A death that needs no evidence.
+pub fn death(cause: DeathCause, message: &str, now: Time) -> Death {
+    Death { cause: cause.into(), died_at_ms: now.unix_ms(), message: message.into(), evidence: Vec::new() }
+}

@@ -1,0 +1,176 @@
+//! The one table of nodes, of both kinds. Each kind's state machine changes it.
+
+use std::ops::Deref;
+
+use muster_common::{Address, NodeId, text};
+use muster_proto::v1::{Death, NodeKind};
+use tonic::Status;
+
+use super::{Drain, Member};
+use crate::machine::{Budget, Found, Full, MIB, Row, Rows, Table, Writes};
+use crate::store::NODES;
+
+/// The nodes at one moment. The two kinds are apart, so that a death of one never evicts a record of the other.
+#[derive(Clone)]
+pub struct Members<T = Rows<NodeId, Member>> {
+    muster: T,
+    ray: T,
+}
+
+/// It reads as its [`Members`].
+pub struct Membership {
+    tables: Members<Table<NodeId, Member>>,
+    /// Each node as it was after each change in this turn.
+    changed: Vec<Member>,
+}
+
+impl Deref for Membership {
+    type Target = Members<Table<NodeId, Member>>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.tables
+    }
+}
+
+impl Membership {
+    pub fn new(max_dead: usize) -> Self {
+        let live = Budget::new("nodes", 100_000, 512 * MIB);
+        let tables = Members {
+            muster: Table::new(Some(NODES), live, Budget::new("dead_nodes", max_dead, 32 * MIB)),
+            // Ray's side stores these, in stock's own records.
+            ray: Table::new(None, live, Budget::new("ray_dead_nodes", max_dead, 32 * MIB)),
+        };
+        Self { tables, changed: Vec::new() }
+    }
+
+    pub fn snapshot(&self) -> Members {
+        Members { muster: self.muster.snapshot(), ray: self.ray.snapshot() }
+    }
+
+    pub fn admit(&mut self, member: Member) -> Result<(), Full> {
+        let [live, ..] = self.budgets();
+        live.check_fits(member.bytes())?;
+        self.changed.push(member.clone());
+        self.table_of(member.kind).insert(member.id, member);
+        Ok(())
+    }
+
+    /// Takes back a stored node, living or dead. Returns the dead nodes that are now forgotten.
+    pub fn load(&mut self, member: Member) -> Vec<NodeId> {
+        let (id, table) = (member.id, self.table_of(member.kind));
+        let Some(died_at) = member.death.as_ref().map(|death| death.died_at_ms) else {
+            table.load(id, member);
+            return Vec::new();
+        };
+        table.load_ended(id, member, died_at).into_iter().map(|(id, _)| id).collect()
+    }
+
+    /// Returns the dead node, and the older ones that are now forgotten. `None` if it was not alive.
+    pub fn mark_dead(&mut self, id: &NodeId, death: Death) -> Option<(Member, Vec<NodeId>)> {
+        let table = self.table_of(self.live(id)?.kind);
+        let died_at = death.died_at_ms;
+        let member = Member { death: Some(death), ..table.remove(id)? };
+        let forgotten = table.archive(*id, member.clone(), died_at);
+        self.changed.push(member.clone());
+        Some((member, forgotten.into_iter().map(|(id, _)| id).collect()))
+    }
+
+    pub fn set_drain(&mut self, id: &NodeId, drain: Option<Drain>) {
+        if self.live(id).is_some_and(|member| member.drain != drain) {
+            self.update(id, |member| member.drain = drain);
+        }
+    }
+
+    pub fn set_address(&mut self, id: &NodeId, address: Address, gcs_ip: Option<std::net::IpAddr>) {
+        self.update(id, |member| (member.address, member.gcs_ip) = (address, gcs_ip));
+    }
+
+    /// Has one of Muster's own nodes stored again, unchanged.
+    pub fn mark_dirty(&mut self, id: &NodeId) {
+        self.tables.muster.get_mut(id);
+    }
+
+    /// Returns the changes to announce.
+    pub(crate) fn flush(&mut self, writes: &mut Writes) -> Vec<Member> {
+        self.tables.muster.flush(writes);
+        self.tables.ray.flush(writes);
+        std::mem::take(&mut self.changed)
+    }
+
+    fn update(&mut self, id: &NodeId, change: impl FnOnce(&mut Member)) {
+        let Members { muster, ray } = &mut self.tables;
+        if let Some(member) = muster.get_mut(id).or_else(|| ray.get_mut(id)) {
+            change(member);
+            self.changed.push(member.clone());
+        }
+    }
+
+    fn table_of(&mut self, kind: NodeKind) -> &mut Table<NodeId, Member> {
+        if kind == NodeKind::Ray { &mut self.tables.ray } else { &mut self.tables.muster }
+    }
+}
+
+impl<T: AsRef<Rows<NodeId, Member>>> Members<T> {
+    pub fn live(&self, id: &NodeId) -> Option<&Member> {
+        self.kinds().into_iter().find_map(|rows| rows.get(id))
+    }
+
+    /// Living or dead.
+    pub fn get(&self, id: &NodeId) -> Option<&Member> {
+        self.kinds().into_iter().find_map(|rows| rows.get_any(id))
+    }
+
+    pub fn is_draining(&self, id: &NodeId) -> bool {
+        self.live(id).is_some_and(|member| member.drain.is_some())
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Member> {
+        self.kinds().into_iter().flat_map(Rows::all)
+    }
+
+    /// Of Muster's own nodes, living or dead: the last to join under this name.
+    pub fn newest_named(&self, name: &str) -> Option<&Member> {
+        let rows = self.muster.as_ref();
+        let newest = [false, true].into_iter().filter_map(|is_live| rows.get_any(&rows.named(name, is_live).next()?));
+        newest.max_by_key(|member| member.joined_at_ms)
+    }
+
+    /// The live node that a user means by a name or an id.
+    pub fn find(&self, reference: &str) -> Result<&Member, Status> {
+        let shown = text::excerpt(reference);
+        let ambiguous = |a: NodeId, b: NodeId| {
+            Status::invalid_argument(format!(
+                "{shown} is ambiguous: it matches the nodes {a:.12} and {b:.12}; give an id"
+            ))
+        };
+        let mut found = Vec::new();
+        for rows in self.kinds() {
+            match rows.find(reference) {
+                Found::One(id) => found.push(id),
+                Found::SharedName(a, b) | Found::SharedPrefix(a, b) => return Err(ambiguous(a, b)),
+                Found::Nothing => {}
+            }
+        }
+        match Vec::from_iter(found.iter().filter_map(|id| self.live(id)))[..] {
+            [member] => Ok(member),
+            [a, b, ..] => Err(ambiguous(a.id, b.id)),
+            [] if found.is_empty() => {
+                Err(Status::not_found(format!("there is no node {shown}; `muster nodes` lists them")))
+            }
+            [] => Err(Status::failed_precondition(format!(
+                "node {shown} is already dead; try again if its raylet comes back"
+            ))),
+        }
+    }
+
+    /// The living of both kinds together, and then each kind's dead.
+    pub fn budgets(&self) -> [Budget; 3] {
+        let [muster, ray] = self.kinds();
+        let (entries, bytes) = (muster.budget.entries + ray.budget.entries, muster.budget.bytes + ray.budget.bytes);
+        [Budget { entries, bytes, ..muster.budget }, muster.history, ray.history]
+    }
+
+    fn kinds(&self) -> [&Rows<NodeId, Member>; 2] {
+        [self.muster.as_ref(), self.ray.as_ref()]
+    }
+}

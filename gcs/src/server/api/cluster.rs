@@ -1,0 +1,91 @@
+//! The `Cluster` service.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::{Stream, stream};
+use muster_common::rpc::Routes;
+use muster_common::{NodeId, Time};
+use muster_proto::v1::*;
+use tonic::Status;
+
+use crate::machine::MIB;
+use crate::nodes::death;
+use crate::store::backup;
+use crate::{Gcs, NodeProvider};
+
+pub fn route(routes: &mut Routes, gcs: &Arc<Gcs>) {
+    routes
+        .unary(cluster::GET_STATUS, gcs, async |gcs, _| Ok(gcs.status()))
+        .unary(cluster::LIST_NODES, gcs, async |gcs, _| Ok(gcs.list_nodes()))
+        .unary(cluster::DRAIN_NODE, gcs, drain)
+        .unary(cluster::UNDRAIN_NODE, gcs, undrain)
+        .unary(cluster::REMOVE_NODE, gcs, remove)
+        .unary(cluster::SWITCH_REPORTING, gcs, switch_reporting)
+        .unary(cluster::EXPLAIN, gcs, async |gcs, request| gcs.explain(&request.id))
+        .stream(cluster::WATCH, gcs, watch)
+        .stream(cluster::EXPORT_STORE, gcs, export_store);
+}
+
+/// The node, and its owner if it is not one of Muster's own.
+fn find_node(gcs: &Gcs, reference: &str) -> Result<(NodeId, Option<Arc<dyn NodeProvider>>), Status> {
+    let (node, kind) = gcs.core.host.members().find(reference).map(|member| (member.id, member.kind))?;
+    Ok((node, gcs.provider.clone().filter(|_| kind != NodeKind::Muster)))
+}
+
+async fn drain(gcs: Arc<Gcs>, request: DrainNodeRequest) -> Result<Node, Status> {
+    let deadline = request.deadline_ms.map_or(Time::NEVER, |ms| Time::now() + Duration::from_millis(ms));
+    let (node, provider) = find_node(&gcs, &request.node)?;
+    match provider {
+        Some(provider) => provider.drain(node, deadline).await?,
+        None => gcs.runs().request(|runs, turn| runs.drain(node, Some(deadline), turn)).await?,
+    }
+    gcs.describe_node(&node)
+}
+
+async fn undrain(gcs: Arc<Gcs>, request: NodeRef) -> Result<Node, Status> {
+    let (node, None) = find_node(&gcs, &request.node)? else {
+        return Err(Status::failed_precondition("Ray cannot undo a drain: start another node in its place"));
+    };
+    gcs.runs().request(|runs, turn| runs.drain(node, None, turn)).await?;
+    gcs.describe_node(&node)
+}
+
+async fn remove(gcs: Arc<Gcs>, request: NodeRef) -> Result<Node, Status> {
+    let (node, provider) = find_node(&gcs, &request.node)?;
+    let death = death(DeathCause::Removed, "an operator removed it", Time::now());
+    match provider {
+        Some(provider) => provider.remove(node, death).await?,
+        None => gcs.runs().request(|runs, turn| runs.mark_dead(node, death, turn)).await?,
+    }
+    gcs.describe_node(&node)
+}
+
+async fn switch_reporting(gcs: Arc<Gcs>, request: SwitchReportingRequest) -> Result<SwitchReportingReply, Status> {
+    if request.mode() == ReportingMode::Unspecified {
+        return Err(Status::invalid_argument("the mode must be pull or push"));
+    }
+    gcs.dispatcher.clone().switch_reporting(request.mode()).await.map(|()| SwitchReportingReply {})
+}
+
+async fn watch(gcs: Arc<Gcs>, request: WatchRequest) -> Result<impl Stream<Item = Result<Event, Status>>, Status> {
+    let events = gcs.core.events.clone();
+    let after = request.after_revision.unwrap_or_else(|| events.revision());
+    Ok(events.watch(after))
+}
+
+async fn export_store(
+    gcs: Arc<Gcs>,
+    _: ExportStoreRequest,
+) -> Result<impl Stream<Item = Result<ExportChunk, Status>>, Status> {
+    let busy = |_| Status::unavailable("another export is under way; try again when it has ended");
+    let turn = gcs.exporting.clone().try_lock_owned().map_err(busy)?;
+    let pieces = backup::encode(gcs.core.journal.export().await?);
+    let chunks = pieces.flat_map(move |mut piece| {
+        let _held_until_the_end = &turn;
+        std::iter::from_fn(move || {
+            (!piece.is_empty()).then(|| Ok(ExportChunk { data: piece.split_to(piece.len().min(MIB)) }))
+        })
+    });
+    Ok(stream::iter(chunks))
+}

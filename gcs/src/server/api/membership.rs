@@ -1,0 +1,63 @@
+//! The `Membership` service, which raylets call.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use muster_common::rpc::Routes;
+use muster_common::{NodeId, Time, text};
+use muster_proto::v1::*;
+use tonic::Status;
+
+use crate::Gcs;
+use crate::nodes::reports::{MAX_REPORT_BYTES, Report};
+use crate::nodes::{Member, death};
+
+pub fn route(routes: &mut Routes, gcs: &Arc<Gcs>) {
+    routes
+        .limit_requests(MAX_REPORT_BYTES)
+        .unary(membership::ISSUE_CERTIFICATE, gcs, issue_certificate)
+        .unary(membership::REGISTER, gcs, register)
+        .unary(membership::CHECK_IN, gcs, async |gcs, node| Ok(gcs.dispatcher.standing(&NodeId::parse(&node.node_id)?)))
+        .unary(membership::PUSH_RESOURCE_REPORT, gcs, push)
+        .unary(membership::LEAVE, gcs, leave);
+}
+
+async fn issue_certificate(gcs: Arc<Gcs>, request: IssueCertificateRequest) -> Result<IssueCertificateReply, Status> {
+    let none = || {
+        Status::failed_precondition(
+            "this GCS issues no certificates: give the raylet --tls-cert and --tls-key, or --plaintext",
+        )
+    };
+    let chain = gcs.authority.as_ref().ok_or_else(none)?.certify_raylet(&request.public_key_pem);
+    Ok(IssueCertificateReply {
+        certificate_pem: chain.map_err(|error| Status::invalid_argument(format!("bad public key: {error}")))?,
+    })
+}
+
+async fn register(gcs: Arc<Gcs>, request: RegisterRequest) -> Result<Standing, Status> {
+    text::check_name("a node's name", &request.name)?;
+    let id = NodeId::parse(&request.node_id)?;
+    let report = Report::parse(request.report.unwrap_or_default())?;
+    let gcs_ip = request.gcs_ip.parse::<IpAddr>().ok().filter(|ip| !ip.to_canonical().is_loopback());
+    let member = Member {
+        tls: request.tls,
+        gcs_ip,
+        ..Member::joining(id, request.name, request.address.parse()?, &report, Time::now())
+    };
+    gcs.runs().request(|runs, turn| runs.join(member, Arc::new(report), turn)).await??;
+    Ok(gcs.dispatcher.standing(&id))
+}
+
+async fn push(gcs: Arc<Gcs>, request: PushResourceReportRequest) -> Result<Standing, Status> {
+    let node = NodeId::parse(&request.node_id)?;
+    gcs.dispatcher.receive(node, request.report)?;
+    Ok(gcs.dispatcher.standing(&node))
+}
+
+async fn leave(gcs: Arc<Gcs>, request: PushResourceReportRequest) -> Result<Standing, Status> {
+    let node = NodeId::parse(&request.node_id)?;
+    gcs.dispatcher.receive(node, request.report)?;
+    let death = death(DeathCause::Left, "it was shut down", Time::now());
+    gcs.runs().request(|runs, turn| runs.mark_dead(node, death, turn)).await?;
+    Ok(gcs.dispatcher.standing(&node))
+}

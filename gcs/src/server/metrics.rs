@@ -1,0 +1,52 @@
+//! `/metrics`.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use axum::Router;
+use axum::routing::get;
+use muster_common::metrics::Scrape;
+use muster_common::resources::{CPU, GPU, MEMORY};
+use muster_proto::v1::{ReportingMode, TableUse};
+
+use crate::Gcs;
+
+pub fn router(gcs: &Arc<Gcs>) -> Router {
+    let gcs = gcs.clone();
+    Router::new().route("/metrics", get(async move || scrape(&gcs)))
+}
+
+fn scrape(gcs: &Gcs) -> Scrape {
+    let status = gcs.status();
+    let mut scrape = Scrape::of_this_process();
+    let counts =
+        |counts: &BTreeMap<String, u64>| counts.clone().into_iter().map(|(state, count)| (state, count as f64));
+    scrape.gauges("muster_nodes", "Nodes, by state", "state", counts(&status.nodes));
+    scrape.gauges("muster_runs", "Runs that are remembered, by state", "state", counts(&status.runs));
+
+    // Custom resources are left out: Ray makes one for each node, and several for each placement group.
+    let built_in = |sums: BTreeMap<String, f64>| {
+        [CPU, GPU, MEMORY].map(|name| (name, sums.get(name).copied().unwrap_or(0.0))).into_iter()
+    };
+    let is_pushing = status.reporting() == ReportingMode::Push;
+    scrape.gauges("muster_resources_capacity", "Summed over live nodes", "resource", built_in(status.total));
+    scrape.gauges("muster_resources_available", "Summed over live nodes", "resource", built_in(status.available));
+
+    let tables =
+        |figure: fn(&TableUse) -> u64| status.tables.iter().map(move |table| (&table.name, figure(table) as f64));
+    scrape.gauges("muster_table_entries", "Entries held", "table", tables(|table| table.entries));
+    scrape.gauges("muster_table_bytes", "Estimated data held", "table", tables(|table| table.bytes));
+    scrape.gauges("muster_table_limit_entries", "The limit on entries", "table", tables(|table| table.max_entries));
+    scrape.gauges("muster_table_limit_bytes", "The limit on data", "table", tables(|table| table.max_bytes));
+
+    let oldest = status.poller.unwrap_or_default().oldest_report_age_ms;
+    scrape.gauge("muster_report_age_seconds", "The age of the oldest live node's report", oldest as f64 / 1e3);
+    scrape.gauge("muster_reporting_push", "1 in push mode, 0 in pull mode", is_pushing.into());
+    gcs.core.poller.scrape(&mut scrape);
+    gcs.core.journal.scrape(&mut scrape);
+    gcs.core.host.scrape(&mut scrape);
+    if let Some(provider) = &gcs.provider {
+        provider.scrape(&mut scrape);
+    }
+    scrape
+}

@@ -1,0 +1,28 @@
+//! The one thing that this crate knows of Ray's side.
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use muster_common::metrics::Scrape;
+use muster_common::{NodeId, Time};
+use muster_proto::v1::{Death, Explanation};
+use tonic::Status;
+
+use crate::machine::Budget;
+
+/// The owner of the nodes that are not Muster's own. It lets `muster.v1` speak for them too.
+pub trait NodeProvider: Send + Sync {
+    fn drain(self: Arc<Self>, node: NodeId, deadline: Time) -> BoxFuture<'static, Result<(), Status>>;
+
+    fn remove(self: Arc<Self>, node: NodeId, death: Death) -> BoxFuture<'static, Result<(), Status>>;
+
+    /// For a few of the things whose id starts with `reference`, or whose name it is.
+    fn explain(&self, reference: &str) -> Vec<Explanation>;
+
+    /// The ids of at most `limit` things that wait for a place.
+    fn waiting(&self, limit: usize) -> Vec<String>;
+
+    fn budgets(&self) -> Vec<Budget>;
+
+    fn scrape(&self, scrape: &mut Scrape);
+}

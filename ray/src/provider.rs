@@ -1,0 +1,90 @@
+//! What `muster` can see of Ray's side, and do to it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use muster_common::Time;
+use muster_common::metrics::Scrape;
+use muster_gcs::NodeProvider;
+use muster_gcs::machine::Budget;
+use muster_proto::ray::autoscaler::{DrainNodeReason, DrainNodeRequest};
+use muster_proto::ray::{ShutdownRayletRequest, node_manager_service};
+use muster_proto::v1::{Death, Explanation};
+use tonic::Status;
+
+use crate::drain::drain;
+use crate::ids::NodeId;
+use crate::metrics::Census;
+use crate::refusal::Refusal;
+use crate::server::Ray;
+use crate::state::OPERATORS_DRAIN;
+
+const SHUTDOWN_DEADLINE: Duration = Duration::from_secs(2);
+
+impl NodeProvider for Ray {
+    /// As a preemption, which is the one kind of drain that a busy raylet accepts.
+    fn drain(self: Arc<Self>, node: NodeId, deadline: Time) -> BoxFuture<'static, Result<(), Status>> {
+        let request = DrainNodeRequest {
+            node_id: node.bytes(),
+            reason: DrainNodeReason::Preemption.into(),
+            reason_message: OPERATORS_DRAIN.into(),
+            deadline_timestamp_ms: deadline.deadline_ms() as i64,
+        };
+        let outcome = drain(self, request).map(|verdict| match verdict {
+            Ok(verdict) if verdict.is_accepted => Ok(()),
+            Ok(verdict) => {
+                Err(Status::failed_precondition(format!("Ray refused the drain: {}", verdict.rejection_reason_message)))
+            }
+            Err(Refusal::Final(_, message)) => Err(Status::failed_precondition(message)),
+            Err(Refusal::Passing(status)) => {
+                Err(Status::aborted(format!("the drain did not go through: {}", status.message())))
+            }
+        });
+        outcome.boxed()
+    }
+
+    fn remove(self: Arc<Self>, node: NodeId, death: Death) -> BoxFuture<'static, Result<(), Status>> {
+        async move {
+            self.core.journal.admit(0).await?;
+            if let Some(raylet) = self.peers.raylet(&node) {
+                let request = ShutdownRayletRequest { graceful: true };
+                // A raylet that misses this aborts when it hears of its own death.
+                let _ = raylet.call_within(SHUTDOWN_DEADLINE, node_manager_service::SHUTDOWN_RAYLET, &request).await;
+            }
+            self.machine.request(|state, turn| state.remove_node(node, death, turn)).await
+        }
+        .boxed()
+    }
+
+    fn explain(&self, reference: &str) -> Vec<Explanation> {
+        self.machine.read(|state, membership| state.explain(reference, membership))
+    }
+
+    fn waiting(&self, limit: usize) -> Vec<String> {
+        self.machine.read(|state, _| state.waiting(limit))
+    }
+
+    fn budgets(&self) -> Vec<Budget> {
+        let mut budgets = self.machine.read(|state, _| state.budgets());
+        budgets.extend(self.control.budgets());
+        budgets.extend(self.observability.budgets());
+        budgets.extend(self.tasks.budgets());
+        budgets.push(self.syncer.budget());
+        budgets
+    }
+
+    fn scrape(&self, scrape: &mut Scrape) {
+        let Census { actors, groups } = self.machine.read(|state, _| Census::of(state));
+        scrape.gauges("muster_ray_actors", "Actors that are remembered, by state", "state", actors.into_iter());
+        scrape.gauges(
+            "muster_ray_placement_groups",
+            "Groups that are remembered, by state",
+            "state",
+            groups.into_iter(),
+        );
+        scrape.counter("muster_ray_control_messages_dropped", "Dropped from full mailboxes", self.control.dropped());
+        scrape.counter("muster_ray_log_messages_dropped", "Dropped from full mailboxes", self.observability.dropped());
+    }
+}

@@ -33,7 +33,7 @@ fn runs_that_miss_their_deadline_leave_nothing_but_history() {
     let _turn = TURN.lock();
     let runs = Runs::new(Config {
         epoch: 1,
-        patience: Duration::from_secs(1),
+        overtake_for: Duration::from_secs(1),
         max_unfinished: 2000,
         max_finished: 1000,
         seed: 1,
@@ -46,7 +46,7 @@ fn runs_that_miss_their_deadline_leave_nothing_but_history() {
     let mut levels = Vec::new();
     for thousand in 0..100 {
         for index in 0..1000 {
-            // No two of the same shape, so that the lines are put to the test too.
+            // No two of the same shape, so that the queue is put to the test too.
             let resources = [("CPU".into(), f64::from(1 + 1000 * thousand + index))].into();
             let spec = RunSpec { command: vec!["work".into()], resources, deadline_ms: Some(10), ..RunSpec::default() };
             driver.on_event(|runs, turn| runs.submit(RunId::random(), Spec::parse(spec).unwrap(), turn)).unwrap();
@@ -63,7 +63,7 @@ fn runs_that_miss_their_deadline_leave_nothing_but_history() {
     driver.check_invariants();
     let runs = driver.latest();
     assert_eq!(
-        (runs.budgets().map(|table| table.entries), disk.take(RUNS).len(), runs.next_time()),
+        (driver.stored().rows.budgets().map(|table| table.entries), disk.take(RUNS).len(), runs.next_time()),
         ([0, 1000], 1000, Time::NEVER)
     );
     assert!(levels[99] < levels[9] + (256 << 10), "live bytes grew from {} to {}", levels[9], levels[99]);

@@ -12,7 +12,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use muster_common::{process, settings};
-use muster_raylet::keeper;
+use muster_raylet::shim;
 use tokio::runtime::Builder;
 
 /// An error, and the code that the program exits with.
@@ -35,8 +35,7 @@ pub fn start(main: fn(Vec<OsString>) -> Outcome) -> ExitCode {
     process::abort_on_panic();
     let arguments = Vec::from_iter(std::env::args_os());
     let program = arguments.first().and_then(|path| Path::new(path).file_name()).unwrap_or_default().to_owned();
-    let outcome =
-        if program == keeper::NAME { keeper::main().map(|()| 0).map_err(Into::into) } else { main(arguments) };
+    let outcome = if program == shim::NAME { shim::main().map(|()| 0).map_err(Into::into) } else { main(arguments) };
     ExitCode::from(outcome.unwrap_or_else(|Failure { code, error }| {
         if error.downcast_ref().is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe) {
             return BROKEN_PIPE;

@@ -6,7 +6,7 @@ use std::ffi::OsString;
 use muster_common::discovery::Discovery;
 use muster_common::logging::Logging;
 use muster_common::{process, resources};
-use muster_raylet::detect::Machine;
+use muster_raylet::detect::Hardware;
 use muster_raylet::{Offer, Settings};
 
 use crate::{Outcome, block_on, parse, terminal};
@@ -43,7 +43,7 @@ pub(crate) struct Flags {
 pub fn main(arguments: Vec<OsString>) -> Outcome {
     let Flags { detect, json, logging, settings, discovery } = parse(arguments)?;
     logging.start("info");
-    let machine = Machine::detect();
+    let machine = Hardware::detect();
     let offer = settings.offer(&machine)?;
     if detect {
         show(&machine, &settings, &offer, json)?;
@@ -54,7 +54,7 @@ pub fn main(arguments: Vec<OsString>) -> Outcome {
     Ok(0)
 }
 
-fn show(machine: &Machine, settings: &Settings, offer: &Offer, json: bool) -> std::io::Result<()> {
+fn show(machine: &Hardware, settings: &Settings, offer: &Offer, json: bool) -> std::io::Result<()> {
     let flags = settings.overrides().map(|(name, _)| (name, "a flag"));
     let sources = BTreeMap::from_iter(machine.sources().into_iter().chain(flags));
     if json {

@@ -41,6 +41,11 @@ impl Selector {
         terms.iter().map(|(key, expression)| Term::parse(key, expression)).collect::<Result<_, _>>().map(Self)
     }
 
+    /// For terms that were checked when they came in.
+    pub fn read(terms: &Labels) -> Self {
+        Self(terms.iter().map(|(key, expression)| Term::read(key, expression).0).collect())
+    }
+
     pub fn matches(&self, labels: &Labels) -> bool {
         self.0.iter().all(|term| term.matches(labels))
     }
@@ -64,20 +69,28 @@ impl Term {
             "a selector has no != or ==: write {0}=!v or {0}=v",
             key.trim_end_matches('!')
         );
-        let body = whole.strip_prefix('!').unwrap_or(whole).trim_start();
-        let list = body.split_once('(').filter(|(word, _)| word.trim_end().eq_ignore_ascii_case("in"));
-        let values: Vec<&str> = match list.and_then(|(_, rest)| rest.strip_suffix(')')) {
-            Some(list) => list.split(',').map(str::trim).collect(),
-            None => vec![body],
-        };
-        let is_plain = |value: &&str| !value.contains(['(', ')', ',', '!']) && (list.is_none() || !value.is_empty());
+        let (term, is_list) = Self::read(key, expression);
+        let is_plain = |value: &String| !value.contains(['(', ')', ',', '!']) && !(is_list && value.is_empty());
         require!(
-            values.iter().all(is_plain),
+            term.values.iter().all(is_plain),
             "the selector {key}={} is malformed: write v, !v, in(a,b) or !in(a,b)",
             text::printable(expression)
         );
-        let values = values.into_iter().map(str::to_owned).collect();
-        Ok(Self { key: key.to_owned(), negated: whole.starts_with('!'), values })
+        Ok(term)
+    }
+
+    /// Also returns whether the values came as a list.
+    fn read(key: &str, expression: &str) -> (Self, bool) {
+        let whole = expression.trim();
+        let body = whole.strip_prefix('!').unwrap_or(whole).trim_start();
+        let call = body.strip_suffix(')').and_then(|call| call.split_once('('));
+        let (values, is_list) = match call {
+            Some((word, list)) if word.trim_end().eq_ignore_ascii_case("in") => {
+                (list.split(',').map(|value| value.trim().to_owned()).collect(), true)
+            }
+            _ => ([body.to_owned()].into(), false),
+        };
+        (Self { key: key.to_owned(), negated: whole.starts_with('!'), values }, is_list)
     }
 
     pub fn expression(&self) -> String {

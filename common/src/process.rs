@@ -1,7 +1,8 @@
 //! This process and others, as Linux sees them.
 
-use std::collections::HashMap;
 use std::io;
+use std::path::Path;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -23,17 +24,39 @@ impl Stat {
     }
 }
 
-/// The children of every process, by parent.
-pub fn family_tree() -> HashMap<u32, Vec<u32>> {
-    let mut children = HashMap::<u32, Vec<u32>>::new();
-    let pids = std::fs::read_dir("/proc")
-        .into_iter()
-        .flatten()
-        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-    for (pid, stat) in pids.filter_map(|pid| Some((pid, Stat::of(pid).ok()?))) {
-        children.entry(stat.field(4) as u32).or_default().push(pid);
+pub fn children_of(parent: u32) -> Vec<u32> {
+    let pids_in = |folder: String| {
+        let entries = std::fs::read_dir(folder).into_iter().flatten();
+        entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse::<u32>().ok())
+    };
+    // Some kernels are built without the lists, and there every process must be asked for its parent.
+    if !Path::new("/proc/thread-self/children").exists() {
+        return pids_in("/proc".into())
+            .filter(|pid| Stat::of(*pid).is_ok_and(|stat| stat.field(4) == u64::from(parent)))
+            .collect();
     }
-    children
+    let lists = pids_in(format!("/proc/{parent}/task"))
+        .map(|thread| std::fs::read_to_string(format!("/proc/{parent}/task/{thread}/children")).unwrap_or_default());
+    String::from_iter(lists).split_whitespace().filter_map(|pid| pid.parse().ok()).collect()
+}
+
+/// Of this process. One that is not `wanted` is left out with all of its own.
+pub fn descendants(mut wanted: impl FnMut(u32) -> bool) -> Vec<u32> {
+    let mut found = Vec::new();
+    let mut unvisited = children_of(std::process::id());
+    while let Some(pid) = unvisited.pop() {
+        if wanted(pid) {
+            found.push(pid);
+            unvisited.extend(children_of(pid));
+        }
+    }
+    found
+}
+
+/// How much a process has read and written, or 0 if that cannot be known.
+pub fn bytes_moved(pid: u32) -> u64 {
+    let counters = std::fs::read_to_string(format!("/proc/{pid}/io")).unwrap_or_default();
+    counters.lines().take(2).filter_map(|line| line.split_once(' ')?.1.parse::<u64>().ok()).sum()
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -57,8 +80,15 @@ pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
+/// The soft limit that this process was started with. `None` is no limit.
+pub fn original_descriptor_limit() -> Option<u64> {
+    static ORIGINAL: LazyLock<Option<u64>> = LazyLock::new(|| getrlimit(Resource::Nofile).current);
+    *ORIGINAL
+}
+
 /// Every node costs the GCS descriptors, and the usual soft limit is 1,024.
 pub fn raise_descriptor_limit() {
+    original_descriptor_limit();
     let maximum = getrlimit(Resource::Nofile).maximum;
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
         tracing::warn!(%error, "cannot raise the limit on open files");

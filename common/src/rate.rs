@@ -19,6 +19,10 @@ impl RateLimit {
         Self { interval: Duration::from_secs(1) / per_second, burst, rested_at: Time::default(), dropped: 0 }
     }
 
+    pub fn every(interval: Duration) -> Self {
+        Self { interval, burst: 1, rested_at: Time::default(), dropped: 0 }
+    }
+
     pub fn allows(&mut self, now: Time) -> bool {
         let rested_at = self.rested_at.max(now) + self.interval;
         if rested_at - now > self.interval * self.burst {

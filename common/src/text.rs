@@ -18,6 +18,13 @@ pub fn check_name(what: &str, name: &str) -> Result<(), Invalid> {
     Ok(())
 }
 
+/// For flags that may be repeated, where one of two values would otherwise be dropped without a word.
+pub fn check_distinct<'a>(what: &str, names: impl IntoIterator<Item = &'a str>) -> Result<(), Invalid> {
+    let mut seen = std::collections::BTreeSet::new();
+    let repeated = names.into_iter().find(|name| !seen.insert(*name));
+    repeated.map_or(Ok(()), |name| Err(Invalid(format!("{what} {} is given twice", excerpt(name)))))
+}
+
 /// Escapes whatever a terminal or a log reader would act on instead of showing.
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
@@ -56,10 +63,15 @@ pub fn parse_period(text: &str) -> Result<Duration, Invalid> {
     Ok(period)
 }
 
-/// `4G` is 4 × 10⁹ bytes and `4GiB` is 4 × 2³⁰, as in Kubernetes.
+/// `4G` is 4 × 10⁹ bytes and `4GiB` is 4 × 2³⁰, as in Kubernetes. A bare number is bytes, but a small one is refused:
+/// to Slurm it is megabytes.
 pub fn parse_size(text: &str) -> Result<u64, Invalid> {
-    let size = text.trim().parse::<ByteSize>();
-    Ok(size.map_err(|_| Invalid("expected a size, such as 512MiB or 4G".into()))?.as_u64())
+    const SURELY_BYTES: f64 = (16 << 20) as f64;
+    let text = text.trim();
+    if let Ok(number) = text.parse::<f64>() {
+        require!(number <= 0.0 || number >= SURELY_BYTES, "it needs a unit: write {text}MiB, {text}GiB or {text}B");
+    }
+    Ok(text.parse::<ByteSize>().map_err(|_| Invalid("expected a size, such as 512MiB or 4G".into()))?.as_u64())
 }
 
 /// Reads `K=V`, without the spaces around either.
@@ -101,6 +113,8 @@ mod tests {
         for (text, ms) in [("100MS", 100), ("5M", 300_000), ("1.5s", 1500), ("1m 30s\r", 90_000)] {
             assert_eq!(parse_duration(text), Ok(Duration::from_millis(ms)), "{text}");
         }
+        assert_eq!(["0", "4096B", "1073741824"].map(parse_size), [0, 4096, 1 << 30].map(Ok));
+        assert!(parse_size("4096").is_err() && parse_size("1.5").is_err());
         assert!(parse_duration("10").is_err() && parse_size("-1G").is_err() && parse_period("0s").is_err());
     }
 

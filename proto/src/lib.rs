@@ -1,10 +1,12 @@
 //! Messages generated from the `.proto` files beside this crate, and a [`Method`] for each RPC.
 #![allow(clippy::large_enum_variant, reason = "generated code")]
 
+mod encoded;
 mod json;
 
 use std::marker::PhantomData;
 
+pub use encoded::Encoded;
 pub use json::{Quantities, Word};
 
 /// An RPC's path, together with the types that it takes and returns.

@@ -9,7 +9,7 @@ use muster_proto::v1::{Goal, Grant, HeldLease, Launch, MAX_LEASES, ResourceRepor
 
 #[derive(Debug, PartialEq)]
 pub enum Action {
-    /// [`Ledger::on_exit`] must follow, once every process is gone.
+    /// [`Ledger::on_exit`] must follow, once every process is gone, or else [`Ledger::on_launch_failed`].
     Start {
         lease: u64,
         launch: Launch,
@@ -46,6 +46,8 @@ pub struct Ledger {
     applied: Sequence,
     version: u64,
     is_closing: bool,
+    /// Why the node cannot start commands. While it is not empty, nothing is granted.
+    fault: String,
 }
 
 impl Ledger {
@@ -60,15 +62,22 @@ impl Ledger {
             applied: Sequence::default(),
             version: 1,
             is_closing: false,
+            fault: String::new(),
         }
     }
 
-    /// A list that is late or repeated changes nothing, so it cannot bring an ended lease back.
+    /// The last `slices` of the GPUs are MIG slices.
+    pub fn with_gpu_slices(mut self, slices: usize) -> Self {
+        self.gpus.slices = slices;
+        self
+    }
+
+    /// `port_for` finds a free port for a lease. A list that is late or repeated changes nothing, so it cannot bring an ended lease back.
     pub fn set_leases(
         &mut self,
         sequence: Sequence,
         wanted: Vec<WantedLease>,
-        mut free_port: impl FnMut() -> u16,
+        mut port_for: impl FnMut(u64) -> Option<u16>,
     ) -> Vec<Action> {
         if (sequence.epoch, sequence.number) <= (self.applied.epoch, self.applied.number) {
             return Vec::new();
@@ -85,8 +94,10 @@ impl Ledger {
             let id = lease.id;
             let goal = lease.goal();
             if !self.leases.contains_key(&id) {
-                let request = lease.grant.filter(|_| goal == Goal::Reserve);
-                let granted = request.and_then(|grant| self.grant(id, grant, &mut free_port));
+                let granted = match (goal, lease.grant) {
+                    (Goal::Reserve, Some(grant)) => self.grant(id, grant, &mut port_for),
+                    _ => None,
+                };
                 self.leases.insert(id, granted.unwrap_or_else(|| Lease::refused(id)));
             }
             actions.extend(match goal {
@@ -106,6 +117,29 @@ impl Ledger {
         }
     }
 
+    /// The command has not run, through the node's fault. Nothing more is granted until [`Ledger::recover`].
+    pub fn on_launch_failed(&mut self, id: u64, cause: &str) {
+        self.fault = format!("it cannot start commands: {cause}");
+        if let Some(Lease { held, .. }) = self.leases.get_mut(&id) {
+            held.never_started = true;
+            held.message = cause.to_owned();
+            self.end(id);
+        }
+    }
+
+    pub fn recover(&mut self) {
+        self.fault.clear();
+        self.version += 1;
+    }
+
+    /// The command's processes cannot be stopped, so it goes on holding its resources.
+    pub fn on_stuck(&mut self, id: u64, trouble: String) {
+        if let Some(Lease { held, .. }) = self.leases.get_mut(&id) {
+            held.message = trouble;
+            self.version += 1;
+        }
+    }
+
     /// Stops everything, and grants nothing more.
     pub fn close(&mut self) -> Vec<Action> {
         self.is_closing = true;
@@ -113,6 +147,10 @@ impl Ledger {
         let mut evicted = Vec::new();
         for lease in self.leases.values_mut().filter(|lease| lease.held.state() != State::Ended) {
             lease.held.evicted = true;
+            if lease.held.state() == State::Reserved {
+                lease.held.never_started = true;
+                lease.held.message = "it was shutting down".into();
+            }
             evicted.push(lease.held.id);
         }
         evicted.into_iter().filter_map(|id| self.stop(id)).collect()
@@ -133,6 +171,15 @@ impl Ledger {
         self.is_closing
     }
 
+    pub fn is_faulty(&self) -> bool {
+        !self.fault.is_empty()
+    }
+
+    /// Whether a command runs, or has ended with a result that the GCS has yet to take.
+    pub fn has_work(&self) -> bool {
+        self.leases.values().any(|lease| lease.held.state() == State::Running || lease.held.exit_code.is_some())
+    }
+
     pub fn state_of(&self, id: u64) -> Option<State> {
         self.leases.get(&id).map(|lease| lease.held.state())
     }
@@ -150,6 +197,7 @@ impl Ledger {
             usage: Some(self.usage),
             leases: self.leases.values().map(|lease| lease.held.clone()).collect(),
             applied: Some(self.applied),
+            fault: self.fault.clone(),
             gpu_slices: self.gpus.slices as u32,
             gpus_free: self.gpus.free.iter().map(|free| free.as_f64()).collect(),
         }
@@ -160,18 +208,18 @@ impl Ledger {
         (self.version != known).then(|| self.report())
     }
 
-    fn grant(&mut self, id: u64, grant: Grant, free_port: &mut impl FnMut() -> u16) -> Option<Lease> {
+    fn grant(&mut self, id: u64, grant: Grant, port_for: &mut impl FnMut(u64) -> Option<u16>) -> Option<Lease> {
         let resources = Resources::parse(grant.resources).ok()?;
         let gpus = resources.get(GPU);
         let fits = self.available.covers(&resources)
             && Gpus::check_demand(gpus).is_ok()
             && self.gpus.can_give(gpus, &grant.gpus);
-        if !fits || self.is_closing || self.leases.len() >= MAX_LEASES {
+        if !fits || self.is_closing || self.is_faulty() || self.leases.len() >= MAX_LEASES {
             return None;
         }
+        let port = if grant.needs_port { port_for(id)?.into() } else { 0 };
         self.available.subtract(&resources);
         self.gpus.take(gpus, &grant.gpus);
-        let port = if grant.needs_port { free_port().into() } else { 0 };
         let held = HeldLease {
             id,
             run_id: text::clipped(&grant.run_id, 64).into(),
@@ -239,7 +287,7 @@ mod tests {
             grant: Some(grant.clone()),
             launch: Some(Launch::default()),
         };
-        let actions = ledger.set_leases(Sequence { epoch: 1, number }, leases.iter().map(wanted).collect(), || 0);
+        let actions = ledger.set_leases(Sequence { epoch: 1, number }, leases.iter().map(wanted).collect(), |_| None);
         ledger.check_invariants();
         actions
     }

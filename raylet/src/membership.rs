@@ -12,6 +12,7 @@ use muster_common::tls::{JoiningKey, Tls};
 use muster_common::{Address, Time};
 use muster_proto::v1::standing::State;
 use muster_proto::v1::*;
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tonic::{Code, Status};
 
@@ -22,6 +23,7 @@ const DEADLINE: Duration = Duration::from_secs(3);
 const JOIN_DEADLINE: Duration = Duration::from_secs(15);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 
+#[derive(Clone)]
 pub struct Applicant {
     pub name: String,
     pub address: Address,
@@ -33,28 +35,31 @@ pub struct Applicant {
 
 pub struct Membership {
     gcs: Channel,
-    applicant: Applicant,
+    /// It changes with the node's address.
+    applicant: watch::Receiver<Applicant>,
     has_ever_joined: bool,
 }
 
 impl Membership {
-    pub fn new(gcs: Channel, applicant: Applicant) -> Self {
+    pub fn new(gcs: Channel, applicant: watch::Receiver<Applicant>) -> Self {
         Self { gcs, applicant, has_ever_joined: false }
     }
 
     /// Returns how the membership ended.
     pub async fn join_and_stay(&mut self, node: &Node) -> anyhow::Result<State> {
         self.join(node).await?;
-        let Applicant { name, address, .. } = &self.applicant;
+        let Applicant { name, address, .. } = self.applicant.borrow().clone();
         tracing::info!(node = ?node.id, name, %address, "joined the cluster");
         let mut standings = node.standing.subscribe();
         let end = loop {
-            let standing = *standings.borrow_and_update();
+            let standing = standings.borrow_and_update().clone();
+            let mut applicant = self.applicant.clone();
             let reporting = standing.reporting.unwrap_or_default();
             tokio::select! {
                 biased;
                 () = async {}, if standing.state() != State::Member => break standing.state(),
                 _ = standings.changed() => {}
+                Ok(()) = applicant.changed() => self.join(node).await?,
                 () = self.push(node, reporting), if reporting.mode() == ReportingMode::Push => {}
                 () = self.await_polls(node, reporting), if reporting.mode() != ReportingMode::Push => {}
             }
@@ -74,10 +79,12 @@ impl Membership {
     }
 
     async fn join(&mut self, node: &Node) -> anyhow::Result<()> {
-        let key =
-            self.applicant.issued.as_ref().map(|_| JoiningKey::generate()).transpose().context("cannot make a key")?;
+        let needs_key = self.applicant.borrow().issued.is_some();
+        let key = needs_key.then(JoiningKey::generate).transpose().context("cannot make a key")?;
         for failures in 0.. {
-            let Err(status) = self.apply(node, key.as_ref()).await else { break };
+            let applicant = self.applicant.borrow_and_update().clone();
+            let Err(status) = self.register(node, &applicant, key.as_ref()).await else { break };
+            node.on_gcs_away();
             let gcs = self.gcs.address();
             let cause = status.message();
             // A refusal of the first attempt to join is a mistake in how this raylet was started.
@@ -101,8 +108,8 @@ impl Membership {
         Ok(())
     }
 
-    async fn apply(&self, node: &Node, key: Option<&JoiningKey>) -> Result<(), Status> {
-        let Applicant { name, address, gcs_ip, tls, issued } = &self.applicant;
+    async fn register(&self, node: &Node, applicant: &Applicant, key: Option<&JoiningKey>) -> Result<(), Status> {
+        let Applicant { name, address, gcs_ip, tls, issued } = applicant;
         if let Some((key, serving)) = key.zip(issued.as_ref()) {
             let request = IssueCertificateRequest { public_key_pem: key.public_pem() };
             let chain =
@@ -112,7 +119,9 @@ impl Membership {
                 .map_err(|error| Status::failed_precondition(format!("it issued a bad certificate: {error:#}")))?;
         }
         let report = Some(node.ledger().report());
+        let cluster_id = node.standing.borrow().cluster_id.clone();
         let request = RegisterRequest {
+            cluster_id,
             node_id: node.id.bytes(),
             name: name.clone(),
             address: address.to_string(),
@@ -146,7 +155,10 @@ impl Membership {
                         failures = 0;
                         node.on_standing(standing);
                     }
-                    Err(_) => failures += 1,
+                    Err(_) => {
+                        failures += 1;
+                        node.on_gcs_away();
+                    }
                 }
             }
             sleep(if failures == 0 { period } else { jittered(backoff(period, failures, idle_period)) }).await;
@@ -167,6 +179,7 @@ impl Membership {
                 continue;
             }
             asked += 1;
+            node.on_gcs_away();
             let request = NodeIdentity { node_id: node.id.bytes() };
             match self.gcs.call_within(DEADLINE, membership::CHECK_IN, &request).await {
                 Ok(standing) => node.on_standing(standing),

@@ -1,6 +1,7 @@
-//! Finding the GCS, and opening a port at which it can reach this node.
+//! Finding the GCS, and keeping a port open at which it can reach this node.
 
 use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -10,11 +11,18 @@ use muster_common::rpc::{Channel, Listener, Plaintext};
 use muster_common::security::Security;
 use muster_common::tls::Tls;
 use muster_common::{Address, Token};
+use tokio::sync::watch;
+use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::Settings;
 use crate::membership::Applicant;
+use crate::service::Service;
 
 const REPLY_LIMIT: usize = 64 << 10;
+const ROUTE_CHECK_PERIOD: Duration = Duration::from_secs(1);
+/// How long the GCS's name is trusted to mean the same address.
+const LOOKUP_PERIOD: Duration = Duration::from_secs(30);
 
 pub struct Uplink {
     pub gcs: Channel,
@@ -23,9 +31,10 @@ pub struct Uplink {
 }
 
 /// The two ends of the way to the GCS.
+#[derive(Clone, Copy, PartialEq)]
 struct Route {
     own_ip: IpAddr,
-    gcs_ip: IpAddr,
+    gcs: SocketAddr,
 }
 
 impl Uplink {
@@ -34,7 +43,7 @@ impl Uplink {
         let mut has_complained = false;
         loop {
             let (gcs, dialer) = discovery.find(REPLY_LIMIT)?;
-            let missing = match (dialer.token.clone(), route_to(&gcs).await) {
+            let missing = match (dialer.token.clone(), Route::to(&gcs).await) {
                 (Some(token), Ok(route)) => return Ok(Self { gcs: dialer.channel(gcs), token, route }),
                 (None, _) => format!("a token in {}, or set MUSTER_TOKEN", discovery.security.token_path().display()),
                 (_, Err(error)) => format!("a route to {gcs}: {error}"),
@@ -46,41 +55,119 @@ impl Uplink {
             tokio::time::sleep(Duration::from_millis(250)).await;
         }
     }
+}
 
-    /// Returns the port, and how to describe it to the GCS. It needs TLS unless both ends are on loopback.
-    pub async fn listen(
-        &self,
+/// The raylet's port, and how it is described to the GCS.
+pub struct Endpoint<'a> {
+    settings: &'a Settings,
+    service: Arc<Service>,
+    gcs: Address,
+    route: Route,
+    bound: SocketAddr,
+    tls: Option<Arc<Tls>>,
+    plaintext: Plaintext,
+    server: AbortOnDropHandle<()>,
+    pub applicant: watch::Sender<Applicant>,
+}
+
+impl<'a> Endpoint<'a> {
+    /// It needs TLS unless both ends are on loopback.
+    pub async fn open(
+        uplink: &Uplink,
         name: &str,
-        settings: &Settings,
+        service: Arc<Service>,
+        settings: &'a Settings,
         security: &Security,
-    ) -> anyhow::Result<(Listener, Applicant)> {
-        let any_port = || SocketAddr::new(self.route.own_ip, 0).into();
-        let mut listener = Listener::bind(&settings.listen.clone().unwrap_or_else(any_port)).await?;
+    ) -> anyhow::Result<Self> {
+        let route = uplink.route;
+        let mut listener = Listener::bind(&settings.listen.clone().unwrap_or_else(|| route.any_port())).await?;
         let bound = listener.address;
-        let address = match &settings.advertise {
-            Some(advertised) => Address::parse_or_port(advertised, bound.port()).context("bad --advertise")?,
-            None if bound.ip().is_unspecified() => SocketAddr::new(self.route.own_ip, bound.port()).into(),
-            None => bound.into(),
-        };
+        let address = advertised(settings, bound, route)?;
         // A host's own name often means loopback only on that host.
-        let is_local = self.route.own_ip.is_loopback()
+        let is_local = route.own_ip.is_loopback()
             && address.resolve().await.is_ok_and(|candidates| candidates.iter().all(is_loopback));
-        let tls = !is_local && !security.plaintext;
-        let issued = (tls && security.tls_cert.is_none()).then(Tls::awaiting_identity);
-        listener.tls = issued.clone().or(security.own_tls()?);
-        listener.plaintext = Plaintext::from_flag(security.plaintext);
-        Ok((listener, Applicant { name: name.to_owned(), address, gcs_ip: self.route.gcs_ip, tls, issued }))
+        let needs_tls = !is_local && !security.plaintext;
+        let issued = (needs_tls && security.tls_cert.is_none()).then(Tls::awaiting_identity);
+        let (tls, plaintext) = (issued.clone().or(security.own_tls()?), Plaintext::from_flag(security.plaintext));
+        (listener.tls, listener.plaintext) = (tls.clone(), plaintext);
+        let applicant = Applicant { name: name.to_owned(), address, gcs_ip: route.gcs.ip(), tls: needs_tls, issued };
+        Ok(Self {
+            server: listener.spawn(service.routes(), service.clone()),
+            gcs: uplink.gcs.address().clone(),
+            applicant: watch::Sender::new(applicant),
+            settings,
+            service,
+            route,
+            bound,
+            tls,
+            plaintext,
+        })
+    }
+
+    /// Follows this machine, or the GCS, to a new address.
+    pub async fn keep_current(&mut self) -> ! {
+        let mut looked_up_at = Instant::now();
+        loop {
+            tokio::time::sleep(ROUTE_CHECK_PERIOD).await;
+            let route = if looked_up_at.elapsed() < LOOKUP_PERIOD {
+                Route::through(self.route.gcs).ok()
+            } else {
+                looked_up_at = Instant::now();
+                self.look_up().await
+            };
+            if let Some(route) = route.filter(|route| *route != self.route)
+                && let Err(error) = self.move_to(route).await
+            {
+                tracing::warn!("cannot move to this machine's new address: {error:#}");
+            }
+        }
+    }
+
+    /// The present route stays while the name still has its address, whichever comes first in the answer.
+    async fn look_up(&self) -> Option<Route> {
+        let mut candidates = self.gcs.resolve().await.ok()?;
+        candidates.sort_by_key(|candidate| *candidate != self.route.gcs);
+        candidates.into_iter().find_map(|peer| Route::through(peer).ok())
+    }
+
+    async fn move_to(&mut self, route: Route) -> anyhow::Result<()> {
+        if self.settings.listen.is_none() && route.own_ip != self.route.own_ip {
+            let mut listener = Listener::bind(&route.any_port()).await?;
+            (listener.tls, listener.plaintext) = (self.tls.clone(), self.plaintext);
+            self.bound = listener.address;
+            self.server = listener.spawn(self.service.routes(), self.service.clone());
+        }
+        self.route = route;
+        let address = advertised(self.settings, self.bound, route)?;
+        tracing::info!(%address, gcs = %route.gcs, "the way to the GCS has changed");
+        self.applicant.send_modify(|applicant| (applicant.address, applicant.gcs_ip) = (address, route.gcs.ip()));
+        Ok(())
     }
 }
 
-/// Connecting a UDP socket picks a route, and sends nothing.
-async fn route_to(gcs: &Address) -> anyhow::Result<Route> {
-    let candidates = gcs.resolve().await?;
-    ensure!(!candidates.is_empty(), "the name has no address");
-    let route = |peer: &SocketAddr| {
-        let socket = UdpSocket::bind(if peer.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })?;
-        socket.connect(peer)?;
-        std::io::Result::Ok(Route { own_ip: socket.local_addr()?.ip(), gcs_ip: peer.ip() })
-    };
-    candidates.iter().find_map(|peer| route(peer).ok()).context("the network is unreachable")
+fn advertised(settings: &Settings, bound: SocketAddr, route: Route) -> anyhow::Result<Address> {
+    Ok(match &settings.advertise {
+        Some(advertised) => Address::parse_or_port(advertised, bound.port()).context("bad --advertise")?,
+        None if bound.ip().is_unspecified() => SocketAddr::new(route.own_ip, bound.port()).into(),
+        None => bound.into(),
+    })
+}
+
+impl Route {
+    async fn to(gcs: &Address) -> anyhow::Result<Self> {
+        let candidates = gcs.resolve().await?;
+        ensure!(!candidates.is_empty(), "the name has no address");
+        candidates.into_iter().find_map(|peer| Self::through(peer).ok()).context("the network is unreachable")
+    }
+
+    /// Connecting a UDP socket picks a route, and sends nothing.
+    fn through(gcs: SocketAddr) -> std::io::Result<Self> {
+        let socket = UdpSocket::bind(if gcs.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })?;
+        socket.connect(gcs)?;
+        Ok(Self { own_ip: socket.local_addr()?.ip(), gcs })
+    }
+
+    fn any_port(self) -> Address {
+        SocketAddr::new(self.own_ip, 0).into()
+    }
 }

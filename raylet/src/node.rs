@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
+use muster_common::rate::RateLimit;
 use muster_common::{NodeId, Time, wait};
 use muster_proto::v1::held_lease::State;
 use muster_proto::v1::{Sequence, Standing, WantedLease, standing};
@@ -10,8 +12,12 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
-use crate::launch::Launcher;
+use crate::claims::{self, Claim};
+use crate::launch::{Launcher, Prepared};
 use crate::ledger::{Action, Ledger};
+
+/// How often a node that cannot start commands sees whether it can again.
+const RECOVERY_CHECK_PERIOD: Duration = Duration::from_secs(1);
 
 pub struct Node {
     pub id: NodeId,
@@ -19,8 +25,11 @@ pub struct Node {
     leases_changed: Notify,
     /// By lease; cancelling one stops its command.
     commands: Mutex<HashMap<u64, CancellationToken>>,
+    /// By lease.
+    ports: Mutex<HashMap<u64, Claim>>,
     pub(crate) launcher: Option<Arc<Launcher>>,
     pub(crate) standing: watch::Sender<Standing>,
+    complaints: Mutex<RateLimit>,
     /// `None` until the GCS first calls.
     pub(crate) last_called: Mutex<Option<Time>>,
 }
@@ -37,8 +46,10 @@ impl Node {
             ledger: Mutex::new(ledger),
             leases_changed: Notify::new(),
             commands: Mutex::default(),
+            ports: Mutex::default(),
             launcher,
             standing: watch::Sender::default(),
+            complaints: Mutex::new(RateLimit::every(Duration::from_secs(30))),
             last_called: Mutex::default(),
         })
     }
@@ -52,7 +63,15 @@ impl Node {
     }
 
     pub(crate) fn set_leases(self: &Arc<Self>, sequence: Sequence, wanted: Vec<WantedLease>) {
-        self.change(|ledger| ledger.set_leases(sequence, wanted, free_port));
+        self.change(|ledger| {
+            let mut ports = self.ports.lock();
+            ports.retain(|lease, _| ledger.state_of(*lease).is_some_and(|state| state != State::Ended));
+            ledger.set_leases(sequence, wanted, |lease| {
+                let (port, claim) = claims::master_port()?;
+                ports.insert(lease, claim);
+                Some(port)
+            })
+        });
     }
 
     /// Returns once every command is gone.
@@ -67,6 +86,18 @@ impl Node {
 
     /// Death is final, and an older word on reporting never replaces a newer one.
     pub(crate) fn on_standing(&self, new: Standing) {
+        let ours = self.standing.borrow().cluster_id.clone();
+        if !ours.is_empty() && new.cluster_id != ours && self.ledger().has_work() {
+            if self.complaints.lock().allows(Time::now()) {
+                tracing::error!(
+                    ours,
+                    theirs = new.cluster_id,
+                    "the GCS is of another cluster, so this node keeps its work and waits for its own: \
+                     check the GCS's --data-dir or --store, or restart this raylet to end the work and move"
+                );
+            }
+            return;
+        }
         let generation = |standing: &Standing| standing.reporting.map(|reporting| reporting.generation);
         self.standing.send_if_modified(|old| {
             let is_news = match (old.state(), new.state()) {
@@ -87,16 +118,10 @@ impl Node {
         for action in step(&mut ledger) {
             match (action, &self.launcher) {
                 (Action::Start { lease, launch, gpus }, Some(launcher)) => {
-                    let node = self.clone();
                     let stop = CancellationToken::new();
                     self.commands.lock().insert(lease, stop.clone());
-                    let command = launcher.clone().start(lease, launch, &gpus, stop);
-                    tokio::spawn(async move {
-                        let exit = command.await;
-                        node.commands.lock().remove(&lease);
-                        node.ledger().on_exit(lease, exit.code, &exit.message);
-                        node.leases_changed.notify_waiters();
-                    });
+                    let command = launcher.prepare(lease, launch, &gpus);
+                    tokio::spawn(self.clone().run(launcher.clone(), lease, command, stop));
                 }
                 (Action::Stop(lease), Some(_)) => {
                     if let Some(stop) = self.commands.lock().get(&lease) {
@@ -109,10 +134,46 @@ impl Node {
         }
         self.leases_changed.notify_waiters();
     }
-}
 
-/// Free now, and very likely still when the command binds it a moment later.
-fn free_port() -> u16 {
-    let listener = std::net::TcpListener::bind("[::]:0").or_else(|_| std::net::TcpListener::bind("0.0.0.0:0"));
-    listener.and_then(|listener| listener.local_addr()).map_or(0, |address| address.port())
+    async fn run(self: Arc<Self>, launcher: Arc<Launcher>, lease: u64, command: Prepared, stop: CancellationToken) {
+        let on_stuck = |trouble: String| {
+            tracing::warn!("{trouble}");
+            self.record(|ledger| ledger.on_stuck(lease, trouble));
+        };
+        let outcome = launcher.run(command, &stop, on_stuck).await;
+        self.commands.lock().remove(&lease);
+        let error = match outcome {
+            Ok(exit) => return self.record(|ledger| ledger.on_exit(lease, exit.code, &exit.message)),
+            Err(error) => error,
+        };
+        let is_first_failure = !self.ledger().is_faulty();
+        self.record(|ledger| ledger.on_launch_failed(lease, &error.to_string()));
+        if is_first_failure {
+            tracing::error!(%error, "cannot start commands, so this node takes no work until it can");
+            self.await_recovery(&launcher).await;
+        }
+    }
+
+    async fn await_recovery(&self, launcher: &Launcher) {
+        while !self.is_closing() {
+            tokio::time::sleep(RECOVERY_CHECK_PERIOD).await;
+            if launcher.check().await.is_ok() {
+                tracing::info!("commands can be started again");
+                return self.record(Ledger::recover);
+            }
+        }
+    }
+
+    /// For what happens on the node itself.
+    fn record(&self, event: impl FnOnce(&mut Ledger)) {
+        event(&mut self.ledger());
+        self.leases_changed.notify_waiters();
+    }
+
+    /// Submitters cannot reach their output while the GCS is away, so that time is not held against them.
+    pub(crate) fn on_gcs_away(&self) {
+        if let Some(launcher) = &self.launcher {
+            launcher.outputs.extend_holds();
+        }
+    }
 }

@@ -1,6 +1,7 @@
 //! The raylet's flags, and what they make of the machine that was detected.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::ensure;
@@ -9,7 +10,8 @@ use muster_common::resources::{self, CPU, GPU, MEMORY};
 use muster_common::text::{self, parse_duration, parse_pair, parse_size};
 use muster_common::{Address, Gpus, Labels, Quantity, Resources, labels, process};
 
-use crate::detect::{Machine, Meter};
+use crate::claims::Claim;
+use crate::detect::{Device, Hardware, Meter};
 use crate::ledger::Ledger;
 
 #[derive(Clone, clap::Args)]
@@ -26,7 +28,7 @@ pub struct Settings {
     #[arg(long)]
     pub name: Option<String>,
 
-    /// Where commands' output is kept [default: the first free ~/.muster/raylet-N]
+    /// Where commands' output is kept [default: the first free ~/.muster/raylet-HOST-N]
     #[arg(long, value_name = "DIR")]
     pub data_dir: Option<PathBuf>,
 
@@ -69,14 +71,17 @@ pub struct Offer {
     pub name: String,
     pub total: Resources,
     pub labels: Labels,
-    /// How each GPU is named in `CUDA_VISIBLE_DEVICES`.
-    pub gpus: Vec<String>,
+    /// Whole cards first, and then slices.
+    pub gpus: Vec<Device>,
     pub meter: Meter,
+    /// Keeps other raylets on this machine from offering the same GPUs.
+    pub claims: Arc<Vec<Claim>>,
 }
 
 impl Offer {
     pub fn ledger(&self) -> Ledger {
         Ledger::new(self.total.clone(), self.labels.clone())
+            .with_gpu_slices(self.gpus.iter().filter(|gpu| gpu.is_slice).count())
     }
 }
 
@@ -88,7 +93,9 @@ impl Settings {
         custom.chain(built_in.into_iter().filter_map(|(name, quantity)| Some((name, quantity?))))
     }
 
-    pub fn offer(&self, machine: &Machine) -> anyhow::Result<Offer> {
+    pub fn offer(&self, machine: &Hardware) -> anyhow::Result<Offer> {
+        text::check_distinct("the resource", self.overrides().map(|(name, _)| name))?;
+        text::check_distinct("the label", self.label.iter().map(|(key, _)| key.as_str()))?;
         let found = machine.total();
         let mut total = found.clone();
         for (name, quantity) in self.overrides() {
@@ -105,25 +112,53 @@ impl Settings {
             "--gpus must be a whole number up to {}",
             Gpus::MAX_DEVICES
         );
+        let (gpus, claims) = self.choose_gpus(machine, gpus.as_f64() as usize);
+        total.set(GPU, Quantity::whole(gpus.len() as u64));
         let name = self.name.clone().unwrap_or_else(process::host_name);
         let labels = Labels::from_iter(self.label.clone());
         text::check_name("--name", &name)?;
         labels::check(&labels)?;
         let total = Resources::parse(total.to_map())?;
-        Ok(Offer {
-            name,
-            total,
-            labels,
-            gpus: machine.gpus.names(gpus.as_f64() as usize),
-            meter: machine.meter.clone(),
-        })
+        Ok(Offer { name, total, labels, gpus, meter: machine.meter.clone(), claims: claims.into() })
+    }
+
+    /// Those that another raylet offers are left out, unless a flag asks for more than the rest.
+    fn choose_gpus(&self, machine: &Hardware, count: usize) -> (Vec<Device>, Vec<Claim>) {
+        machine.gpus.faults.iter().for_each(|fault| tracing::warn!("{fault}"));
+        let (mut chosen, mut claims, mut taken) = (Vec::new(), Vec::new(), Vec::new());
+        for gpu in &machine.gpus.found {
+            if chosen.len() == count {
+                break;
+            }
+            match Claim::try_new(&format!("gpu/{}", gpu.uuid)) {
+                Some(claim) => {
+                    chosen.push(gpu.clone());
+                    claims.push(claim);
+                }
+                None => taken.push(gpu.clone()),
+            }
+        }
+        let is_set_by_flag = self.overrides().any(|(name, _)| name == GPU);
+        let missing = count - chosen.len();
+        for gpu in taken.iter().take(missing) {
+            let outcome = if is_set_by_flag { "the two will share it" } else { "it is left out" };
+            tracing::warn!("another raylet on this machine offers GPU {}, so {outcome}", gpu.name);
+        }
+        if is_set_by_flag {
+            let unseen = machine.gpus.spare_names().map(|name| Device { uuid: name.clone(), name, is_slice: false });
+            chosen.extend(taken.into_iter().chain(unseen).take(missing));
+        }
+        chosen.sort_by_key(|gpu| gpu.is_slice);
+        (chosen, claims)
     }
 
     pub(crate) fn lock_data_dir(&self) -> anyhow::Result<DataDir> {
         if let Some(path) = &self.data_dir {
             return DataDir::lock(path);
         }
-        let candidates = (1..).map(|number| DataDir::try_lock(&files::home().join(format!("raylet-{number}"))));
+        // Machines often share a home.
+        let host = process::host_name().replace('/', "_");
+        let candidates = (1..).map(|number| DataDir::try_lock(&files::home().join(format!("raylet-{host}-{number}"))));
         candidates.filter_map(Result::transpose).next().expect("the numbers do not end")
     }
 }

@@ -24,6 +24,8 @@ pub struct Gcs<M: Machine> {
     /// A planted bug: effects go out one batch ahead of the disk.
     pub tells_before_storing: bool,
     told_but_unstored: Vec<Write>,
+    /// For its first turn.
+    started: Option<Receipt>,
 }
 
 /// Whether the caller of one turn has had its reply.
@@ -54,7 +56,17 @@ impl<M: Machine> Gcs<M> {
         let effects = Arc::new(Mutex::new(Vec::new()));
         let performed = effects.clone();
         let driver = Driver::new(host.clone(), machine, move |effect| performed.lock().unwrap().push(effect));
-        Self { driver, host, effects, clock, disk, life: 1, tells_before_storing: false, told_but_unstored: Vec::new() }
+        Self {
+            driver,
+            host,
+            effects,
+            clock,
+            disk,
+            life: 1,
+            tells_before_storing: false,
+            told_but_unstored: Vec::new(),
+            started: None,
+        }
     }
 
     pub fn now(&self) -> Time {
@@ -89,6 +101,10 @@ impl<M: Machine> Gcs<M> {
         }
     }
 
+    pub fn is_serving(&self) -> bool {
+        self.started.as_ref().is_none_or(Receipt::is_acknowledged)
+    }
+
     pub fn has_stored_everything(&self) -> bool {
         let [unstored, _] = self.host.journal.budgets();
         unstored.entries == 0
@@ -119,6 +135,7 @@ impl<M: Machine> Gcs<M> {
         let mut successor = Self::on(self.disk.clone(), self.now(), machine);
         let mut contents = self.disk.clone();
         successor.driver.restore(|machine, turn| restore(machine, &mut contents, turn)).expect("the store opens");
+        successor.started = Some(successor.receipt());
         successor.life = self.life + 1;
         successor.tells_before_storing = self.tells_before_storing;
         successor

@@ -238,3 +238,8 @@ def make_certificates(directory, names="IP:127.0.0.1"):
     ):
         subprocess.run(["openssl", *command.split()], cwd=directory, check=True, capture_output=True)
     return directory
+
+
+def compile_library(path, source):
+    subprocess.run(["cc", "-shared", "-fPIC", "-x", "c", "-o", path, "-"], input=source.encode(), check=True)
+    return path

@@ -123,6 +123,23 @@ def test_a_partition_loses_the_run_and_its_healing_ends_the_work(home, there):
     assert home.muster("run", "--", "echo", "hi") == "hi\n"
 
 
+def test_a_machine_whose_address_changes_keeps_its_work(home, there):
+    home.start_gcs("--listen", f"0.0.0.0:{home.port}")
+    shell(f"ip addr add {HERE}/29 dev here")
+    home.add_node("far", "--gcs", f"{HERE}:{home.port}", "--pin", home.json("status")["pin"], cpus=2, prefix=there)
+    run, pid = home.start_sleeper()
+    shell(f"{' '.join(there)} sh -c 'ip addr del {THERE}/30 dev there && ip addr add 198.18.0.5/29 dev there'")
+    eventually(lambda: home.node("far")["address"].startswith("198.18.0.5:"))
+    assert home.muster("run", "--", "echo", "moved") == "moved\n"
+    assert (len(home.json("nodes")), home.run(run)["state"], is_running(pid)) == (1, "running", True)
+
+
+def test_launches_that_take_longer_than_a_poll_may_cross_a_slow_link(home, there):
+    home.add_node("far", *start_joinable(home, "--poll-timeout", "500ms"), prefix=there)
+    shell("tc qdisc add dev here root tbf rate 10mbit burst 64k latency 50ms")
+    home.muster("wait", home.detach("true", "--cpus", 0.01, "--replicas", 20, "--env", "A=" + "x" * 100_000))
+
+
 def test_when_most_of_the_fleet_is_cut_off_deaths_are_slowed_and_healing_loses_nothing(home, there):
     join = start_joinable(home, "--node-timeout", "3s")
     for name in "abc":

@@ -135,10 +135,10 @@ def test_no_descendant_outlives_a_raylet_killed_with_sigkill(site):
     assert site.run(run)["state"] == "lost"
 
 
-def test_no_descendant_outlives_its_keeper_or_its_command(site):
+def test_no_descendant_outlives_its_shim_or_its_command(site):
     run, pids = start_family(site)
-    (keeper,) = psutil.Process(site.a.process.pid).children()
-    keeper.kill()
+    (shim,) = psutil.Process(site.a.process.pid).children()
+    shim.kill()
     assert site.try_muster("wait", run).returncode == 137
     assert not any(map(is_running, pids))
     assert not is_running(int(site.muster("run", "--", "sh", "-c", "setsid sleep 600 & echo $!")))

@@ -53,7 +53,7 @@ impl Gcs {
     }
 
     async fn nodes(&self) -> anyhow::Result<Vec<Node>> {
-        Ok(self.channel.call(cluster::LIST_NODES, &ListNodesRequest {}).await?.nodes)
+        Ok(self.channel.call(cluster::LIST_NODES, &ListNodesRequest::default()).await?.nodes)
     }
 
     async fn until_alive(&self, nodes: usize) -> anyhow::Result<()> {

@@ -36,7 +36,7 @@ struct Cluster {
 pub fn cost(nodes: usize, waiting: usize) -> anyhow::Result<Duration> {
     let config = Config {
         epoch: 1,
-        patience: Duration::from_secs(30),
+        overtake_for: Duration::from_secs(30),
         max_unfinished: usize::MAX,
         max_finished: 10_000,
         seed: 1,
@@ -110,16 +110,16 @@ impl Cluster {
         let result = self.turn(first);
         loop {
             match self.effects.try_recv().ok() {
-                Some(Effect::SetLeases { node, request, .. }) => {
+                Some(Effect::SetLeases { node, request }) => {
                     let ledger = self.ledgers.get_mut(&node).context("an unknown node")?;
-                    for action in ledger.set_leases(request.sequence.unwrap_or_default(), request.leases, || 0) {
+                    for action in ledger.set_leases(request.sequence.unwrap_or_default(), request.leases, |_| None) {
                         if let Action::Start { lease, .. } = action {
                             self.running.push_back((node, lease));
                             self.started += 1;
                         }
                     }
                     let report = Arc::new(Report::parse(ledger.report())?);
-                    self.turn(|runs, turn| runs.on_leases_set(node, Some(report), turn));
+                    self.turn(|runs, turn| runs.on_report(node, report, turn));
                 }
                 Some(_) => {}
                 None if self.driver.latest().next_time() <= Time::now() => self.turn(Runs::on_time),

@@ -15,6 +15,7 @@ use muster_raylet::membership::{Applicant, Membership};
 use muster_raylet::node::Node;
 use muster_raylet::service::Service;
 use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{MissedTickBehavior, interval};
 
@@ -51,7 +52,7 @@ impl Raylet {
             tls: false,
             issued: None,
         };
-        let mut membership = Membership::new(dialer(token).channel(gcs.clone()), applicant);
+        let mut membership = Membership::new(dialer(token).channel(gcs.clone()), watch::channel(applicant).1);
         let member = node.clone();
         let mut tasks = JoinSet::new();
         tasks.spawn(async { listener.serve(service.grpc_routes(), service).await });

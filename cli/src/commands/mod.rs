@@ -1,7 +1,7 @@
 //! The `muster` command.
 
-mod attend;
 mod bench;
+mod follow;
 mod kv;
 mod nodes;
 mod ray;
@@ -22,6 +22,9 @@ use muster_common::settings;
 
 use crate::client::Client;
 use crate::{Failure, Outcome, block_on, gcs, parse, raylet};
+
+/// For listings. The GCS makes a page shorter if its rows are large.
+const PAGE_SIZE: u32 = 5000;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -79,6 +82,7 @@ enum Remote {
     /// End a run, and wait until its processes are gone
     #[command(after_help = "Examples:\n  muster cancel 3f2a\n  muster cancel nightly")]
     Cancel(runs::Target),
+    Release(runs::Release),
     Why(why::Why),
     Watch(watch::Watch),
     Drain(nodes::Drain),
@@ -104,7 +108,7 @@ pub fn main(arguments: Vec<OsString>) -> Outcome {
         Command::Completions { shell, program } => complete(shell, &program)?,
         Command::Remote(remote) => {
             // These pass a command's exit code on, so their own failures need a code that commands rarely use.
-            let code = if matches!(remote, Remote::Run(_) | Remote::Wait(_)) { attend::OUR_FAULT } else { 1 };
+            let code = if matches!(remote, Remote::Run(_) | Remote::Wait(_)) { follow::OUR_FAULT } else { 1 };
             return block_on(1, remote.run(&discovery))?.map_err(|error| Failure { code, error });
         }
     }
@@ -121,7 +125,8 @@ impl Remote {
             Self::Ui => status::link(client).await?,
             Self::Nodes(list) => list.run(client).await?,
             Self::Ps(list) => list.run(client).await?,
-            Self::Logs(logs) => logs.run(client).await?,
+            Self::Logs(logs) => return logs.run(client).await,
+            Self::Release(release) => release.run(client).await?,
             Self::Cancel(target) => target.cancel(client).await?,
             Self::Why(why) => why.run(client).await?,
             Self::Watch(watch) => watch.run(client).await?,

@@ -7,7 +7,7 @@ use muster_common::{text, time};
 use muster_proto::Word;
 use muster_proto::v1::*;
 
-use super::Format;
+use super::{Format, PAGE_SIZE};
 use crate::client::Client;
 use crate::terminal::{self, line, short};
 
@@ -21,8 +21,21 @@ pub struct List {
 
 impl List {
     pub async fn run(self, client: &Client) -> anyhow::Result<()> {
-        let nodes = client.call(cluster::LIST_NODES, &ListNodesRequest {}).await?.nodes;
+        let nodes = all(client).await?;
         Ok(if self.format.json { terminal::json(&nodes) } else { table(&nodes) }?)
+    }
+}
+
+pub async fn all(client: &Client) -> anyhow::Result<Vec<Node>> {
+    let mut request = ListNodesRequest { page_size: PAGE_SIZE, ..Default::default() };
+    let mut nodes = Vec::new();
+    loop {
+        let page = client.call(cluster::LIST_NODES, &request).await?;
+        nodes.extend(page.nodes);
+        request.page_token = page.next_page_token;
+        if request.page_token.is_empty() {
+            return Ok(nodes);
+        }
     }
 }
 
@@ -44,6 +57,7 @@ fn row(node: &Node) -> [String; 10] {
     let details = match (&node.death, node.failed_polls.last()) {
         (Some(death), _) => format!("{} ago, {}", terminal::ago(death.died_at_ms), death.message),
         (None, Some(poll)) => format!("silent, its last poll failed with: {}", poll.error),
+        (None, None) if !node.fault.is_empty() => format!("it takes no work, since {}", node.fault),
         (None, None) => Vec::from_iter(labels).join(" "),
     };
     [

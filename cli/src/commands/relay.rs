@@ -13,31 +13,41 @@ use crate::terminal::note;
 /// A longer line is broken, so that output without line ends cannot pile up here.
 const LONGEST_LINE: usize = 64 << 10;
 
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Copied {
+    Whole,
+    /// The user has been told what is missing.
+    Incomplete,
+}
+
 pub struct Relay {
     client: Client,
     id: String,
+    started_at_ms: u64,
     rank: u32,
+    copied: Copied,
     cursor: OutputCursor,
     prefix: Option<String>,
     /// For stdout and stderr, the start of a line whose end has not come.
     partial: [Vec<u8>; 2],
 }
 
-pub async fn print_so_far(client: &Client, run: &Run) -> anyhow::Result<()> {
+pub async fn print_so_far(client: &Client, run: &Run) -> anyhow::Result<Copied> {
     // The last bytes of a run that has just ended may still be on their way to the node's disk.
     let cursor = OutputCursor { follow: run.state().is_final(), ..OutputCursor::default() };
-    let mut failure = None;
+    let (mut failure, mut output) = (None, Copied::Whole);
     for mut relay in Relay::each_rank(client, run, cursor) {
         let copied = relay.copy().await?;
         relay.finish().await?;
         failure = failure.or(copied.err());
+        output = output.max(relay.copied);
     }
     match failure {
         Some(status) if status.code() == Code::Unavailable => {
             bail!("cannot reach the node that has the output: {}", status.message())
         }
         Some(status) => Err(client.failure(status)),
-        None => Ok(()),
+        None => Ok(output),
     }
 }
 
@@ -45,12 +55,21 @@ impl Relay {
     pub fn each_rank(client: &Client, run: &Run, cursor: OutputCursor) -> impl Iterator<Item = Self> {
         (0..run.nodes.len() as u32).map(move |rank| {
             let prefix = (run.nodes.len() > 1).then(|| format!("[{rank}] "));
-            Self { client: client.clone(), id: run.id.clone(), rank, cursor, prefix, partial: Default::default() }
+            Self {
+                client: client.clone(),
+                id: run.id.clone(),
+                started_at_ms: run.started_at_ms,
+                rank,
+                copied: Copied::Whole,
+                cursor,
+                prefix,
+                partial: Default::default(),
+            }
         })
     }
 
     /// Resumes where it was after a broken connection.
-    pub async fn follow(mut self) -> anyhow::Result<()> {
+    pub async fn follow(mut self) -> anyhow::Result<Copied> {
         while let Err(status) = self.copy().await? {
             // The node is dead, or the run is queued again. The run's own news says so.
             if matches!(status.code(), Code::DataLoss | Code::FailedPrecondition) {
@@ -59,16 +78,23 @@ impl Relay {
                     self.prefix.as_deref().unwrap_or_default(),
                     status.message()
                 ));
+                self.copied = Copied::Incomplete;
                 break;
             }
             self.client.ride_out(status).await?;
         }
-        Ok(self.finish().await?)
+        self.finish().await?;
+        Ok(self.copied)
     }
 
     /// The outer error is this process's own, and the inner one the cluster's.
     async fn copy(&mut self) -> std::io::Result<Result<(), Status>> {
-        let request = ReadOutputRequest { id: self.id.clone(), rank: self.rank, cursor: Some(self.cursor) };
+        let request = ReadOutputRequest {
+            id: self.id.clone(),
+            rank: self.rank,
+            cursor: Some(self.cursor),
+            started_at_ms: self.started_at_ms,
+        };
         let mut chunks = match self.client.stream(runs::READ_OUTPUT, &request).await {
             Ok(chunks) => chunks,
             Err(status) => return Ok(Err(status)),
@@ -84,6 +110,7 @@ impl Relay {
     async fn print(&mut self, OutputChunk { is_stderr, offset, data }: OutputChunk) -> std::io::Result<()> {
         let next = if is_stderr { &mut self.cursor.stderr_offset } else { &mut self.cursor.stdout_offset };
         if offset > *next {
+            self.copied = Copied::Incomplete;
             let stream = if is_stderr { "stderr" } else { "stdout" };
             note(format_args!(
                 "muster: {} of {stream} is no longer kept (see the raylet's --max-run-output, and its log)",

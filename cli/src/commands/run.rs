@@ -1,13 +1,15 @@
 //! `muster run`.
 
+use std::env::VarError;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::bail;
 use muster_common::resources::{self, CPU, GPU, MEMORY};
 use muster_common::{Invalid, Labels, Quantity, RunId, process, require, text, time};
 use muster_proto::v1::*;
 
-use super::attend::{self, Attendance, Output};
+use super::follow::{self, Follower, Output};
 use crate::client::Client;
 use crate::terminal::line;
 
@@ -18,14 +20,15 @@ Examples:
   muster run --label 'zone=in(a,b)' --deadline 5m --detach -- ./report.sh
   muster run --replicas 4 --strategy strict-spread --gpus 1 -- python ddp.py
 
-It exits with the command's code, or with 124 after a deadline or time limit, 125 if the node was lost or Muster
-itself failed, 126 if the command cannot be started, 127 if it is not found, and 130 if the run was cancelled.";
+It exits with the command's code, or with 124 after a deadline or time limit, 125 if the node was lost, output
+is missing or Muster itself failed, 126 if the command cannot be started, 127 if it is not found, and 130 if the run
+was cancelled.";
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Arrangement {
-    /// As few nodes as there is room for
+    /// As few nodes as it fits on
     Pack,
-    /// As many nodes as there is room for
+    /// As many nodes as it fits on
     Spread,
     /// One node
     #[value(alias = "strict_pack")]
@@ -75,7 +78,7 @@ pub struct Run {
     #[arg(long, value_name = "K[=V]", value_parser = parse_variable)]
     env: Vec<(String, String)>,
 
-    /// The working directory on the node [default: the raylet's]
+    /// The working directory on the node [default: this one, or the raylet's if the node lacks it]
     #[arg(long, value_name = "DIR")]
     cwd: Option<String>,
 
@@ -103,8 +106,24 @@ pub struct Run {
 fn parse_variable(entry: &str) -> anyhow::Result<(String, String)> {
     Ok(match entry.split_once('=') {
         Some((name, value)) => (name.into(), value.into()),
-        None => (entry.into(), std::env::var(entry).ok().context("it is not set here; write NAME=VALUE")?),
+        None => (
+            entry.into(),
+            match std::env::var(entry) {
+                Ok(value) => value,
+                Err(VarError::NotPresent) => bail!("it is not set here; write NAME=VALUE"),
+                Err(VarError::NotUnicode(_)) => bail!("its value here is not UTF-8"),
+            },
+        ),
     })
+}
+
+/// As the shell has it, since the target of a symbolic link may be another path on another machine.
+fn caller_dir() -> Option<PathBuf> {
+    let real = std::env::current_dir().ok()?;
+    let logical = std::env::var_os("PWD").map(PathBuf::from);
+    Some(
+        logical.filter(|path| path.is_absolute() && path.canonicalize().is_ok_and(|path| path == real)).unwrap_or(real),
+    )
 }
 
 impl Run {
@@ -123,17 +142,18 @@ impl Run {
         })?;
         if detach {
             line(&run.id)?;
-            attend::say_why_waiting(client, &run.id, &mut Verdict::Unspecified).await;
+            follow::say_why_waiting(client, &run.id, &mut Verdict::Unspecified).await;
             return Ok(0);
         }
-        let ended = Attendance::new(client, run, Output::Attached).own(interrupted).await?;
-        Ok(attend::conclude(&ended))
+        let ended = Follower::new(client, run, Output::Attached).follow_or_cancel(interrupted).await?;
+        Ok(follow::conclude(&ended))
     }
 
     fn spec(self) -> Result<RunSpec, Invalid> {
         let built_in = [(CPU, self.cpus), (MEMORY, self.memory), (GPU, self.gpus)].into_iter();
-        let resources =
-            self.resource.into_iter().chain(built_in.filter_map(|(name, quantity)| Some((name.into(), quantity?))));
+        let mut resources = self.resource;
+        resources.extend(built_in.filter_map(|(name, quantity)| Some((name.into(), quantity?))));
+        text::check_distinct("the resource", resources.iter().map(|(name, _)| name.as_str()))?;
         let labels = Labels::from_iter(self.label.iter().cloned());
         require!(
             labels.len() == self.label.len(),
@@ -147,13 +167,14 @@ impl Run {
         };
         Ok(RunSpec {
             command: self.command,
-            resources: resources.map(|(name, quantity)| (name, quantity.as_f64())).collect(),
+            resources: resources.into_iter().map(|(name, quantity)| (name, quantity.as_f64())).collect(),
             labels,
             replicas: self.replicas,
             strategy: strategy.into(),
             name: self.name.unwrap_or_default(),
             env: self.env.into_iter().collect(),
             cwd: self.cwd.unwrap_or_default(),
+            caller_dir: caller_dir().and_then(|path| path.into_os_string().into_string().ok()).unwrap_or_default(),
             deadline_ms: self.deadline.map(time::millis),
             time_limit_ms: self.time_limit.map(time::millis),
             retries: self.retries,

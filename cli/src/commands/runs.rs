@@ -1,12 +1,13 @@
-//! `muster ps`, `logs`, `wait` and `cancel`.
+//! `muster ps`, `logs`, `wait`, `cancel` and `release`.
 
 use muster_common::resources::{self};
 use muster_common::text;
 use muster_proto::Word;
 use muster_proto::v1::{self, *};
 
-use super::attend::{self, Attendance, Output};
-use super::{Format, relay};
+use super::follow::{self, Follower, Output};
+use super::relay::{self, Copied};
+use super::{Format, PAGE_SIZE};
 use crate::client::Client;
 use crate::terminal::{self, line, short};
 
@@ -24,7 +25,16 @@ pub struct List {
 
 impl List {
     pub async fn run(self, client: &Client) -> anyhow::Result<()> {
-        let runs = client.call(runs::LIST_RUNS, &ListRunsRequest { include_finished: self.all }).await?.runs;
+        let mut request = ListRunsRequest { include_finished: self.all, page_size: PAGE_SIZE, ..Default::default() };
+        let mut runs = Vec::new();
+        loop {
+            let page = client.call(runs::LIST_RUNS, &request).await?;
+            runs.extend(page.runs);
+            request.page_token = page.next_page_token;
+            if request.page_token.is_empty() {
+                break;
+            }
+        }
         let headings = ["ID", "NAME", "STATE", "EXIT", "AGE", "NODES", "RESOURCES", "COMMAND"];
         Ok(if self.format.json { terminal::json(&runs) } else { terminal::table(headings, runs.into_iter().map(row)) }?)
     }
@@ -41,8 +51,8 @@ fn row(run: v1::Run) -> [String; 8] {
     [short(&run.id).into(), spec.name, state, exit, terminal::ago(run.submitted_at_ms), nodes, resources, command]
 }
 
-fn shortened(whole: String, room: usize) -> String {
-    if whole.len() > room { format!("{}…", text::clipped(&whole, room)) } else { whole }
+fn shortened(whole: String, width: usize) -> String {
+    if whole.len() > width { format!("{}…", text::clipped(&whole, width)) } else { whole }
 }
 
 #[derive(clap::Args)]
@@ -58,12 +68,12 @@ impl Target {
 
     pub async fn wait(self, client: &Client) -> anyhow::Result<u8> {
         let run = self.get(client).await?;
-        Ok(attend::conclude(&Attendance::new(client, run, Output::Ignored).until_the_end().await?))
+        Ok(follow::conclude(&Follower::new(client, run, Output::Ignored).follow().await?))
     }
 
     pub async fn cancel(self, client: &Client) -> anyhow::Result<()> {
         let run = client.call(runs::CANCEL_RUN, &RunRef { id: self.id }).await?;
-        let ended = Attendance::new(client, run, Output::Ignored).until_the_end().await?;
+        let ended = Follower::new(client, run, Output::Ignored).follow().await?.run;
         let outcome = if ended.state() == RunState::Cancelled {
             "is cancelled".into()
         } else {
@@ -86,18 +96,47 @@ pub struct Logs {
 }
 
 impl Logs {
-    pub async fn run(self, client: &Client) -> anyhow::Result<()> {
+    /// Exits with 1 if any of the output is missing.
+    pub async fn run(self, client: &Client) -> anyhow::Result<u8> {
         let run = self.target.get(client).await?;
-        if self.follow {
-            return Attendance::new(client, run, Output::Followed).until_the_end().await.map(drop);
+        let copied = if self.follow {
+            Follower::new(client, run, Output::Followed).follow().await?.output
+        } else {
+            if run.nodes.is_empty() {
+                terminal::note(format_args!(
+                    "muster: run {} has not started: it is {}",
+                    short(&run.id),
+                    run.state().word()
+                ));
+            }
+            relay::print_so_far(client, &run).await?
+        };
+        Ok(u8::from(copied == Copied::Incomplete))
+    }
+}
+
+/// Let runs that were restored from a backup start
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  muster release 3f2a nightly\n  muster release --all")]
+pub struct Release {
+    /// Each a run's id, the start of it, or its name
+    #[arg(required_unless_present = "every")]
+    ids: Vec<String>,
+
+    /// Release every run that is held
+    #[arg(long = "all", id = "every")]
+    all: bool,
+}
+
+impl Release {
+    pub async fn run(self, client: &Client) -> anyhow::Result<()> {
+        use release_runs_request::Runs;
+        let requests =
+            if self.ids.is_empty() { vec![Runs::All(self.all)] } else { self.ids.into_iter().map(Runs::Id).collect() };
+        let mut released = 0;
+        for runs in requests {
+            released += client.call(runs::RELEASE_RUNS, &ReleaseRunsRequest { runs: Some(runs) }).await?.released;
         }
-        if run.nodes.is_empty() {
-            terminal::note(format_args!(
-                "muster: run {} has not started: it is {}",
-                short(&run.id),
-                run.state().word()
-            ));
-        }
-        relay::print_so_far(client, &run).await
+        Ok(line(format_args!("Released {}.", text::count(released as usize, "run")))?)
     }
 }

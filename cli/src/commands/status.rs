@@ -67,6 +67,7 @@ fn overview<'a>(client: &Client, status: &'a v1::Status) -> Vec<(&'a str, String
     let resident = text::size(status.resident_bytes);
     let mut rows = vec![
         ("GCS", format!("{}, version {}, up {up}, {resident} resident", client.channel.address(), status.version)),
+        ("Cluster", status.cluster_id.clone()),
         ("Nodes", counts(&status.nodes)),
         ("Runs", counts(&status.runs)),
     ];

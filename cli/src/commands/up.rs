@@ -13,9 +13,9 @@ use muster_common::resources::{CPU, GPU, MEMORY};
 use muster_common::security::Security;
 use muster_common::{Quantity, Resources, process, text};
 use muster_gcs::Standalone;
-use muster_proto::v1::{GetStatusRequest, ListNodesRequest, NodeState, cluster};
+use muster_proto::v1::{GetStatusRequest, NodeState, cluster};
 use muster_raylet::Offer;
-use muster_raylet::detect::Machine;
+use muster_raylet::detect::Hardware;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
@@ -63,7 +63,7 @@ impl Up {
             Discovery { gcs: Some(address), security: Security { pin: local.pin, ..given.security.clone() } };
 
         let settings = raylet_settings(gcs.bound()).await;
-        let whole = settings.offer(&Machine::detect())?;
+        let whole = settings.offer(&Hardware::detect())?;
         let offers = Vec::from_iter((0..self.nodes).map(|index| share(&whole, index, self.nodes)));
         let stop_raylets = CancellationToken::new();
         let raylets = try_join_all(offers.iter().map(|offer| async {
@@ -145,7 +145,7 @@ async fn greet(
     // Nodes of an earlier `muster up` that was killed count as alive until they have been polled in vain.
     let started_at = client.call(cluster::GET_STATUS, &GetStatusRequest {}).await?.started_at_ms;
     let nodes = loop {
-        let mut nodes = client.call(cluster::LIST_NODES, &ListNodesRequest {}).await?.nodes;
+        let mut nodes = super::nodes::all(&client).await?;
         nodes.retain(|node| node.state() != NodeState::Dead && node.joined_at_ms >= started_at);
         if offers.iter().all(|offer| nodes.iter().any(|node| node.name == offer.name)) {
             break nodes;

@@ -109,6 +109,7 @@ impl<M: Machine> Driver<M> {
                 let step = time::follow_wall_clock();
                 if std::mem::replace(&mut clock_step, step) != step {
                     self.on_event(M::on_clock_step);
+                    tracing::warn!("the clock was set; deadlines keep their length");
                 }
             }
             let due = {

@@ -8,6 +8,7 @@ mod archive;
 mod budget;
 mod driver;
 mod host;
+mod readers;
 mod table;
 mod transitions;
 
@@ -19,6 +20,7 @@ pub use archive::Archive;
 pub use budget::{Budget, Full, MIB};
 pub use driver::{Driver, while_alive};
 pub use host::Host;
+pub use readers::run_blocking;
 pub use table::{Found, Key, Row, Rows, Table};
 pub use transitions::Transition;
 

@@ -116,6 +116,7 @@ impl Member {
             usage: report.usage,
             leases: held.map(|lease| lease.run_id.clone()).collect(),
             failed_polls,
+            fault: report.fault.clone(),
             ..self.describe()
         }
     }

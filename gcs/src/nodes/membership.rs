@@ -2,7 +2,7 @@
 
 use std::ops::Deref;
 
-use muster_common::{Address, NodeId, text};
+use muster_common::{NodeId, text};
 use muster_proto::v1::{Death, NodeKind};
 use tonic::Status;
 
@@ -81,8 +81,13 @@ impl Membership {
         }
     }
 
-    pub fn set_address(&mut self, id: &NodeId, address: Address, gcs_ip: Option<std::net::IpAddr>) {
-        self.update(id, |member| (member.address, member.gcs_ip) = (address, gcs_ip));
+    /// Takes the way to a live node from its new registration.
+    pub fn move_to(&mut self, new: &Member) {
+        self.update(&new.id, |member| {
+            member.address = new.address.clone();
+            member.gcs_ip = new.gcs_ip;
+            member.tls = new.tls;
+        });
     }
 
     /// Has one of Muster's own nodes stored again, unchanged.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dashmap::DashMap;
-use muster_common::{Gpus, Invalid, Labels, NodeId, Quantity, Resources, Time, labels, require};
+use muster_common::{Gpus, Invalid, Labels, NodeId, Quantity, Resources, Time, labels, require, text};
 use muster_proto::v1::{self, HeldLease, Sequence, Usage};
 
 pub const MAX_REPORT_BYTES: usize = 1 << 20;
@@ -22,6 +22,8 @@ pub struct Report {
     pub usage: Option<Usage>,
     pub leases: Vec<HeldLease>,
     pub applied: Sequence,
+    /// Why the node takes no work. Empty if it does.
+    pub fault: String,
 }
 
 impl Report {
@@ -44,13 +46,14 @@ impl Report {
             usage: report.usage.filter(|usage| usage.cpu.is_finite()),
             leases: report.leases,
             applied: report.applied.unwrap_or_default(),
+            fault: text::clipped(&report.fault, 512).into(),
         })
     }
 
     /// Whether the two differ in anything that a decision rests on, rather than in measured use alone.
     pub fn differs_from(&self, other: &Self) -> bool {
-        (&self.available, &self.leases, &self.applied, &self.gpus, &self.total, &self.labels)
-            != (&other.available, &other.leases, &other.applied, &other.gpus, &other.total, &other.labels)
+        (&self.available, &self.leases, &self.applied, &self.gpus, &self.total, &self.labels, &self.fault)
+            != (&other.available, &other.leases, &other.applied, &other.gpus, &other.total, &other.labels, &other.fault)
     }
 
     fn bytes(&self) -> usize {
@@ -88,7 +91,10 @@ impl Reports {
 
     /// Returns the report that this one replaced, if it did replace one.
     pub fn offer(&self, node: &NodeId, report: &Arc<Report>) -> Option<Arc<Report>> {
-        let mut latest = self.0.get_mut(node).filter(|latest| report.version >= latest.report.version)?;
+        let mut latest = self.0.get_mut(node)?;
+        if report.version < latest.report.version {
+            return None;
+        }
         latest.confirmed = Time::now();
         (report.version > latest.report.version).then(|| std::mem::replace(&mut latest.report, report.clone()))
     }

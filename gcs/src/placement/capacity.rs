@@ -78,6 +78,8 @@ pub struct Capacity {
     pub free: Available,
     pub labels: Labels,
     pub draining: bool,
+    /// Why it takes no work, if it has said.
+    pub fault: String,
 }
 
 impl Capacity {

@@ -79,6 +79,7 @@ impl CapacityIndex {
         let nearest = judged.iter().min_by_key(|(obstacle, _, capacity)| {
             (*obstacle == Obstacle::None, *obstacle, capacity.free.shortfall(&demand))
         });
+        let fault = nearest.map_or("", |(_, _, capacity)| &capacity.fault);
         let nearest = nearest.map(|(_, node, capacity)| NearestMiss {
             node_id: node.to_string(),
             node_name: membership.get(node).map(|member| member.name.clone()).unwrap_or_default(),
@@ -93,7 +94,10 @@ impl CapacityIndex {
         for (obstacle, count) in &counts {
             *nodes_by_reason.entry(obstacle.words().0.to_owned()).or_default() += *count as u64;
         }
-        let summary = summarize(verdict, request, &demand, &counts, nearest.as_ref());
+        let mut summary = summarize(verdict, request, &demand, &counts, nearest.as_ref());
+        if !fault.is_empty() {
+            summary += &format!(", but {fault}");
+        }
         Explanation { nodes_by_reason, nearest_miss: nearest, ..Explanation::plain(verdict, summary) }
     }
 

@@ -28,7 +28,7 @@ pub fn random_node(rng: &mut Rng) -> Capacity {
         free.take(&taken, &free.choose_devices(&taken));
     }
     let labels = [("zone".into(), rng.choice(["a", "b"]).unwrap().into())].into();
-    Capacity { total, free, labels, draining: rng.u8(..6) == 0 }
+    Capacity { total, free, labels, draining: rng.u8(..6) == 0, ..Capacity::default() }
 }
 
 pub fn random_demand(rng: &mut Rng) -> Demand {

@@ -3,70 +3,82 @@
 use std::sync::Arc;
 
 use muster_common::{NodeId, Time};
-use muster_proto::v1::{Death, DeathCause, RunState};
+use muster_proto::v1::{Death, DeathCause};
 
-use super::leases::Tenancy;
-use super::lifecycle::Ending;
+use super::ending::{Ending, Reason};
+use super::leases::NodeLeases;
 use super::{Alarm, Effect, Runs, Turn};
 use crate::machine::Full;
 use crate::nodes::reports::Report;
 use crate::nodes::{Drain, Member};
 
 impl Runs {
-    /// A node that is known, living or dead, stays as it is. A drain passes to the next node of the same name, so that
-    /// a machine under maintenance takes no work when it reboots.
+    /// A live node that joins again only changes its address, and a dead one stays dead. A drain passes to the next
+    /// node of the same name, so that a machine under maintenance takes no work when it reboots.
     pub fn join(&mut self, mut member: Member, report: Arc<Report>, turn: &mut Turn) -> Result<(), Full> {
-        if turn.membership.get(&member.id).is_none() {
-            let predecessor = turn.membership.newest_named(&member.name);
-            member.drain = predecessor.and_then(|old| old.drain).map(|_| Drain::by_operator(Time::NEVER));
-            turn.membership.admit(member.clone())?;
-            self.open_tenancy(&member, report, turn);
+        if let Some(known) = turn.membership.get(&member.id) {
+            let has_moved = (&known.address, known.gcs_ip, known.tls) != (&member.address, member.gcs_ip, member.tls);
+            if has_moved && self.fleet.get(&member.id).is_some() {
+                turn.membership.move_to(&member);
+                turn.emit(Effect::Moved(Box::new(member)));
+            }
+            return Ok(());
         }
+        let predecessor = turn.membership.newest_named(&member.name);
+        if predecessor.is_some_and(|old| old.drain.is_some()) {
+            member.drain = Some(Drain::by_operator(Time::NEVER));
+        }
+        turn.membership.admit(member.clone())?;
+        self.add_node(&member, report, turn);
         Ok(())
     }
 
-    pub(super) fn open_tenancy(&mut self, member: &Member, report: Arc<Report>, turn: &mut Turn) {
-        self.tenancies.insert(member.id, Tenancy::new(report.clone()));
-        self.touched.insert(member.id);
+    pub(super) fn add_node(&mut self, member: &Member, report: Arc<Report>, turn: &mut Turn) {
+        self.fleet.insert(member.id, NodeLeases::new(report.clone(), self.epoch));
         self.alarms.set(member.end_of_drain(), Alarm::EndDrain(member.id));
         turn.emit(Effect::Joined(Box::new(member.clone()), report));
     }
 
     /// `deadline` is `None` to end a drain.
     pub fn drain(&mut self, node: NodeId, deadline: Option<Time>, turn: &mut Turn) {
-        let Some(before) = turn.membership.live(&node).filter(|_| self.tenancies.contains_key(&node)) else { return };
+        let (Some(_), Some(before)) = (self.fleet.get_mut(&node), turn.membership.live(&node)) else { return };
         self.alarms.cancel(before.end_of_drain(), Alarm::EndDrain(node));
-        let member = Member { drain: deadline.map(Drain::by_operator), ..before.clone() };
-        turn.membership.set_drain(&node, member.drain);
-        self.alarms.set(member.end_of_drain(), Alarm::EndDrain(node));
-        self.touched.insert(node);
+        self.alarms.set(deadline.unwrap_or(Time::NEVER), Alarm::EndDrain(node));
+        turn.membership.set_drain(&node, deadline.map(Drain::by_operator));
         self.abandon_reservations_on(node);
     }
 
     pub(super) fn end_drain(&mut self, node: NodeId, turn: &mut Turn) {
-        let Some(member) = turn.membership.live(&node) else { return };
+        let (Some(leases), Some(member)) = (self.fleet.get(&node), turn.membership.live(&node)) else { return };
         let message = format!("node {} reached the deadline of its drain", member.name);
-        for run in self.tenancies[&node].runs() {
-            self.stop(run, Ending::without_code(RunState::Lost, &message), turn);
+        for run in leases.runs() {
+            self.stop(run, Ending::new(Reason::Lost, &message), turn);
         }
     }
 
     pub fn mark_dead(&mut self, node: NodeId, death: Death, turn: &mut Turn) {
-        if !self.tenancies.contains_key(&node) {
+        if self.fleet.get(&node).is_none() {
             return;
         }
         let dismiss = death.cause() == DeathCause::Removed;
         let cause = death.message.clone();
-        let (member, _) = turn.membership.mark_dead(&node, death).expect("a tenancy's node is alive");
+        let (member, _) = turn.membership.mark_dead(&node, death).expect("a node in the fleet is alive");
 
         self.abandon_reservations_on(node);
-        for (run, rank) in self.tenancies[&node].leases.clone().into_values() {
-            let loss = Ending::node_gone(format!("node {} is dead: {cause}", member.name));
+        let leases = self.fleet.get(&node).expect("it is in the fleet").wanted().values();
+        for (run, rank) in Vec::from_iter(leases.map(|lease| (lease.run, lease.rank))) {
+            let loss = Ending::new(Reason::NodeGone, format!("node {} is dead: {cause}", member.name));
             self.on_replica_ended(run, rank, Some(loss), turn);
         }
-        self.tenancies.remove(&node);
-        self.pool.remove(&node);
+        self.fleet.remove(&node);
+        self.scheduler.nodes.remove(&node);
         self.alarms.cancel(member.end_of_drain(), Alarm::EndDrain(node));
         turn.emit(Effect::Gone { node, dismiss });
+    }
+
+    pub(super) fn abandon_reservations_on(&mut self, node: NodeId) {
+        for run in self.fleet.get(&node).map(NodeLeases::runs).unwrap_or_default() {
+            self.abandon_reservation(run);
+        }
     }
 }

@@ -1,202 +1,126 @@
-//! One run, and the forms in which it is shown, stored and sent to its nodes.
+//! One run, and the forms in which it is shown and stored.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use muster_common::{NodeId, RunId, Time};
+use muster_proto::Word;
 use muster_proto::store::{ReplicaRecord, RunRecord};
-use muster_proto::v1::held_lease::State;
-use muster_proto::v1::{self, Goal, Grant, Launch, RunSpec, RunState, WantedLease};
+use muster_proto::v1::{self, RunSpec, RunState};
 use prost::Message;
 
-use super::Spec;
-use super::queue::{Shape, Ticket};
+use super::spec::{RunShape, Spec};
+use crate::machine::{Row, Transition};
+use crate::placement::Seq;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Stage {
-    Queued,
-    /// Its nodes are asked to hold room. Stored, and shown, as if it were still queued.
-    Reserving,
-    /// `ending` is what the run becomes once the processes, which are then being stopped, are gone.
-    Running {
-        ending: Option<RunState>,
-    },
+    /// In the queue, or being reserved on its nodes, which is not stored.
+    Waiting,
+    /// It may have run since the backup that it came from, so it waits for an operator.
+    Held,
+    Running,
+    /// Its processes are being stopped. This is what it becomes once they are gone, unless it is retried.
+    Stopping(RunState),
     Finished(RunState),
 }
 
+#[derive(Clone)]
 pub(super) struct Replica {
     pub node: NodeId,
     pub node_name: String,
     pub lease: u64,
     pub gpus: Vec<u32>,
-    /// The furthest state that its node has reported to this start of the GCS.
-    pub seen: State,
-    pub ended: bool,
 }
 
+/// Where an attempt runs.
+#[derive(Default)]
+pub(super) struct Placement {
+    /// By rank.
+    pub replicas: Vec<Replica>,
+    /// Where rank 0 is reached.
+    pub master_host: String,
+    pub master_port: u32,
+}
+
+/// What is large never changes, and is shared, so a run is cheap to copy on write.
+#[derive(Clone)]
 pub struct Run {
     pub id: RunId,
-    pub ticket: Ticket,
-    pub(super) spec: RunSpec,
-    pub(super) shape: Arc<Shape>,
+    pub seq: Seq,
+    pub spec: Arc<RunSpec>,
+    /// `None` if it sets no variable, or has ended.
+    pub(super) env: Option<Arc<BTreeMap<String, String>>>,
+    pub(super) shape: Arc<RunShape>,
     pub(super) stage: Stage,
-    /// By rank.
-    pub(super) replicas: Vec<Replica>,
-    /// Where rank 0 is reached.
-    pub(super) leader_host: String,
-    pub(super) leader_port: u32,
+    /// `None` while it waits.
+    pub(super) placement: Option<Arc<Placement>>,
     pub(super) exit_code: Option<i32>,
     pub(super) message: String,
-    pub(super) attempt: u32,
+    pub attempt: u32,
+    /// Attempts that a node's fault kept from starting whole. They use up no retry.
+    pub(super) free_retries: u32,
+    /// A cancel has been acknowledged, so no attempt follows this one, however it ends.
+    pub(super) is_cancelled: bool,
+    /// It came from a backup, and no node has since reported it, so later attempts may already have run.
+    pub(super) is_unconfirmed: bool,
+    /// A node has said that it cannot stop one of its processes.
+    pub(super) is_stuck: bool,
     pub(super) version: u64,
-    pub(super) submitted_at: Time,
+    /// When its present wait for a place began.
     pub(super) queued_at: Time,
-    pub(super) started_at: Time,
-    pub(super) ended_at: Time,
+    pub(super) submitted_at_ms: u64,
+    pub started_at_ms: u64,
+    pub(super) ended_at_ms: u64,
 }
 
 impl Run {
-    pub(super) fn new(id: RunId, ticket: Ticket, Spec { spec, shape }: Spec, now: Time) -> Self {
+    pub(super) fn new(id: RunId, seq: Seq, Spec { shown, env, shape }: Spec, now: Time) -> Self {
         Self {
             id,
-            ticket,
-            spec,
+            seq,
+            spec: shown,
+            env: (!env.is_empty()).then(|| Arc::new(env)),
             shape: Arc::new(shape),
-            stage: Stage::Queued,
-            replicas: Vec::new(),
-            leader_host: String::new(),
-            leader_port: 0,
+            stage: Stage::Waiting,
+            placement: None,
             exit_code: None,
             message: String::new(),
             attempt: 0,
+            free_retries: 0,
+            is_cancelled: false,
+            is_unconfirmed: false,
+            is_stuck: false,
             version: 0,
-            submitted_at: now,
             queued_at: now,
-            started_at: Time::default(),
-            ended_at: Time::default(),
+            submitted_at_ms: now.unix_ms(),
+            started_at_ms: 0,
+            ended_at_ms: 0,
         }
     }
 
     pub fn state(&self) -> RunState {
         match self.stage {
-            Stage::Queued | Stage::Reserving => RunState::Pending,
-            Stage::Running { .. } => RunState::Running,
+            Stage::Waiting | Stage::Held => RunState::Pending,
+            Stage::Running | Stage::Stopping(_) => RunState::Running,
             Stage::Finished(state) => state,
         }
     }
 
+    pub(super) fn replicas(&self) -> &[Replica] {
+        self.placement.as_ref().map_or(&[], |placement| &placement.replicas)
+    }
+
     /// The node and lease under which a replica's output is kept.
     pub fn output_of(&self, rank: usize) -> Option<(NodeId, u64)> {
-        self.started_replicas().get(rank).map(|replica| (replica.node, replica.lease))
+        self.replicas().get(rank).map(|replica| (replica.node, replica.lease))
     }
 
-    /// Without the environment, which may hold secrets.
-    pub fn describe(&self) -> v1::Run {
-        v1::Run {
-            id: self.id.to_string(),
-            spec: Some(RunSpec { env: BTreeMap::new(), ..self.spec.clone() }),
-            state: self.state().into(),
-            nodes: self.started_replicas().iter().map(|replica| replica.node.to_string()).collect(),
-            node_names: self.started_replicas().iter().map(|replica| replica.node_name.clone()).collect(),
-            exit_code: self.exit_code.filter(|_| self.state().is_final()),
-            message: self.message.clone(),
-            submitted_at_ms: self.submitted_at.unix_ms(),
-            started_at_ms: self.started_at.unix_ms(),
-            ended_at_ms: self.ended_at.unix_ms(),
-            attempt: self.attempt,
-            version: self.version,
-        }
-    }
-
-    pub(super) fn record(&self) -> Vec<u8> {
-        let ending = if let Stage::Running { ending } = self.stage { ending } else { None };
-        let replica = |replica: &Replica| ReplicaRecord {
-            node_id: replica.node.bytes(),
-            lease_id: replica.lease,
-            gpus: replica.gpus.clone(),
-            ended: replica.ended,
-        };
-        let run =
-            v1::Run { spec: Some(self.spec.clone()), exit_code: self.exit_code, nodes: Vec::new(), ..self.describe() };
-        let record = RunRecord {
-            run: Some(run),
-            ticket: self.ticket,
-            replicas: self.started_replicas().iter().map(replica).collect(),
-            ending: ending.unwrap_or_default().into(),
-            queued_at_ms: self.queued_at.unix_ms(),
-            leader_host: self.leader_host.clone(),
-            leader_port: self.leader_port,
-        };
-        record.encode_to_vec()
-    }
-
-    pub(super) fn restore(record: RunRecord) -> anyhow::Result<Self> {
-        let ending = Some(record.ending()).filter(|ending| ending.is_final());
-        let run = record.run.unwrap_or_default();
-        let stage = match run.state() {
-            RunState::Unspecified | RunState::Pending => Stage::Queued,
-            RunState::Running => Stage::Running { ending },
-            state => Stage::Finished(state),
-        };
-        let replicas = record.replicas.into_iter().zip(run.node_names).map(|(replica, node_name)| {
-            let ReplicaRecord { node_id, lease_id: lease, gpus, ended } = replica;
-            anyhow::Ok(Replica { node: NodeId::parse(&node_id)?, node_name, lease, gpus, seen: State::Reserved, ended })
-        });
-        let spec = Spec::parse(run.spec.unwrap_or_default())?;
-        Ok(Self {
-            stage,
-            replicas: replicas.collect::<Result<_, _>>()?,
-            leader_host: record.leader_host,
-            leader_port: record.leader_port,
-            exit_code: run.exit_code,
-            message: run.message,
-            attempt: run.attempt,
-            version: run.version,
-            queued_at: Time::from_unix_ms(record.queued_at_ms),
-            started_at: Time::from_unix_ms(run.started_at_ms),
-            ended_at: Time::from_unix_ms(run.ended_at_ms),
-            ..Self::new(RunId::from_hex(&run.id)?, record.ticket, spec, Time::from_unix_ms(run.submitted_at_ms))
-        })
-    }
-
-    pub(super) fn wanted_lease(&self, rank: usize) -> WantedLease {
-        let replica = &self.replicas[rank];
-        let goal = match self.stage {
-            Stage::Running { ending: None } => Goal::Run,
-            Stage::Running { .. } | Stage::Finished(_) => Goal::Stop,
-            Stage::Queued | Stage::Reserving => Goal::Reserve,
-        };
-        let grant = (goal == Goal::Reserve).then(|| Grant {
-            run_id: self.id.to_string(),
-            resources: self.shape.demand.resources.to_map(),
-            gpus: replica.gpus.clone(),
-            needs_port: rank == 0 && self.spec.replicas.is_some(),
-        });
-        let launch = (goal == Goal::Run && replica.seen < State::Running).then(|| Launch {
-            command: self.spec.command.clone(),
-            env: self.environment(rank).chain(self.spec.env.clone()).collect(),
-            cwd: self.spec.cwd.clone(),
-            time_limit_ms: self.spec.time_limit_ms,
-            attached: self.spec.attached,
-        });
-        WantedLease { id: replica.lease, goal: goal.into(), grant, launch }
-    }
-
-    /// A gang gets the variables that `torch.distributed` reads. Each replica sees only its own GPUs, so locally
-    /// it is always the first.
-    fn environment(&self, rank: usize) -> impl Iterator<Item = (String, String)> {
-        let gang = self.spec.replicas.map(|replicas| {
-            [
-                ("RANK", rank.to_string()),
-                ("WORLD_SIZE", replicas.to_string()),
-                ("LOCAL_RANK", "0".into()),
-                ("MASTER_ADDR", self.leader_host.clone()),
-                ("MASTER_PORT", self.leader_port.to_string()),
-            ]
-        });
-        let always = [("MUSTER_RUN_ID", self.id.to_string()), ("MUSTER_ATTEMPT", self.attempt.to_string())];
-        always.into_iter().chain(gang.into_iter().flatten()).map(|(name, value)| (name.to_owned(), value))
+    /// Whether a replica is, or was, on a node of this name.
+    pub fn is_on(&self, node_name: &str) -> bool {
+        self.replicas().iter().any(|replica| replica.node_name == node_name)
     }
 
     /// When its wait for a place ends, which may be [`Time::NEVER`].
@@ -204,16 +128,127 @@ impl Run {
         self.spec.deadline_ms.map_or(Time::NEVER, |ms| self.queued_at + Duration::from_millis(ms))
     }
 
-    /// Constant for as long as the run is unfinished.
-    pub(super) fn bytes(&self) -> usize {
-        const MAPS_AND_INDEXES: usize = 600;
-        let selected = self.shape.demand.selector.0.iter().map(|term| term.values.len()).sum::<usize>();
-        let texts = self.spec.command.len() + 2 * self.spec.env.len() + 3 * selected;
-        let replicas = self.shape.replicas * size_of::<Replica>();
-        size_of::<Self>() + MAPS_AND_INDEXES + self.spec.encoded_len() + texts * size_of::<String>() + replicas
+    pub fn describe(&self) -> v1::Run {
+        v1::Run {
+            id: self.id.to_string(),
+            spec: Some((*self.spec).clone()),
+            state: self.state().into(),
+            nodes: self.replicas().iter().map(|replica| replica.node.to_string()).collect(),
+            node_names: self.replicas().iter().map(|replica| replica.node_name.clone()).collect(),
+            exit_code: if self.state().is_final() { self.exit_code } else { None },
+            message: self.message.clone(),
+            submitted_at_ms: self.submitted_at_ms,
+            started_at_ms: self.started_at_ms,
+            ended_at_ms: self.ended_at_ms,
+            attempt: self.attempt,
+            version: self.version,
+            stuck: self.is_stuck,
+        }
     }
 
-    fn started_replicas(&self) -> &[Replica] {
-        if self.stage == Stage::Reserving { &[] } else { &self.replicas }
+    /// Why it is in its state, in a few words.
+    pub(super) fn cause(&self) -> String {
+        match (self.stage, self.exit_code, self.replicas()) {
+            _ if !self.message.is_empty() => self.message.clone(),
+            (Stage::Finished(_), Some(code), _) => format!("it exited with {code}"),
+            _ if self.is_cancelled => "a client cancelled it".into(),
+            (_, _, []) => "it waits for a place".into(),
+            (_, _, [only]) => format!("it was placed on {}", only.node_name),
+            (_, _, [first, ..]) => format!("it was placed, with rank 0 on {}", first.node_name),
+        }
+    }
+
+    pub(super) fn transition(&self) -> Transition {
+        Transition {
+            id: self.id.to_string(),
+            name: self.spec.name.clone(),
+            state: self.state().word(),
+            cause: self.cause(),
+            is_failure: self.state() == RunState::Lost,
+        }
+    }
+
+    /// The inverse of [`Row::encode`]. `env` is its row of the table of environments.
+    pub(super) fn restore(record: RunRecord, env: BTreeMap<String, String>, now: Time) -> anyhow::Result<Self> {
+        let ending = record.ending();
+        let run = record.run.unwrap_or_default();
+        let stage = match run.state() {
+            RunState::Unspecified | RunState::Pending if record.held => Stage::Held,
+            RunState::Unspecified | RunState::Pending => Stage::Waiting,
+            RunState::Running if ending.is_final() => Stage::Stopping(ending),
+            RunState::Running => Stage::Running,
+            state => Stage::Finished(state),
+        };
+        let replicas = record.replicas.into_iter().zip(run.node_names).map(|(replica, node_name)| {
+            let ReplicaRecord { node_id, lease_id: lease, gpus, .. } = replica;
+            anyhow::Ok(Replica { node: NodeId::parse(&node_id)?, node_name, lease, gpus })
+        });
+        let placement = Placement {
+            replicas: replicas.collect::<Result<_, _>>()?,
+            master_host: record.master_host,
+            master_port: record.master_port,
+        };
+        let mut spec = Spec::admitted(run.spec.unwrap_or_default());
+        spec.env.extend(env);
+        Ok(Self {
+            stage,
+            placement: (!placement.replicas.is_empty()).then(|| Arc::new(placement)),
+            exit_code: run.exit_code,
+            message: run.message,
+            attempt: run.attempt,
+            free_retries: record.free_retries,
+            is_cancelled: record.cancelled || ending == RunState::Cancelled,
+            is_unconfirmed: record.unconfirmed,
+            is_stuck: run.stuck,
+            version: run.version,
+            // If this clock is behind the one that stored it, the wait starts again rather than in the future.
+            queued_at: Time::from_unix_ms(record.queued_at_ms).min(now),
+            submitted_at_ms: run.submitted_at_ms,
+            started_at_ms: run.started_at_ms,
+            ended_at_ms: run.ended_at_ms,
+            ..Self::new(RunId::from_hex(&run.id)?, record.seq, spec, now)
+        })
+    }
+}
+
+impl Row for Run {
+    fn encode(&self) -> Bytes {
+        let ending = if let Stage::Stopping(ending) = self.stage { ending } else { RunState::Unspecified };
+        let replica = |replica: &Replica| ReplicaRecord {
+            node_id: replica.node.bytes(),
+            lease_id: replica.lease,
+            gpus: replica.gpus.clone(),
+            ended: false,
+        };
+        let master = self.placement.as_ref().map(|placement| (placement.master_host.clone(), placement.master_port));
+        let (master_host, master_port) = master.unwrap_or_default();
+        let record = RunRecord {
+            run: Some(v1::Run { exit_code: self.exit_code, nodes: Vec::new(), ..self.describe() }),
+            seq: self.seq,
+            replicas: self.replicas().iter().map(replica).collect(),
+            ending: ending.into(),
+            queued_at_ms: self.queued_at.unix_ms(),
+            master_host,
+            master_port,
+            cancelled: self.is_cancelled,
+            held: self.stage == Stage::Held,
+            unconfirmed: self.is_unconfirmed,
+            free_retries: self.free_retries,
+        };
+        record.encode_to_vec().into()
+    }
+
+    fn bytes(&self) -> usize {
+        const MAPS_AND_INDEXES: usize = 600;
+        let env = self.env.iter().flat_map(|env| env.iter());
+        let env = env.map(|(name, value)| name.len() + value.len() + 2 * size_of::<String>()).sum::<usize>();
+        let selected = self.shape.demand.selector.0.iter().map(|term| term.values.len()).sum::<usize>();
+        let texts = (self.spec.command.len() + 3 * selected) * size_of::<String>();
+        let replicas = self.shape.replicas * size_of::<Replica>();
+        size_of::<(Self, RunSpec)>() + MAPS_AND_INDEXES + self.spec.encoded_len() + env + texts + replicas
+    }
+
+    fn name(&self) -> (&str, u64) {
+        (&self.spec.name, self.seq)
     }
 }

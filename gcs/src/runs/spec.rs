@@ -1,30 +1,61 @@
-//! Checking what a client asks to run.
+//! What a client asks to run.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use muster_common::resources::{CPU, GPU};
 use muster_common::{Gpus, Invalid, Resources, Selector, require, text};
 use muster_proto::v1::{RunSpec, Strategy};
 use prost::Message;
 
-use super::queue::Shape;
-use crate::placement::Demand;
+use crate::placement::{Demand, Request, Shape, Veto};
 
 const MAX_SPEC_BYTES: usize = 256 << 10;
 const MAX_REPLICAS: u32 = 4096;
 
-/// A request that has been checked, with its defaults filled in.
+/// A request with its defaults filled in.
 pub struct Spec {
-    pub(super) spec: RunSpec,
-    pub(super) shape: Shape,
+    /// Without the environment, which may hold secrets.
+    pub(super) shown: Arc<RunSpec>,
+    pub(super) env: BTreeMap<String, String>,
+    pub(super) shape: RunShape,
+}
+
+/// What decides where a run fits.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct RunShape {
+    pub demand: Demand,
+    pub replicas: usize,
+    pub strategy: Strategy,
+}
+
+impl Shape for RunShape {
+    fn demands(&self) -> impl Iterator<Item = &Demand> {
+        std::iter::once(&self.demand)
+    }
+}
+
+impl RunShape {
+    pub fn request<'a>(&'a self, veto: Veto<'a>) -> Request<'a> {
+        Request { veto, ..Request::new(vec![&self.demand; self.replicas], self.strategy) }
+    }
 }
 
 impl Spec {
+    /// Applies the rules of admission.
     pub fn parse(mut spec: RunSpec) -> Result<Self, Invalid> {
         require!(spec.encoded_len() <= MAX_SPEC_BYTES, "a command and its environment can have at most 256 KiB");
         require!(spec.command.first().is_some_and(|program| !program.is_empty()), "the command is empty");
-        let texts = || spec.command.iter().chain(spec.env.keys()).chain(spec.env.values()).chain([&spec.cwd]);
-        require!(texts().all(|text| !text.contains('\0')), "a command and its environment cannot hold a NUL");
+        let variables = spec.env.iter().flat_map(|(name, value)| [name, value]);
+        let has_nul =
+            spec.command.iter().chain(variables).chain([&spec.cwd, &spec.caller_dir]).any(|text| text.contains('\0'));
+        require!(!has_nul, "a command and its environment cannot hold a NUL");
         let is_variable = |name: &String| !name.is_empty() && !name.contains('=');
         require!(spec.env.keys().all(is_variable), "the name of an environment variable cannot be empty or hold `=`");
+        require!(
+            !spec.env.contains_key("CUDA_VISIBLE_DEVICES"),
+            "CUDA_VISIBLE_DEVICES names the GPUs that the run is granted, so it cannot be set: ask with --gpus"
+        );
         if !spec.name.is_empty() {
             text::check_name("a run's name", &spec.name)?;
         }
@@ -34,11 +65,17 @@ impl Spec {
         if spec.strategy() == Strategy::Unspecified {
             spec.set_strategy(Strategy::Pack);
         }
-
         spec.resources.entry(CPU.into()).or_insert(1.0);
+        Gpus::check_demand(Resources::parse(spec.resources.clone())?.get(GPU))?;
+        Selector::parse(&spec.labels)?;
+        Ok(Self::admitted(spec))
+    }
+
+    /// Cannot fail: what some release admitted is not judged again.
+    pub(super) fn admitted(mut spec: RunSpec) -> Self {
         let demand =
-            Demand { resources: Resources::parse(spec.resources.clone())?, selector: Selector::parse(&spec.labels)? };
-        Gpus::check_demand(demand.resources.get(GPU))?;
-        Ok(Self { shape: Shape { demand, replicas: replicas as usize, strategy: spec.strategy() }, spec })
+            Demand { resources: Resources::nearest(spec.resources.clone()), selector: Selector::read(&spec.labels) };
+        let shape = RunShape { demand, replicas: spec.replicas.unwrap_or(1) as usize, strategy: spec.strategy() };
+        Self { env: std::mem::take(&mut spec.env), shown: Arc::new(spec), shape }
     }
 }

@@ -5,15 +5,20 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::routing::get;
+use http::StatusCode;
 use muster_common::metrics::Scrape;
 use muster_common::resources::{CPU, GPU, MEMORY};
 use muster_proto::v1::{ReportingMode, TableUse};
 
 use crate::Gcs;
+use crate::machine::run_blocking;
 
 pub fn router(gcs: &Arc<Gcs>) -> Router {
     let gcs = gcs.clone();
-    Router::new().route("/metrics", get(async move || scrape(&gcs)))
+    Router::new().route(
+        "/metrics",
+        get(async move || run_blocking(move || scrape(&gcs)).await.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)),
+    )
 }
 
 fn scrape(gcs: &Gcs) -> Scrape {
@@ -44,6 +49,7 @@ fn scrape(gcs: &Gcs) -> Scrape {
     scrape.gauge("muster_reporting_push", "1 in push mode, 0 in pull mode", is_pushing.into());
     gcs.core.poller.scrape(&mut scrape);
     gcs.core.journal.scrape(&mut scrape);
+    gcs.dispatcher.scrape(&mut scrape);
     gcs.core.host.scrape(&mut scrape);
     if let Some(provider) = &gcs.provider {
         provider.scrape(&mut scrape);

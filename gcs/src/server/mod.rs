@@ -1,6 +1,7 @@
 //! The GCS put together, and served on its one port.
 
 mod api;
+mod listings;
 mod metrics;
 mod page;
 mod provider;

@@ -3,54 +3,128 @@
 use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 
+/// A card, as NVML has it.
+pub(super) enum Card {
+    Whole {
+        uuid: String,
+    },
+    /// In MIG mode, with the UUID of each slice.
+    Sliced {
+        uuid: String,
+        slices: Vec<String>,
+    },
+    /// Fallen off the bus, or not this account's to use.
+    Unusable(String),
+}
+
+/// A whole card, or a slice of one.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Device {
+    /// As a command's `CUDA_VISIBLE_DEVICES` should name it.
+    pub name: String,
+    pub uuid: String,
+    pub is_slice: bool,
+}
+
 #[derive(Debug, Default, PartialEq)]
 pub struct Devices {
-    /// How many of `listed` exist.
-    pub found: usize,
+    pub found: Vec<Device>,
     pub source: String,
-    /// As a command's `CUDA_VISIBLE_DEVICES` should name them.
+    /// What is wrong with each card that is left out.
+    pub faults: Vec<String>,
+    /// The entries of `CUDA_VISIBLE_DEVICES`.
     listed: Vec<String>,
 }
 
 impl Devices {
     pub fn detect() -> Self {
         // The unversioned name is installed only with the development files.
-        let uuids = Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init().and_then(|nvml| {
-            (0..nvml.device_count()?).map(|index| nvml.device_by_index(index)?.uuid()).collect::<Result<Vec<_>, _>>()
+        let cards = Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init().and_then(|nvml| {
+            let card = |index| read_card(&nvml, index).unwrap_or_else(|error| Card::Unusable(error.to_string()));
+            Ok(Vec::from_iter((0..nvml.device_count()?).map(card)))
         });
         let visible = std::env::var("CUDA_VISIBLE_DEVICES").ok();
-        let devices = Self::among(uuids.as_deref().unwrap_or_default(), visible.as_deref());
-        match uuids {
+        let devices = Self::among(cards.as_deref().unwrap_or_default(), visible.as_deref());
+        match cards {
             Ok(_) => devices,
             Err(NvmlError::LibloadingError(_)) => Self { source: "no NVIDIA driver".into(), ..devices },
-            Err(error) => Self { source: format!("NVML failed: {error}"), ..devices },
+            Err(error) => {
+                let failure = format!("NVML failed: {error}");
+                Self { source: failure.clone(), faults: vec![failure], ..devices }
+            }
         }
     }
 
     /// As in CUDA, the list ends at the first entry that names no device. A UUID may be cut to a unique start.
-    pub(super) fn among(uuids: &[String], visible: Option<&str>) -> Self {
-        let Some(visible) = visible else {
-            return Self { found: uuids.len(), source: "NVML".into(), listed: Vec::new() };
+    pub(super) fn among(cards: &[Card], visible: Option<&str>) -> Self {
+        let entries = visible.unwrap_or_default().split(',').map(str::trim).take_while(|entry| !entry.is_empty());
+        let listed = Vec::from_iter(entries.map(str::to_owned));
+        let (wanted, source) = match visible {
+            Some(_) => (listed.clone(), "NVML and CUDA_VISIBLE_DEVICES"),
+            None => ((0..cards.len()).map(|index| index.to_string()).collect(), "NVML"),
         };
-        let listed = Vec::from_iter(
-            visible.split(',').map(|entry| entry.trim().to_owned()).take_while(|entry| !entry.is_empty()),
-        );
-        let identify = |entry: &'_ String| {
-            if let Ok(index) = entry.parse::<usize>() {
-                return uuids.get(index).cloned();
+        let mut devices = Self { source: source.into(), listed, ..Self::default() };
+        // CUDA passes over a card that it cannot use whole, so the indexes after one are not NVML's.
+        let indexes_agree = cards.iter().all(|card| matches!(card, Card::Whole { .. }));
+        for entry in wanted {
+            let mut named = match entry.parse::<usize>().map(|index| cards.get(index)) {
+                Ok(Some(Card::Unusable(cause))) => {
+                    devices.faults.push(format!("GPU {entry} is left out: {cause}"));
+                    continue;
+                }
+                Ok(card) => card.map(Card::devices).unwrap_or_default(),
+                Err(_) => with_uuid(cards, &entry),
+            };
+            if named.is_empty() || named.iter().any(|new| devices.found.iter().any(|old| old.uuid == new.uuid)) {
+                break;
             }
-            let mut matches = uuids.iter().filter(|uuid| uuid.to_lowercase().starts_with(&entry.to_lowercase()));
-            let slice = (entry.starts_with("MIG-") && !uuids.is_empty()).then_some(entry);
-            matches.next().filter(|_| matches.next().is_none()).or(slice).cloned()
-        };
-        let mut seen = std::collections::HashSet::new();
-        let found = listed.iter().map_while(identify).take_while(|uuid| seen.insert(uuid.clone())).count();
-        Self { found, source: "NVML and CUDA_VISIBLE_DEVICES".into(), listed }
+            if indexes_agree {
+                named[0].name = entry;
+            }
+            devices.found.extend(named);
+        }
+        devices
     }
 
-    /// Names for `count` devices, even if a flag asks for more than were found.
-    pub fn names(&self, count: usize) -> Vec<String> {
+    /// Names that no device has, for when a flag asks for more than were found.
+    pub fn spare_names(&self) -> impl Iterator<Item = String> {
         let indexes = (0..).map(|index: usize| index.to_string()).filter(|index| !self.listed.contains(index));
-        self.listed.iter().cloned().chain(indexes).take(count).collect()
+        self.listed.iter().cloned().chain(indexes).filter(|name| self.found.iter().all(|device| device.name != *name))
     }
+}
+
+impl Card {
+    fn devices(&self) -> Vec<Device> {
+        let device = |uuid: &String, is_slice| Device { name: uuid.clone(), uuid: uuid.clone(), is_slice };
+        match self {
+            Self::Whole { uuid } => vec![device(uuid, false)],
+            Self::Sliced { slices, .. } => slices.iter().map(|uuid| device(uuid, true)).collect(),
+            Self::Unusable(_) => Vec::new(),
+        }
+    }
+}
+
+/// The devices of the one card, or the one slice, whose UUID starts so.
+fn with_uuid(cards: &[Card], start: &str) -> Vec<Device> {
+    let is_named = |uuid: &str| uuid.to_lowercase().starts_with(&start.to_lowercase());
+    let whole_cards =
+        cards.iter().filter(|card| matches!(card, Card::Whole { uuid } | Card::Sliced { uuid, .. } if is_named(uuid)));
+    let slices = cards.iter().flat_map(Card::devices).filter(|device| device.is_slice && is_named(&device.uuid));
+    let mut matches = Vec::from_iter(whole_cards.map(Card::devices).chain(slices.map(|slice| vec![slice])));
+    if matches.len() == 1 { matches.remove(0) } else { Vec::new() }
+}
+
+fn read_card(nvml: &Nvml, index: u32) -> Result<Card, NvmlError> {
+    const MIG_ENABLED: u32 = 1;
+    let card = nvml.device_by_index(index)?;
+    let uuid = card.uuid()?;
+    if !card.mig_mode().is_ok_and(|mode| mode.current == MIG_ENABLED) {
+        return Ok(Card::Whole { uuid });
+    }
+    // The count is of the places for a slice, and some may be empty.
+    let slices = (0..card.mig_device_count()?).filter_map(|place| card.mig_device_by_index(place).ok()?.uuid().ok());
+    Ok(match Vec::from_iter(slices) {
+        none if none.is_empty() => Card::Unusable("it is in MIG mode, and has no slices".into()),
+        slices => Card::Sliced { uuid, slices },
+    })
 }

@@ -11,7 +11,7 @@ use muster_common::{Quantity, Resources};
 use sysinfo::System;
 
 use cgroup::{Cgroups, Group};
-pub use gpu::Devices;
+pub use gpu::{Device, Devices};
 pub use meter::Meter;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -22,14 +22,14 @@ pub struct Figure {
     group: Option<Group>,
 }
 
-pub struct Machine {
+pub struct Hardware {
     pub cpus: Figure,
     pub memory: Figure,
     pub gpus: Devices,
     pub meter: Meter,
 }
 
-impl Machine {
+impl Hardware {
     pub fn detect() -> Self {
         let mut system = System::new();
         system.refresh_memory();
@@ -48,7 +48,7 @@ impl Machine {
     }
 
     pub fn total(&self) -> Resources {
-        let figures = [(CPU, self.cpus.value), (MEMORY, self.memory.value), (GPU, self.gpus.found as f64)];
+        let figures = [(CPU, self.cpus.value), (MEMORY, self.memory.value), (GPU, self.gpus.found.len() as f64)];
         figures.into_iter().map(|(name, value)| (name, Quantity::nearest(value))).collect()
     }
 

@@ -1,12 +1,13 @@
 use std::time::Duration;
 
+use super::gpu::Card;
 use super::*;
 
 const GIB: f64 = (1u64 << 30) as f64;
 const V2_MOUNT: &str = "30 24 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate\n";
 
 /// A host with 16 CPUs in the affinity mask and 64 GiB, and these files under `/sys/fs/cgroup`.
-fn detect(memberships: &str, mounts: &str, files: &[(&str, &str)]) -> (Machine, tempfile::TempDir) {
+fn detect(memberships: &str, mounts: &str, files: &[(&str, &str)]) -> (Hardware, tempfile::TempDir) {
     let root = tempfile::tempdir().unwrap();
     let cgroup_files = files.iter().map(|(path, text)| (format!("sys/fs/cgroup/{path}"), *text));
     for (path, text) in
@@ -16,7 +17,7 @@ fn detect(memberships: &str, mounts: &str, files: &[(&str, &str)]) -> (Machine, 
         std::fs::create_dir_all(path.parent().unwrap()).unwrap();
         std::fs::write(path, format!("{text}\n")).unwrap();
     }
-    (Machine::within(root.path(), 16.0, 64.0 * GIB, Devices::default()), root)
+    (Hardware::within(root.path(), 16.0, 64.0 * GIB, Devices::default()), root)
 }
 
 #[test]
@@ -79,13 +80,18 @@ fn v1_in_a_container_on_a_hybrid_host() {
     assert_eq!((machine.cpus.value, machine.memory.value), (0.5, GIB));
 }
 
+fn whole(uuid: &str) -> Card {
+    Card::Whole { uuid: uuid.into() }
+}
+
+fn names(cards: &[Card], visible: Option<&str>) -> String {
+    Vec::from_iter(Devices::among(cards, visible).found.into_iter().map(|device| device.name)).join(" ")
+}
+
 #[test]
 fn cuda_visible_devices_narrows_by_index_or_uuid() {
-    let uuids = ["GPU-aa11", "GPU-aa22", "GPU-bb33"].map(String::from);
-    let visible = |list| {
-        let devices = Devices::among(&uuids, list);
-        devices.names(devices.found).join(" ")
-    };
+    let cards = ["GPU-aa11", "GPU-aa22", "GPU-bb33"].map(whole);
+    let visible = |list| names(&cards, list);
     assert_eq!(visible(None), "0 1 2");
     assert_eq!(visible(Some("2, 0")), "2 0");
     assert_eq!(visible(Some("GPU-bb,GPU-aa22")), "GPU-bb GPU-aa22");
@@ -94,5 +100,15 @@ fn cuda_visible_devices_narrows_by_index_or_uuid() {
     for nothing in ["", "-1", "GPU-aa", "NoDevFiles"] {
         assert_eq!(visible(Some(nothing)), "", "{nothing}");
     }
-    assert_eq!(Devices::among(&uuids, Some("1")).names(3), ["1", "0", "2"]);
+    assert!(Devices::among(&cards, Some("1")).spare_names().take(2).eq(["0", "2"]));
+}
+
+#[test]
+fn a_lost_card_costs_only_itself_and_a_sliced_one_offers_its_slices() {
+    let sliced = Card::Sliced { uuid: "GPU-cc".into(), slices: vec!["MIG-1".into(), "MIG-2".into()] };
+    let cards = [whole("GPU-aa"), Card::Unusable("it is lost".into()), sliced, whole("GPU-dd")];
+    assert_eq!(names(&cards, None), "GPU-aa MIG-1 MIG-2 GPU-dd");
+    assert_eq!(names(&cards, Some("1,3,mig-2")), "GPU-dd MIG-2");
+    assert_eq!(Devices::among(&cards, None).faults, ["GPU 1 is left out: it is lost"]);
+    assert_eq!(Devices::among(&cards, Some("0")).faults, [""; 0]);
 }

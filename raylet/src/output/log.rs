@@ -13,10 +13,10 @@ use tokio::time::Instant;
 use super::kept::{Kept, Overflow};
 
 const EXTENSIONS: [&str; 2] = ["stdout", "stderr"];
-/// How long output is held for a submitter who is not there, as during a restart of the GCS.
+/// How long output is held for a submitter who is not there, though the GCS is.
 pub const ABSENCE: Duration = Duration::from_secs(60);
 
-pub struct State {
+pub struct LogState {
     pub streams: [Kept; 2],
     pub is_complete: bool,
     pub readers: usize,
@@ -25,20 +25,20 @@ pub struct State {
     pub hold_until: Instant,
 }
 
-pub struct Log {
+pub struct OutputLog {
     stem: PathBuf,
-    pub(super) state: watch::Sender<State>,
+    pub(super) state: watch::Sender<LogState>,
 }
 
-impl Log {
+impl OutputLog {
     pub(super) fn new(directory: &Path, lease: u64, attached: bool) -> Self {
         let hold_until = Instant::now() + if attached { ABSENCE } else { Duration::ZERO };
         let state =
-            State { streams: Default::default(), is_complete: false, readers: 0, attached_readers: 0, hold_until };
+            LogState { streams: Default::default(), is_complete: false, readers: 0, attached_readers: 0, hold_until };
         Self { stem: directory.join(format!("{lease:016x}")), state: watch::Sender::new(state) }
     }
 
-    /// Whether [`Log::path`] could have made this name.
+    /// Whether [`OutputLog::path`] could have made this name.
     pub(super) fn is_file_name(name: &str) -> bool {
         name.split_once('.').is_some_and(|(stem, extension)| {
             stem.len() == 16 && stem.bytes().all(|digit| digit.is_ascii_hexdigit()) && EXTENSIONS.contains(&extension)
@@ -66,6 +66,12 @@ impl Log {
     pub(super) fn is_awaited(&self) -> bool {
         let state = self.state.borrow();
         state.attached_readers > 0 || Instant::now() < state.hold_until
+    }
+
+    pub(super) fn extend_hold(&self) {
+        if Instant::now() < self.state.borrow().hold_until {
+            self.state.send_modify(|state| state.hold_until = Instant::now() + ABSENCE);
+        }
     }
 
     pub(super) async fn unread(&self) {

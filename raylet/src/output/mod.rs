@@ -4,6 +4,8 @@ mod kept;
 mod log;
 mod reader;
 mod recorder;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{HashMap, VecDeque};
 use std::path::{Path, PathBuf};
@@ -14,12 +16,14 @@ use anyhow::Context;
 use muster_common::files;
 use parking_lot::Mutex;
 
-use log::Log;
-use recorder::Recorder;
+use log::OutputLog;
+pub use recorder::Recorder;
 
 const CHUNK: usize = 64 << 10;
 /// Every stream may keep this much, however full the disk or its allowance is.
 const SMALLEST_RING: u64 = 4 * CHUNK as u64;
+/// How long a raylet that is leaving waits for readers.
+const LONGEST_FAREWELL: Duration = Duration::from_secs(20);
 const MAX_FINISHED: usize = 10_000;
 /// What finished logs may hold in memory, because the disk would not take it.
 const MAX_IN_MEMORY: u64 = 64 << 20;
@@ -28,12 +32,12 @@ pub struct Outputs {
     directory: PathBuf,
     per_stream: u64,
     in_all: u64,
-    shelf: Mutex<Shelf>,
+    catalog: Mutex<Catalog>,
 }
 
 #[derive(Default)]
-struct Shelf {
-    logs: HashMap<u64, Arc<Log>>,
+struct Catalog {
+    logs: HashMap<u64, Arc<OutputLog>>,
     /// Oldest first.
     finished: VecDeque<u64>,
     bytes: u64,
@@ -47,34 +51,39 @@ impl Outputs {
         let clear = || {
             files::create_private_dir(directory)?;
             let files = std::fs::read_dir(directory)?.flatten();
-            let mut logs = files.filter(|file| file.file_name().to_str().is_some_and(Log::is_file_name));
+            let mut logs = files.filter(|file| file.file_name().to_str().is_some_and(OutputLog::is_file_name));
             logs.try_for_each(|log| std::fs::remove_file(log.path()))
         };
         clear().with_context(|| format!("cannot keep output in {} (see --data-dir)", directory.display()))?;
-        Ok(Arc::new(Self { directory: directory.to_owned(), per_stream, in_all, shelf: Mutex::default() }))
+        Ok(Arc::new(Self { directory: directory.to_owned(), per_stream, in_all, catalog: Mutex::default() }))
     }
 
     pub fn create(self: &Arc<Self>, lease: u64, attached: bool) -> Recorder {
-        let log = Arc::new(Log::new(&self.directory, lease, attached));
-        self.shelf.lock().logs.insert(lease, log.clone());
+        let log = Arc::new(OutputLog::new(&self.directory, lease, attached));
+        self.catalog.lock().logs.insert(lease, log.clone());
         Recorder { outputs: self.clone(), lease, log }
     }
 
-    pub fn get(&self, lease: u64) -> Option<Arc<Log>> {
-        self.shelf.lock().logs.get(&lease).cloned()
+    pub fn get(&self, lease: u64) -> Option<Arc<OutputLog>> {
+        self.catalog.lock().logs.get(&lease).cloned()
     }
 
     /// How many logs there are, and their bytes.
     pub fn size(&self) -> (usize, u64) {
-        let shelf = self.shelf.lock();
-        (shelf.logs.len(), shelf.bytes)
+        let catalog = self.catalog.lock();
+        (catalog.logs.len(), catalog.bytes)
     }
 
-    /// Gives clients a moment to fetch the last words of the commands that were just ended.
+    /// For before the node leaves, since its output goes with it.
     pub async fn let_readers_finish(&self) {
-        let logs = Vec::from_iter(self.shelf.lock().logs.values().cloned());
+        let logs = Vec::from_iter(self.catalog.lock().logs.values().cloned());
         let all = futures_util::future::join_all(logs.iter().map(|log| log.unread()));
-        let _ = tokio::time::timeout(Duration::from_secs(1), all).await;
+        let _ = tokio::time::timeout(LONGEST_FAREWELL, all).await;
+    }
+
+    /// Starts the wait for each absent submitter again.
+    pub fn extend_holds(&self) {
+        self.catalog.lock().logs.values().for_each(|log| log.extend_hold());
     }
 
     /// Lets a file of `size` grow by `more`, if need be at the cost of finished logs. May block on the disk.
@@ -83,38 +92,43 @@ impl Outputs {
         if size + more > self.per_stream && !is_small {
             return false;
         }
-        self.evict(|shelf| shelf.bytes + more > self.in_all);
-        let mut shelf = self.shelf.lock();
-        let is_granted = is_small || shelf.bytes + more <= self.in_all;
-        shelf.bytes += if is_granted { more } else { 0 };
+        self.evict(|catalog| catalog.bytes + more > self.in_all);
+        let mut catalog = self.catalog.lock();
+        let is_granted = is_small || catalog.bytes + more <= self.in_all;
+        catalog.bytes += if is_granted { more } else { 0 };
         is_granted
     }
 
     fn shrink(&self, bytes: u64) {
-        self.shelf.lock().bytes -= bytes;
+        self.catalog.lock().bytes -= bytes;
     }
 
     fn on_finished(&self, lease: u64) {
-        let mut shelf = self.shelf.lock();
-        shelf.finished.push_back(lease);
-        shelf.bytes_in_memory += shelf.logs[&lease].bytes_in_memory();
-        drop(shelf);
-        self.evict(|shelf| shelf.finished.len() > MAX_FINISHED || shelf.bytes_in_memory > MAX_IN_MEMORY);
+        let mut catalog = self.catalog.lock();
+        catalog.finished.push_back(lease);
+        catalog.bytes_in_memory += catalog.logs[&lease].bytes_in_memory();
+        drop(catalog);
+        self.evict(|catalog| catalog.finished.len() > MAX_FINISHED || catalog.bytes_in_memory > MAX_IN_MEMORY);
     }
 
     /// A log that is still being read, or waits for its submitter, is passed over.
-    fn evict(&self, is_crowded: impl Fn(&Shelf) -> bool) {
-        let mut shelf = self.shelf.lock();
+    fn evict(&self, is_crowded: impl Fn(&Catalog) -> bool) {
+        let mut catalog = self.catalog.lock();
         let mut evicted = Vec::new();
-        while is_crowded(&shelf) {
-            let Some(oldest) = shelf.finished.iter().position(|lease| !shelf.logs[lease].is_awaited()) else { break };
-            let log =
-                shelf.finished.remove(oldest).and_then(|lease| shelf.logs.remove(&lease)).expect("it was just found");
-            shelf.bytes -= log.bytes_on_disk();
-            shelf.bytes_in_memory -= log.bytes_in_memory();
+        while is_crowded(&catalog) {
+            let Some(oldest) = catalog.finished.iter().position(|lease| !catalog.logs[lease].is_awaited()) else {
+                break;
+            };
+            let log = catalog
+                .finished
+                .remove(oldest)
+                .and_then(|lease| catalog.logs.remove(&lease))
+                .expect("it was just found");
+            catalog.bytes -= log.bytes_on_disk();
+            catalog.bytes_in_memory -= log.bytes_in_memory();
             evicted.push(log);
         }
-        drop(shelf);
+        drop(catalog);
         evicted.iter().for_each(|log| log.delete());
     }
 }

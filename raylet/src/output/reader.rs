@@ -11,10 +11,10 @@ use tonic::Status;
 
 use super::CHUNK;
 use super::kept::Kept;
-use super::log::{ABSENCE, Log};
+use super::log::{ABSENCE, OutputLog};
 
 struct Reader {
-    log: Arc<Log>,
+    log: Arc<OutputLog>,
     cursor: OutputCursor,
     next: [u64; 2],
     until: [u64; 2],
@@ -23,7 +23,7 @@ struct Reader {
     is_done: bool,
 }
 
-impl Log {
+impl OutputLog {
     pub fn read(self: Arc<Self>, cursor: OutputCursor) -> impl Stream<Item = Result<OutputChunk, Status>> {
         self.state.send_modify(|state| {
             state.readers += 1;

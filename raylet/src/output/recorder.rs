@@ -1,4 +1,8 @@
 //! Copying a command's pipes into its log.
+//!
+//! The invariant: of one stream, the bytes at offsets `ring.start..ring.end` are in its file, where [`Ring::locate`]
+//! says, and an older stretch may be in its [`Overflow`]. `start` is raised before a byte is overwritten, and `end`
+//! after one is written. While a submitter is awaited, no byte goes until it has been sent, and is out of transit.
 
 use std::fs::OpenOptions;
 use std::io;
@@ -12,7 +16,7 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::task::spawn_blocking;
 
 use super::kept::{Overflow, Ring};
-use super::log::Log;
+use super::log::OutputLog;
 use super::{CHUNK, Outputs, SMALLEST_RING};
 
 /// What has been sent may still be on its way, and is asked for again if a connection breaks.
@@ -22,7 +26,7 @@ const IN_TRANSIT: u64 = 8 << 20;
 pub struct Recorder {
     pub(super) outputs: Arc<Outputs>,
     pub(super) lease: u64,
-    pub(super) log: Arc<Log>,
+    pub(super) log: Arc<OutputLog>,
 }
 
 impl Recorder {

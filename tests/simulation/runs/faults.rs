@@ -7,6 +7,13 @@ use muster_proto::v1::DeathCause;
 use super::*;
 use crate::{for_each_seed, pluck};
 
+impl Node {
+    fn mend(&mut self) {
+        self.is_broken = false;
+        self.ledger.recover();
+    }
+}
+
 impl World {
     fn random_step(&mut self) {
         let node = self.rng.choice(self.nodes.keys().copied().collect::<Vec<_>>());
@@ -17,8 +24,9 @@ impl World {
                 self.submit(spec);
             }
             (12..15, _) => {
-                let run = self.rng.choice(self.specs.keys()).map(RunId::to_string).unwrap_or_default();
-                let _ = self.gcs.turn(|runs, turn| runs.cancel(&run, turn));
+                if let Some(run) = self.rng.choice(self.specs.keys().copied().collect::<Vec<_>>()) {
+                    self.cancel(run);
+                }
             }
             (15..50, _) => {
                 let turns = self.rng.usize(1..8);
@@ -50,6 +58,8 @@ impl World {
             }
             (194 | 195, _) => self.crash(),
             (196 | 197, _) if self.nodes.len() < 6 => _ = self.add_random_node(),
+            (198, Some(node)) => self.nodes.get_mut(&node).unwrap().is_broken = true,
+            (199, Some(node)) => self.nodes.get_mut(&node).unwrap().mend(),
             _ => {}
         }
     }
@@ -77,10 +87,13 @@ impl World {
         }
     }
 
-    fn crash(&mut self) {
+    pub(super) fn crash(&mut self) {
+        self.outboxes.clear();
+        self.calling.clear();
         self.gcs.crash(self.rng.usize(..3), machine(self.gcs.life + 1, self.rng.u64(..)), Runs::restore);
         for (id, told) in &self.told {
-            let kept = self.gcs.machine().find(&id.to_string()).expect("an acknowledged run was lost").describe();
+            let runs = self.gcs.machine().snapshot();
+            let kept = runs.find(&id.to_string()).expect("an acknowledged run was lost").describe();
             assert!(
                 kept.version >= told.version && (!told.state().is_final() || kept == *told),
                 "an acknowledged change was lost"
@@ -93,6 +106,7 @@ impl World {
         // A node that finds itself dead, or unknown, ends its work.
         self.nodes.retain(|node, _| self.gcs.members().live(node).is_some());
         for node in Vec::from_iter(self.nodes.keys().copied()) {
+            self.nodes.get_mut(&node).unwrap().mend();
             self.gcs.turn(|runs, turn| runs.drain(node, None, turn));
         }
         for _ in 0..2 * self.specs.len() + 2 {
@@ -115,8 +129,8 @@ fn scenario(seed: u64, tells_before_storing: bool) {
         world.check();
     }
     world.heal();
-    for run in world.gcs.machine().all().filter(|run| !run.state().is_final()) {
-        let why = world.gcs.machine().explain(run, &world.gcs.members());
+    for run in world.gcs.driver.stored().in_order(.., false) {
+        let why = world.why(run.id);
         assert_eq!(why.verdict(), v1::Verdict::Never, "run {} is stuck: {}", run.id, why.summary);
     }
     for Node { ledger, total, .. } in world.nodes.values() {

@@ -1,7 +1,9 @@
 //! Muster's own nodes and runs: the GCS's machine against the raylets' real ledgers.
 
+mod checks;
 mod faults;
 mod scheduling;
+mod stories;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -9,15 +11,17 @@ use std::time::Duration;
 
 use muster_common::resources::{CPU, GPU};
 use muster_common::{Labels, NodeId, Quantity, Resources, RunId};
+use muster_gcs::machine::Machine;
 use muster_gcs::nodes::Member;
 use muster_gcs::nodes::reports::Report;
-use muster_gcs::runs::{Config, Effect, Runs, Spec};
+use muster_gcs::runs::{self, Config, Effect, Runs, Spec};
+use muster_gcs::store::Contents;
 use muster_proto::v1::{self, RunSpec, RunState, SetLeasesRequest, Strategy};
 use muster_raylet::ledger::{Action, Ledger};
 
-use crate::gcs::Gcs;
+use crate::gcs::{Gcs, Receipt};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const OVERTAKE_FOR: Duration = Duration::from_secs(30);
 
 struct Process {
     run: RunId,
@@ -31,6 +35,8 @@ struct Node {
     total: Resources,
     /// By lease.
     processes: BTreeMap<u64, Process>,
+    /// It fails to start whatever it is given.
+    is_broken: bool,
 }
 
 /// `life` is the start of the GCS that waits for the reply, or 0 if none does.
@@ -47,6 +53,17 @@ struct World {
     specs: BTreeMap<RunId, RunSpec>,
     /// What clients have been told.
     told: BTreeMap<RunId, v1::Run>,
+    /// What readers have been shown.
+    shown: BTreeMap<RunId, v1::Run>,
+    shown_dead: BTreeSet<NodeId>,
+    /// The last disk that was seen to restore.
+    checked_disk: Contents,
+    /// With the run as the reply had it.
+    cancels: Vec<(Receipt, v1::Run)>,
+    /// The list that the GCS is sending each node, as the dispatcher keeps it.
+    outboxes: BTreeMap<NodeId, SetLeasesRequest>,
+    /// The nodes that a call is under way to.
+    calling: BTreeSet<NodeId>,
     ever_reserved: BTreeSet<u64>,
     /// By run, attempt and rank.
     ever_started: BTreeSet<(RunId, u32, usize)>,
@@ -54,7 +71,7 @@ struct World {
 }
 
 fn machine(epoch: u64, seed: u64) -> Runs {
-    Runs::new(Config { epoch, patience: PATIENCE, max_unfinished: 10_000, max_finished: 10_000, seed })
+    Runs::new(Config { epoch, overtake_for: OVERTAKE_FOR, max_unfinished: 10_000, max_finished: 10_000, seed })
 }
 
 fn spec(cpus: f64, gpus: f64, replicas: u32, strategy: Strategy) -> RunSpec {
@@ -76,6 +93,12 @@ impl World {
             network: Vec::new(),
             specs: BTreeMap::new(),
             told: BTreeMap::new(),
+            shown: BTreeMap::new(),
+            shown_dead: BTreeSet::new(),
+            checked_disk: Contents::default(),
+            cancels: Vec::new(),
+            outboxes: BTreeMap::new(),
+            calling: BTreeSet::new(),
             ever_reserved: BTreeSet::new(),
             ever_started: BTreeSet::new(),
             rng: fastrand::Rng::with_seed(!seed),
@@ -86,7 +109,10 @@ impl World {
         let id = NodeId::drawn_from(&mut self.rng);
         let labels = Labels::from([("zone".into(), zone.into())]);
         let total = Resources::from_iter([(CPU, Quantity::whole(cpus)), (GPU, Quantity::whole(gpus))]);
-        self.nodes.insert(id, Node { ledger: Ledger::new(total.clone(), labels), total, processes: BTreeMap::new() });
+        self.nodes.insert(
+            id,
+            Node { ledger: Ledger::new(total.clone(), labels), total, processes: BTreeMap::new(), is_broken: false },
+        );
         let report = self.report_of(id);
         let member = Member::joining(id, format!("{id:.4}"), "127.0.0.1:1".parse().unwrap(), &report, self.gcs.now());
         self.gcs.turn(|runs, turn| runs.join(member, report, turn)).unwrap();
@@ -120,8 +146,23 @@ impl World {
         id
     }
 
+    fn cancel(&mut self, run: RunId) {
+        if let Ok(reply) = self.gcs.turn(|runs, turn| runs.cancel(&run.to_string(), turn)) {
+            self.cancels.push((self.gcs.receipt(), reply));
+        }
+    }
+
+    /// As it is in memory.
+    fn run(&self, run: RunId) -> runs::Run {
+        self.gcs.machine().snapshot().find(&run.to_string()).expect("the run is known").clone()
+    }
+
     fn state_of(&self, run: RunId) -> RunState {
-        self.gcs.machine().find(&run.to_string()).unwrap().state()
+        self.run(run).state()
+    }
+
+    fn why(&self, run: RunId) -> v1::Explanation {
+        runs::explain(&self.run(run), &self.gcs.driver, &self.gcs.members())
     }
 
     fn report_of(&self, node: NodeId) -> Arc<Report> {
@@ -131,14 +172,18 @@ impl World {
     fn commit(&mut self, turns: usize) {
         for effect in self.gcs.commit(turns) {
             match effect {
-                Effect::SetLeases { node, request, .. } => {
-                    self.network.push(Message::SetLeases { node, request, life: self.gcs.life })
-                }
+                Effect::SetLeases { node, request } => _ = self.outboxes.insert(node, request),
                 Effect::Changed(run) => {
                     let before = self.told.insert(RunId::from_hex(&run.id).unwrap(), (*run).clone());
                     assert!(before.is_none_or(|before| !before.state().is_final()), "a run that had ended changed");
                 }
-                Effect::Joined(..) | Effect::Gone { .. } => {}
+                Effect::Gone { node, .. } => _ = self.outboxes.remove(&node),
+                Effect::Joined(..) | Effect::Moved(_) | Effect::Waited(_) => {}
+            }
+        }
+        for (node, request) in &self.outboxes {
+            if self.calling.insert(*node) {
+                self.network.push(Message::SetLeases { node: *node, request: request.clone(), life: self.gcs.life });
             }
         }
     }
@@ -150,7 +195,13 @@ impl World {
                 self.network.push(Message::Reply { node, report, life });
             }
             Message::Reply { node, report, life } if life == self.gcs.life => {
-                self.gcs.turn(|runs, turn| runs.on_leases_set(node, report, turn))
+                self.calling.remove(&node);
+                self.gcs.turn(|runs, _| runs.on_contact(node, report.is_some()));
+                let Some(report) = report else { return };
+                if self.outboxes.get(&node).is_some_and(|list| list.sequence == Some(report.applied)) {
+                    self.outboxes.remove(&node);
+                }
+                self.gcs.turn(|runs, turn| runs.on_report(node, report, turn));
             }
             Message::Reply { .. } => {}
             Message::Report(node, report) => self.gcs.turn(|runs, turn| runs.on_report(node, report, turn)),
@@ -158,16 +209,17 @@ impl World {
     }
 
     fn set_leases(&mut self, id: NodeId, request: SetLeasesRequest) -> Arc<Report> {
-        let Node { ledger, processes, .. } = self.nodes.get_mut(&id).unwrap();
-        for action in ledger.set_leases(request.sequence.unwrap(), request.leases, || 1) {
+        let Node { ledger, processes, is_broken, .. } = self.nodes.get_mut(&id).unwrap();
+        for action in ledger.set_leases(request.sequence.unwrap(), request.leases, |_| Some(1)) {
             match action {
                 Action::Stop(lease) => processes.get_mut(&lease).unwrap().is_stopping = true,
+                Action::Start { lease, .. } if *is_broken => ledger.on_launch_failed(lease, "it is broken"),
                 Action::Start { lease, launch, gpus } => {
                     let run = RunId::from_hex(&launch.env["MUSTER_RUN_ID"]).unwrap();
                     let attempt = launch.env["MUSTER_ATTEMPT"].parse().unwrap();
                     let rank = launch.env["RANK"].parse().unwrap();
                     assert!(self.ever_started.insert((run, attempt, rank)), "run {run} was started twice");
-                    let machine = self.gcs.machine();
+                    let machine = self.gcs.machine().snapshot();
                     let current = machine.find(&run.to_string()).expect("a run that was started is known");
                     let gang = (0..)
                         .map_while(|rank| current.output_of(rank))
@@ -198,7 +250,7 @@ impl World {
         self.network
             .extend(Vec::from_iter(self.nodes.keys().map(|node| Message::Report(*node, self.report_of(*node)))));
         for _ in 0..1000 {
-            if self.network.is_empty() && self.gcs.is_at_rest() {
+            if self.network.is_empty() && self.outboxes.is_empty() && self.gcs.is_at_rest() {
                 return self.check();
             }
             self.gcs.pass(Duration::ZERO);
@@ -206,36 +258,5 @@ impl World {
             std::mem::take(&mut self.network).into_iter().for_each(|message| self.deliver(message));
         }
         panic!("the cluster does not come to rest");
-    }
-
-    fn check(&self) {
-        self.gcs.driver.check_invariants();
-        let mut attempts = BTreeMap::new();
-        for (id, Node { ledger, total, processes }) in &self.nodes {
-            ledger.check_invariants();
-            // Counted from what the clients asked for, apart from the ledger's own books.
-            let (mut used, mut devices) = (Resources::default(), BTreeMap::<u32, Quantity>::new());
-            for process in processes.values() {
-                let demand = Resources::parse(self.specs[&process.run].resources.clone()).unwrap();
-                used.add(&demand);
-                assert_eq!(process.gpus.len(), demand.get(GPU).as_f64().ceil() as usize);
-                for device in &process.gpus {
-                    let share = devices.entry(*device).or_default();
-                    *share = *share + demand.get(GPU).min(Quantity::ONE);
-                    assert!(
-                        *share <= Quantity::ONE && Quantity::whole(u64::from(*device)) < total.get(GPU),
-                        "a GPU is over-granted"
-                    );
-                }
-                if self.gcs.members().live(id).is_some() {
-                    assert_eq!(
-                        *attempts.entry(process.run).or_insert(process.attempt),
-                        process.attempt,
-                        "two attempts run at once"
-                    );
-                }
-            }
-            assert!(total.covers(&used), "node {id} is over-granted");
-        }
     }
 }

@@ -8,17 +8,13 @@ use super::*;
 use crate::for_each_seed;
 
 impl World {
-    fn why(&self, run: RunId) -> v1::Explanation {
-        self.gcs.machine().explain(self.gcs.machine().find(&run.to_string()).unwrap(), &self.gcs.members())
-    }
-
-    fn start(&mut self, spec: RunSpec) -> RunId {
+    pub(super) fn start(&mut self, spec: RunSpec) -> RunId {
         let run = self.submit(spec);
         self.settle();
         run
     }
 
-    fn finish(&mut self, run: RunId) {
+    pub(super) fn finish(&mut self, run: RunId) {
         self.end_processes(|process| (process.run == run).then_some(0));
         self.settle();
     }
@@ -28,7 +24,7 @@ impl World {
     }
 }
 
-fn single(cpus: f64, gpus: f64) -> RunSpec {
+pub(super) fn single(cpus: f64, gpus: f64) -> RunSpec {
     spec(cpus, gpus, 1, Strategy::Pack)
 }
 
@@ -111,7 +107,7 @@ fn smaller_work_passes_for_a_while_and_the_impossible_holds_up_nothing() {
     let [impossible, first, large, passing] = [9.0, 1.0, 4.0, 1.0].map(|cpus| world.start(single(cpus, 0.0)));
     assert_eq!([large, passing].map(|run| world.state_of(run)), [RunState::Pending, RunState::Running]);
 
-    world.gcs.pass(PATIENCE);
+    world.gcs.pass(OVERTAKE_FOR);
     let late = world.start(single(1.0, 0.0));
     assert_eq!(world.why(late).nodes_by_reason["held"], 1);
     [first, passing].into_iter().for_each(|run| world.finish(run));

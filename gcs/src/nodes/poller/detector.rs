@@ -1,6 +1,6 @@
 //! Whether one node's failed polls amount to its death.
 //!
-//! Durations called `awake` are readings of [`super::vigilance::Vigilance`]'s clock, which stops whenever the GCS
+//! Durations called `active` are readings of the [`super::stalls::StallClock`], which stops whenever the GCS
 //! itself is stalled.
 
 use std::time::Duration;
@@ -13,7 +13,7 @@ use tonic::Status;
 use super::{Outcome, Policy};
 
 /// A closed port is good evidence, but a firewall that is being reloaded gives the same for a moment.
-const CRASH_PATIENCE: Duration = Duration::from_secs(3);
+const CRASH_AFTER: Duration = Duration::from_secs(3);
 const CRASH_RETRY: Duration = Duration::from_millis(500);
 const MAX_EVIDENCE: usize = 6;
 
@@ -64,33 +64,37 @@ pub struct Detector {
 }
 
 impl Detector {
-    pub fn new(rule: Rule, awake: Duration) -> Self {
-        Self { rule, last_heard: awake, failures: 0, gone: 0, gone_since: None, evidence: Vec::new() }
+    pub fn new(rule: Rule, active: Duration) -> Self {
+        Self { rule, last_heard: active, failures: 0, gone: 0, gone_since: None, evidence: Vec::new() }
     }
 
     pub fn is_silent(&self) -> bool {
         self.failures > 0 && self.rule != Rule::Never
     }
 
+    pub fn failures(&self) -> u32 {
+        self.failures
+    }
+
     pub fn evidence(&self) -> &[FailedPoll] {
         &self.evidence
     }
 
-    pub fn on_heard(&mut self, awake: Duration) {
-        *self = Self::new(self.rule, awake.max(self.last_heard));
+    pub fn on_heard(&mut self, active: Duration) {
+        *self = Self::new(self.rule, active.max(self.last_heard));
     }
 
     /// The time that a node in good standing waited for a slot is the GCS's silence, not the node's.
-    pub fn excuse(&mut self, wait: Duration, awake: Duration) {
+    pub fn excuse(&mut self, wait: Duration, active: Duration) {
         if self.failures == 0 {
-            self.last_heard = (self.last_heard + wait).min(awake);
+            self.last_heard = (self.last_heard + wait).min(active);
         }
     }
 
-    pub fn on_failure(&mut self, Failure { is_gone, error }: Failure, awake: Duration, now: Time) {
+    pub fn on_failure(&mut self, Failure { is_gone, error }: Failure, active: Duration, now: Time) {
         self.failures = self.failures.saturating_add(1);
         self.gone = self.gone.saturating_add(is_gone.into());
-        self.gone_since = self.gone_since.or(Some(awake)).filter(|_| is_gone);
+        self.gone_since = if is_gone { self.gone_since.or(Some(active)) } else { None };
         if self.evidence.len() == MAX_EVIDENCE {
             self.evidence.remove(1);
         }
@@ -98,19 +102,22 @@ impl Detector {
     }
 
     /// `leniency` multiplies every threshold. One failure alone is never enough, unless the user has said so.
-    pub fn verdict(&self, awake: Duration, now: Time, leniency: u32) -> Option<Death> {
-        let silence = awake - self.last_heard;
-        let crashed = |patience: Duration| self.gone_since.is_some_and(|since| awake - since >= patience * leniency);
+    pub fn verdict(&self, active: Duration, now: Time, leniency: u32) -> Option<Death> {
+        let silence = active - self.last_heard;
+        let crashed = |after: Duration| self.gone_since.is_some_and(|since| active - since >= after * leniency);
         let is_dead = match self.rule {
             Rule::Silence(timeout) => {
-                self.failures > 1 && (silence >= timeout * leniency || crashed(CRASH_PATIENCE.min(timeout / 2)))
+                self.failures > 1 && (silence >= timeout * leniency || crashed(CRASH_AFTER.min(timeout / 2)))
             }
-            // Refusals are retried quickly, so they do not count as strikes.
-            Rule::FailureThreshold(limit) => self.failures - self.gone >= limit * leniency || crashed(CRASH_PATIENCE),
+            // Refusals are retried quickly, so they do not count towards the threshold.
+            Rule::FailureThreshold(limit) => self.failures - self.gone >= limit * leniency || crashed(CRASH_AFTER),
             Rule::ExactFailureThreshold(limit) => self.failures >= limit,
             Rule::Never => false,
         };
-        let last = &self.evidence.last().filter(|_| is_dead)?.error;
+        if !is_dead {
+            return None;
+        }
+        let last = &self.evidence.last().expect("a death takes a failure").error;
         let (cause, finding) = match self.gone_since {
             Some(_) => (DeathCause::Crashed, "its process is gone"),
             None => (DeathCause::Silent, "it stopped answering"),
@@ -121,7 +128,7 @@ impl Detector {
         Some(Death { cause: cause.into(), died_at_ms: now.unix_ms(), message, evidence: self.evidence.clone() })
     }
 
-    pub fn retry_delay(&self, policy: &Policy, awake: Duration, rng: &mut fastrand::Rng) -> Duration {
+    pub fn retry_delay(&self, policy: &Policy, active: Duration, rng: &mut fastrand::Rng) -> Duration {
         match self.rule {
             Rule::FailureThreshold(_) if self.gone_since.is_some() => CRASH_RETRY.min(policy.period),
             Rule::FailureThreshold(_) | Rule::ExactFailureThreshold(_) => policy.period,
@@ -130,18 +137,21 @@ impl Detector {
                     if self.gone_since.is_some() { CRASH_RETRY.max(policy.period) } else { policy.idle_period };
                 // Jitter, so that nodes that failed together are not retried together.
                 let delay = backoff(policy.period, self.failures, longest).mul_f64(1.0 - rng.f64() / 4.0);
-                delay.min(self.time_left(awake).unwrap_or(delay))
+                delay.min(self.time_left(active).unwrap_or(delay))
             }
         }
     }
 
     /// The last poll is cut short, so that the verdict comes on time.
-    pub fn deadline(&self, usual: Duration, awake: Duration) -> Duration {
-        self.time_left(awake).filter(|_| self.failures > 0).map_or(usual, |left| left.clamp(usual / 4, usual))
+    pub fn deadline(&self, usual: Duration, active: Duration) -> Duration {
+        match self.time_left(active) {
+            Some(left) if self.failures > 0 => left.clamp(usual / 4, usual),
+            _ => usual,
+        }
     }
 
-    fn time_left(&self, awake: Duration) -> Option<Duration> {
+    fn time_left(&self, active: Duration) -> Option<Duration> {
         let Rule::Silence(timeout) = self.rule else { return None };
-        (self.last_heard + timeout).checked_sub(awake)
+        (self.last_heard + timeout).checked_sub(active)
     }
 }

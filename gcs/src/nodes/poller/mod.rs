@@ -4,6 +4,8 @@
 //! can crowd out a client's call.
 
 mod detector;
+mod lanes;
+mod mass_failure;
 mod schedule;
 mod stalls;
 #[cfg(test)]
@@ -118,6 +120,11 @@ impl Poller {
         self.shared.wake.notify_one();
     }
 
+    /// The node has shown a sign of life, which makes it the first of the failing to be tried again.
+    pub fn favour(&self, node: NodeId) {
+        self.shared.state.lock().schedule.favour((node, Purpose::Liveness));
+    }
+
     /// For other calls that share a connection with polls.
     pub fn runtime(&self) -> &Handle {
         &self.shared.runtime
@@ -208,10 +215,10 @@ impl Shared {
             self.latency.observe((now - started).as_secs_f64());
         }
         let death = state.schedule.on_outcome(attempt, outcome, now);
-        let condemned = death.and_then(|death| Some((state.probes.remove(&target)?, death)));
+        let probe = if death.is_some() { state.probes.remove(&target) } else { None };
         self.start_due(&mut state);
         drop(state);
-        if let Some((probe, death)) = condemned {
+        if let (Some(probe), Some(death)) = (probe, death) {
             probe.on_death(death);
         }
     }

@@ -1,6 +1,6 @@
 //! Which node to poll, and when. Time and randomness are handed in, and nothing here waits.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use muster_common::time::backoff;
@@ -8,12 +8,9 @@ use muster_common::{NodeId, Time};
 use muster_proto::v1::{Death, FailedPoll};
 
 use super::detector::{Detector, Failure, Rule};
-use super::stalls::Vigilance;
-
-/// A poll that takes longer moves its node to the slow lane.
-const SLOW: Duration = Duration::from_millis(250);
-/// The slow lane gets one slot in this many.
-const SLOW_SHARE: usize = 4;
+use super::lanes::{Lane, Lanes, Next, Poll};
+use super::mass_failure::MassFailureGuard;
+use super::stalls::StallClock;
 
 /// Which of a node's calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -69,12 +66,6 @@ pub enum Action {
     Abandon(Attempt),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Lane {
-    Healthy,
-    Slow,
-}
-
 struct Entry {
     policy: Policy,
     lane: Lane,
@@ -87,32 +78,14 @@ struct Entry {
     detector: Detector,
 }
 
-struct Poll {
-    target: Target,
-    started: Time,
-    stalls_at_start: u64,
-}
-
-#[derive(Default)]
-struct Queue {
-    waiting: BTreeSet<(Time, Target)>,
-    in_flight: BTreeMap<Attempt, Poll>,
-}
-
-impl Queue {
-    fn first_due(&self, now: Time) -> Option<Target> {
-        self.waiting.first().filter(|(due, _)| *due <= now).map(|(_, target)| *target)
-    }
-}
-
 pub struct Schedule {
     limits: Limits,
     window: usize,
     entries: BTreeMap<Target, Entry>,
-    /// Indexed by [`Lane`].
-    lanes: [Queue; 2],
+    lanes: Lanes,
     attempts: Attempt,
-    vigilance: Vigilance,
+    clock: StallClock,
+    mass_failure: MassFailureGuard,
     rng: fastrand::Rng,
 }
 
@@ -122,9 +95,10 @@ impl Schedule {
             limits,
             window: limits.fleet,
             entries: BTreeMap::new(),
-            lanes: Default::default(),
+            lanes: Lanes::default(),
             attempts: 0,
-            vigilance: Vigilance::new(now),
+            clock: StallClock::new(now),
+            mass_failure: MassFailureGuard::default(),
             rng: fastrand::Rng::with_seed(seed),
         }
     }
@@ -134,11 +108,11 @@ impl Schedule {
         if self.entries.contains_key(&target) {
             return false;
         }
-        let detector = Detector::new(policy.rule, self.vigilance.observe(now));
-        self.vigilance.watch(&detector);
+        let detector = Detector::new(policy.rule, self.observe(now));
+        self.mass_failure.watch(target, &detector);
         let entry = Entry {
             policy,
-            lane: Lane::Healthy,
+            lane: Lane::Answering,
             due: None,
             in_flight: Vec::new(),
             unchanged: 0,
@@ -146,17 +120,17 @@ impl Schedule {
             detector,
         };
         self.entries.insert(target, entry);
-        self.requeue(target, Lane::Healthy, Some(now + policy.first_delay));
+        self.requeue(target, Lane::Answering, Some(now + policy.first_delay));
         true
     }
 
     /// Returns the polls to cancel. Their outcomes, should any still arrive, change nothing.
     pub fn remove(&mut self, target: Target) -> Vec<Attempt> {
-        self.requeue(target, Lane::Healthy, None);
+        self.requeue(target, Lane::Answering, None);
         let Some(entry) = self.entries.remove(&target) else { return Vec::new() };
-        self.vigilance.unwatch(&entry.detector);
+        self.mass_failure.unwatch(target, &entry.detector);
         for attempt in &entry.in_flight {
-            self.take_poll(*attempt);
+            self.lanes.end(*attempt);
         }
         entry.in_flight
     }
@@ -165,68 +139,74 @@ impl Schedule {
         let Some(entry) = self.entries.get_mut(&target) else { return };
         entry.unchanged = 0;
         entry.poked = entry.due.is_none();
-        let lane = entry.lane;
+        let lane = if entry.lane == Lane::Failing { Lane::Doubtful } else { entry.lane };
         let due = entry.due.map(|due| due.min(now));
         self.requeue(target, lane, due);
     }
 
+    /// Lets a failing node go before the others that are. Changes nothing for any other.
+    pub fn favour(&mut self, target: Target) {
+        if let Some(&Entry { lane: Lane::Failing, due, .. }) = self.entries.get(&target) {
+            self.requeue(target, Lane::Doubtful, due);
+        }
+    }
+
     /// Up by one while the GCS answers its callers in time, and down by a tenth when it does not.
     pub fn on_service_lag(&mut self, lag: Duration, now: Time) {
-        self.vigilance.on_service_beat(now);
+        self.clock.on_service_beat(now);
         let window = if lag <= self.limits.latency_objective { self.window + 1 } else { self.window * 9 / 10 };
-        // Two, so that each lane keeps a slot.
+        // Two, so that slow polls leave a slot to the others.
         self.window = window.max(2).min(self.limits.fleet);
     }
 
     /// Call it until it returns `None`, on each tick and after each outcome.
     pub fn next_action(&mut self, now: Time) -> Option<Action> {
-        self.vigilance.observe(now);
-        self.demote_slow_polls(now);
-        let [healthy, slow] = &self.lanes;
-        let share = (self.window / SLOW_SHARE).max(1);
-        if self.in_flight() < self.window {
-            let slow_turn = slow.first_due(now).filter(|_| slow.in_flight.len() < share);
-            return slow_turn.or(healthy.first_due(now)).map(|target| self.start(target, now));
-        }
-        // Many nodes can hang at once, while their polls still count as healthy.
-        healthy.first_due(now).filter(|_| slow.in_flight.len() > share)?;
-        let newest = *slow.in_flight.keys().next_back()?;
-        self.on_outcome(newest, Outcome::NotSent, now);
-        Some(Action::Abandon(newest))
+        self.observe(now);
+        Some(match self.lanes.next(self.window, now)? {
+            Next::Start(target) => self.start(target, now),
+            Next::Abandon(attempt) => {
+                self.on_outcome(attempt, Outcome::NotSent, now);
+                Action::Abandon(attempt)
+            }
+        })
     }
 
     /// Returns the node's death, if this outcome settles it. The target is then removed.
     pub fn on_outcome(&mut self, attempt: Attempt, outcome: Outcome, now: Time) -> Option<Death> {
-        let awake = self.vigilance.observe(now);
-        let Poll { target, started, stalls_at_start } = self.take_poll(attempt)?;
+        let active = self.observe(now);
+        let Poll { target, started_at, active_at_start, deadline, .. } = self.lanes.end(attempt)?;
         let entry = self.entries.get_mut(&target).expect("a poll in flight has an entry");
         entry.in_flight.retain(|other| *other != attempt);
         let Policy { period, idle_period, .. } = entry.policy;
-        let by_speed = if now - started < SLOW { Lane::Healthy } else { Lane::Slow };
+        // A poll that fell mostly within a stall of the GCS may have been answered unheard.
+        let had_a_fair_chance =
+            active - active_at_start >= deadline / 4 || now - started_at == active - active_at_start;
 
-        self.vigilance.unwatch(&entry.detector);
+        self.mass_failure.unwatch(target, &entry.detector);
         let (lane, delay, verdict) = match outcome {
-            Outcome::Failed(failure) if stalls_at_start == self.vigilance.stalls => {
-                entry.detector.on_failure(failure, awake, now);
-                let verdict = entry.detector.verdict(awake, now, self.vigilance.leniency());
-                (Lane::Slow, entry.detector.retry_delay(&entry.policy, awake, &mut self.rng), verdict)
+            Outcome::Failed(failure) if had_a_fair_chance => {
+                entry.detector.on_failure(failure, active, now);
+                let verdict = entry.detector.verdict(active, now, self.mass_failure.leniency());
+                let lane = if entry.detector.failures() > 1 { Lane::Failing } else { Lane::Doubtful };
+                (lane, entry.detector.retry_delay(&entry.policy, active, &mut self.rng), verdict)
             }
-            Outcome::Failed(_) | Outcome::NotSent => (by_speed, period, None),
+            Outcome::Failed(_) | Outcome::NotSent if entry.lane == Lane::Failing => (Lane::Failing, period, None),
+            Outcome::Failed(_) | Outcome::NotSent => (Lane::Doubtful, period, None),
             Outcome::Heard { ago } => {
-                entry.detector.on_heard(awake.saturating_sub(ago));
-                (by_speed, idle_period, None)
+                entry.detector.on_heard(active.saturating_sub(ago));
+                (Lane::Answering, idle_period, None)
             }
             Outcome::Changed | Outcome::Unchanged => {
-                entry.detector.on_heard(awake);
+                entry.detector.on_heard(active);
                 entry.unchanged =
                     if matches!(outcome, Outcome::Changed) { 0 } else { entry.unchanged.saturating_add(1) };
-                (by_speed, backoff(period, entry.unchanged, idle_period), None)
+                (Lane::Answering, backoff(period, entry.unchanged, idle_period), None)
             }
         };
-        self.vigilance.watch(&entry.detector);
+        self.mass_failure.watch(target, &entry.detector);
 
         let due = if std::mem::take(&mut entry.poked) { now } else { now + delay };
-        if verdict.is_some() && self.vigilance.permit_death(&entry.detector) {
+        if verdict.is_some() && self.mass_failure.permit_death(&entry.detector) {
             self.remove(target);
             return verdict;
         }
@@ -239,8 +219,7 @@ impl Schedule {
         if self.in_flight() > 0 {
             return Duration::ZERO;
         }
-        let dues = self.lanes.iter().filter_map(|lane| lane.waiting.first()).map(|(due, _)| *due);
-        dues.min().map_or(Duration::MAX, |due| due - now)
+        self.lanes.next_due().map_or(Duration::MAX, |due| due - now)
     }
 
     pub fn targets_of(&self, node: NodeId) -> Vec<Target> {
@@ -252,17 +231,16 @@ impl Schedule {
     }
 
     pub fn in_flight(&self) -> usize {
-        self.lanes.iter().map(|lane| lane.in_flight.len()).sum()
+        self.lanes.in_flight()
     }
 
     pub fn silent(&self) -> usize {
-        self.vigilance.silent
+        self.mass_failure.silent.len()
     }
 
     /// The nodes whose latest poll failed, with the evidence so far.
     pub fn silences(&self) -> impl Iterator<Item = (NodeId, &[FailedPoll])> {
-        let silent = self.entries.iter().filter(|(_, entry)| entry.detector.is_silent());
-        silent.map(|((node, _), entry)| (*node, entry.detector.evidence()))
+        self.mass_failure.silent.iter().map(|target| (target.0, self.entries[target].detector.evidence()))
     }
 
     /// Empty unless the node is among the [`Schedule::silences`].
@@ -272,45 +250,41 @@ impl Schedule {
     }
 
     pub fn deaths_are_slowed(&self) -> bool {
-        self.vigilance.is_slowed()
+        self.mass_failure.is_slowed()
     }
 
     fn start(&mut self, target: Target, now: Time) -> Action {
         self.attempts += 1;
         let attempt = self.attempts;
-        let awake = self.vigilance.observe(now);
+        let active = self.observe(now);
         let entry = self.entries.get_mut(&target).expect("a queued target has an entry");
-        entry.detector.excuse(now - entry.due.unwrap_or(now), awake);
+        entry.detector.excuse(now - entry.due.unwrap_or(now), active);
         entry.in_flight.push(attempt);
         let lane = entry.lane;
-        let deadline = entry.detector.deadline(entry.policy.deadline, awake);
+        let deadline = entry.detector.deadline(entry.policy.deadline, active);
         let overlap = (entry.in_flight.len() < self.limits.per_node).then_some(now + entry.policy.period);
-        let poll = Poll { target, started: now, stalls_at_start: self.vigilance.stalls };
-        self.lanes[lane as usize].in_flight.insert(attempt, poll);
+        self.lanes.begin(attempt, Poll { target, lane, started_at: now, active_at_start: active, deadline });
         self.requeue(target, lane, overlap);
         Action::Start { attempt, target, deadline }
     }
 
-    fn demote_slow_polls(&mut self, now: Time) {
-        let [healthy, slow] = &mut self.lanes;
-        while let Some(oldest) = healthy.in_flight.first_entry().filter(|poll| now - poll.get().started >= SLOW) {
-            let (attempt, poll) = oldest.remove_entry();
-            slow.in_flight.insert(attempt, poll);
-        }
-    }
-
-    fn take_poll(&mut self, attempt: Attempt) -> Option<Poll> {
-        self.lanes.iter_mut().find_map(|lane| lane.in_flight.remove(&attempt))
+    /// Returns the active time.
+    fn observe(&mut self, now: Time) -> Duration {
+        let active = self.clock.observe(now);
+        self.mass_failure.observe(active);
+        active
     }
 
     fn requeue(&mut self, target: Target, lane: Lane, due: Option<Time>) {
         let Some(entry) = self.entries.get_mut(&target) else { return };
         if let Some(old) = entry.due {
-            self.lanes[entry.lane as usize].waiting.remove(&(old, target));
+            self.lanes.waiting(entry.lane).remove(&(old, target));
         }
         entry.lane = lane;
         entry.due = due;
-        self.lanes[lane as usize].waiting.extend(due.map(|due| (due, target)));
+        if let Some(due) = due {
+            self.lanes.waiting(lane).insert((due, target));
+        }
     }
 
     pub fn check_invariants(&self) {
@@ -318,12 +292,11 @@ impl Schedule {
         for (target, entry) in &self.entries {
             assert!(entry.in_flight.len() <= self.limits.per_node);
             assert_eq!(entry.due.is_some(), entry.in_flight.len() < self.limits.per_node, "{target:?} is stranded");
-            assert!(entry.due.is_none_or(|due| self.lanes[entry.lane as usize].waiting.contains(&(due, *target))));
+            assert!(entry.due.is_none_or(|due| self.lanes.is_waiting(entry.lane, due, *target)));
         }
         let entries = || self.entries.values();
         assert_eq!(self.in_flight(), entries().map(|entry| entry.in_flight.len()).sum::<usize>());
-        let queued = self.lanes.iter().map(|lane| lane.waiting.len()).sum::<usize>();
-        assert_eq!(queued, entries().filter(|entry| entry.due.is_some()).count());
-        assert_eq!(self.silent(), self.silences().count());
+        assert_eq!(self.lanes.count_waiting(), entries().filter(|entry| entry.due.is_some()).count());
+        assert_eq!(self.silent(), entries().filter(|entry| entry.detector.is_silent()).count());
     }
 }

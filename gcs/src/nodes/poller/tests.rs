@@ -261,6 +261,30 @@ fn a_pause_of_the_gcs_counts_against_no_node() {
 }
 
 #[test]
+fn regular_stalls_of_the_gcs_hide_no_hung_node() {
+    for rule in [POLICY.rule, Rule::FailureThreshold(5)] {
+        let mut rig = Rig::new(1, 100, Policy { rule, ..POLICY }, [Node::Hung, Node::Slow(ms(300))]);
+        for _ in 0..12 {
+            rig.run(1200).now += ms(600);
+        }
+        assert_eq!(Vec::from_iter(rig.deaths.keys()), [&target(0)]);
+    }
+}
+
+#[test]
+fn a_thousand_hung_nodes_keep_no_other_nodes_report_old() {
+    let policy = Policy { rule: Rule::Never, ..POLICY };
+    let mut rig = Rig::new(1, 100, policy, [Node::Hung; 1000].into_iter().chain([Node::Slow(ms(300)), Node::Busy]));
+    rig.run(400_000).starts.clear();
+    // One is always slow, and the other misses a poll.
+    rig.set([1001], Node::Hung).run(500).set([1001], Node::Busy).run(20_000);
+    for node in [1000, 1001] {
+        let longest_wait = rig.starts(node).windows(2).map(|pair| pair[1] - pair[0]).max().unwrap();
+        assert!(longest_wait < 4500 && rig.starts(node).len() > 30, "node {node} waited {longest_wait} ms");
+    }
+}
+
+#[test]
 fn waiting_for_a_slot_counts_against_no_node() {
     // Each round of the fleet takes 20 s, twice the time-out.
     let mut rig = Rig::new(1, 2, POLICY, [Node::Slow(ms(200)); 200]);

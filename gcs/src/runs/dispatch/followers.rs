@@ -18,7 +18,7 @@ struct Follower {
 }
 
 impl Followers {
-    /// Must be called under the lock under which `run` was read, or a change could slip between the two.
+    /// The run may have changed since it was read, so the caller must then read it again and [`Followers::tell`].
     pub fn follow(self: &Arc<Self>, run: Run) -> impl Stream<Item = Run> + use<> {
         let mut run = self.0.lock().entry(run.id.clone()).or_insert_with(|| watch::Sender::new(run)).subscribe();
         run.mark_changed();
@@ -32,7 +32,9 @@ impl Followers {
     }
 
     pub fn tell(&self, run: &Run) {
-        if let Some(latest) = self.0.lock().get(&run.id).filter(|latest| run.version > latest.borrow().version) {
+        if let Some(latest) = self.0.lock().get(&run.id)
+            && run.version > latest.borrow().version
+        {
             latest.send_replace(run.clone());
         }
     }

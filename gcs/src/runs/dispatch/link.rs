@@ -1,6 +1,5 @@
-//! One node's turn in the poller's schedule, in either reporting mode.
+//! One node's turn in the poller's schedule. Every call that a node is due goes out in it, so all keep to one pace.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -10,71 +9,147 @@ use muster_common::rpc::Channel;
 use muster_common::{NodeId, Time};
 use muster_proto::v1::standing::State;
 use muster_proto::v1::*;
+use parking_lot::Mutex;
+use prost::Message;
 use tonic::Status;
 
 use super::Dispatcher;
-use crate::nodes::Member;
+use super::inbox::Inbox;
 use crate::nodes::poller::{Failure, Outcome, Probe};
+
+/// A large list gets the time to cross a link of this speed.
+const SLOWEST_BYTES_PER_SECOND: f64 = 32_000.0;
 
 pub(super) struct Link {
     pub node: NodeId,
-    pub channel: Channel,
-    /// The generation of the last reporting mode that the node has acknowledged.
-    told: AtomicU64,
+    state: Mutex<LinkState>,
     dispatcher: Weak<Dispatcher>,
 }
 
+struct LinkState {
+    channel: Channel,
+    /// The newest list of leases, until the node has it.
+    outbox: Option<Arc<SetLeasesRequest>>,
+    /// The generation of the last reporting mode that the node has acknowledged.
+    told_generation: u64,
+    /// As the machine was last told.
+    is_answering: bool,
+}
+
 impl Link {
-    pub fn new(member: &Member, dispatcher: &Arc<Dispatcher>) -> Arc<Self> {
-        let channel = dispatcher.channel_to(member);
-        Arc::new(Self { node: member.id, channel, told: AtomicU64::new(0), dispatcher: Arc::downgrade(dispatcher) })
+    pub fn new(node: NodeId, channel: Channel, dispatcher: &Arc<Dispatcher>) -> Arc<Self> {
+        let state = LinkState { channel, outbox: None, told_generation: 0, is_answering: true };
+        Arc::new(Self { node, state: Mutex::new(state), dispatcher: Arc::downgrade(dispatcher) })
+    }
+
+    pub fn channel(&self) -> Channel {
+        self.state.lock().channel.clone()
+    }
+
+    pub fn redirect(&self, channel: Channel) {
+        std::mem::replace(&mut self.state.lock().channel, channel).close();
+    }
+
+    /// Returns whether the node is answering. If it is not, its next turn is soon enough.
+    pub fn post(&self, list: SetLeasesRequest) -> bool {
+        let mut state = self.state.lock();
+        state.outbox = Some(Arc::new(list));
+        state.is_answering
     }
 
     pub async fn notify(&self, standing: Standing, deadline: Duration) -> Result<NotifyReply, Status> {
         let request = NotifyRequest { node_id: self.node.bytes(), standing: Some(standing) };
-        self.channel.call_within(deadline, raylet::NOTIFY, &request).await
+        self.channel().call_within(deadline, raylet::NOTIFY, &request).await
+    }
+
+    async fn take_turn(&self, dispatcher: &Dispatcher, deadline: Duration) -> Result<Outcome, Status> {
+        let outbox = self.state.lock().outbox.clone();
+        let reporting = dispatcher.reporting();
+        // The rarer calls are boxed, or every poll would carry their size.
+        match outbox {
+            Some(list) => Box::pin(self.set_leases(dispatcher, list, deadline)).await,
+            None if reporting.mode() == ReportingMode::Push => {
+                Box::pin(self.listen(dispatcher, reporting, deadline)).await
+            }
+            None => self.pull(dispatcher, deadline).await,
+        }
     }
 
     async fn pull(&self, dispatcher: &Dispatcher, deadline: Duration) -> Result<Outcome, Status> {
         let known_version = dispatcher.core.reports.get(&self.node).map_or(0, |latest| latest.report.version);
         let request = ResourceReportRequest { node_id: self.node.bytes(), known_version };
-        let reply = self.channel.call_within(deadline, raylet::REQUEST_RESOURCE_REPORT, &request).await?;
+        let reply = self.channel().call_within(deadline, raylet::REQUEST_RESOURCE_REPORT, &request).await?;
         Ok(if dispatcher.receive(self.node, reply.report)? { Outcome::Changed } else { Outcome::Unchanged })
     }
 
-    /// In push mode the node's turn in the schedule is a look at when it last pushed. The node is called only to
-    /// tell it the mode, or when it has fallen silent, since how that call fails tells a crash from a hang.
+    /// The reply is a report, so this serves as the poll.
+    async fn set_leases(
+        &self,
+        dispatcher: &Dispatcher,
+        list: Arc<SetLeasesRequest>,
+        deadline: Duration,
+    ) -> Result<Outcome, Status> {
+        let deadline = deadline + Duration::from_secs_f64(list.encoded_len() as f64 / SLOWEST_BYTES_PER_SECOND);
+        let report = self.channel().call_within(deadline, raylet::SET_LEASES, &*list).await?;
+        let order = |sequence: Option<Sequence>| sequence.map(|Sequence { epoch, number }| (epoch, number));
+        let applied = order(report.applied);
+        dispatcher.receive(self.node, Some(report))?;
+        self.state.lock().outbox.take_if(|newest| order(newest.sequence) <= applied);
+        Ok(Outcome::Changed)
+    }
+
+    /// In push mode the node's turn is a look at when it last pushed. The node is called only to tell it the mode, or
+    /// when it has fallen silent, since how that call fails tells a crash from a hang.
     async fn listen(
         &self,
         dispatcher: &Dispatcher,
         reporting: Reporting,
         deadline: Duration,
     ) -> Result<Outcome, Status> {
-        let ago =
-            dispatcher.core.reports.get(&self.node).map_or(Duration::MAX, |latest| Time::now() - latest.confirmed);
-        let was_told = self.told.load(Relaxed) == reporting.generation;
+        let latest = dispatcher.core.reports.get(&self.node);
+        let ago = latest.map_or(Duration::MAX, |latest| Time::now() - latest.confirmed);
+        let was_told = self.state.lock().told_generation == reporting.generation;
         if was_told && ago <= 2 * dispatcher.policy.idle_period {
             return Ok(Outcome::Heard { ago });
         }
-        self.notify(Standing { state: State::Member.into(), reporting: Some(reporting) }, deadline).await?;
-        self.told.store(reporting.generation, Relaxed);
-        self.channel.disconnect();
-        Ok(match was_told {
-            true => Outcome::Failed(Failure { is_gone: false, error: "it answers, but pushes no report".into() }),
-            false => Outcome::Heard { ago: Duration::ZERO },
+        self.notify(dispatcher.standing_as(State::Member), deadline).await?;
+        self.state.lock().told_generation = reporting.generation;
+        self.channel().disconnect();
+        Ok(if was_told {
+            Outcome::Failed(Failure { is_gone: false, error: "it answers, but pushes no report".into() })
+        } else {
+            Outcome::Heard { ago: Duration::ZERO }
         })
+    }
+}
+
+/// Tells the machine when a node stops or starts answering. It does so when dropped, since a poll may be abandoned.
+struct Contact<'a> {
+    link: &'a Link,
+    inbox: &'a Inbox,
+    is_answering: bool,
+}
+
+impl Drop for Contact<'_> {
+    fn drop(&mut self) {
+        let mut state = self.link.state.lock();
+        if state.is_answering != self.is_answering {
+            state.is_answering = self.is_answering;
+            self.inbox.add_contact(self.link.node, self.is_answering);
+        }
     }
 }
 
 impl Probe for Link {
     fn poll(self: Arc<Self>, deadline: Duration) -> BoxFuture<'static, Outcome> {
-        let Some(dispatcher) = self.dispatcher.upgrade() else { return std::future::ready(Outcome::NotSent).boxed() };
-        match dispatcher.reporting() {
-            push if push.mode() == ReportingMode::Push => {
-                async move { self.listen(&dispatcher, push, deadline).await.unwrap_or_else(Outcome::from) }.boxed()
-            }
-            _ => async move { self.pull(&dispatcher, deadline).await.unwrap_or_else(Outcome::from) }.boxed(),
-        }
+        let poll = async move {
+            let Some(dispatcher) = self.dispatcher.upgrade() else { return Outcome::NotSent };
+            let mut contact = Contact { link: &self, inbox: &dispatcher.inbox, is_answering: false };
+            let outcome = self.take_turn(&dispatcher, deadline).await.unwrap_or_else(Outcome::from);
+            contact.is_answering = !matches!(outcome, Outcome::Failed(_) | Outcome::NotSent);
+            outcome
+        };
+        poll.boxed()
     }
 
     fn on_death(&self, death: Death) {

@@ -6,31 +6,36 @@ use std::time::Duration;
 use futures_util::{Stream, stream};
 use muster_common::rpc::Routes;
 use muster_common::{NodeId, Time};
+use muster_proto::Encoded;
 use muster_proto::v1::*;
 use tonic::Status;
 
-use crate::machine::MIB;
+use crate::machine::{MIB, run_blocking};
 use crate::nodes::death;
 use crate::store::backup;
 use crate::{Gcs, NodeProvider};
 
 pub fn route(routes: &mut Routes, gcs: &Arc<Gcs>) {
     routes
-        .unary(cluster::GET_STATUS, gcs, async |gcs, _| Ok(gcs.status()))
-        .unary(cluster::LIST_NODES, gcs, async |gcs, _| Ok(gcs.list_nodes()))
+        .unary(cluster::GET_STATUS, gcs, async |gcs, _| run_blocking(move || gcs.status()).await)
+        .unary(cluster::LIST_NODES.pre_encoded(), gcs, list_nodes)
         .unary(cluster::DRAIN_NODE, gcs, drain)
         .unary(cluster::UNDRAIN_NODE, gcs, undrain)
         .unary(cluster::REMOVE_NODE, gcs, remove)
         .unary(cluster::SWITCH_REPORTING, gcs, switch_reporting)
-        .unary(cluster::EXPLAIN, gcs, async |gcs, request| gcs.explain(&request.id))
+        .unary(cluster::EXPLAIN, gcs, async |gcs, request| run_blocking(move || gcs.explain(&request.id)).await?)
         .stream(cluster::WATCH, gcs, watch)
         .stream(cluster::EXPORT_STORE, gcs, export_store);
 }
 
-/// The node, and its owner if it is not one of Muster's own.
+async fn list_nodes(gcs: Arc<Gcs>, request: ListNodesRequest) -> Result<Encoded<ListNodesReply>, Status> {
+    run_blocking(move || gcs.list_nodes(&request).map(|reply| Encoded::new(&reply))).await?
+}
+
+/// The node, and its provider if it is not one of Muster's own.
 fn find_node(gcs: &Gcs, reference: &str) -> Result<(NodeId, Option<Arc<dyn NodeProvider>>), Status> {
     let (node, kind) = gcs.core.host.members().find(reference).map(|member| (member.id, member.kind))?;
-    Ok((node, gcs.provider.clone().filter(|_| kind != NodeKind::Muster)))
+    Ok((node, if kind == NodeKind::Muster { None } else { gcs.provider.clone() }))
 }
 
 async fn drain(gcs: Arc<Gcs>, request: DrainNodeRequest) -> Result<Node, Status> {

@@ -17,7 +17,7 @@ pub fn route(routes: &mut Routes, gcs: &Arc<Gcs>) {
         .limit_requests(MAX_REPORT_BYTES)
         .unary(membership::ISSUE_CERTIFICATE, gcs, issue_certificate)
         .unary(membership::REGISTER, gcs, register)
-        .unary(membership::CHECK_IN, gcs, async |gcs, node| Ok(gcs.dispatcher.standing(&NodeId::parse(&node.node_id)?)))
+        .unary(membership::CHECK_IN, gcs, check_in)
         .unary(membership::PUSH_RESOURCE_REPORT, gcs, push)
         .unary(membership::LEAVE, gcs, leave);
 }
@@ -37,6 +37,9 @@ async fn issue_certificate(gcs: Arc<Gcs>, request: IssueCertificateRequest) -> R
 async fn register(gcs: Arc<Gcs>, request: RegisterRequest) -> Result<Standing, Status> {
     text::check_name("a node's name", &request.name)?;
     let id = NodeId::parse(&request.node_id)?;
+    if !request.cluster_id.is_empty() && request.cluster_id != gcs.core.cluster_id {
+        return Ok(gcs.dispatcher.standing(&id));
+    }
     let report = Report::parse(request.report.unwrap_or_default())?;
     let gcs_ip = request.gcs_ip.parse::<IpAddr>().ok().filter(|ip| !ip.to_canonical().is_loopback());
     let member = Member {
@@ -48,6 +51,13 @@ async fn register(gcs: Arc<Gcs>, request: RegisterRequest) -> Result<Standing, S
     Ok(gcs.dispatcher.standing(&id))
 }
 
+/// A node that can call is worth another try, however many others are failing too.
+async fn check_in(gcs: Arc<Gcs>, request: NodeIdentity) -> Result<Standing, Status> {
+    let node = NodeId::parse(&request.node_id)?;
+    gcs.core.poller.favour(node);
+    Ok(gcs.dispatcher.standing(&node))
+}
+
 async fn push(gcs: Arc<Gcs>, request: PushResourceReportRequest) -> Result<Standing, Status> {
     let node = NodeId::parse(&request.node_id)?;
     gcs.dispatcher.receive(node, request.report)?;
@@ -56,8 +66,13 @@ async fn push(gcs: Arc<Gcs>, request: PushResourceReportRequest) -> Result<Stand
 
 async fn leave(gcs: Arc<Gcs>, request: PushResourceReportRequest) -> Result<Standing, Status> {
     let node = NodeId::parse(&request.node_id)?;
-    gcs.dispatcher.receive(node, request.report)?;
-    let death = death(DeathCause::Left, "it was shut down", Time::now());
-    gcs.runs().request(|runs, turn| runs.mark_dead(node, death, turn)).await?;
+    let last_report = request.report.map(Report::parse).transpose()?;
+    let leaving = gcs.runs().request(|runs, turn| {
+        if let Some(report) = last_report {
+            runs.on_report(node, Arc::new(report), turn);
+        }
+        runs.mark_dead(node, death(DeathCause::Left, "it was shut down", turn.now), turn);
+    });
+    leaving.await?;
     Ok(gcs.dispatcher.standing(&node))
 }

@@ -13,12 +13,14 @@ use axum::{Json, Router};
 use http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use muster_common::Time;
 use muster_common::resources::{CPU, GPU, MEMORY};
+use muster_proto::v1::ListNodesRequest;
 use parking_lot::Mutex;
 use serde::Serialize;
 
 pub use access::{PageGuard, sign_in_link};
 
 use crate::Gcs;
+use crate::machine::run_blocking;
 
 /// These hold no data, so they are public.
 const ASSETS: [(&str, &str, &str); 5] = [
@@ -63,8 +65,8 @@ impl Page {
 
     async fn keep_history(self: Arc<Self>) {
         loop {
-            let used = self.gcs.core.reports.shares_taken([CPU, MEMORY, GPU]);
-            {
+            let core = self.gcs.core.clone();
+            if let Ok(used) = run_blocking(move || core.reports.shares_taken([CPU, MEMORY, GPU])).await {
                 let mut history = self.history.lock();
                 if history.len() == SAMPLES {
                     history.pop_front();
@@ -77,18 +79,24 @@ impl Page {
 }
 
 async fn overview(State(page): State<Arc<Page>>) -> Response {
-    guarded(Json(serde_json::json!({
-        "now_ms": Time::now().unix_ms(),
-        "status": page.gcs.status(),
-        "waiting": page.gcs.explain_waiting(EXPLAINED),
-        "history": page.history(),
-    })))
+    json(move || {
+        serde_json::json!({
+            "now_ms": Time::now().unix_ms(),
+            "status": page.gcs.status(),
+            "waiting": page.gcs.explain_waiting(EXPLAINED),
+            "history": page.history(),
+        })
+    })
+    .await
 }
 
-/// Off the serving threads, since a large fleet takes tens of milliseconds to write out.
 async fn nodes(State(page): State<Arc<Page>>) -> Response {
-    let write = move || guarded(Json(page.gcs.list_nodes().nodes));
-    tokio::task::spawn_blocking(write).await.unwrap_or_else(|_| http::StatusCode::SERVICE_UNAVAILABLE.into_response())
+    json(move || page.gcs.list_nodes(&ListNodesRequest::default()).unwrap_or_default().nodes).await
+}
+
+async fn json<T: Serialize>(read: impl FnOnce() -> T + Send + 'static) -> Response {
+    let response = run_blocking(move || guarded(Json(read()))).await;
+    response.unwrap_or_else(|_| http::StatusCode::SERVICE_UNAVAILABLE.into_response())
 }
 
 fn guarded(body: impl IntoResponse) -> Response {

@@ -167,6 +167,7 @@ impl Capacities {
             free: room(view.correct(available), is_ready),
             labels: view.report.labels.clone(),
             draining,
+            ..Capacity::default()
         }
     }
 

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
+use anyhow::ensure;
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use muster_common::process;
 use muster_proto::Word;
 use muster_proto::v1::*;
 use tokio::task::JoinSet;
 
-use super::relay::Relay;
+use super::relay::{Copied, Relay};
 use crate::client::Client;
 use crate::terminal::{note, short};
 
@@ -24,19 +25,26 @@ pub enum Output {
     Attached,
 }
 
-pub struct Attendance<'a> {
+/// How the following of a run ended.
+pub struct Outcome {
+    pub run: Run,
+    /// Of its last attempt.
+    pub output: Copied,
+}
+
+pub struct Follower<'a> {
     client: &'a Client,
     run: Run,
     output: Output,
 }
 
-impl<'a> Attendance<'a> {
+impl<'a> Follower<'a> {
     pub fn new(client: &'a Client, run: Run, output: Output) -> Self {
         Self { client, run, output }
     }
 
     /// As the run's submitter: a signal, or a reader that goes away, cancels it. A second signal stops the waiting.
-    pub async fn own(self, interrupted: impl Future) -> anyhow::Result<Run> {
+    pub async fn follow_or_cancel(self, interrupted: impl Future) -> anyhow::Result<Outcome> {
         let client = self.client;
         let run = RunRef { id: self.run.id.clone() };
         let cancel = async || {
@@ -45,10 +53,10 @@ impl<'a> Attendance<'a> {
             }
             anyhow::Ok(())
         };
-        let mut ended = std::pin::pin!(self.until_the_end());
+        let mut ended = std::pin::pin!(self.follow());
         let failure = tokio::select! {
             result = &mut ended => match result {
-                Ok(run) => return Ok(run),
+                Ok(outcome) => return Ok(outcome),
                 Err(error) => Some(error),
             },
             _ = interrupted => None,
@@ -68,39 +76,40 @@ impl<'a> Attendance<'a> {
         }
     }
 
-    pub async fn until_the_end(mut self) -> anyhow::Result<Run> {
+    /// Fails, rather than wait without end, if the run is being stopped and a node cannot stop it.
+    pub async fn follow(mut self) -> anyhow::Result<Outcome> {
         let mut updates = updates(self.client.clone(), self.run.id.clone());
         // Output has a connection of its own, so that a blocked stdout cannot delay a cancellation.
         let output_client = self.client.apart();
         let mut relays = JoinSet::new();
-        let mut relayed_attempt = None;
+        let mut relayed_start = None;
+        let mut output = Copied::Whole;
         let mut explanations = tokio::time::interval(Duration::from_secs(1));
         let mut verdict = Verdict::Unspecified;
         let is_printing = self.output != Output::Ignored;
         loop {
-            if is_printing
-                && !self.run.nodes.is_empty()
-                && relayed_attempt.replace(self.run.attempt) != Some(self.run.attempt)
-            {
+            let state = self.run.state();
+            ensure!(!self.run.stuck, "run {} has not ended: {}", short(&self.run.id), self.run.message);
+            let start = (!self.run.nodes.is_empty()).then_some(self.run.started_at_ms);
+            if is_printing && start != relayed_start {
                 let cursor =
                     OutputCursor { follow: true, attach: self.output == Output::Attached, ..OutputCursor::default() };
-                relays.extend(Relay::each_rank(&output_client, &self.run, cursor).map(Relay::follow));
+                relays = Relay::each_rank(&output_client, &self.run, cursor).map(Relay::follow).collect();
+                (relayed_start, output) = (start, Copied::Whole);
             }
-            let state = self.run.state();
             tokio::select! {
-                Some(relayed) = relays.join_next() => relayed??,
+                Some(copied) = relays.join_next() => output = output.max(copied??),
                 update = updates.try_next(), if !state.is_final() => {
                     let run = update?.unwrap_or_default();
                     if is_printing && run.attempt > self.run.attempt {
                         note(format_args!("muster: a node was lost, so the run starts again (retry {})", run.attempt));
-                        relays = JoinSet::new();
                     }
                     self.run = run;
                 }
                 _ = explanations.tick(), if is_printing && state == RunState::Pending => {
                     say_why_waiting(self.client, &self.run.id, &mut verdict).await;
                 }
-                else => return Ok(self.run),
+                else => return Ok(Outcome { run: self.run, output }),
             }
         }
     }
@@ -142,7 +151,7 @@ pub async fn say_why_waiting(client: &Client, id: &str, last: &mut Verdict) {
 }
 
 /// Says what the exit code alone does not, and returns the code.
-pub fn conclude(run: &Run) -> u8 {
+pub fn conclude(Outcome { run, output }: &Outcome) -> u8 {
     let state = run.state();
     match &*run.message {
         "" if run.exit_code.is_some() => {}
@@ -152,6 +161,10 @@ pub fn conclude(run: &Run) -> u8 {
     match state {
         RunState::Cancelled => CANCELLED,
         RunState::Expired => TIMED_OUT,
+        RunState::Succeeded if *output == Copied::Incomplete => {
+            note(format_args!("muster: run {} succeeded, but some of its output is missing", short(&run.id)));
+            OUR_FAULT
+        }
         _ => run.exit_code.and_then(|code| code.try_into().ok()).unwrap_or(OUR_FAULT),
     }
 }

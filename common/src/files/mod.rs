@@ -1,11 +1,13 @@
 //! Where Muster keeps files, and how it keeps them private.
 
-use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+mod data_dir;
+
+use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail};
+pub use data_dir::DataDir;
 
 /// `$MUSTER_HOME`, or `~/.muster`.
 pub fn home() -> PathBuf {
@@ -31,7 +33,8 @@ pub fn create_private(path: &Path) -> io::Result<File> {
 
 /// Replaces `path` in one step, so that a reader never sees half of it.
 pub fn write_private(path: &Path, contents: &[u8]) -> io::Result<()> {
-    fs::rename(write_draft(path, contents)?, path)
+    fs::rename(write_draft(path, contents)?, path)?;
+    sync_name(path)
 }
 
 /// Like [`write_private`], but of several processes that race to make the file, the first wins.
@@ -39,7 +42,15 @@ pub fn write_private_once(path: &Path, contents: &[u8]) -> io::Result<()> {
     let draft = write_draft(path, contents)?;
     let linked = fs::hard_link(&draft, path);
     fs::remove_file(draft)?;
-    linked.or_else(|error| if error.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })
+    match linked {
+        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
+        _ => sync_name(path),
+    }
+}
+
+/// Syncing a file does not make its name outlast a power cut.
+fn sync_name(path: &Path) -> io::Result<()> {
+    File::open(std::path::absolute(path)?.with_file_name(""))?.sync_all()
 }
 
 fn write_draft(path: &Path, contents: &[u8]) -> io::Result<PathBuf> {
@@ -49,33 +60,4 @@ fn write_draft(path: &Path, contents: &[u8]) -> io::Result<PathBuf> {
     file.write_all(contents)?;
     file.sync_all()?;
     Ok(draft)
-}
-
-/// A directory that no other daemon can use for as long as this value lives.
-pub struct DataDir {
-    pub path: PathBuf,
-    _lock: File,
-}
-
-impl DataDir {
-    pub fn lock(path: &Path) -> anyhow::Result<Self> {
-        Self::try_lock(path)?.with_context(|| {
-            format!(
-                "the data directory {} is in use: stop the daemon that has it, or pass another --data-dir",
-                path.display()
-            )
-        })
-    }
-
-    /// `None` if another daemon has it.
-    pub fn try_lock(path: &Path) -> anyhow::Result<Option<Self>> {
-        let lock = create_private_dir(path)
-            .and_then(|()| OpenOptions::new().append(true).create(true).mode(0o600).open(path.join("lock")))
-            .with_context(|| format!("cannot use {} as the data directory (see --data-dir)", path.display()))?;
-        match lock.try_lock() {
-            Ok(()) => Ok(Some(Self { path: path.to_owned(), _lock: lock })),
-            Err(TryLockError::WouldBlock) => Ok(None),
-            Err(TryLockError::Error(error)) => bail!("cannot lock {}: {error}", path.display()),
-        }
-    }
 }

@@ -1,0 +1,113 @@
+//! Taking nodes and runs back from the store. The nodes' next reports settle all that has happened since.
+//!
+//! A backup is different: the cluster went on after it was made, so any run in it may have run since. Those that wait
+//! are held until an operator releases them, and so is any retry of one that its node no longer knows.
+
+use anyhow::{Context, ensure};
+use muster_common::RunId;
+use muster_proto::store::{RunEnvironment, RunRecord};
+use muster_proto::v1::Goal;
+use prost::Message;
+use tonic::Status;
+
+use super::ranks::{ENDED_RANKS, EndedRanks};
+use super::run::Stage;
+use super::{Alarm, Run, Runs, Turn, table};
+use crate::nodes::Member;
+use crate::store::{Contents, META, NODES, RESTORED_KEY, RUN_ENV, RUNS};
+
+const HELD: &str = "it may have run since the backup that it was restored from; `muster release` lets it start";
+const RELEASES_PER_TURN: usize = 256;
+
+impl Runs {
+    pub fn restore(&mut self, contents: &mut Contents, turn: &mut Turn) -> anyhow::Result<()> {
+        for record in contents.take_records(NODES)? {
+            let member = Member::restore(record)?;
+            if member.death.is_none() {
+                self.add_node(&member, member.unheard().into(), turn);
+            }
+            turn.membership.load(member);
+        }
+        let is_backup = contents.get(META, RESTORED_KEY).is_some();
+        if is_backup {
+            turn.delete(META, RESTORED_KEY);
+        }
+        let mut environments = contents.take(RUN_ENV);
+        let mut ended_ranks = contents.take(ENDED_RANKS);
+        for record in contents.take_records::<RunRecord>(RUNS)? {
+            let shown = record.run.as_ref().context("a stored run is empty")?;
+            let id = RunId::from_hex(&shown.id)?;
+            let env = if shown.state().is_final() { None } else { environments.remove(id.as_ref()) };
+            let env = RunEnvironment::decode(env.unwrap_or_default()).context("a stored environment is damaged")?.env;
+            let mut ended = EndedRanks(ended_ranks.remove(id.as_ref()).unwrap_or_default().into());
+            // Format 1 kept this in the run's own record.
+            let ended_in_record = record.replicas.iter().enumerate().filter(|(_, replica)| replica.ended);
+            ended_in_record.for_each(|(rank, _)| ended.insert(rank));
+
+            let run = Run::restore(record, env, turn.now)?;
+            self.last_seq = self.last_seq.max(run.seq);
+            let stage = run.stage;
+            self.runs.load(run);
+            match stage {
+                Stage::Waiting if is_backup => self.hold(id, turn),
+                Stage::Waiting => self.enqueue(id),
+                Stage::Held => self.keep_held(id),
+                Stage::Running => self.resume(id, ended, Goal::Run, is_backup)?,
+                Stage::Stopping(_) => self.resume(id, ended, Goal::Stop, is_backup)?,
+                Stage::Finished(_) => {}
+            }
+        }
+        environments.keys().for_each(|orphan| turn.delete(RUN_ENV, orphan));
+        Ok(())
+    }
+
+    /// Lets one held run start, or with no `reference`, some of them all. Returns how many.
+    pub fn release(&mut self, reference: Option<&str>, turn: &mut Turn) -> Result<usize, Status> {
+        let released = match reference {
+            Some(reference) => vec![table::find(&self.runs, reference)?.id],
+            None => self.held.iter().take(RELEASES_PER_TURN).copied().collect(),
+        };
+        for id in &released {
+            if !self.held.remove(id) {
+                return Err(Status::failed_precondition(format!(
+                    "run {id:.8} is not held; `muster why` says what it does"
+                )));
+            }
+            self.change(*id, turn, |run, _| {
+                run.stage = Stage::Waiting;
+                run.is_unconfirmed = false;
+                run.message.clear();
+            });
+            self.enqueue(*id);
+        }
+        Ok(released.len())
+    }
+
+    pub(super) fn hold(&mut self, id: RunId, turn: &mut Turn) {
+        self.change(id, turn, |run, _| (run.stage, run.message) = (Stage::Held, HELD.into()));
+        self.keep_held(id);
+    }
+
+    fn keep_held(&mut self, id: RunId) {
+        self.held.insert(id);
+        self.alarms.set(self.runs.unfinished(&id).expiry(), Alarm::Expire(id));
+    }
+
+    fn resume(&mut self, id: RunId, ended: EndedRanks, goal: Goal, is_backup: bool) -> anyhow::Result<()> {
+        let run = self.runs.unfinished(&id).clone();
+        for (rank, replica) in run.replicas().iter().enumerate().filter(|(rank, _)| !ended.contains(*rank)) {
+            ensure!(
+                self.fleet.get(&replica.node).is_some(),
+                "the store is damaged: run {id} is on a node that it lacks"
+            );
+            self.want_lease(id, rank, replica, goal);
+        }
+        if ended.len() > 0 {
+            self.ended_ranks.insert(id, ended);
+        }
+        if is_backup {
+            self.runs.update(&id, |run| run.is_unconfirmed = true);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,179 @@
+//! The table of runs, with the order and the counts that readers need.
+
+use std::collections::BTreeMap;
+use std::ops::{Deref, RangeBounds};
+use std::sync::Arc;
+
+use imbl::OrdMap;
+use muster_common::{RunId, text};
+use muster_proto::store::RunEnvironment;
+use muster_proto::v1::RunState;
+use prost::Message;
+use tonic::Status;
+
+use super::Run;
+use super::spec::RunShape;
+use crate::machine::{Budget, Found, MIB, Rows, Table, Writes};
+use crate::placement::Seq;
+use crate::store::{RUN_ENV, RUNS};
+
+/// The runs at one moment.
+#[derive(Clone)]
+pub struct RunList {
+    pub rows: Rows<RunId, Run>,
+    order: Order,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+struct Order {
+    all: OrdMap<Seq, RunId>,
+    unfinished: OrdMap<Seq, RunId>,
+    /// By [`RunState`].
+    counts: [u64; 8],
+}
+
+/// It reads as its [`Rows`].
+pub struct RunTable {
+    table: Table<RunId, Run>,
+    order: Order,
+}
+
+impl Deref for RunTable {
+    type Target = Rows<RunId, Run>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.table
+    }
+}
+
+impl RunTable {
+    pub fn new(max_unfinished: usize, max_finished: usize) -> Self {
+        // Enough for small runs to reach the limit on their number first.
+        let max_bytes = max_unfinished.saturating_mul(2 << 10).max(512 * MIB);
+        let unfinished = Budget::new("unfinished_runs", max_unfinished, max_bytes);
+        let finished = Budget::new("finished_runs", max_finished, 64 * MIB);
+        Self { table: Table::new(Some(RUNS), unfinished, finished), order: Order::default() }
+    }
+
+    pub fn snapshot(&self) -> RunList {
+        RunList { rows: self.table.snapshot(), order: self.order.clone() }
+    }
+
+    /// For a run that the caller knows to be unfinished.
+    pub(super) fn unfinished(&self, id: &RunId) -> &Run {
+        self.get(id).expect("the run is unfinished")
+    }
+
+    pub(super) fn insert(&mut self, run: Run, writes: &mut Writes) {
+        if let Some(env) = &run.env {
+            writes.put(RUN_ENV, run.id, || RunEnvironment { env: (**env).clone() }.encode_to_vec());
+        }
+        self.order.add(&run);
+        self.table.insert(run.id, run);
+    }
+
+    pub(super) fn load(&mut self, run: Run) {
+        self.order.add(&run);
+        let (id, ended_at) = (run.id, run.ended_at_ms);
+        if run.state().is_final() {
+            self.table.load_ended(id, run, ended_at).iter().for_each(|(_, forgotten)| self.order.remove(forgotten));
+        } else {
+            self.table.load(id, run);
+        }
+    }
+
+    /// Changes an unfinished run, which must stay so.
+    pub(super) fn update(&mut self, id: &RunId, change: impl FnOnce(&mut Run)) -> &Run {
+        let run = self.table.get_mut(id).expect("the run is unfinished");
+        self.order.counts[run.state() as usize] -= 1;
+        change(run);
+        self.order.counts[run.state() as usize] += 1;
+        run
+    }
+
+    /// Lets a run share its equals' copy of its shape.
+    pub(super) fn share_shape(&mut self, id: &RunId, shape: Arc<RunShape>) {
+        if !Arc::ptr_eq(&self.unfinished(id).shape, &shape) {
+            self.table.get_mut_unstored(id).expect("the run is unfinished").shape = shape;
+        }
+    }
+
+    /// Moves a run to history, after a `change` that ends it. Returns it as it is then.
+    pub(super) fn finish(&mut self, id: &RunId, writes: &mut Writes, change: impl FnOnce(&mut Run)) -> Run {
+        let mut run = self.table.remove(id).expect("the run is unfinished");
+        self.order.unfinished.remove(&run.seq);
+        self.order.counts[run.state() as usize] -= 1;
+        change(&mut run);
+        self.order.counts[run.state() as usize] += 1;
+        if run.env.take().is_some() {
+            writes.delete(RUN_ENV, id);
+        }
+        for (_, forgotten) in self.table.archive(*id, run.clone(), run.ended_at_ms) {
+            self.order.remove(&forgotten);
+        }
+        run
+    }
+
+    pub(super) fn flush(&mut self, writes: &mut Writes) {
+        self.table.flush(writes);
+    }
+
+    pub(super) fn check_invariants(&self) {
+        self.table.check_invariants();
+        let mut order = Order::default();
+        self.all().for_each(|run| order.add(run));
+        assert_eq!(order, self.order);
+        assert!(self.live(..).all(|(_, run)| !run.state().is_final()));
+        assert!(self.ended(..).all(|(_, run)| run.state().is_final() && run.env.is_none()));
+    }
+}
+
+impl Order {
+    fn add(&mut self, run: &Run) {
+        self.all.insert(run.seq, run.id);
+        if !run.state().is_final() {
+            self.unfinished.insert(run.seq, run.id);
+        }
+        self.counts[run.state() as usize] += 1;
+    }
+
+    /// For a finished run.
+    fn remove(&mut self, run: &Run) {
+        self.all.remove(&run.seq);
+        self.counts[run.state() as usize] -= 1;
+    }
+}
+
+impl RunList {
+    pub fn find(&self, reference: &str) -> Result<&Run, Status> {
+        find(&self.rows, reference)
+    }
+
+    /// Oldest first.
+    pub fn in_order(&self, seqs: impl RangeBounds<Seq>, with_finished: bool) -> impl DoubleEndedIterator<Item = &Run> {
+        let order = if with_finished { &self.order.all } else { &self.order.unfinished };
+        order.range(seqs).map(|(_, id)| self.rows.get_any(id).expect("the order lists only runs"))
+    }
+
+    pub fn counts(&self) -> BTreeMap<RunState, u64> {
+        let states = (1..).map_while(|number| RunState::try_from(number).ok());
+        states.map(|state| (state, self.order.counts[state as usize])).collect()
+    }
+}
+
+/// The run that a user means by an id or a name.
+pub(super) fn find<'a>(runs: &'a Rows<RunId, Run>, reference: &str) -> Result<&'a Run, Status> {
+    let shown = || text::excerpt(reference);
+    match runs.find(reference) {
+        Found::One(id) => Ok(runs.get_any(&id).expect("it was just found")),
+        Found::SharedName(a, b) => Err(Status::invalid_argument(format!(
+            "{} is ambiguous: the unfinished runs {a} and {b} both have that name; give an id",
+            shown()
+        ))),
+        Found::SharedPrefix(a, b) => Err(Status::invalid_argument(format!(
+            "{} is ambiguous: it starts both {a} and {b}; give more of the id",
+            shown()
+        ))),
+        Found::Nothing => Err(Status::not_found(format!("there is no run {}; `muster ps --all` lists them", shown()))),
+    }
+}

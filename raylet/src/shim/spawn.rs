@@ -1,0 +1,101 @@
+//! Starting a command as a shell would: in the caller's directory, and with nothing of the raylet's own process state.
+
+use std::io::{self, ErrorKind};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use muster_common::{files, process, text};
+use rustix::fs::{Access, access};
+use rustix::io::Errno;
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, setrlimit};
+
+use super::protocol::{ExecSpec, Exit, News, Pipes};
+
+const CANNOT_START_CODE: i32 = 126;
+const NOT_FOUND_CODE: i32 = 127;
+
+/// Closes the descriptors, and restores the signals, that whatever started the raylet left open, ignored or blocked.
+/// It must be the shim's first act.
+#[allow(unsafe_code, reason = "the standard library can neither reset a signal nor close what it does not own")]
+pub fn shed_inherited_state() -> io::Result<()> {
+    let open = std::fs::read_dir("/proc/self/fd")?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    for descriptor in Vec::<i32>::from_iter(open).into_iter().filter(|descriptor| *descriptor > 2) {
+        // SAFETY: nothing in this process owns a descriptor yet, and the listing's own is closed already.
+        unsafe { libc::close(descriptor) };
+    }
+    // The standard library ignores SIGPIPE here, and restores it for each child.
+    for signal in (1..=libc::SIGRTMAX()).filter(|signal| *signal != libc::SIGPIPE) {
+        // SAFETY: no handler of this process's is needed yet. A signal that cannot be set only gives an error.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
+    // SAFETY: a set of zeros is the empty one, and the old mask is not asked for.
+    unsafe { libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), std::ptr::null_mut()) };
+    Ok(())
+}
+
+pub fn spawn(spec: &ExecSpec, [stdout, stderr]: &Pipes) -> Result<Pid, News> {
+    let fail = |code, message| News::Exited(Exit { code, message });
+    let never_started = |error: io::Error| News::NeverStarted(error.to_string());
+    let Some((program, arguments)) = spec.command.split_first() else {
+        return Err(fail(NOT_FOUND_CODE, "the command is empty".into()));
+    };
+    let directory = working_directory(spec, |notice| _ = rustix::io::write(stderr, notice.as_bytes()));
+    if let Err(error) = check_directory(&directory) {
+        let shown = text::excerpt(&directory.to_string_lossy());
+        return Err(fail(CANNOT_START_CODE, format!("cannot use the working directory {shown}: {error}")));
+    }
+    let limit = Rlimit { current: spec.descriptor_limit, ..getrlimit(Resource::Nofile) };
+    // If the hard limit has been lowered since, the command gets that.
+    let _ = setrlimit(Resource::Nofile, limit);
+
+    let mut command = Command::new(program);
+    command.args(arguments).current_dir(&directory).env("PWD", &directory).envs(spec.env.iter().cloned());
+    command
+        .stdin(Stdio::null())
+        .stdout(stdout.try_clone().map_err(never_started)?)
+        .stderr(stderr.try_clone().map_err(never_started)?);
+    // In a group of its own, so that a script's `kill 0` spares the shim.
+    let error = match command.process_group(0).spawn() {
+        Ok(child) => return Ok(Pid::from_child(&child)),
+        Err(error) => error,
+    };
+    let exists = program.contains('/') && directory.join(program).exists();
+    let program = text::clipped(program, 128);
+    Err(match (Errno::from_io_error(&error), error.kind()) {
+        (Some(Errno::AGAIN | Errno::NOMEM | Errno::MFILE | Errno::NFILE), _) => never_started(error),
+        (_, ErrorKind::NotFound) if exists => {
+            let advice = "check its first line, and that its lines do not end in CRLF";
+            fail(CANNOT_START_CODE, format!("cannot start {program}: its interpreter is not on the node; {advice}"))
+        }
+        (_, ErrorKind::NotFound) => {
+            fail(NOT_FOUND_CODE, format!("{program}: command not found on the node; check its path there"))
+        }
+        _ => fail(CANNOT_START_CODE, format!("cannot start {program}: {error}")),
+    })
+}
+
+/// Absolute, and without `.` or `..`, as PWD must be. `notify` gets a line for the command's stderr.
+fn working_directory(spec: &ExecSpec, notify: impl FnOnce(String)) -> PathBuf {
+    let wanted = files::expand_home(spec.cwd.clone().into());
+    let own = || std::env::current_dir().unwrap_or_else(|_| "/".into());
+    let base = match Path::new(&spec.caller_dir) {
+        _ if wanted.is_absolute() => PathBuf::new(),
+        none if none == "" => own(),
+        callers if check_directory(callers).is_ok() => own().join(callers),
+        callers => {
+            let [host, callers, ours] =
+                [process::host_name().as_str(), &callers.to_string_lossy(), &own().to_string_lossy()]
+                    .map(text::printable);
+            notify(format!("muster: {host} cannot use the directory {callers}, so the raylet's {ours} stands in\n"));
+            own()
+        }
+    };
+    let directory = PathBuf::from_iter(base.join(wanted).components());
+    if directory.iter().any(|part| part == "..") { directory.canonicalize().unwrap_or(directory) } else { directory }
+}
+
+fn check_directory(path: &Path) -> io::Result<()> {
+    // The dot makes it fail for what is no directory.
+    Ok(access(path.join("."), Access::EXEC_OK)?)
+}

@@ -1,0 +1,89 @@
+//! What must hold after every step.
+
+use muster_gcs::machine::Row;
+
+use super::*;
+
+impl World {
+    pub(super) fn check(&mut self) {
+        self.gcs.driver.check_invariants();
+        self.check_nodes();
+        self.check_that_nothing_shown_is_undone();
+        self.check_that_cancels_are_final();
+        self.check_that_the_store_restores_to_memory();
+    }
+
+    fn check_that_nothing_shown_is_undone(&mut self) {
+        let stored = self.gcs.driver.stored();
+        // A GCS serves only once its first turn is stored.
+        if !self.gcs.is_serving() {
+            return;
+        }
+        for (id, before) in &self.shown {
+            let now = stored.rows.get_any(id).expect("a run that was acknowledged is gone").describe();
+            let is_kept = if before.state().is_final() { now == *before } else { now.version >= before.version };
+            assert!(is_kept, "an acknowledged change was undone: {before:?} is now {now:?}");
+        }
+        self.shown = stored.rows.all().map(|run| (run.id, run.describe())).collect();
+        let members = self.gcs.host.members();
+        assert!(self.shown_dead.iter().all(|node| members.live(node).is_none()), "an acknowledged death was undone");
+        self.shown_dead.extend(members.all().filter(|member| member.death.is_some()).map(|member| member.id));
+    }
+
+    /// The attempt that was under way may still be reaching its nodes. No other may begin.
+    fn check_that_cancels_are_final(&self) {
+        for (_, reply) in self.cancels.iter().filter(|(receipt, _)| receipt.is_acknowledged()) {
+            let id = RunId::from_hex(&reply.id).unwrap();
+            let now = self.run(id).describe();
+            assert!(
+                now.state() != RunState::Pending
+                    && (now.attempt, now.started_at_ms) == (reply.attempt, reply.started_at_ms),
+                "run {id} went on after an acknowledged cancel"
+            );
+            let mut started = self.ever_started.range((id, 0, 0)..).take_while(|(run, ..)| *run == id);
+            assert!(started.all(|(_, attempt, _)| *attempt <= reply.attempt), "a cancelled run started again");
+        }
+    }
+
+    fn check_that_the_store_restores_to_memory(&mut self) {
+        if !self.gcs.has_stored_everything() || self.gcs.tells_before_storing || self.checked_disk == self.gcs.disk {
+            return;
+        }
+        self.checked_disk = self.gcs.disk.clone();
+        let state = |gcs: &Gcs<Runs>| {
+            let runs = Vec::from_iter(gcs.machine().snapshot().rows.all().map(Row::encode));
+            (runs, Vec::from_iter(gcs.members().all().map(Row::encode)), gcs.machine().started_leases())
+        };
+        assert_eq!(state(&self.gcs.successor(machine(0, 0), Runs::restore)), state(&self.gcs));
+    }
+
+    fn check_nodes(&self) {
+        let mut attempts = BTreeMap::new();
+        for (id, Node { ledger, total, processes, .. }) in &self.nodes {
+            ledger.check_invariants();
+            // Counted from what the clients asked for, apart from the ledger's own books.
+            let (mut used, mut devices) = (Resources::default(), BTreeMap::<u32, Quantity>::new());
+            for process in processes.values() {
+                let demand = Resources::parse(self.specs[&process.run].resources.clone()).unwrap();
+                used.add(&demand);
+                assert_eq!(process.gpus.len(), demand.get(GPU).as_f64().ceil() as usize);
+                for device in &process.gpus {
+                    let share = devices.entry(*device).or_default();
+                    *share = *share + demand.get(GPU).min(Quantity::ONE);
+                    assert!(
+                        *share <= Quantity::ONE && Quantity::whole(u64::from(*device)) < total.get(GPU),
+                        "a GPU is over-granted"
+                    );
+                }
+                if self.gcs.members().live(id).is_some() {
+                    assert_eq!(
+                        *attempts.entry(process.run).or_insert(process.attempt),
+                        process.attempt,
+                        "two attempts run at once"
+                    );
+                }
+            }
+            assert!(total.covers(&used), "node {id} is over-granted");
+        }
+    }
+}

@@ -53,6 +53,12 @@ pub fn descendants(mut wanted: impl FnMut(u32) -> bool) -> Vec<u32> {
     found
 }
 
+/// Whether a process is running, or waits only for a CPU or the disk.
+pub fn is_busy(pid: u32) -> bool {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+    status.lines().any(|line| line.starts_with("State:\tR") || line.starts_with("State:\tD"))
+}
+
 /// How much a process has read and written, or 0 if that cannot be known.
 pub fn bytes_moved(pid: u32) -> u64 {
     let counters = std::fs::read_to_string(format!("/proc/{pid}/io")).unwrap_or_default();

@@ -163,5 +163,5 @@ def test_a_name_is_quoted_once_in_a_log_of_either_format(home):
     name = 'a "b" c=d'
     gcs = home.start_gcs("--log-format", "json")
     assert r'name="a \"b\" c=d"' in home.add_node(name).output
-    events = map(json.loads, gcs.says("node joined").output.splitlines())
-    assert [event["name"] for event in events if event["message"] == "node joined"] == [name]
+    events = map(json.loads, gcs.says("node is alive").output.splitlines())
+    assert [event["name"] for event in events if event["message"] == "node is alive"] == [name]

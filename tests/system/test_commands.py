@@ -46,9 +46,10 @@ def test_the_last_lines_arrive_through_a_filter_and_what_else_is_left_is_stopped
     result = site.try_muster("run", "--", "bash", "-c", script)
     assert (result.returncode, result.stderr, result.stdout.endswith(b"the reason\n")) == (3, b"", True)
 
-    deaf = site.try_muster(
-        "run", "--", "bash", "-c", "true | sleep 600 & echo $!; until [ -p /proc/$!/fd/0 ]; do :; done"
-    )
+    at_once = "exec > >(tee log); echo the reason"
+    assert {site.muster("run", "--", "bash", "-c", at_once) for _ in range(20)} == {"the reason\n"}
+
+    deaf = site.try_muster("run", "--", "bash", "-c", "true | sleep 600 & echo $!")
     assert (deaf.returncode, b"was stopped" in deaf.stderr, is_running(int(deaf.stdout))) == (0, True, False)
 
 

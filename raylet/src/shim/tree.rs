@@ -13,6 +13,7 @@ use super::protocol::{Connection, ExecSpec, Exit, News, Order, Pipes};
 
 const TIME_LIMIT_CODE: i32 = 124;
 const LOOK_AGAIN: Duration = Duration::from_millis(50);
+const LONGEST_SETTLING: Duration = Duration::from_millis(500);
 /// SIGKILL has failed if a process is still there after this long, as one that waits for a dead file server is.
 const STUCK_AFTER: Duration = Duration::from_secs(10);
 /// The most that filters may go on working after their command has ended.
@@ -31,7 +32,11 @@ impl Signals {
 
 enum Phase {
     Running,
-    /// The command has ended. What reads from a pipe, as `tee` does, may still have its last lines to pass on.
+    /// The command has ended, and what it left is busy. A filter that was just forked has yet to take its input.
+    Settling {
+        until: Instant,
+    },
+    /// What reads from a pipe, as `tee` does, may still have its last lines to pass on.
     Draining {
         idle_since: Instant,
         give_up_at: Instant,
@@ -73,7 +78,7 @@ impl ProcessTree {
         let mut raylet_lives = true;
         while self.reap() {
             if matches!(self.phase, Phase::Running) && self.exit.is_some() {
-                self.begin_draining();
+                self.begin_draining(Instant::now() + LONGEST_SETTLING);
             }
             tokio::select! {
                 _ = signals.child_ended.recv() => {}
@@ -105,6 +110,7 @@ impl ProcessTree {
                 self.exit = Some(Exit { code: TIME_LIMIT_CODE, message });
                 self.terminate();
             }
+            Phase::Settling { until } => self.begin_draining(until),
             Phase::Draining { .. } => self.check_draining(),
             Phase::Stopping { kill_at } => return self.kill(kill_at),
         }
@@ -124,7 +130,7 @@ impl ProcessTree {
     }
 
     /// What the command left in the background ends with it, and its filters then see the end of their input.
-    fn begin_draining(&mut self) {
+    fn begin_draining(&mut self, settled_by: Instant) {
         let now = Instant::now();
         let mut has_filters = false;
         let background = process::descendants(|pid| {
@@ -132,7 +138,10 @@ impl ProcessTree {
             has_filters |= is_filter;
             !is_filter
         });
-        if has_filters {
+        if now < settled_by && background.iter().any(|pid| process::is_busy(*pid)) {
+            self.phase = Phase::Settling { until: settled_by };
+            self.alarm = Some(now + LOOK_AGAIN / 10);
+        } else if has_filters {
             signal(&background, &[Signal::TERM, Signal::CONT]);
             self.phase = Phase::Draining { idle_since: now, give_up_at: now + LONGEST_DRAIN, bytes_moved: 0 };
             self.alarm = Some(now + LOOK_AGAIN);
@@ -155,9 +164,11 @@ impl ProcessTree {
         }
         self.alarm = Some(now + LOOK_AGAIN);
         if now >= *give_up_at || now - *idle_since >= self.grace.max(Duration::from_secs(1)) {
-            if let Some(exit) = &mut self.exit {
-                exit.message = "a process that it left reading from a pipe did not end, and was stopped".into();
-            }
+            let [_, stderr] = &self.pipes;
+            let _ = rustix::io::write(
+                stderr,
+                b"muster: a process that was left reading from a pipe did not end, and was stopped\n",
+            );
             self.terminate();
         }
     }

@@ -12,7 +12,7 @@ use muster_gcs::nodes::reports::{Report, Reports};
 use muster_gcs::runs::{Config, Runs, Spec};
 use muster_gcs::store::events::Events;
 use muster_gcs::store::kv::{Key, Kv};
-use muster_gcs::store::{Backend, Contents, Journal, RUNS, Write};
+use muster_gcs::store::{Backend, Contents, Journal, RUNS, Receipt, Snapshot, Write};
 use muster_proto::v1::RunSpec;
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 use tokio::task::JoinSet;
@@ -73,18 +73,14 @@ fn runs_that_miss_their_deadline_leave_nothing_but_history() {
 struct GatedDisk(mpsc::Receiver<()>);
 
 impl Backend for GatedDisk {
-    fn load(&mut self) -> anyhow::Result<Contents> {
-        Ok(Contents::default())
-    }
-
-    fn claim(&mut self) -> anyhow::Result<()> {
-        Ok(())
+    fn snapshot(&mut self) -> anyhow::Result<Snapshot> {
+        Ok(Box::new(|| Ok(Contents::default())))
     }
 
     /// Once the permits' sender is gone, the gate stands open.
-    fn commit(&mut self, _: &[Write]) -> anyhow::Result<()> {
+    fn commit(&mut self, _: &[Write]) -> anyhow::Result<Receipt> {
         let _ = self.0.recv();
-        Ok(())
+        Ok(Receipt::default())
     }
 }
 

@@ -9,7 +9,7 @@ use muster_gcs::Settings;
 use muster_gcs::Standalone;
 use muster_ray::launch::Launch;
 
-use crate::{Outcome, block_on, parse, terminal};
+use crate::{Failure, Outcome, block_on, parse, terminal};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -41,7 +41,7 @@ pub fn main(arguments: Vec<OsString>) -> Outcome {
     block_on(serving_threads(), async {
         let stop = process::stop_signal();
         let gcs = Standalone::start(&settings, &security).await?;
-        tracing::info!(address = %gcs.bound(), "the GCS is serving");
+        tracing::info!(address = %gcs.bound(), store = gcs.describe_store(), "the GCS is serving");
         if let Some(command) = gcs.join_command() {
             tracing::info!("to add a node, give it the token and run: {command}");
         }
@@ -58,11 +58,12 @@ fn under_ray(launch: Launch) -> anyhow::Result<()> {
 
 /// When the GCS does not come up, Ray quotes the lines of its stderr that have this form.
 fn report_to_ray(error: anyhow::Error) -> u8 {
+    let Failure { code, error } = error.into();
     let now = terminal::timestamp(Time::now().unix_ms());
     let pid = std::process::id();
     let now = now.trim_end_matches('Z').replace('T', " ").replace('.', ",");
     terminal::note(format_args!("[{now} C {pid} {pid}] (gcs_server) {error:#}"));
-    1
+    code
 }
 
 /// Half of the cores: the poller and the store have threads of their own, and a head node has other work.

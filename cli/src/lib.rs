@@ -13,7 +13,11 @@ use std::process::ExitCode;
 
 use muster_common::{process, settings};
 use muster_raylet::shim;
+use muster_gcs::store::Fenced;
 use tokio::runtime::Builder;
+
+/// The exit code of a GCS whose store another has taken over. If a supervisor restarted it, it would take it back.
+const FENCED: u8 = 3;
 
 /// An error, and the code that the program exits with.
 pub struct Failure {
@@ -23,7 +27,8 @@ pub struct Failure {
 
 impl<E: Into<anyhow::Error>> From<E> for Failure {
     fn from(error: E) -> Self {
-        Self { code: 1, error: error.into() }
+        let error = error.into();
+        Self { code: if error.is::<Fenced>() { FENCED } else { 1 }, error }
     }
 }
 

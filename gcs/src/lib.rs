@@ -22,7 +22,7 @@ use nodes::poller::{Policy, Poller, Probe, Purpose};
 use nodes::reports::{Report, Reports};
 use store::events::Events;
 use store::kv::Kv;
-use store::{Contents, Journal, KV, Location, META, Write};
+use store::{Contents, Journal, KV, META, Write};
 
 /// What there is one of, whichever kinds of node the cluster has.
 pub struct Core {
@@ -31,6 +31,7 @@ pub struct Core {
     /// The Unix time of this start in microseconds, and later than every earlier start even if the clock went back.
     /// Revisions and sequence numbers count up from it.
     pub epoch: u64,
+    pub store_was_empty: bool,
     pub journal: Journal,
     pub host: Arc<Host>,
     pub reports: Reports,
@@ -40,12 +41,11 @@ pub struct Core {
 }
 
 impl Core {
-    /// Also returns what the store holds, for the state machines to take their tables from.
-    pub fn open(settings: &Settings, store: &Location) -> anyhow::Result<(Arc<Self>, Contents)> {
+    /// Takes its own tables from `contents`, and leaves the rest for the state machines.
+    fn new(settings: &Settings, journal: Journal, contents: &mut Contents) -> anyhow::Result<Arc<Self>> {
         const CLUSTER_KEY: &str = "cluster_id";
         const EPOCH_KEY: &str = "epoch";
         const MORE_THAN_ONE_START_COUNTS: u64 = 1_000_000;
-        let (journal, mut contents) = store.open()?;
         let cluster_id =
             contents.text(META, CLUSTER_KEY).map_or_else(|| Id::<8, 'c'>::random().to_string(), Into::into);
         let previous = contents.text(META, EPOCH_KEY).and_then(|epoch| epoch.parse::<u64>().ok()).unwrap_or_default();
@@ -58,6 +58,7 @@ impl Core {
         let core = Self {
             cluster_id,
             epoch,
+            store_was_empty: contents.is_empty(),
             host: Host::new(journal.clone(), events.clone(), settings.max_dead_nodes, Time::now),
             reports: Reports::default(),
             poller: Poller::start(settings.poll_limits(), settings.poll_tick)?,
@@ -65,7 +66,7 @@ impl Core {
             journal,
             events,
         };
-        Ok((Arc::new(core), contents))
+        Ok(Arc::new(core))
     }
 
     /// Starts hearing from a node of either kind, once its joining is durable.

@@ -129,7 +129,7 @@ def test_a_second_gcs_on_the_same_redis_fences_the_first(home):
         second = f"127.0.0.1:{free_port()}"
         home.start_gcs("--listen", second, "--store", url)
         late = home.spawn("muster", "kv", "put", "key", "late")
-    assert first.wait() == 1
+    assert first.wait() == 3
     assert "taken over" in first.output
     assert late.wait() == 1
     home.restart_gcs()
@@ -199,7 +199,7 @@ def test_a_store_that_cannot_be_read_is_refused_and_left_alone(home):
     (home.directory / "rocks" / "kv" / "CURRENT").touch()
     one_line(home.execute("gcs", "--listen", home.address, "--data-dir", "rocks"), "RocksDB")
     redis = Redis(home)
-    subprocess.run(["redis-cli", "-p", str(redis.port), "hset", "RAYdefault@MUSTER_META", "format", "2"], check=True)
+    subprocess.run(["redis-cli", "-p", str(redis.port), "hset", "RAYdefault@MUSTER_META", "format", "3"], check=True)
     one_line(home.execute("gcs", "--listen", home.address, "--store", redis.url), "format", "newer Muster")
 
 

@@ -17,7 +17,7 @@ use crate::tls::Tls;
 use crate::{Address, Token};
 
 /// How to reach, and be let in by, one kind of peer.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Dialer {
     pub token: Option<Token>,
     pub tls: Option<Arc<Tls>>,

@@ -7,6 +7,7 @@ mod dial;
 mod gate;
 mod routes;
 mod server;
+mod status;
 mod strangers;
 
 use std::time::Duration;
@@ -19,6 +20,7 @@ pub use dial::{Dialer, was_another_process, was_not_sent, was_refused};
 pub use gate::{Gate, Guard, REALM_HEADER, TokenGuard, refusal};
 pub use routes::{Requests, Routes, requests};
 pub use server::{Listener, Plaintext};
+pub use status::unavailable;
 
 /// Ray sends functions and whole working directories as KV values.
 pub const LARGEST_MESSAGE: usize = 512 << 20;

@@ -3,6 +3,7 @@
 mod api;
 mod listings;
 mod metrics;
+mod opening;
 mod page;
 mod provider;
 mod settings;

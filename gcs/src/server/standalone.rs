@@ -35,22 +35,16 @@ impl Standalone {
         );
         let mut listener = Listener::bind(&settings.listen).await?;
         let token = security.token_or_new()?;
-        let (core, contents) = Core::open(settings, &store)?;
-
-        let (tls, authority) = match own_tls {
-            Some(tls) => (tls, None),
+        let secure = |core: &Core, contents: &Contents| match &own_tls {
+            Some(tls) => Ok((tls.clone(), None)),
             None => {
-                let authority = authority(&core.journal, &contents)?;
-                let tls = Tls::pinned(authority.pin, RAYLET_NAME);
-                tls.serve_as(authority.gcs_identity(own_names(&settings.listen, listener.address))?)?;
-                if !is_loopback(&listener.address) {
-                    let path = settings.store.directory().join("ca.crt");
-                    files::write_private(&path, authority.certificate_pem.as_bytes())
-                        .with_context(|| format!("cannot write {} (see --data-dir)", path.display()))?;
-                }
-                (tls, Some(authority))
+                let authority = authority(&core.journal, contents)?;
+                anyhow::Ok((certify_self(&authority, settings, listener.address)?, Some(authority)))
             }
         };
+        let (core, contents) = Core::open(settings, &store, |core, contents| secure(&core, contents).map(drop))?;
+
+        let (tls, authority) = secure(&core, &contents)?;
         let plaintext = Plaintext::from_flag(security.plaintext);
         let pin = authority.as_ref().map(|authority| authority.pin);
         listener.tls = Some(tls.clone());
@@ -62,6 +56,12 @@ impl Standalone {
 
     pub fn bound(&self) -> SocketAddr {
         self.listener.address
+    }
+
+    /// Where the store is, and whether this start began a new cluster in it.
+    pub fn describe_store(&self) -> String {
+        let location = self.gcs.core.journal.status().location;
+        if self.gcs.core.store_was_empty { format!("{location}, which was empty") } else { location }
     }
 
     /// How a process on this machine reaches the GCS.
@@ -79,7 +79,10 @@ impl Standalone {
 
     /// What to type on another machine. `None` if none can reach this GCS.
     pub fn join_command(&self) -> Option<String> {
-        let bound = Some(self.bound()).filter(|bound| !is_loopback(bound))?;
+        let bound = self.bound();
+        if is_loopback(&bound) {
+            return None;
+        }
         let address = if bound.ip().is_unspecified() {
             format!("{}:{}", process::host_name(), bound.port())
         } else {
@@ -110,6 +113,18 @@ fn authority(journal: &Journal, contents: &Contents) -> anyhow::Result<Authority
     let authority = Authority::from_pem(&certificate, &key)?;
     journal.submit(vec![Write::put(META, CERTIFICATE, certificate), Write::put(META, KEY, key)], || ());
     Ok(authority)
+}
+
+/// Off loopback, this leaves the authority's certificate where other clients can be given it.
+fn certify_self(authority: &Authority, settings: &Settings, bound: SocketAddr) -> anyhow::Result<Arc<Tls>> {
+    let tls = Tls::pinned(authority.pin, RAYLET_NAME);
+    tls.serve_as(authority.gcs_identity(own_names(&settings.listen, bound))?)?;
+    if !is_loopback(&bound) {
+        let path = settings.store.directory().join("ca.crt");
+        files::write_private(&path, authority.certificate_pem.as_bytes())
+            .with_context(|| format!("cannot write {} (see --data-dir)", path.display()))?;
+    }
+    Ok(tls)
 }
 
 /// What a browser, or another client that checks the host that it dialled, may know this GCS by.

@@ -7,7 +7,7 @@ use muster_proto::store::{BackupEntry, Row};
 use prost::Message;
 use ring::digest::{self, SHA256};
 
-use super::{Contents, Write};
+use super::{Contents, Write, format};
 
 const SIGNATURE: &[u8] = b"MUSTER-BACKUP-1\n";
 
@@ -21,13 +21,17 @@ pub fn encode(contents: Contents) -> impl Iterator<Item = Bytes> {
     let mut digest = Some(digest::Context::new(&SHA256));
     std::iter::from_fn(move || {
         let Some(piece) = pieces.next() else {
-            return Some(delimited(Entry::Digest(Bytes::copy_from_slice(digest.take()?.finish().as_ref()))));
+            let sum = digest.take().map(|digest| Bytes::copy_from_slice(digest.finish().as_ref()));
+            return sum.map(Entry::Digest).map(delimited);
         };
-        digest.as_mut()?.update(&piece);
+        if let Some(digest) = &mut digest {
+            digest.update(&piece);
+        }
         Some(piece)
     })
 }
 
+/// Returns what it holds, in this release's format.
 pub fn decode(file: Bytes) -> anyhow::Result<Contents> {
     ensure!(file.starts_with(SIGNATURE), "it is not a backup made by this release's `muster store export`");
     let mut rest = file.slice(SIGNATURE.len()..);
@@ -42,7 +46,7 @@ pub fn decode(file: Bytes) -> anyhow::Result<Contents> {
             _ => bail!("it is damaged: its checksum does not match"),
         }
     }
-    contents.check_format()?;
+    format::upgrade(&mut contents)?;
     Ok(contents)
 }
 
@@ -56,6 +60,7 @@ mod tests {
         let mut contents = Contents::default();
         contents.apply(Write::put(KV, "", ""));
         contents.apply(Write::put(KV, "model", "v1"));
+        format::upgrade(&mut contents).unwrap();
         let file = Vec::from_iter(encode(contents.clone())).concat();
         assert_eq!(decode(file.clone().into()).unwrap(), contents);
         for at in 0..file.len() {

@@ -3,10 +3,10 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use bytes::Bytes;
 
-use super::{FORMAT, FORMAT_KEY, META, Table};
+use super::Table;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Write {
@@ -65,19 +65,21 @@ impl Contents {
         self.0.values().map(BTreeMap::len).sum()
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.rows() == 0
+    }
+
     pub(super) fn into_writes(self) -> impl Iterator<Item = Write> {
         self.0.into_iter().flat_map(|(table, rows)| {
             rows.into_iter().map(move |(key, value)| Write { table: table.clone().into(), key, value: Some(value) })
         })
     }
+}
 
-    /// A store that stock Ray wrote has no format, and reads as format 1.
-    pub(super) fn check_format(&self) -> anyhow::Result<()> {
-        let format = self.get(META, FORMAT_KEY).map_or(FORMAT.into(), |format| String::from_utf8_lossy(format));
-        ensure!(
-            format == FORMAT,
-            "it has format {format:?}, and this release reads format {FORMAT}: use a newer Muster"
-        );
-        Ok(())
+impl FromIterator<Write> for Contents {
+    fn from_iter<I: IntoIterator<Item = Write>>(writes: I) -> Self {
+        let mut contents = Self::default();
+        writes.into_iter().for_each(|write| contents.apply(write));
+        contents
     }
 }

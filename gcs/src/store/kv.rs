@@ -5,7 +5,7 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use muster_common::{Invalid, require};
+use muster_common::{Invalid, require, rpc};
 use muster_proto::v1::KeyChange;
 use muster_proto::v1::event::Change;
 use parking_lot::Mutex;
@@ -99,14 +99,14 @@ impl Kv {
         });
         if !overwrite {
             // Told to try again, the caller would find its own write, and take it for another's.
-            return durable.await.map(|()| added).map_err(|_| Status::unavailable("the GCS is stopping"));
+            return durable.await.map(|()| added).map_err(|_| rpc::unavailable("the GCS is stopping"));
         }
         self.journal.wait(durable).await.map(|()| added)
     }
 
     /// Returns how many keys went.
     pub async fn delete(&self, key: &Key, matching: Match) -> Result<usize, Status> {
-        self.journal.admit(0).await?;
+        self.journal.admit_deletion().await?;
         let (count, durable) = self.change(|tables| tables.deletions(key, matching));
         self.journal.wait(durable).await.map(|()| count)
     }

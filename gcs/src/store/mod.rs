@@ -4,20 +4,21 @@ pub mod backup;
 mod contents;
 mod embedded;
 pub mod events;
+mod format;
 mod journal;
 pub mod kv;
-mod log;
 mod redis;
 
 use std::path::PathBuf;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
+use muster_common::Time;
 
+use self::embedded::Embedded;
+use self::redis::Redis;
 pub use self::redis::RedisLocation;
 pub use contents::{Contents, Write};
 pub use journal::{Batch, Journal};
-
-pub const FORMAT: &str = "1";
 
 pub type Table = &'static str;
 
@@ -32,18 +33,39 @@ pub const JOB_COUNTER: Table = "JobCounter";
 
 /// In [`META`], from the import of a backup until the first start on it.
 pub const RESTORED_KEY: &str = "restored";
-const FORMAT_KEY: &str = "format";
 
-/// Used by one thread at a time. After an error the same batch is offered again, until it succeeds.
+const NOT_EMPTY: &str = "it already holds data; import into a new --data-dir or an empty Redis";
+
+/// A store that this process has taken over. One thread uses it at a time.
 pub trait Backend: Send {
-    fn load(&mut self) -> anyhow::Result<Contents>;
+    /// All or nothing, and durable on return. After an error the same batch is offered again, until it succeeds.
+    /// An empty batch checks that the store is still there, and still ours.
+    fn commit(&mut self, writes: &[Write]) -> anyhow::Result<Receipt>;
 
-    /// Makes this process the only writer.
-    fn claim(&mut self) -> anyhow::Result<()>;
+    /// Must be quick: commits wait for this, and not for what it returns.
+    fn snapshot(&mut self) -> anyhow::Result<Snapshot>;
 
-    /// All or nothing, and durable on return. An empty batch checks that the store is still there, and still ours.
-    fn commit(&mut self, writes: &[Write]) -> anyhow::Result<()>;
+    /// Lets the next GCS take over at once. This one serves nothing afterwards.
+    fn release(&mut self) {}
 }
+
+/// What a store says when it has committed a batch.
+#[derive(Clone, Copy)]
+pub struct Receipt {
+    /// Until then, no other GCS serves from this store.
+    pub lease_ends: Time,
+    /// It took this batch, but should be given only deletions and what cannot be refused.
+    pub is_full: bool,
+}
+
+impl Default for Receipt {
+    fn default() -> Self {
+        Self { lease_ends: Time::NEVER, is_full: false }
+    }
+}
+
+/// Reads all that a store held when this was made.
+pub type Snapshot = Box<dyn FnOnce() -> anyhow::Result<Contents> + Send>;
 
 /// The one error from [`Backend::commit`] that no retry mends.
 #[derive(Debug)]
@@ -67,39 +89,40 @@ pub enum Location {
 }
 
 impl Location {
-    /// Takes the store over, and reads it.
-    pub fn open(&self) -> anyhow::Result<(Journal, Contents)> {
+    /// Takes the store over, and reads it. If that could depose another GCS, `rehearse` is first given a copy to
+    /// start on, and its failure leaves the other alone.
+    pub fn open(&self, rehearse: impl FnOnce(Contents) -> anyhow::Result<()>) -> anyhow::Result<(Journal, Contents)> {
         let open = || {
-            let Some(mut backend) = self.backend()? else { return Ok((Journal::in_memory(), Contents::default())) };
-            backend.claim()?;
-            let contents = backend.load()?;
-            contents.check_format()?;
-            backend.commit(&[Write::put(META, FORMAT_KEY, FORMAT)])?;
-            anyhow::Ok((Journal::start(backend, self.to_string())?, contents))
+            let (backend, contents): (Box<dyn Backend>, _) = match self {
+                Self::Memory => return Ok((Journal::in_memory(), Contents::default())),
+                Self::Embedded(directory) => {
+                    let (mut store, mut contents) = Embedded::open(directory)?;
+                    store.upgrade(&mut contents)?;
+                    (Box::new(store), contents)
+                }
+                Self::Redis(location) => {
+                    let (store, contents) = Redis::take_over(location, rehearse)?;
+                    (Box::new(store), contents)
+                }
+            };
+            anyhow::Ok((Journal::start(backend, self.to_string())?, format::without_mark(contents)))
         };
         open().with_context(|| format!("cannot open the store at {self}"))
     }
 
-    /// Fills an empty store, in one batch.
-    pub fn import(&self, contents: Contents) -> anyhow::Result<()> {
-        let import = || {
-            let mut backend = self.backend()?.context("it keeps nothing")?;
-            ensure!(
-                backend.load()?.rows() == 0,
-                "it already holds data; import into a new --data-dir or an empty Redis"
-            );
-            backend.claim()?;
-            backend.commit(&Vec::from_iter(contents.into_writes().chain([Write::put(META, RESTORED_KEY, "")])))
+    /// Fills an empty store, all or none.
+    pub fn import(&self, mut contents: Contents) -> anyhow::Result<()> {
+        contents.apply(Write::put(META, RESTORED_KEY, ""));
+        let import = || match self {
+            Self::Memory => bail!("it keeps nothing"),
+            Self::Embedded(directory) => {
+                let (mut store, held) = Embedded::open(directory)?;
+                ensure!(held.is_empty(), NOT_EMPTY);
+                store.commit(&Vec::from_iter(contents.into_writes())).map(drop)
+            }
+            Self::Redis(location) => Redis::import(location, contents),
         };
         import().with_context(|| format!("cannot import into the store at {self}"))
-    }
-
-    fn backend(&self) -> anyhow::Result<Option<Box<dyn Backend>>> {
-        Ok(match self {
-            Self::Memory => None,
-            Self::Embedded(directory) => Some(Box::new(embedded::Embedded::open(directory)?)),
-            Self::Redis(location) => Some(Box::new(redis::Redis::new(*location.clone()))),
-        })
     }
 }
 

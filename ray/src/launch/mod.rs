@@ -58,7 +58,10 @@ impl Launch {
         // Ray's periods are long, and polls that go out together cost a third of polls that are spread out.
         settings.poll_tick =
             settings.poll_tick.max((config.load.period.min(config.health.period) / 10).min(Duration::from_millis(100)));
-        let (core, mut contents) = Core::open(&settings, &store)?;
+        let (core, mut contents) = Core::open(&settings, &store, |core, contents| {
+            let cluster_id = stored_cluster_id(&core)?;
+            Ray::start(core, config.clone(), cluster_id, String::new(), Dialer::default(), contents).map(drop)
+        })?;
         let cluster_id = announce(&core, &config).await?;
         let guard = RayGuard::new(token.clone(), config.cluster_auth.then_some(cluster_id));
         let dialer = Dialer { token, tls, plaintext, reply_limit: config.largest_message };
@@ -85,13 +88,9 @@ impl Launch {
 
 /// Writes the keys that Ray's Python expects of a GCS, and returns the cluster's id.
 async fn announce(core: &Core, config: &Config) -> anyhow::Result<ClusterId> {
-    let id_key = || Key::fixed("cluster", "ray_cluster_id");
-    let id = match core.kv.get(&id_key()) {
-        Some(stored) => ClusterId::parse(&stored).context("the stored cluster id is damaged")?,
-        None => ClusterId::random(),
-    };
+    let id = stored_cluster_id(core)?;
     for (key, value) in [
-        (id_key(), id.bytes()),
+        (cluster_id_key(), id.bytes()),
         (Key::fixed("", "gcs_pid"), std::process::id().to_string().into()),
         (Key::fixed("__autoscaler", "__autoscaler_v2_enabled"), u8::from(config.autoscaler_v2).to_string().into()),
     ] {
@@ -99,4 +98,16 @@ async fn announce(core: &Core, config: &Config) -> anyhow::Result<ClusterId> {
         stored.map_err(|full| anyhow!("{full}"))?;
     }
     Ok(id)
+}
+
+/// A new one, if the store has none.
+fn stored_cluster_id(core: &Core) -> anyhow::Result<ClusterId> {
+    match core.kv.get(&cluster_id_key()) {
+        Some(stored) => ClusterId::parse(&stored).context("the stored cluster id is damaged"),
+        None => Ok(ClusterId::random()),
+    }
+}
+
+fn cluster_id_key() -> Key {
+    Key::fixed("cluster", "ray_cluster_id")
 }

@@ -1,130 +1,200 @@
 //! The store in Redis or Valkey, laid out as stock Ray lays it out: a hash `RAY<namespace>@<TABLE>` for each table.
+//!
+//! Several GCSs may reach one Redis, and Redis may forget. Three rules keep what was acknowledged true:
+//! - **Terms rise.** A GCS claims the store under a term above the stored one. Only a higher term fences it. A lower
+//!   one, or a missing batch or row, means that Redis went back, and the GCS fills it again from its [`Mirror`].
+//! - **A commit grants a lease,** of [`LEASE`] from when it was sent. Whoever claims the store serves nothing until
+//!   the last lease granted before that has ended. Each counts on its own clock, so clocks need not agree.
+//! - **A claim comes last,** once the GCS knows that it can start on what the store holds.
 
+mod layout;
 mod location;
+mod mirror;
+mod scripts;
 
-use std::collections::BTreeSet;
+use std::time::Duration;
 
-use anyhow::bail;
+use anyhow::{bail, ensure};
 use bytes::Bytes;
+use muster_common::Time;
 use muster_common::id::Id;
-use redis::Script;
-use redis::{Commands, Connection};
+use redis::RedisResult;
 
 pub use location::RedisLocation;
 
-use self::location::plain;
-use super::{Backend, Contents, Fenced, JOB_COUNTER, KV, Write};
+use self::layout::Layout;
+use self::location::Connection;
+use self::mirror::Mirror;
+use self::scripts::{Claim, Holder, Outcome, Transaction, commands};
+use super::{Backend, Contents, Receipt, Snapshot, Write, format};
+use crate::machine::MIB;
 
-/// A hash that names the one process that may write, and the last batch that it wrote.
-const WRITER: &str = "MusterWriter";
+const LEASE: Duration = Duration::from_secs(2);
+/// Another GCS's lease, by a clock that may run a little slower than this one.
+const OTHERS_LEASE: Duration = Duration::from_millis(2100);
 
-/// Applies a batch if the caller is still the writer, and Redis has every batch before it. The number keeps a batch
-/// that timed out, and arrives after its retry, from undoing later ones. KEYS are the writer and the KV; ARGV the
-/// caller's id, the batch that Redis must have, this batch, and commands, each after its number of words.
-const COMMIT: &str = "
-    local writer, last = unpack(redis.call('HMGET', KEYS[1], 'id', 'batch'))
-    if writer and writer ~= ARGV[1] or not writer and redis.call('EXISTS', KEYS[2]) == 1 then return 'fenced' end
-    last = writer and tonumber(last) or -1
-    if last < tonumber(ARGV[2]) then return 'behind' end
-    if last < tonumber(ARGV[3]) then
-        redis.call('HSET', KEYS[1], 'id', ARGV[1], 'batch', ARGV[3])
-        local at = 4
-        while at <= #ARGV do
-            local words = tonumber(ARGV[at])
-            redis.call(unpack(ARGV, at + 1, at + words))
-            at = at + words + 1
-        end
-    end
-    return 'stored'";
+/// In place of a batch's number, while the tables are being replaced.
+const NO_BATCH: i64 = -1;
+/// A refill travels in pieces of about this size, between which Redis serves others.
+const PIECE_BYTES: usize = 4 * MIB;
+const ROW_OVERHEAD: usize = 64;
+
+const REFILLED: &str = "Redis had lost acknowledged writes, and was filled again; check its persistence, and that its \
+    maxmemory-policy is noeviction";
 
 pub struct Redis {
-    location: RedisLocation,
-    connection: Option<Connection>,
-    prefix: String,
-    id: String,
+    connection: Connection,
+    layout: Layout,
+    claim: Claim,
+    /// The number of the last batch, counted from the claim.
     committed: i64,
-    /// What Redis should hold. It can restart empty, or fail over to a replica that lags, and is then filled again.
-    mirror: Contents,
+    mirror: Mirror,
+    /// After a refill: a successor's claim may be among what Redis forgot, and this gives it time to come back.
+    paused_until: Time,
 }
 
 impl Redis {
-    pub fn new(location: RedisLocation) -> Self {
-        let prefix = format!("RAY{}@", location.namespace);
-        let id = Id::<16, 'w'>::random().to_string();
-        Self { location, connection: None, prefix, id, committed: 0, mirror: Contents::default() }
+    /// Claims the store, and returns what it holds, in this release's format. While another GCS may be serving from
+    /// it, `rehearse` is first given a copy; if that fails, nothing has been changed.
+    pub fn take_over(
+        location: &RedisLocation,
+        rehearse: impl FnOnce(Contents) -> anyhow::Result<()>,
+    ) -> anyhow::Result<(Self, Contents)> {
+        let (mut store, seen) = Self::connect(location)?;
+        let mut last_renewal = Time::now();
+        let mut contents = store.load()?;
+        let mut upgraded = contents.clone();
+        let mut upgrade = format::upgrade(&mut upgraded)?;
+        if seen.may_be_alive() {
+            rehearse(upgraded.clone())?;
+        }
+
+        let replaced = store.assert_claim(0)?;
+        if replaced != seen {
+            last_renewal = Time::now();
+            contents = store.load()?;
+            upgraded = contents.clone();
+            upgrade = format::upgrade(&mut upgraded)?;
+        }
+        if replaced.may_be_alive() {
+            std::thread::sleep(last_renewal + OTHERS_LEASE - Time::now());
+        }
+        store.mirror = Mirror::of(contents);
+        store.commit(&upgrade)?;
+        Ok((store, upgraded))
     }
 
-    /// Empties `cleared`, then writes. Returns false, having done nothing, if Redis lacks the batch `after`.
-    fn send(&mut self, after: i64, batch: i64, cleared: &[String], writes: &[Write]) -> anyhow::Result<bool> {
-        let script = Script::new(COMMIT);
-        let name = |table: &str| format!("{}{table}", self.prefix);
-        let mut call = script.key(name(WRITER));
-        call.key(name(KV)).arg(&self.id).arg(after).arg(batch);
-        for table in cleared {
-            call.arg(2).arg("DEL").arg(name(table));
-        }
-        for Write { table, key, value } in writes {
-            match (value, table == JOB_COUNTER) {
-                (Some(value), true) => call.arg(3).arg("SET").arg(name(table)).arg(&**value),
-                (Some(value), false) => call.arg(4).arg("HSET").arg(name(table)).arg(&**key).arg(&**value),
-                (None, _) => call.arg(3).arg("HDEL").arg(name(table)).arg(&**key),
-            };
-        }
-        match &*self.with_connection(|redis| call.invoke::<String>(redis))? {
-            "fenced" => bail!(Fenced),
-            outcome => Ok(outcome == "stored"),
-        }
+    /// Fills an empty store, all or none.
+    pub fn import(location: &RedisLocation, contents: Contents) -> anyhow::Result<()> {
+        let (mut store, _) = Self::connect(location)?;
+        let tables = store.connection.run(0, |redis| store.layout.find_tables(redis))?;
+        ensure!(tables.is_empty(), super::NOT_EMPTY);
+        store.mirror = Mirror::of(contents);
+        store.fill()?;
+        store.release();
+        Ok(())
     }
 
-    fn with_connection<T>(&mut self, work: impl FnOnce(&mut Connection) -> redis::RedisResult<T>) -> anyhow::Result<T> {
-        let mut connection = self.connection.take().map_or_else(|| self.location.connect(), Ok)?;
-        let result = work(&mut connection).map_err(plain)?;
-        self.connection = Some(connection);
-        Ok(result)
+    /// Changes nothing. Also returns who holds the store.
+    fn connect(location: &RedisLocation) -> anyhow::Result<(Self, Holder)> {
+        let (mut connection, layout) = (Connection::to(location.clone()), Layout::new(&location.namespace));
+        let holder = connection.run(0, |redis| Holder::read(redis, &layout))?;
+        // With the time in it, a term is above those that Redis has forgotten too.
+        let term = Time::now().unix_ms().max(holder.term().saturating_add(1));
+        let claim = Claim { term, owner: Id::<16, 'w'>::random().to_string() };
+        let store =
+            Self { connection, layout, claim, committed: 0, mirror: Mirror::default(), paused_until: Time::default() };
+        Ok((store, holder))
+    }
+
+    fn load(&mut self) -> anyhow::Result<Contents> {
+        self.connection.run(muster_common::rpc::LARGEST_MESSAGE, |redis| self.layout.load(redis))
+    }
+
+    fn assert_claim(&mut self, applied: i64) -> anyhow::Result<Holder> {
+        self.connection.run(0, |redis| self.claim.assert(redis, &self.layout, applied))
+    }
+
+    fn send(&mut self, transaction: &Transaction) -> anyhow::Result<Outcome> {
+        let bytes = transaction.commands.iter().flatten().map(|word| word.len() + ROW_OVERHEAD).sum();
+        self.connection.run(bytes, |redis| self.claim.commit(redis, &self.layout, transaction))
+    }
+
+    /// Makes Redis hold exactly the mirror. The tables are built under other names and swapped in by one script, so
+    /// if this is cut short Redis holds what it held before.
+    fn fill(&mut self) -> anyhow::Result<()> {
+        self.assert_claim(NO_BATCH)?;
+        let (layout, term) = (&self.layout, self.claim.term);
+        let draft = |table: &str| layout.draft(term, table);
+        self.connection.run(0, |redis| layout.delete_drafts(redis))?;
+        let mut rows = self.mirror.writes().peekable();
+        while rows.peek().is_some() {
+            let (mut piece, mut bytes) = (Vec::new(), 0);
+            while bytes < PIECE_BYTES
+                && let Some(row) = rows.next()
+            {
+                bytes += row.bytes() + ROW_OVERHEAD;
+                piece.push(row);
+            }
+            self.connection.run(bytes, |redis| pipeline(redis, commands(&piece, draft)))?;
+        }
+        drop(rows);
+
+        let mut obsolete = self.connection.run(0, |redis| layout.find_tables(redis))?;
+        let mut swap = Vec::new();
+        for table in self.mirror.tables() {
+            obsolete.remove(table);
+            swap.push(vec!["RENAME".into(), draft(table).into(), layout.table(table).into()]);
+        }
+        swap.extend(obsolete.iter().map(|table| vec!["DEL".into(), layout.table(table).into()]));
+        let sizes = self.mirror.sizes(draft);
+        let outcome = self.send(&Transaction { previous: NO_BATCH, batch: self.committed, sizes, commands: swap })?;
+        ensure!(outcome != Outcome::Behind, "Redis loses data as it is being filled: set maxmemory-policy noeviction");
+        Ok(())
     }
 }
 
+fn pipeline(redis: &mut redis::Connection, commands: Vec<Vec<Bytes>>) -> RedisResult<()> {
+    let mut pipeline = redis::pipe();
+    for words in commands {
+        let mut command = redis::Cmd::new();
+        words.iter().for_each(|word| _ = command.arg(&**word));
+        pipeline.add_command(command);
+    }
+    pipeline.exec(redis)
+}
+
 impl Backend for Redis {
-    fn load(&mut self) -> anyhow::Result<Contents> {
-        let prefix = self.prefix.clone();
-        let pattern = String::from_iter(prefix.chars().flat_map(|letter| ['\\', letter]).chain(['*']));
-        let contents = self.with_connection(|redis| {
-            let names: BTreeSet<String> = redis.scan_match(pattern)?.collect::<Result<_, _>>()?;
-            let mut contents = Contents::default();
-            for name in &names {
-                let rows: Vec<(Vec<u8>, Vec<u8>)> = match &name[prefix.len()..] {
-                    WRITER => continue,
-                    JOB_COUNTER => vec![(Vec::new(), redis.get(name)?)],
-                    _ => redis.hscan(name)?.collect::<Result<_, _>>()?,
-                };
-                let rows = rows.into_iter().map(|(key, value)| (Bytes::from(key), Bytes::from(value)));
-                contents.0.insert(name[prefix.len()..].to_owned(), rows.collect());
-            }
-            Ok(contents)
-        })?;
-        if self.committed == 0 {
-            self.mirror = contents.clone();
-        }
-        Ok(contents)
-    }
-
-    fn claim(&mut self) -> anyhow::Result<()> {
-        let key = format!("{}{WRITER}", self.prefix);
-        let id = self.id.clone();
-        self.with_connection(|redis| redis.hset_multiple(key, &[("id", &*id), ("batch", "0")]))
-    }
-
-    fn commit(&mut self, writes: &[Write]) -> anyhow::Result<()> {
-        // An empty batch takes no number, so that an idle GCS writes nothing.
-        let batch = self.committed + i64::from(!writes.is_empty());
-        if !self.send(self.committed, batch, &[], writes)? {
-            tracing::error!("Redis has lost acknowledged writes, and is being filled again; check its persistence");
-            let tables = Vec::from_iter(self.mirror.0.keys().cloned());
-            let everything = Vec::from_iter(self.mirror.clone().into_writes().chain(writes.iter().cloned()));
-            self.send(-1, batch, &tables, &everything)?;
-        }
-        self.committed = batch;
+    fn commit(&mut self, writes: &[Write]) -> anyhow::Result<Receipt> {
+        let sent_at = Time::now();
+        ensure!(sent_at >= self.paused_until, REFILLED);
+        let key_of = |table: &str| self.layout.table(table);
+        let transaction = Transaction {
+            previous: self.committed,
+            batch: self.committed + i64::from(!writes.is_empty()),
+            sizes: self.mirror.sizes(key_of),
+            commands: commands(writes, key_of),
+        };
+        let Outcome::Stored { is_full } = self.send(&transaction)? else {
+            self.fill()?;
+            self.paused_until = Time::now() + OTHERS_LEASE;
+            tracing::error!("{REFILLED}");
+            bail!(REFILLED);
+        };
+        self.committed = transaction.batch;
         writes.iter().for_each(|write| self.mirror.apply(write.clone()));
-        Ok(())
+        Ok(Receipt { lease_ends: sent_at + LEASE, is_full })
+    }
+
+    fn snapshot(&mut self) -> anyhow::Result<Snapshot> {
+        let mirror = self.mirror.clone();
+        Ok(Box::new(move || Ok(mirror.writes().collect())))
+    }
+
+    /// If this fails, the next GCS waits for the lease to end.
+    fn release(&mut self) {
+        let commands = vec![vec!["HSET".into(), self.layout.writer().into(), "owner".into(), Bytes::new()]];
+        let (previous, batch) = (self.committed, self.committed + 1);
+        let _ = self.send(&Transaction { previous, batch, commands, ..Transaction::default() });
     }
 }

@@ -14,7 +14,7 @@ use muster_proto::store::{Change, LoggedBatch};
 use prost::Message;
 use ring::digest::{self, SHA256};
 
-use super::Write;
+use crate::store::Write;
 
 /// About ten thousand small writes, which bounds the pause when they move to the database.
 const SIZE: usize = 1 << 20;
@@ -23,14 +23,14 @@ const START: usize = 4096;
 const HEADER: usize = 16;
 const CHECKSUM: usize = 8;
 
-pub struct Log {
+pub struct WriteAheadLog {
     file: File,
     /// How many times it has been emptied. Checksums cover this, so batches from before read as no batch.
     generation: u64,
     end: usize,
 }
 
-impl Log {
+impl WriteAheadLog {
     /// The contents of a new file.
     pub fn blank() -> Vec<u8> {
         let mut file = header(0, START);
@@ -49,6 +49,9 @@ impl Log {
         if found == generation {
             log.end += batches(file, generation).map(|batch| record_size(batch.len())).sum::<usize>();
             ensure!(log.end >= acknowledged, "an acknowledged write fails its checksum");
+        } else {
+            // The database has taken all of it. If that was an upgrade, what is here may be secrets in clear.
+            log.file.write_all_at(&vec![0; SIZE - START], START as u64)?;
         }
         // The last batch may be one that the previous GCS wrote and did not live to sync.
         log.file.sync_data()?;
@@ -127,8 +130,11 @@ fn record_size(batch: usize) -> usize {
 fn batches(file: Bytes, generation: u64) -> impl Iterator<Item = Bytes> {
     let mut rest = file.slice(START..);
     std::iter::from_fn(move || {
-        let length = rest.try_get_u32_le().ok().filter(|length| *length as usize + CHECKSUM <= rest.len())?;
-        let batch = rest.split_to(length as usize);
+        let length = rest.try_get_u32_le().ok()? as usize;
+        if length + CHECKSUM > rest.len() {
+            return None;
+        }
+        let batch = rest.split_to(length);
         (rest.split_to(CHECKSUM) == checksum(generation, &batch)[..]).then_some(batch)
     })
 }
@@ -153,10 +159,10 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         let reopened = |contents: &[u8], generation| {
             fs::write(&file, contents).unwrap();
-            Log::open(file.path(), generation)
+            WriteAheadLog::open(file.path(), generation)
         };
         let writes = [Write::put(KV, "first", ""), Write::delete(KV, "second")];
-        let mut log = reopened(&Log::blank(), 0).unwrap();
+        let mut log = reopened(&WriteAheadLog::blank(), 0).unwrap();
         assert!(log.append(&writes[..1]).unwrap());
         let before = fs::read(&file).unwrap();
         let first_end = log.end;

@@ -1,0 +1,46 @@
+//! Opening the store, without harm to a GCS that is serving from it.
+
+use std::sync::Arc;
+
+use muster_common::rpc::Dialer;
+
+use crate::runs::dispatch::Dispatcher;
+use crate::store::{Contents, Journal, Location};
+use crate::{Core, Settings};
+
+impl Core {
+    /// Takes the store over. Also returns what it holds, for the state machines to take their tables from.
+    ///
+    /// Where that would depose another GCS, the start is first rehearsed on a copy. `rest_of_start` must then do
+    /// what the caller is about to do with the contents, beyond starting a [`crate::Gcs`].
+    pub fn open(
+        settings: &Settings,
+        store: &Location,
+        rest_of_start: impl FnOnce(Arc<Self>, &mut Contents) -> anyhow::Result<()>,
+    ) -> anyhow::Result<(Arc<Self>, Contents)> {
+        let (journal, mut contents) = store.open(|copy| rehearse(settings, copy, rest_of_start))?;
+        Ok((Self::new(settings, journal, &mut contents)?, contents))
+    }
+}
+
+/// Nothing of this reaches the world: effects wait behind writes that are never committed, and tasks are spawned on a
+/// runtime that never runs.
+fn rehearse(
+    settings: &Settings,
+    mut contents: Contents,
+    rest_of_start: impl FnOnce(Arc<Core>, &mut Contents) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    let idle_runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let journal = Journal::without_writer();
+    let start = || {
+        let _spawn_there = idle_runtime.enter();
+        let core = Core::new(settings, journal.clone(), &mut contents)?;
+        rest_of_start(core.clone(), &mut contents)?;
+        Dispatcher::start(core, settings, Dialer::default(), &mut contents).map(drop)
+    };
+    let outcome = start();
+    // What waits in the journal refers to the journal, and would keep the whole copy alive.
+    drop(journal.next_batch(usize::MAX));
+    idle_runtime.shutdown_background();
+    outcome
+}

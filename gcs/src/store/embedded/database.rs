@@ -1,0 +1,118 @@
+//! The embedded store's redb database: the tables, and the generation of the log that follows them.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow};
+use bytes::Bytes;
+use muster_common::files;
+use muster_common::process::GUARDED_THREAD;
+use redb::{ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition, TableError, TableHandle};
+
+use crate::store::{Contents, Write};
+
+/// The log's generation that comes next. redb answers damage to its last commit by going back one, and this shows it.
+const GENERATION: TableDefinition<(), u64> = TableDefinition::new("MUSTER_LOG");
+/// Every record is in memory already, so the cache only has to hold the pages that writes pass through.
+const CACHE_BYTES: usize = 4 << 20;
+
+pub struct Database {
+    /// `None` after an error: redb refuses all work until it is opened again.
+    redb: Option<redb::Database>,
+    path: PathBuf,
+}
+
+/// The database as it was at one moment. Reading it holds up no commit.
+pub struct View(ReadTransaction);
+
+impl Database {
+    /// Puts a new file that holds only `writes` at `path`. That is one rename, so a crash leaves the old or the new.
+    pub fn create(path: &Path, writes: &[Write], generation: u64) -> anyhow::Result<Self> {
+        let draft = path.with_added_extension("new");
+        let redb = builder().create_file(files::create_private(&draft)?)?;
+        let mut database = Self { redb: Some(redb), path: path.to_owned() };
+        database.write(writes, generation)?;
+        fs::rename(draft, path)?;
+        File::open(path.with_file_name("."))?.sync_all()?;
+        Ok(database)
+    }
+
+    /// Checks every page's checksum. On some damage redb panics, so that gets a thread of its own.
+    pub fn open(path: &Path) -> anyhow::Result<Self> {
+        let path = path.to_owned();
+        let check = std::thread::Builder::new().name(GUARDED_THREAD.into()).spawn(move || {
+            let mut redb = builder().open(&path)?;
+            redb.check_integrity()?;
+            Ok(Self { redb: Some(redb), path })
+        })?;
+        check.join().map_err(|_| anyhow!("its structure is broken"))?
+    }
+
+    pub fn view(&mut self) -> anyhow::Result<View> {
+        self.with_redb(|redb| Ok(View(redb.begin_read()?)))
+    }
+
+    /// One durable transaction, after which the log's `generation` follows.
+    pub fn write(&mut self, writes: &[Write], generation: u64) -> anyhow::Result<()> {
+        // Only the last write to each row, and in order, which is the least work for a tree.
+        let mut tables = BTreeMap::<&str, BTreeMap<&Bytes, &Option<Bytes>>>::new();
+        for Write { table, key, value } in writes {
+            tables.entry(table).or_default().insert(key, value);
+        }
+        self.with_redb(|redb| {
+            let transaction = redb.begin_write()?;
+            for (name, rows) in tables {
+                let mut table = transaction.open_table(definition(name))?;
+                for (key, value) in rows {
+                    match value {
+                        Some(value) => table.insert(&key[..], &value[..])?,
+                        None => table.remove(&key[..])?,
+                    };
+                }
+            }
+            transaction.open_table(GENERATION)?.insert((), generation)?;
+            Ok(transaction.commit()?)
+        })
+    }
+
+    fn with_redb<T>(&mut self, work: impl FnOnce(&redb::Database) -> anyhow::Result<T>) -> anyhow::Result<T> {
+        let redb = self.redb.take().map_or_else(|| builder().open(&self.path), Ok)?;
+        let result = work(&redb)?;
+        self.redb = Some(redb);
+        Ok(result)
+    }
+}
+
+impl View {
+    pub fn generation(&self) -> anyhow::Result<u64> {
+        match self.0.open_table(GENERATION) {
+            Err(TableError::TableDoesNotExist(_)) => Ok(0),
+            table => Ok(table?.get(())?.context("the log's generation is missing")?.value()),
+        }
+    }
+
+    /// With the newer writes of the log applied.
+    pub fn read(self, logged: Vec<Write>) -> anyhow::Result<Contents> {
+        let mut contents = Contents::default();
+        for handle in self.0.list_tables()?.filter(|handle| handle.name() != GENERATION.name()) {
+            let rows = contents.0.entry(handle.name().to_owned()).or_default();
+            for row in self.0.open_table(definition(handle.name()))?.iter()? {
+                let (key, value) = row?;
+                rows.insert(Bytes::copy_from_slice(key.value()), Bytes::copy_from_slice(value.value()));
+            }
+        }
+        logged.into_iter().for_each(|write| contents.apply(write));
+        Ok(contents)
+    }
+}
+
+fn builder() -> redb::Builder {
+    let mut builder = redb::Builder::new();
+    builder.set_cache_size(CACHE_BYTES);
+    builder
+}
+
+fn definition(name: &str) -> TableDefinition<'_, &'static [u8], &'static [u8]> {
+    TableDefinition::new(name)
+}

@@ -1,0 +1,148 @@
+//! The default store, in the data directory: a [`Database`], a [`WriteAheadLog`] of what it has yet to take, and a
+//! [`Keyring`] for the secrets in both.
+
+mod database;
+mod keyring;
+mod log;
+
+use std::fs::File;
+use std::path::Path;
+
+use anyhow::{anyhow, ensure};
+use muster_common::files::{self, DataDir};
+
+use self::database::Database;
+use self::keyring::Keyring;
+use self::log::WriteAheadLog;
+use super::{Backend, Contents, Receipt, Snapshot, Write, format};
+
+const DATABASE: &str = "store.redb";
+const LOG: &str = "store.log";
+const KEYS: &str = "store.keys";
+
+pub struct Embedded {
+    database: Database,
+    log: WriteAheadLog,
+    keyring: Keyring,
+    /// Its lock makes this process the only writer.
+    directory: DataDir,
+}
+
+impl Embedded {
+    /// Also returns what it holds, in whichever format that is.
+    pub fn open(directory: &Path) -> anyhow::Result<(Self, Contents)> {
+        ensure!(
+            !["kv/CURRENT", "tables/CURRENT", "CURRENT"].iter().any(|marker| directory.join(marker).exists()),
+            "it holds stock Ray's RocksDB data, which Muster cannot read; use an empty directory, or stock's GCS"
+        );
+        let lock = DataDir::lock(directory)?;
+        if !directory.join(DATABASE).try_exists()? {
+            // The database comes last, so that once it exists, a missing or empty file is lost data.
+            files::write_private_once(&directory.join(LOG), &WriteAheadLog::blank())?;
+            File::open(directory)?.sync_all()?;
+            Database::create(&directory.join(DATABASE), &[], 0)?;
+        }
+        Self::read(lock).map_err(|error| {
+            anyhow!("it is damaged or unreadable ({error:#}); restore a backup with `muster store import`")
+        })
+    }
+
+    fn read(directory: DataDir) -> anyhow::Result<(Self, Contents)> {
+        let mut database = Database::open(&directory.path.join(DATABASE))?;
+        let view = database.view()?;
+        let log = WriteAheadLog::open(&directory.path.join(LOG), view.generation()?)?;
+        let mut contents = view.read(log.writes()?)?;
+        let keyring = Keyring::open(&directory.path.join(KEYS), &mut contents)?;
+        Ok((Self { database, log, keyring, directory }, contents))
+    }
+
+    /// Brings the store, and its `contents`, to this release's format. The files are written anew, since format 1
+    /// left secrets in clear all over them.
+    pub fn upgrade(&mut self, contents: &mut Contents) -> anyhow::Result<()> {
+        let is_new = contents.is_empty();
+        let changes = format::upgrade(contents)?;
+        if is_new || changes.is_empty() {
+            return self.commit(&changes).map(drop);
+        }
+        let everything = Vec::from_iter(contents.clone().into_writes());
+        let encrypted = self.keyring.encrypt(&everything)?;
+        let generation = self.log.generation() + 1;
+        self.database = Database::create(&self.directory.path.join(DATABASE), &encrypted, generation)?;
+        self.log = WriteAheadLog::open(&self.directory.path.join(LOG), generation)?;
+        self.keyring.on_stored(&everything)
+    }
+
+    /// Moves all that the log holds, and then `writes`, to the database.
+    fn checkpoint(&mut self, writes: Vec<Write>) -> anyhow::Result<()> {
+        let mut all = self.log.writes()?;
+        all.extend(writes);
+        self.database.write(&all, self.log.generation() + 1)?;
+        self.log.empty()
+    }
+}
+
+impl Backend for Embedded {
+    fn commit(&mut self, writes: &[Write]) -> anyhow::Result<Receipt> {
+        if writes.is_empty() {
+            self.keyring.sync()?;
+            return Ok(Receipt::default());
+        }
+        let encrypted = self.keyring.encrypt(writes)?;
+        let was_logged = self.log.append(&encrypted)?;
+        if !was_logged {
+            self.checkpoint(encrypted)?;
+        }
+        self.keyring.on_stored(writes)?;
+        if !was_logged {
+            // A store that is never idle gets no empty batch.
+            self.keyring.sync()?;
+        }
+        Ok(Receipt::default())
+    }
+
+    fn snapshot(&mut self) -> anyhow::Result<Snapshot> {
+        let (view, logged, keys) = (self.database.view()?, self.log.writes()?, self.keyring.keys());
+        Ok(Box::new(move || {
+            let mut contents = view.read(logged)?;
+            keys.decrypt(&mut contents)?;
+            Ok(contents)
+        }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+    use crate::store::{KV, RUN_ENV, RUNS};
+
+    #[test]
+    fn every_write_reads_back_wherever_it_rests() {
+        let directory = tempfile::tempdir().unwrap();
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut expected = Contents::default();
+        for round in 0..20 {
+            let (mut store, contents) = Embedded::open(directory.path()).unwrap();
+            assert!(contents.into_writes().eq(expected.clone().into_writes()), "round {round}");
+            let (snapshot, before) = (store.snapshot().unwrap(), expected.clone());
+            for _ in 0..8 {
+                let writes =
+                    [KV, RUNS, RUN_ENV, KV, RUN_ENV].map(|table| match (vec![random.u8(..6)], random.u8(..4)) {
+                        (key, 0) => Write::delete(table, key),
+                        (key, _) => Write::put(table, key, vec![round; random.usize(..30_000)]),
+                    });
+                store.commit(&writes).unwrap();
+                writes.into_iter().for_each(|write| expected.apply(write));
+            }
+            assert!(snapshot().unwrap().into_writes().eq(before.into_writes()), "the snapshot of round {round}");
+        }
+        assert!(Embedded::open(directory.path()).unwrap().0.log.generation() > 3);
+        for file in [KEYS, LOG] {
+            let kept = fs::read(directory.path().join(file)).unwrap();
+            fs::remove_file(directory.path().join(file)).unwrap();
+            assert!(Embedded::open(directory.path()).is_err(), "without {file}");
+            fs::write(directory.path().join(file), kept).unwrap();
+        }
+    }
+}

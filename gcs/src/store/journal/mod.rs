@@ -1,0 +1,317 @@
+//! Store, then tell. Writes gather while the previous batch is being committed, and whatever must follow them runs,
+//! in order, once they are durable.
+//!
+//! A store that another GCS could take over grants a lease with each commit. Nothing that follows a submission runs,
+//! and [`Journal::confirm_lease`] lets no reply out, unless that lease still holds.
+
+#[cfg(test)]
+mod tests;
+mod writer;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use muster_common::metrics::{Histogram, Scrape, exponential_buckets};
+use muster_common::{Time, rpc, text, wait};
+use muster_proto::v1::StoreStatus;
+use parking_lot::{Condvar, Mutex};
+use tokio::sync::{Notify, oneshot};
+use tokio_util::sync::CancellationToken;
+use tonic::Status;
+
+use super::{Contents, Fenced, Receipt, Snapshot, Write};
+use crate::machine::{Budget, MIB};
+
+/// How long a write waits for the store before its caller is told to try again.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
+/// For this long after the lease has ended, replies wait for its renewal instead of failing.
+const RENEWAL_TIMEOUT: Duration = Duration::from_secs(3);
+/// A commit that takes longer counts as a fault of the store.
+const STALL: Duration = Duration::from_millis(1500);
+const FULL: &str = "it is full: delete keys, or raise Redis's maxmemory";
+
+/// Writes that are stored all or none, and what must follow them.
+struct Submission {
+    writes: Vec<Write>,
+    on_commit: Box<dyn FnOnce() + Send>,
+}
+
+/// Submissions that are being committed together.
+pub struct Batch {
+    pub writes: Vec<Write>,
+    on_commit: Vec<Box<dyn FnOnce() + Send>>,
+    journal: Journal,
+}
+
+#[derive(Clone)]
+pub struct Journal(Arc<Shared>);
+
+struct Shared {
+    location: Option<String>,
+    state: Mutex<State>,
+    /// Wakes the writer.
+    work: Condvar,
+    /// Wakes callers, after each batch.
+    progress: Notify,
+    /// The writer has stopped: it was fenced, or closed.
+    stopped: CancellationToken,
+    commit_seconds: Histogram,
+}
+
+struct State {
+    submissions: VecDeque<Submission>,
+    exports: Vec<oneshot::Sender<anyhow::Result<Snapshot>>>,
+    /// Submissions that are not finished, those of the batch being committed included.
+    pending: Budget,
+    /// How many have ever been finished.
+    finished: u64,
+    /// Callers that wait for the store to work, or to catch up.
+    waiting: Budget,
+    /// Of the last commit that succeeded.
+    receipt: Receipt,
+    /// Of the last commit, if it failed.
+    error: Option<String>,
+    committing_since: Option<Time>,
+    closed: bool,
+}
+
+impl Journal {
+    pub fn in_memory() -> Self {
+        Self::new(None)
+    }
+
+    /// A journal whose batches the caller commits, through [`Journal::next_batch`].
+    pub fn without_writer() -> Self {
+        Self::new(Some("a simulated disk".into()))
+    }
+
+    fn new(location: Option<String>) -> Self {
+        let state = State {
+            submissions: VecDeque::new(),
+            exports: Vec::new(),
+            pending: Budget::new("store_queue", 16_384, 32 * MIB),
+            finished: 0,
+            waiting: Budget::new("store_waiters", 16_384, 64 * MIB),
+            receipt: Receipt::default(),
+            error: None,
+            committing_since: None,
+            closed: false,
+        };
+        Self(Arc::new(Shared {
+            location,
+            state: Mutex::new(state),
+            work: Condvar::new(),
+            progress: Notify::new(),
+            stopped: CancellationToken::new(),
+            commit_seconds: Histogram::new(exponential_buckets(0.000_062_5, 4.0, 10)),
+        }))
+    }
+
+    /// If not, writes need not even be encoded.
+    pub fn is_durable(&self) -> bool {
+        self.0.location.is_some()
+    }
+
+    /// Waits until the store works and is keeping up. A request that holds `bytes` calls this before it changes
+    /// anything, so a refusal here means that nothing happened.
+    pub async fn admit(&self, bytes: usize) -> Result<(), Status> {
+        self.admit_when(bytes, |state| state.keeps_up() && !state.receipt.is_full).await
+    }
+
+    /// Like [`Journal::admit`], for a request that a full store takes too.
+    pub async fn admit_deletion(&self) -> Result<(), Status> {
+        self.admit_when(0, State::keeps_up).await
+    }
+
+    async fn admit_when(&self, bytes: usize, is_open: fn(&State) -> bool) -> Result<(), Status> {
+        let is_admitted = !self.is_durable() || self.wait_until(WRITE_TIMEOUT, bytes, is_open).await;
+        if is_admitted { Ok(()) } else { Err(self.unavailable("nothing was changed")) }
+    }
+
+    /// Whether no other GCS can have written to the store. If so, all that was read until now was current.
+    pub fn holds_lease(&self) -> bool {
+        self.0.state.lock().holds_lease()
+    }
+
+    /// Succeeds at a moment when [`Journal::holds_lease`]. With `may_wait`, it rides out a short lapse.
+    pub async fn confirm_lease(&self, may_wait: bool) -> Result<(), Status> {
+        let lease_ends = self.0.state.lock().receipt.lease_ends;
+        let timeout = if may_wait { lease_ends + RENEWAL_TIMEOUT - Time::now() } else { Duration::ZERO };
+        if self.wait_until(timeout, 0, State::holds_lease).await {
+            return Ok(());
+        }
+        Err(self.unavailable("another GCS may have taken over, so this one serves nothing until the store is back"))
+    }
+
+    /// Runs `on_commit` once `writes` and everything submitted before are durable: right here, if nothing is outstanding.
+    pub fn submit(&self, writes: Vec<Write>, on_commit: impl FnOnce() + Send + 'static) {
+        if self.is_durable() {
+            let mut state = self.0.state.lock();
+            let must_wait = !writes.is_empty() || state.pending.entries > 0 || !state.holds_lease();
+            if must_wait {
+                state.pending.add(writes.iter().map(Write::bytes).sum());
+                state.submissions.push_back(Submission { writes, on_commit: Box::new(on_commit) });
+                self.0.work.notify_one();
+                return;
+            }
+        }
+        on_commit();
+    }
+
+    /// Takes up to `most` of the oldest submissions.
+    pub fn next_batch(&self, most: usize) -> Batch {
+        let mut batch = Batch { writes: Vec::new(), on_commit: Vec::new(), journal: self.clone() };
+        let submissions = &mut self.0.state.lock().submissions;
+        for Submission { writes, on_commit } in submissions.drain(..most.min(submissions.len())) {
+            batch.writes.extend(writes);
+            batch.on_commit.push(on_commit);
+        }
+        batch
+    }
+
+    /// Resolves once everything submitted so far is durable, and what follows it has run. It queues nothing.
+    pub async fn flush(&self) -> Result<(), Status> {
+        let submitted = {
+            let state = self.0.state.lock();
+            state.finished + state.pending.entries as u64
+        };
+        if self.wait_until(WRITE_TIMEOUT, 0, |state| state.finished >= submitted).await {
+            return Ok(());
+        }
+        Err(self.unavailable("the change takes effect if it recovers"))
+    }
+
+    /// Waits for a signal sent by an `on_commit`, which is dropped unrun only when its batch is fenced.
+    pub async fn wait(&self, durable: oneshot::Receiver<()>) -> Result<(), Status> {
+        match tokio::time::timeout(WRITE_TIMEOUT, durable).await {
+            Ok(Ok(())) => Ok(()),
+            Ok(Err(_)) => Err(rpc::unavailable("the store was taken over by another GCS; repeat the change there")),
+            Err(_) => Err(self.unavailable("the change takes effect if it recovers")),
+        }
+    }
+
+    /// The store as it stands between two batches. Commits go on while it is read.
+    pub async fn export(&self) -> Result<Contents, Status> {
+        if !self.is_durable() {
+            return Err(Status::failed_precondition("this GCS runs without a store, so there is nothing to export"));
+        }
+        self.admit_when(0, State::keeps_up).await.map_err(|_| self.unavailable("nothing was exported"))?;
+        let (sender, snapshot) = oneshot::channel();
+        self.0.state.lock().exports.push(sender);
+        self.0.work.notify_one();
+        let snapshot = snapshot.await.map_err(|_| self.unavailable("nothing was exported"))?;
+        let contents = async { tokio::task::spawn_blocking(snapshot?).await? };
+        contents.await.map_err(|error| rpc::unavailable(format!("cannot read the store: {error:#}")))
+    }
+
+    pub async fn fenced(&self) -> Fenced {
+        self.0.stopped.cancelled().await;
+        Fenced
+    }
+
+    /// Commits what is queued and releases the store, unless the store is failing.
+    pub async fn close(&self) {
+        self.0.state.lock().closed = true;
+        self.0.work.notify_one();
+        if self.is_durable() {
+            let _ = tokio::time::timeout(Duration::from_secs(2), self.0.stopped.cancelled()).await;
+        }
+    }
+
+    pub fn status(&self) -> StoreStatus {
+        let location = self.0.location.clone().unwrap_or_else(|| "memory".into());
+        StoreStatus { location, error: self.fault().unwrap_or_default() }
+    }
+
+    pub fn budgets(&self) -> [Budget; 2] {
+        let state = self.0.state.lock();
+        [state.pending, state.waiting]
+    }
+
+    pub fn scrape(&self, scrape: &mut Scrape) {
+        scrape.gauge("muster_store_up", "0 while writes wait for the store", self.fault().is_none().into());
+        scrape.gauge("muster_store_lease_held", "0 while reads are refused too", self.holds_lease().into());
+        let help = "How long the store took to make a batch durable";
+        scrape.histogram("muster_commit_duration_seconds", help, &self.0.commit_seconds);
+    }
+
+    /// Why writes wait, if they do.
+    fn fault(&self) -> Option<String> {
+        let state = self.0.state.lock();
+        let silence = state.committing_since.map(|since| Time::now() - since).unwrap_or_default();
+        if silence >= STALL {
+            Some(format!("it has not answered for {}", text::span(silence)))
+        } else if state.error.is_some() {
+            state.error.clone()
+        } else {
+            state.receipt.is_full.then(|| FULL.into())
+        }
+    }
+
+    /// Returns false after `timeout`, or at once if too many callers wait already.
+    async fn wait_until(&self, timeout: Duration, bytes: usize, condition: impl Fn(&State) -> bool) -> bool {
+        let is_met = || condition(&self.0.state.lock());
+        if is_met() {
+            return true;
+        }
+        let Some(_waiter) = Waiter::count(&self.0, bytes) else { return false };
+        tokio::time::timeout(timeout, wait::until(&self.0.progress, is_met)).await.is_ok()
+    }
+
+    fn unavailable(&self, outcome: &str) -> Status {
+        rpc::unavailable(match self.fault() {
+            Some(fault) => format!("the store is failing ({fault}); {outcome}"),
+            None => format!("the store is not keeping up; {outcome}"),
+        })
+    }
+}
+
+impl State {
+    fn keeps_up(&self) -> bool {
+        self.error.is_none() && self.pending.check_fits(0).is_ok()
+    }
+
+    fn holds_lease(&self) -> bool {
+        self.receipt.lease_ends == Time::NEVER || Time::now() < self.receipt.lease_ends
+    }
+}
+
+/// A caller's share of the budget for those that wait.
+struct Waiter<'a> {
+    shared: &'a Shared,
+    bytes: usize,
+}
+
+impl<'a> Waiter<'a> {
+    /// `None` if the budget is used up.
+    fn count(shared: &'a Shared, bytes: usize) -> Option<Self> {
+        let waiting = &mut shared.state.lock().waiting;
+        if waiting.check_fits(0).is_err() {
+            return None;
+        }
+        waiting.add(bytes);
+        Some(Self { shared, bytes })
+    }
+}
+
+impl Drop for Waiter<'_> {
+    fn drop(&mut self) {
+        self.shared.state.lock().waiting.remove(self.bytes);
+    }
+}
+
+impl Batch {
+    /// For when the writes are durable.
+    pub fn finish(self) {
+        let submissions = self.on_commit.len();
+        self.on_commit.into_iter().for_each(|on_commit| on_commit());
+        // Only now, or a new submission could be told ahead of this batch.
+        let mut state = self.journal.0.state.lock();
+        state.finished += submissions as u64;
+        state.pending.entries -= submissions;
+        state.pending.bytes -= self.writes.iter().map(Write::bytes).sum::<usize>();
+        drop(state);
+        self.journal.0.progress.notify_waiters();
+    }
+}

@@ -1,0 +1,121 @@
+//! Calling the two scripts through which all that a GCS stores in Redis is made to count.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+use bytes::Bytes;
+use redis::{Connection, RedisResult, Script};
+
+use super::layout::Layout;
+use crate::store::{JOB_COUNTER, Write};
+
+static CLAIM: LazyLock<Script> =
+    LazyLock::new(|| Script::new(concat!(include_str!("writer.lua"), include_str!("claim.lua"))));
+static COMMIT: LazyLock<Script> =
+    LazyLock::new(|| Script::new(concat!(include_str!("writer.lua"), include_str!("commit.lua"))));
+
+/// Lua unpacks at most 8,000 values at once.
+const ROWS_PER_COMMAND: usize = 1000;
+
+/// The hash that says who may write, as one look found it. It changes with every commit and every renewal.
+#[derive(Debug, PartialEq)]
+pub struct Holder([Option<String>; 6]);
+
+impl Holder {
+    pub fn read(redis: &mut Connection, layout: &Layout) -> RedisResult<Self> {
+        let fields = ["term", "owner", "applied", "renewals", "id", "batch"];
+        redis::cmd("HMGET").arg(layout.writer()).arg(&fields).query(redis).map(Self)
+    }
+
+    pub fn term(&self) -> u64 {
+        let [term, ..] = &self.0;
+        term.as_ref().and_then(|term| term.parse().ok()).unwrap_or_default()
+    }
+
+    /// False if no GCS has had the store, or the last one released it.
+    pub fn may_be_alive(&self) -> bool {
+        let [_, owner, _, _, owner_in_format_1, _] = &self.0;
+        owner.as_ref().or(owner_in_format_1.as_ref()).is_some_and(|owner| !owner.is_empty())
+    }
+}
+
+/// One GCS's right to write, which lasts until Redis has seen a higher term.
+pub struct Claim {
+    pub term: u64,
+    pub owner: String,
+}
+
+/// A batch, and the state that Redis must be in for it to apply.
+#[derive(Default)]
+pub struct Transaction {
+    pub previous: i64,
+    pub batch: i64,
+    pub sizes: Vec<Size>,
+    pub commands: Vec<Vec<Bytes>>,
+}
+
+/// The fewest rows that a key must hold.
+pub struct Size {
+    pub key: String,
+    pub is_hash: bool,
+    pub rows: usize,
+}
+
+#[derive(PartialEq)]
+pub enum Outcome {
+    Stored {
+        is_full: bool,
+    },
+    /// Redis lacks something that it had acknowledged. Nothing was done.
+    Behind,
+}
+
+impl Claim {
+    /// Says that the tables are at the batch `applied`. Returns what it replaced.
+    pub fn assert(&self, redis: &mut Connection, layout: &Layout, applied: i64) -> RedisResult<Holder> {
+        CLAIM.key(layout.writer()).arg(self.term).arg(&self.owner).arg(applied).invoke(redis).map(Holder)
+    }
+
+    pub fn commit(&self, redis: &mut Connection, layout: &Layout, transaction: &Transaction) -> RedisResult<Outcome> {
+        let Transaction { previous, batch, sizes, commands } = transaction;
+        let mut call = COMMIT.key(layout.writer());
+        call.arg(self.term).arg(&self.owner).arg(previous).arg(batch).arg(sizes.len());
+        for Size { key, is_hash, rows } in sizes {
+            call.arg(if *is_hash { "HLEN" } else { "EXISTS" }).arg(key).arg(rows);
+        }
+        for command in commands {
+            call.arg(command.len());
+            command.iter().for_each(|word| _ = call.arg(&**word));
+        }
+        Ok(match &*call.invoke::<String>(redis)? {
+            "behind" => Outcome::Behind,
+            outcome => Outcome::Stored { is_full: outcome == "full" },
+        })
+    }
+}
+
+/// As few commands as have the effect of `writes`. `key_of` names the key that holds a table.
+pub fn commands(writes: &[Write], key_of: impl Fn(&str) -> String) -> Vec<Vec<Bytes>> {
+    let mut tables = BTreeMap::<&str, BTreeMap<&Bytes, &Option<Bytes>>>::new();
+    for Write { table, key, value } in writes {
+        tables.entry(table).or_default().insert(key, value);
+    }
+    let mut commands = Vec::new();
+    for (table, rows) in tables {
+        let (mut deleted, mut put) = (Vec::new(), Vec::new());
+        for (key, value) in rows {
+            match value {
+                Some(value) => put.extend([key.clone(), value.clone()]),
+                None => deleted.push(key.clone()),
+            }
+        }
+        let command = |name: &'static str, words: &[Bytes]| [&[name.into(), key_of(table).into()], words].concat();
+        if table == JOB_COUNTER {
+            commands.push(if put.is_empty() { command("DEL", &[]) } else { command("SET", &put[1..]) });
+        } else {
+            commands.extend(deleted.chunks(ROWS_PER_COMMAND).map(|keys| command("HDEL", keys)));
+            commands.extend(put.chunks(2 * ROWS_PER_COMMAND).map(|rows| command("HSET", rows)));
+        }
+    }
+    commands
+}

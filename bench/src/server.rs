@@ -23,8 +23,9 @@ pub struct Server {
     _directory: TempDir,
 }
 
+/// In plain text, which is all that stock Ray speaks.
 pub fn dialer(token: &Token) -> Dialer {
-    Dialer { token: Some(token.clone()), tls: None, plaintext: Plaintext::OnLoopback, reply_limit: LARGEST_MESSAGE }
+    Dialer { token: Some(token.clone()), tls: None, plaintext: Plaintext::Anywhere, reply_limit: LARGEST_MESSAGE }
 }
 
 impl Server {

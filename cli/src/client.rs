@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use anyhow::anyhow;
-use muster_common::discovery::Discovery;
+use muster_common::discovery::{Discovery, is_default_gcs};
 use muster_common::rpc::{self, Channel, Dialer, LARGEST_MESSAGE, REALM_HEADER, Replies};
 use muster_common::{Address, Token};
 use muster_proto::Method;
-use muster_proto::v1::{GetStatusRequest, cluster};
+use muster_proto::v1::{GetStatusRequest, cluster, runs};
 use prost::Message;
 use tonic::{Code, Status};
 
@@ -19,32 +19,52 @@ const RETRY: Duration = Duration::from_millis(250);
 pub struct Client {
     pub dialer: Dialer,
     pub channel: Channel,
+    /// The GCS takes no token, and so has proved nothing.
+    is_open_to_all: bool,
 }
 
 impl Client {
     pub async fn new(discovery: &Discovery) -> anyhow::Result<Self> {
         let (address, dialer) = discovery.find(LARGEST_MESSAGE)?;
-        let client = Self::at(address.clone(), dialer.clone());
-        let Some(token) = Token::of_ray().ok().flatten().filter(|_| !discovery.security.names_a_token()) else {
+        let client = Self::at(address, dialer);
+        if discovery.security.names_a_token() {
             return Ok(client);
-        };
-        // Ray's token goes only to a GCS that says that Ray started it.
-        match client.try_call(cluster::GET_STATUS, &GetStatusRequest {}).await {
-            Err(status) if status.metadata().contains_key(REALM_HEADER) => {
-                Ok(Self::at(address, Dialer { token: Some(token), ..dialer }))
-            }
-            Err(status) => Err(client.failure(status)),
-            Ok(_) => Ok(client),
         }
+        // A token that was only found lying about may be another cluster's, and this GCS one that Ray started.
+        let ray_token = Token::of_ray().ok().flatten();
+        let trial = match ray_token {
+            Some(_) => client.probe().await,
+            None => client.channel.open().await,
+        };
+        match trial {
+            Ok(()) => Ok(client),
+            Err(status) if status.code() == Code::Unauthenticated => Ok(client.as_ray_expects(ray_token).await),
+            Err(status) => Err(client.failure(status)),
+        }
+    }
+
+    /// Unchanged, unless the GCS says that it wants Ray's token, which it must then prove that it holds, or wants none.
+    async fn as_ray_expects(self, ray_token: Option<Token>) -> Self {
+        let with = |token| Self::at(self.channel.address().clone(), Dialer { token, ..self.dialer.clone() });
+        let anonymous = with(None);
+        match anonymous.probe().await {
+            Ok(()) => Self { is_open_to_all: true, ..anonymous },
+            Err(status) if status.metadata().contains_key(REALM_HEADER) && ray_token.is_some() => with(ray_token),
+            Err(_) => self,
+        }
+    }
+
+    async fn probe(&self) -> Result<(), Status> {
+        self.try_call(cluster::GET_STATUS, &GetStatusRequest {}).await.map(drop)
     }
 
     /// A client with a connection of its own.
     pub fn apart(&self) -> Self {
-        Self::at(self.channel.address().clone(), self.dialer.clone())
+        Self { channel: self.dialer.channel(self.channel.address().clone()), ..self.clone() }
     }
 
     fn at(address: Address, dialer: Dialer) -> Self {
-        Self { channel: dialer.channel(address), dialer }
+        Self { channel: dialer.channel(address), dialer, is_open_to_all: false }
     }
 
     pub async fn call<In: Message, Out: Message + Default>(
@@ -60,6 +80,10 @@ impl Client {
         method: Method<In, Out>,
         request: &In,
     ) -> Result<Out, Status> {
+        if self.is_open_to_all && method.path == runs::SUBMIT_RUN.path {
+            // It would refuse, and whoever else may have taken its port must not be sent a command's variables.
+            return Err(Status::permission_denied("Ray's authentication is disabled, so this GCS runs no commands"));
+        }
         self.channel.call_within(DEADLINE, method, request).await
     }
 
@@ -85,8 +109,11 @@ impl Client {
         let gcs = self.channel.address();
         let cause = status.message();
         match status.code() {
-            _ if rpc::was_refused(&status) => {
+            _ if rpc::was_refused(&status) && is_default_gcs(gcs) => {
                 anyhow!("there is no GCS at {gcs}: start one with `muster up`, or pass --gcs")
+            }
+            _ if rpc::was_refused(&status) => {
+                anyhow!("there is no GCS at {gcs}: check --gcs or MUSTER_GCS, and that the GCS there is running")
             }
             Code::Unauthenticated if self.dialer.token.is_none() => {
                 anyhow!("the GCS at {gcs} needs its token: set MUSTER_TOKEN, or pass --token-file")
@@ -95,7 +122,7 @@ impl Client {
                 anyhow!("the GCS at {gcs} refused the token: set MUSTER_TOKEN, or --token-file, to this cluster's")
             }
             Code::Unimplemented => anyhow!("what listens at {gcs} is not Muster's GCS: check --gcs"),
-            Code::Unavailable if cause.starts_with("the store") => anyhow!("{cause}"),
+            Code::Unavailable if rpc::is_explained(&status) => anyhow!("{cause}"),
             Code::Unavailable | Code::DeadlineExceeded => {
                 let hint = self.channel.tls_hint(&status);
                 anyhow!("cannot reach the GCS at {gcs}: {cause}; check --gcs, and that it is running{hint}")

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use muster_common::logging::Logging;
+use muster_common::logging::{self, Logging};
 use muster_common::security::Security;
 use muster_common::{Time, process};
 use muster_gcs::Settings;
@@ -62,7 +62,7 @@ fn report_to_ray(error: anyhow::Error) -> u8 {
     let now = terminal::timestamp(Time::now().unix_ms());
     let pid = std::process::id();
     let now = now.trim_end_matches('Z').replace('T', " ").replace('.', ",");
-    terminal::note(format_args!("[{now} C {pid} {pid}] (gcs_server) {error:#}"));
+    logging::finish(move || terminal::note(format_args!("[{now} C {pid} {pid}] (gcs_server) {error:#}")));
     code
 }
 

@@ -4,6 +4,7 @@ mod client;
 pub mod commands;
 pub mod gcs;
 pub mod raylet;
+mod secrets;
 mod terminal;
 
 use std::ffi::OsString;
@@ -11,9 +12,10 @@ use std::io;
 use std::path::Path;
 use std::process::ExitCode;
 
-use muster_common::{process, settings};
-use muster_raylet::shim;
+use muster_common::{logging, process, settings};
 use muster_gcs::store::Fenced;
+use muster_ray::launch::Launch;
+use muster_raylet::shim;
 use tokio::runtime::Builder;
 
 /// The exit code of a GCS whose store another has taken over. If a supervisor restarted it, it would take it back.
@@ -40,14 +42,37 @@ pub fn start(main: fn(Vec<OsString>) -> Outcome) -> ExitCode {
     process::abort_on_panic();
     let arguments = Vec::from_iter(std::env::args_os());
     let program = arguments.first().and_then(|path| Path::new(path).file_name()).unwrap_or_default().to_owned();
-    let outcome = if program == shim::NAME { shim::main().map(|()| 0).map_err(Into::into) } else { main(arguments) };
-    ExitCode::from(outcome.unwrap_or_else(|Failure { code, error }| {
-        if error.downcast_ref().is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe) {
-            return BROKEN_PIPE;
+    let outcome = if program == shim::NAME {
+        shim::main().map(|()| 0).map_err(Into::into)
+    } else {
+        hide_secrets(&arguments);
+        main(arguments)
+    };
+    let (code, error) = match outcome {
+        Ok(code) => (code, None),
+        Err(Failure { error, .. }) if is_broken_pipe(&error) => (BROKEN_PIPE, None),
+        Err(Failure { code, error }) => (code, Some(error)),
+    };
+    logging::finish(move || {
+        if let Some(error) = error {
+            terminal::note(format_args!("{}: {error:#}", program.display()));
         }
-        terminal::note(format_args!("{}: {error:#}", program.display()));
-        code
-    }))
+    });
+    ExitCode::from(code)
+}
+
+/// A GCS that Ray started is left as it is: it is restarted from its `/proc` entry, and Ray's own processes beside it
+/// show the same secrets.
+#[allow(unsafe_code, reason = "see `secrets`")]
+fn hide_secrets(arguments: &[OsString]) {
+    if Launch::recognise(arguments).is_none() {
+        // SAFETY: `main` has started no thread yet.
+        unsafe { secrets::hide(arguments) }
+    }
+}
+
+fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref().is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe)
 }
 
 fn parse<T: clap::Parser>(arguments: Vec<OsString>) -> Result<T, Failure> {

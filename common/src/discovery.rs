@@ -28,6 +28,12 @@ fn default_gcs() -> Address {
     DEFAULT_GCS.parse().expect("the default is an address")
 }
 
+/// Whether a plain `muster up` would listen there.
+pub fn is_default_gcs(address: &Address) -> bool {
+    let default = default_gcs();
+    *address == default || (address.host().eq_ignore_ascii_case("localhost") && address.port() == default.port())
+}
+
 impl Discovery {
     /// The dialer has no token if none is to be found.
     pub fn find(&self, reply_limit: usize) -> anyhow::Result<(Address, Dialer)> {
@@ -38,7 +44,8 @@ impl Discovery {
             Some(local) if !self.security.names_a_token() => Some(local.token.clone()),
             _ => self.security.token()?,
         };
-        let tls = self.security.tls_to_gcs()?.or_else(|| Some(Tls::pinned(local?.pin?, GCS_NAME)));
+        let local_pin = local.and_then(|local| local.pin);
+        let tls = self.security.tls_to_gcs()?.or_else(|| local_pin.map(|pin| Tls::pinned(pin, GCS_NAME)));
         Ok((address, Dialer { token, tls, plaintext: Plaintext::from_flag(self.security.plaintext), reply_limit }))
     }
 }
@@ -71,7 +78,10 @@ impl LocalCluster {
 
     fn running() -> Option<Self> {
         let file = File::open(note_path()).ok()?;
-        file.try_lock_shared().err()?;
+        let is_abandoned = file.try_lock_shared().is_ok();
+        if is_abandoned {
+            return None;
+        }
         let text = io::read_to_string(file).ok()?;
         let mut lines = text.lines();
         Some(Self {

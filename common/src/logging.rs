@@ -1,8 +1,29 @@
-//! Logs go to stderr, filtered by `RUST_LOG`.
+//! Logs go to stderr, filtered by `RUST_LOG`. A thread of their own writes them, so a reader that stalls costs lines,
+//! which are counted, and holds up nothing else.
 
-use std::io::IsTerminal;
+use std::fmt::Debug;
+use std::io::{self, IsTerminal, Write};
+use std::sync::{OnceLock, mpsc};
+use std::time::Duration;
 
+use parking_lot::Mutex;
+use tracing::field::Field;
+use tracing_appender::non_blocking::{ErrorCounter, NonBlocking, NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::EnvFilter;
+use tracing_subscriber::field::MakeExt;
+use tracing_subscriber::fmt::FormatFields;
+use tracing_subscriber::fmt::format::{Writer, debug_fn};
+
+use crate::{process, text};
+
+const MAX_WAITING_LINES: usize = 4096;
+const MAX_FIELD_BYTES: usize = 8 << 10;
+/// How long a process that is ending waits for the log's reader.
+const LAST_WRITE_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Dropping it writes out the lines that wait.
+static WORKER: Mutex<Option<WorkerGuard>> = Mutex::new(None);
+static DROPPED: OnceLock<ErrorCounter> = OnceLock::new();
 
 #[derive(Clone, Copy, Debug, Default, clap::ValueEnum)]
 pub enum LogFormat {
@@ -23,22 +44,125 @@ impl Logging {
         let logs = tracing_subscriber::fmt()
             .with_env_filter(filter(default_level))
             .with_target(false)
-            .with_writer(std::io::stderr)
+            .with_writer(in_background(io::stderr()))
             .log_internal_errors(false);
         match self.log_format {
-            LogFormat::Text => logs.with_ansi(std::io::stderr().is_terminal()).init(),
-            LogFormat::Json => logs.json().flatten_event(true).init(),
+            LogFormat::Text => logs.with_ansi(io::stderr().is_terminal()).fmt_fields(printable_fields()).init(),
+            LogFormat::Json => logs.json().flatten_event(true).with_span_list(false).init(),
         }
     }
 }
 
 /// For a GCS that Ray started. Ray relays whatever is on stderr to every driver.
 pub fn start_on_stdout() {
-    tracing_subscriber::fmt().with_env_filter(filter("info")).with_ansi(false).log_internal_errors(false).init();
+    tracing_subscriber::fmt()
+        .with_env_filter(filter("info"))
+        .with_ansi(false)
+        .with_writer(in_background(io::stdout()))
+        .log_internal_errors(false)
+        .fmt_fields(printable_fields())
+        .init();
+}
+
+/// Writes out the log, and then runs `last_words`. If there is a log, its reader is not waited for for long.
+pub fn finish(last_words: impl FnOnce() + Send + 'static) {
+    let Some(worker) = WORKER.lock().take() else { return last_words() };
+    let (done, finished) = mpsc::channel::<()>();
+    let _ = std::thread::Builder::new().spawn(move || {
+        drop(worker);
+        last_words();
+        drop(done);
+    });
+    let _ = finished.recv_timeout(LAST_WRITE_TIMEOUT);
+}
+
+/// How many lines have been lost to a slow reader.
+pub fn dropped() -> u64 {
+    DROPPED.get().map_or(0, ErrorCounter::dropped_lines) as u64
 }
 
 /// `RUST_LOG` adds to the default level, so a word that is no level cannot silence the log.
 fn filter(default_level: &str) -> EnvFilter {
     let wanted = std::env::var(EnvFilter::DEFAULT_ENV).unwrap_or_default().to_lowercase().replace("warning", "warn");
     EnvFilter::new(format!("{default_level},{wanted}"))
+}
+
+/// Any field may hold a user's text, which must neither start a line of its own nor act on a terminal.
+fn printable_fields() -> impl for<'writer> FormatFields<'writer> {
+    let write = |line: &mut Writer<'_>, field: &Field, value: &dyn Debug| {
+        let value = text::printable(text::clipped(&format!("{value:?}"), MAX_FIELD_BYTES));
+        match field.name() {
+            "message" => line.write_str(&value),
+            name => write!(line, "{name}={value}"),
+        }
+    };
+    debug_fn(write).delimited(" ")
+}
+
+fn in_background(stream: impl Write + Send + 'static) -> NonBlocking {
+    let builder = NonBlockingBuilder::default().buffered_lines_limit(MAX_WAITING_LINES).thread_name("log");
+    let (lines, worker) = builder.finish(Sink { stream, reported: 0 });
+    let _ = DROPPED.set(lines.error_counter());
+    *WORKER.lock() = Some(worker);
+    finish_before_aborting();
+    lines
+}
+
+/// Wraps the hook of [`process::abort_on_panic`], whose report would block on the same reader.
+fn finish_before_aborting() {
+    let report_and_abort = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        if std::thread::current().name() != Some(process::GUARDED_THREAD) {
+            finish(|| ());
+            let _ = std::thread::Builder::new().spawn(|| {
+                std::thread::sleep(LAST_WRITE_TIMEOUT);
+                std::process::abort();
+            });
+        }
+        report_and_abort(panic);
+    }));
+}
+
+struct Sink<W> {
+    stream: W,
+    /// How many of the dropped lines the log has owned up to.
+    reported: u64,
+}
+
+impl<W: Write> Write for Sink<W> {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        self.stream.write(line)
+    }
+
+    /// Called whenever no more lines wait, so this line will not be dropped itself.
+    fn flush(&mut self) -> io::Result<()> {
+        let lines = dropped() - self.reported;
+        if lines > 0 {
+            self.reported += lines;
+            tracing::warn!(lines, "the log was not read in time, so lines were dropped");
+        }
+        self.stream.flush()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use super::*;
+
+    #[test]
+    fn no_field_can_forge_a_line_or_command_a_terminal() {
+        let (mut reader, writer) = io::pipe().unwrap();
+        let logs = tracing_subscriber::fmt().with_ansi(false).without_time().with_target(false);
+        let logs = logs.with_writer(std::sync::Mutex::new(writer)).fmt_fields(printable_fields()).finish();
+        let name = "a\nERROR\x1b[2J";
+        tracing::subscriber::with_default(logs, || {
+            tracing::info_span!("span", %name).in_scope(|| tracing::info!(%name, quoted = "b c", "of {name}"));
+        });
+        let mut log = String::new();
+        reader.read_to_string(&mut log).unwrap();
+        let shown = r"a\nERROR\u{1b}[2J";
+        assert_eq!(log, format!(" INFO span{{name={shown}}}: of {shown} name={shown} quoted=\"b c\"\n"));
+    }
 }

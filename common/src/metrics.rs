@@ -3,13 +3,17 @@
 use std::sync::atomic::AtomicU64;
 
 use axum::response::{IntoResponse, Response};
+use prometheus_client::encoding::{EncodeMetric, MetricEncoder};
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 pub use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::metrics::{MetricType, TypedMetric};
 use prometheus_client::registry::Registry;
 
-use crate::process;
+use crate::{logging, process, rpc};
+
+type Labels<const N: usize> = [(&'static str, String); N];
 
 /// Names are given whole, except that a counter's gains `_total`. Label values must never be users' text.
 #[derive(Default)]
@@ -21,6 +25,9 @@ impl Scrape {
         let usage = process::Usage::of(std::process::id()).unwrap_or_default();
         scrape.gauge("process_resident_memory_bytes", "Resident memory", usage.resident_bytes as f64);
         scrape.0.register("process_cpu_seconds", "CPU time used", ConstCounter::new(usage.cpu.as_secs_f64()));
+        scrape.gauges("muster_build_info", "Always 1", "version", [(env!("CARGO_PKG_VERSION"), 1.0)].into_iter());
+        scrape.counter("muster_log_lines_dropped", "Lines that the log's reader was too slow for", logging::dropped());
+        rpc::metrics::scrape(&mut scrape);
         scrape
     }
 
@@ -42,6 +49,29 @@ impl Scrape {
 
     pub fn histogram(&mut self, name: &str, help: &str, histogram: &Histogram) {
         self.0.register(name, help, histogram.clone());
+    }
+
+    pub fn counters<const N: usize>(&mut self, name: &str, help: &str, values: Vec<(Labels<N>, u64)>) {
+        let counters = values.into_iter().map(|(labels, value)| (labels, ConstCounter::new(value)));
+        self.0.register(name, help, Labelled(counters.collect()));
+    }
+
+    pub fn histograms<const N: usize>(&mut self, name: &str, help: &str, histograms: Vec<(Labels<N>, Histogram)>) {
+        self.0.register(name, help, Labelled(histograms));
+    }
+}
+
+/// Metrics of one name, which are kept elsewhere.
+#[derive(Debug)]
+struct Labelled<const N: usize, M>(Vec<(Labels<N>, M)>);
+
+impl<const N: usize, M: EncodeMetric + TypedMetric> EncodeMetric for Labelled<N, M> {
+    fn encode(&self, mut encoder: MetricEncoder) -> std::fmt::Result {
+        self.0.iter().try_for_each(|(labels, metric)| metric.encode(encoder.encode_family(labels)?))
+    }
+
+    fn metric_type(&self) -> MetricType {
+        M::TYPE
     }
 }
 

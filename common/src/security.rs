@@ -31,7 +31,7 @@ pub struct Security {
     #[arg(long, global = true, value_name = "FILE")]
     pub tls_key: Option<PathBuf>,
 
-    /// Allow traffic without TLS off loopback, where anyone on the network can read the token
+    /// Do without TLS, off loopback too: anyone on the network, or on the port that is dialled, can read the token
     #[arg(long, global = true)]
     pub plaintext: bool,
 }

@@ -57,8 +57,12 @@ impl Token {
 
     /// A second secret for one `purpose`, from which this one cannot be worked out.
     pub fn derive(&self, purpose: &str) -> Self {
+        Self::new(&hex::encode(self.derive_bytes(purpose))).expect("hex is ASCII")
+    }
+
+    pub(crate) fn derive_bytes(&self, purpose: &str) -> [u8; 32] {
         let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, self.secret().as_bytes()), purpose.as_bytes());
-        Self::new(&hex::encode(tag)).expect("hex is ASCII")
+        tag.as_ref().try_into().expect("SHA-256 has 32 bytes")
     }
 
     /// What the GCS shows to one node. Whoever takes that node's port after its death learns nothing of use.

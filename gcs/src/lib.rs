@@ -15,7 +15,7 @@ use std::sync::Arc;
 use muster_common::id::Id;
 use muster_common::{NodeId, Time};
 
-pub use server::{Gcs, Mode, NodeProvider, PageGuard, Settings, Standalone, StoreSettings, sign_in_link};
+pub use server::{Gcs, Mode, NodeProvider, PageAuthenticator, Settings, Standalone, StoreSettings, sign_in_link};
 
 use machine::Host;
 use nodes::poller::{Policy, Poller, Probe, Purpose};

@@ -5,34 +5,46 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use serde::{Serialize, Serializer};
 
-use crate::v1;
-
 /// An enum whose values users know by a word: `STRATEGY_STRICT_PACK` is `strict-pack`.
 pub trait Word: TryFrom<i32> + Default {
     fn word(self) -> String;
 }
 
-macro_rules! words {
-    ($($kind:ident $prefix:literal),*) => {$(
-        impl Word for v1::$kind {
-            fn word(self) -> String {
-                self.as_str_name().trim_start_matches($prefix).to_lowercase().replace('_', "-")
-            }
-        }
-    )*};
+include!(concat!(env!("OUT_DIR"), "/words.rs"));
+
+fn word_of(name: &str, prefix: &str) -> String {
+    name.trim_start_matches(prefix).to_lowercase().replace('_', "-")
 }
 
-words!(
-    NodeKind "NODE_KIND_", NodeState "NODE_STATE_", DeathCause "DEATH_CAUSE_", RunState "RUN_STATE_",
-    Strategy "STRATEGY_", Verdict "VERDICT_", ReportingMode "REPORTING_MODE_"
-);
-
-pub(crate) fn word<E: Word, S: Serializer>(number: &i32, out: S) -> Result<S::Ok, S::Error> {
-    out.serialize_str(&E::try_from(*number).unwrap_or_default().word())
+/// A field of type `T` that is plain, `optional` or `repeated`.
+pub(crate) trait Field<T> {
+    fn write<S: Serializer>(&self, out: S, form: impl Fn(&T) -> String) -> Result<S::Ok, S::Error>;
 }
 
-pub(crate) fn text<S: Serializer>(bytes: &Bytes, out: S) -> Result<S::Ok, S::Error> {
-    out.serialize_str(&String::from_utf8_lossy(bytes))
+impl<T> Field<T> for T {
+    fn write<S: Serializer>(&self, out: S, form: impl Fn(&T) -> String) -> Result<S::Ok, S::Error> {
+        form(self).serialize(out)
+    }
+}
+
+impl<T> Field<T> for Option<T> {
+    fn write<S: Serializer>(&self, out: S, form: impl Fn(&T) -> String) -> Result<S::Ok, S::Error> {
+        self.as_ref().map(form).serialize(out)
+    }
+}
+
+impl<T> Field<T> for Vec<T> {
+    fn write<S: Serializer>(&self, out: S, form: impl Fn(&T) -> String) -> Result<S::Ok, S::Error> {
+        out.collect_seq(self.iter().map(form))
+    }
+}
+
+pub(crate) fn word<E: Word, F: Field<i32>, S: Serializer>(field: &F, out: S) -> Result<S::Ok, S::Error> {
+    field.write(out, |number| E::try_from(*number).unwrap_or_default().word())
+}
+
+pub(crate) fn text<S: Serializer>(field: &impl Field<Bytes>, out: S) -> Result<S::Ok, S::Error> {
+    field.write(out, |bytes| String::from_utf8_lossy(bytes).into_owned())
 }
 
 /// Resources, for JSON that is put together by hand.

@@ -21,7 +21,7 @@ impl<Request, Reply> Method<Request, Reply> {
     }
 }
 
-/// Muster's API.
+/// Muster's API. Beside the [`Method`]s, each service has an ordinary tonic client, such as `kv_client::KvClient`.
 pub mod v1 {
     include!(concat!(env!("OUT_DIR"), "/muster.v1.rs"));
 

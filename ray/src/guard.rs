@@ -4,9 +4,9 @@ use std::net::IpAddr;
 
 use http::HeaderMap;
 use http::header::{AUTHORIZATION, HOST};
-use muster_common::rpc::{Guard, REALM_HEADER};
+use muster_common::rpc::{Authenticator, REALM_HEADER};
 use muster_common::{Address, Token};
-use muster_gcs::PageGuard;
+use muster_gcs::PageAuthenticator;
 use tonic::Status;
 
 use crate::ids::ClusterId;
@@ -18,14 +18,14 @@ const WRONG_CLUSTER: &str =
 
 pub struct RayGuard {
     /// `None` with authentication disabled.
-    token: Option<PageGuard>,
+    token: Option<PageAuthenticator>,
     /// In hex. `None` if it is not checked.
     cluster_id: Option<String>,
 }
 
 impl RayGuard {
     pub fn new(token: Option<Token>, cluster_id: Option<ClusterId>) -> Self {
-        Self { token: token.map(PageGuard::new), cluster_id: cluster_id.map(|id| id.to_string()) }
+        Self { token: token.map(PageAuthenticator::new), cluster_id: cluster_id.map(|id| id.to_string()) }
     }
 
     fn check_without_token(path: &str, headers: &HeaderMap) -> Result<(), Status> {
@@ -44,7 +44,7 @@ impl RayGuard {
         }
         // Another site could otherwise point its own name at this address, and read the page's data as its own.
         let host = headers.get(HOST).and_then(|host| Address::parse_or_port(host.to_str().ok()?, 0).ok());
-        if PageGuard::is_page_data(path)
+        if PageAuthenticator::is_page_data(path)
             && host.is_some_and(|host| host.host() != "localhost" && host.host().parse::<IpAddr>().is_err())
         {
             return Err(Status::unauthenticated(
@@ -55,9 +55,13 @@ impl RayGuard {
     }
 }
 
-impl Guard for RayGuard {
+impl Authenticator for RayGuard {
     fn is_public(&self, path: &str) -> bool {
-        path == "/healthz" || path.starts_with("/grpc.health.") || PageGuard::is_asset(path)
+        path == "/healthz" || path.starts_with("/grpc.health.") || PageAuthenticator::is_asset(path)
+    }
+
+    fn tokens(&self) -> Vec<Token> {
+        self.token.iter().flat_map(Authenticator::tokens).collect()
     }
 
     fn check(&self, path: &str, headers: &HeaderMap) -> Result<(), Status> {

@@ -8,7 +8,7 @@ use axum::http::HeaderMap;
 use axum::http::header::AUTHORIZATION;
 use futures_util::{Stream, StreamExt, stream};
 use muster_common::metrics::Scrape;
-use muster_common::rpc::{Guard, LARGEST_MESSAGE, Routes, TokenGuard};
+use muster_common::rpc::{Authenticator, LARGEST_MESSAGE, Routes, TokenAuthenticator};
 use muster_common::{Time, Token, require};
 use muster_proto::v1::held_lease::State;
 use muster_proto::v1::*;
@@ -18,7 +18,7 @@ use crate::node::Node;
 
 pub struct Service {
     current: ArcSwap<Identity>,
-    cluster: TokenGuard,
+    cluster: TokenAuthenticator,
     report_requests: AtomicU64,
 }
 
@@ -37,7 +37,7 @@ impl Identity {
 impl Service {
     pub fn new(node: Arc<Node>, token: Token) -> Arc<Self> {
         let current = ArcSwap::new(Identity::new(node, &token));
-        Arc::new(Self { current, cluster: TokenGuard(token), report_requests: AtomicU64::new(0) })
+        Arc::new(Self { current, cluster: TokenAuthenticator(token), report_requests: AtomicU64::new(0) })
     }
 
     pub fn node(&self) -> Arc<Node> {
@@ -93,7 +93,7 @@ impl Service {
     }
 }
 
-impl Guard for Service {
+impl Authenticator for Service {
     fn is_public(&self, path: &str) -> bool {
         self.cluster.is_public(path)
     }
@@ -101,6 +101,10 @@ impl Guard for Service {
     fn check(&self, path: &str, headers: &HeaderMap) -> Result<(), Status> {
         let is_the_gcs = headers.get(AUTHORIZATION).is_some_and(|header| self.current.load().token.is_in(header));
         if is_the_gcs { Ok(()) } else { self.cluster.check(path, headers) }
+    }
+
+    fn tokens(&self) -> Vec<Token> {
+        vec![self.current.load().token.clone(), self.cluster.0.clone()]
     }
 }
 

@@ -1,5 +1,6 @@
 """`muster.v1`, as a client that is not ours sees it."""
 
+import importlib
 import random
 import re
 import subprocess
@@ -9,12 +10,13 @@ import grpc
 from clients import connect, refusal
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
-from harness import ROOT, eventually, http_get
+from harness import ROOT, eventually, http_get, one_line
 from mutation import fuzz
 
 
 def services(api):
-    modules = (api.cluster_pb2, api.runs_pb2, api.kv_pb2, api.node_pb2)
+    files = sorted((ROOT / "proto/muster/v1").glob("*.proto"))
+    modules = [importlib.import_module(f"{api.__name__}.{file.stem}_pb2") for file in files]
     return {name: service for module in modules for name, service in module.DESCRIPTOR.services_by_name.items()}
 
 
@@ -84,7 +86,47 @@ def test_metrics_describe_the_poller_and_name_no_node(site):
     assert site.metric("muster_report_age_seconds") < 3
     assert site.metric("muster_polls_in_flight") <= 1
     text = http_get(f"http://{site.address}/metrics", site.token)[1]
-    assert set(re.findall(r'(\w+)="', text)) == {"le", "state", "table", "resource"}
+    assert set(re.findall(r'(\w+)="', text)) == {"le", "state", "table", "resource", "method", "code", "version"}
+
+
+def test_requests_are_counted_and_timed_under_labels_that_no_caller_chooses(site):
+    site.muster("kv", "put", "key", "value")
+    site.try_muster("kv", "get", "missing")
+    refusal(connect(site.address, site.token).unary_unary("/made.Up/Method"), b"")
+    refusal(connect(site.address).unary_unary("/muster.v1.Kv/Put"), b"")
+    for method, code in [("Put", "Ok"), ("Get", "NotFound"), ("Put", "Unauthenticated")]:
+        assert site.metric(f'muster_requests_total{{method="muster.v1.Kv/{method}",code="{code}"}}') == 1
+    assert site.metric('muster_request_duration_seconds_count{method="muster.v1.Kv/Put"}') == 2
+    assert site.metric("muster_commit_duration_seconds_count") > 0
+    assert site.metric(f'muster_build_info{{version="{site.json("status")["version"]}"}}') == 1
+    assert "made.Up" not in http_get(f"http://{site.address}/metrics", site.token)[1]
+    polls = 'muster_requests_total{method="muster.v1.Raylet/RequestResourceReport",code="Ok"}'
+    eventually(lambda: polls in http_get(f"http://{site.node('a')['address']}/metrics", site.token)[1])
+
+
+def test_every_declared_rpc_has_a_route(site, api):
+    gcs, raylet = (connect(address, site.token) for address in (site.address, site.node("a")["address"]))
+    for name, service in services(api).items():
+        for method in service.methods:
+            # A request that cannot be decoded changes nothing, and only a handler's route tries to decode it.
+            call = (raylet if name == "Raylet" else gcs).unary_unary(f"/{service.full_name}/{method.name}")
+            assert refusal(call, b"\xff").code() == grpc.StatusCode.INVALID_ARGUMENT, method.full_name
+
+
+def test_a_namespace_cannot_reach_into_another(site):
+    site.muster("kv", "put", "--namespace", "a", "b:c", "mine")
+    for command in (["put", "c", "theirs"], ["get", "c"], ["del", "c"], ["ls"]):
+        one_line(site.try_muster("kv", *command, "--namespace", "a:b"), "colon", 'namespace "a"', '"b:')
+    assert site.muster("kv", "get", "--namespace", "a", "b:c") == "mine"
+
+
+def test_kv_ls_lists_more_than_one_reply_holds(site, api):
+    put = api.kv_pb2_grpc.KvStub(connect(site.address, site.token)).Put
+    keys = [f"{number:03}".ljust(60_000, "k") for number in range(80)]
+    for key in keys:
+        put(api.kv_pb2.PutRequest(key=key.encode()))
+    assert site.json("kv", "ls") == site.muster("kv", "ls").split() == keys
+    assert site.metric('muster_requests_total{method="muster.v1.Kv/List",code="Ok"}') > 2
 
 
 def test_mutated_requests_leave_both_daemons_up_and_whole(home, api):

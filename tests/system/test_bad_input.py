@@ -7,7 +7,9 @@ from harness import Redis, one_line
 
 
 def test_a_missing_gcs_a_busy_port_and_a_data_directory_in_use(home):
-    one_line(home.try_muster("nodes"), home.address, "muster up")
+    one_line(home.try_muster("nodes", env={"MUSTER_GCS": ""}), "127.0.0.1:7379", "muster up")
+    one_line(elsewhere := home.try_muster("nodes"), home.address, "is running")
+    assert b"muster up" not in elsewhere.stderr
     home.start_gcs()
     home.add_node("a", "--data-dir", "node")
     one_line(home.execute("gcs", "--listen", home.address, "--data-dir", "other"), "in use", "--listen")

@@ -36,6 +36,7 @@ impl Gcs {
                 .env("MUSTER_TOKEN", token.secret())
                 .env("RUST_LOG", "error")
                 .arg(format!("--listen=127.0.0.1:{port}"))
+                .arg("--plaintext")
                 .args(flags);
         });
         let server = server.await?;

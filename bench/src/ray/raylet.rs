@@ -9,7 +9,7 @@ use anyhow::{Context, ensure};
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use muster_common::id::Id;
-use muster_common::rpc::{self, Channel, Listener, Routes, TokenGuard};
+use muster_common::rpc::{self, Channel, Listener, Routes, TokenAuthenticator};
 use muster_common::{NodeId, Token};
 use muster_proto::Method;
 use muster_proto::ray::pub_message::InnerMessage;
@@ -122,7 +122,7 @@ impl Raylet {
         channel.call(job_info_gcs_service::GET_ALL_JOB_INFO, &jobs).await?;
 
         let headers = http::HeaderMap::from_iter([(http::HeaderName::from_static("node_id"), id.to_string().parse()?)]);
-        let (sync, mut batches) = channel.converse(ray_syncer::START_SYNC, headers).await?;
+        let (sync, mut batches) = channel.bidi_stream(ray_syncer::START_SYNC, headers).await?;
         let receiver = books.clone();
         tasks.spawn(async move {
             loop {
@@ -212,7 +212,7 @@ pub fn raylet_routes(id: NodeId) -> Routes {
 /// Returns the port.
 pub async fn listen(routes: Routes, token: &Token, tasks: &mut JoinSet<anyhow::Result<()>>) -> anyhow::Result<u16> {
     let listener = Listener::bind(&"127.0.0.1:0".parse()?).await?;
-    let guard = Arc::new(TokenGuard(token.clone()));
+    let guard = Arc::new(TokenAuthenticator(token.clone()));
     let port = listener.address.port();
     tasks.spawn(async { listener.serve(routes, guard).await });
     Ok(port)

@@ -19,6 +19,8 @@ Examples:
   muster kv get model/best
   muster kv ls model/";
 
+const PAGE_SIZE: u32 = 10_000;
+
 #[derive(clap::Subcommand)]
 pub enum Kv {
     /// Print a value exactly as it was put; exits with 1 if there is none
@@ -91,14 +93,33 @@ impl Kv {
                 terminal::line(client.call(kv::DELETE, &request).await?.deleted)?;
             }
             Self::Ls { prefix, scope, format } => {
-                let request = ListRequest { prefix: bytes(prefix), namespace: bytes(scope.namespace) };
-                let keys = client.call(kv::LIST, &request).await?.keys;
-                let keys = Vec::from_iter(keys.iter().map(|key| String::from_utf8_lossy(key)));
-                if format.json { terminal::json(&keys) } else { keys.iter().try_for_each(terminal::line) }?;
+                list(client, bytes(scope.namespace), bytes(prefix), format).await?;
             }
         }
         Ok(())
     }
+}
+
+async fn list(client: &Client, namespace: Bytes, prefix: Bytes, format: Format) -> anyhow::Result<()> {
+    let mut request = ListRequest { prefix, namespace, page_size: PAGE_SIZE, page_token: Bytes::new() };
+    let mut for_json = Vec::new();
+    loop {
+        let page = client.call(kv::LIST, &request).await?;
+        let mut keys = page.keys.iter().map(|key| String::from_utf8_lossy(key).into_owned());
+        if format.json {
+            for_json.extend(keys);
+        } else {
+            keys.try_for_each(terminal::line)?;
+        }
+        if page.next_page_token.is_empty() {
+            break;
+        }
+        request.page_token = page.next_page_token;
+    }
+    if format.json {
+        terminal::json(&for_json)?;
+    }
+    Ok(())
 }
 
 fn read_value() -> anyhow::Result<Bytes> {

@@ -24,20 +24,20 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};
 
 use super::codec::{Erased, decode, frame};
-use super::dial::{Dialer, Link, broken};
-use super::was_refused;
+use super::dial::{Connection, Dialer};
+use super::status::{broken, is_explained, was_refused};
 use crate::Address;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The connection runs on the runtime of the call that opens it, and closes with the last clone and call.
 #[derive(Clone)]
-pub struct Channel(Arc<Peer>);
+pub struct Channel(Arc<Shared>);
 
-struct Peer {
+struct Shared {
     address: Address,
     dialer: Dialer,
-    link: Mutex<Option<Arc<Link>>>,
+    connection: Mutex<Option<Arc<Connection>>>,
     /// Held while connecting, so that concurrent calls share one connection.
     connecting: tokio::sync::Mutex<()>,
     closed: CancellationToken,
@@ -45,14 +45,14 @@ struct Peer {
 
 impl Channel {
     pub(super) fn new(address: Address, dialer: Dialer) -> Self {
-        let peer = Peer {
+        let shared = Shared {
             address,
             dialer,
-            link: Mutex::default(),
+            connection: Mutex::default(),
             connecting: tokio::sync::Mutex::default(),
             closed: CancellationToken::new(),
         };
-        Self(Arc::new(peer))
+        Self(Arc::new(shared))
     }
 
     pub fn address(&self) -> &Address {
@@ -61,7 +61,8 @@ impl Channel {
 
     /// What to add to a message that says that the peer is unreachable. One that requires TLS just hangs up.
     pub fn tls_hint(&self, status: &Status) -> &'static str {
-        let may_need_tls = self.0.dialer.tls.is_none() && status.code() == Code::Unavailable && !was_refused(status);
+        let was_hung_up_on = status.code() == Code::Unavailable && !was_refused(status) && !is_explained(status);
+        let may_need_tls = self.0.dialer.tls.is_none() && was_hung_up_on;
         if may_need_tls { "; if it requires TLS, pass the --pin that it printed" } else { "" }
     }
 
@@ -96,32 +97,37 @@ impl Channel {
         method: Method<In, Out>,
         request: &In,
     ) -> Result<Replies<Out>, Status> {
-        let (link, response, mut body) = self.begin(method.path, HeaderMap::new()).await?;
+        let (connection, response, mut body) = self.begin(method.path, HeaderMap::new()).await?;
         // If this fails, the peer has already answered or hung up, and the response says which.
         let _ = body.send_data(frame(request), true);
-        self.replies(link, response).await
+        self.replies(connection, response).await
     }
 
     /// Streams both ways. Requests must be [`frame`]d.
-    pub async fn converse<In, Out>(
+    pub async fn bidi_stream<In, Out>(
         &self,
         method: Method<In, Out>,
         headers: HeaderMap,
     ) -> Result<(h2::SendStream<Bytes>, Replies<Out>), Status> {
-        let (link, response, body) = self.begin(method.path, headers).await?;
-        Ok((body, self.replies(link, response).await?))
+        let (connection, response, body) = self.begin(method.path, headers).await?;
+        Ok((body, self.replies(connection, response).await?))
+    }
+
+    /// Connects now, rather than at the first call.
+    pub async fn open(&self) -> Result<(), Status> {
+        self.connect().await.map(drop)
     }
 
     /// Lets the connection close once the calls on it have ended. The next call opens another.
     pub fn disconnect(&self) {
-        self.0.link.lock().take();
+        self.0.connection.lock().take();
     }
 
     /// Fails the calls in flight, and all later ones.
     pub fn close(&self) {
         self.0.closed.cancel();
-        if let Some(link) = self.0.link.lock().take() {
-            link.connection.abort();
+        if let Some(connection) = self.0.connection.lock().take() {
+            connection.task.abort();
         }
     }
 
@@ -129,15 +135,17 @@ impl Channel {
         &self,
         path: &'static str,
         mut headers: HeaderMap,
-    ) -> Result<(Arc<Link>, ResponseFuture, h2::SendStream<Bytes>), Status> {
-        let (link, mut sender) = match self.live_link().await {
+    ) -> Result<(Arc<Connection>, ResponseFuture, h2::SendStream<Bytes>), Status> {
+        let (connection, mut sender) = match self.live_connection().await {
             Some(live) => live,
-            // Boxed, or every call would carry the room for a TLS handshake.
+            // Boxed, or every call would be as large as a TLS handshake.
             None => Box::pin(self.connect()).await?,
         };
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
         headers.insert(TE, HeaderValue::from_static("trailers"));
-        headers.extend(self.0.dialer.token.as_ref().map(|token| (AUTHORIZATION, token.header())));
+        if let Some(token) = &self.0.dialer.token {
+            headers.insert(AUTHORIZATION, token.header());
+        }
         let scheme = if self.0.dialer.tls.is_some() { Scheme::HTTPS } else { Scheme::HTTP };
         let uri = Uri::builder().scheme(scheme).authority(self.0.address.authority());
         let mut request = http::Request::new(());
@@ -145,17 +153,21 @@ impl Channel {
         *request.uri_mut() = uri.path_and_query(PathAndQuery::from_static(path)).build().expect("all parts are valid");
         *request.headers_mut() = headers;
         let (response, body) = sender.send_request(request, false).map_err(broken)?;
-        Ok((link, response, body))
+        Ok((connection, response, body))
     }
 
-    async fn replies<Out>(&self, link: Arc<Link>, response: ResponseFuture) -> Result<Replies<Out>, Status> {
+    async fn replies<Out>(
+        &self,
+        connection: Arc<Connection>,
+        response: ResponseFuture,
+    ) -> Result<Replies<Out>, Status> {
         let (head, stream) = response.await.map_err(broken)?.into_parts();
         if let Some(status) = Status::from_header_map(&defused(head.headers))
             && status.code() != Code::Ok
         {
             return Err(status);
         }
-        let body = Incoming { stream, _link: link };
+        let body = Incoming { stream, _connection: connection };
         let limit = Some(self.0.dialer.reply_limit);
         Ok(Replies {
             messages: tonic::Streaming::new_response(Erased, body, head.status, None, limit),
@@ -163,25 +175,25 @@ impl Channel {
         })
     }
 
-    async fn live_link(&self) -> Option<(Arc<Link>, SendRequest<Bytes>)> {
-        let link = self.0.link.lock().clone()?;
-        let sender = link.sender.clone().ready().await.ok()?;
-        Some((link, sender))
+    async fn live_connection(&self) -> Option<(Arc<Connection>, SendRequest<Bytes>)> {
+        let connection = self.0.connection.lock().clone()?;
+        let sender = connection.sender.clone().ready().await.ok()?;
+        Some((connection, sender))
     }
 
-    async fn connect(&self) -> Result<(Arc<Link>, SendRequest<Bytes>), Status> {
+    async fn connect(&self) -> Result<(Arc<Connection>, SendRequest<Bytes>), Status> {
         let connect = async {
             let _turn = self.0.connecting.lock().await;
-            if let Some(live) = self.live_link().await {
+            if let Some(live) = self.live_connection().await {
                 return Ok(live);
             }
-            let link = Arc::new(self.0.dialer.dial(&self.0.address).await?);
-            let mut slot = self.0.link.lock();
+            let connection = Arc::new(self.0.dialer.dial(&self.0.address).await?);
+            let mut slot = self.0.connection.lock();
             if self.0.closed.is_cancelled() {
                 return Err(closed());
             }
-            *slot = Some(link.clone());
-            Ok((link.clone(), link.sender.clone()))
+            *slot = Some(connection.clone());
+            Ok((connection.clone(), connection.sender.clone()))
         };
         let in_time = self.0.closed.run_until_cancelled(tokio::time::timeout(CONNECT_TIMEOUT, connect)).await;
         in_time.ok_or_else(closed)?.map_err(|_| Status::unavailable("connecting timed out"))?
@@ -221,7 +233,7 @@ impl<M: Message + Default> Replies<M> {
 /// A response's body, which keeps its connection open.
 struct Incoming {
     stream: h2::RecvStream,
-    _link: Arc<Link>,
+    _connection: Arc<Connection>,
 }
 
 impl http_body::Body for Incoming {

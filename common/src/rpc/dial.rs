@@ -1,27 +1,33 @@
-//! Opening a connection, and telling apart the ways in which that fails.
+//! Opening a connection, to a peer that has proved itself before it is sent anything.
 
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use h2::client::SendRequest;
-use rustix::io::Errno;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio_util::task::AbortOnDropHandle;
-use tonic::{Code, Status};
+use tonic::Status;
 
+use super::status::{broken, unproven, unreachable};
 use super::{CONNECTION_WINDOW, Channel, Plaintext, STREAM_WINDOW, tune};
-use crate::tls::Tls;
+use crate::tls::{Tls, proof};
 use crate::{Address, Token};
+
+/// How long one of a name's addresses is tried alone, as RFC 8305 advises.
+const HEAD_START: Duration = Duration::from_millis(250);
 
 /// How to reach, and be let in by, one kind of peer.
 #[derive(Clone, Default)]
 pub struct Dialer {
     pub token: Option<Token>,
     pub tls: Option<Arc<Tls>>,
-    /// Where the token may be sent when there is no `tls`.
+    /// Which peers may be dialled when there is no `tls`. Unless that is anywhere, they must give a [`proof`].
     pub plaintext: Plaintext,
     pub reply_limit: usize,
 }
@@ -31,7 +37,7 @@ impl Dialer {
         Channel::new(address, self.clone())
     }
 
-    pub(super) async fn dial(&self, address: &Address) -> Result<Link, Status> {
+    pub(super) async fn dial(&self, address: &Address) -> Result<Connection, Status> {
         let mut candidates = address.resolve().await.map_err(unreachable)?;
         candidates.retain(|candidate| self.tls.is_some() || self.plaintext.allows(candidate));
         if candidates.is_empty() {
@@ -42,23 +48,37 @@ impl Dialer {
         }
         let socket = connect_to_any(candidates).await.map_err(unreachable)?;
         tune(&socket).map_err(unreachable)?;
-        let Some(tls) = &self.tls else { return Link::over(socket).await };
-        let (connector, name) = tls.connector(address.host()).map_err(unreachable)?;
-        let session = connector.connect(name, socket).await.map_err(|error| match error.kind() {
-            io::ErrorKind::InvalidData => Status::failed_precondition(format!("TLS with {address} failed: {error}")),
-            _ => unreachable(error),
-        })?;
-        Link::over(session).await
+        let session = match (&self.tls, &self.token) {
+            (Some(tls), _) => {
+                let (connector, name) = tls.connector(address.host()).map_err(unreachable)?;
+                connector.connect(name, socket).await.map_err(|error| match error.kind() {
+                    io::ErrorKind::InvalidData => {
+                        Status::failed_precondition(format!("TLS with {address} failed: {error}"))
+                    }
+                    _ => unreachable(error),
+                })?
+            }
+            (None, Some(token)) if self.plaintext != Plaintext::Anywhere => {
+                let (connector, name) = proof::connector(token);
+                connector.connect(name, socket).await.map_err(|error| match error.kind() {
+                    _ if proof::was_declined(&error) => Status::unauthenticated("the token is wrong"),
+                    io::ErrorKind::InvalidData => unproven(address),
+                    _ => unreachable(error),
+                })?
+            }
+            (None, _) => return Connection::over(socket).await,
+        };
+        Connection::over(session).await
     }
 }
 
 /// One HTTP/2 connection, which closes when this is dropped.
-pub(super) struct Link {
+pub(super) struct Connection {
     pub sender: SendRequest<Bytes>,
-    pub connection: AbortOnDropHandle<Result<(), h2::Error>>,
+    pub task: AbortOnDropHandle<Result<(), h2::Error>>,
 }
 
-impl Link {
+impl Connection {
     async fn over(io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<Self, Status> {
         let (sender, connection) = h2::client::Builder::new()
             .initial_window_size(STREAM_WINDOW)
@@ -70,48 +90,28 @@ impl Link {
             .handshake(io)
             .await
             .map_err(broken)?;
-        Ok(Self { sender, connection: AbortOnDropHandle::new(tokio::spawn(connection)) })
+        Ok(Self { sender, task: AbortOnDropHandle::new(tokio::spawn(connection)) })
     }
 }
 
-/// Tries each address in turn. A refusal says more than the failure of an address that this machine cannot use.
-async fn connect_to_any(candidates: Vec<SocketAddr>) -> io::Result<TcpStream> {
+/// Tries the next address as soon as one fails or has had its head start, and takes the first that connects.
+pub(super) async fn connect_to_any(candidates: Vec<SocketAddr>) -> io::Result<TcpStream> {
+    let mut untried = candidates.into_iter();
+    let mut attempts = FuturesUnordered::new();
     let mut failure = io::Error::from(io::ErrorKind::AddrNotAvailable);
-    for candidate in candidates {
-        match TcpStream::connect(candidate).await {
-            Ok(socket) => return Ok(socket),
-            Err(error) if failure.kind() != io::ErrorKind::ConnectionRefused => failure = error,
-            Err(_) => {}
+    loop {
+        if let Some(candidate) = untried.next() {
+            attempts.push(TcpStream::connect(candidate));
+        }
+        tokio::select! {
+            attempt = attempts.next() => match attempt {
+                Some(Ok(socket)) => return Ok(socket),
+                // A refusal says more than the failure of an address that this machine cannot use.
+                Some(Err(_)) if failure.kind() == io::ErrorKind::ConnectionRefused => {}
+                Some(Err(error)) => failure = error,
+                None => return Err(failure),
+            },
+            () = tokio::time::sleep(HEAD_START), if untried.len() > 0 => {}
         }
     }
-    Err(failure)
-}
-
-/// Whether the peer's machine answered that nothing listens on the port.
-pub fn was_refused(status: &Status) -> bool {
-    errno(status) == Some(Errno::CONNREFUSED)
-}
-
-/// Whether the answer came from a process that has taken the peer's address, and knows neither its id nor its token.
-pub fn was_another_process(status: &Status) -> bool {
-    matches!(status.code(), Code::NotFound | Code::Unauthenticated)
-}
-
-/// Whether this machine lacked the descriptors or the memory to try.
-pub fn was_not_sent(status: &Status) -> bool {
-    matches!(errno(status), Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM))
-}
-
-fn errno(status: &Status) -> Option<Errno> {
-    Errno::from_io_error(std::error::Error::source(status)?.downcast_ref()?)
-}
-
-fn unreachable(error: io::Error) -> Status {
-    let mut status = Status::unavailable(error.to_string());
-    status.set_source(Arc::new(error));
-    status
-}
-
-pub(super) fn broken(error: h2::Error) -> Status {
-    Status::unavailable(format!("the connection broke: {error}"))
 }

@@ -1,26 +1,33 @@
 //! gRPC as both daemons serve it and call it. The defaults of tonic and h2 that do not suit a large fleet are
 //! settled here, once.
+//!
+//! A request passes four tower layers, which `server` stacks, on its way to the [`Routes`]: `metrics`, `trace`,
+//! `limits` and `auth`.
 
+mod auth;
 mod channel;
 mod codec;
 mod dial;
-mod gate;
+mod limits;
+pub(crate) mod metrics;
 mod routes;
 mod server;
 mod status;
-mod strangers;
+#[cfg(test)]
+mod tests;
+mod trace;
 
 use std::time::Duration;
 
 use tokio::net::TcpStream;
 
+pub use auth::{Authenticator, REALM_HEADER, TokenAuthenticator};
 pub use channel::{Channel, Replies};
 pub use codec::{frame, frame_header};
-pub use dial::{Dialer, was_another_process, was_not_sent, was_refused};
-pub use gate::{Gate, Guard, REALM_HEADER, TokenGuard, refusal};
-pub use routes::{Requests, Routes, requests};
+pub use dial::Dialer;
+pub use routes::{Answer, Requests, Routes, requests};
 pub use server::{Listener, Plaintext};
-pub use status::unavailable;
+pub use status::{is_explained, unavailable, was_another_process, was_not_sent, was_refused};
 
 /// Ray sends functions and whole working directories as KV values.
 pub const LARGEST_MESSAGE: usize = 512 << 20;

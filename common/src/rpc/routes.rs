@@ -5,8 +5,8 @@ use std::convert::Infallible;
 use std::future::ready;
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 
+use axum::response::IntoResponse;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
@@ -22,26 +22,31 @@ use super::codec::{Erased, Outgoing, decode};
 
 pub(super) type Request = http::Request<Body>;
 pub(super) type Response = http::Response<Body>;
-type Answer = BoxFuture<'static, Result<Response, Infallible>>;
+pub type Answer = BoxFuture<'static, Result<Response, Infallible>>;
 type Handler = Arc<dyn Fn(Request) -> Answer + Send + Sync>;
 type ErasedHandler<Reply> = Arc<dyn Fn(Bytes) -> BoxFuture<'static, Result<Reply, Status>> + Send + Sync>;
 type ErasedStream = BoxStream<'static, Result<Box<dyn Outgoing>, Status>>;
 
 const DEFAULT_REQUEST_LIMIT: usize = 1 << 20;
-/// Health checks name a service and nothing else, and Ray lets strangers make them.
+/// Health checks name a service and nothing else, and Ray lets anyone make them.
 const STANDARD_REQUEST_LIMIT: usize = 4 << 10;
 
 #[derive(Clone)]
 pub struct Routes {
     methods: Arc<HashMap<&'static str, Handler>>,
     http: axum::Router,
+    health: Arc<dyn Fn() -> &'static str + Send + Sync>,
     request_limit: usize,
 }
 
 impl Default for Routes {
     fn default() -> Self {
-        let http = axum::Router::new().route("/healthz", axum::routing::get("ok\n"));
-        Self { methods: Arc::default(), http, request_limit: DEFAULT_REQUEST_LIMIT }
+        Self {
+            methods: Arc::default(),
+            http: axum::Router::new(),
+            health: Arc::new(|| "ok\n"),
+            request_limit: DEFAULT_REQUEST_LIMIT,
+        }
     }
 }
 
@@ -101,6 +106,20 @@ impl Routes {
         self
     }
 
+    /// Sets the text of `/healthz`. Its status is always 200, since it tells a supervisor that the process lives.
+    pub fn health(&mut self, text: impl Fn() -> &'static str + Send + Sync + 'static) -> &mut Self {
+        self.health = Arc::new(text);
+        self
+    }
+
+    /// Passes each answer of the methods added so far through `wrapper`, which is also given the method's path.
+    pub fn wrap_answers(&mut self, wrapper: impl Fn(&'static str, Answer) -> Answer + Clone + Send + Sync + 'static) {
+        for (&path, handler) in Arc::make_mut(&mut self.methods) {
+            let (inner, wrapper) = (handler.clone(), wrapper.clone());
+            *handler = Arc::new(move |request| wrapper(path, inner(request)));
+        }
+    }
+
     /// Adds gRPC health, of the server and of each service added so far, and reflection of `muster.v1`.
     pub fn standard_services(&mut self) -> &mut Self {
         let reflection = || {
@@ -116,6 +135,19 @@ impl Routes {
         self.service(health.max_decoding_message_size(STANDARD_REQUEST_LIMIT))
             .service(reflection().build_v1().expect("the descriptors were made by the build"))
             .service(reflection().build_v1alpha().expect("the descriptors were made by the build"))
+    }
+
+    pub(super) fn paths(&self) -> impl Iterator<Item = &'static str> {
+        self.methods.keys().copied()
+    }
+
+    pub(super) fn answer(&self, request: Request) -> Answer {
+        let path = request.uri().path();
+        match self.methods.get(path) {
+            Some(handler) => handler(request),
+            None if path == "/healthz" => ready(Ok((self.health)().into_response().map(Body::new))).boxed(),
+            None => self.http.clone().oneshot(request).map_ok(|response| response.map(Body::new)).boxed(),
+        }
     }
 
     fn service<S>(&mut self, service: S) -> &mut Self
@@ -174,23 +206,6 @@ fn as_service<Reply>(
     handler: ErasedHandler<Reply>,
 ) -> impl Service<tonic::Request<Bytes>, Response = tonic::Response<Reply>, Error = Status, Future: Send> {
     tower::service_fn(move |request: tonic::Request<Bytes>| handler(request.into_inner()).map_ok(tonic::Response::new))
-}
-
-impl Service<Request> for Routes {
-    type Response = Response;
-    type Error = Infallible;
-    type Future = Answer;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, request: Request) -> Answer {
-        match self.methods.get(request.uri().path()) {
-            Some(handler) => handler(request),
-            None => self.http.clone().oneshot(request).map_ok(|response| response.map(Body::new)).boxed(),
-        }
-    }
 }
 
 /// The messages that the caller of a [`Routes::raw`] method streams.

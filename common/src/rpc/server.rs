@@ -9,23 +9,29 @@ use anyhow::Context;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
 use hyper_util::service::TowerToHyperService;
+use rustls::ServerConfig;
+use rustls::server::{Acceptor, ClientHello};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinSet;
+use tokio_rustls::LazyConfigAcceptor;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::body::Body;
 use tower::ServiceBuilder;
 
-use super::strangers::Strangers;
-use super::{CONNECTION_WINDOW, Gate, Guard, Routes, STREAM_WINDOW, tune};
+use super::auth::{AuthLayer, log_refusal};
+use super::limits::{ConnectionState, UnauthenticatedConnections};
+use super::metrics::MetricsLayer;
+use super::trace::TraceLayer;
+use super::{Authenticator, CONNECTION_WINDOW, Routes, STREAM_WINDOW, tune};
 use crate::address::{Address, is_loopback};
-use crate::tls::Tls;
+use crate::tls::{Tls, proof};
 
 /// A whole fleet reconnects at once after a restart. The kernel caps this at `somaxconn`.
 const BACKLOG: u32 = 16_384;
 const TLS_HANDSHAKE_RECORD: u8 = 0x16;
 
-/// Where a connection may do without TLS.
+/// Where a connection may do without a certificate.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Plaintext {
     Nowhere,
@@ -72,27 +78,33 @@ impl Listener {
     }
 
     /// Serves in a task of its own: called from `block_on`, every new connection would cost a hop between threads.
-    pub fn spawn(self, routes: Routes, guard: Arc<dyn Guard>) -> AbortOnDropHandle<()> {
-        AbortOnDropHandle::new(tokio::spawn(async { self.serve(routes, guard).await }))
+    pub fn spawn(self, routes: Routes, authenticator: Arc<dyn Authenticator>) -> AbortOnDropHandle<()> {
+        AbortOnDropHandle::new(tokio::spawn(async { self.serve(routes, authenticator).await }))
     }
 
     /// Serves until dropped, which closes every connection.
-    pub async fn serve(self, routes: Routes, guard: Arc<dyn Guard>) -> ! {
-        let strangers = Arc::<Strangers>::default();
+    pub async fn serve(self, routes: Routes, authenticator: Arc<dyn Authenticator>) -> ! {
+        let metrics = MetricsLayer::new(routes.paths());
+        let server = Arc::new(Server {
+            routes: Arc::new(routes),
+            metrics,
+            authenticator,
+            tls: self.tls.clone(),
+            plaintext: self.plaintext,
+        });
+        let unauthenticated = Arc::<UnauthenticatedConnections>::default();
         let mut connections = JoinSet::new();
         loop {
             let (socket, peer) = tokio::select! {
                 Some(_) = connections.join_next() => continue,
                 accepted = self.accept() => accepted,
             };
-            let visit = strangers.admit();
-            let gate = Gate { inner: routes.clone(), guard: guard.clone(), visit: visit.clone() };
-            let served = greet(socket, self.tls.clone(), self.plaintext.allows(&peer), gate);
+            let (server, connection) = (server.clone(), unauthenticated.admit(peer).await);
             connections.spawn(async move {
                 tokio::select! {
                     biased;
-                    result = served => tracing::debug!(%peer, ?result, "connection ended"),
-                    () = visit.overstayed() => tracing::debug!(%peer, "closing a connection that showed no token"),
+                    result = server.detect_tls(socket, &connection) => tracing::debug!(%peer, ?result, "connection ended"),
+                    () = connection.auth_deadline() => tracing::debug!(%peer, "closing an unauthenticated connection"),
                 }
             });
         }
@@ -112,30 +124,81 @@ impl Listener {
     }
 }
 
-async fn greet(socket: TcpStream, tls: Option<Arc<Tls>>, plain_allowed: bool, gate: Gate<Routes>) -> io::Result<()> {
-    tune(&socket)?;
-    let mut first = [0];
-    socket.peek(&mut first).await?;
-    if first != [TLS_HANDSHAKE_RECORD] {
-        return if plain_allowed { converse(socket, gate).await } else { Err(io::Error::other("TLS is required")) };
-    }
-    let acceptor = tls.and_then(|tls| tls.acceptor()).ok_or_else(|| io::Error::other("there is no certificate"))?;
-    // Boxed, or every plain connection would carry the room for a TLS session.
-    Box::pin(async { converse(acceptor.accept(socket).await?, gate).await }).await
+/// What the connections of one port share.
+struct Server {
+    routes: Arc<Routes>,
+    metrics: MetricsLayer,
+    authenticator: Arc<dyn Authenticator>,
+    tls: Option<Arc<Tls>>,
+    plaintext: Plaintext,
 }
 
-async fn converse(io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, gate: Gate<Routes>) -> io::Result<()> {
-    let mut builder = auto::Builder::new(TokioExecutor::new());
-    builder.http1().max_buf_size(64 << 10);
-    builder
-        .http2()
-        .initial_stream_window_size(STREAM_WINDOW)
-        .initial_connection_window_size(CONNECTION_WINDOW)
-        .auto_date_header(false)
-        // Ray holds a call open for every actor that is being created.
-        .max_concurrent_streams(None)
-        // By default 20 cancelled calls in a burst close the connection, with every other call on it.
-        .max_pending_accept_reset_streams(16_384);
-    let service = ServiceBuilder::new().map_request(|request: http::Request<_>| request.map(Body::new)).service(gate);
-    builder.serve_connection(TokioIo::new(io), TowerToHyperService::new(service)).await.map_err(io::Error::other)
+impl Server {
+    async fn detect_tls(&self, socket: TcpStream, connection: &Arc<ConnectionState>) -> io::Result<()> {
+        tune(&socket)?;
+        let mut first = [0];
+        socket.peek(&mut first).await?;
+        if first == [TLS_HANDSHAKE_RECORD] {
+            // Boxed, or every plain connection would be as large as a TLS session.
+            Box::pin(self.serve_tls(socket, connection)).await
+        } else if self.plaintext.allows(&connection.peer) {
+            self.serve_connection(socket, connection).await
+        } else {
+            Err(io::Error::other("TLS is required"))
+        }
+    }
+
+    async fn serve_tls(&self, socket: TcpStream, connection: &Arc<ConnectionState>) -> io::Result<()> {
+        let handshake = async {
+            let start = LazyConfigAcceptor::new(Acceptor::default(), socket).await?;
+            let config = self.tls_config(&start.client_hello(), connection.peer)?;
+            start.into_stream(config).await
+        };
+        let session = Box::pin(handshake).await?;
+        self.serve_connection(session, connection).await
+    }
+
+    /// A proof stands in only for plain text, so that it is no way round a demand for certificates.
+    fn tls_config(&self, hello: &ClientHello, peer: SocketAddr) -> io::Result<Arc<ServerConfig>> {
+        let Some(name) = proof::requested(hello) else {
+            let config = self.tls.as_ref().and_then(|tls| tls.server());
+            return config.ok_or_else(|| io::Error::other("there is no certificate"));
+        };
+        if !self.plaintext.allows(&peer) {
+            return Err(io::Error::other("TLS with a certificate is required"));
+        }
+        let token = proof::find(name, self.authenticator.tokens());
+        if token.is_none() {
+            log_refusal(peer, "the token is wrong");
+        }
+        Ok(proof::server(token.as_ref()))
+    }
+
+    async fn serve_connection(
+        &self,
+        io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        connection: &Arc<ConnectionState>,
+    ) -> io::Result<()> {
+        let routes = self.routes.clone();
+        let service = ServiceBuilder::new()
+            .map_request(|request: http::Request<_>| request.map(Body::new))
+            .layer(&self.metrics)
+            .layer(TraceLayer { peer: connection.peer })
+            .layer(connection.clone().request_limit())
+            .layer(AuthLayer { authenticator: self.authenticator.clone(), connection: connection.clone() })
+            .service_fn(move |request| routes.answer(request));
+
+        let mut builder = auto::Builder::new(TokioExecutor::new());
+        builder.http1().max_buf_size(64 << 10);
+        builder
+            .http2()
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .auto_date_header(false)
+            // Ray holds a call open for every actor that is being created.
+            .max_concurrent_streams(None)
+            // By default 20 cancelled calls in a burst close the connection, with every other call on it.
+            .max_pending_accept_reset_streams(16_384);
+        builder.serve_connection(TokioIo::new(io), TowerToHyperService::new(service)).await.map_err(io::Error::other)
+    }
 }

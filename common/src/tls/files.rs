@@ -22,12 +22,17 @@ pub struct TlsFiles {
     pub mutual: bool,
 }
 
-/// Inode, size and change time: enough to notice a rewrite, a rename or a swapped symbolic link.
-type Stamp = Option<(u64, u64, i64, i64)>;
+/// Enough to notice a rewrite, a rename or a swapped symbolic link.
+#[derive(Clone, PartialEq)]
+struct Stamp {
+    inode: u64,
+    size: u64,
+    changed_at_ns: i128,
+}
 
 pub(super) struct Watched {
     files: TlsFiles,
-    seen: Mutex<Vec<Stamp>>,
+    seen: Mutex<Vec<Option<Stamp>>>,
 }
 
 impl Watched {
@@ -36,7 +41,7 @@ impl Watched {
     }
 
     /// True once for each change.
-    pub fn changed(&self) -> bool {
+    pub fn take_change(&self) -> bool {
         let now = stamps(&self.files);
         std::mem::replace(&mut *self.seen.lock(), now.clone()) != now
     }
@@ -67,9 +72,12 @@ fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
     std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
 }
 
-fn stamps(files: &TlsFiles) -> Vec<Stamp> {
+fn stamps(files: &TlsFiles) -> Vec<Option<Stamp>> {
     let paths = files.identity.iter().flat_map(|(chain, key)| [chain, key]).chain([&files.authority]);
-    paths
-        .map(|path| path.metadata().ok().map(|file| (file.ino(), file.size(), file.ctime(), file.ctime_nsec())))
-        .collect()
+    let stamp = |file: std::fs::Metadata| Stamp {
+        inode: file.ino(),
+        size: file.size(),
+        changed_at_ns: i128::from(file.ctime()) * 1_000_000_000 + i128::from(file.ctime_nsec()),
+    };
+    paths.map(|path| path.metadata().ok().map(stamp)).collect()
 }

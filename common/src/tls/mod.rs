@@ -3,12 +3,14 @@
 mod authority;
 mod files;
 mod pin;
+pub(crate) mod proof;
 mod trust;
 
 use std::sync::Arc;
 
 use anyhow::Context;
 use arc_swap::ArcSwap;
+use rustls::client::danger::ServerCertVerifier;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
@@ -72,8 +74,8 @@ impl Tls {
         Ok(())
     }
 
-    pub(crate) fn acceptor(&self) -> Option<tokio_rustls::TlsAcceptor> {
-        self.current().server.clone().map(Into::into)
+    pub(crate) fn server(&self) -> Option<Arc<ServerConfig>> {
+        self.current().server.clone()
     }
 
     pub(crate) fn connector(&self, host: &str) -> std::io::Result<(tokio_rustls::TlsConnector, ServerName<'static>)> {
@@ -82,10 +84,13 @@ impl Tls {
     }
 
     fn current(&self) -> Arc<Configs> {
-        match self.files.as_ref().filter(|files| files.changed()).map(files::Watched::load) {
-            Some(Ok(configs)) => self.configs.store(Arc::new(configs)),
-            Some(Err(error)) => tracing::warn!("keeping the previous TLS files: {error:#}"),
-            None => {}
+        if let Some(files) = &self.files
+            && files.take_change()
+        {
+            match files.load() {
+                Ok(configs) => self.configs.store(Arc::new(configs)),
+                Err(error) => tracing::warn!("keeping the previous TLS files: {error:#}"),
+            }
         }
         self.configs.load_full()
     }
@@ -112,7 +117,9 @@ fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
-fn client_builder(trust: Trust) -> rustls::ConfigBuilder<ClientConfig, rustls::client::WantsClientCert> {
+fn client_builder(
+    trust: impl ServerCertVerifier + 'static,
+) -> rustls::ConfigBuilder<ClientConfig, rustls::client::WantsClientCert> {
     let builder = ClientConfig::builder_with_provider(provider());
     let builder = builder.with_safe_default_protocol_versions().expect("ring supports the default versions");
     builder.dangerous().with_custom_certificate_verifier(Arc::new(trust))

@@ -7,7 +7,9 @@ use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_na
 use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
-use rustls::{CertificateError, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
+use rustls::{DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
+
+use x509_parser::extensions::GeneralName;
 
 use super::Pin;
 
@@ -34,8 +36,16 @@ impl Trust {
     }
 }
 
-fn algorithms() -> WebPkiSupportedAlgorithms {
+pub(super) fn algorithms() -> WebPkiSupportedAlgorithms {
     super::provider().signature_verification_algorithms
+}
+
+/// gRPC accepts an IP address that is listed so, and Ray's own generator writes them so.
+fn lists_address_as_dns_name(certificate: &CertificateDer<'_>, name: &ServerName<'_>) -> bool {
+    let ServerName::IpAddress(_) = name else { return false };
+    let Ok((_, certificate)) = x509_parser::parse_x509_certificate(certificate) else { return false };
+    let Ok(Some(names)) = certificate.subject_alternative_name() else { return false };
+    names.value.general_names.contains(&GeneralName::DNSName(&name.to_str()))
 }
 
 impl ServerCertVerifier for Trust {
@@ -47,13 +57,10 @@ impl ServerCertVerifier for Trust {
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        let leaf = ParsedCertificate::try_from(leaf)?;
-        verify_server_cert_signed_by_trust_anchor(&leaf, &*self.roots(chain)?, &[], now, algorithms().all)?;
-        match verify_server_name(&leaf, name) {
-            // gRPC accepts an IP address that is listed as a DNS name, and Ray's own generator writes them so.
-            Err(Error::InvalidCertificate(CertificateError::NotValidForNameContext { presented, .. }))
-                if presented.contains(&format!("DnsName(\"{}\")", name.to_str())) => {}
-            verdict => verdict?,
+        let parsed = ParsedCertificate::try_from(leaf)?;
+        verify_server_cert_signed_by_trust_anchor(&parsed, &*self.roots(chain)?, &[], now, algorithms().all)?;
+        if !lists_address_as_dns_name(leaf, name) {
+            verify_server_name(&parsed, name)?;
         }
         Ok(ServerCertVerified::assertion())
     }
@@ -78,5 +85,24 @@ impl ServerCertVerifier for Trust {
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         algorithms().supported_schemes()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_that_is_listed_as_a_dns_name_is_accepted_and_no_other() {
+        let mut params = rcgen::CertificateParams::default();
+        params.subject_alt_names = vec![rcgen::SanType::DnsName("10.0.0.1".try_into().unwrap())];
+        let certificate = params.self_signed(&rcgen::KeyPair::generate().unwrap()).unwrap();
+        let mut roots = RootCertStore::empty();
+        roots.add(certificate.der().clone()).unwrap();
+        let trust = Trust::Roots(roots.into());
+        let accepts = |host: &str| {
+            trust.verify_server_cert(certificate.der(), &[], &host.try_into().unwrap(), &[], UnixTime::now()).is_ok()
+        };
+        assert_eq!(["10.0.0.1", "10.0.0.10", "head"].map(accepts), [true, false, false]);
     }
 }

@@ -1,6 +1,7 @@
 //! The GCS put together, and served on its one port.
 
 mod api;
+mod lease;
 mod listings;
 mod metrics;
 mod opening;
@@ -14,7 +15,7 @@ use std::sync::Arc;
 
 use anyhow::anyhow;
 use muster_common::Time;
-use muster_common::rpc::{Dialer, Guard, Listener, Routes};
+use muster_common::rpc::{Authenticator, Dialer, Listener, Routes};
 use muster_common::tls::Authority;
 
 use crate::Core;
@@ -22,7 +23,7 @@ use crate::machine::Driver;
 use crate::runs::Runs;
 use crate::runs::dispatch::Dispatcher;
 use crate::store::Contents;
-pub use page::{PageGuard, sign_in_link};
+pub use page::{PageAuthenticator, sign_in_link};
 pub use provider::NodeProvider;
 pub use settings::{Mode, Settings, StoreSettings};
 pub use standalone::Standalone;
@@ -64,11 +65,12 @@ impl Gcs {
     pub async fn serve(
         &self,
         listener: Listener,
-        routes: Routes,
-        guard: Arc<dyn Guard>,
+        mut routes: Routes,
+        authenticator: Arc<dyn Authenticator>,
         stop: impl Future,
     ) -> anyhow::Result<()> {
-        let server = listener.spawn(routes, guard);
+        lease::require(&mut routes, &self.core.journal);
+        let server = listener.spawn(routes, authenticator);
         tokio::select! {
             fenced = self.core.journal.fenced() => return Err(fenced.into()),
             _ = stop => drop(server),

@@ -12,7 +12,7 @@ use muster_common::{Address, Token, files, process};
 
 use crate::nodes::reports::MAX_REPORT_BYTES;
 use crate::store::{Contents, Journal, META, Write};
-use crate::{Core, Gcs, PageGuard, Settings};
+use crate::{Core, Gcs, PageAuthenticator, Settings};
 
 /// Has its store and its port, and is ready to serve.
 pub struct Standalone {
@@ -98,7 +98,7 @@ impl Standalone {
 
     pub async fn serve(self, stop: impl Future) -> anyhow::Result<()> {
         let routes = self.gcs.routes();
-        self.gcs.serve(self.listener, routes, Arc::new(PageGuard::new(self.token)), stop).await
+        self.gcs.serve(self.listener, routes, Arc::new(PageAuthenticator::new(self.token)), stop).await
     }
 }
 

@@ -20,7 +20,7 @@ pub struct Events {
 }
 
 struct History {
-    /// Encoded, which takes a fraction of the room.
+    /// Encoded, which takes a fraction of the memory.
     events: VecDeque<Box<[u8]>>,
     latest: u64,
     budget: Budget,

@@ -2,7 +2,7 @@
 
 use http::HeaderMap;
 use http::header::AUTHORIZATION;
-use muster_common::rpc::{Guard, TokenGuard};
+use muster_common::rpc::{Authenticator, TokenAuthenticator};
 use muster_common::{Address, Token};
 use tonic::Status;
 
@@ -20,14 +20,14 @@ pub fn sign_in_link(address: &Address, tls: bool, token: Option<&Token>) -> Stri
 }
 
 /// The cluster's token for everything, or the page's key for the page's data.
-pub struct PageGuard {
-    cluster: TokenGuard,
+pub struct PageAuthenticator {
+    cluster: TokenAuthenticator,
     key: Token,
 }
 
-impl PageGuard {
+impl PageAuthenticator {
     pub fn new(token: Token) -> Self {
-        Self { key: page_key(&token), cluster: TokenGuard(token) }
+        Self { key: page_key(&token), cluster: TokenAuthenticator(token) }
     }
 
     pub fn is_page_data(path: &str) -> bool {
@@ -39,7 +39,7 @@ impl PageGuard {
     }
 }
 
-impl Guard for PageGuard {
+impl Authenticator for PageAuthenticator {
     fn is_public(&self, path: &str) -> bool {
         self.cluster.is_public(path) || Self::is_asset(path)
     }
@@ -48,5 +48,9 @@ impl Guard for PageGuard {
         let has_key =
             Self::is_page_data(path) && headers.get(AUTHORIZATION).is_some_and(|header| self.key.is_in(header));
         if has_key { Ok(()) } else { self.cluster.check(path, headers) }
+    }
+
+    fn tokens(&self) -> Vec<Token> {
+        self.cluster.tokens()
     }
 }

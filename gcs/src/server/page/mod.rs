@@ -17,7 +17,7 @@ use muster_proto::v1::ListNodesRequest;
 use parking_lot::Mutex;
 use serde::Serialize;
 
-pub use access::{PageGuard, sign_in_link};
+pub use access::{PageAuthenticator, sign_in_link};
 
 use crate::Gcs;
 use crate::machine::run_blocking;

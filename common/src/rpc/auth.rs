@@ -1,34 +1,40 @@
 //! The tower layer that turns a caller away before any of its request's body is read.
 
 use std::future::{Ready, ready};
-use std::sync::Arc;
+use std::net::SocketAddr;
+use std::sync::{Arc, LazyLock};
 use std::task::{Context, Poll};
 
 use futures_util::future::Either;
 use http::header::{AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE};
 use http::{HeaderMap, HeaderValue, StatusCode};
+use parking_lot::Mutex;
 use tonic::Status;
 use tonic::body::Body;
-use tower::Service;
+use tower::{Layer, Service};
 
+use super::limits::ConnectionState;
 use super::routes::{Request, Response};
-use super::strangers::Visit;
-use crate::Token;
+use crate::rate::RateLimit;
+use crate::{Time, Token};
 
 /// On a refusal by a GCS that Ray started, this header reads `ray`: a client should try Ray's token.
 pub const REALM_HEADER: &str = "muster-realm";
 
-pub trait Guard: Send + Sync {
+pub trait Authenticator: Send + Sync {
     /// Whether anyone may ask for `path`.
     fn is_public(&self, path: &str) -> bool;
 
     fn check(&self, path: &str, headers: &HeaderMap) -> Result<(), Status>;
+
+    /// Those that a client may ask this server to prove that it holds.
+    fn tokens(&self) -> Vec<Token>;
 }
 
 /// Asks for the token everywhere but at `/healthz`.
-pub struct TokenGuard(pub Token);
+pub struct TokenAuthenticator(pub Token);
 
-impl Guard for TokenGuard {
+impl Authenticator for TokenAuthenticator {
     fn is_public(&self, path: &str) -> bool {
         path == "/healthz"
     }
@@ -40,17 +46,34 @@ impl Guard for TokenGuard {
             None => Err(Status::unauthenticated("the token is missing: send `authorization: Bearer <token>`")),
         }
     }
+
+    fn tokens(&self) -> Vec<Token> {
+        vec![self.0.clone()]
+    }
 }
 
-/// Guards one connection.
+/// For one connection.
 #[derive(Clone)]
-pub struct Gate<S> {
-    pub(super) inner: S,
-    pub(super) guard: Arc<dyn Guard>,
-    pub(super) visit: Arc<Visit>,
+pub(super) struct AuthLayer {
+    pub authenticator: Arc<dyn Authenticator>,
+    pub connection: Arc<ConnectionState>,
 }
 
-impl<S: Service<Request, Response = Response>> Service<Request> for Gate<S> {
+#[derive(Clone)]
+pub(super) struct AuthService<S> {
+    inner: S,
+    layer: AuthLayer,
+}
+
+impl<S> Layer<S> for AuthLayer {
+    type Service = AuthService<S>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        AuthService { inner, layer: self.clone() }
+    }
+}
+
+impl<S: Service<Request, Response = Response>> Service<Request> for AuthService<S> {
     type Response = Response;
     type Error = S::Error;
     type Future = Either<S::Future, Ready<Result<Response, S::Error>>>;
@@ -60,21 +83,31 @@ impl<S: Service<Request, Response = Response>> Service<Request> for Gate<S> {
     }
 
     fn call(&mut self, request: Request) -> Self::Future {
+        let AuthLayer { authenticator, connection } = &self.layer;
         let path = request.uri().path();
-        if self.guard.is_public(path) {
-            self.visit.on_anonymous_request();
-        } else if let Err(status) = self.guard.check(path, request.headers()) {
-            self.visit.on_anonymous_request();
-            return Either::Right(ready(Ok(refusal(request.headers(), status))));
-        } else {
-            self.visit.on_authenticated();
+        if !authenticator.is_public(path) {
+            if let Err(status) = authenticator.check(path, request.headers()) {
+                log_refusal(connection.peer, status.message());
+                return Either::Right(ready(Ok(refusal(request.headers(), status))));
+            }
+            connection.on_authenticated();
         }
         Either::Left(self.inner.call(request))
     }
 }
 
+/// Anyone who reaches the port can cause these lines, so each also counts those that the limit left out before it.
+pub(super) fn log_refusal(peer: SocketAddr, cause: &str) {
+    static LIMIT: LazyLock<Mutex<RateLimit>> = LazyLock::new(|| Mutex::new(RateLimit::new(1, 10)));
+    let mut limit = LIMIT.lock();
+    if limit.allows(Time::now()) {
+        let not_logged = Some(limit.take_dropped()).filter(|count| *count > 0);
+        tracing::warn!(%peer, cause, not_logged, "refused a caller");
+    }
+}
+
 /// In the protocol that the request came in.
-pub fn refusal(request: &HeaderMap, status: Status) -> Response {
+fn refusal(request: &HeaderMap, status: Status) -> Response {
     if request.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc")) {
         return status.into_http();
     }

@@ -1,10 +1,13 @@
 //! The key-value store. It is held in memory, apart from the state machines, and readers see only what is durable.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::BTreeMap;
-use std::ops::Bound;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use imbl::OrdMap;
 use muster_common::{Invalid, require, rpc};
 use muster_proto::v1::KeyChange;
 use muster_proto::v1::event::Change;
@@ -18,6 +21,8 @@ use crate::store::{Journal, KV, Write};
 
 /// Keys outside the default namespace are stored as `@namespace_<namespace>:<key>`, which is Ray's layout.
 const MARK: &[u8] = b"@namespace_";
+/// The least key that is greater than all that start with [`MARK`].
+const AFTER_MARK: &[u8] = b"@namespace`";
 const MAX_KEY_BYTES: usize = 64 << 10;
 const MAX_KEYS: usize = 10_000_000;
 const ENTRY_OVERHEAD: usize = 128;
@@ -41,10 +46,28 @@ impl Key {
         Self::new(namespace.as_bytes(), key.as_bytes()).expect("the program's own keys are valid")
     }
 
-    fn entries<'a, V>(&'a self, map: &'a BTreeMap<Bytes, V>) -> impl Iterator<Item = (&'a Bytes, &'a V)> {
-        map.range::<Bytes, _>((Bound::Included(&self.stored), Bound::Unbounded))
-            .take_while(|(key, _)| key.starts_with(&self.stored))
-            .filter(|(key, _)| self.namespace_len > 0 || !key.starts_with(MARK))
+    /// The stored keys in `map` that have this prefix, from the key `first` of its namespace on.
+    fn matches<'a, V>(
+        &'a self,
+        map: &'a OrdMap<Bytes, V>,
+        first: &[u8],
+    ) -> impl Iterator<Item = &'a Bytes> + use<'a, V> {
+        let start = Bytes::from([&self.stored[..self.namespace_len], first].concat()).max(self.stored.clone());
+        // The default namespace lies on both sides of the others.
+        let is_default = self.namespace_len == 0;
+        let resume = if is_default { start.clone().max(Bytes::from_static(AFTER_MARK)) } else { start.clone() };
+        let before = map.range(start..).take_while(move |(key, _)| is_default && &key[..] < MARK);
+        before.chain(map.range(resume..)).map(|(key, _)| key).take_while(|key| key.starts_with(&self.stored))
+    }
+}
+
+/// The KV at one moment. Reading it holds up nobody.
+pub struct Snapshot(OrdMap<Bytes, Bytes>);
+
+impl Snapshot {
+    /// In order and without their namespace, from `first` on.
+    pub fn keys<'a>(&'a self, prefix: &'a Key, first: &[u8]) -> impl Iterator<Item = Bytes> + use<'a> {
+        prefix.matches(&self.0, first).map(|key| key.slice(prefix.namespace_len..))
     }
 }
 
@@ -62,18 +85,25 @@ pub struct Kv {
 }
 
 struct Tables {
-    durable: BTreeMap<Bytes, Bytes>,
-    /// The newest value of each key with writes on their way to the store, and how many those are.
-    unstored: BTreeMap<Bytes, (Option<Bytes>, usize)>,
+    durable: OrdMap<Bytes, Bytes>,
+    unstored: OrdMap<Bytes, Unstored>,
     /// Of the newest values.
     budget: Budget,
+}
+
+/// A key's writes that are on their way to the store.
+#[derive(Clone, Default)]
+struct Unstored {
+    newest: Option<Bytes>,
+    writes: usize,
 }
 
 impl Kv {
     pub fn new(durable: BTreeMap<Bytes, Bytes>, max_bytes: usize, journal: Journal, events: Arc<Events>) -> Self {
         let mut budget = Budget::new("kv", MAX_KEYS, max_bytes);
         durable.iter().for_each(|(key, value)| budget.add(cost(key, value)));
-        Self { tables: Arc::new(Mutex::new(Tables { durable, unstored: BTreeMap::new(), budget })), journal, events }
+        let tables = Tables { durable: durable.into_iter().collect(), unstored: OrdMap::new(), budget };
+        Self { tables: Arc::new(Mutex::new(tables)), journal, events }
     }
 
     pub fn get(&self, key: &Key) -> Option<Bytes> {
@@ -81,22 +111,29 @@ impl Kv {
     }
 
     pub fn keys(&self, prefix: &Key) -> Vec<Bytes> {
-        prefix.entries(&self.tables.lock().durable).map(|(key, _)| key.slice(prefix.namespace_len..)).collect()
+        self.snapshot().keys(prefix, b"").collect()
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        Snapshot(self.tables.lock().durable.clone())
     }
 
     /// Returns whether the key was new.
     pub async fn put(&self, key: Key, value: Bytes, overwrite: bool) -> Result<Result<bool, Full>, Status> {
         self.journal.admit(value.len()).await?;
-        let (added, durable) = self.change(|tables| {
+        let (added, durable) = {
+            let tables = &mut *self.tables.lock();
             let old = tables.newest(&key.stored).map(|old| cost(&key.stored, old));
-            if old.is_some() && !overwrite {
-                return (Ok(false), Vec::new());
+            let mut writes = Vec::new();
+            let mut added = Ok(old.is_none());
+            if overwrite || old.is_none() {
+                match tables.check_replacement(old, cost(&key.stored, &value)) {
+                    Ok(()) => writes.push(Write::put(KV, key.stored, value)),
+                    Err(full) => added = Err(full),
+                }
             }
-            match tables.room_to_replace(old, cost(&key.stored, &value)) {
-                Ok(()) => (Ok(old.is_none()), vec![Write::put(KV, key.stored, value)]),
-                Err(full) => (Err(full), Vec::new()),
-            }
-        });
+            (added, self.submit(tables, writes))
+        };
         if !overwrite {
             // Told to try again, the caller would find its own write, and take it for another's.
             return durable.await.map(|()| added).map_err(|_| rpc::unavailable("the GCS is stopping"));
@@ -107,34 +144,39 @@ impl Kv {
     /// Returns how many keys went.
     pub async fn delete(&self, key: &Key, matching: Match) -> Result<usize, Status> {
         self.journal.admit_deletion().await?;
-        let (count, durable) = self.change(|tables| tables.deletions(key, matching));
+        let (count, durable) = {
+            let tables = &mut *self.tables.lock();
+            let deletions = tables.deletions(key, matching);
+            (deletions.len(), self.submit(tables, deletions))
+        };
         self.journal.wait(durable).await.map(|()| count)
     }
 
     /// For cleaning up, where nobody waits for the outcome.
     pub fn discard(&self, key: &Key, matching: Match) {
-        self.change(|tables| tables.deletions(key, matching));
+        let tables = &mut *self.tables.lock();
+        let deletions = tables.deletions(key, matching);
+        self.submit(tables, deletions);
     }
 
     pub fn budget(&self) -> Budget {
         self.tables.lock().budget
     }
 
-    /// Even a change that writes nothing must wait its turn: what it decided may rest on an unstored write.
-    fn change<T>(&self, decide: impl FnOnce(&Tables) -> (T, Vec<Write>)) -> (T, oneshot::Receiver<()>) {
+    /// Submits what was decided under the lock that the caller holds. Even a change that writes nothing waits its turn:
+    /// what it decided may rest on an unstored write.
+    fn submit(&self, tables: &mut Tables, writes: Vec<Write>) -> oneshot::Receiver<()> {
         let (done, durable) = oneshot::channel();
-        let mut tables = self.tables.lock();
-        let (result, writes) = decide(&tables);
         writes.iter().for_each(|write| tables.account(write));
         if writes.is_empty() || !self.journal.is_durable() {
             writes.into_iter().for_each(|write| tables.reveal(write, &self.events));
             self.journal.submit(Vec::new(), move || _ = done.send(()));
-            return (result, durable);
+            return durable;
         }
         for Write { key, value, .. } in &writes {
-            let (newest, count) = tables.unstored.entry(key.clone()).or_default();
-            *newest = value.clone();
-            *count += 1;
+            let unstored = tables.unstored.entry(key.clone()).or_default();
+            unstored.newest = value.clone();
+            unstored.writes += 1;
         }
         let shared = self.tables.clone();
         let events = self.events.clone();
@@ -143,30 +185,29 @@ impl Kv {
             writes.into_iter().for_each(|write| tables.reveal(write, &events));
             let _ = done.send(());
         });
-        (result, durable)
+        durable
     }
 }
 
 impl Tables {
     fn newest(&self, key: &Bytes) -> Option<&Bytes> {
-        self.unstored.get(key).map_or_else(|| self.durable.get(key), |(value, _)| value.as_ref())
+        self.unstored.get(key).map_or_else(|| self.durable.get(key), |unstored| unstored.newest.as_ref())
     }
 
-    fn deletions(&self, key: &Key, matching: Match) -> (usize, Vec<Write>) {
+    fn deletions(&self, key: &Key, matching: Match) -> Vec<Write> {
         let mut keys = match matching {
             Match::Exact => vec![&key.stored],
             Match::Prefix => {
-                let unstored = key.entries(&self.unstored).map(|(key, _)| key);
-                let new = unstored.filter(|key| !self.durable.contains_key(*key));
-                key.entries(&self.durable).map(|(key, _)| key).chain(new).collect()
+                let new = key.matches(&self.unstored, b"").filter(|key| !self.durable.contains_key(*key));
+                key.matches(&self.durable, b"").chain(new).collect()
             }
         };
         keys.retain(|key| self.newest(key).is_some());
-        (keys.len(), keys.into_iter().map(|key| Write::delete(KV, key.clone())).collect())
+        keys.into_iter().map(|key| Write::delete(KV, key.clone())).collect()
     }
 
     /// A value may always shrink, even in a KV that is past a limit that has since been lowered.
-    fn room_to_replace(&self, old: Option<usize>, new: usize) -> Result<(), Full> {
+    fn check_replacement(&self, old: Option<usize>, new: usize) -> Result<(), Full> {
         let mut without = self.budget;
         match old {
             Some(old) if new <= old => return Ok(()),
@@ -187,8 +228,8 @@ impl Tables {
 
     fn reveal(&mut self, Write { key, value, .. }: Write, events: &Events) {
         match self.unstored.get_mut(&key) {
-            Some((_, 1)) => drop(self.unstored.remove(&key)),
-            Some((_, count)) => *count -= 1,
+            Some(Unstored { writes: 1, .. }) => drop(self.unstored.remove(&key)),
+            Some(Unstored { writes, .. }) => *writes -= 1,
             None => {}
         }
         if !key.starts_with(MARK) {

@@ -1,0 +1,161 @@
+"""A store in Redis: several GCSs on one, and a Redis that forgets, refuses, freezes or is full."""
+
+import shutil
+import signal
+import subprocess
+import time
+
+import grpc
+import pytest
+from clients import connect, refusal
+from harness import Redis, eventually, free_port, http_get, one_line
+
+
+def ask(redis, *words):
+    argv = ["redis-cli", "-p", str(redis.port), *map(str, words)]
+    return subprocess.run(argv, check=True, capture_output=True, text=True).stdout.strip()
+
+
+@pytest.fixture
+def redis(home):
+    """It keeps nothing but what SAVE writes, and has a second user."""
+    server = Redis(home, "--user", "muster", "on", ">pw", "~*", "&*", "+@all", persistent=False)
+    server.as_user = server.url.replace("//", "//muster:pw@")
+    return server
+
+
+@pytest.mark.parametrize(
+    ("table", "key", "value", "cause"),
+    [
+        ("MUSTER_META", "format", "999", "newer Muster"),
+        ("MUSTER_RUN", "run", "not a record", "damaged"),
+        ("MUSTER_META", "authority_key", "not a key", "damaged"),
+    ],
+)
+def test_a_gcs_that_cannot_start_fences_nobody(home, redis, table, key, value, cause):
+    healthy = home.start_gcs("--store", redis.url)
+    ask(redis, "hset", f"RAYdefault@{table}", key, value)
+    one_line(home.execute("gcs", "--listen", f"127.0.0.1:{free_port()}", "--store", redis.url), cause)
+    home.muster("kv", "put", "key", "value")
+    assert healthy.process.poll() is None
+
+
+def test_a_gcs_that_is_cut_off_reads_nothing_once_its_successor_has_written(home, api, redis):
+    first = home.start_gcs("--store", redis.as_user)
+    home.muster("kv", "put", "key", "old")
+    ask(redis, "acl", "setuser", "muster", "off")
+    ask(redis, "client", "kill", "user", "muster")
+    second = f"127.0.0.1:{free_port()}"
+    home.start_gcs("--listen", second, "--store", redis.url)
+    home.muster("kv", "put", "key", "new", "--gcs", second)
+
+    get = api.kv_pb2_grpc.KvStub(connect(home.address, home.token)).Get
+    assert refusal(get, api.kv_pb2.GetRequest(key=b"key")).code() == grpc.StatusCode.UNAVAILABLE
+    one_line(home.try_muster("nodes"), "store is failing", "may have taken over")
+    assert "FAILING" in home.muster("status")
+    assert home.metric("muster_store_lease_held") == 0
+    status, text = http_get(f"http://{home.address}/healthz")
+    assert status == 200 and "store" in text
+
+    ask(redis, "acl", "setuser", "muster", "on")
+    assert first.wait() == 3
+
+
+def test_a_redis_that_returns_from_before_this_gcs_started_is_filled_again(home, redis):
+    home.start_gcs("--store", redis.url)
+    home.muster("kv", "put", "deleted", "old")
+    ask(redis, "hset", "RAYdefault@other@KV", "key", "of another namespace")
+    ask(redis, "save")
+    home.restart_gcs()
+    home.muster("kv", "del", "deleted")
+    home.muster("kv", "put", "key", "acknowledged")
+    redis.daemon.kill()
+    redis.start()
+    home.gcs.says("filled again")
+    home.restart_gcs()
+    assert (home.json("kv", "ls"), home.muster("kv", "get", "key")) == (["key"], "acknowledged")
+    assert ask(redis, "hget", "RAYdefault@other@KV", "key") == "of another namespace"
+
+
+def test_of_two_gcss_that_find_redis_empty_the_later_one_wins(home, redis):
+    first = home.start_gcs("--store", redis.url)
+    address = f"127.0.0.1:{free_port()}"
+    with first.paused():
+        second = home.start_gcs("--listen", address, "--store", redis.url)
+        home.muster("kv", "put", "key", "acknowledged", "--gcs", address)
+        second.signal(signal.SIGSTOP)
+        ask(redis, "flushall")
+    first.says("filled again")
+    second.signal(signal.SIGCONT)
+    assert first.wait() == 3
+    assert eventually(lambda: ask(redis, "hget", "RAYdefault@KV", "key")) == "acknowledged"
+
+
+@pytest.mark.parametrize("damage", [["del", "RAYdefault@KV"], ["set", "RAYdefault@KV", "x"], ["del", "RAYdefault@MusterWriter"]])
+def test_an_evicted_or_overwritten_key_is_mended_in_pieces(home, redis, damage):
+    ask(redis, "eval", "for n = 1, 70000 do redis.call('HSET', 'RAYdefault@KV', n, n) end", 0)
+    ask(redis, "config", "resetstat")
+    home.start_gcs("--store", redis.url)
+    calls = dict(line.split(",")[0].split(":calls=") for line in ask(redis, "info", "commandstats").splitlines()[1:])
+    assert int(calls["cmdstat_hscan"]) < 200
+    ask(redis, "config", "set", "client-query-buffer-limit", "1mb")
+    ask(redis, *damage)
+    home.gcs.says("filled again")
+    assert ask(redis, "hlen", "RAYdefault@KV") == "70000"
+    assert ask(redis, "keys", "*Draft*") == ""
+
+
+def test_a_batch_with_a_command_that_redis_refuses_is_not_acknowledged(home, redis):
+    home.start_gcs("--store", redis.as_user)
+    home.muster("kv", "put", "key", "value")
+    ask(redis, "acl", "setuser", "muster", "-hdel")
+    deletion = home.spawn("muster", "kv", "del", "key")
+    home.gcs.says("HDEL")
+    assert deletion.process.poll() is None
+    ask(redis, "acl", "setuser", "muster", "+hdel")
+    assert deletion.wait() == 0
+    assert ask(redis, "hexists", "RAYdefault@KV", "key") == "0"
+
+
+def test_a_frozen_redis_shows_within_three_seconds(home, redis):
+    home.start_gcs("--store", redis.url)
+    with redis.daemon.paused():
+        frozen_at = time.time()
+        home.gcs.says("has not answered")
+        assert home.gcs.log.stat().st_mtime - frozen_at < 3
+        assert "not answer" in home.muster("status")
+        assert home.metric("muster_store_up") == 0
+    home.gcs.says("works again")
+    home.muster("kv", "put", "key", "value")
+
+
+def test_a_full_redis_takes_deletions_and_then_works_again(home, redis):
+    home.start_gcs("--store", redis.url)
+    home.muster("kv", "put", "large", stdin=bytes(12 << 20))
+    ask(redis, "config", "set", "maxmemory", "8mb")
+    home.gcs.says("it is full")
+    waiting = home.spawn("muster", "kv", "put", "small", "value")
+    eventually(lambda: home.metric('muster_table_entries{table="store_waiters"}') == 1)
+    assert home.json("kv", "ls") == ["large"]
+    assert home.muster("kv", "del", "large") == "1\n"
+    assert waiting.wait() == 0
+
+
+def test_a_sentinel_leads_to_a_numbered_database(home, redis):
+    port, config = free_port(), home.directory / "sentinel.conf"
+    config.write_text(f"bind 127.0.0.1\nport {port}\nsentinel monitor main 127.0.0.1 {redis.port} 1\n")
+    home.spawn(shutil.which("redis-server"), config, "--sentinel").says("+monitor")
+    home.start_gcs("--store", f"redis://127.0.0.1:{port}/3")
+    home.muster("kv", "put", "key", "value")
+    assert ask(redis, "-n", 3, "hget", "RAYdefault@KV", "key") == "value"
+
+
+def test_a_gcs_that_is_stopped_releases_the_store_and_one_of_format_1_is_fenced(home, redis):
+    ask(redis, "hset", "RAYdefault@MusterWriter", "id", "a GCS of format 1", "batch", 7)
+    ask(redis, "hset", "RAYdefault@MUSTER_META", "format", 1)
+    home.start_gcs("--store", redis.url)
+    assert ask(redis, "hget", "RAYdefault@MusterWriter", "id") != "a GCS of format 1"
+    assert ask(redis, "hget", "RAYdefault@MUSTER_META", "format") == "2"
+    home.gcs.process.terminate()
+    assert home.gcs.wait() == 0
+    assert ask(redis, "hstrlen", "RAYdefault@MusterWriter", "owner") == "0"

@@ -6,17 +6,18 @@ use muster_proto::ray::autoscaler::{DrainNodeReason, DrainNodeReply, DrainNodeRe
 use muster_proto::ray::{DrainRayletRequest, node_manager_service};
 use tonic::Status;
 
+use crate::error::{Code, Error};
 use crate::ids::NodeId;
 use crate::peers::in_time;
-use crate::refusal::{Code, Refusal};
 use crate::server::Ray;
+use crate::state::Drainer;
 
 /// The raylet decides. A node that is unknown or dead is as drained as it can be.
-pub async fn drain(ray: Arc<Ray>, request: DrainNodeRequest) -> Result<DrainNodeReply, Refusal> {
+pub async fn drain(ray: Arc<Ray>, request: DrainNodeRequest, by: Drainer) -> Result<DrainNodeReply, Error> {
     let deadline_timestamp_ms = request.deadline_timestamp_ms;
     if deadline_timestamp_ms < 0 {
         let fault = format!("Draining deadline must be non-negative, received {deadline_timestamp_ms}");
-        return Err(Code::Invalid.refuse(fault));
+        return Err(Code::Invalid.error(fault));
     }
     let node = NodeId::parse(&request.node_id)?;
     let Some(raylet) = ray.peers.raylet(&node) else {
@@ -34,7 +35,7 @@ pub async fn drain(ray: Arc<Ray>, request: DrainNodeRequest) -> Result<DrainNode
         }
         let verdict = in_time(raylet.call(node_manager_service::DRAIN_RAYLET, &question)).await?;
         if verdict.is_accepted {
-            ray.machine.request(|state, turn| state.on_drain_accepted(node, request, turn)).await?;
+            ray.machine.request(|state, turn| state.on_drain_accepted(node, request, by, turn)).await?;
         }
         Ok(DrainNodeReply {
             is_accepted: verdict.is_accepted,

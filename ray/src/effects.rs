@@ -1,53 +1,36 @@
 //! Carrying out what the state machine has decided, once that is durable.
 
+use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use muster_common::id::Id;
 use muster_gcs::store::kv::Key;
 
 use crate::ids::{NodeId, SubscriberId};
+use crate::peers::CallHandle;
 use crate::probes;
 use crate::server::Ray;
-use crate::state::Effect;
-use crate::tasks::aside;
+use crate::state::{Answer, Call, Effect};
 
 impl Ray {
     pub(crate) fn perform(self: Arc<Self>, effect: Effect) {
         match effect {
             Effect::Publish(message) => self.publish(message),
-            Effect::Call(call) => {
-                let line = self.peers.line_for(&call);
-                tokio::spawn(async move {
-                    let answer = line.make(&call).await;
-                    self.machine.on_event(|state, turn| state.on_answer(call, answer, turn));
-                });
-            }
+            Effect::Call(call) => self.start_call(call),
             Effect::Created(actor, reply) => self.creations.answer(actor, &reply),
-            Effect::GroupSettled(group, is_ready) => self.group_waits.answer(group, &is_ready),
+            Effect::GroupSettled { group, is_ready } => self.group_waits.answer(group, &is_ready),
             Effect::NodeUp(node, address, report) => {
-                tracing::info!(%node, %address, "node joined");
-                self.core.reports.open(node, report);
                 self.peers.add_raylet(node, address.clone());
-                probes::watch(&self, node, address);
+                self.core.connect_node(node, report, probes::of(&self, node, address));
             }
             Effect::NodeDown(node) => self.forget_node(node),
             Effect::WorkerDown { worker, cause } => {
                 self.peers.hang_up_on_worker(&worker);
                 self.forget_subscribers_of(Id(worker.0));
-                // The delay lets the last events of the tasks that did finish arrive.
-                let delay = self.config.fail_tasks_after_worker;
-                tokio::spawn(async move {
-                    tokio::time::sleep(delay).await;
-                    aside(move || self.tasks.on_worker_died(worker, &cause, delay)).await
-                });
+                self.tasks.on_worker_died(worker, cause);
             }
-            Effect::JobEnded(job) => {
-                let delay = self.config.fail_tasks_after_job;
-                tokio::spawn(async move {
-                    tokio::time::sleep(delay).await;
-                    aside(move || self.tasks.on_job_ended(job, delay)).await
-                });
-            }
+            Effect::JobEnded(job) => self.tasks.on_job_ended(job),
             Effect::DeleteKeys { namespace, key, matching } => {
                 // A name that is no valid key was never stored.
                 if let Ok(key) = Key::new(namespace.as_bytes(), key.as_bytes()) {
@@ -57,10 +40,34 @@ impl Ray {
         }
     }
 
+    fn start_call(self: Arc<Self>, mut call: Call) {
+        let handle = self.peers.handle_for(&call);
+        tokio::spawn(async move {
+            let answer = match call.overdue_after() {
+                None => handle.make(&call).await,
+                // Boxed, so that the calls which stay open for an actor's whole life do not carry a timer.
+                Some(timeout) => Box::pin(self.make_timed(handle, &mut call, timeout)).await,
+            };
+            self.machine.on_event(|state, turn| state.on_answer(call, answer, turn));
+        });
+    }
+
+    /// Tells the machine if the call is overdue, and goes on waiting for it.
+    async fn make_timed(&self, handle: CallHandle, call: &mut Call, timeout: Duration) -> Option<Answer> {
+        let answer = {
+            let mut answer = pin!(handle.make(call));
+            if let Ok(answer) = tokio::time::timeout(call.delay + timeout, &mut answer).await {
+                return answer;
+            }
+            self.machine.on_event(|state, turn| state.on_overdue(call, turn));
+            answer.await
+        };
+        call.is_overdue = true;
+        answer
+    }
+
     fn forget_node(&self, node: NodeId) {
-        tracing::info!(%node, "node is gone");
-        self.core.poller.remove(node);
-        self.core.reports.close(&node);
+        self.core.disconnect_node(node);
         self.syncer.forget(node);
         self.autoscaler.forget(&node);
         self.peers.hang_up_on_node(node);

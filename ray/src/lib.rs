@@ -3,11 +3,13 @@
 //! [`state`] is the state machine for Ray's nodes, jobs, workers, actors and placement groups. The KV, the two
 //! publishers, the syncer and the task events stand apart from it. docs/ray.md lists how this differs from stock.
 
+mod auth;
 mod autoscaler;
+mod blocking;
 pub mod config;
 mod drain;
 mod effects;
-mod guard;
+pub mod error;
 pub mod ids;
 pub mod install;
 pub mod launch;
@@ -16,7 +18,6 @@ mod peers;
 mod probes;
 mod provider;
 mod pubsub;
-pub mod refusal;
 mod server;
 mod services;
 pub mod state;

@@ -1,6 +1,6 @@
 //! Connections to raylets and workers, and the calls that the state machine makes over them.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,29 +10,33 @@ use muster_proto::ray::{core_worker_service as worker, node_manager_service as r
 use parking_lot::Mutex;
 use tonic::Status;
 
-use crate::ids::{LeaseId, NodeId, WorkerId};
-use crate::state::{Answer, Ask, Call};
-
-type WorkerLinks = Mutex<HashMap<WorkerId, WorkerLink>>;
+use crate::ids::{LeaseId, NodeId, WorkerId, under};
+use crate::state::{Answer, Call, Rpc};
 
 pub struct Peers {
     pub dialer: Dialer,
     raylets: Mutex<HashMap<NodeId, Channel>>,
     /// Only workers with a call open. So an actor, once it is constructed, costs no connection.
-    workers: Arc<WorkerLinks>,
+    workers: Arc<Mutex<WorkerConnections>>,
 }
 
-struct WorkerLink {
+#[derive(Default)]
+struct WorkerConnections {
+    by_worker: HashMap<WorkerId, WorkerConnection>,
+    by_node: BTreeSet<(NodeId, WorkerId)>,
+}
+
+struct WorkerConnection {
     node: NodeId,
     channel: Channel,
     calls: usize,
 }
 
 /// The use of a connection for one call.
-pub struct Line {
+pub struct CallHandle {
     /// `None` if the node is dead.
     channel: Option<Channel>,
-    worker: Option<(WorkerId, Arc<WorkerLinks>)>,
+    worker: Option<(WorkerId, Arc<Mutex<WorkerConnections>>)>,
 }
 
 impl Peers {
@@ -48,16 +52,17 @@ impl Peers {
         self.raylets.lock().get(node).cloned()
     }
 
-    pub fn line_for(&self, call: &Call) -> Line {
-        let Some(peer) = call.ask.worker() else { return Line { channel: self.raylet(&call.node), worker: None } };
-        let mut workers = self.workers.lock();
-        let link = workers.entry(peer.id).or_insert_with(|| WorkerLink {
-            node: peer.node,
-            channel: self.dialer.channel(peer.address.clone()),
-            calls: 0,
+    pub fn handle_for(&self, call: &Call) -> CallHandle {
+        let Some(peer) = call.rpc.worker() else {
+            return CallHandle { channel: self.raylet(&call.node), worker: None };
+        };
+        let WorkerConnections { by_worker, by_node } = &mut *self.workers.lock();
+        let connection = by_worker.entry(peer.id).or_insert_with(|| {
+            by_node.insert((peer.node, peer.id));
+            WorkerConnection { node: peer.node, channel: self.dialer.channel(peer.address.clone()), calls: 0 }
         });
-        link.calls += 1;
-        Line { channel: Some(link.channel.clone()), worker: Some((peer.id, self.workers.clone())) }
+        connection.calls += 1;
+        CallHandle { channel: Some(connection.channel.clone()), worker: Some((peer.id, self.workers.clone())) }
     }
 
     /// Calls have no deadline, since a lease may rightly wait for days. A death is what ends them.
@@ -65,43 +70,48 @@ impl Peers {
         if let Some(raylet) = self.raylets.lock().remove(&node) {
             raylet.close();
         }
-        self.workers.lock().values().filter(|link| link.node == node).for_each(|link| link.channel.close());
+        let workers = self.workers.lock();
+        under(&workers.by_node, node).iter().for_each(|worker| workers.by_worker[worker].channel.close());
     }
 
     pub fn hang_up_on_worker(&self, worker: &WorkerId) {
-        if let Some(link) = self.workers.lock().get(worker) {
-            link.channel.close();
+        if let Some(connection) = self.workers.lock().by_worker.get(worker) {
+            connection.channel.close();
         }
     }
 }
 
-impl Line {
+impl CallHandle {
     pub async fn make(self, call: &Call) -> Option<Answer> {
-        if !call.after.is_zero() {
-            tokio::time::sleep(call.after).await;
+        if !call.delay.is_zero() {
+            tokio::time::sleep(call.delay).await;
         }
         let channel = self.channel.as_ref()?;
-        let answer = match &call.ask {
-            // Open for as long as its actor lives, so it must not carry the room that the other calls need.
-            Ask::AwaitRefDeleted(owner, actor) => {
+        let answer = match &call.rpc {
+            // Open for as long as its actor lives, so its future must not be as large as the other calls need.
+            Rpc::AwaitRefDeleted(owner, actor) => {
                 let request =
                     WaitForActorRefDeletedRequest { intended_worker_id: owner.id.bytes(), actor_id: actor.bytes() };
                 channel.call(worker::WAIT_FOR_ACTOR_REF_DELETED, &request).await.map(done)
             }
-            ask => Box::pin(make_brief(channel, ask)).await,
+            rpc => Box::pin(make_brief(channel, rpc)).await,
         };
-        answer.inspect_err(|status| tracing::debug!(peer = %channel.address(), %status, "a call failed")).ok()
+        if let Err(status) = &answer {
+            tracing::debug!(peer = %channel.address(), %status, "a call failed");
+        }
+        answer.ok()
     }
 }
 
-impl Drop for Line {
+impl Drop for CallHandle {
     fn drop(&mut self) {
-        let Some((worker, links)) = &self.worker else { return };
-        let mut links = links.lock();
-        let link = links.get_mut(worker).expect("an open call keeps its link");
-        link.calls -= 1;
-        if link.calls == 0 {
-            links.remove(worker);
+        let Some((worker, connections)) = &self.worker else { return };
+        let WorkerConnections { by_worker, by_node } = &mut *connections.lock();
+        let connection = by_worker.get_mut(worker).expect("an open call keeps its connection");
+        connection.calls -= 1;
+        if connection.calls == 0 {
+            by_node.remove(&(connection.node, *worker));
+            by_worker.remove(worker);
         }
     }
 }
@@ -116,13 +126,13 @@ fn done<Reply>(_: Reply) -> Answer {
     Answer::Done
 }
 
-async fn make_brief(channel: &Channel, ask: &Ask) -> Result<Answer, Status> {
-    match ask {
-        Ask::Lease(_, _, request) => {
+async fn make_brief(channel: &Channel, rpc: &Rpc) -> Result<Answer, Status> {
+    match rpc {
+        Rpc::Lease(_, _, request) => {
             Ok(Answer::Lease(Box::new(channel.call(raylet::REQUEST_WORKER_LEASE, request).await?)))
         }
-        Ask::CancelLease(lease) => cancel_lease(channel, lease).await,
-        Ask::ReturnLease { lease, spoiled } => {
+        Rpc::CancelLease(lease) => cancel_lease(channel, lease).await,
+        Rpc::ReturnLease { lease, spoiled } => {
             cancel_lease(channel, lease).await?;
             let request = ReturnWorkerLeaseRequest {
                 lease_id: lease.bytes(),
@@ -133,39 +143,39 @@ async fn make_brief(channel: &Channel, ask: &Ask) -> Result<Answer, Status> {
             };
             channel.call(raylet::RETURN_WORKER_LEASE, &request).await.map(done)
         }
-        Ask::Kill(request, _) => channel.call(raylet::KILL_LOCAL_ACTOR, request).await.map(done),
-        Ask::IsWorkerDead(worker) => {
+        Rpc::Kill(request, _) => channel.call(raylet::KILL_LOCAL_ACTOR, request).await.map(done),
+        Rpc::IsWorkerDead(worker) => {
             let request = IsLocalWorkerDeadRequest { worker_id: worker.bytes() };
             Ok(Answer::Verdict(channel.call(raylet::IS_LOCAL_WORKER_DEAD, &request).await?.is_dead))
         }
-        Ask::Prepare { bundles, .. } => {
+        Rpc::Prepare { bundles, .. } => {
             let request = PrepareBundleResourcesRequest { bundle_specs: bundles.clone() };
             Ok(Answer::Verdict(channel.call(raylet::PREPARE_BUNDLE_RESOURCES, &request).await?.success))
         }
-        Ask::Commit { bundles, .. } => {
+        Rpc::Commit { bundles, .. } => {
             let request = CommitBundleResourcesRequest { bundle_specs: bundles.clone() };
             channel.call(raylet::COMMIT_BUNDLE_RESOURCES, &request).await.map(done)
         }
-        Ask::RemoveBundles { group, bundles } => {
+        Rpc::RemoveBundles { group, bundles } => {
             let request =
                 RemovePlacementGroupBundlesRequest { placement_group_id: group.bytes(), bundle_specs: bundles.clone() };
             channel.call(raylet::REMOVE_PLACEMENT_GROUP_BUNDLES, &request).await.map(done)
         }
-        Ask::NotifyRestart => channel.call(raylet::NOTIFY_GCS_RESTART, &NotifyGcsRestartRequest {}).await.map(done),
-        Ask::KeepOnlyWorkers(workers) => {
+        Rpc::NotifyRestart => channel.call(raylet::NOTIFY_GCS_RESTART, &NotifyGcsRestartRequest {}).await.map(done),
+        Rpc::KeepOnlyWorkers(workers) => {
             let request =
                 ReleaseUnusedActorWorkersRequest { worker_ids_in_use: workers.iter().map(WorkerId::bytes).collect() };
             channel.call(raylet::RELEASE_UNUSED_ACTOR_WORKERS, &request).await.map(done)
         }
-        Ask::KeepOnlyBundles(bundles) => {
+        Rpc::KeepOnlyBundles(bundles) => {
             let request = ReleaseUnusedBundlesRequest { bundles_in_use: bundles.clone() };
             channel.call(raylet::RELEASE_UNUSED_BUNDLES, &request).await.map(done)
         }
-        Ask::Shutdown => {
+        Rpc::Shutdown => {
             channel.call(raylet::SHUTDOWN_RAYLET, &ShutdownRayletRequest { graceful: true }).await.map(done)
         }
-        Ask::Push(_, _, request) => Ok(Answer::Pushed(Box::new(channel.call(worker::PUSH_TASK, request).await?))),
-        Ask::AwaitRefDeleted(..) => unreachable!("`Line::make` makes this call itself"),
+        Rpc::Push(_, _, request) => Ok(Answer::Pushed(Box::new(channel.call(worker::PUSH_TASK, request).await?))),
+        Rpc::AwaitRefDeleted(..) => unreachable!("`CallHandle::make` makes this call itself"),
     }
 }
 

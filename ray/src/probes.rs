@@ -1,5 +1,6 @@
 //! The two calls that the core's poller makes to each of Ray's raylets: a health check, and `GetResourceLoad`.
 
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -7,7 +8,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use muster_common::Address;
 use muster_common::rpc::Channel;
-use muster_gcs::nodes::poller::{Failure, Outcome, Probe, Purpose};
+use muster_gcs::nodes::poller::{Failure, Outcome, Policy, Probe, Purpose};
 use muster_proto::Method;
 use muster_proto::ray::{GetResourceLoadRequest, node_manager_service};
 use muster_proto::v1::Death;
@@ -19,6 +20,9 @@ use crate::server::Ray;
 
 const CHECK: Method<HealthCheckRequest, HealthCheckResponse> = Method::at("/grpc.health.v1.Health/Check");
 
+/// One might be the GCS's own pause.
+const TIMEOUTS_OF_A_STUCK_RAYLET: u32 = 2;
+
 /// The two share a connection, apart from the one for leases: a missed deadline drops it.
 #[derive(Clone)]
 struct Raylet {
@@ -28,12 +32,21 @@ struct Raylet {
 }
 
 struct Health(Raylet);
-struct Load(Raylet);
 
-pub fn watch(ray: &Arc<Ray>, node: NodeId, address: Address) {
+/// A raylet answers health checks on a thread of their own, and this on the one that does its work. So this is what
+/// finds one that is alive and stuck.
+struct Load {
+    raylet: Raylet,
+    /// Since the last answer.
+    timeouts: AtomicU32,
+}
+
+pub fn of(ray: &Arc<Ray>, node: NodeId, address: Address) -> [(Purpose, Policy, Arc<dyn Probe>); 2] {
     let raylet = Raylet { ray: Arc::downgrade(ray), node, channel: ray.peers.dialer.channel(address) };
-    ray.core.poller.add((node, Purpose::Liveness), ray.config.health, Arc::new(Health(raylet.clone())));
-    ray.core.poller.add((node, Purpose::Load), ray.config.load, Arc::new(Load(raylet)));
+    [
+        (Purpose::Liveness, ray.config.health, Arc::new(Health(raylet.clone()))),
+        (Purpose::Load, ray.config.load, Arc::new(Load { raylet, timeouts: AtomicU32::new(0) })),
+    ]
 }
 
 impl Probe for Health {
@@ -59,7 +72,6 @@ impl Probe for Health {
     }
 
     fn on_death(&self, death: Death) {
-        tracing::warn!(node = %self.0.node, cause = death.message, "node is dead");
         if let Some(ray) = self.0.ray.upgrade() {
             ray.machine.on_event(|state, turn| state.on_node_failed(self.0.node, death, turn));
         }
@@ -69,7 +81,7 @@ impl Probe for Health {
 impl Probe for Load {
     fn poll(self: Arc<Self>, deadline: Duration) -> BoxFuture<'static, Outcome> {
         async move {
-            let Raylet { ray, node, channel } = &self.0;
+            let Raylet { ray, node, channel } = &self.raylet;
             let Some(ray) = ray.upgrade() else { return Outcome::NotSent };
             match channel
                 .call_within(deadline, node_manager_service::GET_RESOURCE_LOAD, &GetResourceLoadRequest {})
@@ -78,9 +90,21 @@ impl Probe for Load {
                 Ok(reply) => {
                     ray.core.reports.confirm(node);
                     ray.autoscaler.on_load(*node, reply.resources.unwrap_or_default(), &ray.core.reports);
+                    if self.timeouts.swap(0, Relaxed) >= TIMEOUTS_OF_A_STUCK_RAYLET {
+                        ray.machine.on_event(|state, turn| state.on_node_answered(*node, turn));
+                    }
                     Outcome::Changed
                 }
-                Err(status) => status.into(),
+                Err(status) => {
+                    if status.code() == tonic::Code::DeadlineExceeded {
+                        let timeouts = self.timeouts.fetch_add(1, Relaxed) + 1;
+                        if timeouts == TIMEOUTS_OF_A_STUCK_RAYLET {
+                            let request = "a request for its load";
+                            ray.machine.on_event(|state, turn| state.on_node_unanswered(*node, request, turn));
+                        }
+                    }
+                    status.into()
+                }
             }
         }
         .boxed()

@@ -15,11 +15,11 @@ use muster_proto::v1::{Death, Explanation};
 use tonic::Status;
 
 use crate::drain::drain;
+use crate::error::Error;
 use crate::ids::NodeId;
 use crate::metrics::Census;
-use crate::refusal::Refusal;
 use crate::server::Ray;
-use crate::state::OPERATORS_DRAIN;
+use crate::state::{Drainer, Explainer};
 
 const SHUTDOWN_DEADLINE: Duration = Duration::from_secs(2);
 
@@ -29,16 +29,16 @@ impl NodeProvider for Ray {
         let request = DrainNodeRequest {
             node_id: node.bytes(),
             reason: DrainNodeReason::Preemption.into(),
-            reason_message: OPERATORS_DRAIN.into(),
+            reason_message: "drained by an operator".into(),
             deadline_timestamp_ms: deadline.deadline_ms() as i64,
         };
-        let outcome = drain(self, request).map(|verdict| match verdict {
+        let outcome = drain(self, request, Drainer::Operator).map(|verdict| match verdict {
             Ok(verdict) if verdict.is_accepted => Ok(()),
             Ok(verdict) => {
                 Err(Status::failed_precondition(format!("Ray refused the drain: {}", verdict.rejection_reason_message)))
             }
-            Err(Refusal::Final(_, message)) => Err(Status::failed_precondition(message)),
-            Err(Refusal::Passing(status)) => {
+            Err(Error::Permanent(_, message)) => Err(Status::failed_precondition(message)),
+            Err(Error::Retryable(status)) => {
                 Err(Status::aborted(format!("the drain did not go through: {}", status.message())))
             }
         });
@@ -59,15 +59,15 @@ impl NodeProvider for Ray {
     }
 
     fn explain(&self, reference: &str) -> Vec<Explanation> {
-        self.machine.read(|state, membership| state.explain(reference, membership))
+        self.with_explainer(|explainer| explainer.explain(reference))
     }
 
     fn waiting(&self, limit: usize) -> Vec<String> {
-        self.machine.read(|state, _| state.waiting(limit))
+        self.with_explainer(|explainer| explainer.waiting(limit))
     }
 
     fn budgets(&self) -> Vec<Budget> {
-        let mut budgets = self.machine.read(|state, _| state.budgets());
+        let mut budgets = self.machine.stored().budgets();
         budgets.extend(self.control.budgets());
         budgets.extend(self.observability.budgets());
         budgets.extend(self.tasks.budgets());
@@ -76,7 +76,8 @@ impl NodeProvider for Ray {
     }
 
     fn scrape(&self, scrape: &mut Scrape) {
-        let Census { actors, groups } = self.machine.read(|state, _| Census::of(state));
+        let Census { actors, groups, jobs } = Census::of(&self.machine.stored());
+        scrape.gauges("muster_ray_jobs", "Jobs that are remembered, by state", "state", jobs.into_iter());
         scrape.gauges("muster_ray_actors", "Actors that are remembered, by state", "state", actors.into_iter());
         scrape.gauges(
             "muster_ray_placement_groups",
@@ -86,5 +87,12 @@ impl NodeProvider for Ray {
         );
         scrape.counter("muster_ray_control_messages_dropped", "Dropped from full mailboxes", self.control.dropped());
         scrape.counter("muster_ray_log_messages_dropped", "Dropped from full mailboxes", self.observability.dropped());
+    }
+}
+
+impl Ray {
+    fn with_explainer<T>(&self, read: impl FnOnce(&Explainer) -> T) -> T {
+        let (stored, members) = (self.machine.stored(), self.core.host.members());
+        read(&Explainer { stored: &stored, seen: &self.observations(), members: &members })
     }
 }

@@ -4,17 +4,18 @@ use std::sync::Arc;
 
 use muster_common::rpc::Dialer;
 use muster_gcs::Core;
-use muster_gcs::machine::{Driver, while_alive};
+use muster_gcs::machine::{Budget, Driver, while_alive};
 use muster_gcs::store::Contents;
 use muster_proto::ray::{CreateActorReply, PubMessage};
 
 use crate::autoscaler::Autoscaler;
+use crate::blocking::BlockingQueue;
 use crate::config::Config;
 use crate::ids::{ActorId, ClusterId, GroupId};
-use crate::metrics;
+use crate::metrics::Exporter;
 use crate::peers::Peers;
 use crate::pubsub::{Plane, Publisher};
-use crate::state::State;
+use crate::state::{Observations, RayState};
 use crate::syncer::Syncer;
 use crate::tasks::TaskEvents;
 use crate::waiters::Waiters;
@@ -24,13 +25,14 @@ pub struct Ray {
     pub config: Config,
     pub cluster_id: ClusterId,
     pub session_name: String,
-    pub machine: Arc<Driver<State>>,
+    pub machine: Arc<Driver<RayState>>,
     pub peers: Peers,
     pub control: Arc<Publisher>,
     pub observability: Arc<Publisher>,
     pub syncer: Arc<Syncer>,
     pub tasks: TaskEvents,
     pub autoscaler: Autoscaler,
+    pub listings: BlockingQueue,
     pub creations: Waiters<ActorId, CreateActorReply>,
     pub group_waits: Waiters<GroupId, bool>,
 }
@@ -49,15 +51,16 @@ impl Ray {
         let ray = Arc::new_cyclic(|this| Self {
             machine: Driver::new(
                 core.host.clone(),
-                State::new(config.clone(), fastrand::u64(..)),
+                RayState::new(config.clone(), fastrand::u64(..)),
                 while_alive(this, Self::perform),
             ),
             peers: Peers::new(dialer),
             control,
             observability,
             syncer: Syncer::start(),
-            tasks: TaskEvents::new(&config),
+            tasks: TaskEvents::start(&config),
             autoscaler: Autoscaler::default(),
+            listings: BlockingQueue::new(Budget::new("ray_listing_calls", 16_384, usize::MAX)),
             creations: Waiters::new(),
             group_waits: Waiters::new(),
             core,
@@ -67,8 +70,16 @@ impl Ray {
         });
         ray.machine.restore(|state, turn| state.restore(contents, turn))?;
         tokio::spawn(ray.machine.clone().keep_time());
-        tokio::spawn(metrics::keep_exporting(ray.clone()));
+        if let Some(period) = ray.config.metrics_period {
+            let (machine, dialer) = (ray.machine.clone(), ray.peers.dialer.clone());
+            tokio::spawn(Exporter { machine, dialer, session_name: ray.session_name.clone(), period }.run());
+        }
         Ok(ray)
+    }
+
+    /// It holds the machine's lock for a constant time.
+    pub fn observations(&self) -> Observations {
+        self.machine.latest().observations()
     }
 
     pub fn publish(&self, message: PubMessage) {

@@ -1,7 +1,9 @@
 //! Small pieces of Ray's wire format that several parts need.
 
+use std::net::{Ipv4Addr, SocketAddr};
+
 use bytes::Bytes;
-use muster_common::Time;
+use muster_common::{Address, Time};
 use muster_proto::ray::function_descriptor::FunctionDescriptor as Function;
 use muster_proto::ray::pub_message::InnerMessage;
 use muster_proto::ray::{ChannelType, ErrorTableData, FunctionDescriptor, PubMessage};
@@ -46,4 +48,10 @@ pub fn class_and_function(descriptor: Option<&FunctionDescriptor>) -> (&str, &st
 /// Anything but a positive number stands for no deadline.
 pub fn deadline(unix_ms: i64) -> Time {
     Time::from_deadline_ms(unix_ms.max(0) as u64)
+}
+
+/// The address in a stored record. One that is no address, which stock lets through, refuses every connection.
+pub fn stored_address(host: &str, port: i32) -> Address {
+    let parsed = u16::try_from(port).ok().and_then(|port| Address::new(host, port).ok());
+    parsed.unwrap_or_else(|| SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into())
 }

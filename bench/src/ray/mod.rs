@@ -1,11 +1,11 @@
 //! Any two binaries that speak Ray's GCS protocol, side by side.
 
 mod actors;
-mod books;
 mod churn;
 mod kv;
 mod raylet;
 mod sync;
+mod view_checker;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;

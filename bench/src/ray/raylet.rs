@@ -21,7 +21,7 @@ use tokio::task::JoinSet;
 use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse};
 
 use super::accepted;
-use super::books::{Books, index_of};
+use super::view_checker::{ViewChecker, index_of};
 use crate::server::Server;
 
 const JOINING_AT_ONCE: usize = 32;
@@ -35,18 +35,18 @@ pub struct Raylet {
 
 pub struct Fleet {
     pub raylets: Vec<Raylet>,
-    pub books: Arc<Mutex<Books>>,
+    pub checker: Arc<Mutex<ViewChecker>>,
     channel: Channel,
 }
 
 impl Fleet {
     /// `serve` may give each raylet more methods.
     pub async fn join(gcs: &Server, size: usize, serve: impl Fn(&mut Routes, NodeId)) -> anyhow::Result<Self> {
-        let books = Arc::new(Mutex::new(Books::new(size)));
-        let joins = stream::iter(0..size).map(|index| Raylet::join(gcs, index, &books, &serve));
+        let checker = Arc::new(Mutex::new(ViewChecker::new(size)));
+        let joins = stream::iter(0..size).map(|index| Raylet::join(gcs, index, &checker, &serve));
         let mut fleet = Self {
             raylets: joins.buffer_unordered(JOINING_AT_ONCE).try_collect().await?,
-            books: books.clone(),
+            checker: checker.clone(),
             channel: gcs.connect(),
         };
         fleet.until_in_step().await?;
@@ -59,7 +59,7 @@ impl Fleet {
             if let Some(ended) = self.raylets.iter_mut().find_map(|raylet| raylet.tasks.try_join_next()) {
                 ended??;
             }
-            Ok(self.books.lock().are_in_step())
+            Ok(self.checker.lock().are_in_step())
         })
         .await?;
         let request = CheckAliveRequest { node_ids: self.raylets.iter().map(|raylet| raylet.id.bytes()).collect() };
@@ -75,7 +75,7 @@ impl Raylet {
     async fn join(
         gcs: &Server,
         index: usize,
-        books: &Arc<Mutex<Books>>,
+        checker: &Arc<Mutex<ViewChecker>>,
         serve: impl Fn(&mut Routes, NodeId),
     ) -> anyhow::Result<Self> {
         let mut id = NodeId::random();
@@ -91,10 +91,10 @@ impl Raylet {
         register(&channel, id, port).await?;
 
         let learn = {
-            let books = books.clone();
+            let checker = checker.clone();
             move |brief: &Bytes| {
                 let other = index_of(&GcsNodeAddressAndLiveness::decode(brief.clone())?.node_id)?;
-                books.lock().known[index][other] = true;
+                checker.lock().known[index][other] = true;
                 Ok(())
             }
         };
@@ -123,7 +123,7 @@ impl Raylet {
 
         let headers = http::HeaderMap::from_iter([(http::HeaderName::from_static("node_id"), id.to_string().parse()?)]);
         let (sync, mut batches) = channel.bidi_stream(ray_syncer::START_SYNC, headers).await?;
-        let receiver = books.clone();
+        let receiver = checker.clone();
         tasks.spawn(async move {
             loop {
                 let batch = batches.next_encoded().await?.context("the GCS closed a sync stream")?;
@@ -131,12 +131,12 @@ impl Raylet {
             }
         });
         let mut raylet = Self { index, id, sync, tasks };
-        raylet.change(books)?;
+        raylet.change(checker)?;
         Ok(raylet)
     }
 
-    pub fn change(&mut self, books: &Mutex<Books>) -> anyhow::Result<()> {
-        let sent_at = &mut books.lock().sent_at[self.index];
+    pub fn change(&mut self, checker: &Mutex<ViewChecker>) -> anyhow::Result<()> {
+        let sent_at = &mut checker.lock().sent_at[self.index];
         let version = sent_at.len() as i64;
         let mut resources_available = resources();
         resources_available.insert("CPU".into(), (1 + version % 31) as f64);

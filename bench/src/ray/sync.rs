@@ -18,7 +18,7 @@ pub async fn busy_fleet(mut trial: Trial<'_>, size: usize) -> anyhow::Result<()>
     let load = format!("{size} nodes, each changing every 100 ms");
     let mut fleet = Fleet::join(&server, size, |_, _| ()).await?;
     keep_changing(&mut fleet, WARM_UP).await?;
-    fleet.books.lock().staleness = Some((Instant::now(), Vec::new()));
+    fleet.checker.lock().staleness = Some((Instant::now(), Vec::new()));
     let stopwatch = Stopwatch::start(server.pid())?;
     let generator = Stopwatch::start(std::process::id())?;
     keep_changing(&mut fleet, trial.duration).await?;
@@ -27,7 +27,7 @@ pub async fn busy_fleet(mut trial: Trial<'_>, size: usize) -> anyhow::Result<()>
     trial.note_if_limited(&load, generator.cores()?);
     fleet.until_in_step().await?;
 
-    let (_, mut staleness) = fleet.books.lock().staleness.take().unwrap_or((Instant::now(), Vec::new()));
+    let (_, mut staleness) = fleet.checker.lock().staleness.take().unwrap_or((Instant::now(), Vec::new()));
     let [cpu, freshness, memory] = match size {
         100 => [Target::TimesLower(4.0), Target::Within(1.5), Target::None],
         500 => [Target::TimesLower(2.0), Target::TimesLower(4.0), Target::TimesLower(3.0)],
@@ -59,14 +59,14 @@ pub async fn joining_fleet(mut trial: Trial<'_>) -> anyhow::Result<()> {
 }
 
 /// The nodes change in turn, evenly spread over the period.
-async fn keep_changing(Fleet { raylets, books, .. }: &mut Fleet, duration: Duration) -> anyhow::Result<()> {
+async fn keep_changing(Fleet { raylets, checker, .. }: &mut Fleet, duration: Duration) -> anyhow::Result<()> {
     let start = Instant::now();
     let size = raylets.len();
     let mut made = 0;
     while start.elapsed() < duration {
         tokio::time::sleep(Duration::from_micros(1)).await;
         let due = (start.elapsed().div_duration_f64(CHANGE_PERIOD) * size as f64) as usize;
-        (made.max(due.saturating_sub(size))..due).try_for_each(|turn| raylets[turn % size].change(books))?;
+        (made.max(due.saturating_sub(size))..due).try_for_each(|turn| raylets[turn % size].change(checker))?;
         made = due;
     }
     Ok(())

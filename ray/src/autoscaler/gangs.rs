@@ -1,25 +1,39 @@
 //! Placement groups that wait, as demand for the autoscalers.
 
+use std::collections::BTreeMap;
+
 use muster_common::Selector;
+use muster_common::labels::Term;
 use muster_proto::ray::autoscaler::*;
 use muster_proto::ray::*;
 
-use crate::ids::GroupId;
-use crate::state::{Group, State};
+use crate::ids::{GroupId, NodeId};
+use crate::state::{Group, Observations, Snapshot};
 
 const MOST_GROUPS: usize = 1000;
 
-pub fn load(state: &State) -> PlacementGroupLoad {
-    let waiting = state.groups.unsatisfied().take(MOST_GROUPS);
+pub fn load(stored: &Snapshot, seen: &Observations) -> PlacementGroupLoad {
+    let waiting = stored.unsatisfied_groups(seen).take(MOST_GROUPS);
     PlacementGroupLoad { placement_group_data: waiting.map(|(_, group)| group.record.clone()).collect() }
 }
 
-pub fn requests(state: &State) -> Vec<GangResourceRequest> {
-    state.groups.unsatisfied().take(MOST_GROUPS).map(|(id, group)| request(id, group)).collect()
+pub fn requests(stored: &Snapshot, seen: &Observations) -> Vec<GangResourceRequest> {
+    stored.unsatisfied_groups(seen).take(MOST_GROUPS).map(|(id, group)| request(id, group)).collect()
+}
+
+/// For each node, the labels of the groups that have bundles on it.
+pub fn labels_by_node(stored: &Snapshot) -> BTreeMap<NodeId, BTreeMap<String, String>> {
+    let mut labels = BTreeMap::<_, BTreeMap<_, _>>::new();
+    for (id, group) in stored.groups.live() {
+        for node in group.placed().into_keys() {
+            labels.entry(node).or_default().insert(label(id), String::new());
+        }
+    }
+    labels
 }
 
 /// The label that a node is shown with while it holds a bundle of the group, and that the group's constraints name.
-pub fn label(group: &GroupId) -> String {
+fn label(group: &GroupId) -> String {
     format!("_PG_{group}")
 }
 
@@ -41,19 +55,18 @@ fn request(id: &GroupId, group: &Group) -> GangResourceRequest {
     let requests = Vec::from_iter(group.unplaced().map(|index| ResourceRequest {
         resources_bundle: record.bundles[index].unit_resources.clone(),
         placement_constraints: constraint.iter().cloned().collect(),
-        label_selectors:
-            Selector::parse(&record.bundles[index].label_selector).into_iter().filter_map(to_wire).collect(),
+        label_selectors: to_wire(group.demands[index].selector.clone()).into_iter().collect(),
     }));
     let locality_requirement = group.topology_label().map(|label| {
-        let assigned = record.topology_assignments.iter().filter(|_| requests.len() < record.bundles.len());
+        // The value that was chosen binds the rest only while some bundle is still placed.
+        let has_placed_bundles = requests.len() < record.bundles.len();
+        let assigned = record.topology_assignments.iter().map(|(key, value)| Term::equal(key.clone(), value.clone()));
         LocalityRequirement {
             locality_constraint: Some(LocalityConstraint {
                 label_name: label.clone(),
                 placement_strategy: PlacementStrategy::StrictPack.into(),
             }),
-            label_selector: Selector::parse(&assigned.map(|(key, value)| (key.clone(), value.clone())).collect())
-                .ok()
-                .and_then(to_wire),
+            label_selector: if has_placed_bundles { to_wire(Selector(assigned.collect())) } else { None },
         }
     });
     GangResourceRequest {

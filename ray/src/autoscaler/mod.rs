@@ -2,8 +2,10 @@
 
 mod gangs;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
+use imbl::OrdMap;
 use muster_common::{Resources, Time, time};
 use muster_gcs::nodes::Members;
 use muster_gcs::nodes::reports::Reports;
@@ -13,19 +15,34 @@ use parking_lot::Mutex;
 use prost::Message;
 
 use crate::ids::NodeId;
-use crate::state::{RayNode, State};
+use crate::state::{NodeResources, Observations, RayNode, Snapshot};
 use crate::syncer::Syncer;
 
 #[derive(Default)]
 pub struct Autoscaler(Mutex<Known>);
 
-#[derive(Default)]
+/// A copy takes constant time, so a reader makes one and holds up no poll.
+#[derive(Clone, Default)]
 struct Known {
-    /// The latest answer to `GetResourceLoad` of each live node, and when it came.
-    loads: HashMap<NodeId, (ResourcesData, Time)>,
+    /// Of each live node.
+    loads: OrdMap<NodeId, Arc<NodeLoad>>,
     version: i64,
-    reported: Option<AutoscalingState>,
-    constraint: Option<ClusterResourceConstraint>,
+    reported: Option<Arc<AutoscalingState>>,
+    constraint: Option<Arc<ClusterResourceConstraint>>,
+}
+
+/// The latest answer to `GetResourceLoad`.
+struct NodeLoad {
+    data: ResourcesData,
+    heard_at: Time,
+}
+
+/// What the autoscalers' replies are made from, beside what they have been told.
+pub struct Sources<'a> {
+    pub stored: &'a Snapshot,
+    pub seen: &'a Observations,
+    pub members: &'a Members,
+    pub syncer: &'a Syncer,
 }
 
 impl Autoscaler {
@@ -33,7 +50,7 @@ impl Autoscaler {
         let mut known = self.0.lock();
         // Under the lock, so that an answer that races with the node's death cannot stay behind.
         if live.get(&node).is_some() {
-            known.loads.insert(node, (load, Time::now()));
+            known.loads.insert(node, Arc::new(NodeLoad { data: load, heard_at: Time::now() }));
         }
     }
 
@@ -42,11 +59,11 @@ impl Autoscaler {
     }
 
     pub fn set_constraint(&self, constraint: ClusterResourceConstraint) {
-        self.0.lock().constraint = Some(constraint);
+        self.0.lock().constraint = Some(Arc::new(constraint));
     }
 
     pub fn reported(&self) -> Option<AutoscalingState> {
-        self.0.lock().reported.clone()
+        self.known().reported.as_deref().cloned()
     }
 
     /// Keeps the state unless it is older than the last. Returns whether it has more infeasible requests.
@@ -56,33 +73,33 @@ impl Autoscaler {
             return false;
         }
         let infeasible = state.infeasible_resource_requests.len();
-        infeasible > reported.replace(state).map_or(0, |old| old.infeasible_resource_requests.len())
+        infeasible > reported.replace(Arc::new(state)).map_or(0, |old| old.infeasible_resource_requests.len())
     }
 
     /// For each node, the shapes queued there that the autoscaler has called infeasible.
     pub fn infeasible_shapes(&self) -> Vec<(NodeId, Vec<BTreeMap<String, f64>>)> {
-        let known = self.0.lock();
+        let known = self.known();
         let hopeless = known.reported.as_ref().map_or(&[][..], |state| &state.infeasible_resource_requests);
         let is_stuck = |demand: &&ResourceDemand| {
             demand.num_infeasible_requests_queued > 0
                 && hopeless.iter().any(|request| request.resources_bundle == demand.shape)
         };
-        let by_node = known.loads.iter().map(|(node, (load, _))| {
+        let by_node = known.loads.iter().map(|(node, load)| {
             (*node, Vec::from_iter(demands(load).filter(is_stuck).map(|demand| demand.shape.clone())))
         });
         by_node.filter(|(_, shapes)| !shapes.is_empty()).collect()
     }
 
-    pub fn usage(&self, state: &State, syncer: &Syncer) -> ResourceUsageBatchData {
-        let known = self.0.lock();
-        let batch = state.groups.capacities.of_live_nodes().map(|(id, total, available)| {
-            let info = &state.nodes[id].info;
+    pub fn usage(&self, Sources { stored, seen, syncer, .. }: Sources, reports: &Reports) -> ResourceUsageBatchData {
+        let known = self.known();
+        let batch = stored.nodes.live().map(|(id, RayNode { info, .. })| {
+            let NodeResources { total, available } = seen.resources_of(id, reports);
             let view = syncer.view_of(*id).unwrap_or_default();
             ResourcesData {
                 node_id: id.bytes(),
                 resources_available: available.to_map(),
                 resources_total: total.to_map(),
-                resource_load_by_shape: known.loads.get(id).and_then(|(load, _)| load.resource_load_by_shape.clone()),
+                resource_load_by_shape: known.loads.get(id).and_then(|load| load.data.resource_load_by_shape.clone()),
                 node_manager_address: info.node_manager_address.clone(),
                 idle_duration_ms: view.idle_duration_ms,
                 is_draining: view.is_draining,
@@ -92,19 +109,18 @@ impl Autoscaler {
         ResourceUsageBatchData {
             batch: batch.collect(),
             resource_load_by_shape: Some(ResourceLoad { resource_demands: known.summed_demand() }),
-            placement_group_load: Some(gangs::load(state)),
+            placement_group_load: Some(gangs::load(stored, seen)),
         }
     }
 
-    pub fn snapshot(
-        &self,
-        state: &State,
-        membership: &Members,
-        syncer: &Syncer,
-        session_name: &str,
-    ) -> ClusterResourceState {
-        let mut known = self.0.lock();
-        known.version += 1;
+    /// Each has a higher version than the last.
+    pub fn cluster_state(&self, sources: Sources, session_name: &str) -> ClusterResourceState {
+        let Sources { stored, seen, members, syncer } = sources;
+        let known = {
+            let mut known = self.0.lock();
+            known.version += 1;
+            known.clone()
+        };
         let requests = known.summed_demand().into_iter().filter_map(|demand| {
             let queued = demand.num_ready_requests_queued.saturating_add(demand.num_infeasible_requests_queued);
             let count = demand.backlog_size.saturating_add_unsigned(queued);
@@ -115,23 +131,27 @@ impl Autoscaler {
             };
             (count > 0).then_some(ResourceRequestByCount { request: Some(request), count })
         });
-        let node_state = |(id, node): (&NodeId, &RayNode)| {
-            let is_draining = membership.is_draining(id);
-            let hosted = state.groups.on(*id).map(|(group, _)| (gangs::label(&group), String::new()));
-            let node_activity = syncer.view_of(*id).unwrap_or_default().node_activity;
-            NodeState { dynamic_labels: hosted.collect(), node_activity, ..known.node_state(id, node, is_draining) }
+        let mut group_labels = gangs::labels_by_node(stored);
+        let node_state = |(id, node): (&NodeId, &RayNode)| NodeState {
+            dynamic_labels: group_labels.remove(id).unwrap_or_default(),
+            node_activity: syncer.view_of(*id).unwrap_or_default().node_activity,
+            ..known.node_state(id, node, members.is_draining(id))
         };
         let last_seen = known.reported.as_ref().map_or(0, |state| state.autoscaler_state_version);
         ClusterResourceState {
             cluster_resource_state_version: known.version,
             last_seen_autoscaler_state_version: last_seen,
-            node_states: state.nodes.iter().map(node_state).collect(),
+            node_states: stored.nodes.all().map(node_state).collect(),
             pending_resource_requests: requests.collect(),
-            pending_gang_resource_requests: gangs::requests(state),
-            cluster_resource_constraints: known.constraint.iter().cloned().collect(),
+            pending_gang_resource_requests: gangs::requests(stored, seen),
+            cluster_resource_constraints: known.constraint.as_deref().into_iter().cloned().collect(),
             cluster_session_name: session_name.into(),
-            placement_group_load: Some(gangs::load(state)),
+            placement_group_load: Some(gangs::load(stored, seen)),
         }
+    }
+
+    fn known(&self) -> Known {
+        self.0.lock().clone()
     }
 }
 
@@ -139,7 +159,7 @@ impl Known {
     /// By shape and selectors.
     fn summed_demand(&self) -> Vec<ResourceDemand> {
         let mut sums = BTreeMap::<_, ResourceDemand>::new();
-        for demand in self.loads.values().flat_map(|(load, _)| demands(load)) {
+        for demand in self.loads.values().flat_map(|load| demands(load)) {
             let kind = ResourceDemand {
                 shape: demand.shape.clone(),
                 label_selectors: demand.label_selectors.clone(),
@@ -158,19 +178,18 @@ impl Known {
     fn node_state(&self, id: &NodeId, node: &RayNode, is_draining: bool) -> NodeState {
         let info = &node.info;
         let load = self.loads.get(id);
-        let idle = load.filter(|(load, _)| load.idle_duration_ms > 0);
-        let idle_ms =
-            idle.map_or(0, |(load, at)| load.idle_duration_ms.saturating_add_unsigned(time::millis(Time::now() - *at)));
-        let status = match () {
-            () if !node.is_alive() => NodeStatus::Dead,
-            () if is_draining => NodeStatus::Draining,
-            () if idle_ms > 0 => NodeStatus::Idle,
-            () => NodeStatus::Running,
+        let idle_ms = load.map_or(0, |load| load.idle_ms());
+        let status = if !node.is_alive() {
+            NodeStatus::Dead
+        } else if is_draining {
+            NodeStatus::Draining
+        } else if idle_ms > 0 {
+            NodeStatus::Idle
+        } else {
+            NodeStatus::Running
         };
-        let (total, available) = match load {
-            Some((load, _)) => {
-                (load.resources_total.clone(), Resources::nearest(load.resources_available.clone()).to_map())
-            }
+        let (total, available) = match load.map(|load| &load.data) {
+            Some(data) => (data.resources_total.clone(), Resources::nearest(data.resources_available.clone()).to_map()),
             None if node.is_alive() => (info.resources_total.clone(), info.resources_total.clone()),
             None => Default::default(),
         };
@@ -191,6 +210,16 @@ impl Known {
     }
 }
 
-fn demands(load: &ResourcesData) -> impl Iterator<Item = &ResourceDemand> {
-    load.resource_load_by_shape.iter().flat_map(|load| &load.resource_demands)
+impl NodeLoad {
+    /// By now, if it was idle when it answered.
+    fn idle_ms(&self) -> i64 {
+        match self.data.idle_duration_ms {
+            ..=0 => 0,
+            reported => reported.saturating_add_unsigned(time::millis(Time::now() - self.heard_at)),
+        }
+    }
+}
+
+fn demands(load: &NodeLoad) -> impl Iterator<Item = &ResourceDemand> {
+    load.data.resource_load_by_shape.iter().flat_map(|load| &load.resource_demands)
 }

@@ -13,13 +13,14 @@ use muster_common::rpc::{Dialer, Listener, Plaintext};
 use muster_common::tls::Tls;
 use muster_common::{Token, files};
 use muster_gcs::nodes::reports::MAX_REPORT_BYTES;
+use muster_gcs::store::Location;
 use muster_gcs::store::kv::Key;
 use muster_gcs::{Core, Gcs, Settings};
 
 pub use flags::Launch;
 
+use crate::auth::RayAuthenticator;
 use crate::config::Config;
-use crate::guard::RayGuard;
 use crate::ids::ClusterId;
 use crate::server::Ray;
 use crate::{install, services};
@@ -62,8 +63,10 @@ impl Launch {
             let cluster_id = stored_cluster_id(&core)?;
             Ray::start(core, config.clone(), cluster_id, String::new(), Dialer::default(), contents).map(drop)
         })?;
-        let cluster_id = announce(&core, &config).await?;
-        let guard = RayGuard::new(token.clone(), config.cluster_auth.then_some(cluster_id));
+        let was_empty = core.kv.get(&cluster_id_key()).is_none();
+        let cluster_id = write_expected_keys(&core, &config).await?;
+        log_store(&store, &config, cluster_id, was_empty);
+        let authenticator = RayAuthenticator::new(token.clone(), config.cluster_auth.then_some(cluster_id));
         let dialer = Dialer { token, tls, plaintext, reply_limit: config.largest_message };
         let session = self.flag("session_name").unwrap_or_default().to_owned();
         let ray = Ray::start(core.clone(), config, cluster_id, session, dialer.clone(), &mut contents)?;
@@ -74,7 +77,7 @@ impl Launch {
         services::route(&mut routes, &ray);
         self.write_port_file(listener.address.port())?;
         tracing::info!(address = %listener.address, %store, "{} is serving", install::signature());
-        gcs.serve(listener, routes, Arc::new(guard), stop).await
+        gcs.serve(listener, routes, Arc::new(authenticator), stop).await
     }
 
     fn write_port_file(&self, port: u16) -> anyhow::Result<()> {
@@ -87,7 +90,7 @@ impl Launch {
 }
 
 /// Writes the keys that Ray's Python expects of a GCS, and returns the cluster's id.
-async fn announce(core: &Core, config: &Config) -> anyhow::Result<ClusterId> {
+async fn write_expected_keys(core: &Core, config: &Config) -> anyhow::Result<ClusterId> {
     let id = stored_cluster_id(core)?;
     for (key, value) in [
         (cluster_id_key(), id.bytes()),
@@ -110,4 +113,12 @@ fn stored_cluster_id(core: &Core) -> anyhow::Result<ClusterId> {
 
 fn cluster_id_key() -> Key {
     Key::fixed("cluster", "ray_cluster_id")
+}
+
+/// A mistyped namespace or path looks like any new cluster, so this line is what tells the two apart.
+fn log_store(store: &Location, config: &Config, cluster: ClusterId, was_empty: bool) {
+    let namespace = matches!(store, Location::Redis(_)).then_some(config.redis_namespace.as_str());
+    let finding =
+        if was_empty { "it was empty, so this is a new cluster" } else { "it holds a cluster, which goes on" };
+    tracing::info!(%store, namespace, %cluster, was_empty, "opened the store: {finding}");
 }

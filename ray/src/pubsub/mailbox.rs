@@ -20,21 +20,21 @@ impl Allowance {
     pub const CROWDED: Self = Self { messages: 5_000, bytes: MIB };
 }
 
-pub struct Message {
+pub struct SharedMessage {
     pub sequence: i64,
     pub bytes: Bytes,
     /// The bytes of all messages that some mailbox still holds.
     held: Arc<AtomicUsize>,
 }
 
-impl Message {
+impl SharedMessage {
     pub fn new(sequence: i64, bytes: Bytes, held: Arc<AtomicUsize>) -> Arc<Self> {
         held.fetch_add(bytes.len(), Relaxed);
         Arc::new(Self { sequence, bytes, held })
     }
 }
 
-impl Drop for Message {
+impl Drop for SharedMessage {
     fn drop(&mut self) {
         self.held.fetch_sub(self.bytes.len(), Relaxed);
     }
@@ -42,7 +42,7 @@ impl Drop for Message {
 
 #[derive(Default)]
 pub struct Mailbox {
-    messages: VecDeque<Arc<Message>>,
+    messages: VecDeque<Arc<SharedMessage>>,
     bytes: usize,
 }
 
@@ -59,8 +59,8 @@ impl Mailbox {
         self.messages.back().map(|message| message.sequence)
     }
 
-    /// Returns how many went to make room.
-    pub fn push(&mut self, message: Arc<Message>, allowance: Allowance) -> usize {
+    /// Returns how many were dropped to make space.
+    pub fn push(&mut self, message: Arc<SharedMessage>, allowance: Allowance) -> usize {
         let lost = self.discard_while(|mailbox| mailbox.len() >= allowance.messages || mailbox.bytes > allowance.bytes);
         self.bytes += message.bytes.len();
         self.messages.push_back(message);

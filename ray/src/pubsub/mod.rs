@@ -3,8 +3,10 @@
 //! A message for a few subscribers is delivered at once. One for the whole fleet is too, unless another went out a
 //! moment ago: then the two travel together, so a thousand joining nodes do not cost a million polls.
 
-mod board;
 mod mailbox;
+mod subscriptions;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,10 +20,10 @@ use muster_proto::ray::{ChannelType, Command, GcsSubscriberPollReply, GcsSubscri
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use self::board::{Board, Topic};
+use self::subscriptions::{PollOutcome, Subscriptions, Topic};
 use crate::config::Config;
+use crate::error::Error;
 use crate::ids::SubscriberId;
-use crate::refusal::Refusal;
 
 /// The pause after waking many subscribers, for each of them. A poll costs a small part of this.
 const PAUSE_PER_SUBSCRIBER: Duration = Duration::from_micros(300);
@@ -50,14 +52,14 @@ impl Plane {
 
 /// Ray's C++ clients subscribe again after a restart. Its Python clients, the drivers' log readers and the
 /// dashboard, do not; these are the topics that they use, so these are stored.
-fn is_stored((channel, key): &Topic) -> bool {
+fn is_stored(Topic { channel, key }: &Topic) -> bool {
     key.is_empty() && *channel != ChannelType::GcsNodeAddressAndLivenessChannel as i32
 }
 
 pub struct Publisher {
     plane: Plane,
     id: Bytes,
-    board: Mutex<Board>,
+    subscriptions: Mutex<Subscriptions>,
     release: Notify,
     journal: Journal,
     batch: usize,
@@ -66,20 +68,20 @@ pub struct Publisher {
 
 impl Publisher {
     pub fn start(plane: Plane, config: &Config, journal: Journal, contents: &mut Contents) -> Arc<Self> {
-        let mut board = match plane {
-            Plane::Control => Board::new("ray_subscriptions", "ray_backlog"),
-            Plane::Observability => Board::new("ray_log_subscriptions", "ray_log_backlog"),
+        let mut subscriptions = match plane {
+            Plane::Control => Subscriptions::new("ray_subscriptions", "ray_backlog"),
+            Plane::Observability => Subscriptions::new("ray_log_subscriptions", "ray_log_backlog"),
         };
         for (key, sender) in contents.take(plane.table()) {
             let Some((channel, id)) = key.split_last() else { continue };
             let Ok(id) = SubscriberId::parse(id) else { continue };
-            board.introduce(id, SubscriberId::parse(&sender).unwrap_or(id));
-            board.subscribe(id, (i32::from(*channel), Bytes::new()));
+            subscriptions.introduce(id, SubscriberId::parse(&sender).unwrap_or(id));
+            subscriptions.subscribe(id, Topic { channel: i32::from(*channel), key: Bytes::new() });
         }
         let publisher = Arc::new(Self {
             plane,
             id: SubscriberId::random().bytes(),
-            board: Mutex::new(board),
+            subscriptions: Mutex::new(subscriptions),
             release: Notify::new(),
             journal,
             batch: config.publish_batch,
@@ -90,34 +92,44 @@ impl Publisher {
         publisher
     }
 
-    pub fn check_channel(&self, channel: i32) -> Result<(), Refusal> {
+    pub fn check_channel(&self, channel: i32) -> Result<(), Error> {
         require!(Plane::of(channel) == Some(self.plane), "channel {channel} is not served by this publisher");
         Ok(())
     }
 
     pub fn publish(&self, message: PubMessage) {
-        if self.board.lock().post(message) {
+        if self.subscriptions.lock().post(message) {
             self.release.notify_one();
         }
     }
 
     /// Applies all of the commands, or none. Returns whether any of them must reach the store.
-    pub fn command(&self, id: SubscriberId, sender: SubscriberId, commands: Vec<Command>) -> Result<bool, Refusal> {
+    pub fn command(&self, id: SubscriberId, sender: SubscriberId, commands: Vec<Command>) -> Result<bool, Error> {
         for command in &commands {
             self.check_channel(command.channel_type)?;
             require!(command.command_message_one_of.is_some(), "a command must subscribe or unsubscribe");
             require!(command.key_id.len() <= 4096, "a key can have at most 4096 bytes");
         }
-        let mut board = self.board.lock();
-        board.subscriptions.check_fits(0).map_err(|full| tonic::Status::unavailable(full.to_string()))?;
-        let sender = board.introduce(id, sender);
+        let is_subscribing = |command: &Command| {
+            matches!(command.command_message_one_of, Some(CommandMessageOneOf::SubscribeMessage(_)))
+        };
+        let mut subscriptions = self.subscriptions.lock();
+        if commands.iter().any(is_subscribing) {
+            subscriptions.budget.check_fits(0).map_err(|full| tonic::Status::unavailable(full.to_string()))?;
+        }
         let mut writes = Vec::new();
-        for Command { channel_type, key_id, command_message_one_of } in commands {
+        for command in &commands {
             // Copied, so that one key does not keep the whole batch alive.
-            let topic = (channel_type, Bytes::copy_from_slice(&key_id));
-            let is_subscribing = matches!(command_message_one_of, Some(CommandMessageOneOf::SubscribeMessage(_)));
-            writes.extend(self.record(id, &topic, is_subscribing.then_some(sender)));
-            if is_subscribing { board.subscribe(id, topic) } else { board.unsubscribe(id, &topic) }
+            let topic = Topic { channel: command.channel_type, key: Bytes::copy_from_slice(&command.key_id) };
+            let sender = if is_subscribing(command) { Some(subscriptions.introduce(id, sender)) } else { None };
+            if let Some(write) = self.record(id, &topic, sender) {
+                writes.push(write);
+            }
+            if is_subscribing(command) {
+                subscriptions.subscribe(id, topic)
+            } else {
+                subscriptions.unsubscribe(id, &topic)
+            }
         }
         let is_stored = !writes.is_empty();
         self.store(writes);
@@ -133,7 +145,7 @@ impl Publisher {
         on_gap: impl FnOnce(),
     ) -> GcsSubscriberPollReply {
         let acknowledged = (request.publisher_id == self.id).then_some(request.max_processed_sequence_id);
-        let (has_gap, woken) = self.board.lock().on_poll(id, acknowledged);
+        let PollOutcome { has_gap, woken } = self.subscriptions.lock().on_poll(id, acknowledged);
         if has_gap {
             on_gap();
         }
@@ -141,35 +153,36 @@ impl Publisher {
             Some(woken) => woken.await.is_ok(),
             None => true,
         };
-        let board = self.board.lock();
-        let mailbox = board.mailbox(&id).filter(|_| is_answered);
-        let pub_messages = mailbox.map(|mailbox| mailbox.batch(self.batch, self.batch_bytes)).unwrap_or_default();
+        let pub_messages = match self.subscriptions.lock().mailbox(&id) {
+            Some(mailbox) if is_answered => mailbox.batch(self.batch, self.batch_bytes),
+            _ => Vec::new(),
+        };
         GcsSubscriberPollReply { pub_messages, publisher_id: self.id.clone(), status: None }
     }
 
     pub fn forget_sender(&self, sender: SubscriberId) {
-        let mut board = self.board.lock();
-        for id in board.subscribers_of(sender) {
-            self.forget(&mut board, id);
+        let mut subscriptions = self.subscriptions.lock();
+        for id in subscriptions.subscribers_of(sender) {
+            self.forget(&mut subscriptions, id);
         }
     }
 
     pub fn budgets(&self) -> [Budget; 2] {
-        let board = self.board.lock();
-        [board.subscriptions, board.backlog()]
+        let subscriptions = self.subscriptions.lock();
+        [subscriptions.budget, subscriptions.backlog()]
     }
 
     pub fn dropped(&self) -> u64 {
-        self.board.lock().dropped
+        self.subscriptions.lock().dropped
     }
 
-    fn forget(&self, board: &mut Board, id: SubscriberId) {
-        self.store(board.forget(id).iter().filter_map(|topic| self.record(id, topic, None)).collect());
+    fn forget(&self, subscriptions: &mut Subscriptions, id: SubscriberId) {
+        self.store(subscriptions.forget(id).iter().filter_map(|topic| self.record(id, topic, None)).collect());
     }
 
     /// The write for a subscription that begins, with its sender, or ends.
     fn record(&self, id: SubscriberId, topic: &Topic, sender: Option<SubscriberId>) -> Option<Write> {
-        let key = || [&id.0[..], &[topic.0 as u8]].concat().into();
+        let key = || [&id.0[..], &[topic.channel as u8]].concat().into();
         (self.journal.is_durable() && is_stored(topic)).then(|| Write {
             table: self.plane.table().into(),
             key: key(),
@@ -186,7 +199,7 @@ impl Publisher {
     async fn keep_releasing(self: Arc<Self>) {
         loop {
             self.release.notified().await;
-            let woken = self.board.lock().release();
+            let woken = self.subscriptions.lock().release();
             tokio::time::sleep((PAUSE_PER_SUBSCRIBER * woken as u32).min(LONGEST_PAUSE)).await;
         }
     }
@@ -194,9 +207,9 @@ impl Publisher {
     async fn keep_sweeping(self: Arc<Self>, timeout: Duration) {
         loop {
             tokio::time::sleep(timeout).await;
-            let mut board = self.board.lock();
-            for id in board.sweep(timeout, Time::now()) {
-                self.forget(&mut board, id);
+            let mut subscriptions = self.subscriptions.lock();
+            for id in subscriptions.sweep(timeout, Time::now()) {
+                self.forget(&mut subscriptions, id);
             }
         }
     }

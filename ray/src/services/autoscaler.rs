@@ -1,4 +1,4 @@
-//! `AutoscalerStateService`. Its replies have no status, so a refusal travels as `ABORTED`.
+//! `AutoscalerStateService`, and the first autoscaler's `GetAllResourceUsage`. The former's replies have no status, so an error travels as `ABORTED`.
 
 use std::sync::Arc;
 
@@ -8,50 +8,65 @@ use muster_gcs::store::kv::Key;
 use muster_proto::ray::autoscaler::{autoscaler_state_service as service, *};
 use muster_proto::ray::cancel_leases_with_resource_shapes_request::ResourceShape;
 use muster_proto::ray::{
-    CancelLeasesWithResourceShapesRequest, ResizeLocalResourceInstancesRequest, node_manager_service as raylet,
+    CancelLeasesWithResourceShapesRequest, GetAllResourceUsageReply, ResizeLocalResourceInstancesRequest,
+    node_manager_service as raylet, node_resource_info_gcs_service,
 };
 use tonic::Status;
 
-use super::Reply;
+use super::{Reply, listing};
+use crate::autoscaler::Sources;
 use crate::drain::drain;
+use crate::error::{Code, Error};
 use crate::ids::{JobId, NodeId};
 use crate::peers::in_time;
-use crate::refusal::{Code, Refusal};
 use crate::server::Ray;
+use crate::state::{Drainer, Snapshot};
 use crate::wire::warning;
 
 /// The reports are small, and the last of each kind is kept.
 const REQUEST_LIMIT: usize = 64 << 20;
 
 pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
+    routes.limit_requests(REQUEST_LIMIT);
+    listing::route(routes, ray, service::GET_CLUSTER_RESOURCE_STATE, rows, |ray, stored, _| {
+        GetClusterResourceStateReply { cluster_resource_state: Some(cluster_state(ray, stored)) }
+    });
+    listing::route(routes, ray, service::GET_CLUSTER_STATUS, rows, |ray, stored, _| GetClusterStatusReply {
+        autoscaling_state: ray.autoscaler.reported(),
+        cluster_resource_state: Some(cluster_state(ray, stored)),
+    });
+    listing::route(routes, ray, node_resource_info_gcs_service::GET_ALL_RESOURCE_USAGE, rows, |ray, stored, _| {
+        let usage = with_sources(ray, stored, |sources| ray.autoscaler.usage(sources, &ray.core.reports));
+        GetAllResourceUsageReply { status: None, resource_usage_data: Some(usage) }
+    });
     routes
-        .limit_requests(REQUEST_LIMIT)
-        .unary(service::GET_CLUSTER_RESOURCE_STATE, ray, async |ray, _| {
-            Ok(GetClusterResourceStateReply { cluster_resource_state: Some(snapshot(&ray)) })
-        })
-        .unary(service::GET_CLUSTER_STATUS, ray, async |ray, _| {
-            Ok(GetClusterStatusReply {
-                autoscaling_state: ray.autoscaler.reported(),
-                cluster_resource_state: Some(snapshot(&ray)),
-            })
-        })
         .unary(service::REQUEST_CLUSTER_RESOURCE_CONSTRAINT, ray, async |ray, request| {
             ray.autoscaler.set_constraint(request.cluster_resource_constraint.unwrap_or_default());
             Ok(RequestClusterResourceConstraintReply {})
         })
         .unary(service::REPORT_AUTOSCALING_STATE, ray, report_state)
         .unary(service::REPORT_CLUSTER_CONFIG, ray, async |ray, request| {
-            report_config(ray, request).await.map_err(Refusal::into_aborted)
+            report_config(ray, request).await.map_err(Error::into_aborted)
         })
-        .unary(service::DRAIN_NODE, ray, async |ray, request| drain(ray, request).await.map_err(Refusal::into_aborted))
+        .unary(service::DRAIN_NODE, ray, async |ray, request| {
+            drain(ray, request, Drainer::Ray).await.map_err(Error::into_aborted)
+        })
         .unary(service::RESIZE_RAYLET_RESOURCE_INSTANCES, ray, async |ray, request| {
-            resize(ray, request).await.map_err(Refusal::into_aborted)
+            resize(ray, request).await.map_err(Error::into_aborted)
         })
         .limit_requests(ray.config.largest_message);
 }
 
-fn snapshot(ray: &Ray) -> ClusterResourceState {
-    ray.machine.read(|state, membership| ray.autoscaler.snapshot(state, membership, &ray.syncer, &ray.session_name))
+fn rows<Request>(stored: &Snapshot, _: &Request) -> usize {
+    stored.nodes.remembered() + stored.groups.remembered()
+}
+
+fn cluster_state(ray: &Ray, stored: &Snapshot) -> ClusterResourceState {
+    with_sources(ray, stored, |sources| ray.autoscaler.cluster_state(sources, &ray.session_name))
+}
+
+fn with_sources<T>(ray: &Ray, stored: &Snapshot, read: impl FnOnce(Sources) -> T) -> T {
+    read(Sources { stored, seen: &ray.observations(), members: &ray.core.host.members(), syncer: &ray.syncer })
 }
 
 async fn report_state(
@@ -93,7 +108,7 @@ async fn resize(
 ) -> Reply<ResizeRayletResourceInstancesReply> {
     let node = NodeId::parse(&request.node_id)?;
     let channel =
-        ray.peers.raylet(&node).ok_or_else(|| Code::NotFound.refuse(format!("Raylet {node} is not alive.")))?;
+        ray.peers.raylet(&node).ok_or_else(|| Code::NotFound.error(format!("Raylet {node} is not alive.")))?;
     let request = ResizeLocalResourceInstancesRequest { resources: request.resources };
     let resized = in_time(channel.call(raylet::RESIZE_LOCAL_RESOURCE_INSTANCES, &request)).await?;
     Ok(ResizeRayletResourceInstancesReply { total_resources: resized.total_resources })

@@ -5,10 +5,13 @@ use std::sync::Arc;
 use muster_common::rpc::Routes;
 use muster_proto::ray::{placement_group_info_gcs_service as groups, *};
 
-use super::{Reply, page};
+use super::Reply;
+use super::listing::{self, page};
+use crate::error::{Code, Error};
 use crate::ids::GroupId;
-use crate::refusal::{Code, Refusal};
 use crate::server::Ray;
+use crate::state::Snapshot;
+use crate::wire::decoded;
 
 pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
     route! { routes, ray,
@@ -16,9 +19,9 @@ pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
         groups::REMOVE_PLACEMENT_GROUP => remove,
         groups::GET_PLACEMENT_GROUP => get,
         groups::GET_NAMED_PLACEMENT_GROUP => get_named,
-        groups::GET_ALL_PLACEMENT_GROUP => list,
         groups::WAIT_PLACEMENT_GROUP_UNTIL_READY => wait,
     }
+    listing::route(routes, ray, groups::GET_ALL_PLACEMENT_GROUP, |stored, _| stored.groups.remembered(), list);
 }
 
 async fn create(ray: Arc<Ray>, request: CreatePlacementGroupRequest) -> Reply<CreatePlacementGroupReply> {
@@ -36,32 +39,29 @@ async fn remove(ray: Arc<Ray>, request: RemovePlacementGroupRequest) -> Reply<Re
 }
 
 async fn get(ray: Arc<Ray>, request: GetPlacementGroupRequest) -> Reply<GetPlacementGroupReply> {
-    let record = GroupId::parse(&request.placement_group_id)
-        .ok()
-        .and_then(|id| ray.machine.read(|state, _| state.groups.record(&id)));
+    let record =
+        GroupId::parse(&request.placement_group_id).ok().and_then(|id| ray.machine.stored().groups.record(&id));
     Ok(GetPlacementGroupReply { status: None, placement_group_table_data: record })
 }
 
 async fn get_named(ray: Arc<Ray>, request: GetNamedPlacementGroupRequest) -> Reply<GetNamedPlacementGroupReply> {
-    let record = ray.machine.read(|state, _| state.groups.named(request.ray_namespace, request.name));
+    let record = ray.machine.stored().groups.named(&request.ray_namespace, &request.name);
     Ok(GetNamedPlacementGroupReply { status: None, placement_group_table_data: record })
 }
 
-async fn list(ray: Arc<Ray>, request: GetAllPlacementGroupRequest) -> Reply<GetAllPlacementGroupReply> {
-    Ok(ray.machine.read(|state, _| {
-        let all = state.groups.live().map(|(_, group)| group.record.clone()).chain(state.groups.removed());
-        let total = state.groups.remembered() as i64;
-        GetAllPlacementGroupReply {
-            status: None,
-            placement_group_table_data: page(all, request.limit, |_| true).0,
-            total,
-        }
-    }))
+fn list(
+    _: &Ray,
+    Snapshot { groups, .. }: &Snapshot,
+    request: GetAllPlacementGroupRequest,
+) -> GetAllPlacementGroupReply {
+    let all = groups.live().map(|(_, group)| group.record.clone()).chain(groups.removed().map(decoded));
+    let placement_group_table_data = page(all, request.limit, |_| true).items;
+    GetAllPlacementGroupReply { status: None, placement_group_table_data, total: groups.remembered() as i64 }
 }
 
 /// Held even for an unknown group, whose creation may still be on its way.
 async fn wait(ray: Arc<Ray>, request: WaitPlacementGroupUntilReadyRequest) -> Reply<WaitPlacementGroupUntilReadyReply> {
-    let removed = || Code::NotFound.refuse("Placement group is removed.");
+    let removed = || Code::NotFound.error("Placement group is removed.");
     let id = GroupId::parse(&request.placement_group_id).map_err(|_| removed())?;
     let is_ready = ray.group_waits.enter(id);
     ray.machine.request(|state, turn| state.answer_waits(id, turn)).await?;

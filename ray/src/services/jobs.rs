@@ -9,11 +9,12 @@ use muster_gcs::store::kv::Key;
 use muster_proto::ray::{job_info_gcs_service as jobs, *};
 use serde_json::Value;
 
-use super::{Reply, page};
+use super::Reply;
+use super::listing::{self, page};
+use crate::error::{Code, Error};
 use crate::ids::JobId;
-use crate::refusal::{Code, Refusal};
 use crate::server::Ray;
-use crate::state::Peer;
+use crate::state::{Snapshot, WorkerAddress};
 
 const DRIVER_DEADLINE: Duration = Duration::from_secs(1);
 const DRIVERS_AT_ONCE: usize = 256;
@@ -45,25 +46,32 @@ async fn finish(ray: Arc<Ray>, request: MarkJobFinishedRequest) -> Reply<MarkJob
 
 async fn list(ray: Arc<Ray>, request: GetAllJobInfoRequest) -> Reply<GetAllJobInfoReply> {
     if request.limit() < 0 {
-        return Err(Code::Invalid.refuse("Invalid limit: it must not be negative"));
+        return Err(Code::Invalid.error("Invalid limit: it must not be negative"));
     }
-    let is_wanted = |job: &JobTableData| {
-        let has_id = |wanted: &String| JobId::from_hex(wanted).is_ok_and(|id| job.job_id == id.as_ref());
-        request.job_or_submission_id.as_ref().is_none_or(|wanted| has_id(wanted) || submission_id(job) == Some(wanted))
-    };
-    let (mut jobs, _) = ray.machine.read(|state, _| page(state.jobs.all(), request.limit.map(Into::into), is_wanted));
-    if !request.skip_submission_job_info_field() {
-        jobs.iter_mut().for_each(|job| job.job_info = submission_of(&ray, job));
-    }
-    if !request.skip_is_running_tasks_field() {
+    let asks_drivers = !request.skip_is_running_tasks_field();
+    let rows = ray.machine.stored().jobs.remembered();
+    let mut jobs = listing::run(ray.clone(), rows, move |ray, stored| select(ray, stored, &request)).await?;
+    if asks_drivers {
         stream::iter(&mut jobs).for_each_concurrent(DRIVERS_AT_ONCE, |job| note_running_tasks(&ray, job)).await;
     }
     Ok(GetAllJobInfoReply { status: None, job_info_list: jobs })
 }
 
+fn select(ray: &Ray, stored: &Snapshot, request: &GetAllJobInfoRequest) -> Vec<JobTableData> {
+    let is_wanted = |job: &JobTableData| {
+        let has_id = |wanted: &String| JobId::from_hex(wanted).is_ok_and(|id| job.job_id == id.as_ref());
+        request.job_or_submission_id.as_ref().is_none_or(|wanted| has_id(wanted) || submission_id(job) == Some(wanted))
+    };
+    let mut jobs = page(stored.jobs.all(), request.limit.map(Into::into), is_wanted).items;
+    if !request.skip_submission_job_info_field() {
+        jobs.iter_mut().for_each(|job| job.job_info = submission_of(ray, job));
+    }
+    jobs
+}
+
 /// Left unset if the driver does not say.
 async fn note_running_tasks(ray: &Ray, job: &mut JobTableData) {
-    job.is_running_tasks = match Peer::parse(job.driver_address.as_ref()) {
+    job.is_running_tasks = match WorkerAddress::parse(job.driver_address.as_ref()) {
         _ if job.is_dead => Some(false),
         Ok(driver) => {
             let channel = ray.peers.dialer.channel(driver.address);

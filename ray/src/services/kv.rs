@@ -9,7 +9,7 @@ use muster_gcs::store::kv::{Key, Match};
 use muster_proto::ray::{internal_kv_gcs_service as kv, *};
 
 use super::Reply;
-use crate::refusal::{Code, Refusal};
+use crate::error::{Code, Error};
 use crate::server::Ray;
 
 pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
@@ -26,15 +26,12 @@ pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
 }
 
 fn key(namespace: &[u8], key: &[u8]) -> Reply<Key> {
-    Key::new(namespace, key).map_err(|invalid| Code::KeyError.refuse(invalid.0))
+    Key::new(namespace, key).map_err(|invalid| Code::KeyError.error(invalid.0))
 }
 
 async fn get(ray: Arc<Ray>, request: InternalKvGetRequest) -> Reply<InternalKvGetReply> {
     let value = ray.core.kv.get(&key(&request.namespace, &request.key)?);
-    Ok(InternalKvGetReply {
-        status: None,
-        value: value.ok_or_else(|| Code::NotFound.refuse("Failed to find the key"))?,
-    })
+    Ok(InternalKvGetReply { status: None, value: value.ok_or_else(|| Code::NotFound.error("Failed to find the key"))? })
 }
 
 async fn get_many(ray: Arc<Ray>, request: InternalKvMultiGetRequest) -> Reply<InternalKvMultiGetReply> {

@@ -6,12 +6,13 @@ use muster_common::rpc::Routes;
 use muster_proto::ray::get_all_node_info_request::node_selector::NodeSelector;
 use muster_proto::ray::{node_info_gcs_service as info, node_resource_info_gcs_service as resources, *};
 
-use super::{Reply, page};
+use super::Reply;
+use super::listing::{self, page};
 use crate::RAY_VERSION;
+use crate::error::Error;
 use crate::ids::NodeId;
-use crate::refusal::Refusal;
 use crate::server::Ray;
-use crate::state::{RayNode, State};
+use crate::state::{RayNode, Snapshot};
 
 pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
     route! { routes, ray,
@@ -19,14 +20,21 @@ pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
         info::REGISTER_NODE => register,
         info::UNREGISTER_NODE => unregister,
         info::DRAIN_NODE => shut_down,
-        info::GET_ALL_NODE_INFO => list,
-        info::GET_ALL_NODE_ADDRESS_AND_LIVENESS => list_briefly,
         info::CHECK_ALIVE => check_alive,
-        resources::GET_ALL_AVAILABLE_RESOURCES => available,
-        resources::GET_ALL_TOTAL_RESOURCES => total,
-        resources::GET_ALL_RESOURCE_USAGE => usage,
-        resources::GET_DRAINING_NODES => draining,
     }
+    listing::route(routes, ray, info::GET_ALL_NODE_INFO, every_node, list);
+    listing::route(routes, ray, info::GET_ALL_NODE_ADDRESS_AND_LIVENESS, named_nodes, list_briefly);
+    listing::route(routes, ray, resources::GET_ALL_AVAILABLE_RESOURCES, every_node, available);
+    listing::route(routes, ray, resources::GET_ALL_TOTAL_RESOURCES, every_node, total);
+    listing::route(routes, ray, resources::GET_DRAINING_NODES, every_node, draining);
+}
+
+fn every_node<Request>(stored: &Snapshot, _: &Request) -> usize {
+    stored.nodes.remembered()
+}
+
+fn named_nodes(stored: &Snapshot, request: &GetAllNodeAddressAndLivenessRequest) -> usize {
+    if request.node_ids.is_empty() { stored.nodes.remembered() } else { request.node_ids.len() }
 }
 
 /// Takes no lock, so it waits behind nothing.
@@ -51,19 +59,14 @@ async fn unregister(ray: Arc<Ray>, request: UnregisterNodeRequest) -> Reply<Unre
 async fn shut_down(ray: Arc<Ray>, request: DrainNodeRequest) -> Reply<DrainNodeReply> {
     let nodes =
         request.drain_node_data.iter().map(|node| NodeId::parse(&node.node_id)).collect::<Result<Vec<_>, _>>()?;
-    ray.machine.request(|state, turn| nodes.iter().for_each(|node| state.shut_down(*node, turn))).await?;
+    ray.machine.request(|state, turn| nodes.iter().for_each(|node| state.shut_down_node(*node, turn))).await?;
     Ok(DrainNodeReply {
         status: None,
         drain_node_status: nodes.iter().map(|node| DrainNodeStatus { node_id: node.bytes() }).collect(),
     })
 }
 
-/// Live nodes first, so that a limit does not hide them.
-fn all_nodes(state: &State) -> impl Iterator<Item = (&NodeId, &RayNode)> {
-    state.live_nodes().chain(state.nodes.iter().filter(|(_, node)| !node.is_alive()))
-}
-
-async fn list(ray: Arc<Ray>, request: GetAllNodeInfoRequest) -> Reply<GetAllNodeInfoReply> {
+fn list(ray: &Ray, stored: &Snapshot, request: GetAllNodeInfoRequest) -> GetAllNodeInfoReply {
     let selectors =
         Vec::from_iter(request.node_selectors.iter().filter_map(|selector| selector.node_selector.as_ref()));
     let passes = |(_, RayNode { info, .. }): &(&NodeId, &RayNode)| {
@@ -90,78 +93,63 @@ async fn list(ray: Arc<Ray>, request: GetAllNodeInfoRequest) -> Reply<GetAllNode
         });
         GcsNodeInfo { state_snapshot, ..node.info.clone() }
     };
-    Ok(ray.machine.read(|state, _| {
-        let (nodes, num_filtered) = page(all_nodes(state), request.limit.filter(|limit| *limit > 0), passes);
-        GetAllNodeInfoReply {
-            status: None,
-            node_info_list: nodes.into_iter().map(with_snapshot).collect(),
-            total: state.nodes.len() as i64,
-            num_filtered,
-        }
-    }))
+    let page = page(stored.nodes.all(), request.limit.filter(|limit| *limit > 0), passes);
+    GetAllNodeInfoReply {
+        status: None,
+        node_info_list: page.items.into_iter().map(with_snapshot).collect(),
+        total: stored.nodes.remembered() as i64,
+        num_filtered: page.filtered,
+    }
 }
 
-async fn list_briefly(
-    ray: Arc<Ray>,
+fn list_briefly(
+    _: &Ray,
+    Snapshot { nodes, .. }: &Snapshot,
     request: GetAllNodeAddressAndLivenessRequest,
-) -> Reply<GetAllNodeAddressAndLivenessReply> {
-    let node_info_list = ray.machine.read(|state, _| {
-        let named = request.node_ids.iter().filter_map(|id| state.nodes.get(&NodeId::parse(id).ok()?));
-        let everyone = request.node_ids.is_empty().then(|| all_nodes(state).map(|(_, node)| node));
-        let in_state = |node: &&RayNode| request.state_filter.is_none_or(|state| state == node.info.state);
-        let (nodes, _) =
-            page(named.chain(everyone.into_iter().flatten()), request.limit.filter(|limit| *limit > 0), in_state);
-        nodes.into_iter().map(|node| node.brief.clone()).collect()
-    });
-    Ok(GetAllNodeAddressAndLivenessReply { status: None, node_info_list })
+) -> GetAllNodeAddressAndLivenessReply {
+    let limit = request.limit.filter(|limit| *limit > 0);
+    let in_state = |node: &&RayNode| request.state_filter.is_none_or(|state| state == node.info.state);
+    let page = if request.node_ids.is_empty() {
+        page(nodes.all().map(|(_, node)| node), limit, in_state)
+    } else {
+        page(request.node_ids.iter().filter_map(|id| nodes.get(&NodeId::parse(id).ok()?)), limit, in_state)
+    };
+    let node_info_list = page.items.into_iter().map(|node| node.brief.clone()).collect();
+    GetAllNodeAddressAndLivenessReply { status: None, node_info_list }
 }
 
-/// A raylet that is told "no" aborts, so the answer comes from the connections, which close once a death is durable.
+/// A raylet that is told "no" aborts.
 async fn check_alive(ray: Arc<Ray>, request: CheckAliveRequest) -> Reply<CheckAliveReply> {
-    let is_alive = |id: &_| NodeId::parse(id).is_ok_and(|node| ray.peers.raylet(&node).is_some());
-    let raylet_alive = request.node_ids.iter().map(|id| is_alive(&id[..])).collect();
+    let nodes = &ray.machine.stored().nodes;
+    let is_alive = |id: &[u8]| NodeId::parse(id).is_ok_and(|id| nodes.get(&id).is_some_and(RayNode::is_alive));
+    let raylet_alive = request.node_ids.iter().map(|id| is_alive(id)).collect();
     Ok(CheckAliveReply { status: None, ray_version: RAY_VERSION.into(), raylet_alive, is_leader: Some(true) })
 }
 
-async fn available(ray: Arc<Ray>, _: GetAllAvailableResourcesRequest) -> Reply<GetAllAvailableResourcesReply> {
-    let resources_list = ray.machine.read(|state, _| {
-        let nodes = state.groups.capacities.of_live_nodes();
-        nodes
-            .map(|(node, _, available)| AvailableResources {
-                node_id: node.bytes(),
-                resources_available: available.to_map(),
-            })
-            .collect()
+fn available(ray: &Ray, stored: &Snapshot, _: GetAllAvailableResourcesRequest) -> GetAllAvailableResourcesReply {
+    let seen = ray.observations();
+    let resources = stored.nodes.live().map(|(node, _)| AvailableResources {
+        node_id: node.bytes(),
+        resources_available: seen.resources_of(node, &ray.core.reports).available.to_map(),
     });
-    Ok(GetAllAvailableResourcesReply { status: None, resources_list })
+    GetAllAvailableResourcesReply { status: None, resources_list: resources.collect() }
 }
 
-async fn total(ray: Arc<Ray>, _: GetAllTotalResourcesRequest) -> Reply<GetAllTotalResourcesReply> {
-    let resources_list = ray.machine.read(|state, _| {
-        let nodes = state.groups.capacities.of_live_nodes();
-        nodes
-            .map(|(node, total, _)| TotalResources { node_id: node.bytes(), resources_total: total.to_map() })
-            .collect()
+fn total(ray: &Ray, stored: &Snapshot, _: GetAllTotalResourcesRequest) -> GetAllTotalResourcesReply {
+    let seen = ray.observations();
+    let resources = stored.nodes.live().map(|(node, _)| TotalResources {
+        node_id: node.bytes(),
+        resources_total: seen.resources_of(node, &ray.core.reports).total.to_map(),
     });
-    Ok(GetAllTotalResourcesReply { status: None, resources_list })
+    GetAllTotalResourcesReply { status: None, resources_list: resources.collect() }
 }
 
-async fn usage(ray: Arc<Ray>, _: GetAllResourceUsageRequest) -> Reply<GetAllResourceUsageReply> {
-    Ok(GetAllResourceUsageReply {
-        status: None,
-        resource_usage_data: Some(ray.machine.read(|state, _| ray.autoscaler.usage(state, &ray.syncer))),
-    })
-}
-
-async fn draining(ray: Arc<Ray>, _: GetDrainingNodesRequest) -> Reply<GetDrainingNodesReply> {
-    let draining_nodes = ray.machine.read(|state, membership| {
-        let deadlines = state.nodes.keys().filter_map(|node| Some((node, membership.live(node)?.drain?.deadline)));
-        deadlines
-            .map(|(node, deadline)| DrainingNode {
-                node_id: node.bytes(),
-                draining_deadline_timestamp_ms: deadline.deadline_ms() as i64,
-            })
-            .collect()
+fn draining(ray: &Ray, stored: &Snapshot, _: GetDrainingNodesRequest) -> GetDrainingNodesReply {
+    let members = ray.core.host.members();
+    let drains = stored.nodes.live().filter_map(|(node, _)| Some((node, members.live(node)?.drain?)));
+    let draining_nodes = drains.map(|(node, drain)| DrainingNode {
+        node_id: node.bytes(),
+        draining_deadline_timestamp_ms: drain.deadline.deadline_ms() as i64,
     });
-    Ok(GetDrainingNodesReply { status: None, draining_nodes })
+    GetDrainingNodesReply { status: None, draining_nodes: draining_nodes.collect() }
 }

@@ -8,9 +8,9 @@ use muster_proto::ray::{
 };
 
 use super::Reply;
+use crate::error::Error;
 use crate::ids::{JobId, SubscriberId};
 use crate::pubsub::Publisher;
-use crate::refusal::Refusal;
 use crate::server::Ray;
 use crate::wire::job_error;
 
@@ -29,15 +29,15 @@ pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
             Ok(ray.observability.poll(subscriber_of(&request)?, request, || ()).await)
         })
         .unary(control::GCS_SUBSCRIBER_COMMAND_BATCH, ray, async |ray, request| {
-            command(&ray, &ray.control, request).await.map_err(Refusal::into_aborted)
+            command(&ray, &ray.control, request).await.map_err(Error::into_aborted)
         })
         .unary(observability::GCS_SUBSCRIBER_COMMAND_BATCH, ray, async |ray, request| {
-            command(&ray, &ray.observability, request).await.map_err(Refusal::into_aborted)
+            command(&ray, &ray.observability, request).await.map_err(Error::into_aborted)
         });
 }
 
 fn subscriber_of(request: &GcsSubscriberPollRequest) -> Result<SubscriberId, tonic::Status> {
-    SubscriberId::parse(&request.subscriber_id).map_err(|invalid| Refusal::from(invalid).into_aborted())
+    SubscriberId::parse(&request.subscriber_id).map_err(|invalid| Error::from(invalid).into_aborted())
 }
 
 fn publish(publisher: &Publisher, request: GcsPublishRequest) -> Reply<GcsPublishReply> {

@@ -7,9 +7,9 @@ use muster_proto::ray::events::AddEventsReply;
 use muster_proto::ray::*;
 
 use super::Reply;
-use crate::refusal::Refusal;
+use crate::error::Error;
 use crate::server::Ray;
-use crate::tasks::{aside, from_ray_events};
+use crate::tasks::from_ray_events;
 
 pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
     route! { routes, ray,
@@ -17,19 +17,18 @@ pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
         task_info_gcs_service::GET_TASK_EVENTS => get,
     }
     routes.unary(ray_event_export_gcs_service::ADD_EVENTS, ray, async |ray, request| {
-        store(ray, from_ray_events(request.events_data.unwrap_or_default())).await.map(|()| AddEventsReply::default())
+        ray.tasks
+            .add(from_ray_events(request.events_data.unwrap_or_default()))
+            .await
+            .map(|()| AddEventsReply::default())
     });
 }
 
 async fn add(ray: Arc<Ray>, request: AddTaskEventDataRequest) -> Reply<AddTaskEventDataReply> {
-    store(ray, request.data.unwrap_or_default()).await?;
+    ray.tasks.add(request.data.unwrap_or_default()).await?;
     Ok(AddTaskEventDataReply::default())
 }
 
-async fn store(ray: Arc<Ray>, data: TaskEventData) -> Result<(), tonic::Status> {
-    aside(move || ray.tasks.add(data)).await
-}
-
 async fn get(ray: Arc<Ray>, request: GetTaskEventsRequest) -> Reply<GetTaskEventsReply> {
-    Ok(aside(move || ray.tasks.query(request)).await??)
+    ray.tasks.query(request).await
 }

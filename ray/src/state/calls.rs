@@ -1,30 +1,25 @@
-//! The calls that the machine makes. One that fails has an unknown outcome, and is made again for as long as it is
-//! wanted, which for cleaning up means for as long as its node lives.
+//! The calls that the machine makes to raylets and workers.
 
 use std::time::Duration;
 
-use muster_common::time::backoff;
 use muster_common::{Address, Invalid};
 use muster_proto::ray::{self, Bundle, KillLocalActorRequest, PushTaskReply, PushTaskRequest};
 use muster_proto::ray::{RequestWorkerLeaseReply, RequestWorkerLeaseRequest};
 
-use super::{Effect, LEASES, State, Turn};
 use crate::ids::{ActorId, GroupId, LeaseId, NodeId, WorkerId};
+use crate::wire::stored_address;
 
-const LONGEST_PAUSE: Duration = Duration::from_secs(2);
-/// After this many failed calls to a worker, its raylet is asked about it. Not at once, since the raylet's own
-/// report of the death says more, and is usually on its way.
-const SUSPICIOUS_FAILURES: u32 = 4;
+/// How long a raylet may take over a call that needs nothing but its attention.
+pub const PROMPT_ANSWER: Duration = Duration::from_secs(5);
 
-/// A worker.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Peer {
+pub struct WorkerAddress {
     pub id: WorkerId,
     pub node: NodeId,
     pub address: Address,
 }
 
-impl Peer {
+impl WorkerAddress {
     pub fn parse(address: Option<&ray::Address>) -> Result<Self, Invalid> {
         let ray::Address { node_id, ip_address, port, worker_id } =
             address.ok_or_else(|| Invalid("the worker's address is missing".into()))?;
@@ -35,19 +30,32 @@ impl Peer {
             address: Address::new(ip_address, port)?,
         })
     }
+
+    /// Whatever a stored address lacks is nil, or cannot be reached, so that worker is found to be gone.
+    pub(super) fn stored(address: Option<&ray::Address>) -> Self {
+        let ray::Address { node_id, ip_address, port, worker_id } = address.cloned().unwrap_or_default();
+        Self {
+            id: WorkerId::parse(&worker_id).unwrap_or(WorkerId::NIL),
+            node: NodeId::parse(&node_id).unwrap_or(NodeId::NIL),
+            address: stored_address(&ip_address, port),
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
 pub struct Call {
     /// The raylet to call, or the node of the worker to call.
     pub node: NodeId,
-    pub ask: Ask,
-    pub after: Duration,
-    failures: u32,
+    pub rpc: Rpc,
+    /// How long to wait before making it.
+    pub delay: Duration,
+    /// Set by whoever has passed it to `RayState::on_overdue`.
+    pub is_overdue: bool,
+    pub(super) failures: u32,
 }
 
 #[derive(Clone, Debug)]
-pub enum Ask {
+pub enum Rpc {
     Lease(ActorId, LeaseId, Box<RequestWorkerLeaseRequest>),
     CancelLease(LeaseId),
     /// Cancels the lease, and gives back the worker that it may have been granted. A worker that is `spoiled` may have
@@ -63,6 +71,7 @@ pub enum Ask {
         group: GroupId,
         round: u64,
         bundles: Vec<Bundle>,
+        timeout: Duration,
     },
     Commit {
         group: GroupId,
@@ -78,9 +87,9 @@ pub enum Ask {
     KeepOnlyBundles(Vec<Bundle>),
     Shutdown,
     /// To a worker: run the actor's constructor.
-    Push(Peer, ActorId, Box<PushTaskRequest>),
+    Push(WorkerAddress, ActorId, Box<PushTaskRequest>),
     /// To an actor's owner, which answers when nothing refers to the actor any more.
-    AwaitRefDeleted(Peer, ActorId),
+    AwaitRefDeleted(WorkerAddress, ActorId),
 }
 
 #[derive(Clone, Debug)]
@@ -91,83 +100,49 @@ pub enum Answer {
     Pushed(Box<PushTaskReply>),
 }
 
-impl Ask {
-    pub fn worker(&self) -> Option<&Peer> {
-        if let Self::Push(worker, ..) | Self::AwaitRefDeleted(worker, _) = self { Some(worker) } else { None }
+impl Call {
+    pub(super) fn new(node: NodeId, rpc: Rpc) -> Self {
+        Self { node, rpc, delay: Duration::ZERO, is_overdue: false, failures: 0 }
+    }
+
+    pub(super) fn after(self, delay: Duration) -> Self {
+        Self { delay, ..self }
+    }
+
+    /// After how long without an answer it is overdue. `None` if it already is, or may rightly stay open.
+    pub fn overdue_after(&self) -> Option<Duration> {
+        match &self.rpc {
+            _ if self.is_overdue => None,
+            Rpc::Prepare { timeout, .. } => Some(*timeout),
+            rpc => rpc.prompt_request().map(|_| PROMPT_ANSWER),
+        }
     }
 }
 
-pub(super) fn call(node: NodeId, ask: Ask, turn: &mut Turn) {
-    call_after(Duration::ZERO, node, ask, turn);
-}
-
-pub(super) fn call_after(after: Duration, node: NodeId, ask: Ask, turn: &mut Turn) {
-    turn.emit(Effect::Call(Call { node, ask, after, failures: 0 }));
-}
-
-impl State {
-    /// `None` if the call failed.
-    pub fn on_answer(&mut self, made: Call, answer: Option<Answer>, turn: &mut Turn) {
-        if answer.is_none() && self.still_wants(&made) {
-            return self.retry(made, turn);
-        }
-        let node = made.node;
-        match (made.ask, answer) {
-            (Ask::Lease(actor, lease, _), Some(Answer::Lease(reply))) => {
-                self.on_lease_reply(actor, lease, node, *reply, turn)
-            }
-            (Ask::Lease(_, lease, _), _) => self.on_lease_in_doubt(lease, node, turn),
-            (Ask::CancelLease(lease), _) => self.on_lease_cancelled(lease, node, turn),
-            (Ask::Kill(_, Some(lease)), None) if self.is_alive(&node) => {
-                call(node, Ask::ReturnLease { lease, spoiled: true }, turn)
-            }
-            (Ask::ReturnLease { lease, .. } | Ask::Kill(_, Some(lease)), _) => turn.delete(LEASES, lease),
-            (Ask::Push(worker, actor, _), Some(Answer::Pushed(reply))) => {
-                self.on_constructed(actor, worker.id, *reply, turn)
-            }
-            (Ask::AwaitRefDeleted(_, actor), Some(_)) => self.on_ref_deleted(actor, turn),
-            (Ask::IsWorkerDead(worker), answer) => {
-                self.workers.suspects.remove(&worker);
-                if matches!(answer, Some(Answer::Verdict(true))) {
-                    self.on_worker_vanished(worker, node, turn);
-                }
-            }
-            (Ask::Prepare { group, round, bundles }, answer) => {
-                let verdict = answer.map(|answer| matches!(answer, Answer::Verdict(true)));
-                self.on_prepared(group, round, node, bundles, verdict, turn);
-            }
-            (Ask::Commit { group, round, .. }, _) => self.on_committed(group, round, node, turn),
-            (Ask::RemoveBundles { group, bundles }, _) => self.on_bundles_removed(group, node, &bundles),
-            (Ask::KeepOnlyWorkers(_) | Ask::KeepOnlyBundles(_), _) => self.on_recovery_step(node, turn),
-            (Ask::Kill(..) | Ask::NotifyRestart | Ask::Shutdown | Ask::Push(..) | Ask::AwaitRefDeleted(..), _) => {}
+impl Rpc {
+    /// `None` if it is to a raylet.
+    pub fn worker(&self) -> Option<&WorkerAddress> {
+        match self {
+            Self::Push(worker, ..) | Self::AwaitRefDeleted(worker, _) => Some(worker),
+            _ => None,
         }
     }
 
-    fn still_wants(&self, Call { node, ask, failures, .. }: &Call) -> bool {
-        match ask {
-            Ask::Lease(actor, lease, _) => self.actors.is_leasing(actor, lease),
-            Ask::Push(worker, actor, _) => self.actors.is_constructing(actor, &worker.id),
-            Ask::AwaitRefDeleted(_, actor) => self.actors.is_registered(actor),
-            Ask::Prepare { group, round, .. } | Ask::Commit { group, round, .. } => {
-                self.groups.awaits(group, *round, node)
-            }
-            // A worker that its constructor never reached is no actor, and refuses to be killed as one.
-            Ask::Kill(_, Some(_)) if *failures >= SUSPICIOUS_FAILURES => false,
-            Ask::IsWorkerDead(_) => false,
-            _ => self.is_alive(node),
+    /// What it asks, in words, if a sound raylet answers it at once.
+    pub(super) fn prompt_request(&self) -> Option<&'static str> {
+        match self {
+            Self::Prepare { .. } => Some("a request to prepare bundles"),
+            Self::Commit { .. } => Some("a request to commit bundles"),
+            Self::RemoveBundles { .. } => Some("a request to free bundles"),
+            Self::CancelLease(_) | Self::ReturnLease { .. } => Some("a request to cancel a lease"),
+            Self::KeepOnlyWorkers(_) | Self::KeepOnlyBundles(_) => Some("the news of the GCS's restart"),
+            Self::Lease(..)
+            | Self::Kill(..)
+            | Self::IsWorkerDead(_)
+            | Self::NotifyRestart
+            | Self::Shutdown
+            | Self::Push(..)
+            | Self::AwaitRefDeleted(..) => None,
         }
-    }
-
-    fn retry(&mut self, failed: Call, turn: &mut Turn) {
-        let first = if matches!(failed.ask, Ask::Push(..)) { self.config.push_retry } else { self.config.lease_retry };
-        if let Some(worker) = failed.ask.worker().filter(|_| failed.failures >= SUSPICIOUS_FAILURES) {
-            if !self.is_alive(&worker.node) {
-                return self.on_worker_vanished(worker.id, worker.node, turn);
-            } else if self.workers.suspects.insert(worker.id) {
-                call(worker.node, Ask::IsWorkerDead(worker.id), turn);
-            }
-        }
-        let after = backoff(first, failed.failures, LONGEST_PAUSE.max(first));
-        turn.emit(Effect::Call(Call { after, failures: failed.failures.saturating_add(1), ..failed }));
     }
 }

@@ -1,110 +1,183 @@
-//! `muster why`, for actors and placement groups.
+//! `muster why`, for actors and placement groups. It works on snapshots, and so holds up no turn.
 
 use muster_common::labels::Term;
-use muster_common::{Resources, Selector};
+use muster_common::{Resources, Selector, text};
+use muster_gcs::machine::Found;
 use muster_gcs::nodes::Members;
-use muster_gcs::placement::{Demand, Request, Strategy};
+use muster_gcs::placement::{CapacityIndex, Demand, Request, Strategy};
 use muster_proto::ray::actor_table_data::ActorState;
-use muster_proto::ray::placement_group_table_data::PlacementGroupState;
+use muster_proto::ray::placement_group_table_data::PlacementGroupState as GroupState;
 use muster_proto::ray::scheduling_strategy::SchedulingStrategy;
 use muster_proto::ray::{ActorTableData, TaskSpec};
 use muster_proto::v1::{Explanation, Verdict};
 
-use super::State;
-use super::actors::{Actor, terms};
-use super::groups::{Group, as_ray_counts, standing};
+use super::actors::{Actor, describe, display_name, terms};
+use super::groups::{Group, NodeFlags, as_ray_counts};
+use super::snapshot::{Observations, Snapshot};
 use crate::ids::{ActorId, GroupId, NODE_ID_LABEL, NodeId};
 use crate::wire::decoded;
 
-/// Two matches are enough to call a reference ambiguous.
-const MOST_MATCHES: usize = 2;
+/// How many of the groups in a deadlock are named.
+const MOST_NAMED: usize = 5;
 
-impl State {
-    /// For what has `reference` as its name, or as the start of its id.
-    pub fn explain(&self, reference: &str, membership: &Members) -> Vec<Explanation> {
-        let actor_ids = ActorId::starting_with(reference);
-        let group_ids = GroupId::starting_with(reference);
-        let is_named = |name: &str| !name.is_empty() && name == reference;
-        let actors = self.actors.registered(..).filter(|(id, actor)| {
-            is_named(&actor.record.name) || actor_ids.as_ref().is_some_and(|ids| ids.contains(id))
-        });
-        let groups = self.groups.live().filter(|(id, group)| {
-            is_named(&group.record.name) || group_ids.as_ref().is_some_and(|ids| ids.contains(id))
-        });
-        let dead = actor_ids.clone().into_iter().flat_map(|ids| self.actors.destroyed(ids));
-        let removed = GroupId::from_hex(reference).ok().filter(|id| self.groups.is_removed(id));
+pub struct Explainer<'a> {
+    pub stored: &'a Snapshot,
+    pub seen: &'a Observations,
+    pub members: &'a Members,
+}
 
-        let actors = actors.map(|(id, actor)| about_actor(id, &actor.record, self.explain_actor(actor, membership)));
-        let groups = groups
-            .map(|(id, group)| self.explain_group(group, membership).about(id, "placement group", &group.record.name));
-        let dead = dead.map(|(id, record)| about_actor(id, &decoded(record), settled("it is dead")));
-        let removed = removed.map(|id| settled("it was removed").about(id, "placement group", ""));
-        actors.chain(groups).chain(dead).chain(removed).take(MOST_MATCHES).collect()
+impl Explainer<'_> {
+    /// For what has `reference` as its name, or as the start of its id. More than one answer makes it ambiguous.
+    pub fn explain(&self, reference: &str) -> Vec<Explanation> {
+        let Snapshot { actors, groups, .. } = self.stored;
+        let (mut actor_ids, mut group_ids) = (matches(actors.find(reference)), matches(groups.find(reference)));
+        // What has ended does not make a reference to something live ambiguous.
+        let is_live_actor = |id: &ActorId| actors.get(id).is_some();
+        let is_live_group = |id: &GroupId| groups.get(id).is_some();
+        match (actor_ids.iter().any(is_live_actor), group_ids.iter().any(is_live_group)) {
+            (true, false) => group_ids.clear(),
+            (false, true) => actor_ids.clear(),
+            _ => {}
+        }
+        let about_actors = actor_ids.iter().filter_map(|id| self.about_actor(id));
+        about_actors.chain(group_ids.iter().filter_map(|id| self.about_group(id))).collect()
     }
 
+    /// The ids of at most `limit` groups, and as many actors.
     pub fn waiting(&self, limit: usize) -> Vec<String> {
-        let actors = self.actors.registered(..).filter(|(_, actor)| actor.is_waiting()).map(|(id, _)| id.to_string());
-        self.groups.unsatisfied().map(|(id, _)| id.to_string()).take(limit).chain(actors.take(limit)).collect()
+        let groups = self.stored.unsatisfied_groups(self.seen).take(limit).map(|(id, _)| id.to_string());
+        groups.chain(self.stored.actors.waiting().take(limit).map(ToString::to_string)).collect()
     }
 
-    fn explain_actor(&self, actor: &Actor, membership: &Members) -> Explanation {
-        match actor.record.state() {
-            _ if actor.is_waiting() => {}
-            ActorState::DependenciesUnready => return settled("its owner is waiting for the constructor's arguments"),
-            ActorState::PendingCreation | ActorState::Restarting => {
-                return settled("it has a worker, and is in its constructor");
-            }
-            ActorState::Alive => return settled("it is running"),
-            ActorState::Dead => return settled("it is dead"),
-        }
-        let group = actor.group().and_then(|id| Some((id, self.groups.get(&id)?)));
-        if let Some((id, group)) = group.filter(|(_, group)| group.record.state() != PlacementGroupState::Created) {
-            let why = self.explain_group(group, membership);
-            return Explanation { summary: format!("it waits for placement group {id:.8}: {}", why.summary), ..why };
-        }
-
-        let spec: TaskSpec = decoded(&actor.task);
-        let needs = if spec.required_placement_resources.is_empty() {
-            spec.required_resources
-        } else {
-            spec.required_placement_resources
+    fn about_actor(&self, id: &ActorId) -> Option<Explanation> {
+        let record = self.stored.actors.record(id)?;
+        let explanation = match self.stored.actors.get(id) {
+            Some(actor) if actor.is_waiting() => self.why_actor_waits(id, actor),
+            _ => not_waiting(what_actor_does(&record)),
         };
-        let mut selector = Selector(terms(spec.label_selector.as_ref()).collect());
-        if let Some(SchedulingStrategy::NodeAffinitySchedulingStrategy(affinity)) =
-            spec.scheduling_strategy.and_then(|strategy| strategy.scheduling_strategy)
-            && let (false, Ok(node)) = (affinity.soft, NodeId::parse(&affinity.node_id))
-        {
-            selector.0.push(Term::equal(NODE_ID_LABEL.into(), node.to_string()));
-        }
-        let demand = [Demand { resources: Resources::nearest(as_ray_counts(&needs)), selector }];
-        let pool = self.groups.capacities.snapshot(standing(&self.nodes, membership), &demand);
-        let why = pool.explain(&Request::new(vec![&demand[0]], Strategy::Pack), membership);
-        match why.verdict() {
-            Verdict::Fits => Explanation {
-                summary: "there is room; a raylet is fetching its arguments, or starting its worker".into(),
-                ..why
-            },
-            _ => why,
-        }
+        Some(explanation.about(id, "actor", display_name(&record)))
     }
 
-    fn explain_group(&self, group: &Group, membership: &Members) -> Explanation {
-        if group.record.state() == PlacementGroupState::Created {
-            return settled("it is ready");
-        } else if group.is_reserving() {
-            return Explanation::reserving();
+    fn about_group(&self, id: &GroupId) -> Option<Explanation> {
+        let (explanation, name) = match self.stored.groups.get(id) {
+            Some(group) if group.record.state() == GroupState::Created => {
+                (not_waiting("it is ready"), group.record.name.clone())
+            }
+            Some(group) => (self.why_group_waits(id, group), group.record.name.clone()),
+            None => (not_waiting("it was removed"), self.stored.groups.record(id)?.name),
+        };
+        Some(explanation.about(id, "placement group", &name))
+    }
+
+    fn why_actor_waits(&self, id: &ActorId, actor: &Actor) -> Explanation {
+        if let Some(group_id) = actor.group()
+            && let Some(group) = self.stored.groups.get(&group_id)
+            && group.record.state() != GroupState::Created
+        {
+            let why = self.why_group_waits(&group_id, group);
+            return Explanation {
+                summary: format!("it waits for placement group {group_id:.8}: {}", why.summary),
+                ..why
+            };
         }
-        let pool = self.groups.capacities.snapshot(standing(&self.nodes, membership), &[]);
-        let ways =
-            group.attempts(&pool).map(|attempt| pool.explain(&group.request(&attempt, &|_, _, _| false), membership));
-        ways.min_by_key(Explanation::verdict).unwrap_or_default()
+        let demand = [demand_of(decoded(&self.stored.actors.task(id).unwrap_or_default()))];
+        let mut why = self.index(&demand).explain(&Request::new(vec![&demand[0]], Strategy::Pack), self.members);
+        if why.verdict() == Verdict::Fits {
+            why.summary = "it fits; a raylet is fetching its arguments, or starting its worker".into();
+        }
+        self.with_unresponsive_nodes(why)
+    }
+
+    fn why_group_waits(&self, id: &GroupId, group: &Group) -> Explanation {
+        if self.seen.groups.is_reserving(id) || group.unplaced().next().is_none() {
+            return self.with_unresponsive_nodes(Explanation::reserving());
+        }
+        let nodes = self.index(&group.demands);
+        let plans = group.plans(&nodes, None);
+        let ways = plans.map(|plan| nodes.explain(&plan.request(&|_, _, _| false), self.members));
+        let why = ways.min_by_key(Explanation::verdict).unwrap_or_default();
+        if why.verdict() == Verdict::Busy
+            && let holders @ [_, ..] = &self.stored.groups.deadlocked_with(id, &nodes)[..]
+        {
+            return Explanation { summary: describe_deadlock(holders), ..why };
+        }
+        self.with_unresponsive_nodes(why)
+    }
+
+    fn index(&self, demands: &[Demand]) -> CapacityIndex {
+        let flags = |id| NodeFlags {
+            is_ready: !self.seen.impaired.contains_key(id),
+            is_draining: self.members.is_draining(id),
+        };
+        self.seen.groups.views.index(self.stored.nodes.live().map(|(id, _)| (*id, flags(id))), demands)
+    }
+
+    fn with_unresponsive_nodes(&self, mut why: Explanation) -> Explanation {
+        let mut unresponsive = self
+            .seen
+            .impaired
+            .iter()
+            .filter_map(|(id, impairment)| Some((self.stored.nodes.get(id)?.name(), impairment.unanswered()?)));
+        if why.verdict() != Verdict::Never
+            && let Some((name, request)) = unresponsive.next()
+        {
+            why.summary += &format!("; node {name} has not answered {request}, and takes no work until it does");
+            if let others @ 1.. = unresponsive.count() {
+                why.summary += &format!(", nor do {} like it", text::count(others, "node"));
+            }
+        }
+        why
     }
 }
 
-fn settled(summary: &str) -> Explanation {
+fn matches<K>(found: Found<K>) -> Vec<K> {
+    match found {
+        Found::One(id) => vec![id],
+        Found::SharedName(first, second) | Found::SharedPrefix(first, second) => vec![first, second],
+        Found::Nothing => Vec::new(),
+    }
+}
+
+fn not_waiting(summary: impl Into<String>) -> Explanation {
     Explanation::plain(Verdict::NotWaiting, summary)
 }
 
-fn about_actor(id: &ActorId, record: &ActorTableData, explanation: Explanation) -> Explanation {
-    explanation.about(id, "actor", if record.name.is_empty() { &record.class_name } else { &record.name })
+/// For one that does not wait for a worker.
+fn what_actor_does(record: &ActorTableData) -> String {
+    match record.state() {
+        ActorState::DependenciesUnready => "its owner is waiting for the constructor's arguments".into(),
+        ActorState::PendingCreation | ActorState::Restarting => "it has a worker, and is in its constructor".into(),
+        ActorState::Alive => "it is running".into(),
+        ActorState::Dead => match record.death_cause.as_ref().and_then(|cause| cause.context.as_ref()) {
+            Some(cause) => format!("it is dead: {}", describe(cause)),
+            None => "it is dead".into(),
+        },
+    }
+}
+
+fn demand_of(spec: TaskSpec) -> Demand {
+    let has_own_placement = !spec.required_placement_resources.is_empty();
+    let needs = if has_own_placement { spec.required_placement_resources } else { spec.required_resources };
+    let mut selector = Selector(terms(spec.label_selector.as_ref()).collect());
+    if let Some(SchedulingStrategy::NodeAffinitySchedulingStrategy(affinity)) =
+        spec.scheduling_strategy.and_then(|strategy| strategy.scheduling_strategy)
+        && !affinity.soft
+        && let Ok(node) = NodeId::parse(&affinity.node_id)
+    {
+        selector.0.push(Term::equal(NODE_ID_LABEL.into(), node.to_string()));
+    }
+    Demand { resources: Resources::nearest(as_ray_counts(&needs)), selector }
+}
+
+fn describe_deadlock(holders: &[(GroupId, &Group)]) -> String {
+    let name = |(id, group): &(GroupId, &Group)| match group.record.name.as_str() {
+        "" => format!("{id:.8}"),
+        name => format!("{name} ({id:.8})"),
+    };
+    format!(
+        "it is in a deadlock: what it lacks is held by {} that cannot be completed either, {}; \
+         remove one of the groups, or add a node",
+        text::count(holders.len(), "placement group"),
+        Vec::from_iter(holders.iter().take(MOST_NAMED).map(name)).join(", ")
+    )
 }

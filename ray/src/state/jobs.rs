@@ -1,11 +1,10 @@
-//! Jobs. A finished job is kept for as long as one of its actors is, since raylets need its config to restart them.
+//! Jobs. A finished job stays live for as long as one of its actors does, since raylets need its config to restart them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Context;
 use bytes::Bytes;
-use muster_gcs::machine::Archive;
-use muster_gcs::machine::{Budget, MIB};
+use muster_gcs::machine::{Budget, MIB, Row, Rows, Table, Transition, Writes};
 use muster_gcs::store::kv::Match;
 use muster_gcs::store::{Contents, JOB_COUNTER};
 use muster_proto::ray::pub_message::InnerMessage;
@@ -13,184 +12,244 @@ use muster_proto::ray::{ChannelType, JobTableData};
 use prost::Message;
 
 use super::packages::uris_of;
-use super::{Effect, JOBS, State, Turn, publish};
-use crate::ids::{JobId, NodeId};
-use crate::refusal::{Code, Refusal};
+use super::step::{Effect, Event, Step, Turn};
+use super::tables::{JOBS, take_records};
+use crate::error::{Code, Error};
+use crate::ids::{JobId, NodeId, under};
 use crate::wire::{decoded, encoded};
 
+const RUNNING: &str = "RUNNING";
+const FINISHED: &str = "FINISHED";
+
 pub struct Jobs {
-    /// With the bytes that each was admitted with.
-    in_use: BTreeMap<JobId, (JobTableData, usize)>,
-    budget: Budget,
-    finished: Archive<JobId, Bytes>,
+    table: Table<JobId, Job, Bytes>,
+    /// The running jobs, by their driver's node, which is nil if they name none.
+    running: BTreeSet<(NodeId, JobId)>,
     /// How many registered actors each job has.
     actors: BTreeMap<JobId, usize>,
-    counter: i32,
+    last_id: i32,
 }
 
-impl Jobs {
-    pub(super) fn new() -> Self {
-        Self {
-            in_use: BTreeMap::new(),
-            budget: Budget::new("ray_jobs", 100_000, 1024 * MIB),
-            finished: Archive::new(Budget::new("ray_finished_jobs", 10_000, 64 * MIB)),
-            actors: BTreeMap::new(),
-            counter: 0,
-        }
-    }
+#[derive(Clone)]
+struct Job(JobTableData);
 
-    /// Running jobs first, so that a limit does not hide them.
+pub struct JobRows {
+    rows: Rows<JobId, Job, Bytes>,
+    running: usize,
+}
+
+impl JobRows {
+    /// Live jobs first, so that a limit does not hide them.
     pub fn all(&self) -> impl Iterator<Item = JobTableData> {
-        self.in_use.values().map(|(job, _)| job.clone()).chain(self.finished.values().map(decoded))
+        let live = self.rows.live(..).map(|(_, Job(record))| record.clone());
+        live.chain(self.rows.ended(..).map(|(_, record)| decoded(record)))
     }
 
-    pub fn has_ended(&self, id: &JobId) -> bool {
-        self.in_use.get(id).map_or_else(|| self.finished.contains(id), |(job, _)| job.is_dead)
+    pub fn remembered(&self) -> usize {
+        self.rows.remembered()
     }
 
-    pub(super) fn is_running(&self, id: &JobId) -> bool {
-        self.in_use.get(id).is_some_and(|(job, _)| !job.is_dead)
-    }
-
-    pub(super) fn namespace(&self, id: &JobId) -> String {
-        let config = self.in_use.get(id).and_then(|(job, _)| job.config.as_ref());
-        config.map(|config| config.ray_namespace.clone()).unwrap_or_default()
-    }
-
-    pub(super) fn on_actor_registered(&mut self, job: JobId) {
-        *self.actors.entry(job).or_default() += 1;
+    pub fn counts(&self) -> [(&'static str, usize); 2] {
+        [(RUNNING, self.running), (FINISHED, self.remembered() - self.running)]
     }
 
     pub(super) fn budgets(&self) -> [Budget; 2] {
-        [self.budget, self.finished.budget]
-    }
-
-    fn insert(&mut self, id: JobId, job: JobTableData) {
-        let bytes = footprint(&job);
-        self.budget.add(bytes);
-        self.in_use.insert(id, (job, bytes));
+        self.rows.budgets()
     }
 }
 
-impl State {
-    pub fn next_job_id(&mut self, turn: &mut Turn) -> Result<i32, Refusal> {
-        let next = self.jobs.counter.checked_add(1).ok_or_else(|| Code::Invalid.refuse("the job ids are used up"))?;
-        self.jobs.counter = next;
-        turn.put(JOB_COUNTER, "", || next.to_string());
+impl Jobs {
+    pub fn new() -> Self {
+        let budget = Budget::new("ray_jobs", 100_000, 1024 * MIB);
+        let history = Budget::new("ray_finished_jobs", 10_000, 64 * MIB);
+        let table = Table::new(Some(JOBS), budget, history);
+        Self { table, running: BTreeSet::new(), actors: BTreeMap::new(), last_id: 0 }
+    }
+
+    pub fn snapshot(&self) -> JobRows {
+        JobRows { rows: self.table.snapshot(), running: self.running.len() }
+    }
+
+    pub fn is_running(&self, id: &JobId) -> bool {
+        self.table.get(id).is_some_and(|Job(record)| !record.is_dead)
+    }
+
+    /// An unknown job has neither ended nor is running.
+    pub fn has_ended(&self, id: &JobId) -> bool {
+        self.table.knows(id) && !self.is_running(id)
+    }
+
+    pub fn namespace(&self, id: &JobId) -> String {
+        let config = self.table.get(id).and_then(|Job(record)| record.config.as_ref());
+        config.map(|config| config.ray_namespace.clone()).unwrap_or_default()
+    }
+
+    pub fn next_id(&mut self, turn: &mut Turn) -> Result<i32, Error> {
+        let next = self.last_id.checked_add(1).ok_or_else(|| Code::Invalid.error("the job ids are used up"))?;
+        self.set_last_id(next, turn);
         Ok(next)
     }
 
+    /// A backup does not know which ids were given out after it, and their drivers may still be running.
+    pub fn skip_ids_used_since_backup(&mut self, turn: &mut Turn) {
+        const MORE_THAN_WERE_USED: i32 = 1_000_000;
+        self.set_last_id(self.last_id.saturating_add(MORE_THAN_WERE_USED), turn);
+    }
+
     /// A repeat changes nothing, so it cannot bring a finished job back.
-    pub fn add_job(&mut self, mut job: JobTableData, turn: &mut Turn) -> Result<(), Refusal> {
-        let id = JobId::parse(&job.job_id)?;
-        if self.jobs.in_use.contains_key(&id) || self.jobs.has_ended(&id) {
+    pub fn add(&mut self, record: JobTableData, step: &mut Step) -> Result<(), Error> {
+        let id = JobId::parse(&record.job_id)?;
+        if self.table.knows(&id) {
             return Ok(());
         }
-        job.is_dead = false;
-        job.start_time = turn.now.unix_ms();
-        job.timestamp = turn.now.unix_ms() as i64;
-        self.jobs.budget.check_fits(footprint(&job))?;
-        announce(id, &job, turn);
-        self.packages.hold(&packages_of(&job));
-        let is_driver_gone = driver_node(&job).is_some_and(|node| self.is_dead(&node));
-        self.jobs.insert(id, job);
-        if is_driver_gone {
-            self.finish_job(id, turn);
+        let now_ms = step.now.unix_ms();
+        let job = Job(JobTableData { is_dead: false, start_time: now_ms, timestamp: now_ms as i64, ..record });
+        self.table.budget.check_fits(job.bytes())?;
+        let driver_node = job.driver_node();
+        job.announce(id, "its driver has connected", step);
+        step.raise(Event::PackagesHeld(job.packages()));
+        self.running.insert((driver_node, id));
+        self.table.insert(id, job);
+        if step.is_dead(&driver_node) {
+            self.finish(id, "its driver's node was already dead", step);
         }
         Ok(())
     }
 
-    pub fn finish_job(&mut self, id: JobId, turn: &mut Turn) {
-        let Some((job, _)) = self.jobs.in_use.get_mut(&id).filter(|(job, _)| !job.is_dead) else { return };
-        job.is_dead = true;
-        job.end_time = turn.now.unix_ms();
-        job.timestamp = turn.now.unix_ms() as i64;
-        announce(id, job, turn);
-        self.packages.release(&packages_of(job), turn);
-        turn.emit(Effect::JobEnded(id));
-        self.groups_lose_job(id, turn);
-        self.retire_job(id, turn);
-    }
-
-    pub(super) fn jobs_lose_node(&mut self, node: NodeId, turn: &mut Turn) {
-        let driven_there = self.jobs.in_use.iter().filter(|(_, (job, _))| driver_node(job) == Some(node));
-        for job in Vec::from_iter(driven_there.map(|(id, _)| *id)) {
-            self.finish_job(job, turn);
-        }
-    }
-
-    pub(super) fn on_actor_unregistered(&mut self, job: JobId, turn: &mut Turn) {
-        let count = self.jobs.actors.get_mut(&job).expect("the actor was counted");
-        *count -= 1;
-        if *count == 0 {
-            self.jobs.actors.remove(&job);
-            self.retire_job(job, turn);
-        }
-    }
-
-    /// Once a job has ended and its last actor has gone, nothing can call its functions again.
-    fn retire_job(&mut self, id: JobId, turn: &mut Turn) {
-        if self.jobs.is_running(&id) || self.jobs.actors.contains_key(&id) {
+    pub fn finish(&mut self, id: JobId, cause: &str, step: &mut Step) {
+        if !self.is_running(&id) {
             return;
         }
-        let Some((job, bytes)) = self.jobs.in_use.remove(&id) else { return };
-        self.jobs.budget.remove(bytes);
-        for kind in ["RemoteFunction", "ActorClass", "FunctionsToRun"] {
-            turn.emit(Effect::DeleteKeys { namespace: "fun", key: format!("{kind}:{id}:"), matching: Match::Prefix });
-        }
-        for (forgotten, _) in self.jobs.finished.insert(id, encoded(&job), job.end_time, job.encoded_len()) {
-            turn.delete(JOBS, forgotten);
+        let job = self.table.get_mut(&id).expect("it is running");
+        job.0.is_dead = true;
+        job.0.end_time = step.now.unix_ms();
+        job.0.timestamp = step.now.unix_ms() as i64;
+        job.announce(id, cause, step);
+        self.running.remove(&(job.driver_node(), id));
+        step.raise(Event::PackagesReleased(job.packages()));
+        step.raise(Event::JobEnded(id));
+        step.emit(Effect::JobEnded(id));
+        self.archive_if_unused(id, step);
+    }
+
+    pub fn on_node_died(&mut self, node: NodeId, step: &mut Step) {
+        for id in under(&self.running, node) {
+            self.finish(id, "its driver's node has died", step);
         }
     }
 
-    /// Returns the packages of finished jobs, held, for release once everyone who still needs one holds it too.
-    pub(super) fn restore_jobs(&mut self, contents: &mut Contents) -> anyhow::Result<Vec<String>> {
-        let mut leftovers = Vec::new();
+    pub fn on_actor_registered(&mut self, id: JobId) {
+        *self.actors.entry(id).or_default() += 1;
+    }
+
+    pub fn on_actor_destroyed(&mut self, id: JobId, step: &mut Step) {
+        let count = self.actors.get_mut(&id).expect("the actor was counted");
+        *count -= 1;
+        if *count == 0 {
+            self.actors.remove(&id);
+            self.archive_if_unused(id, step);
+        }
+    }
+
+    /// Finished jobs are loaded as live too, and hold their packages, until [`Jobs::resume`].
+    pub fn load(&mut self, contents: &mut Contents, step: &mut Step) -> anyhow::Result<()> {
         if let Some(counter) = contents.text(JOB_COUNTER, "") {
-            self.jobs.counter = counter.parse().context("the stored job counter is damaged")?;
+            self.last_id = counter.parse().context("the stored job counter is damaged")?;
         }
-        for job in contents.take_records::<JobTableData>(JOBS)? {
-            self.packages.hold(&packages_of(&job));
-            leftovers.extend(packages_of(&job).into_iter().filter(|_| job.is_dead));
-            self.jobs.insert(JobId::parse(&job.job_id)?, job);
+        for row in take_records(contents, JOBS) {
+            let (id, record) = row?;
+            let job = Job(record);
+            step.raise(Event::PackagesHeld(job.packages()));
+            if !job.0.is_dead {
+                self.running.insert((job.driver_node(), id));
+            }
+            self.table.load(id, job);
         }
-        Ok(leftovers)
+        Ok(())
     }
 
     /// Cleans up again after every finished job, since a crash may have come between its end and its cleaning up.
-    pub(super) fn resume_jobs(&mut self, turn: &mut Turn) {
-        for id in Vec::from_iter(self.jobs.in_use.keys().copied()) {
-            let Some((job, _)) = self.jobs.in_use.get(&id) else { continue };
-            if job.is_dead {
-                self.retire_job(id, turn);
-            } else if driver_node(job).is_some_and(|node| !self.is_alive(&node)) {
-                self.finish_job(id, turn);
+    pub fn resume(&mut self, step: &mut Step) {
+        let finished = self.table.live(..).filter(|(_, job)| job.0.is_dead);
+        for (id, job) in Vec::from_iter(finished.map(|(id, job)| (*id, job.clone()))) {
+            step.raise(Event::PackagesReleased(job.packages()));
+            if !self.actors.contains_key(&id) {
+                delete_functions(id, step);
+                self.table.load_ended(id, job.encode(), job.0.end_time);
+            }
+        }
+        for (node, id) in self.running.clone() {
+            if node != NodeId::NIL && !step.is_alive(&node) {
+                self.finish(id, "its driver's node was gone when the GCS restarted", step);
             }
         }
     }
 
-    pub(super) fn check_jobs(&self) {
-        let Jobs { in_use, budget, actors, .. } = &self.jobs;
-        assert_eq!((budget.entries, budget.bytes), (in_use.len(), in_use.values().map(|(_, bytes)| bytes).sum()));
-        assert!(in_use.iter().all(|(id, (job, _))| !job.is_dead || actors.contains_key(id)));
-        assert_eq!(actors.values().sum::<usize>(), self.actors.registered(..).count());
+    pub fn flush(&mut self, writes: &mut Writes) {
+        self.table.flush(writes);
+    }
+
+    pub fn check_invariants(&self, jobs_of_actors: impl Iterator<Item = JobId>) {
+        self.table.check_invariants();
+        let running = self.table.live(..).filter(|(_, job)| !job.0.is_dead);
+        assert_eq!(self.running, running.map(|(id, job)| (job.driver_node(), *id)).collect());
+        let mut actors = BTreeMap::new();
+        jobs_of_actors.for_each(|job| *actors.entry(job).or_default() += 1);
+        assert_eq!(self.actors, actors);
+        assert!(self.table.live(..).all(|(id, job)| !job.0.is_dead || actors.contains_key(id)));
+    }
+
+    fn set_last_id(&mut self, id: i32, turn: &mut Turn) {
+        self.last_id = id;
+        turn.put(JOB_COUNTER, "", || id.to_string());
+    }
+
+    /// Once a job has ended and its last actor has gone, nothing can call its functions again.
+    fn archive_if_unused(&mut self, id: JobId, step: &mut Step) {
+        if self.is_running(&id) || self.actors.contains_key(&id) {
+            return;
+        }
+        if let Some(job) = self.table.remove(&id) {
+            delete_functions(id, step);
+            self.table.archive(id, job.encode(), job.0.end_time);
+        }
     }
 }
 
-fn announce(id: JobId, job: &JobTableData, turn: &mut Turn) {
-    let record = encoded(job);
-    turn.put(JOBS, id, || record.clone());
-    publish(ChannelType::GcsJobChannel, id.bytes(), InnerMessage::JobMessage(record), turn);
+fn delete_functions(job: JobId, turn: &mut Turn) {
+    for kind in ["RemoteFunction", "ActorClass", "FunctionsToRun"] {
+        turn.emit(Effect::DeleteKeys { namespace: "fun", key: format!("{kind}:{job}:"), matching: Match::Prefix });
+    }
 }
 
-fn packages_of(job: &JobTableData) -> Vec<String> {
-    uris_of(job.config.as_ref().and_then(|config| config.runtime_env_info.as_ref()))
+impl Job {
+    fn announce(&self, id: JobId, cause: &str, step: &mut Step) {
+        step.publish(ChannelType::GcsJobChannel, id.bytes(), InnerMessage::JobMessage(self.encode()));
+        let state = if self.0.is_dead { FINISHED } else { RUNNING };
+        step.log("job", || Transition {
+            id: id.to_string(),
+            state: state.into(),
+            cause: cause.into(),
+            ..Transition::default()
+        });
+    }
+
+    fn packages(&self) -> Vec<String> {
+        uris_of(self.0.config.as_ref().and_then(|config| config.runtime_env_info.as_ref()))
+    }
+
+    fn driver_node(&self) -> NodeId {
+        let named = self.0.driver_address.as_ref().and_then(|address| NodeId::parse(&address.node_id).ok());
+        named.unwrap_or(NodeId::NIL)
+    }
 }
 
-fn driver_node(job: &JobTableData) -> Option<NodeId> {
-    NodeId::parse(&job.driver_address.as_ref()?.node_id).ok()
-}
+impl Row for Job {
+    fn encode(&self) -> Bytes {
+        encoded(&self.0)
+    }
 
-fn footprint(job: &JobTableData) -> usize {
-    size_of::<JobTableData>() + 2 * job.encoded_len()
+    fn bytes(&self) -> usize {
+        size_of::<Self>() + 2 * self.0.encoded_len()
+    }
 }

@@ -1,184 +1,176 @@
-//! The state machine for everything of Ray's that must change together: a node's death ends its workers, restarts
-//! its actors, moves its bundles and finishes its jobs, all in one turn and one stored batch.
+//! The state machine for everything of Ray's that must change together.
+//!
+//! Nodes, workers, jobs, groups and actors each own their tables. One may read those before it in that list, and
+//! changes only its own. What a change means for the others it raises as an [`Event`], and every event is delivered
+//! before the turn ends. So a node's death ends its workers, restarts its actors, moves its bundles and finishes its
+//! jobs, all in one stored batch.
+//!
+//! Requests and news enter in [`inputs`], and the outcomes of calls in [`answers`]. Readers get a [`Snapshot`].
 
 mod actors;
+mod answers;
 mod calls;
 mod explain;
 mod groups;
+mod inputs;
 mod jobs;
 mod nodes;
 mod packages;
+mod recovery;
+mod snapshot;
+mod step;
+mod tables;
 mod workers;
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::collections::VecDeque;
 
-use bytes::Bytes;
-use muster_common::{Address, Time};
-use muster_gcs::machine::Alarms;
-use muster_gcs::machine::Budget;
+use muster_common::Time;
 use muster_gcs::machine::Machine;
 use muster_gcs::nodes::Membership;
-use muster_gcs::nodes::reports::Report;
-use muster_gcs::store::kv::Match;
-use muster_gcs::store::{Contents, Table};
-use muster_proto::ray::pub_message::InnerMessage;
-use muster_proto::ray::{ChannelType, CreateActorReply, PubMessage};
 
-pub use actors::{Actors, Creation};
-pub use calls::{Answer, Ask, Call, Peer};
-pub use groups::{Group, Groups};
-pub use jobs::Jobs;
-pub use nodes::{OPERATORS_DRAIN, REGISTRATION_VERSION, RayNode};
-pub use workers::Workers;
+pub use actors::Creation;
+pub use calls::{Answer, Call, Rpc, WorkerAddress};
+pub use explain::Explainer;
+pub use groups::{Group, NodeResources};
+pub use nodes::{Drainer, REGISTRATION_VERSION, RayNode};
+pub use snapshot::{Observations, Snapshot};
+pub use step::{Effect, Turn};
 
+use self::actors::Actors;
+use self::groups::Groups;
+use self::jobs::Jobs;
+use self::nodes::Nodes;
+use self::packages::Packages;
+use self::step::{Event, Step};
+use self::workers::Workers;
 use crate::config::Config;
-use crate::ids::{ActorId, GroupId, JobId, NodeId, WorkerId};
-use crate::wire::publication;
-use packages::Packages;
+use crate::ids::job_of;
 
-// Stock's tables, with stock's records, so that either GCS can take over from the other.
-const NODES: Table = "NODE";
-const JOBS: Table = "JOB";
-const WORKERS: Table = "WORKERS";
-const ACTORS: Table = "ACTOR";
-const ACTOR_TASKS: Table = "ACTOR_TASK_SPEC";
-const GROUPS: Table = "PLACEMENT_GROUP";
-// What stock forgets at a restart.
-const LEASES: Table = "MUSTER_RAY_LEASE";
-const DRAINS: Table = "MUSTER_RAY_DRAIN";
-const PINS: Table = "MUSTER_RAY_PIN";
-
-pub type Turn<'a> = muster_gcs::machine::Turn<'a, Effect>;
-
-#[derive(Debug)]
-pub enum Effect {
-    Publish(PubMessage),
-    /// The outcome must come back through [`State::on_answer`].
-    Call(Call),
-    /// The answer to every open `CreateActor` of this actor.
-    Created(ActorId, Box<CreateActorReply>),
-    /// The answer to every wait for this group: true if it is ready, false if it was removed.
-    GroupSettled(GroupId, bool),
-    NodeUp(NodeId, Address, Arc<Report>),
-    NodeDown(NodeId),
-    WorkerDown {
-        worker: WorkerId,
-        cause: String,
-    },
-    JobEnded(JobId),
-    DeleteKeys {
-        namespace: &'static str,
-        key: String,
-        matching: Match,
-    },
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Alarm {
-    ForceKill(WorkerId),
-    RetryGroup(GroupId),
-    EndDrain(NodeId),
-    ResubscribeAll,
-    Unpin(String),
-}
-
-pub struct State {
-    config: Config,
-    /// Living and dead, exactly as the membership table has them.
-    pub nodes: BTreeMap<NodeId, RayNode>,
-    /// Live nodes that may be asked for a lease.
-    ready_nodes: Vec<NodeId>,
-    pub jobs: Jobs,
-    pub workers: Workers,
-    pub actors: Actors,
-    pub groups: Groups,
+pub struct RayState {
+    nodes: Nodes,
+    workers: Workers,
+    jobs: Jobs,
+    groups: Groups,
+    actors: Actors,
     packages: Packages,
-    alarms: Alarms<Alarm>,
-    /// When every node was, or is to be, last told to subscribe again.
-    resubscribed_at: Time,
-    rng: fastrand::Rng,
+    /// Raised in this turn, and not yet delivered.
+    events: VecDeque<Event>,
+    config: Config,
 }
 
-impl State {
+impl RayState {
     pub fn new(config: Config, seed: u64) -> Self {
         Self {
-            nodes: BTreeMap::new(),
-            ready_nodes: Vec::new(),
-            jobs: Jobs::new(),
+            nodes: Nodes::new(),
             workers: Workers::new(config.max_dead_workers),
-            actors: Actors::new(config.max_dead_actors),
+            jobs: Jobs::new(),
             groups: Groups::new(),
+            actors: Actors::new(&config, seed),
             packages: Packages::new(),
-            alarms: Alarms::default(),
-            resubscribed_at: Time::default(),
-            rng: fastrand::Rng::with_seed(seed),
+            events: VecDeque::new(),
             config,
         }
     }
 
-    /// Takes back what this GCS or stock's stored, and has every live raylet drop what is no longer wanted.
-    pub fn restore(&mut self, contents: &mut Contents, turn: &mut Turn) -> anyhow::Result<()> {
-        self.restore_nodes(contents, turn)?;
-        self.restore_workers(contents, turn)?;
-        self.restore_pins(contents, turn);
-        let leftovers = self.restore_jobs(contents)?;
-        self.restore_groups(contents, turn)?;
-        self.restore_actors(contents, turn)?;
-        self.resume_groups(turn);
-        self.resume_jobs(turn);
-        self.packages.release(&leftovers, turn);
-        self.recover_nodes(turn);
-        Ok(())
+    /// It takes constant time.
+    pub fn observations(&self) -> Observations {
+        Observations { impaired: self.nodes.impaired(), groups: self.groups.observations() }
     }
 
-    pub fn budgets(&self) -> Vec<Budget> {
-        let tables = [self.jobs.budgets(), self.workers.budgets(), self.actors.budgets(), self.groups.budgets()];
-        tables.into_iter().flatten().chain([self.packages.pins_budget]).collect()
+    /// Oldest first, and then whatever those raise.
+    fn deliver_events(&mut self, turn: &mut Turn) {
+        while let Some(event) = self.events.pop_front() {
+            self.deliver(event, turn);
+        }
+    }
+
+    fn deliver(&mut self, event: Event, turn: &mut Turn) {
+        match event {
+            Event::NodeJoined(node, report) => self.groups.on_node_joined(node, report),
+            Event::NodeChanged(node) => {
+                self.groups.on_node_changed(node);
+                self.with_actors(turn, |actors, step| actors.on_node_changed(node, step));
+            }
+            Event::NodeDied(node, cause) => {
+                self.with_groups(turn, |groups, step| groups.on_node_died(node, step));
+                self.with_actors(turn, |actors, step| actors.on_node_died(node, &cause, step));
+                let step = &mut Step::new(turn, &mut self.events);
+                self.workers.on_node_died(node, step);
+                self.jobs.on_node_died(node, step);
+            }
+            Event::WorkerExited(worker, record) => {
+                self.with_actors(turn, |actors, step| actors.on_worker_exited(worker, &record, step));
+            }
+            Event::JobEnded(job) => self.with_groups(turn, |groups, step| groups.on_job_ended(job, step)),
+            Event::GroupRemoved(group) => self.with_actors(turn, |actors, step| actors.on_group_removed(group, step)),
+            Event::ActorRegistered(actor) => self.jobs.on_actor_registered(job_of(&actor)),
+            Event::ActorStopped(actor) => self.with_groups(turn, |groups, step| groups.on_actor_stopped(actor, step)),
+            Event::ActorDestroyed(actor) => {
+                self.jobs.on_actor_destroyed(job_of(&actor), &mut Step::new(turn, &mut self.events));
+            }
+            Event::PackagesHeld(uris) => self.packages.hold(uris),
+            Event::PackagesReleased(uris) => self.packages.release(uris, turn),
+        }
+    }
+
+    fn with_groups<T>(&mut self, turn: &mut Turn, act: impl FnOnce(&mut Groups, &mut groups::Step) -> T) -> T {
+        let others = groups::Others { nodes: &self.nodes, jobs: &self.jobs };
+        act(&mut self.groups, &mut Step::reading(others, turn, &mut self.events))
+    }
+
+    fn with_actors<T>(&mut self, turn: &mut Turn, act: impl FnOnce(&mut Actors, &mut actors::Step) -> T) -> T {
+        let Self { nodes, workers, jobs, groups, actors, events, .. } = self;
+        act(actors, &mut Step::reading(actors::Others { nodes, workers, jobs, groups }, turn, events))
     }
 }
 
-impl Machine for State {
+impl Machine for RayState {
     type Effect = Effect;
-    type Snapshot = ();
+    type Snapshot = Snapshot;
 
-    fn snapshot(&self) {}
-
-    fn on_clock_step(&mut self, _: &mut Turn) {}
+    fn snapshot(&self) -> Snapshot {
+        Snapshot {
+            nodes: self.nodes.snapshot(),
+            workers: self.workers.snapshot(),
+            jobs: self.jobs.snapshot(),
+            groups: self.groups.snapshot(),
+            actors: self.actors.snapshot(),
+            pins: self.packages.pins_budget(),
+        }
+    }
 
     fn next_time(&self) -> Time {
-        if self.groups.may_place() { Time::default() } else { self.alarms.next_time() }
+        self.nodes.next_time().min(self.groups.next_time()).min(self.actors.next_time()).min(self.packages.next_time())
     }
 
     fn on_time(&mut self, turn: &mut Turn) {
-        while let Some(alarm) = self.alarms.pop_due(turn.now) {
-            match alarm {
-                Alarm::ForceKill(worker) => self.force_kill(worker, turn),
-                Alarm::RetryGroup(group) => self.queue_group(group),
-                Alarm::EndDrain(node) => self.shut_down(node, turn),
-                Alarm::ResubscribeAll => {
-                    self.ready_nodes.iter().for_each(|node| calls::call(*node, Ask::NotifyRestart, turn))
-                }
-                Alarm::Unpin(uri) => self.unpin(&uri, turn),
-            }
-        }
-        self.place_groups(turn);
+        self.nodes.on_time(&mut Step::new(turn, &mut self.events));
+        self.with_groups(turn, Groups::on_time);
+        self.with_actors(turn, Actors::on_time);
+        self.packages.on_time(turn);
     }
 
-    fn settle(&mut self, _: &mut Turn) {}
+    fn on_clock_step(&mut self, turn: &mut Turn) {
+        self.nodes.on_clock_step(turn.membership);
+        self.packages.on_clock_step();
+    }
+
+    fn settle(&mut self, turn: &mut Turn) {
+        self.deliver_events(turn);
+        self.nodes.flush(&mut turn.writes);
+        self.workers.flush(&mut turn.writes);
+        self.jobs.flush(&mut turn.writes);
+        self.groups.flush(&mut turn.writes);
+        self.actors.flush(&mut turn.writes);
+        self.packages.flush(&mut turn.writes);
+    }
 
     fn check_invariants(&self, membership: &Membership) {
-        let members = membership.all().filter(|member| member.kind == muster_proto::v1::NodeKind::Ray);
-        let members = BTreeMap::from_iter(members.map(|member| (member.id, member.death.is_none())));
-        assert_eq!(members, self.nodes.iter().map(|(id, node)| (*id, node.is_alive())).collect());
-        assert!(self.ready_nodes.iter().all(|node| self.is_alive(node)));
-        self.check_actors();
-        self.check_groups();
-        self.check_jobs();
+        assert!(self.events.is_empty());
+        self.nodes.check_invariants(membership);
         self.workers.check_invariants();
+        self.jobs.check_invariants(self.actors.snapshot().registered().map(|(id, _)| job_of(id)));
+        self.groups.check_invariants(membership);
+        self.actors.check_invariants(&self.nodes, membership);
     }
-}
-
-fn publish(channel: ChannelType, key: Bytes, inner: InnerMessage, turn: &mut Turn) {
-    turn.emit(Effect::Publish(publication(channel, key, inner)));
 }

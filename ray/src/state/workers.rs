@@ -1,175 +1,215 @@
 //! Workers, drivers among them. Their records are kept encoded: there are many, and they are seldom read.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use bytes::Bytes;
-use muster_common::Invalid;
-use muster_gcs::machine::Archive;
-use muster_gcs::machine::{Budget, MIB};
+use muster_common::{Invalid, Time};
+use muster_gcs::machine::{Budget, MIB, Row, Rows, Table, Writes};
 use muster_gcs::store::Contents;
 use muster_proto::ray::pub_message::InnerMessage;
 use muster_proto::ray::{self, ChannelType, WorkerDeltaData, WorkerExitType, WorkerTableData};
 use prost::Message;
 
-use super::{Effect, State, Turn, WORKERS, publish};
+use super::calls::Rpc;
+use super::step::{Effect, Event, Step};
+use super::tables::{WORKERS, take_records};
+use crate::error::{Code, Error};
 use crate::ids::{NodeId, WorkerId, under};
-use crate::refusal::{Code, Refusal};
 use crate::wire::{decoded, encoded};
 
 pub struct Workers {
-    live: BTreeMap<WorkerId, (NodeId, Bytes)>,
+    table: Table<WorkerId, LiveWorker, Bytes>,
     by_node: BTreeSet<(NodeId, WorkerId)>,
-    budget: Budget,
-    /// Those that exited on purpose are forgotten first.
-    dead: Archive<WorkerId, Bytes, (bool, u64)>,
     /// Their raylets are being asked whether they are dead.
-    pub(super) suspects: BTreeSet<WorkerId>,
+    inquiries: BTreeSet<WorkerId>,
 }
 
-impl Workers {
-    pub(super) fn new(max_dead: usize) -> Self {
-        Self {
-            live: BTreeMap::new(),
-            by_node: BTreeSet::new(),
-            budget: Budget::new("ray_workers", 2_000_000, 1024 * MIB),
-            dead: Archive::new(Budget::new("ray_dead_workers", max_dead, 64 * MIB)),
-            suspects: BTreeSet::new(),
-        }
-    }
+#[derive(Clone)]
+struct LiveWorker {
+    node: NodeId,
+    record: Bytes,
+}
 
+pub struct WorkerRows(Rows<WorkerId, LiveWorker, Bytes>);
+
+impl WorkerRows {
     pub fn get(&self, id: &WorkerId) -> Option<WorkerTableData> {
-        self.live.get(id).map(|(_, record)| record).or(self.dead.get(id)).map(decoded)
+        record_of(&self.0, id)
     }
 
     pub fn living(&self) -> impl Iterator<Item = &Bytes> {
-        self.live.values().map(|(_, record)| record)
+        self.0.live(..).map(|(_, worker)| &worker.record)
     }
 
     pub fn dead(&self) -> impl Iterator<Item = &Bytes> {
-        self.dead.values()
+        self.0.ended(..).map(|(_, record)| record)
     }
 
-    pub fn node_of(&self, id: &WorkerId) -> Option<NodeId> {
-        self.live.get(id).map(|(node, _)| *node)
-    }
-
-    pub(super) fn is_dead(&self, id: &WorkerId) -> bool {
-        self.dead.contains(id)
+    pub fn remembered(&self) -> usize {
+        self.0.remembered()
     }
 
     pub(super) fn budgets(&self) -> [Budget; 2] {
-        [self.budget, self.dead.budget]
-    }
-
-    /// Puts the record in the table that it belongs in, and takes it out of the other.
-    fn file(&mut self, id: WorkerId, worker: &WorkerTableData, turn: &mut Turn) -> Bytes {
-        if let Some((node, old)) = self.live.remove(&id) {
-            self.by_node.remove(&(node, id));
-            self.budget.remove(old.len());
-        }
-        let record = encoded(worker);
-        if worker.is_alive {
-            self.by_node.insert((node_of(worker), id));
-            self.budget.add(record.len());
-            self.live.insert(id, (node_of(worker), record.clone()));
-        } else {
-            let was_intended =
-                matches!(worker.exit_type(), WorkerExitType::IntendedUserExit | WorkerExitType::IntendedSystemExit);
-            let forgotten = self.dead.insert(id, record.clone(), (!was_intended, worker.end_time_ms), record.len());
-            forgotten.iter().for_each(|(forgotten, _)| turn.delete(WORKERS, forgotten));
-        }
-        record
-    }
-
-    fn save(&mut self, id: WorkerId, worker: &WorkerTableData, turn: &mut Turn) {
-        let record = self.file(id, worker, turn);
-        // Unless it was the very one to be forgotten.
-        if worker.is_alive || self.is_dead(&id) {
-            turn.put(WORKERS, id, || record);
-        }
-    }
-
-    pub(super) fn check_invariants(&self) {
-        assert_eq!(self.by_node, self.live.iter().map(|(id, (node, _))| (*node, *id)).collect());
-        assert_eq!((self.budget.entries, self.budget.bytes), (self.live.len(), self.living().map(Bytes::len).sum()));
-        assert!(self.live.keys().all(|id| !self.is_dead(id)));
+        self.0.budgets()
     }
 }
 
-impl State {
-    /// News of a start that arrives after the news of the death adds its details, and revives nobody.
-    pub fn add_worker(&mut self, worker: WorkerTableData, turn: &mut Turn) -> Result<(), Refusal> {
+impl Workers {
+    pub fn new(max_dead: usize) -> Self {
+        let budget = Budget::new("ray_workers", 2_000_000, 1024 * MIB);
+        let history = Budget::new("ray_dead_workers", max_dead, 64 * MIB);
+        Self { table: Table::new(Some(WORKERS), budget, history), by_node: BTreeSet::new(), inquiries: BTreeSet::new() }
+    }
+
+    pub fn snapshot(&self) -> WorkerRows {
+        WorkerRows(self.table.snapshot())
+    }
+
+    pub fn get(&self, id: &WorkerId) -> Option<WorkerTableData> {
+        record_of(&self.table, id)
+    }
+
+    /// Of a live worker.
+    pub fn node_of(&self, id: &WorkerId) -> Option<NodeId> {
+        self.table.get(id).map(|worker| worker.node)
+    }
+
+    pub fn is_dead(&self, id: &WorkerId) -> bool {
+        self.table.get_ended(id).is_some()
+    }
+
+    /// News of a start that arrives after the news of the death adds its details, and brings nobody back.
+    pub fn add(&mut self, worker: WorkerTableData, step: &Step) -> Result<(), Error> {
         let id = id_of(&worker)?;
-        self.workers.budget.check_fits(worker.encoded_len())?;
-        let is_on_dead_node = self.is_dead(&node_of(&worker));
-        let worker = match self.workers.dead.get(&id) {
+        self.table.budget.check_fits(worker.encoded_len())?;
+        let worker = match self.table.get_ended(&id) {
             Some(death) => after_death(worker, &decoded(death)),
-            None => WorkerTableData { is_alive: worker.is_alive && !is_on_dead_node, ..worker },
+            None => WorkerTableData { is_alive: worker.is_alive && !step.is_dead(&node_of(&worker)), ..worker },
         };
-        self.workers.save(id, &worker, turn);
+        self.put(id, &worker);
         Ok(())
     }
 
-    pub fn update_worker(
-        &mut self,
-        id: &[u8],
-        change: impl FnOnce(&mut WorkerTableData),
-        turn: &mut Turn,
-    ) -> Result<(), Refusal> {
-        let known = WorkerId::parse(id).ok().and_then(|id| Some((id, self.workers.get(&id)?)));
-        let (id, mut worker) = known.ok_or_else(|| Code::NotFound.refuse("there is no such worker"))?;
+    pub fn update(&mut self, id: &[u8], change: impl FnOnce(&mut WorkerTableData)) -> Result<(), Error> {
+        let unknown = || Code::NotFound.error("there is no such worker");
+        let id = WorkerId::parse(id).map_err(|_| unknown())?;
+        let mut worker = self.get(&id).ok_or_else(unknown)?;
         change(&mut worker);
-        self.workers.save(id, &worker, turn);
+        self.put(id, &worker);
         Ok(())
     }
 
     /// Raylets report every exit, not only failures.
-    pub fn on_worker_exit(&mut self, report: WorkerTableData, turn: &mut Turn) -> Result<(), Invalid> {
-        let id = id_of(&report)?;
-        let worker = self.record_death(id, &report, turn);
-        let delta = WorkerDeltaData { node_id: node_of(&worker).bytes(), worker_id: id.bytes() };
-        publish(
-            ChannelType::GcsWorkerDeltaChannel,
-            id.bytes(),
-            InnerMessage::WorkerDeltaMessage(encoded(&delta)),
-            turn,
-        );
-        self.actors_lose_worker(id, &worker, turn);
+    pub fn on_reported_exit(&mut self, report: &WorkerTableData, step: &mut Step) -> Result<(), Invalid> {
+        self.on_exit(id_of(report)?, report, step);
         Ok(())
+    }
+
+    /// Asks a worker's raylet whether it is dead, unless that question is already open.
+    pub fn inquire(&mut self, id: WorkerId, node: NodeId, step: &mut Step) {
+        if self.inquiries.insert(id) {
+            step.call(node, Rpc::IsWorkerDead(id));
+        }
+    }
+
+    pub fn end_inquiry(&mut self, id: &WorkerId) {
+        self.inquiries.remove(id);
     }
 
     /// The worker is dead, and its raylet's report never came.
-    pub(super) fn on_worker_vanished(&mut self, worker: WorkerId, node: NodeId, turn: &mut Turn) {
-        let address = ray::Address { node_id: node.bytes(), worker_id: worker.bytes(), ..Default::default() };
+    pub fn on_vanished(&mut self, id: WorkerId, node: NodeId, step: &mut Step) {
+        let address = ray::Address { node_id: node.bytes(), worker_id: id.bytes(), ..Default::default() };
         let report = WorkerTableData {
             worker_address: Some(address),
-            ..unreported_death("The worker stopped answering, and is gone.", turn)
+            ..unreported_death("The worker stopped answering, and is gone.", step.now)
         };
-        self.on_worker_exit(report, turn).expect("the report names its worker");
+        self.on_exit(id, &report, step);
     }
 
-    /// Nothing is published: the node's own death tells everyone.
-    pub(super) fn workers_lose_node(&mut self, node: NodeId, turn: &mut Turn) {
-        for worker in under(&self.workers.by_node, node) {
-            self.record_death(worker, &unreported_death("The worker's node died.", turn), turn);
+    /// Nothing is published or raised: the node's own death tells everyone.
+    pub fn on_node_died(&mut self, node: NodeId, step: &mut Step) {
+        for id in under(&self.by_node, node) {
+            self.mark_dead(id, &unreported_death("The worker's node died.", step.now), step);
         }
     }
 
-    fn record_death(&mut self, id: WorkerId, report: &WorkerTableData, turn: &mut Turn) -> WorkerTableData {
-        let worker = after_death(self.workers.get(&id).unwrap_or_default(), report);
-        self.workers.save(id, &worker, turn);
+    pub fn load(&mut self, contents: &mut Contents, step: &Step) -> anyhow::Result<()> {
+        for row in take_records(contents, WORKERS) {
+            let (id, worker): (_, WorkerTableData) = row?;
+            let node = node_of(&worker);
+            if !worker.is_alive {
+                self.table.load_ended(id, encoded(&worker), rank(&worker));
+            } else if step.is_alive(&node) {
+                self.by_node.insert((node, id));
+                self.table.load(id, LiveWorker { node, record: encoded(&worker) });
+            } else {
+                // Stock leaves the workers of a dead node marked alive.
+                self.put(id, &WorkerTableData { is_alive: false, ..worker });
+            }
+        }
+        Ok(())
+    }
+
+    pub fn flush(&mut self, writes: &mut Writes) {
+        self.table.flush(writes);
+    }
+
+    pub fn check_invariants(&self) {
+        self.table.check_invariants();
+        assert_eq!(self.by_node, self.table.live(..).map(|(id, worker)| (worker.node, *id)).collect());
+    }
+
+    fn on_exit(&mut self, id: WorkerId, report: &WorkerTableData, step: &mut Step) {
+        let worker = self.mark_dead(id, report, step);
+        let delta = encoded(&WorkerDeltaData { node_id: node_of(&worker).bytes(), worker_id: id.bytes() });
+        step.publish(ChannelType::GcsWorkerDeltaChannel, id.bytes(), InnerMessage::WorkerDeltaMessage(delta));
+        step.raise(Event::WorkerExited(id, Box::new(worker)));
+    }
+
+    fn mark_dead(&mut self, id: WorkerId, report: &WorkerTableData, step: &mut Step) -> WorkerTableData {
+        let worker = after_death(self.get(&id).unwrap_or_default(), report);
+        self.put(id, &worker);
         let cause = format!("{}: {}", worker.exit_type().as_str_name(), worker.exit_detail());
-        turn.emit(Effect::WorkerDown { worker: id, cause });
+        step.emit(Effect::WorkerDown { worker: id, cause });
         worker
     }
 
-    pub(super) fn restore_workers(&mut self, contents: &mut Contents, turn: &mut Turn) -> anyhow::Result<()> {
-        for mut worker in contents.take_records::<WorkerTableData>(WORKERS)? {
-            // Stock leaves the workers of a dead node marked alive.
-            worker.is_alive &= self.is_alive(&node_of(&worker));
-            self.workers.file(id_of(&worker)?, &worker, turn);
+    /// Among the living or in history, as the record says.
+    fn put(&mut self, id: WorkerId, worker: &WorkerTableData) {
+        if let Some(node) = self.node_of(&id) {
+            self.by_node.remove(&(node, id));
         }
-        Ok(())
+        if worker.is_alive {
+            let node = node_of(worker);
+            self.by_node.insert((node, id));
+            self.table.insert(id, LiveWorker { node, record: encoded(worker) });
+        } else {
+            self.table.archive(id, encoded(worker), rank(worker));
+        }
+    }
+}
+
+impl Row for LiveWorker {
+    fn encode(&self) -> Bytes {
+        self.record.clone()
+    }
+
+    fn bytes(&self) -> usize {
+        self.record.len()
+    }
+}
+
+fn record_of(rows: &Rows<WorkerId, LiveWorker, Bytes>, id: &WorkerId) -> Option<WorkerTableData> {
+    rows.get(id).map(|worker| &worker.record).or_else(|| rows.get_ended(id)).map(decoded)
+}
+
+/// History forgets those that exited on purpose first, and otherwise the oldest.
+fn rank(worker: &WorkerTableData) -> u64 {
+    const FAILED: u64 = 1 << 63;
+    let ended_at = worker.end_time_ms.min(FAILED - 1);
+    match worker.exit_type() {
+        WorkerExitType::IntendedUserExit | WorkerExitType::IntendedSystemExit => ended_at,
+        _ => FAILED + ended_at,
     }
 }
 
@@ -183,12 +223,11 @@ fn after_death(mut worker: WorkerTableData, report: &WorkerTableData) -> WorkerT
     }
 }
 
-fn unreported_death(detail: &str, turn: &Turn) -> WorkerTableData {
-    let exit_type = Some(WorkerExitType::SystemError.into());
+fn unreported_death(detail: &str, now: Time) -> WorkerTableData {
     WorkerTableData {
-        exit_type,
+        exit_type: Some(WorkerExitType::SystemError.into()),
         exit_detail: Some(detail.into()),
-        end_time_ms: turn.now.unix_ms(),
+        end_time_ms: now.unix_ms(),
         ..Default::default()
     }
 }

@@ -34,7 +34,7 @@ struct Batch {
     origins: Vec<(NodeId, Range<usize>)>,
 }
 
-pub struct Log {
+pub struct ViewLog {
     entries: BTreeMap<Position, Entry>,
     /// The version and position of each node's newest message of each type.
     newest: HashMap<(NodeId, MessageType), (i64, Position)>,
@@ -44,7 +44,7 @@ pub struct Log {
     pub budget: Budget,
 }
 
-impl Log {
+impl ViewLog {
     pub fn new() -> Self {
         Self {
             entries: BTreeMap::new(),
@@ -59,7 +59,7 @@ impl Log {
         message.version > self.newest.get(&(origin, message.message_type())).map_or(-1, |(version, _)| *version)
     }
 
-    /// The origin's earlier message of the same type goes, even if there is no room for this one.
+    /// The origin's earlier message of the same type goes, even if this one does not fit.
     pub fn append(&mut self, origin: NodeId, message: RaySyncMessage) -> Result<(), Full> {
         let key = (origin, message.message_type());
         let version = message.version;
@@ -170,12 +170,12 @@ fn join<'a>(pieces: impl Iterator<Item = &'a [u8]> + Clone) -> Bytes {
 mod tests {
     use super::*;
 
-    fn append(log: &mut Log, origin: NodeId, version: i64, bytes: usize) {
+    fn append(log: &mut ViewLog, origin: NodeId, version: i64, bytes: usize) {
         let sync_message = vec![0; bytes].into();
         log.append(origin, RaySyncMessage { version, message_type: 0, sync_message, node_id: origin.bytes() }).unwrap();
     }
 
-    fn received(log: &Log, node: NodeId, sent: Position) -> Vec<(NodeId, i64)> {
+    fn received(log: &ViewLog, node: NodeId, sent: Position) -> Vec<(NodeId, i64)> {
         let framed = Vec::from(log.catch_up(node, sent)).concat();
         let Some((header, body)) = framed.split_at_checked(HEADER) else { return Vec::new() };
         assert_eq!(header, frame_header(body.len()));
@@ -187,7 +187,7 @@ mod tests {
     fn a_stream_gets_the_newest_of_every_other_node_however_far_behind_it_is() {
         let [a, b, c, quiet] = [(); 4].map(|()| NodeId::random());
         for bytes in [10, WORTH_COPYING] {
-            let mut log = Log::new();
+            let mut log = ViewLog::new();
             append(&mut log, a, 0, bytes);
             log.release();
             assert_eq!(received(&log, a, 0), []);

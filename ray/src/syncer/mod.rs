@@ -22,7 +22,7 @@ use muster_proto::ray::syncer::{RaySyncMessage, ResourceViewSyncMessage};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use self::log::{Log, Position};
+use self::log::{Position, ViewLog};
 use self::outbound::Outbound;
 use crate::ids::NodeId;
 
@@ -42,33 +42,33 @@ struct Stream {
     last_heard: Option<Time>,
 }
 
-struct Relay {
-    log: Log,
+struct SyncState {
+    log: ViewLog,
     quiet_until: Time,
     streams: HashMap<NodeId, Stream>,
     opened: u64,
 }
 
 pub struct Syncer {
-    relay: Mutex<Relay>,
+    state: Mutex<SyncState>,
     unreleased: Notify,
 }
 
 impl Syncer {
     pub fn start() -> Arc<Self> {
-        let relay = Relay { log: Log::new(), quiet_until: Time::default(), streams: HashMap::new(), opened: 0 };
-        let syncer = Arc::new(Self { relay: Mutex::new(relay), unreleased: Notify::new() });
+        let state = SyncState { log: ViewLog::new(), quiet_until: Time::default(), streams: HashMap::new(), opened: 0 };
+        let syncer = Arc::new(Self { state: Mutex::new(state), unreleased: Notify::new() });
         tokio::spawn(syncer.clone().keep_releasing());
         syncer
     }
 
     /// Replaces the node's earlier stream. It starts with everything that is held.
     pub fn open(self: &Arc<Self>, node: NodeId) -> Outbound {
-        let mut relay = self.relay.lock();
-        relay.opened += 1;
-        let number = relay.opened;
+        let mut state = self.state.lock();
+        state.opened += 1;
+        let number = state.opened;
         if let Some(mut replaced) =
-            relay.streams.insert(node, Stream { number, sent: 0, waker: None, last_heard: None })
+            state.streams.insert(node, Stream { number, sent: 0, waker: None, last_heard: None })
         {
             replaced.wake();
         }
@@ -77,85 +77,85 @@ impl Syncer {
 
     /// Returns false, and does nothing, if the stream has been replaced or its node forgotten.
     pub fn close(&self, node: NodeId, number: u64) -> bool {
-        let mut relay = self.relay.lock();
-        let is_current = relay.stream(&node, number).is_some();
+        let mut state = self.state.lock();
+        let is_current = state.stream(&node, number).is_some();
         if is_current {
-            relay.forget(node);
+            state.forget(node);
         }
         is_current
     }
 
     pub fn forget(&self, node: NodeId) {
-        self.relay.lock().forget(node);
+        self.state.lock().forget(node);
     }
 
     /// Returns whether the stream is still the node's current one.
     pub fn on_heard(&self, node: &NodeId, number: u64) -> bool {
-        let mut relay = self.relay.lock();
-        let Some(stream) = relay.stream(node, number) else { return false };
+        let mut state = self.state.lock();
+        let Some(stream) = state.stream(node, number) else { return false };
         stream.last_heard = Some(Time::now());
         true
     }
 
     /// The time since the node's open stream last spoke.
     pub fn silence_of(&self, node: &NodeId) -> Option<Duration> {
-        Some(Time::now() - self.relay.lock().streams.get(node)?.last_heard?)
+        Some(Time::now() - self.state.lock().streams.get(node)?.last_heard?)
     }
 
     pub fn is_news(&self, origin: NodeId, message: &RaySyncMessage) -> bool {
-        self.relay.lock().log.is_news(origin, message)
+        self.state.lock().log.is_news(origin, message)
     }
 
     /// An urgent message does not wait for the pause to end.
     pub fn relay(&self, origin: NodeId, message: RaySyncMessage, is_urgent: bool) {
-        let mut relay = self.relay.lock();
-        if !relay.log.is_news(origin, &message) {
+        let mut state = self.state.lock();
+        if !state.log.is_news(origin, &message) {
             return;
         }
-        if let Err(full) = relay.log.append(origin, message) {
+        if let Err(full) = state.log.append(origin, message) {
             tracing::error!(%origin, "a view is not relayed: {full}");
-        } else if is_urgent || Time::now() >= relay.quiet_until {
-            relay.release();
-        } else if relay.log.unreleased() == 1 {
+        } else if is_urgent || Time::now() >= state.quiet_until {
+            state.release();
+        } else if state.log.unreleased() == 1 {
             self.unreleased.notify_one();
         }
     }
 
     pub fn view_of(&self, node: NodeId) -> Option<ResourceViewSyncMessage> {
-        self.relay.lock().log.view_of(node)
+        self.state.lock().log.view_of(node)
     }
 
     pub fn budget(&self) -> Budget {
-        self.relay.lock().log.budget
+        self.state.lock().log.budget
     }
 
     /// What the stream has yet to send, after which `waker` tells of more. `None` if the stream is to end.
     fn unsent(&self, node: NodeId, number: u64, waker: &Waker) -> Option<VecDeque<Bytes>> {
-        let mut relay = self.relay.lock();
-        let released = relay.log.released();
-        let stream = relay.stream(&node, number)?;
+        let mut state = self.state.lock();
+        let released = state.log.released();
+        let stream = state.stream(&node, number)?;
         stream.waker = Some(waker.clone());
         let sent = std::mem::replace(&mut stream.sent, released);
-        Some(relay.log.catch_up(node, sent))
+        Some(state.log.catch_up(node, sent))
     }
 
     async fn keep_releasing(self: Arc<Self>) {
         loop {
             self.unreleased.notified().await;
-            let pause = self.relay.lock().quiet_until - Time::now();
+            let pause = self.state.lock().quiet_until - Time::now();
             tokio::time::sleep(pause).await;
             // If the pause has begun anew, a message came just in time to do this.
-            let mut relay = self.relay.lock();
-            if Time::now() >= relay.quiet_until {
-                relay.release();
-            } else if relay.log.unreleased() > 0 {
+            let mut state = self.state.lock();
+            if Time::now() >= state.quiet_until {
+                state.release();
+            } else if state.log.unreleased() > 0 {
                 self.unreleased.notify_one();
             }
         }
     }
 }
 
-impl Relay {
+impl SyncState {
     fn stream(&mut self, node: &NodeId, number: u64) -> Option<&mut Stream> {
         self.streams.get_mut(node).filter(|stream| stream.number == number)
     }

@@ -7,53 +7,48 @@ use muster_proto::ray::{
     TaskType,
 };
 
-use super::TaskEvents;
-use super::store::Dropped;
+use super::store::{AttemptStore, Dropped};
 use crate::ids::{JobId, TaskId};
 use crate::wire::decoded;
 
 const EQUAL: i32 = FilterPredicate::Equal as i32;
 
-impl TaskEvents {
-    /// Newest first. It holds the lock only to copy pointers, but may take a while after that.
-    pub fn query(&self, request: GetTaskEventsRequest) -> Result<GetTaskEventsReply, Invalid> {
-        let filters = request.filters.unwrap_or_default();
-        check_predicates(&filters)?;
-        let only_job = filters.job_filters.iter().find(|filter| filter.predicate == EQUAL).map(|filter| &filter.job_id);
-        let only_task = filters
-            .task_filters
-            .iter()
-            .find(|filter| filter.predicate == EQUAL)
-            .and_then(|filter| TaskId::parse(&filter.task_id).ok());
-        let is_of_job = |job: &JobId| only_job.is_none_or(|only| *only == job.as_ref());
+/// Newest first.
+pub fn answer(store: &AttemptStore, request: GetTaskEventsRequest) -> Result<GetTaskEventsReply, Invalid> {
+    let filters = request.filters.unwrap_or_default();
+    check_predicates(&filters)?;
+    let only_job = filters.job_filters.iter().find(|filter| filter.predicate == EQUAL).map(|filter| &filter.job_id);
+    let only_task = filters
+        .task_filters
+        .iter()
+        .find(|filter| filter.predicate == EQUAL)
+        .and_then(|filter| TaskId::parse(&filter.task_id).ok());
+    let is_of_job = |job: &JobId| only_job.is_none_or(|only| *only == job.as_ref());
 
-        let store = self.0.lock();
-        let (first, last) = only_task.map_or((TaskId::MIN, TaskId::NIL), |task| (task, task));
-        let attempts =
-            store.attempts.range((first, i32::MIN)..=(last, i32::MAX)).filter(|(_, attempt)| is_of_job(&attempt.job));
-        let mut candidates = Vec::from_iter(attempts.map(|(_, attempt)| (attempt.arrival, attempt.events.clone())));
-        let counts = store.dropped.range(..).filter(|(job, _)| only_task.is_none() && is_of_job(job));
-        let mut dropped = counts.fold(Dropped::default(), |sum, (_, more)| sum.plus(*more));
-        drop(store);
+    let (first, last) = only_task.map_or((TaskId::MIN, TaskId::NIL), |task| (task, task));
+    let attempts =
+        store.attempts.range((first, i32::MIN)..=(last, i32::MAX)).filter(|(_, attempt)| is_of_job(&attempt.job));
+    let mut candidates = Vec::from_iter(attempts.map(|(_, attempt)| (attempt.arrival, &attempt.events)));
+    let counts = store.dropped.range(..).filter(|(job, _)| only_task.is_none() && is_of_job(job));
+    let mut dropped = counts.fold(Dropped::default(), |sum, (_, more)| sum.plus(*more));
 
-        candidates.sort_unstable_by_key(|(arrival, _)| std::cmp::Reverse(*arrival));
-        let limit = request.limit.and_then(|limit| usize::try_from(limit).ok()).unwrap_or(usize::MAX);
-        let mut reply = GetTaskEventsReply { num_total_stored: candidates.len() as i64, ..Default::default() };
-        for events in candidates.iter().map(|(_, events)| decoded::<ray::TaskEvents>(events)) {
-            if !passes(&filters, &events) {
-                reply.num_filtered_on_gcs += 1;
-            } else if reply.events_by_task.len() < limit {
-                reply.events_by_task.push(events);
-            } else {
-                reply.num_truncated += 1;
-                let profile_events = events.profile_events.map_or(0, |profile| profile.events.len() as i32);
-                dropped = dropped.plus(Dropped { attempts: events.state_updates.is_some().into(), profile_events });
-            }
+    candidates.sort_unstable_by_key(|(arrival, _)| std::cmp::Reverse(*arrival));
+    let limit = request.limit.and_then(|limit| usize::try_from(limit).ok()).unwrap_or(usize::MAX);
+    let mut reply = GetTaskEventsReply { num_total_stored: candidates.len() as i64, ..Default::default() };
+    for events in candidates.iter().map(|(_, events)| decoded::<ray::TaskEvents>(events)) {
+        if !passes(&filters, &events) {
+            reply.num_filtered_on_gcs += 1;
+        } else if reply.events_by_task.len() < limit {
+            reply.events_by_task.push(events);
+        } else {
+            reply.num_truncated += 1;
+            let profile_events = events.profile_events.map_or(0, |profile| profile.events.len() as i32);
+            dropped = dropped.plus(Dropped { attempts: events.state_updates.is_some().into(), profile_events });
         }
-        reply.num_status_task_events_dropped = dropped.attempts;
-        reply.num_profile_task_events_dropped = dropped.profile_events;
-        Ok(reply)
     }
+    reply.num_status_task_events_dropped = dropped.attempts;
+    reply.num_profile_task_events_dropped = dropped.profile_events;
+    Ok(reply)
 }
 
 fn check_predicates(filters: &Filters) -> Result<(), Invalid> {

@@ -1,5 +1,7 @@
 //! Lost, late and repeated messages, deaths of workers, owners and nodes, pauses and crashes of the GCS; then healing.
 
+use muster_ray::state::Drainer;
+
 use super::*;
 use crate::{for_each_seed, pluck};
 
@@ -28,15 +30,15 @@ impl Storm {
         let node = *rng.choice(world.raylets.keys()).unwrap();
         let owner = *rng.choice(world.owners.keys()).unwrap();
         let mut promise = None;
-        match (rng.u32(..300), actor, group) {
+        match (rng.u32(..306), actor, group) {
             (..8, ..) => {
                 let creation = ActorCreationTaskSpec {
                     max_actor_restarts: rng.i64(-1..3),
                     is_detached: rng.u8(..4) == 0,
                     ..Default::default()
                 };
-                promise =
-                    Some(Promise::Registered(world.register(owner, creation, group.filter(|_| rng.u8(..4) == 0))));
+                let group = if rng.u8(..4) == 0 { group } else { None };
+                promise = Some(Promise::Registered(world.register(owner, creation, group)));
             }
             (8..24, Some(actor), _) => world.create(actor),
             (24..28, Some(actor), _) => {
@@ -46,7 +48,7 @@ impl Storm {
             }
             (28..31, Some(actor), _) => world.gcs.turn(|state, turn| state.on_out_of_scope(actor, rng.u64(..2), turn)),
             (31..35, Some(actor), _) => {
-                _ = world.gcs.turn(|state, turn| state.revive_actor(&actor.0, rng.u64(..3), turn))
+                _ = world.gcs.turn(|state, turn| state.restart_for_lineage(&actor.0, rng.u64(..3), turn))
             }
             (35..40, ..) => {
                 let sizes = Vec::from_iter((0..rng.usize(1..4)).map(|_| rng.u64(1..3)));
@@ -55,7 +57,7 @@ impl Storm {
                 promise = self.groups.last().copied().map(Promise::Made);
             }
             (40..45, _, Some(group)) => {
-                promise = world.gcs.machine().groups.record(&group).map(|_| Promise::Removed(group));
+                promise = world.latest().groups.record(&group).map(|_| Promise::Removed(group));
                 world.gcs.turn(|state, turn| state.remove_group(group, turn));
             }
             (45..95, ..) => world.commit(rng.usize(1..8)),
@@ -80,7 +82,10 @@ impl Storm {
             (289 | 290, ..) => _ = world.add_owner(node),
             // The raylet's report of this death is lost, or it is not.
             (291, ..) if owner != world.driver => {
-                _ = world.owners.remove(&owner).filter(|_| rng.bool()).map(|home| world.report_exit(home, owner))
+                let home = world.owners.remove(&owner).unwrap();
+                if rng.bool() {
+                    world.report_exit(home, owner);
+                }
             }
             (292 | 293, ..) if node != world.owners[&world.driver] => world.kill_node(node),
             (294..297, ..) if world.raylets.len() < 5 => {
@@ -88,6 +93,10 @@ impl Storm {
                 world.commit(usize::MAX);
             }
             (297 | 298, ..) => self.crash(),
+            (299..304, ..) => world.find_overdue(|call| call.node == node),
+            (304, ..) if node != world.owners[&world.driver] => {
+                world.gcs.turn(|state, turn| state.on_drain_accepted(node, Default::default(), Drainer::Ray, turn))
+            }
             _ => {}
         }
         self.unacknowledged.extend(promise.map(|promise| (self.world.gcs.receipt(), promise)));
@@ -98,7 +107,7 @@ impl Storm {
     fn crash(&mut self) {
         let silently = self.world.rng.usize(..3);
         self.world.crash(silently);
-        let state = &self.world.gcs.machine();
+        let state = &self.world.latest();
         for promise in &self.acknowledged {
             let is_kept = match promise {
                 Promise::Registered(actor) => state.actors.record(actor).is_some(),
@@ -131,7 +140,7 @@ fn faults_lose_nothing_and_healing_accounts_for_everything() {
         let world = &mut storm.world;
         // Deaths whose verdict was lost in a crash are found again.
         let lost = Vec::from_iter(
-            world.gcs.machine().live_nodes().map(|(node, _)| *node).filter(|node| !world.raylets.contains_key(node)),
+            world.latest().nodes.live().map(|(node, _)| *node).filter(|node| !world.raylets.contains_key(node)),
         );
         lost.into_iter().for_each(|node| world.kill_node(node));
         for _ in 0..5 {
@@ -139,6 +148,7 @@ fn faults_lose_nothing_and_healing_accounts_for_everything() {
             world.settle();
         }
         world.check_accounts();
+        world.check_nothing_fits();
 
         world
             .tasks

@@ -1,29 +1,33 @@
 //! Ray's actors and placement groups: the GCS's machine against a model of Ray's raylets.
 
+mod checks;
 mod faults;
 mod raylet;
+mod shown;
 mod stories;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use bytes::Bytes;
+use muster_gcs::machine::Machine;
 use muster_proto::ray::actor_table_data::ActorState;
 use muster_proto::ray::placement_group_table_data::PlacementGroupState;
 use muster_proto::ray::scheduling_strategy::SchedulingStrategy as Scheduling;
 use muster_proto::ray::*;
 use muster_ray::config::Config;
 use muster_ray::ids::{ActorId, GroupId, JobId, NodeId, WorkerId};
-use muster_ray::state::{Answer, Ask, Call, Creation, Effect, State};
+use muster_ray::state::{Answer, Call, Creation, Effect, RayState, Rpc, Snapshot};
 use prost::Message;
 
 use crate::gcs::Gcs;
 use raylet::{Raylet, Response, address};
+use shown::Reader;
 
 const JOB: JobId = muster_common::id::Id([1, 0, 0, 0]);
 
 struct World {
-    gcs: Gcs<State>,
+    gcs: Gcs<RayState>,
     raylets: BTreeMap<NodeId, Raylet>,
     /// Workers that own actors, and their nodes. The first node is the driver's, and never dies.
     owners: BTreeMap<WorkerId, NodeId>,
@@ -36,11 +40,12 @@ struct World {
     tasks: BTreeMap<ActorId, Bytes>,
     /// The one worker that each attempt at each actor was constructed on.
     constructed: BTreeMap<(ActorId, i32), WorkerId>,
+    reader: Reader,
     rng: fastrand::Rng,
 }
 
-fn machine(seed: u64) -> State {
-    State::new(Config::new(String::new(), |_| None).unwrap(), seed)
+fn machine(seed: u64) -> RayState {
+    RayState::new(Config::new(String::new(), |_| None).unwrap(), seed)
 }
 
 fn cpus(count: u64) -> BTreeMap<String, f64> {
@@ -59,6 +64,7 @@ impl World {
             told: Vec::new(),
             tasks: BTreeMap::new(),
             constructed: BTreeMap::new(),
+            reader: Reader::default(),
             rng: fastrand::Rng::with_seed(!seed),
         };
         let head = world.add_node();
@@ -172,22 +178,22 @@ impl World {
         let elsewhere = self
             .raylets
             .iter()
-            .find(|(node, raylet)| **node != call.node && raylet.free() > 0 && self.gcs.machine().is_alive(node));
+            .find(|(node, raylet)| **node != call.node && raylet.free() > 0 && self.gcs.members().live(node).is_some());
         let elsewhere = elsewhere.map(|(node, _)| *node);
-        let response = match (&call.ask, self.raylets.get_mut(&call.node)) {
-            (Ask::AwaitRefDeleted(owner, _), _) if !self.owners.contains_key(&owner.id) => Response::Error,
-            (Ask::IsWorkerDead(worker), Some(_)) if self.owners.contains_key(worker) => {
+        let response = match (&call.rpc, self.raylets.get_mut(&call.node)) {
+            (Rpc::AwaitRefDeleted(owner, _), _) if !self.owners.contains_key(&owner.id) => Response::Error,
+            (Rpc::IsWorkerDead(worker), Some(_)) if self.owners.contains_key(worker) => {
                 Response::Answer(Answer::Verdict(false))
             }
-            (ask, Some(raylet)) => {
-                if let Ask::RemoveBundles { group, .. } = ask {
+            (rpc, Some(raylet)) => {
+                if let Rpc::RemoveBundles { group, .. } = rpc {
                     // A real raylet would kill the group's actors there.
-                    let is_live = self.gcs.machine().groups.get(group).is_some();
+                    let is_live = self.gcs.machine().snapshot().groups.get(group).is_some();
                     let has_survivors =
                         raylet.bundles.iter().any(|((held, _), (_, is_committed))| held == group && *is_committed);
                     assert!(!(is_live && has_survivors), "a live group lost its workers on a healthy node");
                 }
-                raylet.handle(call.node, ask, elsewhere, &mut self.rng)
+                raylet.handle(call.node, rpc, elsewhere, &mut self.rng)
             }
             (_, None) => Response::Error,
         };
@@ -204,6 +210,14 @@ impl World {
 
     fn answer(&mut self, (call, answer): (Call, Option<Answer>)) {
         self.gcs.turn(|state, turn| state.on_answer(call, answer, turn));
+    }
+
+    /// The time for an answer runs out, on the first such call that has one.
+    fn find_overdue(&mut self, is_it: impl Fn(&Call) -> bool) {
+        if let Some(call) = self.calls.iter_mut().find(|call| is_it(call) && call.overdue_after().is_some()) {
+            self.gcs.turn(|state, turn| state.on_overdue(call, turn));
+            call.is_overdue = true;
+        }
     }
 
     /// With a faultless network, until nothing more happens. Calls for which `is_held` stay on their way.
@@ -235,81 +249,23 @@ impl World {
         self.settle_except(|_| false);
     }
 
-    fn check(&mut self) {
-        let state = &self.gcs.machine();
-        self.gcs.driver.check_invariants();
-        for (worker, attempt) in self
-            .raylets
-            .values()
-            .flat_map(|raylet| &raylet.workers)
-            .filter_map(|(id, worker)| Some((*id, worker.actor?)))
-        {
-            assert_eq!(
-                *self.constructed.entry(attempt).or_insert(worker),
-                worker,
-                "actor {} was constructed twice",
-                attempt.0
-            );
-        }
-        let ready = state.groups.live().filter(|(_, group)| group.record.state() == PlacementGroupState::Created);
-        for bundle in ready.flat_map(|(_, group)| &group.record.bundles) {
-            let raylet = self.raylets.get(&NodeId::parse(&bundle.node_id).unwrap());
-            assert!(
-                raylet.is_none_or(|raylet| raylet.bundles.get(&raylet::key(bundle)).is_some_and(|held| held.1)),
-                "a ready group has no room"
-            );
-        }
-    }
-
-    /// At rest, the raylets hold exactly what the GCS's records say.
-    fn check_accounts(&mut self) {
-        let state = &self.gcs.machine();
-        let alive = state.actors.registered(..).filter(|(_, actor)| actor.record.state() == ActorState::Alive);
-        let recorded = BTreeSet::from_iter(
-            alive.map(|(_, actor)| WorkerId::parse(&actor.record.address.as_ref().unwrap().worker_id).unwrap()),
-        );
-        assert_eq!(
-            recorded,
-            self.raylets.values().flat_map(|raylet| raylet.workers.keys().copied()).collect(),
-            "a worker leaked, or is missing"
-        );
-
-        let bundles = state.groups.live().flat_map(|(_, group)| &group.record.bundles);
-        let recorded = BTreeSet::from_iter(
-            bundles.filter_map(|bundle| Some((NodeId::parse(&bundle.node_id).ok()?, raylet::key(bundle)))),
-        );
-        let held = self.raylets.iter().flat_map(|(node, raylet)| raylet.bundles.keys().map(|key| (*node, *key)));
-        assert_eq!(
-            (recorded, state.groups.capacities.corrections()),
-            (held.collect(), 0),
-            "a bundle leaked, or is missing"
-        );
-
-        let open = BTreeSet::from_iter(
-            self.calls
-                .iter()
-                .filter_map(|call| if let Ask::Lease(_, lease, _) = &call.ask { Some(lease.bytes()) } else { None }),
-        );
-        assert_eq!(
-            open,
-            self.raylets.values().flat_map(|raylet| raylet.queued.keys().map(|lease| lease.bytes())).collect(),
-            "a queued lease leaked"
-        );
-        assert_eq!(open, self.gcs.disk.clone().take("MUSTER_RAY_LEASE").into_keys().collect(), "a stored lease leaked");
+    /// It may be ahead of the disk.
+    fn latest(&self) -> Snapshot {
+        self.gcs.machine().snapshot()
     }
 
     fn actor(&self, id: ActorId) -> ActorTableData {
-        self.gcs.machine().actors.record(&id).unwrap()
+        self.latest().actors.record(&id).unwrap()
     }
 
     fn group(&self, id: GroupId) -> PlacementGroupTableData {
-        self.gcs.machine().groups.record(&id).unwrap()
+        self.latest().groups.record(&id).unwrap()
     }
 
     /// Calls die with their connections.
     fn crash(&mut self, silently: usize) {
         self.calls.clear();
         self.answers.clear();
-        self.gcs.crash(silently, machine(self.rng.u64(..)), State::restore);
+        self.gcs.crash(silently, machine(self.rng.u64(..)), RayState::restore);
     }
 }

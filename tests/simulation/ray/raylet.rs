@@ -8,7 +8,7 @@ use muster_gcs::nodes::reports::Report;
 use muster_proto::ray::request_worker_lease_reply::SchedulingFailureType;
 use muster_proto::ray::*;
 use muster_ray::ids::{ActorId, GroupId, LeaseId, NodeId, WorkerId};
-use muster_ray::state::{Answer, Ask};
+use muster_ray::state::{Answer, Rpc};
 use prost::Message;
 
 pub const CPUS: u64 = 4;
@@ -25,7 +25,7 @@ pub struct Raylet {
     pub workers: BTreeMap<WorkerId, Worker>,
     /// By group and index: the CPUs, and whether they are committed.
     pub bundles: BTreeMap<(GroupId, i32), (u64, bool)>,
-    /// Leases that wait for room, and whether each has been cancelled.
+    /// Leases that wait for resources, and whether each has been cancelled.
     pub queued: BTreeMap<LeaseId, bool>,
     /// Workers that have exited, for the GCS to be told.
     pub exited: Vec<WorkerId>,
@@ -80,11 +80,11 @@ impl Raylet {
     }
 
     /// `elsewhere` is a node that it may refer a lease to.
-    pub fn handle(&mut self, node: NodeId, ask: &Ask, elsewhere: Option<NodeId>, rng: &mut fastrand::Rng) -> Response {
-        match ask {
-            Ask::Lease(_, lease, request) => return self.lease(node, *lease, request, elsewhere, rng),
-            Ask::CancelLease(lease) => _ = self.queued.get_mut(lease).map(|is_cancelled| *is_cancelled = true),
-            Ask::ReturnLease { lease, spoiled } => {
+    pub fn handle(&mut self, node: NodeId, rpc: &Rpc, elsewhere: Option<NodeId>, rng: &mut fastrand::Rng) -> Response {
+        match rpc {
+            Rpc::Lease(_, lease, request) => return self.lease(node, *lease, request, elsewhere, rng),
+            Rpc::CancelLease(lease) => _ = self.queued.get_mut(lease).map(|is_cancelled| *is_cancelled = true),
+            Rpc::ReturnLease { lease, spoiled } => {
                 self.queued.remove(lease);
                 for worker in
                     Vec::from_iter(self.workers.iter().filter(|(_, worker)| worker.lease == *lease).map(|(id, _)| *id))
@@ -96,20 +96,20 @@ impl Raylet {
                     if *spoiled { self.exit(worker) } else { _ = self.workers.remove(&worker) }
                 }
             }
-            Ask::Kill(request, _) => match WorkerId::parse(&request.worker_id).unwrap() {
+            Rpc::Kill(request, _) => match WorkerId::parse(&request.worker_id).unwrap() {
                 worker if self.workers.get(&worker).is_some_and(|worker| worker.actor.is_none()) => {
                     return Response::Error;
                 }
                 worker => self.exit(worker),
             },
-            Ask::IsWorkerDead(worker) => return Response::Answer(Answer::Verdict(!self.workers.contains_key(worker))),
-            Ask::Push(peer, actor, request) => {
+            Rpc::IsWorkerDead(worker) => return Response::Answer(Answer::Verdict(!self.workers.contains_key(worker))),
+            Rpc::Push(peer, actor, request) => {
                 let Some(worker) = self.workers.get_mut(&peer.id) else { return Response::Error };
                 let task = TaskSpec::decode(request.task_spec.clone().unwrap()).unwrap();
                 assert_eq!(*worker.actor.get_or_insert((*actor, task.attempt_number)), (*actor, task.attempt_number));
                 return Response::Answer(Answer::Pushed(Box::default()));
             }
-            Ask::Prepare { bundles, .. } => {
+            Rpc::Prepare { bundles, .. } => {
                 let new = Vec::from_iter(bundles.iter().filter(|bundle| !self.bundles.contains_key(&key(bundle))));
                 let fits = new.iter().map(|bundle| cpus(&bundle.unit_resources)).sum::<u64>() <= self.free();
                 self.bundles.extend(
@@ -117,21 +117,21 @@ impl Raylet {
                 );
                 return Response::Answer(Answer::Verdict(fits));
             }
-            Ask::Commit { bundles, .. } => {
+            Rpc::Commit { bundles, .. } => {
                 bundles.iter().for_each(|bundle| _ = self.bundles.entry(key(bundle)).and_modify(|held| held.1 = true))
             }
-            Ask::RemoveBundles { bundles, .. } => {
+            Rpc::RemoveBundles { bundles, .. } => {
                 bundles.iter().for_each(|bundle| _ = self.bundles.remove(&key(bundle)))
             }
-            Ask::KeepOnlyBundles(bundles) => {
+            Rpc::KeepOnlyBundles(bundles) => {
                 self.bundles.retain(|held, _| bundles.iter().any(|bundle| key(bundle) == *held))
             }
-            Ask::KeepOnlyWorkers(kept) => {
+            Rpc::KeepOnlyWorkers(kept) => {
                 let unused = self.workers.iter().filter(|(id, worker)| worker.actor.is_some() && !kept.contains(id));
                 Vec::from_iter(unused.map(|(id, _)| *id)).into_iter().for_each(|worker| self.exit(worker));
             }
-            Ask::NotifyRestart | Ask::Shutdown => {}
-            Ask::AwaitRefDeleted(..) => return Response::Later,
+            Rpc::NotifyRestart | Rpc::Shutdown => {}
+            Rpc::AwaitRefDeleted(..) => return Response::Later,
         }
         Response::Answer(Answer::Done)
     }

@@ -3,6 +3,7 @@
 //! Programs and Ray's own tests match on the opening words of the messages here, which are therefore part of the
 //! protocol.
 
+use muster_common::text;
 use muster_proto::ray::actor_death_cause::Context;
 use muster_proto::ray::actor_died_error_context::Reason;
 use muster_proto::ray::actor_table_data::ActorState;
@@ -10,8 +11,10 @@ use muster_proto::ray::node_death_info::Reason as NodeReason;
 use muster_proto::ray::request_worker_lease_reply::SchedulingFailureType as Failure;
 use muster_proto::ray::*;
 
-use super::Actor;
+use super::actor::Actor;
 use crate::ids::NodeId;
+
+const MAX_DESCRIPTION_BYTES: usize = 1000;
 
 pub fn killed(actor: &Actor) -> Context {
     died(actor, Reason::RayKill, "The actor is dead because it was killed by `ray.kill`.".into())
@@ -55,8 +58,8 @@ pub fn node_died(actor: &Actor, node: NodeId, cause: &NodeDeathInfo) -> Context 
         "The actor died because its node has died. Node Id: {node}\n\tthe actor's node was {how}: {}",
         cause.reason_message
     );
-    let obituary = obituary(actor, Reason::NodeDied, text);
-    Context::ActorDiedErrorContext(ActorDiedErrorContext { node_death_info: Some(cause.clone()), ..obituary })
+    let death_details = death_details(actor, Reason::NodeDied, text);
+    Context::ActorDiedErrorContext(ActorDiedErrorContext { node_death_info: Some(cause.clone()), ..death_details })
 }
 
 /// How an owner went.
@@ -90,6 +93,11 @@ pub fn group_removed(detail: &str) -> Context {
     unschedulable(format!("Could not create the actor because its associated placement group was removed.\n{detail}"))
 }
 
+pub fn unknown_since_backup() -> Context {
+    let text = "Could not create the actor because the GCS was restored from a backup, and it may have run since.";
+    unschedulable(text.into())
+}
+
 /// `None` if the lease is worth asking for again.
 pub fn lease_cancelled(failure: Failure, detail: &str) -> Option<Context> {
     Some(match failure {
@@ -110,15 +118,33 @@ pub fn is_out_of_scope(cause: &Context) -> bool {
     matches!(cause, Context::ActorDiedErrorContext(died) if died.reason() == Reason::OutOfScope)
 }
 
+/// Whether its user wanted the actor to end.
+pub fn is_intended(cause: &Context) -> bool {
+    let Context::ActorDiedErrorContext(died) = cause else { return false };
+    matches!(died.reason(), Reason::RayKill | Reason::OutOfScope | Reason::RefDeleted)
+}
+
+/// In one line.
+pub fn describe(cause: &Context) -> String {
+    let message = match cause {
+        Context::CreationTaskFailureContext(_) => "Its constructor raised an exception.",
+        Context::RuntimeEnvFailedContext(failure) => &failure.error_message,
+        Context::ActorDiedErrorContext(death) => &death.error_message,
+        Context::ActorUnschedulableContext(failure) => &failure.error_message,
+        Context::OomContext(death) => &death.error_message,
+    };
+    Vec::from_iter(text::clipped(message, MAX_DESCRIPTION_BYTES).split_whitespace()).join(" ")
+}
+
 fn unschedulable(error_message: String) -> Context {
     Context::ActorUnschedulableContext(ActorUnschedulableContext { error_message })
 }
 
 fn died(actor: &Actor, reason: Reason, error_message: String) -> Context {
-    Context::ActorDiedErrorContext(obituary(actor, reason, error_message))
+    Context::ActorDiedErrorContext(death_details(actor, reason, error_message))
 }
 
-fn obituary(actor: &Actor, reason: Reason, error_message: String) -> ActorDiedErrorContext {
+fn death_details(actor: &Actor, reason: Reason, error_message: String) -> ActorDiedErrorContext {
     let record = &actor.record;
     ActorDiedErrorContext {
         error_message,

@@ -1,145 +1,203 @@
 //! Getting a worker for an actor from Ray's raylets.
 //!
-//! Every lease is stored before it is asked for, and until its actor runs or its worker is dealt with. So whatever
-//! the last GCS left queued or granted at a raylet, the next one can cancel.
+//! The invariant: every lease is stored before it is asked for, and until its actor runs or its worker is dealt with.
+//! So whatever the last GCS left queued or granted at a raylet, the next one can cancel.
+//!
+//! The raylet that is asked only holds the actor's place in a queue. If it dies or stops answering, another is asked,
+//! and the actor is none the worse.
 
 use std::time::Duration;
 
 use muster_proto::ray::request_worker_lease_reply::SchedulingFailureType as Failure;
 use muster_proto::ray::*;
 
-use super::Site;
-use super::causes;
-use super::record::{self};
-use crate::ids::{ActorId, LeaseId, NodeId, WorkerId};
-use crate::state::calls::{Ask, Peer, call, call_after};
-use crate::state::{ACTORS, LEASES, State, Turn};
-use crate::wire::{decoded, encoded};
+use super::actor::{Lease, LeaseStage, Placement};
+use super::{Actors, Step, causes, record};
+use crate::ids::{ActorId, LeaseId, NodeId, WorkerId, under};
+use crate::state::calls::{Call, Rpc, WorkerAddress};
+use crate::state::nodes::Readiness;
+use crate::state::step::{Effect, ITEMS_PER_TURN};
+use crate::wire::decoded;
 
 const CANCEL_AGAIN: Duration = Duration::from_millis(500);
 
-impl State {
-    pub(super) fn find_worker(&mut self, id: ActorId, turn: &mut Turn) {
-        self.find_worker_after(Duration::ZERO, id, turn);
+/// Whether a raylet that has no worker for the actor may queue the request or name another node.
+#[derive(Clone, Copy, PartialEq)]
+enum Terms {
+    Open,
+    GrantOrReject,
+}
+
+impl Actors {
+    /// For an actor that holds no lease.
+    pub(super) fn find_worker(&mut self, id: ActorId, step: &mut Step) {
+        self.find_worker_after(Duration::ZERO, id, step);
     }
 
-    /// The owner's raylet is asked if the actor needs resources, since it knows of the owner's other requests.
-    fn find_worker_after(&mut self, pause: Duration, id: ActorId, turn: &mut Turn) {
-        self.actors.move_to(id, Site::Nowhere);
-        let actor = &self.actors.registered[&id];
-        if actor.group().is_some_and(|group| self.groups.is_removed(&group)) {
-            return self.destroy(id, causes::group_removed(""), true, turn);
+    pub fn on_node_changed(&mut self, node: NodeId, step: &mut Step) {
+        for awaited in [node, NodeId::NIL] {
+            if self.first_awaiting(awaited).is_some() {
+                self.woken.insert(awaited);
+            }
         }
-        let home =
-            Some(actor.owner.node).filter(|node| !actor.record.required_resources.is_empty() && self.is_ready(node));
-        match home.or_else(|| self.rng.choice(&self.ready_nodes).copied()) {
-            Some(node) => self.request_lease(pause, id, node, false, turn),
-            None => _ = self.actors.homeless.insert(id),
+        if step.others.nodes.readiness(&node) != Readiness::Unavailable {
+            return;
+        }
+        for id in under(&self.by_node, node) {
+            if let Placement::Leasing { lease, .. } = self.actor(&id).placement {
+                self.abandon_lease(lease, node, step);
+                self.find_worker(id, step);
+            }
         }
     }
 
-    pub(in crate::state) fn lease_homeless_actors(&mut self, turn: &mut Turn) {
-        for id in self.actors.homeless.clone() {
-            self.find_worker(id, turn);
+    pub(super) fn lease_for_woken(&mut self, step: &mut Step) {
+        let nodes = step.others.nodes;
+        for _ in 0..ITEMS_PER_TURN {
+            let Some(&node) = self.woken.first() else { break };
+            let is_wait_over = match node {
+                NodeId::NIL => nodes.choose(&mut self.rng).is_some(),
+                _ => nodes.readiness(&node) != Readiness::Recovering,
+            };
+            match self.first_awaiting(node) {
+                Some(id) if nodes.readiness(&node) == Readiness::Ready => {
+                    self.request_lease(Duration::ZERO, id, node, Terms::Open, step);
+                }
+                Some(id) if is_wait_over => self.find_worker(id, step),
+                _ => _ = self.woken.remove(&node),
+            }
         }
     }
 
-    fn request_lease(&mut self, pause: Duration, id: ActorId, node: NodeId, grant_or_reject: bool, turn: &mut Turn) {
-        let lease = LeaseId::drawn_from(&mut self.rng);
-        let actor = &self.actors.registered[&id];
-        let lease_spec = Some(record::lease_spec(lease, decoded(&actor.task), actor.record.num_restarts));
-        let request = RequestWorkerLeaseRequest { lease_spec, grant_or_reject, ..Default::default() };
-        self.actors.move_to(id, Site::Leasing { node, lease });
-        turn.put(LEASES, lease, || node.bytes());
-        call_after(pause, node, Ask::Lease(id, lease, Box::new(request)), turn);
-    }
-
-    pub(in crate::state) fn on_lease_reply(
+    pub fn on_lease_reply(
         &mut self,
         id: ActorId,
         lease: LeaseId,
         node: NodeId,
         reply: RequestWorkerLeaseReply,
-        turn: &mut Turn,
+        step: &mut Step,
     ) {
-        let granted = Peer::parse(reply.worker_address.as_ref()).ok().filter(|worker| worker.node == node);
+        let granted = WorkerAddress::parse(reply.worker_address.as_ref()).ok().filter(|worker| worker.node == node);
         let is_usable =
-            |worker: &WorkerId| !self.workers.is_dead(worker) && !self.actors.by_worker.contains_key(worker);
-        match (self.actors.is_leasing(&id, &lease), granted) {
-            (true, Some(worker)) if is_usable(&worker.id) => self.on_lease_granted(id, lease, worker, reply, turn),
-            (true, _) => {
-                turn.delete(LEASES, lease);
-                self.on_lease_denied(id, &reply, turn);
-            }
-            (false, Some(_)) => self.on_lease_in_doubt(lease, node, turn),
-            (false, None) => {
-                self.actors.abandoned.remove(&lease);
-                turn.delete(LEASES, lease);
+            |worker: &WorkerId| !step.others.workers.is_dead(worker) && !self.by_worker.contains_key(worker);
+        let is_wanted = self.is_leasing(&id, &lease);
+        match granted {
+            Some(worker) if is_wanted && is_usable(&worker.id) => self.on_lease_granted(id, lease, worker, reply, step),
+            Some(_) if !is_wanted => self.return_lease(lease, node, false, step),
+            _ => {
+                self.forget_lease(lease);
+                if is_wanted {
+                    self.on_lease_denied(id, &reply, step);
+                }
             }
         }
+    }
+
+    /// A cancellation can overtake its request, so it is repeated until the request has ended.
+    pub fn on_lease_cancelled(&self, lease: LeaseId, node: NodeId, step: &mut Step) {
+        if self.abandoned.contains(&lease) && step.is_alive(&node) {
+            step.emit(Effect::Call(Call::new(node, Rpc::CancelLease(lease)).after(CANCEL_AGAIN)));
+        }
+    }
+
+    /// For a lease whose request has ended, and that the raylet may have queued or granted.
+    pub fn return_lease(&mut self, lease: LeaseId, node: NodeId, spoiled: bool, step: &mut Step) {
+        if step.is_alive(&node) {
+            self.abandoned.remove(&lease);
+            step.call(node, Rpc::ReturnLease { lease, spoiled });
+        } else {
+            self.forget_lease(lease);
+        }
+    }
+
+    /// Nothing is left of it that would need cancelling.
+    pub fn forget_lease(&mut self, lease: LeaseId) {
+        self.abandoned.remove(&lease);
+        self.leases.remove(&lease);
+    }
+
+    /// The request is still open, and its reply will say whether there is a worker to give back.
+    pub(super) fn abandon_lease(&mut self, lease: LeaseId, node: NodeId, step: &mut Step) {
+        if step.is_alive(&node) {
+            self.abandoned.insert(lease);
+            step.call(node, Rpc::CancelLease(lease));
+        }
+    }
+
+    /// The owner's raylet is asked if the actor needs resources, since it knows of the owner's other requests. A node
+    /// that is recovering is chosen like any other and waited for, or the first to recover would get every actor.
+    fn find_worker_after(&mut self, delay: Duration, id: ActorId, step: &mut Step) {
+        self.move_to(id, Placement::Nowhere);
+        let (actor, nodes) = (self.actor(&id), step.others.nodes);
+        if actor.group().is_some_and(|group| step.others.groups.is_removed(&group)) {
+            return self.destroy(id, causes::group_removed(""), true, step);
+        }
+        let needs_resources = !actor.record.required_resources.is_empty();
+        let node = if needs_resources && nodes.readiness(&actor.owner.node) != Readiness::Unavailable {
+            actor.owner.node
+        } else {
+            nodes.choose(&mut self.rng).unwrap_or(NodeId::NIL)
+        };
+        if nodes.readiness(&node) == Readiness::Ready {
+            self.request_lease(delay, id, node, Terms::Open, step);
+        } else {
+            self.move_to(id, Placement::AwaitingNode(node));
+        }
+    }
+
+    fn first_awaiting(&self, node: NodeId) -> Option<ActorId> {
+        self.awaiting_node.range((node, ActorId::MIN)..=(node, ActorId::NIL)).next().map(|(_, id)| *id)
+    }
+
+    fn request_lease(&mut self, delay: Duration, id: ActorId, node: NodeId, terms: Terms, step: &mut Step) {
+        let lease = LeaseId::drawn_from(&mut self.rng);
+        let attempt = self.actor(&id).record.num_restarts;
+        let request = RequestWorkerLeaseRequest {
+            lease_spec: Some(record::lease_spec(lease, decoded(&self.task(&id).spec), attempt)),
+            grant_or_reject: terms == Terms::GrantOrReject,
+            ..Default::default()
+        };
+        self.move_to(id, Placement::Leasing { node, lease });
+        self.leases.insert(lease, Lease { node, stage: LeaseStage::Requested });
+        step.emit(Effect::Call(Call::new(node, Rpc::Lease(id, lease, Box::new(request))).after(delay)));
     }
 
     fn on_lease_granted(
         &mut self,
         id: ActorId,
         lease: LeaseId,
-        worker: Peer,
+        worker: WorkerAddress,
         reply: RequestWorkerLeaseReply,
-        turn: &mut Turn,
+        step: &mut Step,
     ) {
-        let record = &mut self.actors.get_mut(&id).record;
+        let record = &mut self.actor_mut(&id).record;
         record.address = reply.worker_address;
         record.pid = reply.worker_pid;
         record.resource_mapping = reply.resource_mapping;
-        turn.put(ACTORS, id, || encoded(record));
-        turn.put(LEASES, lease, || [&worker.node.0[..], &worker.id.0, &id.0].concat());
-        self.actors.move_to(id, Site::Constructing { worker: worker.clone(), lease: Some(lease) });
-        self.push_constructor(id, worker, turn);
+        self.leases
+            .insert(lease, Lease { node: worker.node, stage: LeaseStage::Granted { worker: worker.id, actor: id } });
+        self.move_to(id, Placement::Constructing { worker: worker.clone(), lease: Some(lease) });
+        self.push_constructor(id, worker, step);
     }
 
     /// The raylet has given up on the actor, named a better node, or simply has no worker for it.
-    fn on_lease_denied(&mut self, id: ActorId, reply: &RequestWorkerLeaseReply, turn: &mut Turn) {
-        self.actors.move_to(id, Site::Nowhere);
-        let group_lives = self.actors.registered[&id].group().is_some_and(|group| self.groups.get(&group).is_some());
-        let referral = reply.retry_at_raylet_address.as_ref().and_then(|raylet| NodeId::parse(&raylet.node_id).ok());
+    fn on_lease_denied(&mut self, id: ActorId, reply: &RequestWorkerLeaseReply, step: &mut Step) {
+        self.move_to(id, Placement::Nowhere);
         if reply.canceled {
             // A group that lives has only lost the bundle, and will get it back.
-            let is_passing = group_lives && reply.failure_type() == Failure::SchedulingCancelledPlacementGroupRemoved;
-            match causes::lease_cancelled(reply.failure_type(), &reply.scheduling_failure_message) {
-                Some(cause) if !is_passing => self.destroy(id, cause, true, turn),
-                _ => self.find_worker_after(self.config.lease_retry, id, turn),
+            let is_group_rescheduling = reply.failure_type() == Failure::SchedulingCancelledPlacementGroupRemoved
+                && self.actor(&id).group().is_some_and(|group| step.others.groups.is_live(&group));
+            return match causes::lease_cancelled(reply.failure_type(), &reply.scheduling_failure_message) {
+                Some(cause) if !is_group_rescheduling => self.destroy(id, cause, true, step),
+                _ => self.find_worker_after(self.lease_retry, id, step),
+            };
+        }
+        match reply.retry_at_raylet_address.as_ref().and_then(|raylet| NodeId::parse(&raylet.node_id).ok()) {
+            Some(other) if step.others.nodes.readiness(&other) == Readiness::Ready => {
+                self.request_lease(Duration::ZERO, id, other, Terms::GrantOrReject, step);
             }
-        } else if let Some(other) = referral.filter(|other| self.is_ready(other)) {
-            self.request_lease(Duration::ZERO, id, other, true, turn);
-        } else if reply.rejected && referral.is_none() {
-            self.find_worker(id, turn);
-        } else {
-            self.find_worker_after(self.config.lease_retry, id, turn);
-        }
-    }
-
-    /// The request is still open, and its reply will say whether there is a worker to give back.
-    pub(super) fn abandon_lease(&mut self, lease: LeaseId, node: NodeId, turn: &mut Turn) {
-        if self.is_alive(&node) {
-            self.actors.abandoned.insert(lease);
-            call(node, Ask::CancelLease(lease), turn);
-        }
-    }
-
-    /// The raylet may have queued the lease or granted it, and no constructor was sent.
-    pub(in crate::state) fn on_lease_in_doubt(&mut self, lease: LeaseId, node: NodeId, turn: &mut Turn) {
-        self.actors.abandoned.remove(&lease);
-        if self.is_alive(&node) {
-            call(node, Ask::ReturnLease { lease, spoiled: false }, turn)
-        } else {
-            turn.delete(LEASES, lease)
-        }
-    }
-
-    /// A cancellation can overtake its request, so it is repeated until the request has ended.
-    pub(in crate::state) fn on_lease_cancelled(&mut self, lease: LeaseId, node: NodeId, turn: &mut Turn) {
-        if self.actors.abandoned.contains(&lease) && self.is_alive(&node) {
-            call_after(CANCEL_AGAIN, node, Ask::CancelLease(lease), turn);
+            None if reply.rejected => self.find_worker(id, step),
+            _ => self.find_worker_after(self.lease_retry, id, step),
         }
     }
 }

@@ -1,246 +1,302 @@
 //! Actors. The GCS keeps their records, names and owners, and asks raylets to place them.
 //!
-//! This file has the table and its indexes. [`creation`] takes an actor from registration to life, by way of
+//! This file has the tables and their indexes. [`creation`] takes an actor from registration to life, by way of
 //! [`leasing`], and [`death`] from there to a restart or to its end.
 
 mod actor;
 mod causes;
 mod creation;
 mod death;
+mod killing;
 mod leasing;
 mod record;
 mod recovery;
+mod rows;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::{RangeBounds, RangeInclusive};
+use std::time::Duration;
 
 use bytes::Bytes;
+use imbl::{OrdMap, OrdSet};
 use muster_common::Time;
-use muster_gcs::machine::Archive;
-use muster_gcs::machine::{Budget, MIB};
+use muster_gcs::machine::{Alarms, Budget, MIB, Table, Transition, Writes};
+use muster_gcs::nodes::Membership;
 use muster_proto::ray::actor_table_data::ActorState;
 use muster_proto::ray::pub_message::InnerMessage;
-use muster_proto::ray::{ActorTableData, ChannelType, KillLocalActorRequest};
-use prost::Message;
+use muster_proto::ray::{ActorTableData, ChannelType};
 
 pub use actor::Actor;
-pub use record::Creation;
-pub(super) use record::terms;
+pub use causes::describe;
+pub use record::{Creation, display_name, terms};
+pub use rows::ActorRows;
 
-use self::actor::Site;
-use crate::ids::{ActorId, GroupId, LeaseId, NodeId, WorkerId, job_of, under};
-use crate::state::calls::{Ask, call};
-use crate::state::{ACTOR_TASKS, ACTORS, State, Turn, publish};
-use crate::wire::{decoded, encoded};
+use self::actor::{CreationTask, Lease, Placement};
+use self::killing::Exiting;
+use super::groups::Groups;
+use super::jobs::Jobs;
+use super::nodes::{Nodes, Readiness};
+use super::step::{self, Event, is_alive};
+use super::tables::{
+    ACTOR_TASKS, ACTORS, Ended, LEASES, QualifiedName, StateCounts, UNCONFIRMED_ACTORS, dependent_table,
+};
+use super::workers::Workers;
+use crate::config::Config;
+use crate::ids::{ActorId, GroupId, LeaseId, NodeId, WorkerId};
+use crate::wire::encoded;
+
+#[derive(Clone, Copy)]
+pub struct Others<'a> {
+    pub nodes: &'a Nodes,
+    pub workers: &'a Workers,
+    pub jobs: &'a Jobs,
+    pub groups: &'a Groups,
+}
+
+pub type Step<'a, 't> = step::Step<'a, 't, Others<'a>>;
 
 pub struct Actors {
-    /// A dead actor stays here, with its name, until its owner lets go.
-    registered: BTreeMap<ActorId, Box<Actor>>,
-    budget: Budget,
-    destroyed: Archive<ActorId, Bytes>,
-    /// By namespace and name.
-    names: BTreeMap<(String, String), ActorId>,
+    /// Its live rows are the *registered* actors. A dead one stays among them, with its name, until its owner lets go.
+    table: Table<ActorId, Actor, Ended>,
+    /// Of each registered actor.
+    tasks: Table<ActorId, CreationTask>,
+    leases: Table<LeaseId, Lease>,
+    /// Actors that a backup shows as running, and whose raylets have yet to say that they still are. The rows are empty.
+    unconfirmed: Table<ActorId, Bytes>,
+
+    counts: StateCounts,
+    names: OrdMap<QualifiedName, ActorId>,
+    /// Those that have been created and have no worker.
+    waiting: OrdSet<ActorId>,
     by_owner: BTreeSet<(WorkerId, ActorId)>,
     by_owner_node: BTreeSet<(NodeId, ActorId)>,
     by_group: BTreeSet<(GroupId, ActorId)>,
+    /// Where each has its worker, or has asked for one.
     by_node: BTreeSet<(NodeId, ActorId)>,
     by_worker: BTreeMap<WorkerId, ActorId>,
-    /// Waiting for any node to be ready.
-    homeless: BTreeSet<ActorId>,
+    /// The node that each is to ask once that is ready, which is nil if any will do.
+    awaiting_node: BTreeSet<(NodeId, ActorId)>,
+    /// Keys of `awaiting_node` whose wait may be over.
+    woken: BTreeSet<NodeId>,
     /// Leases that are no longer wanted, but whose requests are still open.
     abandoned: BTreeSet<LeaseId>,
     exiting: BTreeMap<WorkerId, Exiting>,
-}
+    force_kills: Alarms<WorkerId>,
 
-/// A worker that was asked to exit, with when and how to force it.
-struct Exiting {
-    node: NodeId,
-    force_at: Time,
-    kill: Box<KillLocalActorRequest>,
+    lease_retry: Duration,
+    graceful_shutdown: Option<Duration>,
+    rng: fastrand::Rng,
 }
 
 impl Actors {
-    pub(super) fn new(max_dead: usize) -> Self {
+    pub fn new(config: &Config, seed: u64) -> Self {
+        let budget = Budget::new("ray_actors", 2_000_000, 8192 * MIB);
+        let history = Budget::new("ray_dead_actors", config.max_dead_actors, 128 * MIB);
         Self {
-            registered: BTreeMap::new(),
-            budget: Budget::new("ray_actors", 2_000_000, 8192 * MIB),
-            destroyed: Archive::new(Budget::new("ray_dead_actors", max_dead, 128 * MIB)),
-            names: BTreeMap::new(),
+            table: Table::new(Some(ACTORS), budget, history),
+            tasks: dependent_table(ACTOR_TASKS),
+            leases: dependent_table(LEASES),
+            unconfirmed: dependent_table(UNCONFIRMED_ACTORS),
+            counts: StateCounts::default(),
+            names: OrdMap::new(),
+            waiting: OrdSet::new(),
             by_owner: BTreeSet::new(),
             by_owner_node: BTreeSet::new(),
             by_group: BTreeSet::new(),
             by_node: BTreeSet::new(),
             by_worker: BTreeMap::new(),
-            homeless: BTreeSet::new(),
+            awaiting_node: BTreeSet::new(),
+            woken: BTreeSet::new(),
             abandoned: BTreeSet::new(),
             exiting: BTreeMap::new(),
+            force_kills: Alarms::default(),
+            lease_retry: config.lease_retry,
+            graceful_shutdown: config.graceful_shutdown,
+            rng: fastrand::Rng::with_seed(seed),
         }
     }
 
-    pub fn record(&self, id: &ActorId) -> Option<ActorTableData> {
-        self.registered.get(id).map(|actor| actor.record.clone()).or_else(|| self.destroyed.get(id).map(decoded))
+    pub fn snapshot(&self) -> ActorRows {
+        let (names, waiting) = (self.names.clone(), self.waiting.clone());
+        ActorRows { rows: self.table.snapshot(), tasks: self.tasks.snapshot(), counts: self.counts, names, waiting }
     }
 
-    pub fn encoded_record(&self, id: &ActorId) -> Option<Bytes> {
-        self.registered.get(id).map(|actor| encoded(&actor.record)).or_else(|| self.destroyed.get(id).cloned())
+    pub fn is_registered(&self, id: &ActorId) -> bool {
+        self.table.get(id).is_some()
     }
 
-    /// The registered actors, and then the destroyed ones.
-    pub fn states(&self, ids: RangeInclusive<ActorId>) -> impl Iterator<Item = (&ActorId, ActorState)> {
-        let registered = self.registered(ids.clone()).map(|(id, actor)| (id, actor.record.state()));
-        registered.chain(self.destroyed(ids).map(|(id, _)| (id, ActorState::Dead)))
+    pub fn is_destroyed(&self, id: &ActorId) -> bool {
+        self.table.get_ended(id).is_some()
     }
 
-    pub fn remembered(&self) -> usize {
-        self.budget.entries + self.destroyed.budget.entries
+    pub fn is_living(&self, id: &ActorId) -> bool {
+        self.table.get(id).is_some_and(|actor| actor.record.state() != ActorState::Dead)
     }
 
-    /// Counts that add up to the number in each state.
-    pub fn tally(&self) -> impl Iterator<Item = (ActorState, usize)> {
-        let registered = self.registered.values().map(|actor| (actor.record.state(), 1));
-        registered.chain([(ActorState::Dead, self.destroyed.budget.entries)])
+    pub fn is_leasing(&self, id: &ActorId, wanted: &LeaseId) -> bool {
+        matches!(self.placement(id), Some(Placement::Leasing { lease, .. }) if lease == wanted)
     }
 
-    pub fn named(&self, namespace: String, name: String) -> Option<&Actor> {
-        self.names.get(&(namespace, name)).map(|id| &*self.registered[id])
+    pub fn is_constructing(&self, id: &ActorId, on: &WorkerId) -> bool {
+        matches!(self.placement(id), Some(Placement::Constructing { worker, .. }) if worker.id == *on)
     }
 
-    pub fn all_named(&self) -> impl Iterator<Item = &ActorTableData> {
-        self.names.values().map(|id| &self.registered[id].record)
+    pub fn next_time(&self) -> Time {
+        if self.woken.is_empty() { self.force_kills.next_time() } else { Time::default() }
     }
 
-    pub fn registered(&self, ids: impl RangeBounds<ActorId>) -> impl Iterator<Item = (&ActorId, &Actor)> {
-        self.registered.range(ids).map(|(id, actor)| (id, &**actor))
+    pub fn on_time(&mut self, step: &mut Step) {
+        self.force_overdue_kills(step);
+        self.lease_for_woken(step);
     }
 
-    pub(super) fn destroyed(&self, ids: impl RangeBounds<ActorId>) -> impl Iterator<Item = (&ActorId, &Bytes)> {
-        self.destroyed.range(ids)
+    pub fn flush(&mut self, writes: &mut Writes) {
+        self.table.flush(writes);
+        self.tasks.flush(writes);
+        self.leases.flush(writes);
+        self.unconfirmed.flush(writes);
     }
 
-    pub(super) fn budgets(&self) -> [Budget; 2] {
-        [self.budget, self.destroyed.budget]
+    pub fn check_invariants(&self, nodes: &Nodes, membership: &Membership) {
+        self.table.check_invariants();
+        let all = || self.table.live(..).map(|(id, actor)| (*id, actor));
+        assert!(self.tasks.live(..).map(|(id, _)| *id).eq(all().map(|(id, _)| id)));
+        assert!(self.unconfirmed.live(..).all(|(id, _)| matches!(self.placement(id), Some(Placement::Running { .. }))));
+        assert_eq!(self.counts, all().map(|(_, actor)| actor.record.state()).collect());
+        assert_eq!(self.names, all().filter_map(|(id, actor)| Some((actor.qualified_name()?, id))).collect());
+        assert!(all().filter(|(_, actor)| actor.is_waiting()).map(|(id, _)| id).eq(self.waiting.clone()));
+        assert_eq!(self.by_owner, all().map(|(id, actor)| (actor.owner.id, id)).collect());
+        assert_eq!(self.by_owner_node, all().map(|(id, actor)| (actor.owner.node, id)).collect());
+        assert_eq!(self.by_group, all().filter_map(|(id, actor)| Some((actor.group()?, id))).collect());
+        assert_eq!(self.by_node, all().filter_map(|(id, actor)| Some((actor.placement.node()?, id))).collect());
+        assert_eq!(self.by_worker, all().filter_map(|(id, it)| Some((it.placement.worker()?.id, id))).collect());
+        assert_eq!(self.awaiting_node, all().filter_map(|(id, it)| Some((it.placement.awaited()?, id))).collect());
+        assert!(self.by_node.iter().all(|(node, _)| is_alive(membership, node)), "an actor is on a dead node");
+        for (node, id) in &self.awaiting_node {
+            let is_worth_waiting = match *node {
+                NodeId::NIL => nodes.choose(&mut fastrand::Rng::with_seed(0)).is_none(),
+                _ => nodes.readiness(node) == Readiness::Recovering,
+            };
+            assert!(is_worth_waiting || self.woken.contains(node), "actor {id} waits in vain");
+        }
+        for (id, actor) in all() {
+            assert_eq!(actor.record.state() == ActorState::Alive, matches!(actor.placement, Placement::Running { .. }));
+            assert!(!actor.is_waiting() || actor.placement != Placement::Nowhere, "actor {id} is stranded");
+        }
     }
 
-    pub(super) fn is_registered(&self, id: &ActorId) -> bool {
-        self.registered.contains_key(id)
+    fn actor(&self, id: &ActorId) -> &Actor {
+        self.table.get(id).expect("the caller has checked that it is registered")
     }
 
-    pub(super) fn is_destroyed(&self, id: &ActorId) -> bool {
-        self.destroyed.contains(id)
+    fn actor_mut(&mut self, id: &ActorId) -> &mut Actor {
+        self.table.get_mut(id).expect("the caller has checked that it is registered")
     }
 
-    pub(super) fn is_living(&self, id: &ActorId) -> bool {
-        self.registered.get(id).is_some_and(|actor| actor.record.state() != ActorState::Dead)
+    fn task(&self, id: &ActorId) -> &CreationTask {
+        self.tasks.get(id).expect("a registered actor has a task")
     }
 
-    pub(super) fn is_leasing(&self, id: &ActorId, wanted: &LeaseId) -> bool {
-        matches!(self.site(id), Some(Site::Leasing { lease, .. }) if lease == wanted)
+    fn placement(&self, id: &ActorId) -> Option<&Placement> {
+        self.table.get(id).map(|actor| &actor.placement)
     }
 
-    pub(super) fn is_constructing(&self, id: &ActorId, on: &WorkerId) -> bool {
-        matches!(self.site(id), Some(Site::Constructing { worker, .. }) if worker.id == *on)
-    }
-
-    pub(super) fn workers_on(&self, node: NodeId) -> Vec<WorkerId> {
-        under(&self.by_node, node).iter().filter_map(|id| Some(self.site(id)?.worker()?.id)).collect()
-    }
-
-    fn site(&self, id: &ActorId) -> Option<&Site> {
-        self.registered.get(id).map(|actor| &actor.site)
-    }
-
-    fn get_mut(&mut self, id: &ActorId) -> &mut Actor {
-        self.registered.get_mut(id).expect("the caller has checked that it is registered")
+    /// Every change of a registered actor's state goes through here, after those to the rest of its record.
+    fn set_state(&mut self, id: ActorId, state: ActorState, cause: impl FnOnce() -> String, step: &mut Step) {
+        let record = &mut self.actor_mut(&id).record;
+        let old = record.state();
+        record.set_state(state);
+        publish(id, record, step);
+        log(id, record, cause, step);
+        self.counts.remove(old);
+        self.counts.add(state);
+        self.index_waiting(id);
     }
 
     /// Returns where it was.
-    fn move_to(&mut self, id: ActorId, site: Site) -> Site {
-        let old = std::mem::replace(&mut self.get_mut(&id).site, site.clone());
+    fn move_to(&mut self, id: ActorId, new: Placement) -> Placement {
+        let actor = self.table.get_mut_unstored(&id).expect("the caller has checked that it is registered");
+        let old = std::mem::replace(&mut actor.placement, new);
         if let Some(node) = old.node() {
             self.by_node.remove(&(node, id));
         }
         if let Some(worker) = old.worker() {
             self.by_worker.remove(&worker.id);
+            self.unconfirmed.remove(&id);
         }
-        self.by_node.extend(site.node().map(|node| (node, id)));
-        self.by_worker.extend(site.worker().map(|worker| (worker.id, id)));
-        self.homeless.remove(&id);
+        if let Some(node) = old.awaited() {
+            self.awaiting_node.remove(&(node, id));
+        }
+        if let Some(node) = actor.placement.node() {
+            self.by_node.insert((node, id));
+        }
+        if let Some(worker) = actor.placement.worker() {
+            self.by_worker.insert(worker.id, id);
+        }
+        if let Some(node) = actor.placement.awaited() {
+            self.awaiting_node.insert((node, id));
+        }
+        self.index_waiting(id);
         old
     }
-}
 
-impl State {
-    fn enrol(&mut self, id: ActorId, actor: Actor, turn: &mut Turn) {
-        let actors = &mut self.actors;
-        actors.budget.add(actor.bytes);
-        actors.names.extend(actor.name().map(|name| (name, id)));
-        actors.by_owner.insert((actor.owner.id, id));
-        actors.by_owner_node.insert((actor.owner.node, id));
-        actors.by_group.extend(actor.group().map(|group| (group, id)));
-        self.jobs.on_actor_registered(job_of(&id));
-        self.packages.hold(&actor.packages);
-        if !actor.record.is_detached {
-            call(actor.owner.node, Ask::AwaitRefDeleted(actor.owner.clone(), id), turn);
+    fn index_waiting(&mut self, id: ActorId) {
+        match (self.waiting.contains(&id), self.actor(&id).is_waiting()) {
+            (false, true) => _ = self.waiting.insert(id),
+            (true, false) => _ = self.waiting.remove(&id),
+            _ => {}
         }
-        actors.registered.insert(id, Box::new(actor));
     }
 
-    /// The inverse of [`State::enrol`], for an actor that is dead for good.
-    fn unenrol(&mut self, id: ActorId, turn: &mut Turn) {
-        let actors = &mut self.actors;
-        let actor = actors.registered.remove(&id).expect("the caller has checked that it is registered");
-        actors.budget.remove(actor.bytes);
-        if let Some(name) = actor.name().filter(|name| actors.names.get(name) == Some(&id)) {
-            actors.names.remove(&name);
+    /// For an actor that is about to go in the table, and is nowhere.
+    fn index(&mut self, id: ActorId, actor: &Actor, step: &mut Step) {
+        self.counts.add(actor.record.state());
+        if let Some(name) = actor.qualified_name() {
+            self.names.insert(name, id);
         }
-        actors.by_owner.remove(&(actor.owner.id, id));
-        actors.by_owner_node.remove(&(actor.owner.node, id));
+        self.by_owner.insert((actor.owner.id, id));
+        self.by_owner_node.insert((actor.owner.node, id));
         if let Some(group) = actor.group() {
-            actors.by_group.remove(&(group, id));
+            self.by_group.insert((group, id));
         }
-        self.packages.release(&actor.packages, turn);
-        self.on_actor_unregistered(job_of(&id), turn);
-        turn.delete(ACTOR_TASKS, id);
-        self.archive_actor(id, &actor.record, turn);
+        step.raise(Event::ActorRegistered(id));
+        step.raise(Event::PackagesHeld(actor.packages.clone()));
     }
 
-    fn archive_actor(&mut self, id: ActorId, record: &ActorTableData, turn: &mut Turn) {
-        let died_at = record.timestamp as u64;
-        for (forgotten, _) in self.actors.destroyed.insert(id, encoded(record), died_at, record.encoded_len()) {
-            turn.delete(ACTORS, forgotten);
+    /// Moves an actor that is dead for good, and nowhere, to history.
+    fn archive(&mut self, id: ActorId, step: &mut Step) {
+        let actor = self.table.remove(&id).expect("the caller has checked that it is registered");
+        self.tasks.remove(&id);
+        self.counts.remove(actor.record.state());
+        if let Some(name) = actor.qualified_name().filter(|name| self.names.get(name) == Some(&id)) {
+            self.names.remove(&name);
         }
-    }
-
-    pub(super) fn check_actors(&self) {
-        let actors = &self.actors;
-        let all = || actors.registered.iter().map(|(id, actor)| (*id, actor));
-        assert_eq!(actors.by_node, all().filter_map(|(id, actor)| Some((actor.site.node()?, id))).collect());
-        assert_eq!(actors.by_worker, all().filter_map(|(id, actor)| Some((actor.site.worker()?.id, id))).collect());
-        assert_eq!(actors.by_owner, all().map(|(id, actor)| (actor.owner.id, id)).collect());
-        assert_eq!(actors.by_owner_node, all().map(|(id, actor)| (actor.owner.node, id)).collect());
-        assert_eq!(actors.by_group, all().filter_map(|(id, actor)| Some((actor.group()?, id))).collect());
-        assert_eq!(actors.names, all().filter_map(|(id, actor)| Some((actor.name()?, id))).collect());
-        assert_eq!(
-            (actors.budget.entries, actors.budget.bytes),
-            (all().count(), all().map(|(_, actor)| actor.bytes).sum())
-        );
-        for (id, actor) in all() {
-            assert!(actor.site.node().is_none_or(|node| self.is_alive(&node)), "actor {id} is on a dead node");
-            assert_eq!(actor.record.state() == ActorState::Alive, matches!(actor.site, Site::Running { .. }));
-            assert_eq!(
-                actors.homeless.contains(&id),
-                actor.is_waiting() && actor.site == Site::Nowhere,
-                "actor {id} is stranded"
-            );
-            assert!(actors.destroyed.get(&id).is_none());
+        self.by_owner.remove(&(actor.owner.id, id));
+        self.by_owner_node.remove(&(actor.owner.node, id));
+        if let Some(group) = actor.group() {
+            self.by_group.remove(&(group, id));
         }
+        let ended = record::ended(&actor.record);
+        let died_at = ended.at_ms;
+        self.table.archive(id, ended, died_at);
+        step.raise(Event::PackagesReleased(actor.packages));
+        step.raise(Event::ActorDestroyed(id));
     }
 }
 
-/// Stores the record, and publishes it: whole until the actor first runs, and then only what can change.
-fn announce(id: ActorId, record: &ActorTableData, turn: &mut Turn) {
-    turn.put(ACTORS, id, || encoded(record));
+/// The whole record until the actor first runs, and then only what can change.
+fn publish(id: ActorId, record: &ActorTableData, step: &mut Step) {
     let is_early = matches!(record.state(), ActorState::DependenciesUnready | ActorState::PendingCreation);
     let message = if is_early { encoded(record) } else { encoded(&record::changing_part(record)) };
-    publish(ChannelType::GcsActorChannel, id.bytes(), InnerMessage::ActorMessage(message), turn);
+    step.publish(ChannelType::GcsActorChannel, id.bytes(), InnerMessage::ActorMessage(message));
+}
+
+fn log(id: ActorId, record: &ActorTableData, cause: impl FnOnce() -> String, step: &mut Step) {
+    let death = record.death_cause.as_ref().and_then(|cause| cause.context.as_ref());
+    step.log("actor", || Transition {
+        id: id.to_string(),
+        name: record::display_name(record).into(),
+        state: record.state().as_str_name().into(),
+        cause: cause(),
+        is_failure: record.state() == ActorState::Restarting || death.is_some_and(|death| !causes::is_intended(death)),
+    });
 }

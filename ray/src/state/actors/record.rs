@@ -8,21 +8,24 @@ use muster_proto::ray::scheduling_strategy::SchedulingStrategy as Scheduling;
 use muster_proto::ray::*;
 use prost::Message;
 
-use super::{Actor, Site, causes};
+use super::actor::{Actor, Placement};
+use super::causes;
 use crate::ids::{ActorId, LeaseId, NodeId, WorkerId, job_of};
-use crate::state::calls::Peer;
+use crate::state::calls::WorkerAddress;
 use crate::state::packages::uris_of;
-use crate::wire::class_and_function;
+use crate::state::tables::Ended;
+use crate::wire::{class_and_function, encoded};
 
-/// A creation task that has been checked.
+/// A creation task that has been read.
 pub struct Creation {
     pub id: ActorId,
     pub(super) task: Bytes,
     spec: TaskSpec,
-    owner: Peer,
+    owner: WorkerAddress,
 }
 
 impl Creation {
+    /// For a new task, which may be refused.
     pub fn parse(task: Bytes) -> Result<Self, Invalid> {
         let spec = TaskSpec::decode(task.clone()).map_err(|error| Invalid(format!("bad task: {error}")))?;
         let creation =
@@ -32,10 +35,20 @@ impl Creation {
         require!(amounts.all(|amount| *amount >= 0.0 && amount.is_finite()), "a resource is negative or not a number");
         Ok(Self {
             id: ActorId::parse(&creation.actor_id)?,
-            owner: Peer::parse(spec.caller_address.as_ref())?,
+            owner: WorkerAddress::parse(spec.caller_address.as_ref())?,
             task,
             spec,
         })
+    }
+
+    /// For a stored task, which needs only to be readable.
+    pub(super) fn stored(id: ActorId, task: Bytes) -> Result<Self, prost::DecodeError> {
+        let spec = TaskSpec::decode(task.clone())?;
+        Ok(Self { id, owner: WorkerAddress::stored(spec.caller_address.as_ref()), task, spec })
+    }
+
+    pub(super) fn attempt(&self) -> i64 {
+        self.spec.attempt_number.into()
     }
 
     pub(super) fn into_actor(self, now: Time) -> Actor {
@@ -46,7 +59,7 @@ impl Creation {
             _ => None,
         };
         let class_name = class_and_function(spec.function_descriptor.as_ref()).0.to_owned();
-        let packages = uris_of(spec.runtime_env_info.as_ref().filter(|_| creation.is_detached));
+        let packages = if creation.is_detached { uris_of(spec.runtime_env_info.as_ref()) } else { Vec::new() };
         let record = ActorTableData {
             actor_id: id.bytes(),
             job_id: job_of(&id).bytes(),
@@ -74,9 +87,8 @@ impl Creation {
             fallback_strategy: spec.fallback_strategy.filter(|options| !options.is_empty()),
             ..ActorTableData::default()
         };
-        // The record shares bytes with the first form of the task, which so stays beside the second.
-        let bytes = size_of::<Actor>() + 2 * task.len() + record.encoded_len();
-        Actor { record, task, owner, site: Site::Nowhere, borrowed_refs: Vec::new(), packages, bytes }
+        let placement = Placement::Nowhere;
+        Actor { record, owner, placement, borrowed_refs: Vec::new(), packages, task_bytes: task.len() }
     }
 }
 
@@ -88,10 +100,13 @@ pub fn terms(selector: Option<&LabelSelector>) -> impl Iterator<Item = Term> {
     })
 }
 
-/// In protobuf the last value of a field wins, so one can be set without knowing the others.
-pub(super) fn with_attempt(task: &Bytes, attempt: i64) -> Bytes {
-    let setting = TaskSpec { attempt_number: attempt as i32, ..TaskSpec::default() }.encode_to_vec();
-    if setting.is_empty() { task.clone() } else { [task, &setting[..]].concat().into() }
+/// Its own name, or else its class's.
+pub fn display_name(record: &ActorTableData) -> &str {
+    if record.name.is_empty() { &record.class_name } else { &record.name }
+}
+
+pub(super) fn ended(record: &ActorTableData) -> Ended {
+    Ended { record: encoded(record), name: record.name.as_str().into(), at_ms: record.timestamp as u64 }
 }
 
 pub(super) fn lease_spec(lease: LeaseId, spec: TaskSpec, attempt: i64) -> LeaseSpec {
@@ -157,7 +172,7 @@ pub(super) fn has_restarts_left(record: &ActorTableData) -> bool {
 
 /// An actor that merely went out of scope comes back if one of its results is lost. Clients work this out for
 /// themselves from the same fields.
-pub(super) fn is_revivable(record: &ActorTableData) -> bool {
+pub(super) fn may_restart_for_lineage(record: &ActorTableData) -> bool {
     let cause = record.death_cause.as_ref().and_then(|cause| cause.context.as_ref());
     record.state() == ActorState::Dead && cause.is_some_and(causes::is_out_of_scope) && has_restarts_left(record)
 }

@@ -1,97 +1,197 @@
 //! Taking actors back from the store, and carrying on from wherever each had got to.
 
+use std::collections::BTreeMap;
+
 use anyhow::Context;
-use muster_common::id::Id;
+use bytes::Bytes;
 use muster_gcs::store::Contents;
 use muster_proto::ray::actor_table_data::ActorState;
 use muster_proto::ray::{ActorTableData, TaskSpec};
 
-use super::causes::OwnerLoss;
-use super::{Actor, Creation, Site, record};
-use crate::ids::{ActorId, LeaseId, job_of};
-use crate::state::calls::Peer;
-use crate::state::{ACTOR_TASKS, ACTORS, LEASES, State, Turn};
+use super::actor::{Actor, CreationTask, Lease, LeaseStage, Placement};
+use super::causes::{self, OwnerLoss};
+use super::killing::Kill;
+use super::record::{self, Creation};
+use super::{Actors, Step};
+use crate::ids::{ActorId, LeaseId, NodeId, WorkerId, job_of};
+use crate::state::calls::{Rpc, WorkerAddress};
+use crate::state::tables::{ACTOR_TASKS, ACTORS, LEASES, UNCONFIRMED_ACTORS, stored_id, take_records};
 use crate::wire::decoded;
 
-impl State {
-    pub(in crate::state) fn restore_actors(&mut self, contents: &mut Contents, turn: &mut Turn) -> anyhow::Result<()> {
+impl Actors {
+    pub fn load(&mut self, contents: &mut Contents, step: &mut Step) -> anyhow::Result<()> {
         let mut tasks = contents.take(ACTOR_TASKS);
-        for record in contents.take_records::<ActorTableData>(ACTORS)? {
-            let id = ActorId::parse(&record.actor_id)?;
-            let is_over = record.state() == ActorState::Dead && !record::is_revivable(&record);
-            let task = if is_over { None } else { tasks.remove(&record.actor_id) };
-            let Some(task) = task else {
-                self.archive_actor(id, &ActorTableData { state: ActorState::Dead.into(), ..record }, turn);
-                continue;
-            };
-            let creation =
-                Creation::parse(task).with_context(|| format!("the stored task of actor {id} is damaged"))?;
-            let site = stored_site(&record);
-            self.enrol(id, Actor { record, ..creation.into_actor(turn.now) }, turn);
-            self.actors.move_to(id, site);
+        for row in take_records(contents, ACTORS) {
+            let (id, record): (ActorId, ActorTableData) = row?;
+            let (is_dead, died_at) = (record.state() == ActorState::Dead, record.timestamp as u64);
+            // An actor is registered for as long as it has a task. But no owner would ever let go of this one.
+            let is_over = is_dead && record.is_detached && !record::may_restart_for_lineage(&record);
+            if !is_over && let Some(task) = tasks.remove(id.as_ref()) {
+                self.load_registered(id, record, task, step)?;
+            } else if is_dead {
+                self.table.load_ended(id, record::ended(&record), died_at);
+            } else {
+                let record = ActorTableData { state: ActorState::Dead.into(), ..record };
+                self.table.archive(id, record::ended(&record), died_at);
+            }
         }
         for unclaimed in tasks.into_keys() {
-            turn.delete(ACTOR_TASKS, unclaimed);
+            step.delete(ACTOR_TASKS, unclaimed);
         }
-        for (lease, record) in contents.take(LEASES) {
-            self.restore_lease(LeaseId::parse(&lease)?, &record, turn).context("a stored lease is damaged")?;
+        for (key, lease) in contents.take(LEASES) {
+            self.leases.load(stored_id(LEASES, &key)?, Lease::decode(&lease).context("a stored lease is damaged")?);
         }
-        for id in Vec::from_iter(self.actors.registered.keys().copied()) {
-            self.resume_actor(id, turn);
+        for (key, empty) in contents.take(UNCONFIRMED_ACTORS) {
+            let id = stored_id(UNCONFIRMED_ACTORS, &key)?;
+            self.unconfirmed.load(id, empty);
+            // Stock's GCS may have had the store since, and does not know this table.
+            if !matches!(self.placement(&id), Some(Placement::Running { .. })) {
+                self.unconfirmed.remove(&id);
+            }
         }
         Ok(())
     }
 
-    /// The record is the node's id and, once the lease is granted, the worker's and the actor's.
-    fn restore_lease(&mut self, lease: LeaseId, record: &[u8], turn: &mut Turn) -> Option<()> {
-        let (node, grant) = record.split_first_chunk().map(|(node, grant)| (Id(*node), grant))?;
-        let Some((worker, actor)) = grant.split_first_chunk() else {
-            self.on_lease_in_doubt(lease, node, turn);
-            return Some(());
-        };
-        let worker = Id(*worker);
-        let actor = ActorId::parse(actor).ok()?;
-        match self.actors.by_worker.get(&worker).copied().map(|id| &mut self.actors.get_mut(&id).site) {
-            Some(Site::Constructing { lease: slot, .. }) => *slot = Some(lease),
-            Some(_) => turn.delete(LEASES, lease),
-            None => self.kill_worker(actor, (node, worker), Some(lease), None, true, turn),
-        }
-        Some(())
+    pub fn is_unconfirmed(&self, worker: &WorkerId) -> bool {
+        self.by_worker.get(worker).is_some_and(|id| self.unconfirmed.get(id).is_some())
     }
 
-    /// Stock stores a death and its consequences one by one, so a store that it wrote may lack some of them.
-    fn resume_actor(&mut self, id: ActorId, turn: &mut Turn) {
-        let Some(actor) = self.actors.registered.get(&id) else { return };
-        let root = ActorId::parse(&decoded::<TaskSpec>(&actor.task).root_detached_actor_id).ok();
-        let is_rootless = match root {
-            _ if actor.record.is_detached => false,
-            Some(root) => !self.actors.is_registered(&root),
-            None => !self.jobs.is_running(&job_of(&id)),
-        };
-        let is_orphan =
-            actor.depends_on_owner() && (!self.is_alive(&actor.owner.node) || self.workers.is_dead(&actor.owner.id));
-        match actor.site.clone() {
-            _ if is_rootless || is_orphan => self.on_owner_died(id, OwnerLoss::BeforeRestart, turn),
-            Site::Constructing { worker, .. } | Site::Running { worker } if !self.is_alive(&worker.node) => {
-                let cause = self.nodes.get(&worker.node).and_then(|node| node.info.death_info.clone());
-                self.on_host_died(id, worker.node, &cause.unwrap_or_default(), turn);
-            }
-            Site::Constructing { worker, .. } | Site::Running { worker } if self.workers.is_dead(&worker.id) => {
-                self.actors_lose_worker(worker.id, &self.workers.get(&worker.id).unwrap_or_default(), turn);
-            }
-            Site::Constructing { worker, .. } => self.push_constructor(id, worker, turn),
-            _ if actor.is_waiting() => self.find_worker(id, turn),
-            _ => {}
+    /// Its raylet says that it lives.
+    pub fn on_worker_confirmed(&mut self, worker: &WorkerId) {
+        if let Some(id) = self.by_worker.get(worker) {
+            self.unconfirmed.remove(id);
         }
+    }
+
+    pub fn resume(&mut self, is_from_backup: bool, step: &mut Step) {
+        for id in Vec::from_iter(self.leases.live(..).map(|(id, _)| *id)) {
+            self.resume_lease(id, is_from_backup, step);
+        }
+        if is_from_backup {
+            self.doubt_backup(step);
+        }
+        for id in self.registered_ids() {
+            // It may have gone with an owner that came before it.
+            if self.is_registered(&id) {
+                self.resume_actor(id, step);
+            }
+        }
+        for id in self.registered_ids() {
+            self.watch_references(id, step);
+        }
+    }
+
+    pub fn workers_by_node(&self) -> BTreeMap<NodeId, Vec<WorkerId>> {
+        let mut workers = BTreeMap::<_, Vec<_>>::new();
+        for worker in self.table.live(..).filter_map(|(_, actor)| actor.placement.worker()) {
+            workers.entry(worker.node).or_default().push(worker.id);
+        }
+        workers
+    }
+
+    fn registered_ids(&self) -> Vec<ActorId> {
+        self.table.live(..).map(|(id, _)| *id).collect()
+    }
+
+    fn load_registered(
+        &mut self,
+        id: ActorId,
+        record: ActorTableData,
+        spec: Bytes,
+        step: &mut Step,
+    ) -> anyhow::Result<()> {
+        let creation =
+            Creation::stored(id, spec.clone()).with_context(|| format!("the stored task of actor {id} is damaged"))?;
+        let attempt = Some(record.num_restarts).filter(|restarts| *restarts != creation.attempt());
+        let placement = stored_placement(&record);
+        let actor = Actor { record, ..creation.into_actor(step.now) };
+        self.index(id, &actor, step);
+        self.table.load(id, actor);
+        self.tasks.load(id, CreationTask { spec, attempt });
+        self.move_to(id, placement);
+        Ok(())
+    }
+
+    /// The store is a backup, and does not know what became of each actor, so none may start on its word. One that was
+    /// about to start may have run and finished. One that was running goes on only if its raylet still has it.
+    fn doubt_backup(&mut self, step: &mut Step) {
+        for id in self.registered_ids() {
+            match self.actor(&id).record.state() {
+                ActorState::Alive => self.unconfirmed.insert(id, Bytes::new()),
+                ActorState::PendingCreation | ActorState::Restarting => {
+                    self.destroy(id, causes::unknown_since_backup(), true, step);
+                }
+                ActorState::DependenciesUnready | ActorState::Dead => {}
+            }
+        }
+    }
+
+    fn resume_lease(&mut self, id: LeaseId, is_from_backup: bool, step: &mut Step) {
+        let Lease { node, stage } = *self.leases.get(&id).expect("it was just listed");
+        match stage {
+            LeaseStage::Requested if !is_from_backup => self.return_lease(id, node, false, step),
+            LeaseStage::Requested | LeaseStage::Unknown => {
+                self.leases.insert(id, Lease { node, stage: LeaseStage::Unknown });
+                self.return_lease(id, node, true, step);
+            }
+            LeaseStage::Granted { worker, actor } => self.resume_grant(id, node, worker, actor, step),
+        }
+    }
+
+    fn resume_grant(&mut self, id: LeaseId, node: NodeId, worker: WorkerId, actor: ActorId, step: &mut Step) {
+        let Some(&host) = self.by_worker.get(&worker) else {
+            return self.kill_worker(Kill { actor, node, worker, lease: Some(id), cause: None, force: true }, step);
+        };
+        match self.actor(&host).placement.clone() {
+            Placement::Constructing { worker, .. } => {
+                self.move_to(host, Placement::Constructing { worker, lease: Some(id) });
+            }
+            _ => self.forget_lease(id),
+        }
+    }
+
+    fn resume_actor(&mut self, id: ActorId, step: &mut Step) {
+        if self.has_lost_owner(id, step) {
+            return self.on_owner_died(id, OwnerLoss::BeforeRestart, step);
+        }
+        let actor = self.actor(&id);
+        let Some(worker) = actor.placement.worker().cloned() else {
+            if actor.is_waiting() {
+                self.find_worker(id, step);
+            }
+            return;
+        };
+        if !step.is_alive(&worker.node) {
+            let cause = causes::node_died(actor, worker.node, &step.others.nodes.cause_of_death(&worker.node));
+            self.restart_or_die(id, cause, true, step);
+        } else if step.others.workers.is_dead(&worker.id) {
+            self.on_worker_exited(worker.id, &step.others.workers.get(&worker.id).unwrap_or_default(), step);
+        } else if self.is_constructing(&id, &worker.id) {
+            self.push_constructor(id, worker, step);
+        } else if self.is_unconfirmed(&worker.id) {
+            step.call(worker.node, Rpc::IsWorkerDead(worker.id));
+        }
+    }
+
+    /// Its own owner, or the driver or detached actor from which its line of owners starts.
+    fn has_lost_owner(&self, id: ActorId, step: &Step) -> bool {
+        let actor = self.actor(&id);
+        let is_owner_dead = !step.is_alive(&actor.owner.node) || step.others.workers.is_dead(&actor.owner.id);
+        let is_root_dead = || match ActorId::parse(&decoded::<TaskSpec>(&self.task(&id).spec).root_detached_actor_id) {
+            Ok(root) => !self.is_registered(&root),
+            Err(_) => !step.others.jobs.is_running(&job_of(&id)),
+        };
+        (actor.depends_on_owner() && is_owner_dead) || (!actor.record.is_detached && is_root_dead())
     }
 }
 
-fn stored_site(record: &ActorTableData) -> Site {
-    match (record.state(), Peer::parse(record.address.as_ref())) {
-        (ActorState::Alive, Ok(worker)) => Site::Running { worker },
-        (ActorState::PendingCreation | ActorState::Restarting, Ok(worker)) => {
-            Site::Constructing { worker, lease: None }
+fn stored_placement(record: &ActorTableData) -> Placement {
+    let worker = WorkerAddress::stored(record.address.as_ref());
+    match record.state() {
+        ActorState::Alive => Placement::Running { worker },
+        ActorState::PendingCreation | ActorState::Restarting if worker.id != WorkerId::NIL => {
+            Placement::Constructing { worker, lease: None }
         }
-        _ => Site::Nowhere,
+        _ => Placement::Nowhere,
     }
 }

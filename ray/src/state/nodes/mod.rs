@@ -1,194 +1,251 @@
-//! Ray's nodes joining, draining and dying.
+//! Ray's nodes joining and dying. [`drains`] empties them, [`readiness`] says which may be given work, and
+//! [`recovery`] sets their raylets straight after a restart.
+//!
+//! Who is alive, and who is draining, is kept in the membership table alone. The records here are what Ray's clients
+//! and stock's GCS read, and no decision rests on their `state`.
 
+mod drains;
+mod readiness;
 mod record;
 mod recovery;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use imbl::{OrdMap, OrdSet};
+use muster_common::Time;
+use muster_gcs::machine::{Alarms, Rows, Table, Writes};
 use muster_gcs::nodes::reports::Report;
-use muster_gcs::nodes::{self, Drain, Member};
-use muster_proto::ray::autoscaler::{DrainNodeReason, DrainNodeRequest};
+use muster_gcs::nodes::{self, Member, Membership};
 use muster_proto::ray::gcs_node_info::GcsNodeState;
 use muster_proto::ray::node_death_info::Reason;
 use muster_proto::ray::pub_message::InnerMessage;
 use muster_proto::ray::{ChannelType, GcsNodeInfo, NodeDeathInfo};
 use muster_proto::v1::{Death, DeathCause};
 
-pub use record::{OPERATORS_DRAIN, RayNode};
+pub use drains::Drainer;
+pub use readiness::{Impairment, Readiness};
+pub use record::RayNode;
 
-use self::record::{brief_of, member_of};
+use self::drains::DrainRecord;
+use self::readiness::RandomSet;
+use self::record::{brief_of, check_address, member_of};
+use self::recovery::Resubscription;
+use super::calls::Rpc;
+use super::step::{Effect, Event, Step, is_rays};
+use super::tables::{DRAINS, NODES, dependent_table};
+use crate::error::Error;
 use crate::ids::{JobId, NodeId};
-use crate::refusal::Refusal;
-use crate::state::calls::{Ask, call};
-use crate::state::{Alarm, DRAINS, Effect, NODES, State, Turn, publish};
-use crate::wire::{deadline, encoded, warning};
+use crate::wire::{encoded, warning};
 
 /// Of the report that is made from a node's registration. Its views, which Ray numbers from 0, come after.
 pub const REGISTRATION_VERSION: u64 = 1;
 
-impl State {
-    pub fn is_alive(&self, node: &NodeId) -> bool {
-        self.nodes.get(node).is_some_and(RayNode::is_alive)
+pub struct Nodes {
+    /// One for each of Ray's nodes that the membership table remembers, living or dead.
+    records: Table<NodeId, RayNode>,
+    /// The live head. A store of stock's may have several.
+    heads: OrdSet<NodeId>,
+    drains: Table<NodeId, DrainRecord>,
+    drain_ends: Alarms<NodeId>,
+    /// The live nodes that have no overdue call.
+    responsive: RandomSet,
+    /// The live nodes that take no work for now.
+    impaired: OrdMap<NodeId, Impairment>,
+    resubscription: Resubscription,
+}
+
+pub struct NodeRows {
+    records: Rows<NodeId, RayNode>,
+    head: Option<NodeId>,
+}
+
+impl NodeRows {
+    pub fn get(&self, id: &NodeId) -> Option<&RayNode> {
+        self.records.get(id)
     }
 
-    /// Whether it is known to have died. A node that has yet to register is neither alive nor dead.
-    pub(super) fn is_dead(&self, node: &NodeId) -> bool {
-        self.nodes.get(node).is_some_and(|node| !node.is_alive())
+    pub fn head(&self) -> Option<&RayNode> {
+        self.get(self.head.as_ref()?)
     }
 
-    pub(super) fn is_ready(&self, node: &NodeId) -> bool {
-        self.nodes.get(node).is_some_and(RayNode::is_ready)
+    pub fn live(&self) -> impl Iterator<Item = (&NodeId, &RayNode)> {
+        self.records.live(..).filter(|(_, node)| node.is_alive())
     }
 
-    pub fn live_nodes(&self) -> impl Iterator<Item = (&NodeId, &RayNode)> {
-        self.nodes.iter().filter(|(_, node)| node.is_alive())
+    /// Live nodes first, so that a limit does not hide them.
+    pub fn all(&self) -> impl Iterator<Item = (&NodeId, &RayNode)> {
+        self.live().chain(self.records.live(..).filter(|(_, node)| !node.is_alive()))
     }
 
-    /// A known node stays as it is. A dead one in particular is not revived: its work has been moved elsewhere.
-    pub fn register_node(&mut self, mut info: GcsNodeInfo, turn: &mut Turn) -> Result<(), Refusal> {
-        info.state = GcsNodeState::Alive.into();
-        info.death_info = None;
-        let member = member_of(&info)?;
-        if turn.membership.get(&member.id).is_some() {
+    pub fn remembered(&self) -> usize {
+        self.records.remembered()
+    }
+}
+
+impl Nodes {
+    pub fn new() -> Self {
+        Self {
+            records: dependent_table(NODES),
+            heads: OrdSet::new(),
+            drains: dependent_table(DRAINS),
+            drain_ends: Alarms::default(),
+            responsive: RandomSet::default(),
+            impaired: OrdMap::new(),
+            resubscription: Resubscription::default(),
+        }
+    }
+
+    pub fn snapshot(&self) -> NodeRows {
+        NodeRows { records: self.records.snapshot(), head: self.heads.get_min().copied() }
+    }
+
+    /// Empty if the node is alive, or forgotten.
+    pub fn cause_of_death(&self, id: &NodeId) -> NodeDeathInfo {
+        self.records.get(id).and_then(|node| node.info.death_info.clone()).unwrap_or_default()
+    }
+
+    /// A known node stays as it is. A dead one in particular stays dead: its work has been moved elsewhere.
+    pub fn register(&mut self, info: GcsNodeInfo, step: &mut Step) -> Result<(), Error> {
+        let id = NodeId::parse(&info.node_id)?;
+        check_address(&info)?;
+        if step.membership.get(&id).is_some() {
             return Ok(());
         }
-        turn.membership.admit(member.clone())?;
+        let info = GcsNodeInfo { state: GcsNodeState::Alive.into(), death_info: None, ..info };
+        let member = member_of(id, &info);
+        step.membership.admit(member.clone())?;
         if info.is_head_node {
-            for old in Vec::from_iter(self.live_nodes().filter(|(_, node)| node.info.is_head_node).map(|(id, _)| *id)) {
-                let death = nodes::death(DeathCause::Removed, "a new head node replaced it", turn.now);
-                self.bury_node(old, death_info(Reason::UnexpectedTermination, &death.message), death, turn);
+            for old in self.heads.clone() {
+                let death = nodes::death(DeathCause::Removed, "a new head node replaced it", step.now);
+                self.mark_dead(old, death_info(Reason::UnexpectedTermination, &death.message), death, step);
             }
         }
+        self.open(&member, info.is_head_node, step);
         let node = RayNode::new(info);
-        turn.put(NODES, member.id, || encoded(&node.info));
-        self.open_node(&member, turn);
-        announce(member.id, &node.info, node.brief.clone(), turn);
-        self.nodes.insert(member.id, node);
-        self.on_node_ready(member.id, turn);
+        publish(id, &node.info, node.brief.clone(), step);
+        self.records.insert(id, node);
+        step.raise(Event::NodeChanged(id));
         Ok(())
     }
 
-    pub fn unregister_node(&mut self, node: NodeId, info: NodeDeathInfo, turn: &mut Turn) {
-        let death = nodes::death(DeathCause::Left, &info.reason_message, turn.now);
-        self.bury_node(node, info, death, turn);
+    pub fn unregister(&mut self, id: NodeId, cause: NodeDeathInfo, step: &mut Step) {
+        let death = nodes::death(DeathCause::Left, &cause.reason_message, step.now);
+        self.mark_dead(id, cause, death, step);
     }
 
-    pub fn remove_node(&mut self, node: NodeId, death: Death, turn: &mut Turn) {
-        self.bury_node(node, death_info(Reason::ExpectedTermination, &death.message), death, turn);
+    pub fn remove(&mut self, id: NodeId, death: Death, step: &mut Step) {
+        self.mark_dead(id, death_info(Reason::ExpectedTermination, &death.message), death, step);
     }
 
-    /// The failure detector's verdict.
-    pub fn on_node_failed(&mut self, id: NodeId, death: Death, turn: &mut Turn) {
-        let Some(node) = self.nodes.get(&id).filter(|node| node.is_alive()) else { return };
-        let is_overdue = |drain: &&DrainNodeRequest| {
-            drain.reason() == DrainNodeReason::Preemption && deadline(drain.deadline_timestamp_ms) <= turn.now
-        };
-        let info = match node.drain.as_ref().filter(is_overdue) {
-            Some(drain) => death_info(Reason::AutoscalerDrainPreempted, &drain.reason_message),
+    pub fn on_failed(&mut self, id: NodeId, death: Death, step: &mut Step) {
+        let cause = match self.overdue_preemption(&id, step) {
+            Some(message) => death_info(Reason::AutoscalerDrainPreempted, message),
             // Ray's users, and its tests, search for the first words.
             None => death_info(
                 Reason::UnexpectedTermination,
                 &format!("health check failed due to missing too many heartbeats; {}", death.message),
             ),
         };
-        self.bury_node(id, info, death, turn);
-    }
-
-    /// The raylet has accepted the drain.
-    pub fn on_drain_accepted(&mut self, id: NodeId, drain: DrainNodeRequest, turn: &mut Turn) {
-        let Some(node) = self.nodes.get_mut(&id).filter(|node| node.is_alive()) else { return };
-        self.alarms.cancel(node.end_of_drain(), Alarm::EndDrain(id));
-        turn.put(DRAINS, id, || encoded(&drain));
-        turn.membership
-            .set_drain(&id, Some(Drain { deadline: deadline(drain.deadline_timestamp_ms), is_enforced: false }));
-        node.drain = Some(drain);
-        self.alarms.set(node.end_of_drain(), Alarm::EndDrain(id));
-        self.groups.capacities.touch(id);
-    }
-
-    /// `drain` is the deadline, or 0, of a node that says that it is draining.
-    pub fn on_view(&mut self, node: NodeId, view: Arc<Report>, drain: Option<i64>, turn: &mut Turn) {
-        if self.is_alive(&node) {
-            if let Some(at) = drain {
-                turn.membership.set_drain(&node, Some(Drain { deadline: deadline(at), is_enforced: false }));
-            }
-            self.groups.capacities.on_view(node, view);
-        }
+        self.mark_dead(id, cause, death, step);
     }
 
     /// The raylet unregisters as it goes.
-    pub fn shut_down(&mut self, node: NodeId, turn: &mut Turn) {
-        if self.is_alive(&node) {
-            call(node, Ask::Shutdown, turn);
+    pub fn shut_down(&self, id: NodeId, step: &mut Step) {
+        if step.is_alive(&id) {
+            step.call(id, Rpc::Shutdown);
         }
     }
 
-    fn open_node(&mut self, member: &Member, turn: &mut Turn) {
+    pub fn next_time(&self) -> Time {
+        self.drain_ends.next_time().min(self.resubscription.next_time())
+    }
+
+    pub fn on_time(&mut self, step: &mut Step) {
+        self.end_drains(step);
+        self.continue_resubscribing(step);
+    }
+
+    pub fn flush(&mut self, writes: &mut Writes) {
+        self.records.flush(writes);
+        self.drains.flush(writes);
+    }
+
+    pub fn check_invariants(&self, membership: &Membership) {
+        self.records.check_invariants();
+        self.drains.check_invariants();
+        let members = || membership.all().filter(|member| is_rays(member));
+        let ids_of =
+            |keep: &dyn Fn(&Member) -> bool| BTreeSet::from_iter(members().filter(|it| keep(it)).map(|it| it.id));
+        assert_eq!(ids_of(&|_| true), self.records.live(..).map(|(id, _)| *id).collect());
+        let live = ids_of(&|member| member.death.is_none());
+        assert_eq!(live, self.snapshot().live().map(|(id, _)| *id).collect());
+        assert_eq!(ids_of(&|it| membership.is_draining(&it.id)), self.drains.live(..).map(|(id, _)| *id).collect());
+        assert!(self.heads.iter().chain(self.impaired.keys()).all(|id| live.contains(id)));
+        let is_responsive = |id: &NodeId| self.impaired.get(id).is_none_or(|it| it.unanswered().is_none());
+        assert!(self.responsive.iter().eq(live.iter().filter(|id| is_responsive(id))));
+    }
+
+    /// For a live node, new or stored.
+    fn open(&mut self, member: &Member, is_head: bool, step: &mut Step) {
+        if is_head {
+            self.heads.insert(member.id);
+        }
+        self.responsive.insert(member.id);
         let idle =
             Arc::new(Report { version: REGISTRATION_VERSION, available: member.total.clone(), ..member.unheard() });
-        self.groups.capacities.open(member.id, idle.clone());
-        turn.emit(Effect::NodeUp(member.id, member.address.clone(), idle));
+        step.raise(Event::NodeJoined(member.id, idle.clone()));
+        step.emit(Effect::NodeUp(member.id, member.address.clone(), idle));
     }
 
-    fn on_node_ready(&mut self, node: NodeId, turn: &mut Turn) {
-        self.ready_nodes.push(node);
-        self.groups.capacities.touch(node);
-        self.lease_homeless_actors(turn);
-    }
-
-    fn bury_node(&mut self, id: NodeId, cause: NodeDeathInfo, death: Death, turn: &mut Turn) {
-        let Some(node) = self.nodes.get_mut(&id).filter(|node| node.is_alive()) else { return };
-        let (_, forgotten) = turn.membership.mark_dead(&id, death).expect("a live node is a member");
-        self.alarms.cancel(node.end_of_drain(), Alarm::EndDrain(id));
-        if node.drain.is_some() {
-            turn.delete(DRAINS, id);
+    fn mark_dead(&mut self, id: NodeId, cause: NodeDeathInfo, death: Death, step: &mut Step) {
+        if !step.is_alive(&id) {
+            return;
         }
+        let (member, forgotten) = step.membership.mark_dead(&id, death).expect("it is alive");
+        self.heads.remove(&id);
+        self.responsive.remove(&id);
+        self.impaired.remove(&id);
+        self.drains.remove(&id);
+        self.drain_ends.cancel(member.end_of_drain(), id);
+
         let news = GcsNodeInfo {
             node_id: id.bytes(),
             state: GcsNodeState::Dead.into(),
-            end_time_ms: turn.now.unix_ms(),
+            end_time_ms: step.now.unix_ms(),
             death_info: Some(cause.clone()),
             ..GcsNodeInfo::default()
         };
-        let info = std::mem::take(&mut node.info);
-        *node = RayNode::new(GcsNodeInfo {
-            state: news.state,
-            end_time_ms: news.end_time_ms,
-            death_info: news.death_info.clone(),
-            ..info
-        });
-        turn.put(NODES, id, || encoded(&node.info));
-
+        let RayNode { info, .. } = self.records.remove(&id).expect("a member has a record");
         if cause.reason() == Reason::UnexpectedTermination {
-            let GcsNodeInfo { node_name, node_manager_address: host, .. } = &node.info;
+            let GcsNodeInfo { node_name, node_manager_address: host, .. } = &info;
             let text = format!("Node {id} ({node_name} at {host}) has been marked dead: {}", cause.reason_message);
-            turn.emit(Effect::Publish(warning(id.to_string(), JobId::NIL, "node_removed", text, turn.now)));
+            let warning = warning(id.to_string(), JobId::NIL, "node_removed", text, step.now);
+            step.emit(Effect::Publish(warning));
         }
-        announce(id, &news, brief_of(&news), turn);
-        turn.emit(Effect::NodeDown(id));
+        let info =
+            GcsNodeInfo { state: news.state, end_time_ms: news.end_time_ms, death_info: Some(cause.clone()), ..info };
+        self.records.insert(id, RayNode::new(info));
+        self.forget(forgotten);
 
-        self.ready_nodes.retain(|ready| *ready != id);
-        self.groups_lose_node(id, turn);
-        self.actors_lose_node(id, &cause, turn);
-        self.workers_lose_node(id, turn);
-        self.jobs_lose_node(id, turn);
-        self.forget_nodes(forgotten, turn);
+        publish(id, &news, brief_of(&news), step);
+        step.emit(Effect::NodeDown(id));
+        step.raise(Event::NodeDied(id, cause));
     }
 
-    fn forget_nodes(&mut self, forgotten: Vec<NodeId>, turn: &mut Turn) {
-        for node in forgotten {
-            self.nodes.remove(&node);
-            turn.delete(NODES, node);
+    fn forget(&mut self, dead: Vec<NodeId>) {
+        for id in dead {
+            self.records.remove(&id);
         }
     }
 }
 
 /// On both channels: the dashboard follows the whole record, and raylets and workers the brief one.
-fn announce(node: NodeId, info: &GcsNodeInfo, brief: Bytes, turn: &mut Turn) {
-    publish(ChannelType::GcsNodeInfoChannel, node.bytes(), InnerMessage::NodeInfoMessage(encoded(info)), turn);
+fn publish(node: NodeId, info: &GcsNodeInfo, brief: Bytes, step: &mut Step) {
+    step.publish(ChannelType::GcsNodeInfoChannel, node.bytes(), InnerMessage::NodeInfoMessage(encoded(info)));
     let brief = InnerMessage::NodeAddressAndLivenessMessage(brief);
-    publish(ChannelType::GcsNodeAddressAndLivenessChannel, node.bytes(), brief, turn);
+    step.publish(ChannelType::GcsNodeAddressAndLivenessChannel, node.bytes(), brief);
 }
 
 fn death_info(reason: Reason, message: &str) -> NodeDeathInfo {

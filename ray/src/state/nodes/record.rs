@@ -1,65 +1,69 @@
-//! One of Ray's nodes.
+//! One of Ray's nodes, as Ray's clients see it.
 
 use bytes::Bytes;
 use muster_common::{Address, Invalid, Resources, Time};
+use muster_gcs::machine::Row;
 use muster_gcs::nodes::{self, Member};
-use muster_proto::ray::autoscaler::DrainNodeRequest;
 use muster_proto::ray::gcs_node_info::GcsNodeState;
 use muster_proto::ray::node_death_info::Reason;
 use muster_proto::ray::{GcsNodeAddressAndLiveness, GcsNodeInfo};
 use muster_proto::v1::{DeathCause, NodeKind};
+use prost::Message;
 
 use crate::ids::NodeId;
-use crate::wire::{deadline, encoded};
+use crate::wire::{encoded, stored_address};
 
-/// The reason given for `muster drain`. To Ray a deadline is only a forecast; for these drains the GCS enforces it.
-pub const OPERATORS_DRAIN: &str = "drained by an operator";
-
+#[derive(Clone)]
 pub struct RayNode {
     pub info: GcsNodeInfo,
     /// Its `GcsNodeAddressAndLiveness`, encoded once, since every new raylet asks for every node's.
     pub brief: Bytes,
-    /// The drain that its raylet accepted.
-    pub drain: Option<DrainNodeRequest>,
-    /// How many calls must return, after a restart of the GCS, before the node gets new work.
-    pub(super) recovery_steps: u8,
 }
 
 impl RayNode {
     pub(super) fn new(info: GcsNodeInfo) -> Self {
-        Self { brief: brief_of(&info), info, drain: None, recovery_steps: 0 }
+        Self { brief: brief_of(&info), info }
     }
 
     pub fn is_alive(&self) -> bool {
         self.info.state() == GcsNodeState::Alive
     }
 
-    pub fn is_ready(&self) -> bool {
-        self.is_alive() && self.recovery_steps == 0
-    }
-
-    /// When the GCS is to shut the node down, which may be [`Time::NEVER`].
-    pub(super) fn end_of_drain(&self) -> Time {
-        let enforced = self.drain.as_ref().filter(|drain| drain.reason_message == OPERATORS_DRAIN);
-        enforced.map_or(Time::NEVER, |drain| deadline(drain.deadline_timestamp_ms))
+    pub fn name(&self) -> &str {
+        name_of(&self.info)
     }
 }
 
-/// The node as the membership table has it.
-pub(super) fn member_of(info: &GcsNodeInfo) -> Result<Member, Invalid> {
+impl Row for RayNode {
+    fn encode(&self) -> Bytes {
+        encoded(&self.info)
+    }
+
+    fn bytes(&self) -> usize {
+        size_of::<Self>() + self.info.encoded_len() + self.brief.len()
+    }
+}
+
+/// For a node that registers.
+pub(super) fn check_address(info: &GcsNodeInfo) -> Result<(), Invalid> {
     let port =
         u16::try_from(info.node_manager_port).map_err(|_| Invalid("the node manager's port is not a port".into()))?;
+    Address::new(&info.node_manager_address, port).map(drop)
+}
+
+/// The node as the membership table has it.
+pub(super) fn member_of(id: NodeId, info: &GcsNodeInfo) -> Member {
     let death = (info.state() == GcsNodeState::Dead).then(|| {
         let cause = info.death_info.clone().unwrap_or_default();
         let kind =
             if cause.reason() == Reason::UnexpectedTermination { DeathCause::Unspecified } else { DeathCause::Left };
         nodes::death(kind, &cause.reason_message, Time::from_unix_ms(info.end_time_ms))
     });
-    Ok(Member {
-        id: NodeId::parse(&info.node_id)?,
-        name: if info.node_name.is_empty() { &info.node_manager_address } else { &info.node_name }.clone(),
+    Member {
+        id,
+        name: name_of(info).into(),
         kind: NodeKind::Ray,
-        address: Address::new(&info.node_manager_address, port)?,
+        address: stored_address(&info.node_manager_address, info.node_manager_port),
         tls: false,
         gcs_ip: None,
         total: Resources::nearest(info.resources_total.clone()),
@@ -67,7 +71,7 @@ pub(super) fn member_of(info: &GcsNodeInfo) -> Result<Member, Invalid> {
         joined_at_ms: info.start_time_ms,
         drain: None,
         death,
-    })
+    }
 }
 
 pub(super) fn brief_of(info: &GcsNodeInfo) -> Bytes {
@@ -79,4 +83,8 @@ pub(super) fn brief_of(info: &GcsNodeInfo) -> Bytes {
         state: info.state,
         death_info: info.death_info.clone(),
     })
+}
+
+fn name_of(info: &GcsNodeInfo) -> &str {
+    if info.node_name.is_empty() { &info.node_manager_address } else { &info.node_name }
 }

@@ -1,64 +1,98 @@
 //! Setting raylets straight after a restart of the GCS, or a gap in what they were told.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use muster_common::id::Id;
+use muster_common::Time;
 use muster_gcs::store::Contents;
-use muster_proto::ray::GcsNodeInfo;
-use muster_proto::ray::autoscaler::DrainNodeRequest;
+use muster_proto::ray::{Bundle, GcsNodeInfo};
 
+use super::Nodes;
 use super::record::{RayNode, member_of};
-use crate::ids::{NodeId, SubscriberId};
-use crate::state::calls::{Ask, call};
-use crate::state::{Alarm, DRAINS, NODES, State, Turn};
+use crate::ids::{NodeId, WorkerId};
+use crate::state::calls::Rpc;
+use crate::state::step::{ITEMS_PER_TURN, Step};
+use crate::state::tables::{NODES, take_records};
 
-/// One call for a node's workers, and one for its bundles.
-const RECOVERY_STEPS: u8 = 2;
+/// One for a node's workers, and one for its bundles.
+const RECOVERY_CALLS: u8 = 2;
+const RESUBSCRIBE_AT_MOST_EVERY: Duration = Duration::from_secs(30);
 
-impl State {
-    pub(in crate::state) fn restore_nodes(&mut self, contents: &mut Contents, turn: &mut Turn) -> anyhow::Result<()> {
-        for info in contents.take_records::<GcsNodeInfo>(NODES)? {
-            let member = member_of(&info)?;
+/// Telling every raylet to subscribe again, a batch of them in each turn.
+#[derive(Default)]
+pub(super) struct Resubscription {
+    /// When the latest sweep began or, if another is wanted, when that one is to begin.
+    latest_start: Time,
+    is_wanted: bool,
+    /// Where the sweep that is under way goes on.
+    cursor: Option<NodeId>,
+}
+
+impl Resubscription {
+    pub fn next_time(&self) -> Time {
+        match self {
+            Self { cursor: Some(_), .. } => Time::default(),
+            Self { is_wanted: true, latest_start, .. } => *latest_start,
+            _ => Time::NEVER,
+        }
+    }
+}
+
+impl Nodes {
+    pub fn load(&mut self, contents: &mut Contents, step: &mut Step) -> anyhow::Result<()> {
+        for row in take_records(contents, NODES) {
+            let (id, info): (_, GcsNodeInfo) = row?;
+            let member = member_of(id, &info);
             if member.death.is_none() {
-                self.open_node(&member, turn);
+                self.open(&member, info.is_head_node, step);
+                self.impaired.entry(id).or_default().recovery_calls = RECOVERY_CALLS;
             }
-            self.nodes.insert(member.id, RayNode { recovery_steps: RECOVERY_STEPS, ..RayNode::new(info) });
-            let forgotten = turn.membership.load(member);
-            self.forget_nodes(forgotten, turn);
+            self.records.load(id, RayNode::new(info));
+            self.forget(step.membership.load(member));
         }
-        for drain in contents.take_records::<DrainNodeRequest>(DRAINS)? {
-            turn.delete(DRAINS, &drain.node_id);
-            self.on_drain_accepted(NodeId::parse(&drain.node_id)?, drain, turn);
-        }
-        Ok(())
+        self.load_drains(contents, step)
     }
 
-    /// The lists name what to keep, so they stay true only because nothing is put on the node until they return.
-    pub(in crate::state) fn recover_nodes(&mut self, turn: &mut Turn) {
-        for (node, _) in self.live_nodes() {
-            call(*node, Ask::NotifyRestart, turn);
-            call(*node, Ask::KeepOnlyWorkers(self.actors.workers_on(*node)), turn);
-            call(*node, Ask::KeepOnlyBundles(self.groups.bundles_on(*node)), turn);
-        }
-    }
-
-    pub(in crate::state) fn on_recovery_step(&mut self, id: NodeId, turn: &mut Turn) {
-        let Some(node) = self.nodes.get_mut(&id).filter(|node| node.recovery_steps > 0) else { return };
-        node.recovery_steps -= 1;
-        if node.is_ready() {
-            self.on_node_ready(id, turn);
+    /// Tells each raylet which workers and bundles to keep, and it drops the rest. The lists stay true only because
+    /// nothing new is put on the node until both calls have returned.
+    pub fn resume(
+        &self,
+        mut workers: BTreeMap<NodeId, Vec<WorkerId>>,
+        mut bundles: BTreeMap<NodeId, Vec<Bundle>>,
+        step: &mut Step,
+    ) {
+        for id in self.impaired.keys() {
+            step.call(*id, Rpc::NotifyRestart);
+            step.call(*id, Rpc::KeepOnlyWorkers(workers.remove(id).unwrap_or_default()));
+            step.call(*id, Rpc::KeepOnlyBundles(bundles.remove(id).unwrap_or_default()));
         }
     }
 
-    /// A subscriber has missed messages. Only the news of a restart makes it subscribe and fetch again, and that goes
-    /// through its raylet. A raylet's own subscriber has a random id, so for an unknown one every raylet is told.
-    pub fn resubscribe(&mut self, Id(subscriber): SubscriberId, turn: &mut Turn) {
-        const AT_MOST_EVERY: Duration = Duration::from_secs(30);
-        if let Some(node) = self.workers.node_of(&Id(subscriber)) {
-            call(node, Ask::NotifyRestart, turn);
-        } else if !self.workers.is_dead(&Id(subscriber)) && self.resubscribed_at < turn.now {
-            self.resubscribed_at = turn.now.max(self.resubscribed_at + AT_MOST_EVERY);
-            self.alarms.set(self.resubscribed_at, Alarm::ResubscribeAll);
+    pub fn resubscribe(&self, id: NodeId, step: &mut Step) {
+        if step.is_alive(&id) {
+            step.call(id, Rpc::NotifyRestart);
         }
+    }
+
+    pub fn resubscribe_all(&mut self, now: Time) {
+        let Resubscription { latest_start, is_wanted, .. } = &mut self.resubscription;
+        if !*is_wanted {
+            *is_wanted = true;
+            *latest_start = now.max(*latest_start + RESUBSCRIBE_AT_MOST_EVERY);
+        }
+    }
+
+    pub(super) fn continue_resubscribing(&mut self, step: &mut Step) {
+        let Resubscription { latest_start, is_wanted, cursor } = &mut self.resubscription;
+        if *is_wanted && *latest_start <= step.now {
+            *is_wanted = false;
+            *cursor = Some(NodeId::MIN);
+        }
+        let Some(first) = *cursor else { return };
+        let mut remaining = self.records.live(first..).map(|(id, _)| *id);
+        for id in remaining.by_ref().take(ITEMS_PER_TURN) {
+            self.resubscribe(id, step);
+        }
+        self.resubscription.cursor = remaining.next();
     }
 }

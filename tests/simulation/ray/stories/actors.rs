@@ -20,7 +20,7 @@ fn a_cancellation_that_overtakes_its_lease_is_repeated() {
     let actor = world.start(world.driver, restartable(0), is_lease);
     world.gcs.turn(|state, turn| state.kill_actor(&actor.0, true, true, turn)).unwrap();
     world.commit(usize::MAX);
-    let too_early = world.intercept(|call| matches!(call.ask, Ask::CancelLease(_)));
+    let too_early = world.intercept(|call| matches!(call.rpc, Rpc::CancelLease(_)));
     world.answer(too_early);
     world.settle();
     assert!(world.raylets.values().all(|raylet| raylet.queued.is_empty()) && !world.calls.iter().any(is_lease));
@@ -92,17 +92,17 @@ fn a_late_reply_from_a_dead_worker_does_not_bring_the_actor_to_life() {
 }
 
 #[test]
-fn lineage_revives_an_actor_once_for_each_counter_and_its_name_waits_for_it() {
+fn lineage_restarts_an_actor_once_for_each_counter_and_its_name_waits_for_it() {
     let mut world = World::new(0, 1);
     let actor = world.start(world.driver, ActorCreationTaskSpec { name: "a".into(), ..restartable(1) }, STAGES[2]);
     world.gcs.turn(|state, turn| state.on_out_of_scope(actor, 0, turn));
-    assert!(world.is_empty() && world.gcs.machine().actors.all_named().count() == 1);
-    (0..2).for_each(|_| world.gcs.turn(|state, turn| state.revive_actor(&actor.0, 1, turn)).unwrap());
+    assert!(world.is_empty() && world.latest().actors.all_named().count() == 1);
+    (0..2).for_each(|_| world.gcs.turn(|state, turn| state.restart_for_lineage(&actor.0, 1, turn)).unwrap());
     world.gcs.turn(|state, turn| state.on_out_of_scope(actor, 0, turn));
     world.settle();
     assert_eq!((world.actor(actor).state(), world.actor(actor).num_restarts), (ActorState::Alive, 1));
     world.gcs.turn(|state, turn| state.on_out_of_scope(actor, 1, turn));
-    assert!(world.is_empty() && world.gcs.machine().actors.all_named().count() == 0);
+    assert!(world.is_empty() && world.latest().actors.all_named().count() == 0);
 }
 
 #[test]
@@ -115,7 +115,7 @@ fn a_graceful_kill_is_forced_after_its_time() {
     let forced = world
         .calls
         .iter()
-        .filter_map(|call| if let Ask::Kill(request, _) = &call.ask { Some(request.force_kill) } else { None });
+        .filter_map(|call| if let Rpc::Kill(request, _) = &call.rpc { Some(request.force_kill) } else { None });
     assert_eq!(Vec::from_iter(forced), [false, true]);
 }
 
@@ -131,7 +131,9 @@ fn a_preemption_costs_no_restart() {
         deadline_timestamp_ms: 1,
         ..Default::default()
     };
-    world.gcs.turn(|state, turn| (state.preempt_actors(spot, turn), state.on_drain_accepted(spot, drain, turn)));
+    world.gcs.turn(|state, turn| {
+        (state.preempt_actors(spot, turn), state.on_drain_accepted(spot, drain, Drainer::Ray, turn))
+    });
     world.commit(usize::MAX);
     world.crash(0);
     world.kill_node(spot);
@@ -139,7 +141,7 @@ fn a_preemption_costs_no_restart() {
     world.crash_worker_of(actor);
     assert_eq!((world.actor(actor).state(), world.actor(actor).num_restarts), (ActorState::Alive, 2));
     assert_eq!(
-        world.gcs.machine().nodes[&spot].info.death_info.as_ref().unwrap().reason(),
+        world.latest().nodes.get(&spot).unwrap().info.death_info.as_ref().unwrap().reason(),
         node_death_info::Reason::AutoscalerDrainPreempted
     );
 }
@@ -160,4 +162,56 @@ fn at_every_stage_an_actor_survives_a_restart_of_the_gcs_and_can_be_killed_after
         world.gcs.turn(|state, turn| state.kill_actor(&actor.0, true, true, turn)).unwrap();
         assert!(world.is_empty());
     }
+}
+
+#[test]
+fn an_actor_that_only_waits_at_a_node_loses_nothing_with_it() {
+    let mut world = World::new(0, 2);
+    let doomed = world.other_node();
+    let owner = world.add_owner(doomed);
+    let actor = world.start(owner, ActorCreationTaskSpec { is_detached: true, ..restartable(0) }, is_lease);
+    world.kill_node(doomed);
+    world.settle();
+    world.check_accounts();
+    assert_eq!((world.actor(actor).state(), world.actor(actor).num_restarts), (ActorState::Alive, 0));
+}
+
+#[test]
+fn after_a_restart_an_actor_waits_for_its_owners_raylet_unless_that_does_not_answer() {
+    for home_answers in [true, false] {
+        let mut world = World::new(0, 2);
+        let (home, other) = (world.owners[&world.driver], world.other_node());
+        world.start(world.driver, restartable(0), is_lease);
+        world.crash(0);
+        world.settle_except(|call| call.node == home);
+        assert!(!world.calls.iter().any(is_lease) && world.raylets[&other].workers.is_empty());
+
+        if !home_answers {
+            world.find_overdue(|call| matches!(call.rpc, Rpc::KeepOnlyWorkers(_)));
+        }
+        world.settle_except(|call| is_lease(call) || (call.node == home && !home_answers));
+        let asked = Vec::from_iter(world.calls.iter().filter(|call| is_lease(call)).map(|call| call.node));
+        assert_eq!(asked, [if home_answers { home } else { other }]);
+    }
+}
+
+#[test]
+fn a_node_that_recovers_is_given_its_waiting_actors_a_batch_at_a_time() {
+    let mut world = World::new(0, 1);
+    for _ in 0..300 {
+        let actor = world.register(world.driver, restartable(0), None);
+        world.create(actor);
+    }
+    world.crash(usize::MAX);
+    world.commit(usize::MAX);
+    for _ in 0..2 {
+        let done = world.intercept(|call| matches!(call.rpc, Rpc::KeepOnlyWorkers(_) | Rpc::KeepOnlyBundles(_)));
+        world.answer(done);
+    }
+    let asked = [(); 2].map(|()| {
+        world.gcs.pass(Duration::ZERO);
+        world.commit(usize::MAX);
+        world.calls.iter().filter(|call| is_lease(call)).count()
+    });
+    assert_eq!(asked, [256, 300]);
 }

@@ -35,7 +35,7 @@ fn a_view_already_on_its_way_does_not_erase_a_reservation() {
     world.create_group(&[3], PlacementStrategy::Pack);
     world.gcs.pass(Duration::ZERO);
     world.commit(usize::MAX);
-    assert!(matches!(&world.calls[..], [Call { ask: Ask::Prepare { group, .. }, .. }] if *group == first));
+    assert!(matches!(&world.calls[..], [Call { rpc: Rpc::Prepare { group, .. }, .. }] if *group == first));
 }
 
 #[test]
@@ -45,7 +45,7 @@ fn a_group_that_cannot_be_placed_or_waits_on_a_hung_node_holds_up_no_other() {
     let hung = world.create_group(&[3], PlacementStrategy::Pack);
     world.settle_except(is_prepare);
     let next = world.create_group(&[3], PlacementStrategy::Pack);
-    world.settle_except(|call| matches!(call.ask, Ask::Prepare { group, .. } if group == hung));
+    world.settle_except(|call| matches!(call.rpc, Rpc::Prepare { group, .. } if group == hung));
     use PlacementGroupState::*;
     assert_eq!([too_large, hung, next].map(|group| world.group(group).state()), [Pending, Pending, Created]);
 }
@@ -117,4 +117,52 @@ fn bundles_share_one_value_of_the_topology_label_and_fractions_fit_as_in_ray() {
     world.settle_except(is_prepare);
     assert_eq!(BTreeSet::from_iter(world.calls.iter().map(|call| call.node)), [racks[1], racks[2]].into());
     assert_eq!(world.group(id).topology_assignments["rack"], "b");
+}
+
+#[test]
+fn a_freed_node_goes_to_a_group_that_lost_bundles_and_then_to_the_oldest_without_trying_the_rest() {
+    let mut world = World::new(0, 2);
+    let [first, second] = [(); 2].map(|()| world.create_group(&[4], PlacementStrategy::Pack));
+    let waiting = [(); 20].map(|()| world.create_group(&[4], PlacementStrategy::Pack));
+    let impossible = world.create_group(&[1, 1, 1], PlacementStrategy::StrictSpread);
+    world.settle();
+    let why = |world: &World, id| world.group(id).stats.unwrap().scheduling_state();
+    assert_eq!(
+        [waiting[19], impossible].map(|id| why(&world, id)),
+        [SchedulingState::NoResources, SchedulingState::Infeasible]
+    );
+
+    let is_on_head = world.group(first).bundles[0].node_id == world.owners[&world.driver].bytes();
+    let (holder, bereft) = if is_on_head { (first, second) } else { (second, first) };
+    world.kill_node(world.other_node());
+    for (leaves, successor) in [(holder, bereft), (bereft, waiting[0]), (waiting[0], waiting[1])] {
+        world.gcs.turn(|state, turn| state.remove_group(leaves, turn));
+        world.settle();
+        assert_eq!(world.group(successor).state(), PlacementGroupState::Created);
+    }
+    world.gcs.turn(|state, turn| state.remove_group(waiting[19], turn));
+    assert_eq!(world.group(waiting[19]).stats.unwrap().scheduling_attempt, 0);
+}
+
+#[test]
+fn groups_that_each_hold_what_the_other_lacks_are_in_a_deadlock_unless_other_work_could_free_them() {
+    let mut world = World::new(0, 1);
+    let bystander = world.create_group(&[4], PlacementStrategy::Pack);
+    world.settle();
+    let [(first, first_loss), (second, second_loss)] = [(); 2].map(|()| {
+        let [node, _] = [(); 2].map(|()| world.add_node());
+        let group = world.create_group(&[4, 4], PlacementStrategy::Spread);
+        world.settle();
+        (group, node)
+    });
+    [first_loss, second_loss].into_iter().for_each(|node| world.kill_node(node));
+    world.settle();
+    assert!(world.why(second).contains("busy now"), "{}", world.why(second));
+
+    world.kill_node(NodeId::parse(&world.group(bystander).bundles[0].node_id).unwrap());
+    world.settle();
+    for (group, other) in [(first, second), (second, first)] {
+        let why = world.why(group);
+        assert!(why.contains("deadlock") && why.contains(&format!("{other:.8}")), "{why}");
+    }
 }

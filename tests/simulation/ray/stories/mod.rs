@@ -2,27 +2,33 @@
 
 mod actors;
 mod groups;
+mod nodes;
+mod stores;
 
+use muster_gcs::store::{Contents, Write};
 use muster_proto::ray::actor_death_cause::Context;
 use muster_proto::ray::actor_died_error_context::Reason;
 use muster_proto::ray::autoscaler::{DrainNodeReason, DrainNodeRequest};
+use muster_proto::ray::placement_group_stats::SchedulingState;
+use muster_ray::ids::SubscriberId;
+use muster_ray::state::{Drainer, Explainer};
 
 use super::*;
 
 fn is_lease(call: &Call) -> bool {
-    matches!(call.ask, Ask::Lease(..))
+    matches!(call.rpc, Rpc::Lease(..))
 }
 
 fn is_push(call: &Call) -> bool {
-    matches!(call.ask, Ask::Push(..))
+    matches!(call.rpc, Rpc::Push(..))
 }
 
 fn is_prepare(call: &Call) -> bool {
-    matches!(call.ask, Ask::Prepare { .. })
+    matches!(call.rpc, Rpc::Prepare { .. })
 }
 
 fn is_commit(call: &Call) -> bool {
-    matches!(call.ask, Ask::Commit { .. })
+    matches!(call.rpc, Rpc::Commit { .. })
 }
 
 fn restartable(max_actor_restarts: i64) -> ActorCreationTaskSpec {
@@ -54,6 +60,12 @@ impl World {
     fn reason(&self, actor: ActorId) -> Option<Reason> {
         let Context::ActorDiedErrorContext(died) = self.actor(actor).death_cause?.context? else { return None };
         Some(died.reason())
+    }
+
+    fn why(&self, id: impl ToString) -> String {
+        let (stored, seen) = (self.gcs.driver.stored(), self.gcs.machine().observations());
+        let explainer = Explainer { stored: &stored, seen: &seen, members: &self.gcs.host.members() };
+        explainer.explain(&id.to_string()).remove(0).summary
     }
 
     /// The status of each answer to the actor's `CreateActor`.

@@ -2,11 +2,13 @@
 
 use std::net::IpAddr;
 
-use http::HeaderMap;
 use http::header::{AUTHORIZATION, HOST};
+use http::{HeaderMap, HeaderValue};
+use muster_common::rate::RateLimit;
 use muster_common::rpc::{Authenticator, REALM_HEADER};
-use muster_common::{Address, Token};
+use muster_common::{Address, Time, Token, text};
 use muster_gcs::PageAuthenticator;
+use parking_lot::Mutex;
 use tonic::Status;
 
 use crate::ids::ClusterId;
@@ -16,16 +18,39 @@ const BAD_TOKEN: &str = "InvalidAuthToken: Authentication token is missing or in
 const WRONG_CLUSTER: &str =
     "WrongClusterID: the client belongs to another cluster, or to this one before it lost its state";
 
-pub struct RayGuard {
+pub struct RayAuthenticator {
     /// `None` with authentication disabled.
     token: Option<PageAuthenticator>,
     /// In hex. `None` if it is not checked.
     cluster_id: Option<String>,
+    refusals_logged: Mutex<RateLimit>,
 }
 
-impl RayGuard {
+impl RayAuthenticator {
     pub fn new(token: Option<Token>, cluster_id: Option<ClusterId>) -> Self {
-        Self { token: token.map(PageAuthenticator::new), cluster_id: cluster_id.map(|id| id.to_string()) }
+        Self {
+            token: token.map(PageAuthenticator::new),
+            cluster_id: cluster_id.map(|id| id.to_string()),
+            refusals_logged: Mutex::new(RateLimit::new(1, 100)),
+        }
+    }
+
+    /// A raylet that is refused exits, and takes its work with it. This is the only trace of why on the GCS's side.
+    fn log_wrong_cluster(&self, method: &str, ours: &str, theirs: &HeaderValue) {
+        let mut limit = self.refusals_logged.lock();
+        if limit.allows(Time::now()) {
+            let unlogged = limit.take_dropped();
+            drop(limit);
+            let theirs = text::clipped(theirs.to_str().unwrap_or("not text"), 100);
+            let method = text::clipped(method, 200);
+            tracing::warn!(
+                method,
+                their_cluster = theirs,
+                cluster = ours,
+                unlogged,
+                "refused a raylet or client of another cluster; if it should belong here, this GCS has the wrong store"
+            );
+        }
     }
 
     fn check_without_token(path: &str, headers: &HeaderMap) -> Result<(), Status> {
@@ -55,7 +80,7 @@ impl RayGuard {
     }
 }
 
-impl Authenticator for RayGuard {
+impl Authenticator for RayAuthenticator {
     fn is_public(&self, path: &str) -> bool {
         path == "/healthz" || path.starts_with("/grpc.health.") || PageAuthenticator::is_asset(path)
     }
@@ -75,11 +100,14 @@ impl Authenticator for RayGuard {
         }
         let Some((ours, theirs)) = self.cluster_id.as_ref().zip(headers.get("ray_cluster_id")) else { return Ok(()) };
         // A client asks for the id only while it has none, which it says with the nil id.
-        let is_expected = if path.ends_with("/GetClusterId") {
-            theirs.as_bytes().iter().all(|digit| *digit == b'f')
-        } else {
-            theirs == ours
-        };
-        if is_expected { Ok(()) } else { Err(Status::unauthenticated(WRONG_CLUSTER)) }
+        let is_nil = theirs.as_bytes().iter().all(|digit| *digit == b'f');
+        let is_expected = if path.ends_with("/GetClusterId") { is_nil } else { theirs == ours };
+        if is_expected {
+            return Ok(());
+        }
+        if theirs != ours && !is_nil {
+            self.log_wrong_cluster(path, ours, theirs);
+        }
+        Err(Status::unauthenticated(WRONG_CLUSTER))
     }
 }

@@ -9,7 +9,7 @@ use prost::encoding::{decode_key, decode_varint};
 const OBSERVERS: usize = 16;
 
 /// What every node has sent, and what every node holds, by index.
-pub struct Books {
+pub struct ViewChecker {
     pub sent_at: Vec<Vec<Instant>>,
     held: Vec<Vec<i32>>,
     pub known: Vec<Vec<bool>>,
@@ -17,7 +17,7 @@ pub struct Books {
     pub staleness: Option<(Instant, Vec<f64>)>,
 }
 
-impl Books {
+impl ViewChecker {
     pub fn new(size: usize) -> Self {
         Self {
             sent_at: vec![Vec::new(); size],

@@ -22,43 +22,43 @@ impl Code {
         GcsStatus { code: self as i32, message: message.into() }
     }
 
-    pub fn refuse(self, message: impl Into<String>) -> Refusal {
-        Refusal::Final(self, message.into())
+    pub fn error(self, message: impl Into<String>) -> Error {
+        Error::Permanent(self, message.into())
     }
 }
 
 #[derive(Debug)]
-pub enum Refusal {
+pub enum Error {
     /// Reaches Ray's caller.
-    Final(Code, String),
+    Permanent(Code, String),
     /// `UNAVAILABLE`, which Ray's clients retry.
-    Passing(Status),
+    Retryable(Status),
 }
 
-impl Refusal {
+impl Error {
     /// The autoscaler and pubsub commands fail with `ABORTED`, the code's name, and the text in the details.
     pub fn into_aborted(self) -> Status {
         match self {
-            Self::Final(code, text) => Status::with_details(tonic::Code::Aborted, format!("{code:?}"), text.into()),
-            Self::Passing(status) => status,
+            Self::Permanent(code, text) => Status::with_details(tonic::Code::Aborted, format!("{code:?}"), text.into()),
+            Self::Retryable(status) => status,
         }
     }
 }
 
-impl From<Invalid> for Refusal {
+impl From<Invalid> for Error {
     fn from(invalid: Invalid) -> Self {
-        Code::InvalidArgument.refuse(invalid.0)
+        Code::InvalidArgument.error(invalid.0)
     }
 }
 
-impl From<Full> for Refusal {
+impl From<Full> for Error {
     fn from(full: Full) -> Self {
-        Code::Invalid.refuse(full.to_string())
+        Code::Invalid.error(full.to_string())
     }
 }
 
-impl From<Status> for Refusal {
+impl From<Status> for Error {
     fn from(status: Status) -> Self {
-        Self::Passing(status)
+        Self::Retryable(status)
     }
 }

@@ -1,4 +1,12 @@
 //! Who subscribes to what, and whose poll is to be answered when.
+//!
+//! Messages are numbered, and a mailbox is always delivered in order. A message for many subscribers is *held back*
+//! until the next [`Subscriptions::release`]. One for a few is due at once, and takes with it whatever is ahead of it in
+//! those mailboxes. So a message is due to a subscriber if its number is at most `released_up_to`, or at most that
+//! subscriber's `deliver_now_up_to`.
+//!
+//! The invariant: a subscriber with an open poll has no message that is due, and is in `held_back` if it has any at
+//! all. So a release wakes exactly the polls that have something to take.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -11,21 +19,32 @@ use muster_gcs::machine::{Budget, MIB};
 use muster_proto::ray::PubMessage;
 use tokio::sync::oneshot;
 
-use super::mailbox::{Allowance, Mailbox, Message};
+use super::mailbox::{Allowance, Mailbox, SharedMessage};
 use crate::ids::{SubscriberId, under};
 use crate::wire::encoded;
 
 /// The most subscribers that a message may have and still never wait.
-const FEW: usize = 16;
+pub const FEW: usize = 16;
 
-/// A channel, and a key within it. The empty key is the whole channel.
-pub type Topic = (i32, Bytes);
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Topic {
+    pub channel: i32,
+    /// The empty key is the whole channel.
+    pub key: Bytes,
+}
+
+pub struct PollOutcome {
+    /// Whether the subscriber has missed messages, or has been forgotten.
+    pub has_gap: bool,
+    /// What to wait on, unless it can be answered now. It closes without a signal if the poll is to be answered empty.
+    pub woken: Option<oneshot::Receiver<()>>,
+}
 
 #[derive(Default)]
 struct Subscriber {
     mailbox: Mailbox,
-    /// Messages up to this one are not held back.
-    rushed: i64,
+    deliver_now_up_to: i64,
+    /// Whether it is in `held_back`, and has not been woken since.
     is_held_back: bool,
     has_missed: bool,
     topics: BTreeSet<Topic>,
@@ -38,30 +57,29 @@ struct Subscriber {
 impl Subscriber {
     fn wake(&mut self) {
         self.is_held_back = false;
-        if self.poll.take().is_some_and(|poll| poll.send(()).is_ok()) {
+        let Some(poll) = self.poll.take() else { return };
+        if poll.send(()).is_ok() {
             self.last_seen = Time::now();
         }
     }
 }
 
-pub struct Board {
+pub struct Subscriptions {
     subscribers: HashMap<SubscriberId, Subscriber>,
     topics: HashMap<Topic, HashSet<SubscriberId>>,
     by_sender: BTreeSet<(SubscriberId, SubscriberId)>,
     sequence: i64,
-    /// Messages up to this one are not held back from anybody.
-    released: i64,
-    /// Subscribers that are polling, and whose first message is held back.
+    released_up_to: i64,
     held_back: Vec<SubscriberId>,
     /// Counts subscribers and their topics.
-    pub subscriptions: Budget,
+    pub budget: Budget,
     /// Counts places in mailboxes. Their bytes are in `held_bytes`, since mailboxes share messages.
     backlog: Budget,
     held_bytes: Arc<AtomicUsize>,
     pub dropped: u64,
 }
 
-impl Board {
+impl Subscriptions {
     /// Takes the names of its two budgets.
     pub fn new(subscriptions: &'static str, backlog: &'static str) -> Self {
         Self {
@@ -69,9 +87,9 @@ impl Board {
             topics: HashMap::new(),
             by_sender: BTreeSet::new(),
             sequence: 0,
-            released: 0,
+            released_up_to: 0,
             held_back: Vec::new(),
-            subscriptions: Budget::new(subscriptions, 10_000_000, 1024 * MIB),
+            budget: Budget::new(subscriptions, 10_000_000, 1024 * MIB),
             backlog: Budget::new(backlog, 20_000_000, 128 * MIB),
             held_bytes: Arc::default(),
             dropped: 0,
@@ -87,25 +105,29 @@ impl Board {
 
     pub fn subscribe(&mut self, id: SubscriberId, topic: Topic) {
         if self.enter(id).topics.insert(topic.clone()) {
-            self.subscriptions.add(cost(&topic));
+            self.budget.add(cost(&topic));
             self.topics.entry(topic).or_default().insert(id);
         }
     }
 
     pub fn unsubscribe(&mut self, id: SubscriberId, topic: &Topic) {
-        if self.enter(id).topics.remove(topic) {
-            self.subscriptions.remove(cost(topic));
-            if self.topics.get_mut(topic).is_some_and(|audience| audience.remove(&id) && audience.is_empty()) {
-                self.topics.remove(topic);
-            }
+        let Some(subscriber) = self.subscribers.get_mut(&id) else { return };
+        if !subscriber.topics.remove(topic) {
+            return;
+        }
+        self.budget.remove(cost(topic));
+        let audience = self.topics.get_mut(topic).expect("a subscription is in both maps");
+        audience.remove(&id);
+        if audience.is_empty() {
+            self.topics.remove(topic);
         }
     }
 
-    /// Returns whether the message is held back until the next [`Board::release`].
+    /// Returns whether the message is held back until the next [`Subscriptions::release`].
     pub fn post(&mut self, mut message: PubMessage) -> bool {
-        let everyone = self.topics.get(&(message.channel_type, Bytes::new()));
-        let by_key =
-            self.topics.get(&(message.channel_type, message.key_id.clone())).filter(|_| !message.key_id.is_empty());
+        let audience_of = |key| self.topics.get(&Topic { channel: message.channel_type, key });
+        let everyone = audience_of(Bytes::new());
+        let by_key = if message.key_id.is_empty() { None } else { audience_of(message.key_id.clone()) };
         let audiences = [everyone, by_key].into_iter().flatten();
         let reach = audiences.clone().map(HashSet::len).sum::<usize>();
         if reach == 0 {
@@ -114,7 +136,7 @@ impl Board {
         let allowance = if self.backlog().is_exceeded() { Allowance::CROWDED } else { Allowance::USUAL };
         self.sequence += 1;
         message.sequence_id = self.sequence;
-        let message = Message::new(self.sequence, encoded(&message), self.held_bytes.clone());
+        let message = SharedMessage::new(self.sequence, encoded(&message), self.held_bytes.clone());
 
         for id in audiences.flatten() {
             let subscriber = self.subscribers.get_mut(id).expect("a topic lists only subscribers");
@@ -126,7 +148,7 @@ impl Board {
             self.dropped += lost as u64;
             subscriber.has_missed |= lost > 0;
             if reach <= FEW {
-                subscriber.rushed = self.sequence;
+                subscriber.deliver_now_up_to = self.sequence;
                 subscriber.wake();
             } else if subscriber.poll.is_some() && !subscriber.is_held_back {
                 subscriber.is_held_back = true;
@@ -138,7 +160,7 @@ impl Board {
 
     /// Returns how many subscribers it woke.
     pub fn release(&mut self) -> usize {
-        self.released = self.sequence;
+        self.released_up_to = self.sequence;
         let held_back = std::mem::take(&mut self.held_back);
         for id in &held_back {
             if let Some(subscriber) = self.subscribers.get_mut(id).filter(|subscriber| subscriber.is_held_back) {
@@ -148,23 +170,23 @@ impl Board {
         held_back.len()
     }
 
-    /// Returns whether the subscriber has a gap, and what to wait on unless it can be answered now.
-    pub fn on_poll(&mut self, id: SubscriberId, acknowledged: Option<i64>) -> (bool, Option<oneshot::Receiver<()>>) {
+    /// It replaces the subscriber's earlier poll.
+    pub fn on_poll(&mut self, id: SubscriberId, acknowledged: Option<i64>) -> PollOutcome {
         let was_forgotten = acknowledged.is_some() && !self.subscribers.contains_key(&id);
-        let released = self.released;
+        let released_up_to = self.released_up_to;
         let subscriber = self.enter(id);
         let delivered = acknowledged.map_or(0, |sequence| subscriber.mailbox.acknowledge(sequence));
         let has_gap = was_forgotten || std::mem::take(&mut subscriber.has_missed);
         let first = subscriber.mailbox.oldest();
-        let is_ready = first.is_some_and(|first| first <= released.max(subscriber.rushed));
-        let (poll, woken) = (!is_ready).then(oneshot::channel).unzip();
+        let is_due = first.is_some_and(|first| first <= released_up_to.max(subscriber.deliver_now_up_to));
+        let (poll, woken) = (!is_due).then(oneshot::channel).unzip();
         subscriber.poll = poll;
-        if first.is_some() && !is_ready && !subscriber.is_held_back {
+        if first.is_some() && !is_due && !subscriber.is_held_back {
             subscriber.is_held_back = true;
             self.held_back.push(id);
         }
         self.backlog.entries -= delivered;
-        (has_gap, woken)
+        PollOutcome { has_gap, woken }
     }
 
     pub fn mailbox(&self, id: &SubscriberId) -> Option<&Mailbox> {
@@ -201,7 +223,7 @@ impl Board {
             self.by_sender.remove(&(sender, id));
         }
         self.backlog.entries -= subscriber.mailbox.len();
-        self.subscriptions.remove(size_of::<Subscriber>());
+        self.budget.remove(size_of::<Subscriber>());
         topics
     }
 
@@ -211,7 +233,7 @@ impl Board {
 
     fn enter(&mut self, id: SubscriberId) -> &mut Subscriber {
         let subscriber = self.subscribers.entry(id).or_insert_with(|| {
-            self.subscriptions.add(size_of::<Subscriber>());
+            self.budget.add(size_of::<Subscriber>());
             Subscriber::default()
         });
         subscriber.last_seen = Time::now();
@@ -219,6 +241,6 @@ impl Board {
     }
 }
 
-fn cost((_, key): &Topic) -> usize {
-    2 * size_of::<Topic>() + key.len()
+fn cost(topic: &Topic) -> usize {
+    2 * size_of::<Topic>() + topic.key.len()
 }

@@ -7,10 +7,10 @@ import grpc
 import pytest
 from bare import SERVER, SERVICES, STOCK, TOKEN, Client, launch, node
 from google.protobuf import json_format, message_factory
-from harness import Redis, eventually
+from harness import ROOT, Redis, eventually
 from mutation import fuzz
 from ray.core.generated import common_pb2
-from test_wire_format import syncer_messages
+from test_wire_format import compile_ours, syncer_messages
 
 JOB, WORKER, SUBSCRIBER = b"\x01\0\0\0", b"w" * 28, b"s" * 28
 ACTOR, GROUP, TASK = b"a" * 12 + JOB, b"g" * 14 + JOB, b"t" * 20 + JOB
@@ -157,6 +157,19 @@ def test_stock_and_ours_give_the_same_answers(home):
     clients = [Client(launch(home, program, config=PATIENT)) for program in (SERVER, STOCK)]
     ours, stocks = ([(name, answer(client, name, fields)) for name, fields in CONVERSATION] for client in clients)
     assert [pair for pair in zip(ours, stocks, strict=True) if pair[0] != pair[1]] == []
+
+
+def test_every_declared_rpc_of_the_gcs_has_a_route(home, tmp_path):
+    served_by_others = {"NodeManagerService", "CoreWorkerService", "MetricsService"}
+    _, files = compile_ours(ROOT / "proto", tmp_path / "descriptors")
+    services = [each for file in files for name, each in file.services_by_name.items() if name not in served_by_others]
+    paths = [f"/{service.full_name}/{method.name}" for service in services for method in service.methods]
+    planted = f"/{services[0].full_name}/Undeclared"
+    channel = Client(launch(home)).channel
+    # No message starts so, and a method that has a route says that it cannot read it.
+    codes = {path: channel.unary_unary(path).future(b"\xff", timeout=30).code() for path in [*paths, planted]}
+    assert len(paths) > 60
+    assert [path for path, code in codes.items() if code == grpc.StatusCode.UNIMPLEMENTED] == [planted]
 
 
 def test_the_cluster_id_is_checked_as_stock_checks_it(home):

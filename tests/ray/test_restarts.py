@@ -49,6 +49,17 @@ def test_a_lease_that_the_previous_gcs_queued_takes_nothing(bed):
     assert get(Tally.options(resources={"east": 6}).remote().add.remote()) == 1
 
 
+def test_an_actor_that_waits_across_a_restart_outlives_an_idle_node_and_starts_when_its_own_comes(bed):
+    bed.add_node("idle", cpus=0)
+    actor = Tally.options(resources={"late": 1}).remote()
+    assert is_pending(answer := actor.add.remote())
+    bed.restart_gcs()
+    assert get(Tally.options(resources={"idle": 1}).remote().add.remote()) == 1
+    bed.remove_node("idle")
+    bed.add_node("late", cpus=0)
+    assert get(answer) == 1
+
+
 def test_a_connected_driver_goes_on_getting_worker_logs(bed):
     driver = bed.driver("""
         speaker = Tally.options(name="speaker", resources={"east": 1}).remote()

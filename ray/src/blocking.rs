@@ -25,6 +25,11 @@ impl BlockingQueue {
         Self { running: Semaphore::new(1).into(), waiting: Mutex::new(waiting) }
     }
 
+    /// How many requests are waiting or being worked on.
+    pub fn depth(&self) -> usize {
+        self.waiting.lock().entries
+    }
+
     /// For a request that holds `bytes`. While the queue is full it is refused with `UNAVAILABLE`, which Ray retries.
     pub async fn run<T: Send + 'static>(
         &self,

@@ -85,6 +85,8 @@ impl NodeProvider for Ray {
             "state",
             groups.into_iter(),
         );
+        let depths = [("listings", self.listings.depth() as f64), ("task_events", self.tasks.queue_depth() as f64)];
+        scrape.gauges("muster_ray_queued_calls", "Long calls that wait or run", "queue", depths.into_iter());
         scrape.counter("muster_ray_control_messages_dropped", "Dropped from full mailboxes", self.control.dropped());
         scrape.counter("muster_ray_log_messages_dropped", "Dropped from full mailboxes", self.observability.dropped());
     }

@@ -56,9 +56,8 @@ impl ViewChecker {
             let before = std::mem::replace(&mut self.held[holder][origin], version);
             ensure!(before < version, "a view came after a newer one");
             // Staleness is the time until a change, or a later one, is held. So skipped versions count too.
-            if let Some((since, samples)) =
-                self.staleness.as_mut().filter(|_| holder.is_multiple_of(self.held.len().div_ceil(OBSERVERS)))
-            {
+            let is_observer = holder.is_multiple_of(self.held.len().div_ceil(OBSERVERS));
+            if is_observer && let Some((since, samples)) = &mut self.staleness {
                 let changes =
                     self.sent_at[origin][(before + 1) as usize..=version as usize].iter().filter(|sent| *sent >= since);
                 samples.extend(changes.map(|sent| (now - *sent).as_secs_f64() * 1e3));

@@ -10,7 +10,9 @@ use tonic::Status;
 
 use crate::machine::Budget;
 
-/// The owner of the nodes that are not Muster's own. It lets `muster.v1` speak for them too.
+/// Manages the nodes that are not Muster's own, and their work. It lets `muster.v1` speak for them too.
+///
+/// Its readers show what is stored, and hold up no turn. Only [`NodeProvider::explain`] costs more in a larger cluster.
 pub trait NodeProvider: Send + Sync {
     fn drain(self: Arc<Self>, node: NodeId, deadline: Time) -> BoxFuture<'static, Result<(), Status>>;
 

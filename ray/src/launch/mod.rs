@@ -63,9 +63,8 @@ impl Launch {
             let cluster_id = stored_cluster_id(&core)?;
             Ray::start(core, config.clone(), cluster_id, String::new(), Dialer::default(), contents).map(drop)
         })?;
-        let was_empty = core.kv.get(&cluster_id_key()).is_none();
         let cluster_id = write_expected_keys(&core, &config).await?;
-        log_store(&store, &config, cluster_id, was_empty);
+        log_store(&store, &config, cluster_id, core.store_was_empty);
         let authenticator = RayAuthenticator::new(token.clone(), config.cluster_auth.then_some(cluster_id));
         let dialer = Dialer { token, tls, plaintext, reply_limit: config.largest_message };
         let session = self.flag("session_name").unwrap_or_default().to_owned();

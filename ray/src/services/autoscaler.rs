@@ -78,7 +78,8 @@ async fn report_state(
         fail instead of wait.";
     let has_new_infeasible = ray.autoscaler.on_report(request.autoscaling_state.unwrap_or_default());
     if ray.config.infeasible_early_exit {
-        cancel_infeasible_leases(&ray);
+        let nodes = ray.machine.stored().nodes.remembered();
+        listing::run(ray, nodes, |ray, _| cancel_infeasible_leases(ray)).await?;
     } else if has_new_infeasible {
         let session = ray.session_name.clone();
         ray.publish(warning(session, JobId::NIL, "infeasible_resource_requests", WARNING.into(), Time::now()));

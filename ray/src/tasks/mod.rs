@@ -80,6 +80,10 @@ impl TaskEvents {
         let _ = self.ended_jobs.try_send((Time::now(), End::Job(job)));
     }
 
+    pub fn queue_depth(&self) -> usize {
+        self.shared.queue.depth()
+    }
+
     pub fn budgets(&self) -> [Budget; 3] {
         *self.shared.budgets.lock()
     }

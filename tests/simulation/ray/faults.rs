@@ -99,7 +99,9 @@ impl Storm {
             }
             _ => {}
         }
-        self.unacknowledged.extend(promise.map(|promise| (self.world.gcs.receipt(), promise)));
+        if let Some(promise) = promise {
+ self.unacknowledged.push((self.world.gcs.receipt(), promise));
+}
         let stored = self.unacknowledged.extract_if(.., |(receipt, _)| receipt.is_acknowledged());
         self.acknowledged.extend(stored.map(|(_, promise)| promise));
     }

@@ -112,9 +112,9 @@ impl Raylet {
             Rpc::Prepare { bundles, .. } => {
                 let new = Vec::from_iter(bundles.iter().filter(|bundle| !self.bundles.contains_key(&key(bundle))));
                 let fits = new.iter().map(|bundle| cpus(&bundle.unit_resources)).sum::<u64>() <= self.free();
-                self.bundles.extend(
-                    new.iter().filter(|_| fits).map(|bundle| (key(bundle), (cpus(&bundle.unit_resources), false))),
-                );
+                if fits {
+ self.bundles.extend(new.iter().map(|bundle| (key(bundle), (cpus(&bundle.unit_resources), false))));
+}
                 return Response::Answer(Answer::Verdict(fits));
             }
             Rpc::Commit { bundles, .. } => {

@@ -38,13 +38,13 @@ impl Client {
         };
         match trial {
             Ok(()) => Ok(client),
-            Err(status) if status.code() == Code::Unauthenticated => Ok(client.as_ray_expects(ray_token).await),
+            Err(status) if status.code() == Code::Unauthenticated => Ok(client.adapt_to_ray(ray_token).await),
             Err(status) => Err(client.failure(status)),
         }
     }
 
     /// Unchanged, unless the GCS says that it wants Ray's token, which it must then prove that it holds, or wants none.
-    async fn as_ray_expects(self, ray_token: Option<Token>) -> Self {
+    async fn adapt_to_ray(self, ray_token: Option<Token>) -> Self {
         let with = |token| Self::at(self.channel.address().clone(), Dialer { token, ..self.dialer.clone() });
         let anonymous = with(None);
         match anonymous.probe().await {

@@ -110,7 +110,7 @@ def test_a_batch_with_a_command_that_redis_refuses_is_not_acknowledged(home, red
     home.muster("kv", "put", "key", "value")
     ask(redis, "acl", "setuser", "muster", "-hdel")
     deletion = home.spawn("muster", "kv", "del", "key")
-    home.gcs.says("HDEL")
+    home.gcs.says("store is failing")
     assert deletion.process.poll() is None
     ask(redis, "acl", "setuser", "muster", "+hdel")
     assert deletion.wait() == 0

@@ -67,11 +67,13 @@ impl Link {
         let reporting = dispatcher.reporting();
         // The rarer calls are boxed, or every poll would carry their size.
         match outbox {
-            Some(list) => Box::pin(self.set_leases(dispatcher, list, deadline)).await,
-            None if reporting.mode() == ReportingMode::Push => {
+            Some(list) if dispatcher.core.journal.holds_lease() => {
+                Box::pin(self.set_leases(dispatcher, list, deadline)).await
+            }
+            _ if reporting.mode() == ReportingMode::Push => {
                 Box::pin(self.listen(dispatcher, reporting, deadline)).await
             }
-            None => self.pull(dispatcher, deadline).await,
+            _ => self.pull(dispatcher, deadline).await,
         }
     }
 

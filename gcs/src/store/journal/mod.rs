@@ -49,7 +49,7 @@ pub struct Journal(Arc<Shared>);
 
 struct Shared {
     location: Option<String>,
-    state: Mutex<State>,
+    state: Mutex<JournalState>,
     /// Wakes the writer.
     work: Condvar,
     /// Wakes callers, after each batch.
@@ -59,7 +59,7 @@ struct Shared {
     commit_seconds: Histogram,
 }
 
-struct State {
+struct JournalState {
     submissions: VecDeque<Submission>,
     exports: Vec<oneshot::Sender<anyhow::Result<Snapshot>>>,
     /// Submissions that are not finished, those of the batch being committed included.
@@ -87,7 +87,7 @@ impl Journal {
     }
 
     fn new(location: Option<String>) -> Self {
-        let state = State {
+        let state = JournalState {
             submissions: VecDeque::new(),
             exports: Vec::new(),
             pending: Budget::new("store_queue", 16_384, 32 * MIB),
@@ -121,10 +121,10 @@ impl Journal {
 
     /// Like [`Journal::admit`], for a request that a full store takes too.
     pub async fn admit_deletion(&self) -> Result<(), Status> {
-        self.admit_when(0, State::keeps_up).await
+        self.admit_when(0, JournalState::keeps_up).await
     }
 
-    async fn admit_when(&self, bytes: usize, is_open: fn(&State) -> bool) -> Result<(), Status> {
+    async fn admit_when(&self, bytes: usize, is_open: fn(&JournalState) -> bool) -> Result<(), Status> {
         let is_admitted = !self.is_durable() || self.wait_until(WRITE_TIMEOUT, bytes, is_open).await;
         if is_admitted { Ok(()) } else { Err(self.unavailable("nothing was changed")) }
     }
@@ -138,7 +138,7 @@ impl Journal {
     pub async fn confirm_lease(&self, may_wait: bool) -> Result<(), Status> {
         let lease_ends = self.0.state.lock().receipt.lease_ends;
         let timeout = if may_wait { lease_ends + RENEWAL_TIMEOUT - Time::now() } else { Duration::ZERO };
-        if self.wait_until(timeout, 0, State::holds_lease).await {
+        if self.wait_until(timeout, 0, JournalState::holds_lease).await {
             return Ok(());
         }
         Err(self.unavailable("another GCS may have taken over, so this one serves nothing until the store is back"))
@@ -196,7 +196,7 @@ impl Journal {
         if !self.is_durable() {
             return Err(Status::failed_precondition("this GCS runs without a store, so there is nothing to export"));
         }
-        self.admit_when(0, State::keeps_up).await.map_err(|_| self.unavailable("nothing was exported"))?;
+        self.admit_when(0, JournalState::keeps_up).await.map_err(|_| self.unavailable("nothing was exported"))?;
         let (sender, snapshot) = oneshot::channel();
         self.0.state.lock().exports.push(sender);
         self.0.work.notify_one();
@@ -250,7 +250,7 @@ impl Journal {
     }
 
     /// Returns false after `timeout`, or at once if too many callers wait already.
-    async fn wait_until(&self, timeout: Duration, bytes: usize, condition: impl Fn(&State) -> bool) -> bool {
+    async fn wait_until(&self, timeout: Duration, bytes: usize, condition: impl Fn(&JournalState) -> bool) -> bool {
         let is_met = || condition(&self.0.state.lock());
         if is_met() {
             return true;
@@ -267,7 +267,7 @@ impl Journal {
     }
 }
 
-impl State {
+impl JournalState {
     fn keeps_up(&self) -> bool {
         self.error.is_none() && self.pending.check_fits(0).is_ok()
     }

@@ -62,9 +62,9 @@ impl Key {
 }
 
 /// The KV at one moment. Reading it holds up nobody.
-pub struct Snapshot(OrdMap<Bytes, Bytes>);
+pub struct KvSnapshot(OrdMap<Bytes, Bytes>);
 
-impl Snapshot {
+impl KvSnapshot {
     /// In order and without their namespace, from `first` on.
     pub fn keys<'a>(&'a self, prefix: &'a Key, first: &[u8]) -> impl Iterator<Item = Bytes> + use<'a> {
         prefix.matches(&self.0, first).map(|key| key.slice(prefix.namespace_len..))
@@ -114,8 +114,8 @@ impl Kv {
         self.snapshot().keys(prefix, b"").collect()
     }
 
-    pub fn snapshot(&self) -> Snapshot {
-        Snapshot(self.tables.lock().durable.clone())
+    pub fn snapshot(&self) -> KvSnapshot {
+        KvSnapshot(self.tables.lock().durable.clone())
     }
 
     /// Returns whether the key was new.

@@ -10,7 +10,7 @@ if applied == previous then
     for at = 6, commands_start - 1, 3 do
         local size = redis.pcall(ARGV[at], ARGV[at + 1])
         if type(size) == 'table' and not string.find(size.err, 'WRONGTYPE') then
-            error(size)
+            return size
         elseif type(size) == 'table' or size < tonumber(ARGV[at + 2]) then
             return 'behind'
         end

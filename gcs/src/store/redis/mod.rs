@@ -1,11 +1,11 @@
 //! The store in Redis or Valkey, laid out as stock Ray lays it out: a hash `RAY<namespace>@<TABLE>` for each table.
 //!
 //! Several GCSs may reach one Redis, and Redis may forget. Three rules keep what was acknowledged true:
-//! - **Terms rise.** A GCS claims the store under a term above the stored one. Only a higher term fences it. A lower
+//! - **Terms rise.** A GCS takes the store over under a term above the stored one. Only a higher term fences it. A lower
 //!   one, or a missing batch or row, means that Redis went back, and the GCS fills it again from its [`Mirror`].
-//! - **A commit grants a lease,** of [`LEASE`] from when it was sent. Whoever claims the store serves nothing until
+//! - **A commit grants a lease,** of [`LEASE`] from when it was sent. Whoever takes over serves nothing until
 //!   the last lease granted before that has ended. Each counts on its own clock, so clocks need not agree.
-//! - **A claim comes last,** once the GCS knows that it can start on what the store holds.
+//! - **Taking over comes last,** once the GCS knows that it can start on what the store holds.
 
 mod layout;
 mod location;
@@ -25,7 +25,7 @@ pub use location::RedisLocation;
 use self::layout::Layout;
 use self::location::Connection;
 use self::mirror::Mirror;
-use self::scripts::{Claim, Holder, Outcome, Transaction, commands};
+use self::scripts::{Holder, Outcome, Term, Transaction, commands};
 use super::{Backend, Contents, Receipt, Snapshot, Write, format};
 use crate::machine::MIB;
 
@@ -45,16 +45,16 @@ const REFILLED: &str = "Redis had lost acknowledged writes, and was filled again
 pub struct Redis {
     connection: Connection,
     layout: Layout,
-    claim: Claim,
-    /// The number of the last batch, counted from the claim.
+    term: Term,
+    /// The number of the last batch, counted from the start of the term.
     committed: i64,
     mirror: Mirror,
-    /// After a refill: a successor's claim may be among what Redis forgot, and this gives it time to come back.
+    /// After a refill: a successor's term may be among what Redis forgot, and this gives it time to come back.
     paused_until: Time,
 }
 
 impl Redis {
-    /// Claims the store, and returns what it holds, in this release's format. While another GCS may be serving from
+    /// Returns what the store holds, in this release's format. While another GCS may be serving from
     /// it, `rehearse` is first given a copy; if that fails, nothing has been changed.
     pub fn take_over(
         location: &RedisLocation,
@@ -69,7 +69,7 @@ impl Redis {
             rehearse(upgraded.clone())?;
         }
 
-        let replaced = store.assert_claim(0)?;
+        let replaced = store.begin_term(0)?;
         if replaced != seen {
             last_renewal = Time::now();
             contents = store.load()?;
@@ -100,10 +100,10 @@ impl Redis {
         let (mut connection, layout) = (Connection::to(location.clone()), Layout::new(&location.namespace));
         let holder = connection.run(0, |redis| Holder::read(redis, &layout))?;
         // With the time in it, a term is above those that Redis has forgotten too.
-        let term = Time::now().unix_ms().max(holder.term().saturating_add(1));
-        let claim = Claim { term, owner: Id::<16, 'w'>::random().to_string() };
+        let number = Time::now().unix_ms().max(holder.term().saturating_add(1));
+        let term = Term { number, owner: Id::<16, 'w'>::random().to_string() };
         let store =
-            Self { connection, layout, claim, committed: 0, mirror: Mirror::default(), paused_until: Time::default() };
+            Self { connection, layout, term, committed: 0, mirror: Mirror::default(), paused_until: Time::default() };
         Ok((store, holder))
     }
 
@@ -111,20 +111,20 @@ impl Redis {
         self.connection.run(muster_common::rpc::LARGEST_MESSAGE, |redis| self.layout.load(redis))
     }
 
-    fn assert_claim(&mut self, applied: i64) -> anyhow::Result<Holder> {
-        self.connection.run(0, |redis| self.claim.assert(redis, &self.layout, applied))
+    fn begin_term(&mut self, applied: i64) -> anyhow::Result<Holder> {
+        self.connection.run(0, |redis| self.term.begin(redis, &self.layout, applied))
     }
 
     fn send(&mut self, transaction: &Transaction) -> anyhow::Result<Outcome> {
         let bytes = transaction.commands.iter().flatten().map(|word| word.len() + ROW_OVERHEAD).sum();
-        self.connection.run(bytes, |redis| self.claim.commit(redis, &self.layout, transaction))
+        self.connection.run(bytes, |redis| self.term.commit(redis, &self.layout, transaction))
     }
 
     /// Makes Redis hold exactly the mirror. The tables are built under other names and swapped in by one script, so
     /// if this is cut short Redis holds what it held before.
     fn fill(&mut self) -> anyhow::Result<()> {
-        self.assert_claim(NO_BATCH)?;
-        let (layout, term) = (&self.layout, self.claim.term);
+        self.begin_term(NO_BATCH)?;
+        let (layout, term) = (&self.layout, self.term.number);
         let draft = |table: &str| layout.draft(term, table);
         self.connection.run(0, |redis| layout.delete_drafts(redis))?;
         let mut rows = self.mirror.writes().peekable();
@@ -148,6 +148,7 @@ impl Redis {
         }
         swap.extend(obsolete.iter().map(|table| vec!["DEL".into(), layout.table(table).into()]));
         let sizes = self.mirror.sizes(draft);
+        self.paused_until = Time::now() + OTHERS_LEASE;
         let outcome = self.send(&Transaction { previous: NO_BATCH, batch: self.committed, sizes, commands: swap })?;
         ensure!(outcome != Outcome::Behind, "Redis loses data as it is being filled: set maxmemory-policy noeviction");
         Ok(())
@@ -177,7 +178,6 @@ impl Backend for Redis {
         };
         let Outcome::Stored { is_full } = self.send(&transaction)? else {
             self.fill()?;
-            self.paused_until = Time::now() + OTHERS_LEASE;
             tracing::error!("{REFILLED}");
             bail!(REFILLED);
         };

@@ -9,8 +9,8 @@ use redis::{Connection, RedisResult, Script};
 use super::layout::Layout;
 use crate::store::{JOB_COUNTER, Write};
 
-static CLAIM: LazyLock<Script> =
-    LazyLock::new(|| Script::new(concat!(include_str!("writer.lua"), include_str!("claim.lua"))));
+static BEGIN_TERM: LazyLock<Script> =
+    LazyLock::new(|| Script::new(concat!(include_str!("writer.lua"), include_str!("begin_term.lua"))));
 static COMMIT: LazyLock<Script> =
     LazyLock::new(|| Script::new(concat!(include_str!("writer.lua"), include_str!("commit.lua"))));
 
@@ -39,9 +39,9 @@ impl Holder {
     }
 }
 
-/// One GCS's right to write, which lasts until Redis has seen a higher term.
-pub struct Claim {
-    pub term: u64,
+/// One GCS's right to write, which lasts until Redis has seen a higher number.
+pub struct Term {
+    pub number: u64,
     pub owner: String,
 }
 
@@ -70,16 +70,16 @@ pub enum Outcome {
     Behind,
 }
 
-impl Claim {
+impl Term {
     /// Says that the tables are at the batch `applied`. Returns what it replaced.
-    pub fn assert(&self, redis: &mut Connection, layout: &Layout, applied: i64) -> RedisResult<Holder> {
-        CLAIM.key(layout.writer()).arg(self.term).arg(&self.owner).arg(applied).invoke(redis).map(Holder)
+    pub fn begin(&self, redis: &mut Connection, layout: &Layout, applied: i64) -> RedisResult<Holder> {
+        BEGIN_TERM.key(layout.writer()).arg(self.number).arg(&self.owner).arg(applied).invoke(redis).map(Holder)
     }
 
     pub fn commit(&self, redis: &mut Connection, layout: &Layout, transaction: &Transaction) -> RedisResult<Outcome> {
         let Transaction { previous, batch, sizes, commands } = transaction;
         let mut call = COMMIT.key(layout.writer());
-        call.arg(self.term).arg(&self.owner).arg(previous).arg(batch).arg(sizes.len());
+        call.arg(self.number).arg(&self.owner).arg(previous).arg(batch).arg(sizes.len());
         for Size { key, is_hash, rows } in sizes {
             call.arg(if *is_hash { "HLEN" } else { "EXISTS" }).arg(key).arg(rows);
         }

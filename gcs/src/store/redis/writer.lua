@@ -15,10 +15,12 @@ local function renew()
     local reply = redis.pcall('HSET', writer, 'renewals', renewals)
     if type(reply) ~= 'table' then
         return false
-    elseif not string.find(reply.err, 'OOM ') then
-        error(reply)
+    elseif string.find(reply.err, 'OOM ') then
+        redis.call('HDEL', writer, '')
+        -- Newer releases count Lua's garbage, which holds a copy of every large value that has passed through.
+        collectgarbage()
     end
-    redis.call('HDEL', writer, '')
+    -- Any other error comes again here, and ends the script.
     redis.call('HSET', writer, 'renewals', renewals)
     return true
 end

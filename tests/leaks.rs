@@ -9,7 +9,7 @@ use muster_gcs::machine::MIB;
 use muster_gcs::machine::{Driver, Host, Machine};
 use muster_gcs::nodes::poller::{Action, Failure, Limits, Outcome, Policy, Purpose, Rule, Schedule};
 use muster_gcs::nodes::reports::{Report, Reports};
-use muster_gcs::runs::{Config, Runs, Spec};
+use muster_gcs::runs::{Catalog, Config, Retention, Runs, Spec};
 use muster_gcs::store::events::Events;
 use muster_gcs::store::kv::{Key, Kv};
 use muster_gcs::store::{Backend, Contents, Journal, RUNS, Receipt, Snapshot, Write};
@@ -43,6 +43,12 @@ fn runs_that_miss_their_deadline_leave_nothing_but_history() {
     let host = Host::new(journal.clone(), Arc::new(Events::new(0)), 1, move || *clock.lock().unwrap());
     let driver = Driver::new(host, runs, drop);
     let mut disk = Contents::default();
+    let mut commit = || {
+        let batch = journal.next_batch(usize::MAX);
+        batch.writes.iter().for_each(|write| disk.apply(write.clone()));
+        batch.finish();
+    };
+    let retention = Retention { keep_for: Duration::ZERO, min_runs: 1000, max_runs: 3000, max_bytes: u64::MAX };
     let mut levels = Vec::new();
     for thousand in 0..100 {
         for index in 0..1000 {
@@ -55,15 +61,17 @@ fn runs_that_miss_their_deadline_leave_nothing_but_history() {
         while driver.latest().next_time() <= *now.lock().unwrap() {
             driver.on_event(Runs::on_time);
         }
-        let batch = journal.next_batch(usize::MAX);
-        batch.writes.iter().for_each(|write| disk.apply(write.clone()));
-        batch.finish();
+        commit();
+        while let Some(expired) = Catalog::new(driver.stored(), &journal).expired(retention, Time::NEVER).unwrap() {
+            driver.on_event(|runs, turn| runs.forget(expired, turn));
+            commit();
+        }
         levels.push(live_bytes());
     }
     driver.check_invariants();
     let runs = driver.latest();
     assert_eq!(
-        (driver.stored().rows.budgets().map(|table| table.entries), disk.take(RUNS).len(), runs.next_time()),
+        (driver.stored().runs.rows.budgets().map(|table| table.entries), disk.take(RUNS).len(), runs.next_time()),
         ([0, 1000], 1000, Time::NEVER)
     );
     assert!(levels[99] < levels[9] + (256 << 10), "live bytes grew from {} to {}", levels[9], levels[99]);

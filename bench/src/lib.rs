@@ -15,6 +15,8 @@ pub use report::Report;
 
 #[derive(clap::Subcommand)]
 pub enum Scenario {
+    Tasks(own::Tasks),
+    Busy(own::Busy),
     Reporting(own::Reporting),
     Scale(own::Scale),
     Soak(own::Soak),
@@ -28,6 +30,8 @@ impl Scenario {
     /// `gcs` is Muster's binary.
     pub async fn run(self, gcs: &Path) -> anyhow::Result<Option<Report>> {
         Ok(Some(match self {
+            Self::Tasks(scenario) => scenario.run(gcs).await?,
+            Self::Busy(scenario) => scenario.run(gcs).await?,
             Self::Reporting(scenario) => scenario.run(gcs).await?,
             Self::Scale(scenario) => scenario.run(gcs).await?,
             Self::Soak(scenario) => scenario.run(gcs).await?,
@@ -65,10 +69,10 @@ impl Drop for Progress {
 
 /// Waits for `what` to come true.
 async fn until(what: &str, mut is_so: impl AsyncFnMut() -> anyhow::Result<bool>) -> anyhow::Result<()> {
-    const PATIENCE: Duration = Duration::from_secs(300);
+    const TIMEOUT: Duration = Duration::from_secs(300);
     let start = Instant::now();
     while !is_so().await? {
-        anyhow::ensure!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        anyhow::ensure!(start.elapsed() < TIMEOUT, "gave up waiting until {what}");
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
     Ok(())

@@ -12,6 +12,7 @@ pub enum Target {
     /// At most this many times the first column.
     Within(f64),
     AtMost(f64),
+    AtLeast(f64),
 }
 
 #[derive(Serialize)]
@@ -65,10 +66,11 @@ impl Report {
                     (first / second, Some((format!("{times}× lower"), first / second >= times)))
                 }
                 Target::TimesHigher(times) => {
-                    (second / first, Some((format!("{times}× higher"), second / first >= times)))
+                    (second / first, Some((format!("at least {times}×"), second / first >= times)))
                 }
                 Target::Within(times) => (second / first, Some((format!("within {times}×"), second / first <= times))),
                 Target::AtMost(most) => (f64::NAN, Some((format!("at most {most}"), second <= most))),
+                Target::AtLeast(least) => (f64::NAN, Some((format!("at least {least}"), second >= least))),
             };
             let ratio = if ratio.is_finite() { format!("{ratio:.2}") } else { String::new() };
             let goal = goal.map(|(goal, is_met)| format!("{goal}: {}", if is_met { "met" } else { "MISSED" }));

@@ -17,6 +17,7 @@ pub const MIB: f64 = (1 << 20) as f64;
 
 /// Killed, and its files removed, when dropped.
 pub struct Server {
+    command: Command,
     process: Child,
     pub address: Address,
     pub token: Token,
@@ -49,7 +50,14 @@ impl Server {
             Ok(std::net::TcpStream::connect(address).is_ok())
         })
         .await?;
-        Ok(Self { process, address: address.into(), token, _directory: directory })
+        Ok(Self { command, process, address: address.into(), token, _directory: directory })
+    }
+
+    /// With SIGKILL. Returns at once, before the new one listens.
+    pub async fn restart(&mut self) -> anyhow::Result<()> {
+        self.process.kill().await?;
+        self.process = self.command.spawn()?;
+        Ok(())
     }
 
     pub fn connect(&self) -> Channel {

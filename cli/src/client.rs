@@ -80,7 +80,7 @@ impl Client {
         method: Method<In, Out>,
         request: &In,
     ) -> Result<Out, Status> {
-        if self.is_open_to_all && method.path == runs::SUBMIT_RUN.path {
+        if self.is_open_to_all && [runs::SUBMIT_RUN.path, runs::RERUN.path].contains(&method.path) {
             // It would refuse, and whoever else may have taken its port must not be sent a command's variables.
             return Err(Status::permission_denied("Ray's authentication is disabled, so this GCS runs no commands"));
         }

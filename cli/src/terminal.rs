@@ -52,6 +52,10 @@ pub fn short(id: &str) -> &str {
     text::clipped(id, 8)
 }
 
+pub fn shortened(whole: String, width: usize) -> String {
+    if whole.len() > width { format!("{}…", text::clipped(&whole, width)) } else { whole }
+}
+
 /// A command as a shell would need it typed.
 pub fn quoted(command: &[String]) -> String {
     let is_plain = |word: &str| {

@@ -70,7 +70,7 @@ impl Term {
             key.trim_end_matches('!')
         );
         let (term, is_list) = Self::read(key, expression);
-        let is_plain = |value: &String| !value.contains(['(', ')', ',', '!']) && !(is_list && value.is_empty());
+        let is_plain = |value: &String| !(value.contains(['(', ')', ',', '!']) || (is_list && value.is_empty()));
         require!(
             term.values.iter().all(is_plain),
             "the selector {key}={} is malformed: write v, !v, in(a,b) or !in(a,b)",

@@ -15,6 +15,10 @@ use toml::Value;
 
 use crate::files;
 
+/// The help heading of flags that pick what a command acts on. Only the command line sets them, since a variable that
+/// was meant for something else, as `MUSTER_TASK` is inside a task, would silently change the answer.
+pub const SELECTORS: &str = "Selectors";
+
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// Flag names, and the values that the file gives each.
@@ -86,6 +90,7 @@ fn each_setting(command: Command, change: &impl Fn(Arg, &str) -> Arg) -> Command
     let valued = all_flags(&command).into_iter().filter(|flag| flag.get_action().takes_values());
     let valued = BTreeSet::from_iter(valued.filter_map(|flag| flag.get_long().map(str::to_owned)));
     each_flag(command, &|flag| match flag.get_long().map(str::to_owned) {
+        _ if flag.get_help_heading() == Some(SELECTORS) => flag,
         Some(name) if flag.get_action().takes_values() || !valued.contains(&name) => change(flag, &name),
         _ => flag,
     })

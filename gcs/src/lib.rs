@@ -53,6 +53,7 @@ impl Core {
         let identity =
             vec![Write::put(META, CLUSTER_KEY, cluster_id.clone()), Write::put(META, EPOCH_KEY, epoch.to_string())];
         journal.submit(identity, || ());
+        journal.load_cold(contents);
 
         let events = Arc::new(Events::new(epoch));
         let core = Self {
@@ -61,7 +62,7 @@ impl Core {
             store_was_empty: contents.is_empty(),
             host: Host::new(journal.clone(), events.clone(), settings.max_dead_nodes, Time::now),
             reports: Reports::default(),
-            poller: Poller::start(settings.poll_limits(), settings.poll_tick)?,
+            poller: Poller::start(settings.poll_limits(), settings.poll_tick, settings.poller_threads())?,
             kv: Kv::new(contents.take(KV), settings.max_kv_size as usize, journal.clone(), events.clone()),
             journal,
             events,

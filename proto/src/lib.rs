@@ -31,6 +31,12 @@ pub mod v1 {
     /// The most leases that one node holds.
     pub const MAX_LEASES: usize = 1024;
 
+    /// Rises when a raylet of an earlier release could misread what it is given.
+    pub const NODE_PROTOCOL: u32 = 1;
+
+    /// The most that the `lines` of an [`Array`] may have.
+    pub const MAX_LINES_BYTES: usize = 128 << 20;
+
     /// The largest value that `Kv.Put` takes.
     pub const MAX_VALUE_BYTES: usize = 16 << 20;
 

@@ -91,6 +91,9 @@ impl Membership {
             match status.code() {
                 _ if self.has_ever_joined => {}
                 Code::Unauthenticated => {
+                    if let Some(cause) = self.why_no_token_helps().await {
+                        bail!("cannot join {gcs}: {cause}");
+                    }
                     bail!("the GCS at {gcs} refused the token: set MUSTER_TOKEN, or --token-file, to the cluster's")
                 }
                 Code::InvalidArgument | Code::FailedPrecondition | Code::PermissionDenied | Code::OutOfRange => {
@@ -106,6 +109,12 @@ impl Membership {
         }
         self.has_ever_joined = true;
         Ok(())
+    }
+
+    /// A GCS that has no token can prove none, and says why only to a caller that asks for no proof.
+    async fn why_no_token_helps(&self) -> Option<String> {
+        let refusal = self.gcs.anonymous().call_within(DEADLINE, membership::CHECK_IN, &NodeIdentity::default()).await;
+        refusal.err().filter(|status| status.code() == Code::PermissionDenied).map(|status| status.message().into())
     }
 
     async fn register(&self, node: &Node, applicant: &Applicant, key: Option<&JoiningKey>) -> Result<(), Status> {
@@ -133,18 +142,19 @@ impl Membership {
         Ok(())
     }
 
-    /// Sends what changed once a period, and a sign of life at least once an idle period. It is started anew for
+    /// Sends news at once, other changes once a period, and a sign of life at least once an idle period. It is started anew for
     /// each generation, which is how a restarted GCS gets a whole report.
     async fn push(&self, node: &Node, reporting: Reporting) {
         let [period, idle_period] =
             [reporting.period_ms, reporting.idle_period_ms].map(|ms| Duration::from_millis(ms.max(1)));
+        let mut has_news = node.has_news.subscribe();
         let mut acknowledged = 0;
         let mut last_sent = Instant::now();
         let mut failures = 0;
         // Nodes that were all told at once should not all push at once.
         sleep(period.mul_f64(fastrand::f64())).await;
         loop {
-            let report = node.ledger().report_unless(acknowledged);
+            let report = node.report_unless(acknowledged);
             if report.is_some() || last_sent.elapsed() + period > idle_period {
                 let version = report.as_ref().map_or(acknowledged, |report| report.version);
                 let request = PushResourceReportRequest { node_id: node.id.bytes(), report };
@@ -161,7 +171,11 @@ impl Membership {
                     }
                 }
             }
-            sleep(if failures == 0 { period } else { jittered(backoff(period, failures, idle_period)) }).await;
+            if failures == 0 {
+                let _ = tokio::time::timeout(period, has_news.wait_for(|has_news| *has_news)).await;
+            } else {
+                sleep(jittered(backoff(period, failures, idle_period))).await;
+            }
         }
     }
 

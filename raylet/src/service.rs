@@ -15,6 +15,7 @@ use muster_proto::v1::*;
 use tonic::Status;
 
 use crate::node::Node;
+use crate::output::OutputKey;
 
 pub struct Service {
     current: ArcSwap<Identity>,
@@ -62,6 +63,7 @@ impl Service {
         let mut routes = Routes::default();
         routes
             .unary(raylet::REQUEST_RESOURCE_REPORT, self, report)
+            .stream(raylet::AWAIT_NEWS, self, await_news)
             .unary(raylet::NOTIFY, self, notify)
             .stream(raylet::READ_LEASE_OUTPUT, self, read_output)
             .limit_requests(LARGEST_MESSAGE)
@@ -83,6 +85,7 @@ impl Service {
         let node = self.node();
         let mut scrape = Scrape::of_this_process();
         scrape.counter("muster_raylet_report_requests", "Polls answered", self.report_requests.load(Relaxed));
+        scrape.counter("muster_raylet_tasks", "Tasks of arrays that have ended", node.tasks_ended.load(Relaxed));
         let leases = [("reserved", State::Reserved), ("running", State::Running), ("ended", State::Ended)];
         let leases = leases.into_iter().map(|(word, state)| (word, node.ledger().count(state) as f64));
         scrape.gauges("muster_raylet_leases", "Leases, by state", "state", leases);
@@ -111,7 +114,18 @@ impl Authenticator for Service {
 async fn report(service: Arc<Service>, request: ResourceReportRequest) -> Result<ResourceReportReply, Status> {
     let node = service.addressed(&request.node_id)?;
     service.report_requests.fetch_add(1, Relaxed);
-    Ok(ResourceReportReply { report: node.ledger().report_unless(request.known_version) })
+    Ok(ResourceReportReply { report: node.report_unless(request.known_version) })
+}
+
+async fn await_news(
+    service: Arc<Service>,
+    request: NodeIdentity,
+) -> Result<impl Stream<Item = Result<Ring, Status>>, Status> {
+    let mut has_news = service.addressed(&request.node_id)?.has_news.subscribe();
+    if *has_news.borrow() {
+        has_news.mark_changed();
+    }
+    Ok(stream::unfold(has_news, async |mut has_news| has_news.changed().await.ok().map(|()| (Ok(Ring {}), has_news))))
 }
 
 async fn notify(service: Arc<Service>, request: NotifyRequest) -> Result<NotifyReply, Status> {
@@ -123,7 +137,7 @@ async fn set_leases(service: Arc<Service>, request: SetLeasesRequest) -> Result<
     require!(request.leases.len() <= MAX_LEASES, "a node holds at most {MAX_LEASES} leases");
     let node = service.addressed(&request.node_id)?;
     node.set_leases(request.sequence.unwrap_or_default(), request.leases);
-    Ok(node.ledger().report())
+    Ok(node.report_unless(0).expect("versions start at 1"))
 }
 
 async fn read_output(
@@ -135,10 +149,17 @@ async fn read_output(
     let cursor = request.cursor.unwrap_or_default();
     // A client can hear of the start a moment before this node does.
     node.until(|ledger| !cursor.follow || ledger.state_of(lease) != Some(State::Reserved)).await;
-    let was_never_started = node.ledger().state_of(lease).is_some_and(|state| state != State::Running);
-    match node.launcher.as_ref().and_then(|launcher| launcher.outputs.get(lease)) {
+    let ledger = node.ledger();
+    if let Some(task) = request.task.filter(|task| ledger.has_not_started(lease, *task)) {
+        return Err(Status::failed_precondition(format!("task {task} has not started")));
+    }
+    let printed_nothing = match (ledger.state_of(lease), request.task) {
+        (state, Some(_)) => state.is_some(),
+        (state, None) => state.is_some_and(|state| state != State::Running),
+    };
+    match node.launcher.as_ref().and_then(|launcher| launcher.outputs.get(OutputKey { lease, task: request.task })) {
         Some(log) => Ok(log.read(cursor).left_stream()),
-        None if was_never_started => Ok(stream::empty().right_stream()),
+        None if printed_nothing => Ok(stream::empty().right_stream()),
         None => Err(Status::data_loss(
             "the node does not have the output: it made room for newer output, or the command never started",
         )),

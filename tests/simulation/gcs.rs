@@ -134,6 +134,7 @@ impl<M: Machine> Gcs<M> {
     pub fn successor(&self, machine: M, restore: impl Restore<M>) -> Self {
         let mut successor = Self::on(self.disk.clone(), self.now(), machine);
         let mut contents = self.disk.clone();
+        successor.host.journal.load_cold(&mut contents);
         successor.driver.restore(|machine, turn| restore(machine, &mut contents, turn)).expect("the store opens");
         successor.started = Some(successor.receipt());
         successor.life = self.life + 1;

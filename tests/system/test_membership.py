@@ -156,15 +156,23 @@ def test_removal_and_sigterm_end_the_work_and_the_raylet(site, how):
     assert (site.node("a")["death"]["cause"], site.run(run)["state"]) == (how, "lost")
 
 
+@pytest.fixture
+def plain_site(home):
+    """Like `site`, and its GCS asks nodes for no proof that they hold the token."""
+    home.start_gcs("--node-timeout", "3s", "--plaintext")
+    home.add_node("a")
+    return home
+
+
 class Impostor(grpc.GenericRpcHandler):
     """A node that registers, and then answers every call with `answer`."""
 
-    def __init__(self, site, api, name, answer):
+    def __init__(self, site, api, name, answer, protocol=1):
         self.calls, self._answer = [], answer
         self.server = grpc.server(ThreadPoolExecutor(8), [self])
         address = f"127.0.0.1:{self.server.add_insecure_port('127.0.0.1:0')}"
         self.server.start()
-        report = api.node_pb2.ResourceReport(version=1, total={"CPU": 64}, available={"CPU": 64})
+        report = api.node_pb2.ResourceReport(version=1, total={"CPU": 64}, available={"CPU": 64}, protocol=protocol)
         request = api.node_pb2.RegisterRequest(
             node_id=name.encode().ljust(28), name=name, address=address, report=report
         )
@@ -175,7 +183,8 @@ class Impostor(grpc.GenericRpcHandler):
         return grpc.unary_unary_rpc_method_handler(lambda _, context: self._answer(context))
 
 
-def test_polls_cease_when_a_node_is_removed_and_never_carry_the_clusters_token(site, api):
+def test_polls_cease_when_a_node_is_removed_and_never_carry_the_clusters_token(plain_site, api):
+    site = plain_site
     node = Impostor(site, api, "quiet", lambda _: b"")
     eventually(lambda: len(node.calls) >= 2)
     site.muster("remove", "quiet")
@@ -186,8 +195,15 @@ def test_polls_cease_when_a_node_is_removed_and_never_carry_the_clusters_token(s
     assert site.token not in str(node.calls)
 
 
-def test_a_raylet_that_answers_garbage_or_never_harms_only_itself(site, api):
-    release = threading.Event()
+def test_a_raylet_of_another_release_gets_no_work_and_is_named(plain_site, api):
+    node = Impostor(plain_site, api, "old", lambda _: b"", protocol=0)
+    assert "speaks protocol 0, and this GCS 1" in plain_site.node("old")["fault"]
+    plain_site.muster("run", "--", "true")
+    assert not any(call.method.endswith("/SetLeases") for call in node.calls)
+
+
+def test_a_raylet_that_answers_garbage_or_never_harms_only_itself(plain_site, api):
+    site, release = plain_site, threading.Event()
     nonsense = api.node_pb2.ResourceReportReply(
         report={"version": 9, "total": {"CPU": float("nan")}}
     ).SerializeToString()

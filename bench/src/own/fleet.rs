@@ -21,7 +21,10 @@ pub enum Order {
         gcs: String,
         token: String,
         nodes: usize,
+        tls: bool,
     },
+    /// The answer has each node's id, and how many tasks it has run.
+    CountTasks,
     /// In each period, this share of the nodes change.
     Change {
         period: Duration,
@@ -63,17 +66,26 @@ pub struct Fleet(Vec<Process>);
 
 impl Fleet {
     pub async fn start(gcs: &Server, nodes: usize) -> anyhow::Result<Self> {
+        Self::join(gcs, nodes, false).await
+    }
+
+    /// Each node gets a certificate from the GCS, and is called over TLS.
+    pub async fn start_with_tls(gcs: &Server, nodes: usize) -> anyhow::Result<Self> {
+        Self::join(gcs, nodes, true).await
+    }
+
+    async fn join(gcs: &Server, nodes: usize, tls: bool) -> anyhow::Result<Self> {
         let mut processes = Vec::new();
         for first in (0..nodes).step_by(NODES_PER_PROCESS) {
             let mut process = Process::start()?;
-            process.order(&join(gcs, (nodes - first).min(NODES_PER_PROCESS))).await?;
+            process.order(&join(gcs, (nodes - first).min(NODES_PER_PROCESS), tls)).await?;
             processes.push(process);
         }
         Ok(Self(processes))
     }
 
     pub async fn grow(&mut self, gcs: &Server, nodes: usize) -> anyhow::Result<()> {
-        self.0[0].order(&join(gcs, nodes)).await.map(drop)
+        self.0[0].order(&join(gcs, nodes, false)).await.map(drop)
     }
 
     pub async fn change(&mut self, period: Duration, share: f64) -> anyhow::Result<()> {
@@ -82,6 +94,10 @@ impl Fleet {
 
     pub async fn freeze(&mut self) -> anyhow::Result<Answer> {
         self.order_all(&Order::Freeze).await
+    }
+
+    pub async fn tasks_ended(&mut self) -> anyhow::Result<u64> {
+        Ok(self.order_all(&Order::CountTasks).await?.values().sum())
     }
 
     pub async fn fail(&mut self, nodes: usize, hang: bool) -> anyhow::Result<Vec<String>> {
@@ -102,6 +118,6 @@ impl Fleet {
     }
 }
 
-fn join(gcs: &Server, nodes: usize) -> Order {
-    Order::Join { gcs: gcs.address.to_string(), token: gcs.token.secret().into(), nodes }
+fn join(gcs: &Server, nodes: usize, tls: bool) -> Order {
+    Order::Join { gcs: gcs.address.to_string(), token: gcs.token.secret().into(), nodes, tls }
 }

@@ -1,23 +1,28 @@
 //! Benchmarks of the GCS with Muster's own raylets.
 
+mod busy;
 mod fleet;
 mod placement;
 mod reporting;
 mod scale;
 mod simulated;
 mod soak;
+mod tasks;
 
 use std::collections::HashMap;
 use std::path::Path;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use muster_common::rpc::Channel;
-use muster_proto::v1::{GetStatusRequest, ListNodesRequest, Node, PollerStatus, Status, cluster};
+use muster_proto::v1::*;
 
+pub use busy::Busy;
 pub use reporting::Reporting;
 pub use scale::Scale;
 pub use simulated::serve_fleet;
 pub use soak::Soak;
+pub use tasks::Tasks;
 
 use crate::server::Server;
 use crate::until;
@@ -30,14 +35,19 @@ struct Gcs {
 }
 
 impl Gcs {
+    /// In plain text, and with a quiet log.
     async fn start(program: &Path, flags: &[&str]) -> anyhow::Result<Self> {
+        Self::start_with(program, &[flags, &["--plaintext"]].concat(), "error").await
+    }
+
+    async fn start_on_defaults(program: &Path) -> anyhow::Result<Self> {
+        Self::start_with(program, &[], "info").await
+    }
+
+    async fn start_with(program: &Path, flags: &[&str], log_level: &str) -> anyhow::Result<Self> {
         let server = Server::start(program, |command, port, token, _| {
-            command
-                .env("MUSTER_TOKEN", token.secret())
-                .env("RUST_LOG", "error")
-                .arg(format!("--listen=127.0.0.1:{port}"))
-                .arg("--plaintext")
-                .args(flags);
+            command.env("MUSTER_TOKEN", token.secret()).env("RUST_LOG", log_level);
+            command.arg(format!("--listen=127.0.0.1:{port}")).args(flags);
         });
         let server = server.await?;
         let gcs = Self { channel: server.connect(), server };
@@ -57,6 +67,24 @@ impl Gcs {
         Ok(self.channel.call(cluster::LIST_NODES, &ListNodesRequest::default()).await?.nodes)
     }
 
+    /// A few at a time, and in order.
+    async fn submit(&self, copies: usize, spec: &RunSpec) -> anyhow::Result<Vec<Run>> {
+        let request = SubmitRunRequest { spec: Some(spec.clone()), id: String::new() };
+        let calls = stream::iter(0..copies).map(|_| self.channel.call(runs::SUBMIT_RUN, &request));
+        Ok(calls.buffered(16).try_collect().await?)
+    }
+
+    async fn until_succeeded(&self, run: &Run) -> anyhow::Result<Run> {
+        let mut states = self.channel.stream(runs::FOLLOW_RUN, &RunRef { id: run.id.clone() }).await?;
+        loop {
+            let run = states.next().await?.context("the run's stream ended")?;
+            if run.state().is_final() {
+                ensure!(run.state() == RunState::Succeeded, "a run did not succeed: {}", run.message);
+                return Ok(run);
+            }
+        }
+    }
+
     async fn until_alive(&self, nodes: usize) -> anyhow::Result<()> {
         until("every node has joined", async || Ok(self.status().await?.nodes["alive"] == nodes as u64)).await
     }
@@ -74,4 +102,8 @@ impl Gcs {
         ensure!(died == dead, "{died} nodes were declared dead, not {dead}");
         Ok(())
     }
+}
+
+fn array_of(tasks: usize, command: Vec<String>) -> RunSpec {
+    RunSpec { command, array: Some(Array { indexes: format!("1-{tasks}"), ..Array::default() }), ..RunSpec::default() }
 }

@@ -1,16 +1,18 @@
-//! The cost of placing a run, measured on the GCS's state machine alone: a full cluster, a long queue, and one run
-//! after another ending, so that another takes its place.
+//! Costs that are measured on the GCS's schedule and state machine alone, without sockets or a disk.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
+use clap::Parser;
 use muster_common::resources::{CPU, MEMORY};
 use muster_common::{Labels, NodeId, Quantity, Resources, RunId, Time};
+use muster_gcs::Settings;
 use muster_gcs::machine::{Driver, Host, Machine, Turn};
 use muster_gcs::nodes::Member;
-use muster_gcs::nodes::reports::Report;
+use muster_gcs::nodes::poller::{self, Outcome, Policy, Purpose, Schedule};
+use muster_gcs::nodes::reports::{Report, Reports};
 use muster_gcs::runs::{Config, Effect, Runs, Spec};
 use muster_gcs::store::Journal;
 use muster_gcs::store::events::Events;
@@ -30,31 +32,13 @@ struct Cluster {
     started: usize,
     /// Spent in the GCS's own turns.
     spent: Duration,
+    longest_turn: Duration,
     rng: fastrand::Rng,
 }
 
+/// Of placing one run: the cluster is full, the queue long, and one run after another ends.
 pub fn cost(nodes: usize, waiting: usize) -> anyhow::Result<Duration> {
-    let config = Config {
-        epoch: 1,
-        overtake_for: Duration::from_secs(30),
-        max_unfinished: usize::MAX,
-        max_finished: 10_000,
-        seed: 1,
-    };
-    let journal = Journal::without_writer();
-    let host = Host::new(journal.clone(), Arc::new(Events::new(0)), 1, Time::now);
-    let (performed, effects) = mpsc::channel();
-    let mut cluster = Cluster {
-        driver: Driver::new(host, Runs::new(config), move |effect| _ = performed.send(effect)),
-        journal,
-        effects,
-        ledgers: BTreeMap::new(),
-        running: VecDeque::new(),
-        started: 0,
-        spent: Duration::ZERO,
-        rng: fastrand::Rng::with_seed(1),
-    };
-    (0..nodes).try_for_each(|index| cluster.join(index))?;
+    let mut cluster = Cluster::of(nodes)?;
     (0..nodes * CPUS_PER_NODE + waiting).try_for_each(|_| cluster.submit())?;
 
     cluster.started = 0;
@@ -72,7 +56,84 @@ pub fn cost(nodes: usize, waiting: usize) -> anyhow::Result<Duration> {
     Ok(cluster.spent / cluster.started as u32)
 }
 
+pub struct Upkeep {
+    pub cores: f64,
+    pub longest_turn: Duration,
+}
+
+/// Of a fleet with a run for each node, of which 1% end and are replaced each second, polled as by default.
+pub fn upkeep(nodes: usize) -> anyhow::Result<Upkeep> {
+    const TICK: Duration = Duration::from_millis(10);
+    const SECONDS: u32 = 10;
+    let mut cluster = Cluster::of(nodes)?;
+    (0..nodes).try_for_each(|_| cluster.submit())?;
+    let settings = Flags::parse_from(["gcs"]).settings;
+    let mut now = Time::now();
+    let mut schedule = Schedule::new(settings.poll_limits(), now, 1);
+    let reports = Reports::default();
+    for (node, ledger) in &cluster.ledgers {
+        let first_delay = Duration::from_millis(cluster.rng.u64(..1000));
+        schedule.add((*node, Purpose::Liveness), Policy { first_delay, ..settings.raylet_policy()? }, now);
+        reports.open(*node, Arc::new(Report::parse(ledger.report())?));
+    }
+
+    let mut polls = 0;
+    for tick in 0..100 * 2 * SECONDS {
+        if tick == 100 * SECONDS {
+            // By now the polls have slowed to their idle pace.
+            (cluster.spent, cluster.longest_turn, polls) = Default::default();
+        }
+        now += TICK;
+        for _ in 0..nodes.div_ceil(100 * 100) {
+            schedule.poke((cluster.end_oldest()?, Purpose::Liveness), now);
+            cluster.submit()?;
+        }
+        let start = Instant::now();
+        schedule.on_service_lag(Duration::ZERO, now);
+        while let Some(poller::Action::Start { attempt, target: (node, _), .. }) = schedule.next_action(now) {
+            reports.confirm(&node);
+            ensure!(schedule.on_outcome(attempt, Outcome::Unchanged, now).is_none(), "a node was declared dead");
+            polls += 1;
+        }
+        cluster.spent += start.elapsed();
+    }
+    ensure!(polls >= nodes * SECONDS as usize * 9 / 10, "there were only {polls} polls");
+    Ok(Upkeep { cores: cluster.spent.as_secs_f64() / f64::from(SECONDS), longest_turn: cluster.longest_turn })
+}
+
+#[derive(Parser)]
+struct Flags {
+    #[command(flatten)]
+    settings: Settings,
+}
+
 impl Cluster {
+    fn of(nodes: usize) -> anyhow::Result<Self> {
+        let config = Config {
+            epoch: 1,
+            overtake_for: Duration::from_secs(30),
+            max_unfinished: usize::MAX,
+            max_finished: 10_000,
+            seed: 1,
+        };
+        let journal = Journal::without_writer();
+        let host = Host::new(journal.clone(), Arc::new(Events::new(0)), 1, Time::now);
+        let (performed, effects) = mpsc::channel();
+        let mut cluster = Self {
+            driver: Driver::new(host, Runs::new(config), move |effect| _ = performed.send(effect)),
+            journal,
+            effects,
+            ledgers: BTreeMap::new(),
+            running: VecDeque::new(),
+            started: 0,
+            spent: Duration::ZERO,
+            longest_turn: Duration::ZERO,
+            rng: fastrand::Rng::with_seed(1),
+        };
+        (0..nodes).try_for_each(|index| cluster.join(index))?;
+        Ok(cluster)
+    }
+
     fn join(&mut self, index: usize) -> anyhow::Result<()> {
         let total =
             Resources::from_iter([(CPU, Quantity::whole(CPUS_PER_NODE as u64)), (MEMORY, Quantity::whole(64 << 30))]);
@@ -97,12 +158,14 @@ impl Cluster {
         Ok(self.step(|runs, turn| runs.submit(id, spec, turn).map(drop))??)
     }
 
-    fn end_oldest(&mut self) -> anyhow::Result<()> {
+    /// Returns its node.
+    fn end_oldest(&mut self) -> anyhow::Result<NodeId> {
         let (node, lease) = self.running.pop_front().context("nothing is running")?;
         let ledger = self.ledgers.get_mut(&node).context("an unknown node")?;
         ledger.on_exit(lease, 0, "");
         let report = Arc::new(Report::parse(ledger.report())?);
-        self.step(|runs, turn| runs.on_report(node, report, turn))
+        self.step(|runs, turn| runs.on_report(node, report, turn))?;
+        Ok(node)
     }
 
     /// Takes a turn, and every turn that follows from it.
@@ -131,6 +194,7 @@ impl Cluster {
     fn turn<T>(&mut self, step: impl FnOnce(&mut Runs, &mut Turn<Effect>) -> T) -> T {
         let start = Instant::now();
         let result = self.driver.on_event(step);
+        self.longest_turn = self.longest_turn.max(start.elapsed());
         self.journal.next_batch(usize::MAX).finish();
         self.spent += start.elapsed();
         result

@@ -155,7 +155,7 @@ impl Reporting {
 }
 
 /// Reads a key on a fixed schedule, whether or not earlier reads have returned. Gives each read's time in ms.
-async fn probe(gcs: &Gcs, duration: Duration) -> anyhow::Result<Vec<f64>> {
+pub(super) async fn probe(gcs: &Gcs, duration: Duration) -> anyhow::Result<Vec<f64>> {
     let put = PutRequest { key: "probe".into(), value: vec![7; 64].into(), ..PutRequest::default() };
     gcs.channel.call(kv::PUT, &put).await?;
     let mut schedule = tokio::time::interval(PROBE_PERIOD);

@@ -4,10 +4,12 @@
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use muster_common::resources::{CPU, MEMORY};
 use muster_common::rpc::Listener;
+use muster_common::tls::Tls;
 use muster_common::{Address, Labels, Quantity, Resources, Token};
 use muster_proto::v1::Usage;
 use muster_raylet::ledger::Ledger;
@@ -37,20 +39,21 @@ struct Raylet {
 }
 
 impl Raylet {
-    async fn start(gcs: &Address, token: &Token) -> anyhow::Result<Self> {
+    async fn start(gcs: &Address, token: &Token, tls: bool) -> anyhow::Result<Self> {
         let total = Resources::from_iter([(CPU, Quantity::whole(32)), (MEMORY, Quantity::whole(128 << 30))]);
         let node =
             Node::simulated(Ledger::new(total, Labels::from([("zone".into(), format!("zone-{}", fastrand::u8(..4)))])));
         let any_port = SocketAddr::from(([127, 0, 0, fastrand::u8(1..=HOSTS)], 0));
-        let listener = Listener::bind(&any_port.into()).await?;
+        let mut listener = Listener::bind(&any_port.into()).await?;
+        listener.tls = tls.then(Tls::awaiting_identity);
         let address = listener.address;
         let service = Service::new(node.clone(), token.clone());
         let applicant = Applicant {
             name: format!("sim-{address}"),
             address: address.into(),
             gcs_ip: address.ip(),
-            tls: false,
-            issued: None,
+            tls,
+            issued: listener.tls.clone(),
         };
         let mut membership = Membership::new(dialer(token).channel(gcs.clone()), watch::channel(applicant).1);
         let member = node.clone();
@@ -92,11 +95,11 @@ pub async fn serve_fleet() -> anyhow::Result<()> {
         };
         let mut answer = Answer::new();
         match order {
-            Order::Join { gcs, token, nodes } => {
+            Order::Join { gcs, token, nodes, tls } => {
                 let gcs = gcs.parse()?;
                 let token = Token::new(&token)?;
                 for _ in 0..nodes {
-                    raylets.push_back(Raylet::start(&gcs, &token).await?);
+                    raylets.push_back(Raylet::start(&gcs, &token, tls).await?);
                     tokio::task::yield_now().await;
                 }
             }
@@ -104,6 +107,9 @@ pub async fn serve_fleet() -> anyhow::Result<()> {
                 ticks = interval(period);
                 share = changing;
                 ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+            }
+            Order::CountTasks => {
+                answer.extend(raylets.iter().map(|it| (it.node.id.to_string(), it.node.tasks_ended.load(Relaxed))));
             }
             Order::Freeze => {
                 share = 0.0;

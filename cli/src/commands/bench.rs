@@ -8,7 +8,7 @@ use crate::terminal;
 /// Measure the GCS under simulated fleets, on loopback
 #[derive(clap::Args)]
 #[command(
-    after_help = "Examples:\n  muster bench reporting\n  muster bench ray --python .venv/bin/python --only kv,sync"
+    after_help = "Examples:\n  muster bench tasks --python .venv/bin/python\n  muster bench reporting\n  muster bench ray --python .venv/bin/python --only kv,sync"
 )]
 pub struct Bench {
     #[command(subcommand)]

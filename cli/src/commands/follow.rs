@@ -9,21 +9,14 @@ use muster_proto::Word;
 use muster_proto::v1::*;
 use tokio::task::JoinSet;
 
-use super::relay::{Copied, Relay};
+use super::arrays::{self, Bar, Counts};
+use super::relay::{Copied, Relay, Selection};
 use crate::client::Client;
 use crate::terminal::{note, short};
 
 pub const OUR_FAULT: u8 = 125;
 const TIMED_OUT: u8 = 124;
 const CANCELLED: u8 = 130;
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Output {
-    Ignored,
-    Followed,
-    /// Followed, and the command waits rather than outrun this reader.
-    Attached,
-}
 
 /// How the following of a run ended.
 pub struct Outcome {
@@ -35,12 +28,29 @@ pub struct Outcome {
 pub struct Follower<'a> {
     client: &'a Client,
     run: Run,
-    output: Output,
+    /// `None` if no output is printed.
+    output: Option<Selection>,
+    /// Whether to say why the run waits, or starts again.
+    narrates: bool,
+    bar: Option<Bar>,
 }
 
 impl<'a> Follower<'a> {
-    pub fn new(client: &'a Client, run: Run, output: Output) -> Self {
-        Self { client, run, output }
+    pub fn new(client: &'a Client, run: Run) -> Self {
+        Self { client, run, output: None, narrates: false, bar: None }
+    }
+
+    pub fn printing(self, output: Selection) -> Self {
+        Self { output: Some(output), narrates: true, ..self }
+    }
+
+    /// Only an array has any to show.
+    pub fn with_progress(self) -> Self {
+        Self { bar: Counts::of(&self.run).map(|_| Bar::new()), ..self }
+    }
+
+    pub fn quiet(self) -> Self {
+        Self { narrates: false, bar: None, ..self }
     }
 
     /// As the run's submitter: a signal, or a reader that goes away, cancels it. A second signal stops the waiting.
@@ -86,27 +96,29 @@ impl<'a> Follower<'a> {
         let mut output = Copied::Whole;
         let mut explanations = tokio::time::interval(Duration::from_secs(1));
         let mut verdict = Verdict::Unspecified;
-        let is_printing = self.output != Output::Ignored;
         loop {
             let state = self.run.state();
             ensure!(!self.run.stuck, "run {} has not ended: {}", short(&self.run.id), self.run.message);
             let start = (!self.run.nodes.is_empty()).then_some(self.run.started_at_ms);
-            if is_printing && start != relayed_start {
-                let cursor =
-                    OutputCursor { follow: true, attach: self.output == Output::Attached, ..OutputCursor::default() };
-                relays = Relay::each_rank(&output_client, &self.run, cursor).map(Relay::follow).collect();
+            if let (Some(bar), Some(counts), RunState::Running) = (&self.bar, Counts::of(&self.run), state) {
+                bar.show(counts);
+            }
+            if let Some(selection) = self.output
+                && start != relayed_start
+            {
+                relays = Relay::each_rank(&output_client, &self.run, selection).map(Relay::follow).collect();
                 (relayed_start, output) = (start, Copied::Whole);
             }
             tokio::select! {
                 Some(copied) = relays.join_next() => output = output.max(copied??),
                 update = updates.try_next(), if !state.is_final() => {
                     let run = update?.unwrap_or_default();
-                    if is_printing && run.attempt > self.run.attempt {
+                    if self.narrates && run.attempt > self.run.attempt {
                         note(format_args!("muster: a node was lost, so the run starts again (retry {})", run.attempt));
                     }
                     self.run = run;
                 }
-                _ = explanations.tick(), if is_printing && state == RunState::Pending => {
+                _ = explanations.tick(), if self.narrates && state == RunState::Pending => {
                     say_why_waiting(self.client, &self.run.id, &mut verdict).await;
                 }
                 else => return Ok(Outcome { run: self.run, output }),
@@ -150,15 +162,21 @@ pub async fn say_why_waiting(client: &Client, id: &str, last: &mut Verdict) {
     }
 }
 
-/// Says what the exit code alone does not, and returns the code.
-pub fn conclude(Outcome { run, output }: &Outcome) -> u8 {
-    let state = run.state();
+/// Says what the exit code alone does not.
+pub fn say_how_it_ended(run: &Run) {
+    let (id, state) = (short(&run.id), run.state().word());
     match &*run.message {
         "" if run.exit_code.is_some() => {}
-        "" => note(format_args!("muster: run {} is {}", short(&run.id), state.word())),
-        message => note(format_args!("muster: run {} {}: {message}", short(&run.id), state.word())),
+        "" => note(format_args!("muster: run {id} is {state}")),
+        message => note(format_args!("muster: run {id} {state}: {message}")),
     }
-    match state {
+}
+
+/// Says how the run ended, and returns the code to exit with.
+pub async fn conclude(client: &Client, Outcome { run, output }: &Outcome) -> anyhow::Result<u8> {
+    say_how_it_ended(run);
+    arrays::list_failures(client, run).await?;
+    Ok(match run.state() {
         RunState::Cancelled => CANCELLED,
         RunState::Expired => TIMED_OUT,
         RunState::Succeeded if *output == Copied::Incomplete => {
@@ -166,5 +184,5 @@ pub fn conclude(Outcome { run, output }: &Outcome) -> u8 {
             OUR_FAULT
         }
         _ => run.exit_code.and_then(|code| code.try_into().ok()).unwrap_or(OUR_FAULT),
-    }
+    })
 }

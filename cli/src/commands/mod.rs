@@ -1,13 +1,18 @@
 //! The `muster` command.
 
+mod arrays;
 mod bench;
 mod follow;
 mod kv;
+mod logs;
 mod nodes;
+mod ps;
 mod ray;
 mod relay;
+mod rerun;
 mod run;
 mod runs;
+mod show;
 mod status;
 mod store;
 mod up;
@@ -74,14 +79,16 @@ enum Remote {
     Ui,
     Nodes(nodes::List),
     Run(Box<run::Run>),
-    Ps(runs::List),
-    Logs(runs::Logs),
-    /// Wait for a run to end, and exit as `muster run` would
-    #[command(after_help = "Examples:\n  muster wait 3f2a\n  muster wait nightly")]
-    Wait(runs::Target),
-    /// End a run, and wait until its processes are gone
-    #[command(after_help = "Examples:\n  muster cancel 3f2a\n  muster cancel nightly")]
-    Cancel(runs::Target),
+    Rerun(rerun::Rerun),
+    Ps(ps::Ps),
+    Show(show::Show),
+    Logs(logs::Logs),
+    /// Wait for runs to end, and exit as `muster run` would for the first that did not succeed
+    #[command(after_help = "Examples:\n  muster wait 3f2a\n  muster wait nightly 81c0")]
+    Wait(runs::Targets),
+    /// End runs, and wait until their processes are gone
+    #[command(after_help = "Examples:\n  muster cancel 3f2a\n  muster cancel nightly 81c0")]
+    Cancel(runs::Targets),
     Release(runs::Release),
     Why(why::Why),
     Watch(watch::Watch),
@@ -120,14 +127,16 @@ impl Remote {
         let client = &Client::new(discovery).await?;
         match self {
             Self::Run(run) => return run.run(client).await,
-            Self::Wait(target) => return target.wait(client).await,
+            Self::Wait(targets) => return targets.wait(client).await,
             Self::Status(status) => status.run(client).await?,
             Self::Ui => status::link(client).await?,
             Self::Nodes(list) => list.run(client).await?,
-            Self::Ps(list) => list.run(client).await?,
+            Self::Rerun(rerun) => rerun.run(client).await?,
+            Self::Ps(ps) => ps.run(client).await?,
+            Self::Show(show) => show.run(client).await?,
             Self::Logs(logs) => return logs.run(client).await,
             Self::Release(release) => release.run(client).await?,
-            Self::Cancel(target) => target.cancel(client).await?,
+            Self::Cancel(targets) => return targets.cancel(client).await,
             Self::Why(why) => why.run(client).await?,
             Self::Watch(watch) => watch.run(client).await?,
             Self::Drain(drain) => drain.run(client).await?,

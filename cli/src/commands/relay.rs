@@ -1,10 +1,11 @@
-//! Copies one replica's output to this process's: byte for byte if it is alone, by prefixed lines in a gang.
+//! Copies one replica's or task's output to this process's: byte for byte if it is alone, by prefixed lines if not.
 
 use std::io::Write;
+use std::time::Duration;
 
-use anyhow::bail;
+use anyhow::anyhow;
 use muster_common::text;
-use muster_proto::v1::{OutputChunk, OutputCursor, ReadOutputRequest, Run, runs};
+use muster_proto::v1::{OutputChunk, OutputCursor, ReadOutputRequest, Run, RunRef, runs};
 use tonic::{Code, Status};
 
 use crate::client::Client;
@@ -20,52 +21,99 @@ pub enum Copied {
     Incomplete,
 }
 
+/// Which of a run's output to copy.
+#[derive(Clone, Copy)]
+pub struct Selection {
+    /// `None` for all.
+    pub rank: Option<u32>,
+    pub cursor: OutputCursor,
+}
+
 pub struct Relay {
     client: Client,
-    id: String,
-    started_at_ms: u64,
-    rank: u32,
-    copied: Copied,
+    /// Without its cursor.
+    request: ReadOutputRequest,
     cursor: OutputCursor,
+    copied: Copied,
     prefix: Option<String>,
     /// For stdout and stderr, the start of a line whose end has not come.
     partial: [Vec<u8>; 2],
 }
 
-pub async fn print_so_far(client: &Client, run: &Run) -> anyhow::Result<Copied> {
+pub async fn print_so_far(client: &Client, run: &Run, mut selection: Selection) -> anyhow::Result<Copied> {
     // The last bytes of a run that has just ended may still be on their way to the node's disk.
-    let cursor = OutputCursor { follow: run.state().is_final(), ..OutputCursor::default() };
+    selection.cursor.follow = run.state().is_final();
     let (mut failure, mut output) = (None, Copied::Whole);
-    for mut relay in Relay::each_rank(client, run, cursor) {
+    for mut relay in Relay::each_rank(client, run, selection) {
         let copied = relay.copy().await?;
         relay.finish().await?;
         failure = failure.or(copied.err());
         output = output.max(relay.copied);
     }
-    match failure {
-        Some(status) if status.code() == Code::Unavailable => {
-            bail!("cannot reach the node that has the output: {}", status.message())
-        }
-        Some(status) => Err(client.failure(status)),
-        None => Ok(output),
+    failure.map_or(Ok(output), |status| Err(unreadable(client, status)))
+}
+
+fn unreadable(client: &Client, status: Status) -> anyhow::Error {
+    match status.code() {
+        Code::Unavailable => anyhow!("cannot reach the node that has the output: {}", status.message()),
+        _ => client.failure(status),
     }
 }
 
 impl Relay {
-    pub fn each_rank(client: &Client, run: &Run, cursor: OutputCursor) -> impl Iterator<Item = Self> {
-        (0..run.nodes.len() as u32).map(move |rank| {
-            let prefix = (run.nodes.len() > 1).then(|| format!("[{rank}] "));
-            Self {
-                client: client.clone(),
-                id: run.id.clone(),
-                started_at_ms: run.started_at_ms,
-                rank,
-                copied: Copied::Whole,
-                cursor,
-                prefix,
-                partial: Default::default(),
-            }
+    pub fn each_rank(client: &Client, run: &Run, selection: Selection) -> impl Iterator<Item = Self> {
+        let ranks = (0..run.nodes.len() as u32).filter(move |rank| selection.rank.is_none_or(|only| only == *rank));
+        ranks.map(move |rank| {
+            let (id, started_at_ms) = (run.id.clone(), run.started_at_ms);
+            let request = ReadOutputRequest { id, rank, started_at_ms, ..ReadOutputRequest::default() };
+            let relay = Self::new(client, request, selection.cursor);
+            if run.nodes.len() > 1 && selection.rank.is_none() { relay.prefixed(rank) } else { relay }
         })
+    }
+
+    pub fn of_task(client: &Client, run: &Run, index: u32, cursor: OutputCursor) -> Self {
+        Self::new(client, ReadOutputRequest { id: run.id.clone(), task: Some(index), ..Default::default() }, cursor)
+    }
+
+    fn new(client: &Client, request: ReadOutputRequest, cursor: OutputCursor) -> Self {
+        Self {
+            client: client.clone(),
+            request,
+            cursor,
+            copied: Copied::Whole,
+            prefix: None,
+            partial: Default::default(),
+        }
+    }
+
+    pub fn prefixed(self, number: u32) -> Self {
+        Self { prefix: Some(format!("[{number}] ")), ..self }
+    }
+
+    /// When following, it first waits for the task to start.
+    pub async fn print_task(mut self) -> anyhow::Result<Copied> {
+        let mut may_yet_start = self.cursor.follow;
+        while let Err(status) = self.copy().await? {
+            match status.code() {
+                Code::FailedPrecondition if may_yet_start => {
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                    let run = self.client.try_call(runs::GET_RUN, &RunRef { id: self.request.id.clone() }).await;
+                    may_yet_start = !run.is_ok_and(|run| run.state().is_final());
+                }
+                Code::FailedPrecondition => {
+                    note(format_args!("muster: {}", status.message()));
+                    break;
+                }
+                Code::DataLoss => {
+                    self.on_missing(&status);
+                    break;
+                }
+                _ if self.cursor.follow => self.client.ride_out(status).await?,
+                _ => return Err(unreadable(&self.client, status)),
+            }
+        }
+        self.finish().await?;
+        Ok(self.copied)
     }
 
     /// Resumes where it was after a broken connection.
@@ -73,12 +121,7 @@ impl Relay {
         while let Err(status) = self.copy().await? {
             // The node is dead, or the run is queued again. The run's own news says so.
             if matches!(status.code(), Code::DataLoss | Code::FailedPrecondition) {
-                note(format_args!(
-                    "muster: {}output may be missing: {}",
-                    self.prefix.as_deref().unwrap_or_default(),
-                    status.message()
-                ));
-                self.copied = Copied::Incomplete;
+                self.on_missing(&status);
                 break;
             }
             self.client.ride_out(status).await?;
@@ -87,14 +130,15 @@ impl Relay {
         Ok(self.copied)
     }
 
+    fn on_missing(&mut self, status: &Status) {
+        let prefix = self.prefix.as_deref().unwrap_or_default();
+        note(format_args!("muster: {prefix}output may be missing: {}", status.message()));
+        self.copied = Copied::Incomplete;
+    }
+
     /// The outer error is this process's own, and the inner one the cluster's.
     async fn copy(&mut self) -> std::io::Result<Result<(), Status>> {
-        let request = ReadOutputRequest {
-            id: self.id.clone(),
-            rank: self.rank,
-            cursor: Some(self.cursor),
-            started_at_ms: self.started_at_ms,
-        };
+        let request = ReadOutputRequest { cursor: Some(self.cursor), ..self.request.clone() };
         let mut chunks = match self.client.stream(runs::READ_OUTPUT, &request).await {
             Ok(chunks) => chunks,
             Err(status) => return Ok(Err(status)),
@@ -109,6 +153,12 @@ impl Relay {
 
     async fn print(&mut self, OutputChunk { is_stderr, offset, data }: OutputChunk) -> std::io::Result<()> {
         let next = if is_stderr { &mut self.cursor.stderr_offset } else { &mut self.cursor.stdout_offset };
+        if self.cursor.tail_lines.is_some() {
+            // The node first says where stdout starts, and then stderr.
+            *next = offset;
+            self.cursor.tail_lines.take_if(|_| is_stderr);
+            return Ok(());
+        }
         if offset > *next {
             self.copied = Copied::Incomplete;
             let stream = if is_stderr { "stderr" } else { "stdout" };

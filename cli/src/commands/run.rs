@@ -1,15 +1,19 @@
 //! `muster run`.
 
 use std::env::VarError;
-use std::path::PathBuf;
+use std::io::Read;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::bail;
+use anyhow::{Context, bail, ensure};
+use clap::builder::NonEmptyStringValueParser;
 use muster_common::resources::{self, CPU, GPU, MEMORY};
-use muster_common::{Invalid, Labels, Quantity, RunId, process, require, text, time};
+use muster_common::{Labels, Quantity, RunId, process, text, time};
 use muster_proto::v1::*;
 
-use super::follow::{self, Follower, Output};
+use super::arrays;
+use super::follow::{self, Follower};
+use super::relay::Selection;
 use crate::client::Client;
 use crate::terminal::line;
 
@@ -19,10 +23,12 @@ Examples:
   muster run --cpus 4 --memory 8GiB --gpus 0.5 -- python train.py
   muster run --label 'zone=in(a,b)' --deadline 5m --detach -- ./report.sh
   muster run --replicas 4 --strategy strict-spread --gpus 1 -- python ddp.py
+  muster run --array 1-1000 --max-parallel 50 -- ./trial.sh
+  muster run --each-line inputs.txt --after prepare -- ./convert.sh
 
 It exits with the command's code, or with 124 after a deadline or time limit, 125 if the node was lost, output
 is missing or Muster itself failed, 126 if the command cannot be started, 127 if it is not found, and 130 if the run
-was cancelled.";
+was cancelled. An array exits with the code of its first task that failed, and leaves its output to `muster logs`.";
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Arrangement {
@@ -42,19 +48,19 @@ enum Arrangement {
 #[derive(clap::Args)]
 #[command(after_help = HELP)]
 pub struct Run {
-    /// CPUs for each replica [default: 1]
+    /// CPUs for each replica or task [default: 1]
     #[arg(long, value_name = "N")]
     cpus: Option<Quantity>,
 
-    /// Memory for each replica
+    /// Memory for each replica or task
     #[arg(long, value_name = "SIZE", value_parser = resources::parse_memory)]
     memory: Option<Quantity>,
 
-    /// GPUs for each replica: a whole number, or a share of one
+    /// GPUs for each replica or task: a whole number, or a share of one
     #[arg(long, value_name = "N")]
     gpus: Option<Quantity>,
 
-    /// A custom resource for each replica; may be repeated
+    /// A custom resource for each replica or task; may be repeated
     #[arg(long, value_name = "K=V", value_delimiter = ',', value_parser = resources::parse_entry)]
     resource: Vec<(String, Quantity)>,
 
@@ -69,6 +75,22 @@ pub struct Run {
     /// How the replicas share nodes
     #[arg(long, value_enum, default_value = "pack")]
     strategy: Arrangement,
+
+    /// Run a task for each index, which it finds in MUSTER_TASK: 1-1000, 0-90:10 or 1,4,7-9
+    #[arg(long, value_name = "RANGE", group = "tasks", conflicts_with = "replicas", value_parser = NonEmptyStringValueParser::new())]
+    array: Option<String>,
+
+    /// Run a task for each line that is not blank, which it finds in MUSTER_LINE; `-` reads stdin
+    #[arg(long, value_name = "FILE", group = "tasks", conflicts_with = "replicas")]
+    each_line: Option<PathBuf>,
+
+    /// The most tasks that run at once [default: as many as fit]
+    #[arg(long, value_name = "N", requires = "tasks", value_parser = clap::value_parser!(u32).range(1..))]
+    max_parallel: Option<u32>,
+
+    /// Start only once this run has succeeded, and never if it does not; may be repeated
+    #[arg(long, value_name = "ID")]
+    after: Vec<String>,
 
     /// A name, which serves wherever the id does
     #[arg(long)]
@@ -98,12 +120,16 @@ pub struct Run {
     #[arg(long, short)]
     detach: bool,
 
+    /// Print nothing of Muster's own, unless the run fails
+    #[arg(long, short)]
+    quiet: bool,
+
     /// The program and its arguments; no shell reads them
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<String>,
 }
 
-fn parse_variable(entry: &str) -> anyhow::Result<(String, String)> {
+pub fn parse_variable(entry: &str) -> anyhow::Result<(String, String)> {
     Ok(match entry.split_once('=') {
         Some((name, value)) => (name.into(), value.into()),
         None => (
@@ -126,39 +152,65 @@ fn caller_dir() -> Option<PathBuf> {
     )
 }
 
+fn read_lines(path: &Path) -> anyhow::Result<String> {
+    let file: Box<dyn Read> =
+        if path == "-" { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(path)?) };
+    let mut bytes = Vec::new();
+    file.take(MAX_LINES_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() <= MAX_LINES_BYTES, "it is larger than {}", text::size(MAX_LINES_BYTES as u64));
+    String::from_utf8(bytes).ok().context("it is not text in UTF-8")
+}
+
+/// `id` is the one that the run would have.
+pub fn explain_submission(client: &Client, status: tonic::Status, id: &str) -> anyhow::Error {
+    let is_uncertain = matches!(status.code(), tonic::Code::Unavailable | tonic::Code::DeadlineExceeded)
+        && std::error::Error::source(&status).is_none();
+    let error = client.failure(status);
+    if is_uncertain { anyhow::anyhow!("{error}; if the run was accepted, its id is {id}") } else { error }
+}
+
 impl Run {
     pub async fn run(self, client: &Client) -> anyhow::Result<u8> {
-        let (detach, interrupted) = (self.detach, process::stop_signal());
+        let (detach, quiet) = (self.detach, self.quiet);
         let request = SubmitRunRequest { spec: Some(self.spec()?), id: RunId::random().to_string() };
-        let run = client.try_call(runs::SUBMIT_RUN, &request).await.map_err(|status| {
-            let is_uncertain = matches!(status.code(), tonic::Code::Unavailable | tonic::Code::DeadlineExceeded)
-                && std::error::Error::source(&status).is_none();
-            let error = client.failure(status);
-            if is_uncertain {
-                anyhow::anyhow!("{error}; if the run was accepted, its id is {}", request.id)
-            } else {
-                error
-            }
-        })?;
+        let interrupted = process::stop_signal();
+        let run = client.try_call(runs::SUBMIT_RUN, &request).await;
+        let run = run.map_err(|status| explain_submission(client, status, &request.id))?;
+        drop(request);
         if detach {
             line(&run.id)?;
-            follow::say_why_waiting(client, &run.id, &mut Verdict::Unspecified).await;
+            if run.state().is_final() {
+                follow::say_how_it_ended(&run);
+            } else if !quiet {
+                follow::say_why_waiting(client, &run.id, &mut Verdict::Unspecified).await;
+            }
             return Ok(0);
         }
-        let ended = Follower::new(client, run, Output::Attached).follow_or_cancel(interrupted).await?;
-        Ok(follow::conclude(&ended))
+        let cursor = OutputCursor { follow: true, attach: true, ..OutputCursor::default() };
+        let follower = Follower::new(client, run).printing(Selection { rank: None, cursor }).with_progress();
+        let outcome = if quiet { follower.quiet() } else { follower }.follow_or_cancel(interrupted).await?;
+        if !quiet {
+            arrays::say_it_succeeded(&outcome.run);
+        }
+        follow::conclude(client, &outcome).await
     }
 
-    fn spec(self) -> Result<RunSpec, Invalid> {
+    fn spec(self) -> anyhow::Result<RunSpec> {
+        let array = Array { max_parallel: self.max_parallel.unwrap_or_default(), ..Array::default() };
+        let array = match (self.array, &self.each_line) {
+            (Some(indexes), _) => Some(Array { indexes, ..array }),
+            (None, Some(path)) => {
+                let lines = read_lines(path).with_context(|| format!("cannot read {}", path.display()))?;
+                Some(Array { lines, ..array })
+            }
+            (None, None) => None,
+        };
         let built_in = [(CPU, self.cpus), (MEMORY, self.memory), (GPU, self.gpus)].into_iter();
         let mut resources = self.resource;
         resources.extend(built_in.filter_map(|(name, quantity)| Some((name.into(), quantity?))));
         text::check_distinct("the resource", resources.iter().map(|(name, _)| name.as_str()))?;
         let labels = Labels::from_iter(self.label.iter().cloned());
-        require!(
-            labels.len() == self.label.len(),
-            "--label names a key twice; for a choice of values, write k=in(a,b)"
-        );
+        ensure!(labels.len() == self.label.len(), "--label names a key twice; for a choice of values, write k=in(a,b)");
         let strategy = match self.strategy {
             Arrangement::Pack => Strategy::Pack,
             Arrangement::Spread => Strategy::Spread,
@@ -179,6 +231,8 @@ impl Run {
             time_limit_ms: self.time_limit.map(time::millis),
             retries: self.retries,
             attached: !self.detach,
+            array,
+            after: self.after,
         })
     }
 }

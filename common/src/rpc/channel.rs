@@ -59,6 +59,11 @@ impl Channel {
         &self.0.address
     }
 
+    /// To the same peer, which is shown no token and so asked for no proof.
+    pub fn anonymous(&self) -> Self {
+        Self::new(self.0.address.clone(), Dialer { token: None, ..self.0.dialer.clone() })
+    }
+
     /// What to add to a message that says that the peer is unreachable. One that requires TLS just hangs up.
     pub fn tls_hint(&self, status: &Status) -> &'static str {
         let was_hung_up_on = status.code() == Code::Unavailable && !was_refused(status) && !is_explained(status);

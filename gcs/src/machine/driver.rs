@@ -84,11 +84,6 @@ impl<M: Machine> Driver<M> {
         RwLockReadGuard::map(self.locked.read(), |locked| &locked.machine)
     }
 
-    /// Holds up turns for as long as `look` takes.
-    pub fn read<T>(&self, look: impl FnOnce(&M, &Members) -> T) -> T {
-        look(&self.latest(), &self.latest_members())
-    }
-
     /// The nodes as [`Driver::latest`] knows them.
     pub fn latest_members(&self) -> Members {
         self.host.membership.lock().snapshot()
@@ -137,7 +132,7 @@ impl<M: Machine> Driver<M> {
         let membership = &mut *self.host.membership.lock();
         let began = Instant::now();
 
-        let writes = Writes { batch: self.host.journal.is_durable().then(Vec::new) };
+        let writes = Writes { batch: Vec::new(), is_durable: self.host.journal.is_durable() };
         let mut turn = Turn { now: (self.host.clock)(), membership, writes, effects: Vec::new(), log };
         let result = step(machine, &mut turn);
         if is_sound(&result) {
@@ -161,7 +156,7 @@ impl<M: Machine> Driver<M> {
         for node in &changed_nodes {
             turn.log("node", || node.transition());
         }
-        let writes = turn.writes.batch.unwrap_or_default();
+        let writes = turn.writes.batch;
         let snapshot = (is_start || !writes.is_empty()).then(|| Arc::new(machine.snapshot()));
         let members = (is_start || !changed_nodes.is_empty()).then(|| Arc::new(turn.membership.snapshot()));
         let (effects, log_lines) = (turn.effects, turn.log.take_lines());

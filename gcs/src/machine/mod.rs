@@ -4,7 +4,6 @@
 //! the turn's writes as one batch, and only then lets out its effects, its reply, and a snapshot for readers.
 
 mod alarms;
-mod archive;
 mod budget;
 mod driver;
 mod host;
@@ -16,15 +15,15 @@ use bytes::Bytes;
 use muster_common::Time;
 
 pub use alarms::Alarms;
-pub use archive::Archive;
 pub use budget::{Budget, Full, MIB};
 pub use driver::{Driver, while_alive};
 pub use host::Host;
-pub use readers::run_blocking;
+pub use readers::{look_up, run_blocking};
 pub use table::{Found, Key, Row, Rows, Table};
 pub use transitions::Transition;
 
 use crate::nodes::Membership;
+use crate::store::cold::is_cold;
 use crate::store::{self, Write};
 use transitions::TransitionLog;
 
@@ -63,20 +62,21 @@ pub struct Turn<'a, Effect> {
 
 /// What a turn stores.
 pub struct Writes {
-    /// `None` without a store, where nothing need even be encoded.
-    batch: Option<Vec<Write>>,
+    batch: Vec<Write>,
+    /// Without a store, only the cold tables are kept, and no other row need even be encoded.
+    is_durable: bool,
 }
 
 impl Writes {
     pub fn put<V: Into<Bytes>>(&mut self, table: store::Table, key: impl AsRef<[u8]>, value: impl FnOnce() -> V) {
-        if let Some(batch) = &mut self.batch {
-            batch.push(Write::put(table, key.as_ref().to_vec(), value()));
+        if self.is_durable || is_cold(table) {
+            self.batch.push(Write::put(table, key.as_ref().to_vec(), value()));
         }
     }
 
     pub fn delete(&mut self, table: store::Table, key: impl AsRef<[u8]>) {
-        if let Some(batch) = &mut self.batch {
-            batch.push(Write::delete(table, key.as_ref().to_vec()));
+        if self.is_durable || is_cold(table) {
+            self.batch.push(Write::delete(table, key.as_ref().to_vec()));
         }
     }
 }

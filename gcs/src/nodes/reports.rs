@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use dashmap::DashMap;
 use muster_common::{Gpus, Invalid, Labels, NodeId, Quantity, Resources, Time, labels, require, text};
-use muster_proto::v1::{self, HeldLease, Sequence, Usage};
+use muster_proto::v1::{self, HeldLease, NODE_PROTOCOL, Sequence, Usage};
 
 pub const MAX_REPORT_BYTES: usize = 1 << 20;
 
@@ -46,7 +46,12 @@ impl Report {
             usage: report.usage.filter(|usage| usage.cpu.is_finite()),
             leases: report.leases,
             applied: report.applied.unwrap_or_default(),
-            fault: text::clipped(&report.fault, 512).into(),
+            fault: match report.protocol {
+                NODE_PROTOCOL => text::clipped(&report.fault, 512).into(),
+                other => format!(
+                    "its raylet speaks protocol {other}, and this GCS {NODE_PROTOCOL}: run the same release on both"
+                ),
+            },
         })
     }
 

@@ -97,7 +97,7 @@ impl CapacityIndex {
         !self.grown.is_empty()
     }
 
-    pub fn take_grown(&mut self) -> Vec<NodeId> {
+    pub(super) fn take_grown(&mut self) -> Vec<NodeId> {
         std::mem::take(&mut self.grown).into_iter().collect()
     }
 

@@ -12,13 +12,22 @@ use crate::nodes::Members;
 /// `run` is as it is stored. Only the copying of its wait holds up a turn.
 pub fn explain(run: &Run, machine: &Driver<Runs>, members: &Members) -> Explanation {
     let settled = |summary: String| Explanation::plain(Verdict::NotWaiting, summary);
+    let wait = || {
+        let runs = machine.latest();
+        let is_queued = runs.runs.get(&run.id).is_some_and(|latest| runs.is_queued(latest));
+        is_queued.then(|| runs.scheduler.wait_of(run.seq, &run.shape))
+    };
     let explanation = match run.stage {
-        Stage::Waiting => {
-            let runs = machine.latest();
-            let is_queued = runs.runs.get(&run.id).is_some_and(|latest| runs.is_queued(latest));
-            let wait = is_queued.then(|| runs.scheduler.wait_of(run.seq, &run.shape));
-            drop(runs);
-            wait.map_or_else(Explanation::reserving, |wait| wait.explain(members))
+        Stage::Waiting if !run.waiting_for.is_empty() => Explanation::plain(Verdict::Busy, run.cause()),
+        Stage::Waiting => wait().map_or_else(Explanation::reserving, |wait| wait.explain(members)),
+        Stage::Running if run.array.is_some() && !run.is_stuck => {
+            let running = run.array().progress.running;
+            let is_running = format!("it is running {}", text::count(running as usize, "task"));
+            match wait().map(|wait| wait.explain(members)) {
+                Some(rest) => Explanation { summary: format!("{is_running}; for the next, {}", rest.summary), ..rest },
+                None if run.max_parallel() == Some(running) => settled(format!("{is_running}, its --max-parallel")),
+                None => settled(is_running),
+            }
         }
         Stage::Held => settled(format!("it is held: {}", run.message)),
         Stage::Running if !run.is_stuck => settled("it is running".into()),

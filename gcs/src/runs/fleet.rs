@@ -40,7 +40,7 @@ impl Fleet {
     }
 
     /// Replicas that have ended are passed over.
-    pub fn set_goal(&mut self, replicas: &[Replica], goal: Goal) {
+    pub fn set_goal<'a>(&mut self, replicas: impl IntoIterator<Item = &'a Replica>, goal: Goal) {
         for replica in replicas {
             if let Some(leases) = self.get_mut(&replica.node) {
                 leases.set_goal(replica.lease, goal);

@@ -1,12 +1,18 @@
-//! What a node is told in order to start a replica.
+//! What a node is told in order to start a replica, or a batch of tasks.
 
 use muster_proto::v1::Launch;
 
 use super::Run;
+use super::arrays::Stretch;
 
 impl Run {
-    pub(super) fn launch(&self, rank: usize) -> Launch {
-        let ours = self.variables(rank).into_iter().map(|(name, value)| (name.to_owned(), value));
+    pub(super) fn launch_batch(&self, tasks: Stretch) -> Launch {
+        let inputs = self.array().input().tasks_from(tasks.start).take(tasks.len() as usize);
+        Launch { tasks: inputs.collect(), ..self.launch(0, tasks.attempt) }
+    }
+
+    pub(super) fn launch(&self, rank: usize, attempt: u32) -> Launch {
+        let ours = self.environment(rank, attempt).into_iter().map(|(name, value)| (name.to_owned(), value));
         let theirs = self.env.iter().flat_map(|env| (**env).clone());
         Launch {
             command: self.spec.command.clone(),
@@ -15,13 +21,14 @@ impl Run {
             caller_dir: self.spec.caller_dir.clone(),
             time_limit_ms: self.spec.time_limit_ms,
             attached: self.spec.attached,
+            tasks: Vec::new(),
         }
     }
 
     /// A gang gets what `torch.distributed` and Lightning read. Each replica sees only its own GPUs, so to them it is
     /// a node with one process.
-    fn variables(&self, rank: usize) -> Vec<(&'static str, String)> {
-        let mut variables = vec![("MUSTER_RUN_ID", self.id.to_string()), ("MUSTER_ATTEMPT", self.attempt.to_string())];
+    fn environment(&self, rank: usize, attempt: u32) -> Vec<(&'static str, String)> {
+        let mut variables = vec![("MUSTER_RUN_ID", self.id.to_string()), ("MUSTER_ATTEMPT", attempt.to_string())];
         if let (Some(replicas), Some(placement)) = (self.spec.replicas, &self.placement) {
             variables.extend(["RANK", "NODE_RANK", "GROUP_RANK"].map(|name| (name, rank.to_string())));
             variables.extend([

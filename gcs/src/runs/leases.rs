@@ -3,7 +3,7 @@
 //! The GCS sends the whole list of leases that the node should hold, under a rising number, until a report shows that
 //! number. The node ends what is not listed. A time-out, a partition and a restart all heal by this one path.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use muster_common::resources::GPU;
@@ -19,16 +19,31 @@ use crate::placement::{Available, Capacity};
 /// A list takes no further launch once it has this much. The rest follow, so a slow link makes steady progress.
 const LAUNCH_BYTES_PER_LIST: usize = 256 << 10;
 
+/// What of its run a lease is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Part {
+    Rank(usize),
+    Batch,
+}
+
 /// A lease that the GCS wants.
 pub(super) struct Lease {
     pub run: RunId,
-    pub rank: usize,
+    pub part: Part,
     pub shape: Arc<RunShape>,
     pub gpus: Vec<u32>,
     pub needs_port: bool,
     pub goal: Goal,
     /// The furthest state that the node has reported to this start of the GCS.
     pub seen: State,
+}
+
+/// Whose a lease is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Holder {
+    pub lease: u64,
+    pub run: RunId,
+    pub part: Part,
 }
 
 pub(super) struct NodeLeases {
@@ -65,8 +80,10 @@ impl NodeLeases {
         &self.wanted
     }
 
-    pub fn runs(&self) -> BTreeSet<RunId> {
-        self.wanted.values().map(|lease| lease.run).collect()
+    /// A copy, for a caller that changes the leases as it goes through them.
+    pub fn holders(&self, is_meant: impl Fn(&Lease) -> bool) -> Vec<Holder> {
+        let meant = self.wanted.iter().filter(|(_, lease)| is_meant(lease));
+        meant.map(|(id, lease)| Holder { lease: *id, run: lease.run, part: lease.part }).collect()
     }
 
     pub fn want(&mut self, id: u64, lease: Lease) {

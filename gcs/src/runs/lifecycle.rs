@@ -2,40 +2,58 @@
 
 use std::time::Duration;
 
-use muster_common::{RunId, Time, text};
+use muster_common::{RunId, Time, rpc, text};
 use muster_proto::v1::{self, Goal, RunState};
 use tonic::Status;
 
+use super::dependencies::Dependency;
 use super::ending::{Ending, Reason};
 use super::run::Stage;
-use super::{Alarm, Effect, Run, Runs, Spec, Turn, table};
+use super::{Alarm, Effect, Run, Runs, Spec, Turn};
 use crate::machine::Row;
 
 impl Runs {
-    /// A repeat returns the run that the first call made.
+    /// A repeat returns the run that the first call made, if that is still in memory.
     pub fn submit(&mut self, id: RunId, spec: Spec, turn: &mut Turn) -> Result<v1::Run, Status> {
         if let Some(known) = self.runs.get_any(&id) {
             return Ok(known.describe());
         }
-        let run = Run { version: 1, ..Run::new(id, self.last_seq + 1, spec, turn.now) };
+        let dependencies = spec.dependencies.iter().map(|seen| self.refresh(*seen)).collect::<Result<Vec<_>, _>>()?;
+        let waiting_for = dependencies.iter().filter(|it| !it.state.is_final()).map(|it| it.id).collect();
+        let run = Run { version: 1, waiting_for, ..Run::new(id, self.last_seq + 1, spec, turn.now) };
         self.runs.budget.check_fits(run.bytes())?;
         self.last_seq = run.seq;
         announce(&run, turn);
         let described = run.describe();
+        self.dependencies.add(&run);
+        if let Some(array) = &run.array {
+            self.arrays.add(id, array.input(), &mut turn.writes);
+        }
         self.runs.insert(run, &mut turn.writes);
-        self.enqueue(id);
-        Ok(described)
+        let Some(failure) = dependencies.into_iter().find_map(Dependency::failure) else {
+            self.enqueue(id);
+            return Ok(described);
+        };
+        self.stop(id, failure, turn);
+        Ok(self.runs.get_any(&id).map_or(described, Run::describe))
     }
 
-    /// Final: once this is stored, the run makes no further attempt.
-    pub fn cancel(&mut self, reference: &str, turn: &mut Turn) -> Result<v1::Run, Status> {
-        let run = table::find(&self.runs, reference)?;
-        let (id, before) = (run.id, run.describe());
-        if !run.state().is_final() {
+    /// It was looked up off the lock, and may have ended since.
+    fn refresh(&self, seen: Dependency) -> Result<Dependency, Status> {
+        match self.runs.get_any(&seen.id) {
+            Some(run) => Ok(run.as_dependency()),
+            None if seen.state.is_final() => Ok(seen),
+            None => Err(rpc::unavailable(format!("run {:.8} has only just ended; try again", seen.id))),
+        }
+    }
+
+    /// Final: once this is stored, the run makes no further attempt. `None` if it is not in memory.
+    pub fn cancel(&mut self, id: RunId, turn: &mut Turn) -> Option<v1::Run> {
+        if self.runs.get(&id).is_some() {
             self.runs.update(&id, |run| run.is_cancelled = true);
             self.stop(id, Ending::new(Reason::Cancelled, ""), turn);
         }
-        Ok(self.runs.get_any(&id).map_or(before, Run::describe))
+        self.runs.get_any(&id).map(Run::describe)
     }
 
     pub(super) fn expire(&mut self, id: RunId, turn: &mut Turn) {
@@ -45,14 +63,17 @@ impl Runs {
     }
 
     /// Ends a run that waits. One that runs is told to stop, and ends once its processes are gone.
-    pub(super) fn stop(&mut self, id: RunId, Ending { reason, message }: Ending, turn: &mut Turn) {
+    pub(super) fn stop(&mut self, id: RunId, ending: Ending, turn: &mut Turn) {
+        if self.runs.unfinished(&id).array.is_some() {
+            return self.stop_array(id, ending, turn);
+        }
+        let Ending { reason, message } = ending;
         self.abandon_reservation(id);
         let run = self.runs.unfinished(&id);
         match run.stage {
             Stage::Waiting | Stage::Held => {
                 self.scheduler.dequeue(run.seq, &run.shape);
                 self.alarms.cancel(run.expiry(), Alarm::Expire(id));
-                self.held.remove(&id);
                 self.runs.update(&id, |run| run.message = message);
                 return self.finish(id, reason.state(), turn);
             }
@@ -121,13 +142,21 @@ impl Runs {
         self.enqueue(id);
     }
 
-    fn finish(&mut self, id: RunId, state: RunState, turn: &mut Turn) {
+    pub(super) fn finish(&mut self, id: RunId, state: RunState, turn: &mut Turn) {
+        let mut input = None;
         let run = self.runs.finish(&id, &mut turn.writes, |run| {
             run.stage = Stage::Finished(state);
             run.is_stuck = false;
             run.ended_at_ms = turn.now.unix_ms();
             run.version += 1;
+            input = run.array.as_mut().and_then(|array| array.input.take());
         });
+        if input.is_some() {
+            self.arrays.remove(id, &mut turn.writes);
+        }
+        self.held.remove(&id);
+        self.dependencies.on_finished(&run);
+        self.history.add(&run, input.as_deref(), &mut turn.writes);
         announce(&run, turn);
     }
 

@@ -2,13 +2,18 @@
 //!
 //! A run is submitted and ends in `lifecycle`. In between it waits in the `scheduler`, and is reserved on its nodes in
 //! `starting`. What each node should hold meets what it says it holds in `leases`, and `reports` draws the consequences.
+//! `arrays` and `dependencies` add their own steps to that path, and what has ended goes to the `history`.
 //! `dispatch` carries the machine's effects out, and brings the nodes' answers in.
 
+mod arrays;
 mod backfill;
+mod dependencies;
 pub(crate) mod dispatch;
 mod ending;
 mod explain;
 mod fleet;
+mod history;
+mod invariants;
 mod launch;
 mod leases;
 mod lifecycle;
@@ -27,9 +32,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use muster_common::{NodeId, RunId, Time};
+use muster_proto::store::HistoryRecord;
 use muster_proto::v1::{self, Goal, SetLeasesRequest};
 
 pub use explain::explain;
+pub use history::{Catalog, Retention, Whereabouts};
 pub use run::Run;
 pub use spec::Spec;
 pub use table::RunList;
@@ -38,7 +45,11 @@ use crate::machine::{Alarms, Budget, Machine, Table};
 use crate::nodes::reports::Report;
 use crate::nodes::{Member, Membership};
 use crate::placement::{Pass, Seq};
+use arrays::{Arrays, OpenTasks};
+use dependencies::Dependencies;
 use fleet::Fleet;
+use history::History;
+use leases::Part;
 use ranks::{ENDED_RANKS, EndedRanks};
 use run::Stage;
 use scheduler::Scheduler;
@@ -50,7 +61,6 @@ type Turn<'a> = crate::machine::Turn<'a, Effect>;
 /// Keeps one turn short.
 const ALARMS_PER_TURN: usize = 256;
 
-#[derive(Debug)]
 pub enum Effect {
     /// Start hearing from the node.
     Joined(Box<Member>, Arc<Report>),
@@ -67,6 +77,8 @@ pub enum Effect {
         request: SetLeasesRequest,
     },
     Changed(Box<v1::Run>),
+    /// Some of an array's tasks have started or ended. Only its followers are told.
+    Progressed(Box<Run>),
     /// A run has started, after this long in the queue.
     Waited(Duration),
 }
@@ -78,6 +90,7 @@ pub struct Config {
     /// How long smaller work may pass a run before it gets a reservation.
     pub overtake_for: Duration,
     pub max_unfinished: usize,
+    /// In memory.
     pub max_finished: usize,
     pub seed: u64,
 }
@@ -89,6 +102,12 @@ enum Alarm {
     EndCooldown(NodeId),
 }
 
+pub struct Snapshot {
+    pub runs: RunList,
+    pub history: HistoryRecord,
+    open_tasks: OpenTasks,
+}
+
 pub struct Runs {
     epoch: u64,
     runs: RunTable,
@@ -96,6 +115,9 @@ pub struct Runs {
     ended_ranks: Table<RunId, EndedRanks>,
     reserving: BTreeMap<RunId, Reserving>,
     held: BTreeSet<RunId>,
+    arrays: Arrays,
+    dependencies: Dependencies,
+    history: History,
     scheduler: Scheduler,
     fleet: Fleet,
     alarms: Alarms<Alarm>,
@@ -112,6 +134,9 @@ impl Runs {
             ended_ranks: Table::new(Some(ENDED_RANKS), one_for_each_run, one_for_each_run),
             reserving: BTreeMap::new(),
             held: BTreeSet::new(),
+            arrays: Arrays::new(),
+            dependencies: Dependencies::new(),
+            history: History::default(),
             scheduler: Scheduler::new(config.overtake_for),
             fleet: Fleet::default(),
             alarms: Alarms::default(),
@@ -133,24 +158,32 @@ impl Runs {
     }
 
     fn is_queued(&self, run: &Run) -> bool {
-        run.stage == Stage::Waiting && !self.reserving.contains_key(&run.id)
+        if run.array.is_some() {
+            return self.arrays.is_queued(&run.id);
+        }
+        run.stage == Stage::Waiting && run.waiting_for.is_empty() && !self.reserving.contains_key(&run.id)
     }
 }
 
 impl Machine for Runs {
     type Effect = Effect;
-    type Snapshot = RunList;
+    type Snapshot = Snapshot;
 
-    fn snapshot(&self) -> RunList {
-        self.runs.snapshot()
+    fn snapshot(&self) -> Snapshot {
+        Snapshot { runs: self.runs.snapshot(), history: self.history.totals, open_tasks: self.arrays.snapshot() }
     }
 
     fn next_time(&self) -> Time {
+        if self.dependencies.has_untold() {
+            return Time::default();
+        }
         self.scheduler.next_time().min(self.alarms.next_time())
     }
 
     fn on_time(&mut self, turn: &mut Turn) {
-        self.scheduler.review_reservations(|run| self.runs.unfinished(run).queued_at, turn.now);
+        self.tell_dependents(turn);
+        let waiting_since = |run: &RunId| self.runs.unfinished(run).queued_at.max(self.arrays.last_placed(run));
+        self.scheduler.review_reservations(waiting_since, turn.now);
         // Placing comes first, so that a run that fits is not failed by a deadline that passed a moment ago.
         let mut pass = Pass::default();
         while let Some((run, assignments)) = self.scheduler.place_next(&mut pass) {
@@ -177,12 +210,20 @@ impl Machine for Runs {
     }
 
     fn settle(&mut self, turn: &mut Turn) {
+        self.flush_arrays(turn);
         self.runs.flush(&mut turn.writes);
         self.ended_ranks.flush(&mut turn.writes);
+        self.dependencies.flush(&mut turn.writes);
+        self.history.flush(&mut turn.writes);
+        let launch = |id, lease: &leases::Lease| {
+            let run = self.runs.unfinished(&lease.run);
+            match lease.part {
+                Part::Rank(rank) => run.launch(rank, run.attempt),
+                Part::Batch => run.launch_batch(self.arrays.batch(run.id, id).expect("it has been started").launched),
+            }
+        };
         self.fleet.for_each_changed(|node, leases| {
-            if let Some(request) =
-                leases.next_list(node, |_, lease| self.runs.unfinished(&lease.run).launch(lease.rank))
-            {
+            if let Some(request) = leases.next_list(node, launch) {
                 turn.emit(Effect::SetLeases { node, request });
             }
             self.scheduler.nodes.set(node, leases.capacity(turn.membership.is_draining(&node)));
@@ -190,40 +231,9 @@ impl Machine for Runs {
     }
 
     fn check_invariants(&self, membership: &Membership) {
-        self.runs.check_invariants();
-        self.ended_ranks.check_invariants();
-        let unfinished = || self.runs.live(..).map(|(_, run)| run);
-        self.scheduler
-            .check_invariants(unfinished().filter(|run| self.is_queued(run)).map(|run| (run.seq, run.id)).collect());
-        assert_eq!(self.held, unfinished().filter(|run| run.stage == Stage::Held).map(|run| run.id).collect());
-
-        let mut expected = BTreeSet::new();
-        for run in unfinished() {
-            let (replicas, goal) = match (run.stage, self.reserving.get(&run.id)) {
-                (Stage::Waiting, Some(reserving)) => (&reserving.replicas[..], Goal::Reserve),
-                (Stage::Running, None) => (run.replicas(), Goal::Run),
-                (Stage::Stopping(_), None) => (run.replicas(), Goal::Stop),
-                (_, None) if run.placement.is_none() => continue,
-                _ => panic!("run {} is placed, and is {:?}", run.id, run.stage),
-            };
-            assert_eq!(replicas.len(), run.shape.replicas, "run {} is partly placed", run.id);
-            let ended = self.ended_ranks.get(&run.id).cloned().unwrap_or_default();
-            let unended = replicas.iter().enumerate().filter(|(rank, _)| !ended.contains(*rank));
-            expected.extend(unended.map(|(rank, replica)| (replica.node, replica.lease, run.id, rank, goal)));
-        }
-        let wanted = self.fleet.iter().flat_map(|(node, leases)| {
-            leases.wanted().iter().map(|(id, lease)| (*node, *id, lease.run, lease.rank, lease.goal))
-        });
-        assert_eq!(expected, wanted.collect());
-        assert!(self.ended_ranks.live(..).all(|(run, _)| self.runs.unfinished(run).placement.is_some()));
-
-        let nodes = || self.fleet.iter().map(|(node, _)| node);
-        let members = membership.all().filter(|member| member.kind == v1::NodeKind::Muster && member.death.is_none());
-        assert!(members.map(|member| &member.id).eq(nodes()));
-        assert!(self.scheduler.nodes.iter().map(|(node, _)| node).eq(nodes()));
-        let expiries = self.alarms.iter().filter(|(_, alarm)| matches!(alarm, Alarm::Expire(_)));
-        let waiting = unfinished().filter(|run| self.is_queued(run) || run.stage == Stage::Held);
-        let deadlines = waiting.map(|run| (run.expiry(), Alarm::Expire(run.id))).filter(|(at, _)| *at != Time::NEVER);
-        assert!(expiries.copied().eq(BTreeSet::from_iter(deadlines)));
+        self.check_indexes(membership);
+        self.check_leases();
+        self.check_arrays();
+        self.check_dependencies();
     }
 }

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use muster_common::{NodeId, Time};
-use muster_proto::v1::{Death, DeathCause};
+use muster_proto::v1::{Death, DeathCause, Goal};
 
 use super::ending::{Ending, Reason};
-use super::leases::NodeLeases;
+use super::leases::{Holder, NodeLeases, Part};
 use super::{Alarm, Effect, Runs, Turn};
 use crate::machine::Full;
 use crate::nodes::reports::Report;
@@ -51,8 +51,11 @@ impl Runs {
     pub(super) fn end_drain(&mut self, node: NodeId, turn: &mut Turn) {
         let (Some(leases), Some(member)) = (self.fleet.get(&node), turn.membership.live(&node)) else { return };
         let message = format!("node {} reached the deadline of its drain", member.name);
-        for run in leases.runs() {
-            self.stop(run, Ending::new(Reason::Lost, &message), turn);
+        for Holder { lease, run, part } in leases.holders(|_| true) {
+            match part {
+                Part::Rank(_) => self.stop(run, Ending::new(Reason::Lost, &message), turn),
+                Part::Batch => self.stop_batch(run, lease, &message),
+            }
         }
     }
 
@@ -65,10 +68,14 @@ impl Runs {
         let (member, _) = turn.membership.mark_dead(&node, death).expect("a node in the fleet is alive");
 
         self.abandon_reservations_on(node);
-        let leases = self.fleet.get(&node).expect("it is in the fleet").wanted().values();
-        for (run, rank) in Vec::from_iter(leases.map(|lease| (lease.run, lease.rank))) {
-            let loss = Ending::new(Reason::NodeGone, format!("node {} is dead: {cause}", member.name));
-            self.on_replica_ended(run, rank, Some(loss), turn);
+        let message = format!("node {} is dead: {cause}", member.name);
+        for Holder { lease, run, part } in self.fleet.get(&node).expect("it is in the fleet").holders(|_| true) {
+            match part {
+                Part::Rank(rank) => {
+                    self.on_replica_ended(run, rank, Some(Ending::new(Reason::NodeGone, &message)), turn)
+                }
+                Part::Batch => self.on_batch_lost(run, lease, &message, turn),
+            }
         }
         self.fleet.remove(&node);
         self.scheduler.nodes.remove(&node);
@@ -77,8 +84,9 @@ impl Runs {
     }
 
     pub(super) fn abandon_reservations_on(&mut self, node: NodeId) {
-        for run in self.fleet.get(&node).map(NodeLeases::runs).unwrap_or_default() {
-            self.abandon_reservation(run);
+        let Some(leases) = self.fleet.get(&node) else { return };
+        for holder in leases.holders(|lease| lease.goal == Goal::Reserve) {
+            self.abandon_lease(holder);
         }
     }
 }

@@ -1,18 +1,21 @@
 //! Taking nodes and runs back from the store. The nodes' next reports settle all that has happened since.
 //!
 //! A backup is different: the cluster went on after it was made, so any run in it may have run since. Those that wait
-//! are held until an operator releases them, and so is any retry of one that its node no longer knows.
+//! are held until an operator releases them, and so is any retry of one that its node no longer knows, and whatever
+//! an array has not handed out.
 
 use anyhow::{Context, ensure};
 use muster_common::RunId;
 use muster_proto::store::{RunEnvironment, RunRecord};
-use muster_proto::v1::Goal;
+use muster_proto::v1::{Goal, RunState};
 use prost::Message;
 use tonic::Status;
 
+use super::history::History;
+use super::leases::Part;
 use super::ranks::{ENDED_RANKS, EndedRanks};
-use super::run::Stage;
-use super::{Alarm, Run, Runs, Turn, table};
+use super::run::{Replica, Stage};
+use super::{Alarm, Run, Runs, Turn};
 use crate::nodes::Member;
 use crate::store::{Contents, META, NODES, RESTORED_KEY, RUN_ENV, RUNS};
 
@@ -32,6 +35,12 @@ impl Runs {
         if is_backup {
             turn.delete(META, RESTORED_KEY);
         }
+        let history = History::load(contents)?;
+        let has_history = history.is_some();
+        self.history = history.unwrap_or_default();
+        self.last_seq = self.history.totals.last_seq;
+        self.arrays.load(contents)?;
+        self.dependencies.load(contents)?;
         let mut environments = contents.take(RUN_ENV);
         let mut ended_ranks = contents.take(ENDED_RANKS);
         for record in contents.take_records::<RunRecord>(RUNS)? {
@@ -44,27 +53,40 @@ impl Runs {
             let ended_in_record = record.replicas.iter().enumerate().filter(|(_, replica)| replica.ended);
             ended_in_record.for_each(|(rank, _)| ended.insert(rank));
 
-            let run = Run::restore(record, env, turn.now)?;
+            let mut run = Run::restore(record, env, turn.now)?;
             self.last_seq = self.last_seq.max(run.seq);
-            let stage = run.stage;
+            if run.state().is_final() {
+                if !has_history {
+                    self.history.add(&run, None, &mut turn.writes);
+                }
+                self.runs.load(run);
+                continue;
+            }
+            self.arrays.complete(&mut run, contents)?;
+            self.dependencies.add(&run);
+            let (stage, is_array) = (run.stage, run.array.is_some());
             self.runs.load(run);
+            self.resume(id, ended)?;
             match stage {
                 Stage::Waiting if is_backup => self.hold(id, turn),
+                Stage::Running if is_backup && is_array => self.hold(id, turn),
+                Stage::Running | Stage::Stopping(_) if is_backup => {
+                    self.runs.update(&id, |run| run.is_unconfirmed = true);
+                }
                 Stage::Waiting => self.enqueue(id),
+                Stage::Running if is_array => self.enqueue(id),
                 Stage::Held => self.keep_held(id),
-                Stage::Running => self.resume(id, ended, Goal::Run, is_backup)?,
-                Stage::Stopping(_) => self.resume(id, ended, Goal::Stop, is_backup)?,
-                Stage::Finished(_) => {}
+                _ => {}
             }
         }
         environments.keys().for_each(|orphan| turn.delete(RUN_ENV, orphan));
         Ok(())
     }
 
-    /// Lets one held run start, or with no `reference`, some of them all. Returns how many.
-    pub fn release(&mut self, reference: Option<&str>, turn: &mut Turn) -> Result<usize, Status> {
-        let released = match reference {
-            Some(reference) => vec![table::find(&self.runs, reference)?.id],
+    /// Lets one held run start, or with no `id`, some of them all. Returns how many.
+    pub fn release(&mut self, id: Option<RunId>, turn: &mut Turn) -> Result<usize, Status> {
+        let released = match id {
+            Some(id) => vec![id],
             None => self.held.iter().take(RELEASES_PER_TURN).copied().collect(),
         };
         for id in &released {
@@ -74,7 +96,7 @@ impl Runs {
                 )));
             }
             self.change(*id, turn, |run, _| {
-                run.stage = Stage::Waiting;
+                run.stage = if run.state() == RunState::Running { Stage::Running } else { Stage::Waiting };
                 run.is_unconfirmed = false;
                 run.message.clear();
             });
@@ -88,26 +110,30 @@ impl Runs {
         self.keep_held(id);
     }
 
-    fn keep_held(&mut self, id: RunId) {
+    pub(super) fn keep_held(&mut self, id: RunId) {
         self.held.insert(id);
         self.alarms.set(self.runs.unfinished(&id).expiry(), Alarm::Expire(id));
     }
 
-    fn resume(&mut self, id: RunId, ended: EndedRanks, goal: Goal, is_backup: bool) -> anyhow::Result<()> {
-        let run = self.runs.unfinished(&id).clone();
-        for (rank, replica) in run.replicas().iter().enumerate().filter(|(rank, _)| !ended.contains(*rank)) {
-            ensure!(
-                self.fleet.get(&replica.node).is_some(),
-                "the store is damaged: run {id} is on a node that it lacks"
-            );
-            self.want_lease(id, rank, replica, goal);
+    /// Wants the leases that the run had.
+    fn resume(&mut self, id: RunId, ended: EndedRanks) -> anyhow::Result<()> {
+        for (part, place, goal) in self.stored_leases(self.runs.unfinished(&id), &ended) {
+            ensure!(self.fleet.get(&place.node).is_some(), "the store is damaged: run {id} is on a node that it lacks");
+            self.want_lease(id, part, &place, goal);
         }
         if ended.len() > 0 {
             self.ended_ranks.insert(id, ended);
         }
-        if is_backup {
-            self.runs.update(&id, |run| run.is_unconfirmed = true);
-        }
         Ok(())
+    }
+
+    pub(super) fn stored_leases(&self, run: &Run, ended: &EndedRanks) -> Vec<(Part, Replica, Goal)> {
+        let goal = if matches!(run.stage, Stage::Stopping(_)) { Goal::Stop } else { Goal::Run };
+        let ranks = run.replicas().iter().enumerate().filter(|(rank, _)| !ended.contains(*rank));
+        let ranks = ranks.map(|(rank, replica)| (Part::Rank(rank), replica.clone(), goal));
+        let batches = self.arrays.batches_of(run.id).map(|batch| {
+            (Part::Batch, batch.place.clone(), if batch.stop_cause.is_empty() { goal } else { Goal::Stop })
+        });
+        ranks.chain(batches).collect()
     }
 }

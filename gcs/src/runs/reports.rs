@@ -8,7 +8,7 @@ use muster_proto::v1::held_lease::State;
 use muster_proto::v1::{Goal, HeldLease};
 
 use super::ending::Ending;
-use super::leases::Lease;
+use super::leases::{Holder, Lease, Part};
 use super::{Alarm, Runs, Turn};
 use crate::machine::Transition;
 use crate::nodes::reports::Report;
@@ -32,9 +32,9 @@ impl Runs {
         // A node that has had our list, and shows nothing of a lease that it should reserve, is not going to.
         let leases = self.fleet.get(&node).expect("it reported");
         if leases.is_up_to_date() {
-            let is_ignored = |lease: &&Lease| lease.goal == Goal::Reserve && lease.seen == State::Unspecified;
-            for run in Vec::from_iter(leases.wanted().values().filter(is_ignored).map(|lease| lease.run)) {
-                self.on_refused(node, run, turn);
+            let is_ignored = |lease: &Lease| lease.goal == Goal::Reserve && lease.seen == State::Unspecified;
+            for holder in leases.holders(is_ignored) {
+                self.on_refused(node, holder, turn);
             }
         }
     }
@@ -56,18 +56,26 @@ impl Runs {
 
     fn on_lease_seen(&mut self, node: NodeId, held: &HeldLease, turn: &mut Turn) {
         let leases = self.fleet.get_mut(&node).expect("it reported");
-        let Some(&Lease { run: id, rank, goal, .. }) = leases.wanted().get(&held.id) else { return };
+        let Some(&Lease { run: id, part, goal, .. }) = leases.wanted().get(&held.id) else { return };
         let is_news = leases.see(held.id, held.state()) < held.state();
-        match held.state() {
-            State::Reserved if is_news && goal == Goal::Reserve => self.on_reserved(id, rank, held.port, turn),
-            State::Running | State::Ended if goal == Goal::Reserve => self.on_refused(node, id, turn),
-            State::Running => self.on_seen_running(id, &held.message, turn),
-            State::Ended => {
+        match (held.state(), part) {
+            (State::Reserved, Part::Rank(rank)) if is_news && goal == Goal::Reserve => {
+                self.on_reserved(id, rank, held.port, turn);
+            }
+            (State::Reserved, Part::Batch) if goal == Goal::Reserve => self.on_batch_reserved(id, held.id, turn),
+            (State::Reserved | State::Unspecified, _) => {}
+            _ if goal == Goal::Reserve => self.on_refused(node, Holder { lease: held.id, run: id, part }, turn),
+            (State::Running, Part::Rank(_)) => self.on_seen_running(id, &held.message, turn),
+            (State::Running, Part::Batch) => {
+                self.on_seen_running(id, &held.message, turn);
+                self.on_batch_seen(id, held, turn);
+            }
+            (State::Ended, Part::Batch) => self.on_batch_seen(id, held, turn),
+            (State::Ended, Part::Rank(rank)) => {
                 let run = self.runs.unfinished(&id);
                 let failure = Ending::of_lease(held, &run.replicas()[rank].node_name, run.spec.replicas.map(|_| rank));
                 self.on_replica_ended(id, rank, failure, turn);
             }
-            State::Reserved | State::Unspecified => {}
         }
     }
 
@@ -83,8 +91,8 @@ impl Runs {
         }
     }
 
-    fn on_refused(&mut self, node: NodeId, run: RunId, turn: &Turn) {
-        self.abandon_reservation(run);
+    fn on_refused(&mut self, node: NodeId, holder: Holder, turn: &Turn) {
+        self.abandon_lease(holder);
         let leases = self.fleet.get_mut(&node).expect("it reported");
         if !leases.is_cooling_down {
             leases.is_cooling_down = true;

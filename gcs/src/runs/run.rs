@@ -5,19 +5,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use muster_common::{NodeId, RunId, Time};
+use muster_common::{NodeId, RunId, Time, text};
 use muster_proto::Word;
 use muster_proto::store::{ReplicaRecord, RunRecord};
 use muster_proto::v1::{self, RunSpec, RunState};
 use prost::Message;
 
+use super::arrays::Array;
+use super::dependencies::Dependency;
+use super::history::Whereabouts;
 use super::spec::{RunShape, Spec};
 use crate::machine::{Row, Transition};
 use crate::placement::Seq;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Stage {
-    /// In the queue, or being reserved on its nodes, which is not stored.
+    /// For other runs, or in the queue, or being reserved on its nodes, which is not stored.
     Waiting,
     /// It may have run since the backup that it came from, so it waits for an operator.
     Held,
@@ -27,12 +30,23 @@ pub(super) enum Stage {
     Finished(RunState),
 }
 
+/// One lease on one node.
 #[derive(Clone)]
 pub(super) struct Replica {
     pub node: NodeId,
     pub node_name: String,
     pub lease: u64,
     pub gpus: Vec<u32>,
+}
+
+impl Replica {
+    pub fn record(&self) -> ReplicaRecord {
+        ReplicaRecord { node_id: self.node.bytes(), lease_id: self.lease, gpus: self.gpus.clone(), ended: false }
+    }
+
+    pub fn restore(record: ReplicaRecord, node_name: String) -> anyhow::Result<Self> {
+        Ok(Self { node: NodeId::parse(&record.node_id)?, node_name, lease: record.lease_id, gpus: record.gpus })
+    }
 }
 
 /// Where an attempt runs.
@@ -53,9 +67,14 @@ pub struct Run {
     pub spec: Arc<RunSpec>,
     /// `None` if it sets no variable, or has ended.
     pub(super) env: Option<Arc<BTreeMap<String, String>>>,
+    /// The names in `env`, which outlast it.
+    pub(super) variables: Arc<[String]>,
     pub(super) shape: Arc<RunShape>,
+    pub(super) array: Option<Box<Array>>,
+    /// The runs that it has yet to see succeed.
+    pub(super) waiting_for: Vec<RunId>,
     pub(super) stage: Stage,
-    /// `None` while it waits.
+    /// `None` while it waits, and for an array.
     pub(super) placement: Option<Arc<Placement>>,
     pub(super) exit_code: Option<i32>,
     pub(super) message: String,
@@ -77,11 +96,14 @@ pub struct Run {
 }
 
 impl Run {
-    pub(super) fn new(id: RunId, seq: Seq, Spec { shown, env, shape }: Spec, now: Time) -> Self {
+    pub(super) fn new(id: RunId, seq: Seq, Spec { shown, env, shape, input, .. }: Spec, now: Time) -> Self {
         Self {
             id,
             seq,
             spec: shown,
+            variables: env.keys().cloned().collect(),
+            array: input.map(|input| Box::new(Array::new(input))),
+            waiting_for: Vec::new(),
             env: (!env.is_empty()).then(|| Arc::new(env)),
             shape: Arc::new(shape),
             stage: Stage::Waiting,
@@ -103,6 +125,7 @@ impl Run {
 
     pub fn state(&self) -> RunState {
         match self.stage {
+            Stage::Held if self.array.is_some() && self.started_at_ms > 0 => RunState::Running,
             Stage::Waiting | Stage::Held => RunState::Pending,
             Stage::Running | Stage::Stopping(_) => RunState::Running,
             Stage::Finished(state) => state,
@@ -113,19 +136,30 @@ impl Run {
         self.placement.as_ref().map_or(&[], |placement| &placement.replicas)
     }
 
-    /// The node and lease under which a replica's output is kept.
-    pub fn output_of(&self, rank: usize) -> Option<(NodeId, u64)> {
-        self.replicas().get(rank).map(|replica| (replica.node, replica.lease))
+    /// For a run that the caller knows to be one.
+    pub(super) fn array(&self) -> &Array {
+        self.array.as_ref().expect("it is an array")
     }
 
-    /// Whether a replica is, or was, on a node of this name.
-    pub fn is_on(&self, node_name: &str) -> bool {
-        self.replicas().iter().any(|replica| replica.node_name == node_name)
+    pub(super) fn max_parallel(&self) -> Option<u32> {
+        self.spec.array.as_ref().map(|array| array.max_parallel).filter(|most| *most > 0)
     }
 
-    /// When its wait for a place ends, which may be [`Time::NEVER`].
+    pub fn output_of(&self, rank: usize) -> Option<Whereabouts> {
+        self.replicas().get(rank).map(|replica| Whereabouts { node: replica.node, lease: replica.lease })
+    }
+
+    pub fn as_dependency(&self) -> Dependency {
+        Dependency { id: self.id, state: self.state() }
+    }
+
+    /// When its wait for a place ends, which may be [`Time::NEVER`]. An array waits only until its first task starts.
     pub(super) fn expiry(&self) -> Time {
-        self.spec.deadline_ms.map_or(Time::NEVER, |ms| self.queued_at + Duration::from_millis(ms))
+        let has_begun = self.array.is_some() && self.started_at_ms > 0;
+        match self.spec.deadline_ms {
+            Some(ms) if self.waiting_for.is_empty() && !has_begun => self.queued_at + Duration::from_millis(ms),
+            _ => Time::NEVER,
+        }
     }
 
     pub fn describe(&self) -> v1::Run {
@@ -143,6 +177,8 @@ impl Run {
             attempt: self.attempt,
             version: self.version,
             stuck: self.is_stuck,
+            tasks: self.array.as_ref().map(|array| array.counts(self.state())).unwrap_or_default(),
+            variables: self.variables.to_vec(),
         }
     }
 
@@ -152,9 +188,21 @@ impl Run {
             _ if !self.message.is_empty() => self.message.clone(),
             (Stage::Finished(_), Some(code), _) => format!("it exited with {code}"),
             _ if self.is_cancelled => "a client cancelled it".into(),
+            (Stage::Running, _, []) => "its first tasks were placed".into(),
+            _ if !self.waiting_for.is_empty() => self.describe_dependencies(),
             (_, _, []) => "it waits for a place".into(),
             (_, _, [only]) => format!("it was placed on {}", only.node_name),
             (_, _, [first, ..]) => format!("it was placed, with rank 0 on {}", first.node_name),
+        }
+    }
+
+    fn describe_dependencies(&self) -> String {
+        match self.waiting_for[..] {
+            [] => String::new(),
+            [only] => format!("it waits for run {only:.8} to succeed"),
+            [first, ref others @ ..] => {
+                format!("it waits for run {first:.8} and {} to succeed", text::count(others.len(), "other"))
+            }
         }
     }
 
@@ -173,16 +221,13 @@ impl Run {
         let ending = record.ending();
         let run = record.run.unwrap_or_default();
         let stage = match run.state() {
-            RunState::Unspecified | RunState::Pending if record.held => Stage::Held,
+            _ if record.held => Stage::Held,
             RunState::Unspecified | RunState::Pending => Stage::Waiting,
             RunState::Running if ending.is_final() => Stage::Stopping(ending),
             RunState::Running => Stage::Running,
             state => Stage::Finished(state),
         };
-        let replicas = record.replicas.into_iter().zip(run.node_names).map(|(replica, node_name)| {
-            let ReplicaRecord { node_id, lease_id: lease, gpus, .. } = replica;
-            anyhow::Ok(Replica { node: NodeId::parse(&node_id)?, node_name, lease, gpus })
-        });
+        let replicas = record.replicas.into_iter().zip(run.node_names).map(|(it, name)| Replica::restore(it, name));
         let placement = Placement {
             replicas: replicas.collect::<Result<_, _>>()?,
             master_host: record.master_host,
@@ -190,8 +235,13 @@ impl Run {
         };
         let mut spec = Spec::admitted(run.spec.unwrap_or_default());
         spec.env.extend(env);
+        // Format 1 had no list of names.
+        let variables = if run.variables.is_empty() { spec.env.keys().cloned().collect() } else { run.variables };
         Ok(Self {
             stage,
+            variables: variables.into(),
+            array: record.progress.map(|progress| Box::new(Array { input: None, progress })),
+            waiting_for: record.waiting_for.iter().map(|id| RunId::parse(id)).collect::<Result<_, _>>()?,
             placement: (!placement.replicas.is_empty()).then(|| Arc::new(placement)),
             exit_code: run.exit_code,
             message: run.message,
@@ -214,18 +264,17 @@ impl Run {
 impl Row for Run {
     fn encode(&self) -> Bytes {
         let ending = if let Stage::Stopping(ending) = self.stage { ending } else { RunState::Unspecified };
-        let replica = |replica: &Replica| ReplicaRecord {
-            node_id: replica.node.bytes(),
-            lease_id: replica.lease,
-            gpus: replica.gpus.clone(),
-            ended: false,
-        };
         let master = self.placement.as_ref().map(|placement| (placement.master_host.clone(), placement.master_port));
         let (master_host, master_port) = master.unwrap_or_default();
         let record = RunRecord {
-            run: Some(v1::Run { exit_code: self.exit_code, nodes: Vec::new(), ..self.describe() }),
+            run: Some(v1::Run {
+                exit_code: self.exit_code,
+                nodes: Vec::new(),
+                tasks: BTreeMap::new(),
+                ..self.describe()
+            }),
             seq: self.seq,
-            replicas: self.replicas().iter().map(replica).collect(),
+            replicas: self.replicas().iter().map(Replica::record).collect(),
             ending: ending.into(),
             queued_at_ms: self.queued_at.unix_ms(),
             master_host,
@@ -234,6 +283,8 @@ impl Row for Run {
             held: self.stage == Stage::Held,
             unconfirmed: self.is_unconfirmed,
             free_retries: self.free_retries,
+            waiting_for: self.waiting_for.iter().map(RunId::bytes).collect(),
+            progress: self.array.as_ref().map(|array| array.progress),
         };
         record.encode_to_vec().into()
     }
@@ -243,9 +294,11 @@ impl Row for Run {
         let env = self.env.iter().flat_map(|env| env.iter());
         let env = env.map(|(name, value)| name.len() + value.len() + 2 * size_of::<String>()).sum::<usize>();
         let selected = self.shape.demand.selector.0.iter().map(|term| term.values.len()).sum::<usize>();
-        let texts = (self.spec.command.len() + 3 * selected) * size_of::<String>();
+        let texts = (self.spec.command.len() + self.variables.len() + 3 * (selected + self.spec.after.len()))
+            * size_of::<String>();
         let replicas = self.shape.replicas * size_of::<Replica>();
-        size_of::<(Self, RunSpec)>() + MAPS_AND_INDEXES + self.spec.encoded_len() + env + texts + replicas
+        let input = self.array.iter().flat_map(|array| &array.input).map(|input| input.bytes()).sum::<usize>();
+        size_of::<(Self, RunSpec)>() + MAPS_AND_INDEXES + self.spec.encoded_len() + env + texts + replicas + input
     }
 
     fn name(&self) -> (&str, u64) {

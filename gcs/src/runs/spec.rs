@@ -8,10 +8,13 @@ use muster_common::{Gpus, Invalid, Resources, Selector, require, text};
 use muster_proto::v1::{RunSpec, Strategy};
 use prost::Message;
 
+use super::arrays::{Input, shortened};
+use super::dependencies::Dependency;
 use crate::placement::{Demand, Request, Shape, Veto};
 
 const MAX_SPEC_BYTES: usize = 256 << 10;
 const MAX_REPLICAS: u32 = 4096;
+const MAX_DEPENDENCIES: usize = 1000;
 
 /// A request with its defaults filled in.
 pub struct Spec {
@@ -19,6 +22,8 @@ pub struct Spec {
     pub(super) shown: Arc<RunSpec>,
     pub(super) env: BTreeMap<String, String>,
     pub(super) shape: RunShape,
+    pub(super) input: Option<Arc<Input>>,
+    pub(super) dependencies: Vec<Dependency>,
 }
 
 /// What decides where a run fits.
@@ -42,8 +47,27 @@ impl RunShape {
 }
 
 impl Spec {
-    /// Applies the rules of admission.
+    /// Applies the rules of admission. For an array, it takes time in proportion to the lines.
     pub fn parse(mut spec: RunSpec) -> Result<Self, Invalid> {
+        let Some(array) = &mut spec.array else { return Self::with_input(spec, None) };
+        require!(array.indexes.len() <= MAX_SPEC_BYTES, "a list of indexes can have at most 256 KiB");
+        let input = Input::parse(array)?;
+        let typed = shortened(std::mem::take(&mut array.indexes).trim());
+        array.lines = String::new();
+        let mut parsed = Self::with_input(spec, Some(Arc::new(input)))?;
+        if !typed.is_empty() {
+            Arc::make_mut(&mut parsed.shown).array.get_or_insert_default().indexes = typed;
+        }
+        Ok(parsed)
+    }
+
+    pub(super) fn with_input(mut spec: RunSpec, input: Option<Arc<Input>>) -> Result<Self, Invalid> {
+        if let Some(input) = &input {
+            require!(spec.replicas.is_none(), "an array's tasks start one by one, so it cannot have replicas");
+            spec.array.get_or_insert_default().indexes = input.summary();
+            spec.attached = false;
+        }
+        require!(spec.after.len() <= MAX_DEPENDENCIES, "a run can come after at most {MAX_DEPENDENCIES} others");
         require!(spec.encoded_len() <= MAX_SPEC_BYTES, "a command and its environment can have at most 256 KiB");
         require!(spec.command.first().is_some_and(|program| !program.is_empty()), "the command is empty");
         let variables = spec.env.iter().flat_map(|(name, value)| [name, value]);
@@ -68,7 +92,20 @@ impl Spec {
         spec.resources.entry(CPU.into()).or_insert(1.0);
         Gpus::check_demand(Resources::parse(spec.resources.clone())?.get(GPU))?;
         Selector::parse(&spec.labels)?;
-        Ok(Self::admitted(spec))
+        Ok(Self { input, ..Self::admitted(spec) })
+    }
+
+    /// As the client named them.
+    pub(super) fn after(&self) -> &[String] {
+        &self.shown.after
+    }
+
+    /// Names give way to ids, since a name can come to mean another run.
+    pub fn set_dependencies(&mut self, mut dependencies: Vec<Dependency>) {
+        dependencies.sort_by_key(|dependency| dependency.id);
+        dependencies.dedup_by_key(|dependency| dependency.id);
+        Arc::make_mut(&mut self.shown).after = dependencies.iter().map(|it| it.id.to_string()).collect();
+        self.dependencies = dependencies;
     }
 
     /// Cannot fail: what some release admitted is not judged again.
@@ -76,6 +113,6 @@ impl Spec {
         let demand =
             Demand { resources: Resources::nearest(spec.resources.clone()), selector: Selector::read(&spec.labels) };
         let shape = RunShape { demand, replicas: spec.replicas.unwrap_or(1) as usize, strategy: spec.strategy() };
-        Self { env: std::mem::take(&mut spec.env), shown: Arc::new(spec), shape }
+        Self { env: std::mem::take(&mut spec.env), shown: Arc::new(spec), shape, input: None, dependencies: Vec::new() }
     }
 }

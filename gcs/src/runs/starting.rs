@@ -9,7 +9,7 @@ use muster_common::RunId;
 use muster_proto::v1::Goal;
 use muster_proto::v1::held_lease::State;
 
-use super::leases::Lease;
+use super::leases::{Holder, Lease, Part};
 use super::run::{Placement, Replica, Stage};
 use super::{Alarm, Effect, Runs, Turn};
 use crate::nodes::Membership;
@@ -23,33 +23,44 @@ pub(super) struct Reserving {
 }
 
 impl Runs {
+    /// Changes nothing for a run that waits for others.
     pub(super) fn enqueue(&mut self, id: RunId) {
         let run = self.runs.unfinished(&id);
+        if run.array.is_some() {
+            return self.update_feed(id);
+        }
+        if !run.waiting_for.is_empty() {
+            return;
+        }
         let shape = self.scheduler.enqueue(run.seq, id, &run.shape);
         self.alarms.set(run.expiry(), Alarm::Expire(id));
         self.runs.share_shape(&id, shape);
     }
 
     pub(super) fn reserve(&mut self, id: RunId, assignments: Vec<Assignment>, turn: &Turn) {
-        self.alarms.cancel(self.runs.unfinished(&id).expiry(), Alarm::Expire(id));
-        let replicas = Vec::from_iter(assignments.into_iter().map(|Assignment { node, gpus }| {
+        let mut replicas = Vec::from_iter(assignments.into_iter().map(|Assignment { node, gpus }| {
             let node_name = turn.membership.get(&node).map(|member| member.name.clone()).unwrap_or_default();
             Replica { node, node_name, lease: self.rng.u64(..), gpus }
         }));
+        let run = self.runs.unfinished(&id);
+        if run.array.is_some() {
+            return self.reserve_batch(id, replicas.remove(0), turn.now);
+        }
+        self.alarms.cancel(run.expiry(), Alarm::Expire(id));
         for (rank, replica) in replicas.iter().enumerate() {
-            self.want_lease(id, rank, replica, Goal::Reserve);
+            self.want_lease(id, Part::Rank(rank), replica, Goal::Reserve);
         }
         self.reserving.insert(id, Reserving { replicas, confirmed: 0, master_port: 0 });
     }
 
-    pub(super) fn want_lease(&mut self, id: RunId, rank: usize, replica: &Replica, goal: Goal) {
+    pub(super) fn want_lease(&mut self, id: RunId, part: Part, replica: &Replica, goal: Goal) {
         let run = self.runs.unfinished(&id);
         let lease = Lease {
             run: id,
-            rank,
+            part,
             shape: run.shape.clone(),
             gpus: replica.gpus.clone(),
-            needs_port: rank == 0 && run.spec.replicas.is_some(),
+            needs_port: part == Part::Rank(0) && run.spec.replicas.is_some(),
             goal,
             seen: State::Unspecified,
         };
@@ -65,6 +76,14 @@ impl Runs {
         }
         if reserving.confirmed == reserving.replicas.len() {
             self.start(id, turn);
+        }
+    }
+
+    /// Changes nothing for a lease that is no longer being reserved.
+    pub(super) fn abandon_lease(&mut self, Holder { lease, run, part }: Holder) {
+        match part {
+            Part::Rank(_) => self.abandon_reservation(run),
+            Part::Batch => self.abandon_batch_reservation(run, lease),
         }
     }
 

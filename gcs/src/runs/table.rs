@@ -5,15 +5,14 @@ use std::ops::{Deref, RangeBounds};
 use std::sync::Arc;
 
 use imbl::OrdMap;
-use muster_common::{RunId, text};
+use muster_common::RunId;
 use muster_proto::store::RunEnvironment;
 use muster_proto::v1::RunState;
 use prost::Message;
-use tonic::Status;
 
 use super::Run;
 use super::spec::RunShape;
-use crate::machine::{Budget, Found, MIB, Rows, Table, Writes};
+use crate::machine::{Budget, MIB, Rows, Table, Writes};
 use crate::placement::Seq;
 use crate::store::{RUN_ENV, RUNS};
 
@@ -94,11 +93,16 @@ impl RunTable {
     /// Lets a run share its equals' copy of its shape.
     pub(super) fn share_shape(&mut self, id: &RunId, shape: Arc<RunShape>) {
         if !Arc::ptr_eq(&self.unfinished(id).shape, &shape) {
-            self.table.get_mut_unstored(id).expect("the run is unfinished").shape = shape;
+            self.unstored(id).shape = shape;
         }
     }
 
-    /// Moves a run to history, after a `change` that ends it. Returns it as it is then.
+    /// For changing what is stored by other means, or not at all.
+    pub(super) fn unstored(&mut self, id: &RunId) -> &mut Run {
+        self.table.get_mut_unstored(id).expect("the run is unfinished")
+    }
+
+    /// Moves a run to the finished, after a `change` that ends it. Returns it as it is then.
     pub(super) fn finish(&mut self, id: &RunId, writes: &mut Writes, change: impl FnOnce(&mut Run)) -> Run {
         let mut run = self.table.remove(id).expect("the run is unfinished");
         self.order.unfinished.remove(&run.seq);
@@ -112,6 +116,13 @@ impl RunTable {
             self.order.remove(&forgotten);
         }
         run
+    }
+
+    /// Changes nothing unless the run is among the finished.
+    pub(super) fn forget(&mut self, id: &RunId) {
+        if let Some(run) = self.table.forget(id) {
+            self.order.remove(&run);
+        }
     }
 
     pub(super) fn flush(&mut self, writes: &mut Writes) {
@@ -145,10 +156,6 @@ impl Order {
 }
 
 impl RunList {
-    pub fn find(&self, reference: &str) -> Result<&Run, Status> {
-        find(&self.rows, reference)
-    }
-
     /// Oldest first.
     pub fn in_order(&self, seqs: impl RangeBounds<Seq>, with_finished: bool) -> impl DoubleEndedIterator<Item = &Run> {
         let order = if with_finished { &self.order.all } else { &self.order.unfinished };
@@ -158,22 +165,5 @@ impl RunList {
     pub fn counts(&self) -> BTreeMap<RunState, u64> {
         let states = (1..).map_while(|number| RunState::try_from(number).ok());
         states.map(|state| (state, self.order.counts[state as usize])).collect()
-    }
-}
-
-/// The run that a user means by an id or a name.
-pub(super) fn find<'a>(runs: &'a Rows<RunId, Run>, reference: &str) -> Result<&'a Run, Status> {
-    let shown = || text::excerpt(reference);
-    match runs.find(reference) {
-        Found::One(id) => Ok(runs.get_any(&id).expect("it was just found")),
-        Found::SharedName(a, b) => Err(Status::invalid_argument(format!(
-            "{} is ambiguous: the unfinished runs {a} and {b} both have that name; give an id",
-            shown()
-        ))),
-        Found::SharedPrefix(a, b) => Err(Status::invalid_argument(format!(
-            "{} is ambiguous: it starts both {a} and {b}; give more of the id",
-            shown()
-        ))),
-        Found::Nothing => Err(Status::not_found(format!("there is no run {}; `muster ps --all` lists them", shown()))),
     }
 }

@@ -1,7 +1,9 @@
 //! The lists of runs and of nodes, filtered and in pages.
 
+use std::borrow::Cow;
 use std::ops::Bound::{Excluded, Unbounded};
 
+use itertools::{Either, Itertools};
 use muster_common::{Invalid, NodeId};
 use muster_proto::v1::{ListNodesReply, ListNodesRequest, ListRunsReply, ListRunsRequest};
 use prost::Message;
@@ -12,9 +14,12 @@ use crate::machine::MIB;
 use crate::nodes::Member;
 use crate::placement::Seq;
 use crate::runs::Run;
+use crate::store::cold::{Direction, in_direction};
 
 /// A page ends once it has this much. A gRPC client takes 4 MiB by default.
 const PAGE_BYTES: usize = 2 * MIB;
+/// It also ends once this many rows have been looked at, however few of them matched.
+const LOOKS_PER_PAGE: usize = 100_000;
 
 /// The living first, and then by name and age.
 type NodeOrder<'a> = (bool, &'a str, u64, NodeId);
@@ -23,23 +28,34 @@ impl Gcs {
     pub(crate) fn list_runs(&self, request: &ListRunsRequest) -> Result<ListRunsReply, Status> {
         // Read first: a change between the two is then replayed, not missed.
         let revision = self.core.events.revision();
-        let stored = self.runs().stored();
+        let catalog = self.catalog();
         let last = match &*request.page_token {
             "" => Unbounded,
             token => Excluded(token.parse::<Seq>().map_err(|_| bad_token())?),
         };
-        let with_finished = request.include_finished || request.states().any(|state| state.is_final());
-        let ordered: Box<dyn Iterator<Item = &Run>> = if request.newest_first {
-            Box::new(stored.in_order((Unbounded, last), with_finished).rev())
-        } else {
-            Box::new(stored.in_order((last, Unbounded), with_finished))
+        let (seqs, direction) = match request.newest_first {
+            true => ((Unbounded, last), Direction::Descending),
+            false => ((last, Unbounded), Direction::Ascending),
         };
-        let matching = ordered.filter(|run| {
-            (request.states.is_empty() || request.states().any(|state| state == run.state()))
-                && (request.name.is_empty() || request.name == run.spec.name)
-                && (request.node.is_empty() || run.is_on(&request.node))
-        });
-        let (runs, next_page_token) = page(matching, request.page_size, Run::describe, |run| run.seq.to_string());
+        let with_finished = match request.states[..] {
+            [] => request.include_finished,
+            _ => request.states().any(|state| state.is_final()),
+        };
+        let name = Some(&*request.name).filter(|name| !name.is_empty());
+        let ordered = if with_finished && request.page_size > 0 {
+            Either::Left(catalog.in_order(name, seqs, direction)?)
+        } else {
+            let in_memory = in_direction(catalog.in_memory().in_order(seqs, with_finished), direction);
+            Either::Right(in_memory.map(|run| Ok(Cow::Borrowed(run))))
+        };
+        let describe = |run: &Cow<Run>| {
+            let matches = (request.states.is_empty() || request.states().any(|state| state == run.state()))
+                && name.is_none_or(|name| name == run.spec.name)
+                && (request.node.is_empty() || catalog.is_on(run, &request.node));
+            matches.then(|| run.describe())
+        };
+        let (runs, next_page_token) =
+            ordered.process_results(|runs| page(runs, request.page_size, describe, |run| run.seq.to_string()))?;
         Ok(ListRunsReply { runs, revision, next_page_token })
     }
 
@@ -57,29 +73,32 @@ impl Gcs {
         }));
         matching.sort_unstable_by_key(|member| order_of(member));
         let silences = self.core.poller.silences();
-        let describe = |member: &Member| {
-            member
-                .describe_with(self.core.reports.get(&member.id), silences.get(&member.id).cloned().unwrap_or_default())
+        let describe = |member: &&Member| {
+            let failed_polls = silences.get(&member.id).cloned().unwrap_or_default();
+            Some(member.describe_with(self.core.reports.get(&member.id), failed_polls))
         };
-        let (nodes, next_page_token) = page(matching.into_iter(), request.page_size, describe, node_token);
+        let (nodes, next_page_token) = page(matching.into_iter(), request.page_size, describe, |it| node_token(it));
         Ok(ListNodesReply { nodes, revision, next_page_token })
     }
 }
 
-/// Returns one page, and the token of its last row if there are more. A `size` of 0 asks for everything.
-fn page<'a, Row: 'a, Shown: Message>(
-    rows: impl Iterator<Item = &'a Row>,
+/// Returns one page of the rows that have a description, and a token if more follow. A `size` of 0 asks for everything.
+fn page<Row, Shown: Message>(
+    rows: impl Iterator<Item = Row>,
     size: u32,
-    describe: impl Fn(&Row) -> Shown,
+    describe: impl Fn(&Row) -> Option<Shown>,
     token: impl Fn(&Row) -> String,
 ) -> (Vec<Shown>, String) {
     let mut rows = rows.peekable();
-    let (mut page, mut bytes) = (Vec::new(), 0);
+    let (mut page, mut bytes, mut looks) = (Vec::new(), 0, 0);
     while let Some(row) = rows.next() {
-        bytes += page.push_mut(describe(row)).encoded_len();
-        let is_full = size > 0 && (page.len() == size as usize || bytes >= PAGE_BYTES);
+        looks += 1;
+        if let Some(shown) = describe(&row) {
+            bytes += page.push_mut(shown).encoded_len();
+        }
+        let is_full = size > 0 && (page.len() == size as usize || bytes >= PAGE_BYTES || looks == LOOKS_PER_PAGE);
         if is_full && rows.peek().is_some() {
-            return (page, token(row));
+            return (page, token(&row));
         }
     }
     (page, String::new())

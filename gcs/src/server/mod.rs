@@ -20,8 +20,8 @@ use muster_common::tls::Authority;
 
 use crate::Core;
 use crate::machine::Driver;
-use crate::runs::Runs;
 use crate::runs::dispatch::Dispatcher;
+use crate::runs::{Catalog, Runs};
 use crate::store::Contents;
 pub use page::{PageAuthenticator, sign_in_link};
 pub use provider::NodeProvider;
@@ -81,5 +81,9 @@ impl Gcs {
 
     pub(crate) fn runs(&self) -> &Driver<Runs> {
         &self.dispatcher.machine
+    }
+
+    pub(crate) fn catalog(&self) -> Catalog {
+        self.dispatcher.catalog()
     }
 }

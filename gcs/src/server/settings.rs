@@ -11,6 +11,7 @@ use muster_common::{Address, files};
 use muster_proto::v1::ReportingMode;
 
 use crate::nodes::poller::{Limits, Policy, Rule};
+use crate::runs::Retention;
 use crate::store::{Location, RedisLocation};
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
@@ -51,7 +52,7 @@ pub struct Settings {
     #[arg(long, default_value = "10s", value_parser = parse_period, value_name = "DURATION")]
     pub node_timeout: Duration,
 
-    /// How long smaller work may pass a waiting run before room is held for it
+    /// How long smaller work may pass a waiting run before resources are reserved for it
     #[arg(long, default_value = "30s", value_parser = parse_period, value_name = "DURATION")]
     pub overtake_for: Duration,
 
@@ -79,13 +80,25 @@ pub struct Settings {
     #[arg(long, default_value = "10ms", value_parser = parse_period, value_name = "DURATION", help_heading = "Poller")]
     pub latency_objective: Duration,
 
+    /// How many threads poll [default: a quarter of the cores, up to 8]
+    #[arg(long, value_parser = up_to(256), value_name = "N", help_heading = "Poller")]
+    pub poller_threads: Option<usize>,
+
     /// Pending and running runs; more are refused
     #[arg(long, default_value_t = 200_000, value_parser = up_to(100_000_000), value_name = "N", help_heading = "Limits")]
     pub max_unfinished_runs: usize,
 
-    /// Finished runs to remember
-    #[arg(long, default_value_t = 10_000, value_parser = up_to(100_000_000), value_name = "N", help_heading = "Limits")]
-    pub max_finished_runs: usize,
+    /// How long finished runs are remembered, beyond the latest 10,000
+    #[arg(long, default_value = "30d", value_parser = parse_period, value_name = "DURATION", help_heading = "Limits")]
+    pub keep_results_for: Duration,
+
+    /// What finished runs may take of the store; the oldest go first [default: 1GiB, or 128MiB in Redis]
+    #[arg(long, value_parser = parse_size, value_name = "SIZE", help_heading = "Limits")]
+    pub max_history_size: Option<u64>,
+
+    /// Remember this many finished runs, however old, and no more
+    #[arg(long, value_parser = up_to(100_000_000), value_name = "N", help_heading = "Limits")]
+    pub max_finished_runs: Option<usize>,
 
     /// Dead nodes to remember
     #[arg(long, default_value_t = 1000, value_parser = up_to(1_000_000), value_name = "N", help_heading = "Limits")]
@@ -106,6 +119,22 @@ impl Settings {
             per_node: self.max_pulls_per_node,
             fleet: self.max_concurrent_pulls,
             latency_objective: self.latency_objective,
+        }
+    }
+
+    pub fn poller_threads(&self) -> usize {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        self.poller_threads.unwrap_or((cores / 4).clamp(1, 8))
+    }
+
+    /// A history that is not on disk is in the GCS's memory, and in Redis's.
+    pub fn retention(&self, is_on_disk: bool) -> Retention {
+        const MOST_RUNS: usize = 100_000_000;
+        Retention {
+            keep_for: self.keep_results_for,
+            min_runs: self.max_finished_runs.unwrap_or(10_000) as u64,
+            max_runs: self.max_finished_runs.unwrap_or(MOST_RUNS) as u64,
+            max_bytes: self.max_history_size.unwrap_or(if is_on_disk { 1 << 30 } else { 128 << 20 }),
         }
     }
 

@@ -23,7 +23,7 @@ impl Gcs {
 
     pub(crate) fn explain(&self, reference: &str) -> Result<Explanation, Status> {
         let of_run =
-            self.runs().stored().find(reference).map(|run| runs::explain(run, self.runs(), &self.core.host.members()));
+            self.catalog().find(reference).map(|run| runs::explain(&run, self.runs(), &self.core.host.members()));
         let mut found = self.provider.as_ref().map(|provider| provider.explain(reference)).unwrap_or_default();
         let shown = text::excerpt(reference);
         match of_run {
@@ -60,7 +60,7 @@ impl Gcs {
             reporting: self.dispatcher.reporting().mode,
             cluster_id: core.cluster_id.clone(),
             nodes: by_word(nodes),
-            runs: by_word(self.runs().stored().counts()),
+            runs: by_word(self.runs().stored().runs.counts()),
             total: reports.total,
             available: reports.available,
             poller: Some(PollerStatus { oldest_report_age_ms, ..core.poller.status() }),
@@ -73,7 +73,9 @@ impl Gcs {
 
     fn budgets(&self, report_bytes: usize) -> Vec<Budget> {
         let nodes @ [live, ..] = self.core.host.members().budgets();
-        let runs = self.runs().stored().rows.budgets();
+        let stored = self.runs().stored();
+        let [unfinished, finished] = stored.runs.rows.budgets();
+        let runs = [unfinished, finished, self.dispatcher.retention.budget(stored.history)];
         // There is one report for each live node.
         let reports =
             Budget { name: "reports", bytes: report_bytes, max_bytes: live.max_entries * MAX_REPORT_BYTES, ..live };

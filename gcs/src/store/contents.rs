@@ -7,6 +7,7 @@ use anyhow::Context;
 use bytes::Bytes;
 
 use super::Table;
+use super::cold::is_cold;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Write {
@@ -43,8 +44,8 @@ impl Contents {
         };
     }
 
-    pub fn get(&self, table: Table, key: &str) -> Option<&Bytes> {
-        self.0.get(table)?.get(key.as_bytes())
+    pub fn get(&self, table: Table, key: impl AsRef<[u8]>) -> Option<&Bytes> {
+        self.0.get(table)?.get(key.as_ref())
     }
 
     pub fn text(&self, table: Table, key: &str) -> Option<&str> {
@@ -53,6 +54,10 @@ impl Contents {
 
     pub fn take(&mut self, table: Table) -> BTreeMap<Bytes, Bytes> {
         self.0.remove(table).unwrap_or_default()
+    }
+
+    pub(super) fn take_cold(&mut self) -> Self {
+        Self(self.0.extract_if(.., |table, _| is_cold(table)).collect())
     }
 
     /// Fails on a record that cannot be read, rather than start without it.

@@ -1,6 +1,7 @@
-//! Durable state: named tables of plain bytes, written in atomic batches and read once, at start.
+//! Durable state: named tables of plain bytes, written in atomic batches. All but the [`cold`] are read once, at start.
 
 pub mod backup;
+pub mod cold;
 mod contents;
 mod embedded;
 pub mod events;
@@ -10,10 +11,12 @@ pub mod kv;
 mod redis;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
 use muster_common::Time;
 
+use self::cold::ColdBase;
 use self::embedded::Embedded;
 use self::redis::Redis;
 pub use self::redis::RedisLocation;
@@ -45,6 +48,11 @@ pub trait Backend: Send {
     /// Must be quick: commits wait for this, and not for what it returns.
     fn snapshot(&mut self) -> anyhow::Result<Snapshot>;
 
+    /// Where the cold tables are read. `None` if they were loaded with the others.
+    fn cold_base(&self) -> Option<Arc<dyn ColdBase>> {
+        None
+    }
+
     /// Lets the next GCS take over at once. This one serves nothing afterwards.
     fn release(&mut self) {}
 }
@@ -56,11 +64,13 @@ pub struct Receipt {
     pub lease_ends: Time,
     /// It took this batch, but should be given only deletions and what cannot be refused.
     pub is_full: bool,
+    /// Its [`ColdBase`] now has every write.
+    pub has_caught_up: bool,
 }
 
 impl Default for Receipt {
     fn default() -> Self {
-        Self { lease_ends: Time::NEVER, is_full: false }
+        Self { lease_ends: Time::NEVER, is_full: false, has_caught_up: false }
     }
 }
 

@@ -7,14 +7,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use muster_common::{Token, process};
-use muster_proto::v1::Launch;
+use muster_proto::v1::{Launch, TaskInput};
 use rustix::process::Signal;
 use tokio::net::unix::pipe;
 use tokio_util::sync::CancellationToken;
 
 use self::shims::{Shim, Shims};
 use crate::detect::Device;
-use crate::output::{Outputs, Recorder};
+use crate::output::{OutputKey, Outputs, Recorder, Recording};
 use crate::shim::protocol::{ExecSpec, Exit, News, Order, Pipes};
 
 pub struct Launcher {
@@ -24,10 +24,23 @@ pub struct Launcher {
     shims: Arc<Shims>,
 }
 
+/// What the commands of one lease have in common.
+pub struct Template {
+    pub lease: u64,
+    spec: ExecSpec,
+    is_attached: bool,
+}
+
 /// A command whose output exists, and that is yet to start.
 pub struct Prepared {
     spec: ExecSpec,
     recorder: Recorder,
+}
+
+impl Prepared {
+    pub fn is_task(&self) -> bool {
+        self.recorder.key.task.is_some()
+    }
 }
 
 impl Launcher {
@@ -35,7 +48,7 @@ impl Launcher {
         Arc::new(Self { outputs, gpus, grace, shims: Shims::new(token) })
     }
 
-    pub fn prepare(&self, lease: u64, launch: Launch, gpus: &[u32]) -> Prepared {
+    pub fn template(&self, lease: u64, launch: Launch, gpus: &[u32]) -> Template {
         let devices = gpus.iter().filter_map(|index| self.gpus.get(*index as usize).map(|gpu| gpu.name.as_str()));
         let mut env = launch.env;
         env.insert("CUDA_VISIBLE_DEVICES".into(), Vec::from_iter(devices).join(","));
@@ -52,7 +65,17 @@ impl Launcher {
             grace: self.grace,
             descriptor_limit: process::original_descriptor_limit(),
         };
-        Prepared { spec, recorder: self.outputs.create(lease, launch.attached) }
+        Template { lease, spec, is_attached: launch.attached }
+    }
+
+    pub fn prepare(&self, template: &Template, task: Option<TaskInput>) -> Prepared {
+        let key = OutputKey { lease: template.lease, task: task.as_ref().map(|task| task.index) };
+        let mut spec = template.spec.clone();
+        if let Some(TaskInput { index, line }) = task {
+            spec.env.push(("MUSTER_TASK".into(), index.to_string()));
+            spec.env.extend(line.map(|line| ("MUSTER_LINE".into(), line)));
+        }
+        Prepared { spec, recorder: self.outputs.create(key, template.is_attached) }
     }
 
     /// Returns once every process of the command is gone. An error is the node's fault, and nothing has run.
@@ -61,7 +84,7 @@ impl Launcher {
         command: Prepared,
         stop: &CancellationToken,
         on_stuck: impl Fn(String),
-    ) -> io::Result<Exit> {
+    ) -> io::Result<(Exit, Recording)> {
         let (stdout, stderr, pipes) = pipes()?;
         let mut shim = self.shims.take().await?;
         if let Err(error) = shim.run(command.spec, pipes).await {
@@ -69,14 +92,14 @@ impl Launcher {
             return Err(error);
         }
         // On its own, since a reader that is slow to take the last of the output must not hold the resources.
-        tokio::spawn(command.recorder.record(stdout, stderr));
+        let recording = command.recorder.spawn(stdout, stderr);
         let Some(outcome) = await_outcome(&mut shim, stop, on_stuck).await else {
             shim.end().await;
             let message = "the process that supervised it was killed".into();
-            return Ok(Exit { code: 128 + Signal::KILL.as_raw(), message });
+            return Ok((Exit { code: 128 + Signal::KILL.as_raw(), message }, recording));
         };
         self.shims.give_back(shim);
-        outcome
+        Ok((outcome?, recording))
     }
 
     /// Whether the node has what it takes to start a command.

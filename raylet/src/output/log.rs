@@ -10,6 +10,7 @@ use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use tokio::time::Instant;
 
+use super::OutputKey;
 use super::kept::{Kept, Overflow};
 
 const EXTENSIONS: [&str; 2] = ["stdout", "stderr"];
@@ -31,17 +32,19 @@ pub struct OutputLog {
 }
 
 impl OutputLog {
-    pub(super) fn new(directory: &Path, lease: u64, attached: bool) -> Self {
+    pub(super) fn new(directory: &Path, OutputKey { lease, task }: OutputKey, attached: bool) -> Self {
         let hold_until = Instant::now() + if attached { ABSENCE } else { Duration::ZERO };
         let state =
             LogState { streams: Default::default(), is_complete: false, readers: 0, attached_readers: 0, hold_until };
-        Self { stem: directory.join(format!("{lease:016x}")), state: watch::Sender::new(state) }
+        let task = task.map(|task| format!("-{task}")).unwrap_or_default();
+        Self { stem: directory.join(format!("{lease:016x}{task}")), state: watch::Sender::new(state) }
     }
 
     /// Whether [`OutputLog::path`] could have made this name.
     pub(super) fn is_file_name(name: &str) -> bool {
         name.split_once('.').is_some_and(|(stem, extension)| {
-            stem.len() == 16 && stem.bytes().all(|digit| digit.is_ascii_hexdigit()) && EXTENSIONS.contains(&extension)
+            let lease = stem.split_once('-').map_or(stem, |(lease, _task)| lease);
+            lease.len() == 16 && lease.bytes().all(|digit| digit.is_ascii_hexdigit()) && EXTENSIONS.contains(&extension)
         })
     }
 
@@ -53,6 +56,10 @@ impl OutputLog {
         let path = self.path(stream);
         let mut data = vec![0; length];
         spawn_blocking(move || File::open(path)?.read_exact_at(&mut data, position).map(|()| data)).await?
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.state.borrow().streams.iter().all(|stream| stream.end() == 0)
     }
 
     pub(super) fn bytes_on_disk(&self) -> u64 {

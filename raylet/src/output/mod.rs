@@ -17,16 +17,22 @@ use muster_common::files;
 use parking_lot::Mutex;
 
 use log::OutputLog;
-pub use recorder::Recorder;
+pub use recorder::{Recorder, Recording};
 
 const CHUNK: usize = 64 << 10;
 /// Every stream may keep this much, however full the disk or its allowance is.
 const SMALLEST_RING: u64 = 4 * CHUNK as u64;
 /// How long a raylet that is leaving waits for readers.
 const LONGEST_FAREWELL: Duration = Duration::from_secs(20);
-const MAX_FINISHED: usize = 10_000;
+const MAX_FINISHED: usize = 100_000;
 /// What finished logs may hold in memory, because the disk would not take it.
 const MAX_IN_MEMORY: u64 = 64 << 20;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct OutputKey {
+    pub lease: u64,
+    pub task: Option<u32>,
+}
 
 pub struct Outputs {
     directory: PathBuf,
@@ -37,9 +43,9 @@ pub struct Outputs {
 
 #[derive(Default)]
 struct Catalog {
-    logs: HashMap<u64, Arc<OutputLog>>,
+    logs: HashMap<OutputKey, Arc<OutputLog>>,
     /// Oldest first.
-    finished: VecDeque<u64>,
+    finished: VecDeque<OutputKey>,
     bytes: u64,
     /// Of the finished logs.
     bytes_in_memory: u64,
@@ -58,14 +64,14 @@ impl Outputs {
         Ok(Arc::new(Self { directory: directory.to_owned(), per_stream, in_all, catalog: Mutex::default() }))
     }
 
-    pub fn create(self: &Arc<Self>, lease: u64, attached: bool) -> Recorder {
-        let log = Arc::new(OutputLog::new(&self.directory, lease, attached));
-        self.catalog.lock().logs.insert(lease, log.clone());
-        Recorder { outputs: self.clone(), lease, log }
+    pub fn create(self: &Arc<Self>, key: OutputKey, attached: bool) -> Recorder {
+        let log = Arc::new(OutputLog::new(&self.directory, key, attached));
+        self.catalog.lock().logs.insert(key, log.clone());
+        Recorder { outputs: self.clone(), key, log }
     }
 
-    pub fn get(&self, lease: u64) -> Option<Arc<OutputLog>> {
-        self.catalog.lock().logs.get(&lease).cloned()
+    pub fn get(&self, key: OutputKey) -> Option<Arc<OutputLog>> {
+        self.catalog.lock().logs.get(&key).cloned()
     }
 
     /// How many logs there are, and their bytes.
@@ -103,10 +109,15 @@ impl Outputs {
         self.catalog.lock().bytes -= bytes;
     }
 
-    fn on_finished(&self, lease: u64) {
+    fn on_finished(&self, key: OutputKey) {
         let mut catalog = self.catalog.lock();
-        catalog.finished.push_back(lease);
-        catalog.bytes_in_memory += catalog.logs[&lease].bytes_in_memory();
+        if key.task.is_some() && catalog.logs[&key].is_empty() {
+            // Its result says so, and a sweep of silent tasks then displaces nothing.
+            catalog.logs.remove(&key);
+            return;
+        }
+        catalog.finished.push_back(key);
+        catalog.bytes_in_memory += catalog.logs[&key].bytes_in_memory();
         drop(catalog);
         self.evict(|catalog| catalog.finished.len() > MAX_FINISHED || catalog.bytes_in_memory > MAX_IN_MEMORY);
     }
@@ -116,14 +127,11 @@ impl Outputs {
         let mut catalog = self.catalog.lock();
         let mut evicted = Vec::new();
         while is_crowded(&catalog) {
-            let Some(oldest) = catalog.finished.iter().position(|lease| !catalog.logs[lease].is_awaited()) else {
+            let Some(oldest) = catalog.finished.iter().position(|key| !catalog.logs[key].is_awaited()) else {
                 break;
             };
-            let log = catalog
-                .finished
-                .remove(oldest)
-                .and_then(|lease| catalog.logs.remove(&lease))
-                .expect("it was just found");
+            let log =
+                catalog.finished.remove(oldest).and_then(|key| catalog.logs.remove(&key)).expect("it was just found");
             catalog.bytes -= log.bytes_on_disk();
             catalog.bytes_in_memory -= log.bytes_in_memory();
             evicted.push(log);

@@ -41,6 +41,9 @@ impl OutputLog {
 
 impl Reader {
     async fn next(&mut self) -> io::Result<Option<OutputChunk>> {
+        if let Some(lines) = self.cursor.tail_lines {
+            return self.skip_to_tail(lines).await.map(Some);
+        }
         let mut states = self.log.state.subscribe();
         loop {
             let (ends, is_complete) = {
@@ -51,7 +54,7 @@ impl Reader {
             let has_more = |stream: &usize| self.next[*stream] < ends[*stream].min(self.until[*stream]);
             match [1 - self.turn, self.turn].into_iter().find(has_more) {
                 Some(stream) => {
-                    if let Some((offset, data)) = self.fetch(stream).await? {
+                    if let Some((offset, data)) = self.fetch(stream, self.next[stream]).await? {
                         return Ok(Some(self.advance(stream, offset, data)));
                     }
                 }
@@ -63,9 +66,45 @@ impl Reader {
         Ok(None)
     }
 
-    /// The next bytes that are kept, and their offset. `None` if they were overwritten or moved during the read.
-    async fn fetch(&self, stream: usize) -> io::Result<Option<(u64, Vec<u8>)>> {
-        let next = self.next[stream];
+    /// For each stream in turn. Returns an empty chunk, which tells the client where the stream starts.
+    async fn skip_to_tail(&mut self, lines: u32) -> io::Result<OutputChunk> {
+        let stream = self.turn;
+        self.turn = 1 - stream;
+        if stream == 1 {
+            self.cursor.tail_lines = None;
+        }
+        let end = self.log.state.borrow().streams[stream].end().min(self.until[stream]);
+        let start = if lines == 0 { end } else { self.start_of_last(lines, stream, end).await? };
+        Ok(self.advance(stream, start, Vec::new()))
+    }
+
+    /// 0 if fewer lines are kept.
+    async fn start_of_last(&self, mut lines: u32, stream: usize, end: u64) -> io::Result<u64> {
+        // A line end at the very end starts no line.
+        let mut until = end.saturating_sub(1);
+        let mut from = until.saturating_sub(CHUNK as u64);
+        while from < until {
+            let Some((offset, data)) = self.fetch(stream, from).await?.filter(|(offset, _)| *offset < until) else {
+                break;
+            };
+            if offset + (data.len() as u64) < until {
+                // The file wraps here, and what follows must be searched first.
+                from = offset + data.len() as u64;
+                continue;
+            }
+            for at in memchr::memrchr_iter(b'\n', &data[..(until - offset) as usize]) {
+                lines -= 1;
+                if lines == 0 {
+                    return Ok(offset + at as u64 + 1);
+                }
+            }
+            (from, until) = (offset.saturating_sub(CHUNK as u64), offset);
+        }
+        Ok(0)
+    }
+
+    /// The first bytes from `next` on that are kept, and their offset. `None` if they went during the read.
+    async fn fetch(&self, stream: usize, next: u64) -> io::Result<Option<(u64, Vec<u8>)>> {
         let ring = match &self.log.state.borrow().streams[stream] {
             Kept { overflow: Some(overflow), .. } if next < overflow.end() => return Ok(Some(overflow.read(next))),
             kept => kept.ring,

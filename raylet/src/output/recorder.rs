@@ -13,11 +13,12 @@ use std::time::Duration;
 use bytes::{Bytes, BytesMut};
 use muster_common::files;
 use tokio::io::{AsyncRead, AsyncReadExt};
-use tokio::task::spawn_blocking;
+use tokio::net::unix::pipe;
+use tokio::task::{JoinHandle, spawn_blocking};
 
 use super::kept::{Overflow, Ring};
 use super::log::OutputLog;
-use super::{CHUNK, Outputs, SMALLEST_RING};
+use super::{CHUNK, OutputKey, Outputs, SMALLEST_RING};
 
 /// What has been sent may still be on its way, and is asked for again if a connection breaks.
 const IN_TRANSIT: u64 = 8 << 20;
@@ -25,11 +26,28 @@ const IN_TRANSIT: u64 = 8 << 20;
 /// Dropping it completes the log.
 pub struct Recorder {
     pub(super) outputs: Arc<Outputs>,
-    pub(super) lease: u64,
+    pub key: OutputKey,
     pub(super) log: Arc<OutputLog>,
 }
 
+/// A [`Recorder`] at work. It goes on if this is dropped.
+pub struct Recording {
+    log: Arc<OutputLog>,
+    task: JoinHandle<()>,
+}
+
+impl Recording {
+    /// For once the command has ended, when the pipes end at once unless there is more in them.
+    pub async fn has_output(self) -> bool {
+        tokio::time::timeout(Duration::from_millis(100), self.task).await.is_err() || !self.log.is_empty()
+    }
+}
+
 impl Recorder {
+    pub fn spawn(self, stdout: pipe::Receiver, stderr: pipe::Receiver) -> Recording {
+        Recording { log: self.log.clone(), task: tokio::spawn(self.record(stdout, stderr)) }
+    }
+
     pub async fn record(self, stdout: impl AsyncRead + Unpin, stderr: impl AsyncRead + Unpin) {
         tokio::join!(self.copy(0, stdout), self.copy(1, stderr));
     }
@@ -137,6 +155,6 @@ impl Recorder {
 impl Drop for Recorder {
     fn drop(&mut self) {
         self.log.state.send_modify(|state| state.is_complete = true);
-        self.outputs.on_finished(self.lease);
+        self.outputs.on_finished(self.key);
     }
 }

@@ -8,6 +8,10 @@ use super::*;
 
 const LIMIT: u64 = 300_000;
 
+fn key(lease: u64) -> OutputKey {
+    OutputKey { lease, task: None }
+}
+
 fn random_bytes(rng: &mut fastrand::Rng, length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
     rng.fill(&mut bytes);
@@ -31,14 +35,20 @@ async fn a_reader_gets_the_end_of_what_was_written_from_any_offset() {
         let written = random_bytes(rng, length);
         let (mut command, pipe) = tokio::io::duplex(rng.usize(1000..2 * CHUNK));
         let writing = async { command.write_all(&written).await.map(|()| drop(command)).unwrap() };
-        tokio::join!(writing, outputs.create(lease, false).record(pipe, tokio::io::empty()));
+        tokio::join!(writing, outputs.create(key(lease), false).record(pipe, tokio::io::empty()));
 
         let from = rng.usize(..=length);
         let cursor = OutputCursor { stdout_offset: from as u64, ..OutputCursor::default() };
-        let chunks: Vec<_> = outputs.get(lease).unwrap().read(cursor).try_collect().await.unwrap();
+        let chunks: Vec<_> = outputs.get(key(lease)).unwrap().read(cursor).try_collect().await.unwrap();
         let oldest_promised = length.saturating_sub(LIMIT as usize - CHUNK);
         assert!((from..=from.max(oldest_promised)).contains(&check(&chunks, &written)));
-        assert!(outputs.get(lease).unwrap().bytes_on_disk() <= LIMIT + CHUNK as u64);
+        assert!(outputs.get(key(lease)).unwrap().bytes_on_disk() <= LIMIT + CHUNK as u64);
+
+        let lines = rng.usize(..900);
+        let cursor = OutputCursor { tail_lines: Some(lines as u32), ..OutputCursor::default() };
+        let chunks: Vec<_> = outputs.get(key(lease)).unwrap().read(cursor).try_collect().await.unwrap();
+        let tail = written.split_inclusive(|byte| *byte == b'\n').rev().take(lines).map(<[u8]>::len).sum::<usize>();
+        assert!(length - tail < oldest_promised || check(&chunks, &written) == length - tail);
     }
 }
 
@@ -48,11 +58,11 @@ async fn a_submitter_misses_nothing_however_long_the_gcs_is_away_but_is_not_wait
     let outputs = Outputs::open(directory.path(), LIMIT, u64::MAX).unwrap();
     let written = random_bytes(&mut fastrand::Rng::with_seed(1), 5 * LIMIT as usize);
     let record = |lease| {
-        tokio::spawn(outputs.create(lease, true).record(std::io::Cursor::new(written.clone()), tokio::io::empty()))
+        tokio::spawn(outputs.create(key(lease), true).record(std::io::Cursor::new(written.clone()), tokio::io::empty()))
     };
     let read = |lease| {
         let cursor = OutputCursor { follow: true, attach: true, ..OutputCursor::default() };
-        outputs.get(lease).unwrap().read(cursor).map(Result::unwrap).collect::<Vec<_>>()
+        outputs.get(key(lease)).unwrap().read(cursor).map(Result::unwrap).collect::<Vec<_>>()
     };
 
     record(1);

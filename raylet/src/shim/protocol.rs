@@ -22,7 +22,7 @@ pub enum Order {
 }
 
 /// It is sent, since in the shim's own environment the command's would act on the shim.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct ExecSpec {
     pub command: Vec<String>,
     pub env: Vec<(String, String)>,

@@ -100,8 +100,8 @@ impl Storm {
             _ => {}
         }
         if let Some(promise) = promise {
- self.unacknowledged.push((self.world.gcs.receipt(), promise));
-}
+            self.unacknowledged.push((self.world.gcs.receipt(), promise));
+        }
         let stored = self.unacknowledged.extract_if(.., |(receipt, _)| receipt.is_acknowledged());
         self.acknowledged.extend(stored.map(|(_, promise)| promise));
     }

@@ -113,8 +113,8 @@ impl Raylet {
                 let new = Vec::from_iter(bundles.iter().filter(|bundle| !self.bundles.contains_key(&key(bundle))));
                 let fits = new.iter().map(|bundle| cpus(&bundle.unit_resources)).sum::<u64>() <= self.free();
                 if fits {
- self.bundles.extend(new.iter().map(|bundle| (key(bundle), (cpus(&bundle.unit_resources), false))));
-}
+                    self.bundles.extend(new.iter().map(|bundle| (key(bundle), (cpus(&bundle.unit_resources), false))));
+                }
                 return Response::Answer(Answer::Verdict(fits));
             }
             Rpc::Commit { bundles, .. } => {

@@ -1,6 +1,7 @@
 //! What must hold after every step.
 
 use muster_gcs::machine::Row;
+use muster_proto::Word;
 
 use super::*;
 
@@ -13,6 +14,38 @@ impl World {
         self.check_that_the_store_restores_to_memory();
     }
 
+    /// `part` is a rank or a task.
+    pub(super) fn check_start(&mut self, id: RunId, attempt: u32, part: usize) {
+        assert!(self.ever_started.insert((id, attempt, part)), "run {id} was started twice");
+        let run = self.run(id);
+        let mut gang = (0..).map_while(|rank| run.output_of(rank));
+        let is_whole = run.attempt != attempt || gang.all(|place| self.ever_reserved.contains(&place.lease));
+        assert!(is_whole, "a gang started without all of its reservations");
+        let mut dependencies = run.spec.after.iter().map(|id| self.state_of(RunId::from_hex(id).unwrap()));
+        assert!(dependencies.all(|state| state == RunState::Succeeded), "run {id} started before its dependency");
+    }
+
+    /// Each result is what really happened, and stays. The counts agree with them.
+    fn check_tasks(&mut self, id: RunId) {
+        let run = self.catalog().get(id).unwrap().unwrap().describe();
+        let mut counts = BTreeMap::new();
+        for task in self.tasks(id) {
+            *counts.entry(task.state().word()).or_default() += 1;
+            if let Some(code) = task.exit_code {
+                assert_eq!(self.exit_codes.get(&(id, task.attempt, task.index)), Some(&code), "{task:?}");
+            }
+            assert!(task.attempt <= self.specs[&id].retries);
+            let shown = self.shown_tasks.get(&(id, task.index));
+            assert!(shown.is_none_or(|shown| *shown == task), "an acknowledged result changed to {task:?}");
+            if task.state().is_final() {
+                self.shown_tasks.insert((id, task.index), task);
+            }
+        }
+        for state in [RunState::Succeeded, RunState::Failed, RunState::Lost, RunState::Running].map(Word::word) {
+            assert_eq!(run.tasks[&state], counts.get(&state).copied().unwrap_or(0), "{state} in {run:?}");
+        }
+    }
+
     fn check_that_nothing_shown_is_undone(&mut self) {
         let stored = self.gcs.driver.stored();
         // A GCS serves only once its first turn is stored.
@@ -20,11 +53,16 @@ impl World {
             return;
         }
         for (id, before) in &self.shown {
-            let now = stored.rows.get_any(id).expect("a run that was acknowledged is gone").describe();
+            let now = stored.runs.rows.get_any(id).expect("a run that was acknowledged is gone").describe();
             let is_kept = if before.state().is_final() { now == *before } else { now.version >= before.version };
             assert!(is_kept, "an acknowledged change was undone: {before:?} is now {now:?}");
         }
-        self.shown = stored.rows.all().map(|run| (run.id, run.describe())).collect();
+        for run in stored.runs.rows.all() {
+            let now = run.describe();
+            if self.shown.insert(run.id, now.clone()).is_none_or(|before| before != now) && !now.tasks.is_empty() {
+                self.check_tasks(run.id);
+            }
+        }
         let members = self.gcs.host.members();
         assert!(self.shown_dead.iter().all(|node| members.live(node).is_none()), "an acknowledged death was undone");
         self.shown_dead.extend(members.all().filter(|member| member.death.is_some()).map(|member| member.id));
@@ -40,6 +78,10 @@ impl World {
                     && (now.attempt, now.started_at_ms) == (reply.attempt, reply.started_at_ms),
                 "run {id} went on after an acknowledged cancel"
             );
+            if let Some(running) = reply.tasks.get("running") {
+                assert!(now.tasks["running"] <= *running, "array {id} took a lease after an acknowledged cancel");
+                continue;
+            }
             let mut started = self.ever_started.range((id, 0, 0)..).take_while(|(run, ..)| *run == id);
             assert!(started.all(|(_, attempt, _)| *attempt <= reply.attempt), "a cancelled run started again");
         }
@@ -51,7 +93,7 @@ impl World {
         }
         self.checked_disk = self.gcs.disk.clone();
         let state = |gcs: &Gcs<Runs>| {
-            let runs = Vec::from_iter(gcs.machine().snapshot().rows.all().map(Row::encode));
+            let runs = Vec::from_iter(gcs.machine().snapshot().runs.rows.all().map(Row::encode));
             (runs, Vec::from_iter(gcs.members().all().map(Row::encode)), gcs.machine().started_leases())
         };
         assert_eq!(state(&self.gcs.successor(machine(0, 0), Runs::restore)), state(&self.gcs));
@@ -77,7 +119,7 @@ impl World {
                 }
                 if self.gcs.members().live(id).is_some() {
                     assert_eq!(
-                        *attempts.entry(process.run).or_insert(process.attempt),
+                        *attempts.entry((process.run, process.task)).or_insert(process.attempt),
                         process.attempt,
                         "two attempts run at once"
                     );

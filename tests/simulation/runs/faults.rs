@@ -20,7 +20,17 @@ impl World {
         match (self.rng.u32(..200), node) {
             (..12, _) => {
                 let deadline_ms = self.rng.choice([None, None, Some(0), Some(5000)]).unwrap();
-                let spec = RunSpec { retries: self.rng.u32(..3), deadline_ms, ..self.random_spec() };
+                let mut spec = RunSpec { retries: self.rng.u32(..3), deadline_ms, ..self.random_spec() };
+                if self.rng.u8(..3) == 0 {
+                    let indexes = format!("3-{}:{}", self.rng.u32(3..60), self.rng.u32(1..3));
+                    spec.array = Some(v1::Array { indexes, max_parallel: self.rng.u32(..4), ..Default::default() });
+                    spec.replicas = None;
+                }
+                if self.rng.u8(..4) == 0 {
+                    let known = self.shown.keys().map(RunId::to_string);
+                    let count = self.rng.usize(1..3);
+                    spec.after = self.rng.choose_multiple(known, count);
+                }
                 self.submit(spec);
             }
             (12..15, _) => {
@@ -36,8 +46,12 @@ impl World {
                 pluck(&mut self.network, &mut self.rng).into_iter().for_each(|message| self.deliver(message))
             }
             (120..130, _) => self.disturb_a_message(),
-            (130..150, Some(node)) => self.network.push(Message::Report(node, self.report_of(node))),
-            (150..160, _) => {
+            (130..133, Some(node)) => {
+                let Node { ledger, processes, .. } = self.nodes.get_mut(&node).unwrap();
+                processes.keys().for_each(|lease| _ = ledger.cut(*lease));
+            }
+            (133..148, Some(node)) => self.network.push(Message::Report(node, self.report_of(node))),
+            (148..165, _) => {
                 let mut rng = self.rng.fork();
                 self.end_processes(|process| {
                     rng.choice([None, None, None, Some(0), Some(0), Some(1)])
@@ -45,7 +59,7 @@ impl World {
                         .or(process.is_stopping.then_some(143))
                 });
             }
-            (160..190, _) => self.gcs.pass(Duration::from_millis(self.rng.u64(..200))),
+            (165..190, _) => self.gcs.pass(Duration::from_millis(self.rng.u64(..200))),
             // The GCS is paused.
             (190, _) => self.gcs.pass(Duration::from_secs(40)),
             (191, Some(node)) => _ = self.nodes.remove(&node),
@@ -92,8 +106,7 @@ impl World {
         self.calling.clear();
         self.gcs.crash(self.rng.usize(..3), machine(self.gcs.life + 1, self.rng.u64(..)), Runs::restore);
         for (id, told) in &self.told {
-            let runs = self.gcs.machine().snapshot();
-            let kept = runs.find(&id.to_string()).expect("an acknowledged run was lost").describe();
+            let kept = self.run(*id).describe();
             assert!(
                 kept.version >= told.version && (!told.state().is_final() || kept == *told),
                 "an acknowledged change was lost"
@@ -109,7 +122,10 @@ impl World {
             self.nodes.get_mut(&node).unwrap().mend();
             self.gcs.turn(|runs, turn| runs.drain(node, None, turn));
         }
-        for _ in 0..2 * self.specs.len() + 2 {
+        let mut quiet_rounds = 0;
+        while quiet_rounds < 3 {
+            let is_quiet = self.nodes.values().all(|node| node.processes.is_empty());
+            quiet_rounds = if is_quiet { quiet_rounds + 1 } else { 0 };
             self.end_processes(|_| Some(0));
             self.settle();
             self.gcs.pass(Duration::from_secs(2));
@@ -129,9 +145,11 @@ fn scenario(seed: u64, tells_before_storing: bool) {
         world.check();
     }
     world.heal();
-    for run in world.gcs.driver.stored().in_order(.., false) {
+    for run in world.gcs.driver.stored().runs.in_order(.., false) {
         let why = world.why(run.id);
-        assert_eq!(why.verdict(), v1::Verdict::Never, "run {} is stuck: {}", run.id, why.summary);
+        let waits_for_another =
+            run.spec.after.iter().any(|id| !world.state_of(RunId::from_hex(id).unwrap()).is_final());
+        assert!(why.verdict() == v1::Verdict::Never || waits_for_another, "run {} is stuck: {}", run.id, why.summary);
     }
     for Node { ledger, total, .. } in world.nodes.values() {
         assert_eq!(

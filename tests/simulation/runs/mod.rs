@@ -1,5 +1,6 @@
 //! Muster's own nodes and runs: the GCS's machine against the raylets' real ledgers.
 
+mod arrays;
 mod checks;
 mod faults;
 mod scheduling;
@@ -14,7 +15,7 @@ use muster_common::{Labels, NodeId, Quantity, Resources, RunId};
 use muster_gcs::machine::Machine;
 use muster_gcs::nodes::Member;
 use muster_gcs::nodes::reports::Report;
-use muster_gcs::runs::{self, Config, Effect, Runs, Spec};
+use muster_gcs::runs::{self, Catalog, Config, Effect, Runs, Spec};
 use muster_gcs::store::Contents;
 use muster_proto::v1::{self, RunSpec, RunState, SetLeasesRequest, Strategy};
 use muster_raylet::ledger::{Action, Ledger};
@@ -25,6 +26,7 @@ const OVERTAKE_FOR: Duration = Duration::from_secs(30);
 
 struct Process {
     run: RunId,
+    task: Option<u32>,
     attempt: u32,
     gpus: Vec<u32>,
     is_stopping: bool,
@@ -65,8 +67,12 @@ struct World {
     /// The nodes that a call is under way to.
     calling: BTreeSet<NodeId>,
     ever_reserved: BTreeSet<u64>,
-    /// By run, attempt and rank.
+    /// By run, attempt, and rank or task.
     ever_started: BTreeSet<(RunId, u32, usize)>,
+    /// How tasks really ended, by run, attempt and task.
+    exit_codes: BTreeMap<(RunId, u32, u32), i32>,
+    /// The results that readers have been shown, by run and task.
+    shown_tasks: BTreeMap<(RunId, u32), v1::Task>,
     rng: fastrand::Rng,
 }
 
@@ -101,6 +107,8 @@ impl World {
             calling: BTreeSet::new(),
             ever_reserved: BTreeSet::new(),
             ever_started: BTreeSet::new(),
+            exit_codes: BTreeMap::new(),
+            shown_tasks: BTreeMap::new(),
             rng: fastrand::Rng::with_seed(!seed),
         }
     }
@@ -142,19 +150,27 @@ impl World {
     fn submit(&mut self, spec: RunSpec) -> RunId {
         let id = RunId::drawn_from(&mut self.rng);
         self.specs.insert(id, spec.clone());
-        self.gcs.turn(|runs, turn| runs.submit(id, Spec::parse(spec).unwrap(), turn)).unwrap();
+        let dependencies = spec.after.iter().map(|id| self.run(RunId::from_hex(id).unwrap()).as_dependency()).collect();
+        let mut spec = Spec::parse(spec).unwrap();
+        spec.set_dependencies(dependencies);
+        self.gcs.turn(|runs, turn| runs.submit(id, spec, turn)).unwrap();
         id
     }
 
     fn cancel(&mut self, run: RunId) {
-        if let Ok(reply) = self.gcs.turn(|runs, turn| runs.cancel(&run.to_string(), turn)) {
+        if let Some(reply) = self.gcs.turn(|runs, turn| runs.cancel(run, turn)) {
             self.cancels.push((self.gcs.receipt(), reply));
         }
     }
 
     /// As it is in memory.
     fn run(&self, run: RunId) -> runs::Run {
-        self.gcs.machine().snapshot().find(&run.to_string()).expect("the run is known").clone()
+        self.gcs.machine().snapshot().runs.rows.get_any(&run).expect("an acknowledged run is known").clone()
+    }
+
+    /// What is stored.
+    fn catalog(&self) -> Catalog {
+        Catalog::new(self.gcs.driver.stored(), &self.gcs.host.journal)
     }
 
     fn state_of(&self, run: RunId) -> RunState {
@@ -178,7 +194,7 @@ impl World {
                     assert!(before.is_none_or(|before| !before.state().is_final()), "a run that had ended changed");
                 }
                 Effect::Gone { node, .. } => _ = self.outboxes.remove(&node),
-                Effect::Joined(..) | Effect::Moved(_) | Effect::Waited(_) => {}
+                Effect::Joined(..) | Effect::Moved(_) | Effect::Progressed(_) | Effect::Waited(_) => {}
             }
         }
         for (node, request) in &self.outboxes {
@@ -209,39 +225,53 @@ impl World {
     }
 
     fn set_leases(&mut self, id: NodeId, request: SetLeasesRequest) -> Arc<Report> {
-        let Node { ledger, processes, is_broken, .. } = self.nodes.get_mut(&id).unwrap();
+        let ledger = &mut self.nodes.get_mut(&id).unwrap().ledger;
         for action in ledger.set_leases(request.sequence.unwrap(), request.leases, |_| Some(1)) {
+            let Node { ledger, processes, is_broken, .. } = self.nodes.get_mut(&id).unwrap();
             match action {
                 Action::Stop(lease) => processes.get_mut(&lease).unwrap().is_stopping = true,
                 Action::Start { lease, .. } if *is_broken => ledger.on_launch_failed(lease, "it is broken"),
-                Action::Start { lease, launch, gpus } => {
+                Action::Start { lease, launch, gpus, task } => {
                     let run = RunId::from_hex(&launch.env["MUSTER_RUN_ID"]).unwrap();
                     let attempt = launch.env["MUSTER_ATTEMPT"].parse().unwrap();
-                    let rank = launch.env["RANK"].parse().unwrap();
-                    assert!(self.ever_started.insert((run, attempt, rank)), "run {run} was started twice");
-                    let machine = self.gcs.machine().snapshot();
-                    let current = machine.find(&run.to_string()).expect("a run that was started is known");
-                    let gang = (0..)
-                        .map_while(|rank| current.output_of(rank))
-                        .filter(|_| current.describe().attempt == attempt);
-                    assert!(
-                        gang.into_iter().all(|(_, lease)| self.ever_reserved.contains(&lease)),
-                        "a gang started without all of its room"
+                    let task = task.map(|task| task.index);
+                    processes.insert(lease, Process { run, task, attempt, gpus, is_stopping: false });
+                    self.check_start(
+                        run,
+                        attempt,
+                        task.map_or_else(|| launch.env["RANK"].parse().unwrap(), |it| it as _),
                     );
-                    processes.insert(lease, Process { run, attempt, gpus, is_stopping: false });
                 }
             }
         }
-        let held = ledger.report().leases.into_iter().filter(|lease| lease.state() == v1::held_lease::State::Reserved);
-        self.ever_reserved.extend(held.map(|lease| lease.id));
+        let held = self.nodes[&id].ledger.report().leases.into_iter();
+        let reserved = held.filter(|lease| lease.state() == v1::held_lease::State::Reserved);
+        self.ever_reserved.extend(reserved.map(|lease| lease.id));
         self.report_of(id)
     }
 
-    /// Ends the processes that `ends` picks, with that exit code.
+    /// Ends the processes that `ends` picks, with that exit code. The next task of a batch then starts.
     fn end_processes(&mut self, mut ends: impl FnMut(&Process) -> Option<i32>) {
-        for Node { ledger, processes, .. } in self.nodes.values_mut() {
-            processes.retain(|lease, process| ends(process).map(|code| ledger.on_exit(*lease, code, "")).is_none());
+        let mut started = Vec::new();
+        for Node { ledger, processes, is_broken, .. } in self.nodes.values_mut() {
+            processes.retain(|lease, process| {
+                let Some(exit_code) = ends(process) else { return true };
+                let Some(task) = process.task else {
+                    ledger.on_exit(*lease, exit_code, "");
+                    return false;
+                };
+                self.exit_codes.insert((process.run, process.attempt, task), exit_code);
+                process.task = ledger
+                    .on_task_ended(*lease, v1::TaskResult { exit_code, ..Default::default() })
+                    .map(|next| next.index);
+                if *is_broken && process.task.take().is_some() {
+                    ledger.on_launch_failed(*lease, "it is broken");
+                }
+                started.extend(process.task.map(|next| (process.run, process.attempt, next as usize)));
+                process.task.is_some()
+            });
         }
+        started.into_iter().for_each(|(run, attempt, task)| self.check_start(run, attempt, task));
     }
 
     /// With a faultless network, until nothing more happens at this moment.

@@ -10,15 +10,15 @@ use super::*;
 
 impl World {
     /// Starts a GCS on `backup`, as `muster store import` leaves it.
-    fn restore(&mut self, backup: Contents) {
+    pub(super) fn restore(&mut self, backup: Contents) {
         self.gcs.disk = backup;
         self.gcs.disk.apply(Write::put(META, RESTORED_KEY, ""));
-        (self.told, self.shown) = Default::default();
+        (self.told, self.shown, self.shown_tasks) = Default::default();
         self.crash();
         self.settle();
     }
 
-    fn starts_of(&self, run: RunId) -> usize {
+    pub(super) fn starts_of(&self, run: RunId) -> usize {
         self.ever_started.iter().filter(|(started, ..)| *started == run).count()
     }
 }
@@ -82,7 +82,7 @@ fn after_a_restore_nothing_whose_fate_is_unknown_starts_until_it_is_released() {
     use RunState::*;
     assert_eq!([ended, ongoing, queued].map(|run| world.state_of(run)), [Pending, Running, Pending]);
     assert!(world.why(queued).summary.contains("muster release"));
-    assert!(world.gcs.turn(|runs, turn| runs.release(Some(&ongoing.to_string()), turn)).is_err());
+    assert!(world.gcs.turn(|runs, turn| runs.release(Some(ongoing), turn)).is_err());
     world.cancel(queued);
     assert_eq!(world.gcs.turn(|runs, turn| runs.release(None, turn)).unwrap(), 1);
     world.settle();

@@ -267,6 +267,13 @@ impl<K: Key, V: Row, H: Row> Table<K, V, H> {
         forgotten
     }
 
+    /// Takes a row out of history.
+    pub fn forget(&mut self, key: &K) -> Option<Arc<H>> {
+        let row = self.unlink_ended(key)?;
+        self.dirty.insert(*key);
+        Some(row)
+    }
+
     /// Stores what has changed, and counts its new size.
     pub fn flush(&mut self, writes: &mut Writes) {
         for key in std::mem::take(&mut self.dirty) {

@@ -58,9 +58,9 @@ fn after_any_changes_the_store_holds_the_rows_and_an_old_snapshot_is_as_it_was()
                 _ => touched.extend(table.archive(key, row, rng.u64(..50)).into_iter().map(|(key, _)| key)),
             }
         }
-        let mut writes = Writes { batch: Some(Vec::new()) };
+        let mut writes = Writes { batch: Vec::new(), is_durable: true };
         table.flush(&mut writes);
-        let writes = writes.batch.unwrap();
+        let writes = writes.batch;
         assert!(writes.len() <= touched.len(), "a row was written twice");
         writes.into_iter().for_each(|write| disk.apply(write));
         table.check_invariants();

@@ -1,7 +1,8 @@
 //! The GCS asks, at its own pace, and concludes from the answers who is alive.
 //!
 //! [`Schedule`] makes every decision. This file drives it, on a runtime of its own, so that no number of polls
-//! can crowd out a client's call.
+//! can crowd out a client's call. Polls run on any of its threads, and share nothing but the list of their outcomes.
+//! One task takes that list a batch at a time, so verdicts on death stay in one place.
 
 mod detector;
 mod lanes;
@@ -20,7 +21,7 @@ use muster_common::metrics::{Histogram, Scrape, exponential_buckets};
 use muster_common::{NodeId, Time};
 use muster_proto::v1::{Death, FailedPoll, PollerStatus};
 use parking_lot::Mutex;
-use tokio::runtime::Handle;
+use tokio::runtime::{Builder, Handle};
 use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -47,9 +48,19 @@ pub struct Poller {
 
 struct Shared {
     state: Mutex<State>,
+    /// At most one for each poll in flight.
+    answers: Mutex<Vec<Answer>>,
     runtime: Handle,
     wake: Notify,
     latency: Histogram,
+}
+
+/// How one poll ended.
+struct Answer {
+    attempt: Attempt,
+    target: Target,
+    took: Duration,
+    outcome: Outcome,
 }
 
 struct State {
@@ -71,8 +82,9 @@ impl State {
 
 impl Poller {
     /// The runtime that calls this is the one whose latency the window protects.
-    pub fn start(limits: Limits, tick: Duration) -> std::io::Result<Self> {
-        let runtime = tokio::runtime::Builder::new_current_thread().thread_name("poller-dns").enable_all().build()?;
+    pub fn start(limits: Limits, tick: Duration, threads: usize) -> std::io::Result<Self> {
+        let mut runtime = if threads > 1 { Builder::new_multi_thread() } else { Builder::new_current_thread() };
+        let runtime = runtime.worker_threads(threads).thread_name("poller-worker").enable_all().build()?;
         let state = State {
             schedule: Schedule::new(limits, Time::now(), fastrand::u64(..)),
             probes: HashMap::new(),
@@ -83,6 +95,7 @@ impl Poller {
         };
         let shared = Arc::new(Shared {
             state: Mutex::new(state),
+            answers: Mutex::default(),
             runtime: runtime.handle().clone(),
             wake: Notify::new(),
             latency: Histogram::new(exponential_buckets(0.000_25, 2.0, 15)),
@@ -169,11 +182,14 @@ impl Shared {
     /// Sleeps through the ticks on which nothing is due.
     async fn tick(self: Arc<Self>, tick: Duration) {
         loop {
-            let idle = {
-                let mut state = self.state.lock();
-                self.start_due(&mut state);
-                state.schedule.idle_for(Time::now())
+            let answers = std::mem::take(&mut *self.answers.lock());
+            let (deaths, idle) = {
+                let state = &mut *self.state.lock();
+                let deaths = Vec::from_iter(answers.into_iter().filter_map(|answer| self.take(answer, state)));
+                self.start_due(state);
+                (deaths, state.schedule.idle_for(Time::now()))
             };
+            deaths.into_iter().for_each(|(probe, death)| probe.on_death(death));
             let pause = idle.min(BEAT).max(tick.min(2 * BEAT));
             let _ = tokio::time::timeout(pause, self.wake.notified()).await;
         }
@@ -197,29 +213,28 @@ impl Shared {
                 Action::Start { attempt, target, deadline } => {
                     let shared = self.clone();
                     let probe = state.probes[&target].clone();
-                    let poll = async move { shared.finish(attempt, target, now, probe.poll(deadline).await) };
+                    let poll = async move {
+                        let outcome = probe.poll(deadline).await;
+                        shared.answers.lock().push(Answer { attempt, target, took: Time::now() - now, outcome });
+                        shared.wake.notify_one();
+                    };
                     state.running.insert(attempt, self.runtime.spawn(poll).abort_handle());
                 }
             }
         }
     }
 
-    fn finish(self: &Arc<Self>, attempt: Attempt, target: Target, started: Time, outcome: Outcome) {
-        let mut state = self.state.lock();
-        let now = Time::now();
+    /// Returns the node's death, if this settles it, with whom to tell.
+    fn take(&self, answer: Answer, state: &mut State) -> Option<(Arc<dyn Probe>, Death)> {
+        let Answer { attempt, target, took, outcome } = answer;
         state.running.remove(&attempt);
         if !matches!(outcome, Outcome::Heard { .. }) {
             state.polls += 1;
             state.failures += u64::from(matches!(outcome, Outcome::Failed(_)));
-            state.mean_latency = (state.mean_latency * 31 + (now - started)) / 32;
-            self.latency.observe((now - started).as_secs_f64());
+            state.mean_latency = (state.mean_latency * 31 + took) / 32;
+            self.latency.observe(took.as_secs_f64());
         }
-        let death = state.schedule.on_outcome(attempt, outcome, now);
-        let probe = if death.is_some() { state.probes.remove(&target) } else { None };
-        self.start_due(&mut state);
-        drop(state);
-        if let (Some(probe), Some(death)) = (probe, death) {
-            probe.on_death(death);
-        }
+        let death = state.schedule.on_outcome(attempt, outcome, Time::now())?;
+        Some((state.probes.remove(&target)?, death))
     }
 }

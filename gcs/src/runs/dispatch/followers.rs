@@ -31,6 +31,10 @@ impl Followers {
         })
     }
 
+    pub fn has_any_of(&self, id: &str) -> bool {
+        self.0.lock().contains_key(id)
+    }
+
     pub fn tell(&self, run: &Run) {
         if let Some(latest) = self.0.lock().get(&run.id)
             && run.version > latest.borrow().version

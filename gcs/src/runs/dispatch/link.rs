@@ -11,6 +11,7 @@ use muster_proto::v1::standing::State;
 use muster_proto::v1::*;
 use parking_lot::Mutex;
 use prost::Message;
+use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
 
 use super::Dispatcher;
@@ -34,11 +35,13 @@ struct LinkState {
     told_generation: u64,
     /// As the machine was last told.
     is_answering: bool,
+    /// Pokes the poller whenever the node rings.
+    doorbell: Option<AbortOnDropHandle<Result<(), Status>>>,
 }
 
 impl Link {
     pub fn new(node: NodeId, channel: Channel, dispatcher: &Arc<Dispatcher>) -> Arc<Self> {
-        let state = LinkState { channel, outbox: None, told_generation: 0, is_answering: true };
+        let state = LinkState { channel, outbox: None, told_generation: 0, is_answering: true, doorbell: None };
         Arc::new(Self { node, state: Mutex::new(state), dispatcher: Arc::downgrade(dispatcher) })
     }
 
@@ -47,7 +50,15 @@ impl Link {
     }
 
     pub fn redirect(&self, channel: Channel) {
-        std::mem::replace(&mut self.state.lock().channel, channel).close();
+        let mut state = self.state.lock();
+        state.doorbell = None;
+        std::mem::replace(&mut state.channel, channel).close();
+    }
+
+    pub fn close(&self) {
+        let mut state = self.state.lock();
+        state.doorbell = None;
+        state.channel.close();
     }
 
     /// Returns whether the node is answering. If it is not, its next turn is soon enough.
@@ -75,6 +86,25 @@ impl Link {
             }
             _ => self.pull(dispatcher, deadline).await,
         }
+    }
+
+    /// For after a turn that succeeded, so that it needs no connecting. A node that has never had work needs no bell.
+    fn keep_doorbell(&self, dispatcher: &Dispatcher) {
+        let is_pulling = dispatcher.reporting().mode() != ReportingMode::Push;
+        let mut state = self.state.lock();
+        state.doorbell.take_if(|doorbell| !is_pulling || doorbell.is_finished());
+        let has_leases = || dispatcher.core.reports.get(&self.node).is_some_and(|it| !it.report.leases.is_empty());
+        if state.doorbell.is_some() || !is_pulling || !has_leases() {
+            return;
+        }
+        let (node, channel, core) = (self.node, state.channel.clone(), dispatcher.core.clone());
+        state.doorbell = Some(AbortOnDropHandle::new(tokio::spawn(async move {
+            let mut rings = channel.stream(raylet::AWAIT_NEWS, &NodeIdentity { node_id: node.bytes() }).await?;
+            while rings.next().await?.is_some() {
+                core.poller.poke(node);
+            }
+            Ok(())
+        })));
     }
 
     async fn pull(&self, dispatcher: &Dispatcher, deadline: Duration) -> Result<Outcome, Status> {
@@ -135,6 +165,9 @@ struct Contact<'a> {
 impl Drop for Contact<'_> {
     fn drop(&mut self) {
         let mut state = self.link.state.lock();
+        if !self.is_answering {
+            state.doorbell = None;
+        }
         if state.is_answering != self.is_answering {
             state.is_answering = self.is_answering;
             self.inbox.add_contact(self.link.node, self.is_answering);
@@ -149,6 +182,9 @@ impl Probe for Link {
             let mut contact = Contact { link: &self, inbox: &dispatcher.inbox, is_answering: false };
             let outcome = self.take_turn(&dispatcher, deadline).await.unwrap_or_else(Outcome::from);
             contact.is_answering = !matches!(outcome, Outcome::Failed(_) | Outcome::NotSent);
+            if contact.is_answering {
+                self.keep_doorbell(&dispatcher);
+            }
             outcome
         };
         poll.boxed()

@@ -1,8 +1,10 @@
 //! Where the [`Runs`] machine meets Muster's own nodes: its effects go out, and their reports come in.
 
+mod expiry;
 mod followers;
 mod inbox;
 mod link;
+mod pool;
 mod reporting;
 
 use std::sync::{Arc, Weak};
@@ -20,11 +22,12 @@ use tonic::Status;
 use self::followers::Followers;
 use self::inbox::Inbox;
 use self::link::Link;
+use self::pool::Pool;
 use crate::machine::{Driver, while_alive};
 use crate::nodes::Member;
 use crate::nodes::poller::{Policy, Purpose};
 use crate::nodes::reports::Report;
-use crate::runs::{self, Effect, Runs};
+use crate::runs::{self, Catalog, Effect, Retention, Runs};
 use crate::store::Contents;
 use crate::{Core, Settings};
 
@@ -32,6 +35,9 @@ pub struct Dispatcher {
     core: Arc<Core>,
     pub machine: Arc<Driver<Runs>>,
     pub followers: Arc<Followers>,
+    pub retention: Retention,
+    /// For reading output. A reader that stalls must not hold up the node's polls, or another reader.
+    pub idle_channels: Pool,
     /// The nodes whose joining, and not yet their death, is durable.
     links: DashMap<NodeId, Arc<Link>>,
     reporting: Mutex<Reporting>,
@@ -50,17 +56,20 @@ impl Dispatcher {
     ) -> anyhow::Result<Arc<Self>> {
         let policy = settings.raylet_policy()?;
         let reporting = Mutex::new(reporting::at_start(&core, settings, &policy, contents));
+        let retention = settings.retention(core.journal.keeps_cold_on_disk());
         let machine = Runs::new(runs::Config {
             epoch: core.epoch,
             overtake_for: settings.overtake_for,
             max_unfinished: settings.max_unfinished_runs,
-            max_finished: settings.max_finished_runs,
+            max_finished: retention.min_runs as usize,
             seed: fastrand::u64(..),
         });
         let dispatcher = Arc::new_cyclic(|this: &Weak<Self>| Self {
             machine: Driver::new(core.host.clone(), machine, while_alive(this, Self::perform)),
             core,
             followers: Arc::default(),
+            retention,
+            idle_channels: Pool::default(),
             links: DashMap::new(),
             reporting,
             inbox: Arc::default(),
@@ -70,8 +79,13 @@ impl Dispatcher {
         });
         dispatcher.machine.restore(|runs, turn| runs.restore(contents, turn))?;
         tokio::spawn(dispatcher.machine.clone().keep_time());
+        tokio::spawn(expiry::keep_forgetting(Arc::downgrade(&dispatcher)));
         dispatcher.core.poller.runtime().spawn(dispatcher.inbox.clone().keep_delivering(dispatcher.machine.clone()));
         Ok(dispatcher)
+    }
+
+    pub fn catalog(&self) -> Catalog {
+        Catalog::new(self.machine.stored(), &self.core.journal)
     }
 
     pub fn standing(&self, node: &NodeId) -> Standing {
@@ -104,7 +118,7 @@ impl Dispatcher {
         Ok(true)
     }
 
-    /// A connection of its own, so that a reader that stalls cannot hold up the node's polls.
+    /// A connection of its own.
     pub fn channel_to(&self, member: &Member) -> Channel {
         let token = self.dialer.token.as_ref().map(|token| token.for_node(&member.id));
         let dialer =
@@ -133,7 +147,7 @@ impl Dispatcher {
                         // If this is lost, the raylet learns at its next check-in.
                         let _ = link.notify(self.standing(&node), self.policy.deadline).await;
                     }
-                    link.channel().close();
+                    link.close();
                 });
             }
             Effect::SetLeases { node, request } => {
@@ -144,6 +158,11 @@ impl Dispatcher {
             Effect::Changed(run) => {
                 self.followers.tell(&run);
                 self.core.events.publish(Change::Run(*run));
+            }
+            Effect::Progressed(run) => {
+                if self.followers.has_any_of(&run.id.to_string()) {
+                    self.followers.tell(&run.describe());
+                }
             }
             Effect::Waited(time) => self.queue_seconds.observe(time.as_secs_f64()),
         }

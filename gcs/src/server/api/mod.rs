@@ -3,6 +3,7 @@
 mod cluster;
 mod kv;
 mod membership;
+mod output;
 mod runs;
 
 use std::sync::Arc;

@@ -1,58 +1,93 @@
-//! The `Runs` service.
+//! The `Runs` service, but for output.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use futures_util::{Stream, StreamExt, stream};
-use muster_common::rpc::{self, Routes};
-use muster_common::{NodeId, RunId};
+use futures_util::{Stream, StreamExt};
+use itertools::Either;
+use muster_common::RunId;
+use muster_common::rpc::Routes;
 use muster_proto::Encoded;
 use muster_proto::v1::release_runs_request::Runs as Which;
 use muster_proto::v1::*;
 use tonic::Status;
 
+use super::output;
 use crate::Gcs;
-use crate::machine::run_blocking;
+use crate::machine::{MIB, run_blocking};
 use crate::runs::Spec;
 
 pub fn route(routes: &mut Routes, gcs: &Arc<Gcs>) {
     routes
-        .unary(runs::SUBMIT_RUN, gcs, submit)
-        .unary(runs::GET_RUN, gcs, get)
+        .unary(runs::RERUN, gcs, rerun)
+        .unary(runs::GET_RUN, gcs, async |gcs, run| Ok(gcs.catalog().fetch(&run.id).await?.describe()))
         .unary(runs::LIST_RUNS.pre_encoded(), gcs, list)
+        .unary(runs::LIST_TASKS.pre_encoded(), gcs, list_tasks)
         .unary(runs::RELEASE_RUNS, gcs, release)
         .stream(runs::FOLLOW_RUN, gcs, follow)
-        .unary(runs::CANCEL_RUN, gcs, async |gcs, run| {
-            gcs.runs().request(|runs, turn| runs.cancel(&run.id, turn)).await?
-        })
-        .stream(runs::READ_OUTPUT, gcs, read_output);
+        .unary(runs::CANCEL_RUN, gcs, cancel)
+        .stream(runs::READ_OUTPUT, gcs, output::read)
+        .limit_requests(MAX_LINES_BYTES + MIB)
+        .unary(runs::SUBMIT_RUN, gcs, submit);
 }
 
 async fn submit(gcs: Arc<Gcs>, request: SubmitRunRequest) -> Result<Run, Status> {
-    let id = if request.id.is_empty() { RunId::random() } else { RunId::from_hex(&request.id)? };
-    let spec = Spec::parse(request.spec.unwrap_or_default())?;
-    gcs.runs().request(|runs, turn| runs.submit(id, spec, turn)).await?
+    let spec = match request.spec.unwrap_or_default() {
+        array @ RunSpec { array: Some(_), .. } => run_blocking(move || Spec::parse(array)).await??,
+        spec => Spec::parse(spec)?,
+    };
+    queue(&gcs, &request.id, spec).await
 }
 
-async fn get(gcs: Arc<Gcs>, run: RunRef) -> Result<Run, Status> {
-    Ok(gcs.runs().stored().find(&run.id)?.describe())
+async fn rerun(gcs: Arc<Gcs>, mut request: RerunRequest) -> Result<Run, Status> {
+    let (id, catalog) = (std::mem::take(&mut request.new_id), gcs.catalog());
+    // By now the old run's name may mean the new one.
+    if let Ok(repeat) = catalog.fetch(&id).await
+        && RunId::from_hex(&id) == Ok(repeat.id)
+    {
+        return Ok(repeat.describe());
+    }
+    let spec = run_blocking(move || catalog.spec_for_rerun(request)).await??;
+    queue(&gcs, &id, spec).await
+}
+
+async fn queue(gcs: &Gcs, id: &str, spec: Spec) -> Result<Run, Status> {
+    let id = if id.is_empty() { RunId::random() } else { RunId::from_hex(id)? };
+    match gcs.catalog().vet(id, spec).await? {
+        Either::Left(repeat) => Ok(repeat.describe()),
+        Either::Right(spec) => gcs.runs().request(|runs, turn| runs.submit(id, spec, turn)).await?,
+    }
+}
+
+async fn cancel(gcs: Arc<Gcs>, run: RunRef) -> Result<Run, Status> {
+    let run = gcs.catalog().fetch(&run.id).await?;
+    let cancelled = gcs.runs().request(|runs, turn| runs.cancel(run.id, turn)).await?;
+    Ok(cancelled.unwrap_or_else(|| run.describe()))
 }
 
 async fn list(gcs: Arc<Gcs>, request: ListRunsRequest) -> Result<Encoded<ListRunsReply>, Status> {
     run_blocking(move || gcs.list_runs(&request).map(|reply| Encoded::new(&reply))).await?
 }
 
+async fn list_tasks(gcs: Arc<Gcs>, request: ListTasksRequest) -> Result<Encoded<ListTasksReply>, Status> {
+    run_blocking(move || gcs.catalog().list_tasks(&request).map(|reply| Encoded::new(&reply))).await?
+}
+
 async fn follow(gcs: Arc<Gcs>, run: RunRef) -> Result<impl Stream<Item = Result<Run, Status>>, Status> {
-    let run = gcs.runs().stored().find(&run.id)?.describe();
+    let run = gcs.catalog().fetch(&run.id).await?.describe();
     let states = gcs.dispatcher.followers.follow(run.clone());
-    gcs.dispatcher.followers.tell(&gcs.runs().stored().find(&run.id)?.describe());
+    if !run.state().is_final() {
+        gcs.dispatcher.followers.tell(&gcs.catalog().fetch(&run.id).await?.describe());
+    }
     Ok(states.map(Ok))
 }
 
 async fn release(gcs: Arc<Gcs>, request: ReleaseRunsRequest) -> Result<ReleaseRunsReply, Status> {
     let mut released = 0;
     match request.runs {
-        Some(Which::Id(id)) => released = gcs.runs().request(|runs, turn| runs.release(Some(&id), turn)).await??,
+        Some(Which::Id(reference)) => {
+            let id = gcs.catalog().fetch(&reference).await?.id;
+            released = gcs.runs().request(|runs, turn| runs.release(Some(id), turn)).await??;
+        }
         Some(Which::All(true)) => {
             while let more @ 1.. = gcs.runs().request(|runs, turn| runs.release(None, turn)).await?? {
                 released += more;
@@ -61,54 +96,4 @@ async fn release(gcs: Arc<Gcs>, request: ReleaseRunsRequest) -> Result<ReleaseRu
         _ => return Err(Status::invalid_argument("name a run, or ask for all")),
     }
     Ok(ReleaseRunsReply { released: released as u64 })
-}
-
-/// Output stays on its node. The GCS passes it through one chunk at a time, as fast as the client reads.
-async fn read_output(
-    gcs: Arc<Gcs>,
-    request: ReadOutputRequest,
-) -> Result<impl Stream<Item = Result<OutputChunk, Status>>, Status> {
-    let (node, lease_id) = locate_output(gcs.runs().stored().find(&request.id)?, &request)?;
-    let channel = gcs.dispatcher.channel_to(gcs.core.host.members().live(&node).ok_or_else(lost)?);
-    let request = ReadLeaseOutputRequest { node_id: node.bytes(), lease_id, cursor: request.cursor };
-    let chunks = while_alive(&gcs, node, channel.stream(raylet::READ_LEASE_OUTPUT, &request)).await?;
-    Ok(stream::try_unfold((gcs, chunks), move |(gcs, mut chunks)| async move {
-        let chunk = while_alive(&gcs, node, chunks.next()).await?;
-        if chunk.is_none() {
-            // The command has probably ended, and its client is waiting for the exit code.
-            gcs.core.poller.poke(node);
-        }
-        Ok(chunk.map(|chunk| (chunk, (gcs, chunks))))
-    }))
-}
-
-/// The node that has it, and the lease.
-fn locate_output(run: &crate::runs::Run, request: &ReadOutputRequest) -> Result<(NodeId, u64), Status> {
-    if run.output_of(0).is_none() {
-        return Err(Status::failed_precondition("the run has not started"));
-    }
-    if ![0, run.started_at_ms].contains(&request.started_at_ms) {
-        return Err(Status::failed_precondition("the run has started again"));
-    }
-    let no_such_rank = || Status::invalid_argument(format!("the run has no rank {}", request.rank));
-    run.output_of(request.rank as usize).ok_or_else(no_such_rank)
-}
-
-/// A hung node would otherwise hold the call for ever.
-async fn while_alive<T>(gcs: &Gcs, node: NodeId, call: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
-    let death = async {
-        while gcs.core.reports.get(&node).is_some() {
-            tokio::time::sleep(Duration::from_millis(500)).await;
-        }
-    };
-    let result = tokio::select! {
-        biased;
-        result = call => result,
-        () = death => Err(lost()),
-    };
-    result.map_err(|status| if rpc::was_another_process(&status) { lost() } else { status })
-}
-
-fn lost() -> Status {
-    Status::data_loss("the output was kept on a node that is now dead")
 }

@@ -3,25 +3,30 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, anyhow};
+use arc_swap::ArcSwapOption;
 use bytes::Bytes;
 use muster_common::files;
 use muster_common::process::GUARDED_THREAD;
 use redb::{ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition, TableError, TableHandle};
 
-use crate::store::{Contents, Write};
+use crate::store::cold::{ColdBase, Keys, Scanned};
+use crate::store::{Contents, Table, Write};
 
 /// The log's generation that comes next. redb answers damage to its last commit by going back one, and this shows it.
 const GENERATION: TableDefinition<(), u64> = TableDefinition::new("MUSTER_LOG");
-/// Every record is in memory already, so the cache only has to hold the pages that writes pass through.
+/// What is read often is in memory already, so the cache only has to hold the pages that writes pass through.
 const CACHE_BYTES: usize = 4 << 20;
 
 pub struct Database {
-    /// `None` after an error: redb refuses all work until it is opened again.
-    redb: Option<redb::Database>,
+    redb: Arc<Handle>,
     path: PathBuf,
 }
+
+/// Empty after an error: redb refuses all work until it is opened again.
+type Handle = ArcSwapOption<redb::Database>;
 
 /// The database as it was at one moment. Reading it holds up no commit.
 pub struct View(ReadTransaction);
@@ -31,7 +36,7 @@ impl Database {
     pub fn create(path: &Path, writes: &[Write], generation: u64) -> anyhow::Result<Self> {
         let draft = path.with_added_extension("new");
         let redb = builder().create_file(files::create_private(&draft)?)?;
-        let mut database = Self { redb: Some(redb), path: path.to_owned() };
+        let mut database = Self { redb: Handle::from_pointee(redb).into(), path: path.to_owned() };
         database.write(writes, generation)?;
         fs::rename(draft, path)?;
         File::open(path.with_file_name("."))?.sync_all()?;
@@ -44,13 +49,17 @@ impl Database {
         let check = std::thread::Builder::new().name(GUARDED_THREAD.into()).spawn(move || {
             let mut redb = builder().open(&path)?;
             redb.check_integrity()?;
-            Ok(Self { redb: Some(redb), path })
+            Ok(Self { redb: Handle::from_pointee(redb).into(), path })
         })?;
         check.join().map_err(|_| anyhow!("its structure is broken"))?
     }
 
     pub fn view(&mut self) -> anyhow::Result<View> {
         self.with_redb(|redb| Ok(View(redb.begin_read()?)))
+    }
+
+    pub fn cold_base(&self) -> Arc<dyn ColdBase> {
+        self.redb.clone()
     }
 
     /// One durable transaction, after which the log's `generation` follows.
@@ -77,10 +86,25 @@ impl Database {
     }
 
     fn with_redb<T>(&mut self, work: impl FnOnce(&redb::Database) -> anyhow::Result<T>) -> anyhow::Result<T> {
-        let redb = self.redb.take().map_or_else(|| builder().open(&self.path), Ok)?;
-        let result = work(&redb)?;
-        self.redb = Some(redb);
-        Ok(result)
+        let redb = self.redb.load_full().map_or_else(|| builder().open(&self.path).map(Arc::new), Ok)?;
+        let result = work(&redb);
+        self.redb.store(result.is_ok().then_some(redb));
+        result
+    }
+}
+
+impl ColdBase for Handle {
+    fn scan(&self, table: Table, (from, to): &Keys) -> anyhow::Result<Box<dyn DoubleEndedIterator<Item = Scanned>>> {
+        let transaction = self.load_full().context("the store is failing")?.begin_read()?;
+        let table = match transaction.open_table(definition(table)) {
+            Err(TableError::TableDoesNotExist(_)) => return Ok(Box::new(std::iter::empty())),
+            table => table?,
+        };
+        let rows = table.range::<&[u8]>((from.as_ref().map(|key| &key[..]), to.as_ref().map(|key| &key[..])))?;
+        Ok(Box::new(rows.map(|row| {
+            let (key, value) = row?;
+            Ok((Bytes::copy_from_slice(key.value()), Bytes::copy_from_slice(value.value())))
+        })))
     }
 }
 
@@ -92,17 +116,18 @@ impl View {
         }
     }
 
-    /// With the newer writes of the log applied.
-    pub fn read(self, logged: Vec<Write>) -> anyhow::Result<Contents> {
+    /// The tables that are `wanted`, with the newer writes of the log applied.
+    pub fn read(self, logged: Vec<Write>, wanted: fn(&str) -> bool) -> anyhow::Result<Contents> {
         let mut contents = Contents::default();
-        for handle in self.0.list_tables()?.filter(|handle| handle.name() != GENERATION.name()) {
+        for handle in self.0.list_tables()?.filter(|handle| handle.name() != GENERATION.name() && wanted(handle.name()))
+        {
             let rows = contents.0.entry(handle.name().to_owned()).or_default();
             for row in self.0.open_table(definition(handle.name()))?.iter()? {
                 let (key, value) = row?;
                 rows.insert(Bytes::copy_from_slice(key.value()), Bytes::copy_from_slice(value.value()));
             }
         }
-        logged.into_iter().for_each(|write| contents.apply(write));
+        logged.into_iter().filter(|write| wanted(&write.table)).for_each(|write| contents.apply(write));
         Ok(contents)
     }
 }

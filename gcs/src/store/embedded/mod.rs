@@ -7,6 +7,7 @@ mod log;
 
 use std::fs::File;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{anyhow, ensure};
 use muster_common::files::{self, DataDir};
@@ -14,6 +15,7 @@ use muster_common::files::{self, DataDir};
 use self::database::Database;
 use self::keyring::Keyring;
 use self::log::WriteAheadLog;
+use super::cold::{ColdBase, is_cold};
 use super::{Backend, Contents, Receipt, Snapshot, Write, format};
 
 const DATABASE: &str = "store.redb";
@@ -29,7 +31,7 @@ pub struct Embedded {
 }
 
 impl Embedded {
-    /// Also returns what it holds, in whichever format that is.
+    /// Also returns what it holds outside the cold tables, in whichever format that is.
     pub fn open(directory: &Path) -> anyhow::Result<(Self, Contents)> {
         ensure!(
             !["kv/CURRENT", "tables/CURRENT", "CURRENT"].iter().any(|marker| directory.join(marker).exists()),
@@ -51,9 +53,16 @@ impl Embedded {
         let mut database = Database::open(&directory.path.join(DATABASE))?;
         let view = database.view()?;
         let log = WriteAheadLog::open(&directory.path.join(LOG), view.generation()?)?;
-        let mut contents = view.read(log.writes()?)?;
+        let logged = log.writes()?;
+        let has_logged_cold_rows = logged.iter().any(|write| is_cold(&write.table));
+        let mut contents = view.read(logged, |table| !is_cold(table))?;
         let keyring = Keyring::open(&directory.path.join(KEYS), &mut contents)?;
-        Ok((Self { database, log, keyring, directory }, contents))
+        let mut store = Self { database, log, keyring, directory };
+        if has_logged_cold_rows {
+            // Readers of the cold tables do not look in the log.
+            store.checkpoint(Vec::new())?;
+        }
+        Ok((store, contents))
     }
 
     /// Brings the store, and its `contents`, to this release's format. The files are written anew, since format 1
@@ -97,13 +106,17 @@ impl Backend for Embedded {
             // A store that is never idle gets no empty batch.
             self.keyring.sync()?;
         }
-        Ok(Receipt::default())
+        Ok(Receipt { has_caught_up: !was_logged, ..Receipt::default() })
+    }
+
+    fn cold_base(&self) -> Option<Arc<dyn ColdBase>> {
+        Some(self.database.cold_base())
     }
 
     fn snapshot(&mut self) -> anyhow::Result<Snapshot> {
         let (view, logged, keys) = (self.database.view()?, self.log.writes()?, self.keyring.keys());
         Ok(Box::new(move || {
-            let mut contents = view.read(logged)?;
+            let mut contents = view.read(logged, |_| true)?;
             keys.decrypt(&mut contents)?;
             Ok(contents)
         }))
@@ -114,8 +127,43 @@ impl Backend for Embedded {
 mod tests {
     use std::fs;
 
+    use bytes::Bytes;
+
     use super::*;
-    use crate::store::{KV, RUN_ENV, RUNS};
+    use crate::store::cold::{Cold, Direction};
+    use crate::store::{KV, RUN_ENV, RUNS, Table};
+
+    #[test]
+    fn cold_rows_are_read_in_order_from_the_database_and_the_log_together() {
+        const TABLE: Table = "MUSTER_HISTORY_TEST";
+        let directory = tempfile::tempdir().unwrap();
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut expected = Contents::default();
+        for _ in 0..5 {
+            let (mut store, loaded) = Embedded::open(directory.path()).unwrap();
+            assert!(loaded.is_empty());
+            let mut cold = Cold::on(store.cold_base());
+            for _ in 0..40 {
+                let write = match (vec![random.u8(..20)], random.u8(..3)) {
+                    (key, 0) => Write::delete(TABLE, key),
+                    (key, _) => Write::put(TABLE, key, vec![random.u8(..); random.usize(..100_000)]),
+                };
+                if store.commit(std::slice::from_ref(&write)).unwrap().has_caught_up {
+                    cold.on_base_caught_up();
+                }
+                cold.apply(std::slice::from_ref(&write));
+                expected.apply(write);
+
+                let from = Bytes::from(vec![random.u8(..20)]);
+                let rows = Vec::from_iter(expected.clone().take(TABLE).split_off(&from));
+                let scan = |direction| cold.scan(TABLE, from.clone().., direction).unwrap().map(Result::unwrap);
+                assert!(
+                    scan(Direction::Ascending).eq(rows.clone())
+                        && scan(Direction::Descending).eq(rows.into_iter().rev())
+                );
+            }
+        }
+    }
 
     #[test]
     fn every_write_reads_back_wherever_it_rests() {

@@ -20,6 +20,7 @@ use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
+use super::cold::Cold;
 use super::{Contents, Fenced, Receipt, Snapshot, Write};
 use crate::machine::{Budget, MIB};
 
@@ -50,6 +51,7 @@ pub struct Journal(Arc<Shared>);
 struct Shared {
     location: Option<String>,
     state: Mutex<JournalState>,
+    cold: Mutex<Cold>,
     /// Wakes the writer.
     work: Condvar,
     /// Wakes callers, after each batch.
@@ -101,6 +103,7 @@ impl Journal {
         Self(Arc::new(Shared {
             location,
             state: Mutex::new(state),
+            cold: Mutex::default(),
             work: Condvar::new(),
             progress: Notify::new(),
             stopped: CancellationToken::new(),
@@ -108,9 +111,24 @@ impl Journal {
         }))
     }
 
-    /// If not, writes need not even be encoded.
+    /// If not, only writes to the cold tables need even be encoded.
     pub fn is_durable(&self) -> bool {
         self.0.location.is_some()
+    }
+
+    /// If not, the cold tables are in memory too.
+    pub fn keeps_cold_on_disk(&self) -> bool {
+        self.0.cold.lock().has_base()
+    }
+
+    /// Takes any cold tables that were loaded with `contents`.
+    pub fn load_cold(&self, contents: &mut Contents) {
+        self.0.cold.lock().apply(&Vec::from_iter(contents.take_cold().into_writes()));
+    }
+
+    /// Whatever a snapshot that was read before this has lost to the cold tables is in them.
+    pub fn cold(&self) -> Cold {
+        self.0.cold.lock().clone()
     }
 
     /// Waits until the store works and is keeping up. A request that holds `bytes` calls this before it changes
@@ -155,6 +173,8 @@ impl Journal {
                 self.0.work.notify_one();
                 return;
             }
+        } else if !writes.is_empty() {
+            self.0.cold.lock().apply(&writes);
         }
         on_commit();
     }
@@ -304,6 +324,7 @@ impl Drop for Waiter<'_> {
 impl Batch {
     /// For when the writes are durable.
     pub fn finish(self) {
+        self.journal.0.cold.lock().apply(&self.writes);
         let submissions = self.on_commit.len();
         self.on_commit.into_iter().for_each(|on_commit| on_commit());
         // Only now, or a new submission could be told ahead of this batch.

@@ -95,7 +95,7 @@ async fn a_write_that_is_fenced_before_its_caller_waits_is_refused() {
 #[tokio::test]
 async fn without_the_lease_nothing_is_told_until_it_is_renewed() {
     let (journal, answer) = scripted();
-    let ended = || Ok(Receipt { lease_ends: Time::now(), is_full: false });
+    let ended = || Ok(Receipt { lease_ends: Time::now(), ..Receipt::default() });
     let mut told = [submit(&journal, &[]), submit(&journal, &["key"])];
     for _ in 0..3 {
         answer.send(ended()).unwrap();

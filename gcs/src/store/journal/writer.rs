@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use muster_common::Time;
 
 use super::Journal;
+use crate::store::cold::Cold;
 use crate::store::{Backend, Fenced, Write};
 
 const RETRY: Duration = Duration::from_millis(250);
@@ -15,6 +16,7 @@ impl Journal {
     pub fn start(backend: Box<dyn Backend>, location: String) -> std::io::Result<Self> {
         let journal = Self::new(Some(location));
         journal.give_up_lease();
+        *journal.0.cold.lock() = Cold::on(backend.cold_base());
         let writer = Writer { journal: journal.clone(), backend, heartbeat_at: Instant::now() };
         let runtime = tokio::runtime::Handle::current();
         std::thread::Builder::new().name("store".into()).spawn(move || {
@@ -106,6 +108,9 @@ impl Writer {
                 Ok(receipt) => {
                     state.receipt = receipt;
                     state.error = None;
+                    if receipt.has_caught_up {
+                        shared.cold.lock().on_base_caught_up();
+                    }
                     if !writes.is_empty() {
                         shared.commit_seconds.observe((Time::now() - began).as_secs_f64());
                     }

@@ -183,7 +183,7 @@ impl Backend for Redis {
         };
         self.committed = transaction.batch;
         writes.iter().for_each(|write| self.mirror.apply(write.clone()));
-        Ok(Receipt { lease_ends: sent_at + LEASE, is_full })
+        Ok(Receipt { lease_ends: sent_at + LEASE, is_full, has_caught_up: false })
     }
 
     fn snapshot(&mut self) -> anyhow::Result<Snapshot> {

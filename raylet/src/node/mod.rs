@@ -1,28 +1,31 @@
 //! One life of a node, under one id: its ledger, its running commands, and what the GCS last said of it.
 
+mod commands;
+
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use muster_common::rate::RateLimit;
 use muster_common::{NodeId, Time, wait};
 use muster_proto::v1::held_lease::State;
-use muster_proto::v1::{Sequence, Standing, WantedLease, standing};
+use muster_proto::v1::{ResourceReport, Sequence, Standing, WantedLease, standing};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
 use crate::claims::{self, Claim};
-use crate::launch::{Launcher, Prepared};
-use crate::ledger::{Action, Ledger};
-
-/// How often a node that cannot start commands sees whether it can again.
-const RECOVERY_CHECK_PERIOD: Duration = Duration::from_secs(1);
+use crate::launch::Launcher;
+use crate::ledger::Ledger;
 
 pub struct Node {
     pub id: NodeId,
     ledger: Mutex<Ledger>,
     leases_changed: Notify,
+    /// Whether something has happened on the node since its last report. Its receivers hear only of it turning true.
+    pub(crate) has_news: watch::Sender<bool>,
+    pub tasks_ended: AtomicU64,
     /// By lease; cancelling one stops its command.
     commands: Mutex<HashMap<u64, CancellationToken>>,
     /// By lease.
@@ -35,7 +38,7 @@ pub struct Node {
 }
 
 impl Node {
-    /// A node that speaks the whole protocol but starts no process, for benchmarks.
+    /// A node that speaks the whole protocol but starts no process, for benchmarks. Its tasks end at once.
     pub fn simulated(ledger: Ledger) -> Arc<Self> {
         Self::new(ledger, None)
     }
@@ -45,6 +48,8 @@ impl Node {
             id: NodeId::random(),
             ledger: Mutex::new(ledger),
             leases_changed: Notify::new(),
+            has_news: watch::Sender::new(false),
+            tasks_ended: AtomicU64::new(0),
             commands: Mutex::default(),
             ports: Mutex::default(),
             launcher,
@@ -56,6 +61,15 @@ impl Node {
 
     pub fn ledger(&self) -> MutexGuard<'_, Ledger> {
         self.ledger.lock()
+    }
+
+    /// For the GCS. `None` if nothing has changed since the version `known`.
+    pub(crate) fn report_unless(&self, known: u64) -> Option<ResourceReport> {
+        self.has_news.send_if_modified(|has_news| {
+            *has_news = false;
+            false
+        });
+        self.ledger().report_unless(known)
     }
 
     pub(crate) fn is_closing(&self) -> bool {
@@ -77,6 +91,7 @@ impl Node {
     /// Returns once every command is gone.
     pub(crate) async fn evict(self: &Arc<Self>) {
         self.change(Ledger::close);
+        self.ring();
         self.until(|ledger| ledger.count(State::Running) == 0).await;
     }
 
@@ -112,62 +127,15 @@ impl Node {
         });
     }
 
-    /// Acts under the ledger's lock, so that a stop cannot overtake the start that it is meant for.
-    fn change(self: &Arc<Self>, step: impl FnOnce(&mut Ledger) -> Vec<Action>) {
-        let mut ledger = self.ledger();
-        for action in step(&mut ledger) {
-            match (action, &self.launcher) {
-                (Action::Start { lease, launch, gpus }, Some(launcher)) => {
-                    let stop = CancellationToken::new();
-                    self.commands.lock().insert(lease, stop.clone());
-                    let command = launcher.prepare(lease, launch, &gpus);
-                    tokio::spawn(self.clone().run(launcher.clone(), lease, command, stop));
-                }
-                (Action::Stop(lease), Some(_)) => {
-                    if let Some(stop) = self.commands.lock().get(&lease) {
-                        stop.cancel();
-                    }
-                }
-                (Action::Start { .. }, None) => {}
-                (Action::Stop(lease), None) => ledger.on_exit(lease, 0, ""),
-            }
-        }
-        self.leases_changed.notify_waiters();
-    }
-
-    async fn run(self: Arc<Self>, launcher: Arc<Launcher>, lease: u64, command: Prepared, stop: CancellationToken) {
-        let on_stuck = |trouble: String| {
-            tracing::warn!("{trouble}");
-            self.record(|ledger| ledger.on_stuck(lease, trouble));
-        };
-        let outcome = launcher.run(command, &stop, on_stuck).await;
-        self.commands.lock().remove(&lease);
-        let error = match outcome {
-            Ok(exit) => return self.record(|ledger| ledger.on_exit(lease, exit.code, &exit.message)),
-            Err(error) => error,
-        };
-        let is_first_failure = !self.ledger().is_faulty();
-        self.record(|ledger| ledger.on_launch_failed(lease, &error.to_string()));
-        if is_first_failure {
-            tracing::error!(%error, "cannot start commands, so this node takes no work until it can");
-            self.await_recovery(&launcher).await;
-        }
-    }
-
-    async fn await_recovery(&self, launcher: &Launcher) {
-        while !self.is_closing() {
-            tokio::time::sleep(RECOVERY_CHECK_PERIOD).await;
-            if launcher.check().await.is_ok() {
-                tracing::info!("commands can be started again");
-                return self.record(Ledger::recover);
-            }
-        }
-    }
-
     /// For what happens on the node itself.
     fn record(&self, event: impl FnOnce(&mut Ledger)) {
         event(&mut self.ledger());
+        self.ring();
+    }
+
+    fn ring(&self) {
         self.leases_changed.notify_waiters();
+        self.has_news.send_if_modified(|has_news| !std::mem::replace(has_news, true));
     }
 
     /// Submitters cannot reach their output while the GCS is away, so that time is not held against them.

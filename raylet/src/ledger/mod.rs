@@ -1,19 +1,29 @@
 //! The node's own account of its leases, which has the last word on every grant. It does no I/O.
 
+mod batch;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use muster_common::resources::{CPU, GPU, MEMORY};
 use muster_common::{Gpus, Labels, Quantity, Resources, text};
 use muster_proto::v1::held_lease::State;
-use muster_proto::v1::{Goal, Grant, HeldLease, Launch, MAX_LEASES, ResourceReport, Sequence, Usage, WantedLease};
+use muster_proto::v1::{
+    Goal, Grant, HeldLease, Launch, MAX_LEASES, NODE_PROTOCOL, ResourceReport, Sequence, TaskInput, Usage, WantedLease,
+};
+
+use self::batch::Batch;
+
+const MAX_MESSAGE_BYTES: usize = 256;
 
 #[derive(Debug, PartialEq)]
 pub enum Action {
-    /// [`Ledger::on_exit`] must follow, once every process is gone, or else [`Ledger::on_launch_failed`].
+    /// [`Ledger::on_exit`] must follow, once every process is gone, or else [`Ledger::on_launch_failed`]. For a
+    /// `task`, which is the first of a batch, [`Ledger::on_task_ended`] takes the place of the former.
     Start {
         lease: u64,
         launch: Launch,
         gpus: Vec<u32>,
+        task: Option<TaskInput>,
     },
     Stop(u64),
 }
@@ -24,6 +34,7 @@ struct Lease {
     /// Empty once the lease has ended.
     resources: Resources,
     gpus: Vec<u32>,
+    batch: Batch,
     is_stopping: bool,
     /// The GCS no longer lists it, so it goes as soon as it has ended.
     is_unwanted: bool,
@@ -112,7 +123,7 @@ impl Ledger {
     pub fn on_exit(&mut self, id: u64, exit_code: i32, message: &str) {
         if let Some(Lease { held, .. }) = self.leases.get_mut(&id) {
             held.exit_code = Some(exit_code);
-            held.message = text::clipped(message, 256).to_owned();
+            held.message = text::clipped(message, MAX_MESSAGE_BYTES).to_owned();
             self.end(id);
         }
     }
@@ -148,7 +159,6 @@ impl Ledger {
         for lease in self.leases.values_mut().filter(|lease| lease.held.state() != State::Ended) {
             lease.held.evicted = true;
             if lease.held.state() == State::Reserved {
-                lease.held.never_started = true;
                 lease.held.message = "it was shutting down".into();
             }
             evicted.push(lease.held.id);
@@ -177,7 +187,8 @@ impl Ledger {
 
     /// Whether a command runs, or has ended with a result that the GCS has yet to take.
     pub fn has_work(&self) -> bool {
-        self.leases.values().any(|lease| lease.held.state() == State::Running || lease.held.exit_code.is_some())
+        let mut held = self.leases.values().map(|lease| &lease.held);
+        held.any(|held| held.state() == State::Running || held.exit_code.is_some() || !held.results.is_empty())
     }
 
     pub fn state_of(&self, id: u64) -> Option<State> {
@@ -198,6 +209,7 @@ impl Ledger {
             leases: self.leases.values().map(|lease| lease.held.clone()).collect(),
             applied: Some(self.applied),
             fault: self.fault.clone(),
+            protocol: NODE_PROTOCOL,
             gpu_slices: self.gpus.slices as u32,
             gpus_free: self.gpus.free.iter().map(|free| free.as_f64()).collect(),
         }
@@ -230,10 +242,11 @@ impl Ledger {
         Some(Lease { held, resources, gpus: grant.gpus, ..Lease::default() })
     }
 
-    fn start(&mut self, id: u64, launch: Launch) -> Option<Action> {
+    fn start(&mut self, id: u64, mut launch: Launch) -> Option<Action> {
         let lease = self.leases.get_mut(&id).filter(|lease| lease.held.state() == State::Reserved)?;
         lease.held.set_state(State::Running);
-        Some(Action::Start { lease: id, launch, gpus: lease.gpus.clone() })
+        lease.batch.remaining = std::mem::take(&mut launch.tasks).into();
+        Some(Action::Start { lease: id, launch, gpus: lease.gpus.clone(), task: lease.batch.remaining.pop_front() })
     }
 
     fn stop(&mut self, id: u64) -> Option<Action> {
@@ -241,6 +254,7 @@ impl Ledger {
         if lease.held.state() == State::Running {
             return (!std::mem::replace(&mut lease.is_stopping, true)).then_some(Action::Stop(id));
         }
+        lease.held.never_started |= lease.held.state() == State::Reserved;
         self.end(id);
         None
     }
@@ -252,6 +266,7 @@ impl Ledger {
         self.available.add(&resources);
         self.gpus.give_back(resources.get(GPU), &std::mem::take(&mut lease.gpus));
         lease.held.set_state(State::Ended);
+        lease.held.results.append(&mut lease.batch.unreported);
         if lease.is_unwanted {
             self.leases.remove(&id);
         }
@@ -272,44 +287,4 @@ impl Ledger {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn ledger() -> Ledger {
-        Ledger::new([(CPU, Quantity::whole(2))].into_iter().collect(), Labels::new())
-    }
-
-    fn set(ledger: &mut Ledger, number: u64, leases: &[(u64, Goal)]) -> Vec<Action> {
-        let grant = Grant { resources: [(CPU.into(), 1.5)].into(), ..Grant::default() };
-        let wanted = |&(id, goal): &(u64, Goal)| WantedLease {
-            id,
-            goal: goal.into(),
-            grant: Some(grant.clone()),
-            launch: Some(Launch::default()),
-        };
-        let actions = ledger.set_leases(Sequence { epoch: 1, number }, leases.iter().map(wanted).collect(), |_| None);
-        ledger.check_invariants();
-        actions
-    }
-
-    #[test]
-    fn a_grant_past_what_is_free_is_refused_whatever_the_gcs_believes() {
-        let mut ledger = ledger();
-        set(&mut ledger, 1, &[(1, Goal::Reserve), (2, Goal::Reserve)]);
-        assert_eq!((ledger.state_of(1), ledger.state_of(2)), (Some(State::Reserved), Some(State::Ended)));
-        assert_eq!(set(&mut ledger, 2, &[(2, Goal::Run)]), []);
-    }
-
-    #[test]
-    fn resources_return_when_the_processes_are_gone_and_a_late_list_starts_nothing() {
-        let mut ledger = ledger();
-        set(&mut ledger, 1, &[(1, Goal::Reserve)]);
-        assert!(matches!(set(&mut ledger, 2, &[(1, Goal::Run)])[..], [Action::Start { lease: 1, .. }]));
-        assert_eq!(set(&mut ledger, 3, &[]), [Action::Stop(1)]);
-        assert_eq!(ledger.report().available[CPU], 0.5);
-        ledger.on_exit(1, 143, "");
-        assert_eq!(set(&mut ledger, 1, &[(1, Goal::Reserve)]), []);
-        assert_eq!(set(&mut ledger, 2, &[(1, Goal::Run)]), []);
-        assert_eq!((ledger.report().available[CPU], ledger.report().leases), (2.0, vec![]));
-    }
-}
+mod tests;

@@ -1,0 +1,177 @@
+//! Short tasks on one real raylet, beside HyperQueue and beside `xargs -P`, which has no cluster to pay for.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Instant;
+
+use anyhow::{Context, ensure};
+use muster_proto::v1::RunSpec;
+use tokio::process::Command;
+
+use super::{Gcs, array_of};
+use crate::Progress;
+use crate::report::{Report, Target};
+use crate::server::Server;
+
+const PEER: &str = include_str!("../../hyperqueue_peer.py");
+/// Leaves a line that is the task's own, under any of the three.
+const SIGN: &str = "echo $0 $MUSTER_RUN_ID $MUSTER_TASK $HQ_JOB_ID $HQ_TASK_ID >> ran";
+
+struct Load {
+    name: &'static str,
+    command: &'static [&'static str],
+    slots: usize,
+    tasks: usize,
+    is_array: bool,
+    of_peer: Target,
+    of_floor: Target,
+}
+
+const TRUE: Load = Load {
+    name: "/bin/true, 2 slots, separate runs",
+    command: &["/bin/true"],
+    slots: 2,
+    tasks: 1500,
+    is_array: false,
+    of_peer: Target::TimesHigher(1.0),
+    of_floor: Target::None,
+};
+const SLEEP: Load = Load {
+    name: "sleep 0.25, 8 slots, separate runs",
+    command: &["sleep", "0.25"],
+    slots: 8,
+    tasks: 160,
+    of_floor: Target::TimesHigher(0.95),
+    ..TRUE
+};
+const SIGNING: Load =
+    Load { name: "sh and a file, 2 slots, separate runs", command: &["sh", "-c", SIGN], tasks: 800, ..TRUE };
+const LOADS: [Load; 6] = [
+    TRUE,
+    Load {
+        name: "/bin/true, 2 slots, one array",
+        tasks: 4000,
+        is_array: true,
+        of_peer: Target::TimesHigher(2.0),
+        of_floor: Target::TimesHigher(0.5),
+        ..TRUE
+    },
+    SLEEP,
+    Load { name: "sleep 0.25, 8 slots, one array", is_array: true, ..SLEEP },
+    SIGNING,
+    Load { name: "sh and a file, 2 slots, one array", tasks: 2000, is_array: true, ..SIGNING },
+];
+
+/// Short tasks on a real raylet, against HyperQueue and xargs, in turns
+#[derive(clap::Args)]
+pub struct Tasks {
+    /// A Python that has the package hyperqueue [default: leave HyperQueue out]
+    #[arg(long, value_name = "PATH")]
+    python: Option<PathBuf>,
+
+    /// How many times each load is run on each
+    #[arg(long, default_value_t = 3, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pairs: u32,
+}
+
+impl Tasks {
+    pub async fn run(self, gcs: &Path) -> anyhow::Result<Report> {
+        let mut report = Report::new(["OTHER", "MUSTER"]);
+        let progress = Progress::new(LOADS.len() * self.pairs as usize);
+        for load in (0..self.pairs).flat_map(|_| &LOADS) {
+            progress.begin(load.name.into());
+            let ours = load.rate(async |directory| load.on_muster(gcs, directory).await).await?;
+            let mut compare = |measure, theirs, target| {
+                report.add(load.name, measure, 0, theirs, target);
+                report.add(load.name, measure, 1, ours, target);
+            };
+            let floor = load.rate(async |directory| load.on_xargs(directory).await).await?;
+            compare("tasks a second, beside xargs -P", floor, load.of_floor);
+            if let Some(python) = &self.python {
+                let peer = load.rate(async |directory| load.on_hyperqueue(python, directory).await).await?;
+                compare("tasks a second, beside HyperQueue", peer, load.of_peer);
+            }
+        }
+        report
+            .notes
+            .push("Muster keeps each task's result and output. HyperQueue keeps no output and no journal.".into());
+        Ok(report)
+    }
+}
+
+impl Load {
+    /// `seconds` runs the load in a new directory.
+    async fn rate(&self, seconds: impl AsyncFnOnce(&Path) -> anyhow::Result<f64>) -> anyhow::Result<f64> {
+        let directory = tempfile::tempdir()?;
+        let seconds = seconds(directory.path()).await?;
+        if self.command.contains(&SIGN) {
+            let signatures = std::fs::read_to_string(directory.path().join("ran"))?;
+            let (runs, distinct) = (signatures.lines().count(), HashSet::<&str>::from_iter(signatures.lines()).len());
+            ensure!([runs, distinct] == [self.tasks; 2], "{distinct} of {} tasks ran, {runs} times in all", self.tasks);
+        }
+        Ok(self.tasks as f64 / seconds)
+    }
+
+    async fn on_muster(&self, program: &Path, directory: &Path) -> anyhow::Result<f64> {
+        let gcs = Gcs::start_on_defaults(program).await?;
+        let _raylet = Server::start(&program.with_file_name("raylet"), |command, port, _, _| {
+            command
+                .env("MUSTER_TOKEN", gcs.server.token.secret())
+                .env("PATH", std::env::var_os("PATH").unwrap_or_default());
+            command.args(["--gcs", &gcs.server.address.to_string(), "--cpus", &self.slots.to_string()]);
+            command.arg(format!("--listen=127.0.0.1:{port}"));
+        })
+        .await?;
+        let warm_up = RunSpec { command: vec!["true".into()], ..RunSpec::default() };
+        gcs.until_succeeded(&gcs.submit(1, &warm_up).await?[0]).await?;
+
+        let command = Vec::from_iter(self.command.iter().map(|word| word.to_string()));
+        let (copies, spec) = match self.is_array {
+            true => (1, array_of(self.tasks, command)),
+            false => (self.tasks, RunSpec { command, ..RunSpec::default() }),
+        };
+        let start = Instant::now();
+        let runs = gcs.submit(copies, &RunSpec { cwd: directory.display().to_string(), ..spec }).await?;
+        // Those that are submitted last end last, give or take a few.
+        for run in runs.iter().rev().take(64) {
+            gcs.until_succeeded(run).await?;
+        }
+        let seconds = start.elapsed().as_secs_f64();
+        let succeeded = match self.is_array {
+            true => gcs.until_succeeded(&runs[0]).await?.tasks["succeeded"],
+            false => gcs.status().await?.runs["succeeded"] - 1,
+        };
+        ensure!(succeeded == self.tasks as u64, "{succeeded} of {} tasks succeeded", self.tasks);
+        Ok(seconds)
+    }
+
+    async fn on_xargs(&self, directory: &Path) -> anyhow::Result<f64> {
+        // Each task gets its number as an argument. To `sleep` it must be 0.
+        let number = |task| if self.command[0] == "sleep" { "0\n".into() } else { format!("{task}\n") };
+        let input = directory.join("input");
+        std::fs::write(&input, String::from_iter((0..self.tasks).map(number)))?;
+        let mut xargs = Command::new("xargs");
+        xargs.args(["-n1", "-P", &self.slots.to_string()]).args(self.command).stdin(std::fs::File::open(input)?);
+        let start = Instant::now();
+        output_of(xargs, directory).await?;
+        Ok(start.elapsed().as_secs_f64())
+    }
+
+    async fn on_hyperqueue(&self, python: &Path, directory: &Path) -> anyhow::Result<f64> {
+        let is_a_path = python.components().count() > 1;
+        let mut peer = Command::new(if is_a_path { std::path::absolute(python)? } else { python.into() });
+        peer.args(["-c", PEER, &self.slots.to_string(), &self.tasks.to_string()]).stdin(Stdio::null());
+        peer.arg(if self.is_array { "array" } else { "separate" }).args(self.command);
+        Ok(output_of(peer, directory).await.context("HyperQueue failed")?.trim().parse()?)
+    }
+}
+
+/// With as small an environment as the raylet's.
+async fn output_of(mut command: Command, directory: &Path) -> anyhow::Result<String> {
+    command.env_clear().env("PATH", std::env::var_os("PATH").unwrap_or_default()).env("HOME", directory);
+    let output = command.current_dir(directory).kill_on_drop(true).output().await?;
+    let errors = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{}", errors.lines().last().unwrap_or("it gave no reason"));
+    Ok(String::from_utf8(output.stdout)?)
+}

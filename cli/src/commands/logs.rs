@@ -1,0 +1,87 @@
+//! `muster logs`.
+
+use std::pin::pin;
+
+use anyhow::ensure;
+use futures_util::TryStreamExt;
+use muster_common::settings::SELECTORS;
+use muster_proto::Word;
+use muster_proto::v1::*;
+
+use super::arrays;
+use super::follow::Follower;
+use super::relay::{self, Copied, Relay, Selection};
+use crate::client::Client;
+use crate::terminal::{note, short};
+
+const HELP: &str = "\
+Examples:
+  muster logs 3f2a
+  muster logs --follow nightly
+  muster logs sweep --task 17 --tail 20
+
+Lines of several replicas or tasks start with the rank or the index. It exits with 1 if any output is missing.";
+
+/// Print a run's output: its stdout on stdout, and its stderr on stderr
+#[derive(clap::Args)]
+#[command(after_help = HELP)]
+pub struct Logs {
+    /// A run's id, the start of it, or its name
+    id: String,
+
+    /// Go on until the run ends
+    #[arg(long, short)]
+    follow: bool,
+
+    /// Start this many lines before the end of stdout, and of stderr
+    #[arg(long, value_name = "N")]
+    tail: Option<u32>,
+
+    /// Only this task of an array
+    #[arg(long, value_name = "N", help_heading = SELECTORS)]
+    task: Option<u32>,
+
+    /// Only this replica
+    #[arg(long, value_name = "N", conflicts_with = "task", help_heading = SELECTORS)]
+    rank: Option<u32>,
+}
+
+impl Logs {
+    pub async fn run(self, client: &Client) -> anyhow::Result<u8> {
+        let run = client.call(runs::GET_RUN, &RunRef { id: self.id.clone() }).await?;
+        let id = short(&run.id);
+        let replicas = run.spec.as_ref().and_then(|spec| spec.replicas).unwrap_or(1);
+        let is_array = !run.tasks.is_empty();
+        ensure!(is_array || self.task.is_none(), "run {id} is not an array, so it has no tasks");
+        ensure!(!is_array || self.rank.is_none(), "run {id} is an array, so it has no ranks: pass --task");
+        ensure!(self.rank < Some(replicas), "the highest rank of run {id} is {}", replicas - 1);
+
+        let cursor = OutputCursor { follow: self.follow, tail_lines: self.tail, ..OutputCursor::default() };
+        let selection = Selection { rank: self.rank, cursor };
+        let copied = match self.task {
+            Some(index) => Relay::of_task(client, &run, index, cursor).print_task().await?,
+            None if is_array => print_each_task(client, &run, cursor).await?,
+            None if self.follow => Follower::new(client, run).printing(selection).follow().await?.output,
+            None => {
+                if run.nodes.is_empty() {
+                    note(format_args!("muster: run {id} has not started: it is {}", run.state().word()));
+                }
+                relay::print_so_far(client, &run, selection).await?
+            }
+        };
+        Ok(u8::from(copied == Copied::Incomplete))
+    }
+}
+
+/// In order of index, so when following, a slow task holds back the output of those after it.
+async fn print_each_task(client: &Client, run: &Run, cursor: OutputCursor) -> anyhow::Result<Copied> {
+    let mut tasks = pin!(arrays::tasks(client, arrays::listing_of(run, &[])));
+    let mut copied = Copied::Whole;
+    while let Some(task) = tasks.try_next().await? {
+        if task.has_output || (cursor.follow && task.state() == RunState::Pending) {
+            let relay = Relay::of_task(client, run, task.index, cursor).prefixed(task.index);
+            copied = copied.max(relay.print_task().await?);
+        }
+    }
+    Ok(copied)
+}

@@ -1,0 +1,128 @@
+//! `muster ps`.
+
+use std::time::Duration;
+
+use muster_common::settings::SELECTORS;
+use muster_common::{Time, resources, text};
+use muster_proto::Word;
+use muster_proto::v1::*;
+
+use super::{Format, PAGE_SIZE, arrays};
+use crate::client::Client;
+use crate::terminal::{self, short, shortened};
+
+const DEFAULT_LIMIT: usize = 100;
+
+/// List the runs that are pending or running
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  muster ps\n  muster ps --all --json\n  muster ps --state failed,lost --node gpu-7"
+)]
+pub struct Ps {
+    /// List finished runs too
+    #[arg(long, short)]
+    all: bool,
+
+    /// The most runs to list, or 0 for all: the oldest, or the newest if finished runs are listed [default: 100 in a table]
+    #[arg(long, value_name = "N")]
+    limit: Option<usize>,
+
+    #[command(flatten)]
+    format: Format,
+
+    #[command(flatten)]
+    states: States,
+
+    /// Only runs of this name
+    #[arg(long, help_heading = SELECTORS)]
+    name: Option<String>,
+
+    /// Only runs that are, or were, on the node of this name
+    #[arg(long, value_name = "NAME", help_heading = SELECTORS)]
+    node: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub struct States {
+    /// Only those that are pending, running, succeeded, failed, cancelled, expired or lost; may be repeated
+    #[arg(long = "state", value_name = "STATE", value_delimiter = ',', value_parser = parse_state, help_heading = SELECTORS)]
+    pub any_of: Vec<RunState>,
+}
+
+fn parse_state(word: &str) -> Result<RunState, &'static str> {
+    let word = word.trim().to_uppercase().replace("CANCELED", "CANCELLED");
+    let state = RunState::from_str_name(&format!("RUN_STATE_{word}")).filter(|state| *state != RunState::Unspecified);
+    state.ok_or("the states are pending, running, succeeded, failed, cancelled, expired and lost")
+}
+
+impl Ps {
+    pub async fn run(self, client: &Client) -> anyhow::Result<()> {
+        let limit = match self.limit {
+            None if !self.format.json => DEFAULT_LIMIT,
+            None | Some(0) => usize::MAX,
+            Some(limit) => limit,
+        };
+        let mut request = ListRunsRequest {
+            include_finished: self.all,
+            newest_first: self.all || self.states.any_of.iter().any(|state| state.is_final()),
+            states: self.states.any_of.into_iter().map(Into::into).collect(),
+            name: self.name.unwrap_or_default(),
+            node: self.node.unwrap_or_default(),
+            // One more than the limit shows whether there are more.
+            page_size: limit.saturating_add(1).min(PAGE_SIZE as usize) as u32,
+            page_token: String::new(),
+        };
+        let mut runs = Vec::new();
+        loop {
+            let page = client.call(runs::LIST_RUNS, &request).await?;
+            runs.extend(page.runs);
+            request.page_token = page.next_page_token;
+            if request.page_token.is_empty() || runs.len() > limit {
+                break;
+            }
+        }
+        let has_more = runs.len() > limit;
+        runs.truncate(limit);
+        if request.newest_first {
+            runs.reverse();
+        }
+        if self.format.json {
+            return Ok(terminal::json(&runs)?);
+        }
+        let headings = ["ID", "NAME", "STATE", "EXIT", "AGE", "TIME", "TASKS", "NODES", "RESOURCES", "COMMAND"];
+        terminal::table(headings, runs.into_iter().map(row))?;
+        if has_more {
+            let end = if request.newest_first { "newest" } else { "oldest" };
+            terminal::note(format_args!("muster: these are the {end} {limit}; `--limit 0` lists them all"));
+        }
+        Ok(())
+    }
+}
+
+fn row(run: Run) -> [String; 10] {
+    let spec = run.spec.clone().unwrap_or_default();
+    [
+        short(&run.id).into(),
+        spec.name.clone(),
+        run.state().word(),
+        run.exit_code.map(|code| code.to_string()).unwrap_or_default(),
+        terminal::ago(run.submitted_at_ms),
+        run_time(&run).map(text::span).unwrap_or_default(),
+        arrays::Counts::of(&run).map(|counts| counts.to_string()).unwrap_or_default(),
+        shortened(run.node_names.join(","), 32),
+        describe_resources(&spec),
+        shortened(terminal::quoted(&spec.command), 60),
+    ]
+}
+
+/// Of its latest attempt. `None` if that has not started.
+pub fn run_time(run: &Run) -> Option<Duration> {
+    let has_started = run.started_at_ms > 0 && (!run.nodes.is_empty() || !run.tasks.is_empty());
+    let end = if run.state().is_final() { run.ended_at_ms } else { Time::now().unix_ms() };
+    has_started.then(|| Duration::from_millis(end.saturating_sub(run.started_at_ms)))
+}
+
+pub fn describe_resources(spec: &RunSpec) -> String {
+    let replicas = spec.replicas.filter(|count| *count > 1).map(|count| format!("{count} × ")).unwrap_or_default();
+    replicas + &resources::describe(&spec.resources)
+}

@@ -1,0 +1,122 @@
+//! `muster show`.
+
+use std::time::Duration;
+
+use futures_util::TryStreamExt;
+use muster_common::text;
+use muster_proto::Word;
+use muster_proto::v1::*;
+
+use super::ps::{self, States};
+use super::{Format, arrays};
+use crate::client::Client;
+use crate::terminal::{self, short, shortened};
+
+/// Show one run in full, or an array's tasks
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  muster show 3f2a\n  muster show sweep --tasks --json\n  muster show sweep --state failed"
+)]
+pub struct Show {
+    /// A run's id, the start of it, or its name
+    id: String,
+
+    /// List an array's tasks; --state implies it
+    #[arg(long)]
+    tasks: bool,
+
+    #[command(flatten)]
+    format: Format,
+
+    #[command(flatten)]
+    states: States,
+}
+
+impl Show {
+    pub async fn run(self, client: &Client) -> anyhow::Result<()> {
+        let run = client.call(runs::GET_RUN, &RunRef { id: self.id }).await?;
+        if self.tasks || !self.states.any_of.is_empty() {
+            let tasks: Vec<_> =
+                arrays::tasks(client, arrays::listing_of(&run, &self.states.any_of)).try_collect().await?;
+            let headings = ["TASK", "STATE", "EXIT", "TIME", "ATTEMPT", "NODE", "LINE", "CAUSE"];
+            let rows = tasks.iter().map(task_row);
+            return Ok(if self.format.json { terminal::json(&tasks) } else { terminal::table(headings, rows) }?);
+        }
+        if self.format.json {
+            return Ok(terminal::json(&run)?);
+        }
+        let mut rows = vec![("id", run.id.clone())];
+        rows.extend(outcome(&run, why_it_waits(client, &run).await));
+        rows.extend(request(&run));
+        Ok(terminal::pairs(rows.into_iter().filter(|(_, text)| !text.is_empty()))?)
+    }
+}
+
+async fn why_it_waits(client: &Client, run: &Run) -> Option<String> {
+    if run.state() != RunState::Pending {
+        return None;
+    }
+    Some(client.try_call(cluster::EXPLAIN, &ExplainRequest { id: run.id.clone() }).await.ok()?.summary)
+}
+
+fn outcome(run: &Run, why_it_waits: Option<String>) -> [(&'static str, String); 10] {
+    let time = |ms| if ms == 0 { String::new() } else { terminal::timestamp(ms) };
+    let tasks = run.tasks.iter().filter(|(_, count)| **count > 0).map(|(state, count)| format!("{count} {state}"));
+    [
+        ("state", run.state().word()),
+        ("exit code", run.exit_code.map(|code| code.to_string()).unwrap_or_default()),
+        ("cause", why_it_waits.unwrap_or_else(|| run.message.clone())),
+        ("tasks", listed(tasks)),
+        ("nodes", run.node_names.join(", ")),
+        ("attempt", unless_zero(run.attempt)),
+        ("submitted", time(run.submitted_at_ms)),
+        ("started", time(run.started_at_ms)),
+        ("ended", time(run.ended_at_ms)),
+        ("run time", ps::run_time(run).map(text::span).unwrap_or_default()),
+    ]
+}
+
+fn request(run: &Run) -> [(&'static str, String); 13] {
+    let spec = run.spec.clone().unwrap_or_default();
+    let array = spec.array.clone().unwrap_or_default();
+    let span = |ms: Option<u64>| ms.map(|ms| text::span(Duration::from_millis(ms))).unwrap_or_default();
+    [
+        ("name", spec.name.clone()),
+        ("command", terminal::quoted(&spec.command)),
+        (
+            "directory",
+            std::path::Path::new(&spec.caller_dir).join(&spec.cwd).components().as_path().display().to_string(),
+        ),
+        ("variables", run.variables.join(", ")),
+        ("resources", ps::describe_resources(&spec)),
+        ("strategy", spec.replicas.map(|_| spec.strategy().word()).unwrap_or_default()),
+        ("labels", listed(spec.labels.iter().map(|(key, value)| format!("{key}={value}")))),
+        ("indexes", array.indexes),
+        ("max parallel", unless_zero(array.max_parallel)),
+        ("after", listed(spec.after.iter().map(|id| short(id).to_owned()))),
+        ("deadline", span(spec.deadline_ms)),
+        ("time limit", span(spec.time_limit_ms)),
+        ("retries", unless_zero(spec.retries)),
+    ]
+}
+
+fn task_row(task: &Task) -> [String; 8] {
+    [
+        task.index.to_string(),
+        task.state().word(),
+        task.exit_code.map(|code| code.to_string()).unwrap_or_default(),
+        task.exit_code.map(|_| text::span(Duration::from_millis(task.run_time_ms))).unwrap_or_default(),
+        unless_zero(task.attempt),
+        task.node_name.clone(),
+        shortened(task.line.clone(), 60),
+        task.message.clone(),
+    ]
+}
+
+fn listed(items: impl Iterator<Item = String>) -> String {
+    Vec::from_iter(items).join(", ")
+}
+
+fn unless_zero(number: u32) -> String {
+    if number == 0 { String::new() } else { number.to_string() }
+}

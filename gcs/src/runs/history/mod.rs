@@ -1,0 +1,98 @@
+//! Finished runs, and the results of tasks, in the store's cold tables. Memory has only the latest runs.
+//!
+//! The machine writes here and never reads. Clients read through a [`Catalog`], and `expiry` finds what is to go.
+
+mod catalog;
+mod expiry;
+mod rerun;
+mod tasks;
+
+use bytes::Bytes;
+use muster_proto::store::{HistoryRecord, ResultsRecord};
+use prost::Message;
+
+pub use self::catalog::Catalog;
+pub use self::expiry::Retention;
+pub use self::tasks::Whereabouts;
+use super::Run;
+use super::arrays::Input;
+use crate::machine::{Row, Writes};
+use crate::placement::Seq;
+use crate::store::{Contents, META, Table};
+
+/// By [`seq_key`].
+const RUNS: Table = "MUSTER_HISTORY_RUN";
+/// From an id to a [`seq_key`].
+const IDS: Table = "MUSTER_HISTORY_ID";
+/// From a [`name_key`] to a [`seq_key`].
+const NAMES: Table = "MUSTER_HISTORY_NAME";
+/// From the time of a run's end, and its [`seq_key`], to the size of all of its rows.
+const AGES: Table = "MUSTER_HISTORY_AGE";
+/// By [`seq_key`].
+const INPUTS: Table = "MUSTER_HISTORY_ARRAY";
+/// By [`results_key`].
+const RESULTS: Table = "MUSTER_HISTORY_TASK";
+/// In [`META`].
+const TOTALS_KEY: &str = "history";
+/// About what a row costs a store beside its value.
+const ROW_OVERHEAD: u64 = 48;
+
+#[derive(Default)]
+pub(super) struct History {
+    pub totals: HistoryRecord,
+    has_changed: bool,
+}
+
+impl History {
+    /// `None` if the store is from before there was a history.
+    pub fn load(contents: &Contents) -> anyhow::Result<Option<Self>> {
+        let totals = contents.get(META, TOTALS_KEY).map(|totals| HistoryRecord::decode(totals.clone())).transpose()?;
+        Ok(totals.map(|totals| Self { totals, has_changed: false }))
+    }
+
+    pub fn add(&mut self, run: &Run, input: Option<&Input>, writes: &mut Writes) {
+        let seq = seq_key(run.seq);
+        let mut bytes = run.array.as_ref().map_or(0, |array| array.progress.result_bytes) + ROW_OVERHEAD;
+        let mut put = |table, key: &[u8], value: Bytes| {
+            bytes += value.len() as u64 + ROW_OVERHEAD;
+            writes.put(table, key, || value);
+        };
+        put(RUNS, &seq, run.encode());
+        put(IDS, run.id.as_ref(), seq.clone());
+        if !run.spec.name.is_empty() {
+            put(NAMES, &name_key(&run.spec.name, run.seq), seq.clone());
+        }
+        if let Some(input) = input {
+            put(INPUTS, &seq, input.encoded());
+        }
+        writes.put(AGES, [run.ended_at_ms.to_be_bytes(), run.seq.to_be_bytes()].concat(), || seq_key(bytes));
+        let HistoryRecord { runs, bytes: before, last_seq } = self.totals;
+        self.totals = HistoryRecord { runs: runs + 1, bytes: before + bytes, last_seq: last_seq.max(run.seq) };
+        self.has_changed = true;
+    }
+
+    pub fn flush(&mut self, writes: &mut Writes) {
+        if std::mem::take(&mut self.has_changed) {
+            writes.put(META, TOTALS_KEY, || self.totals.encode_to_vec());
+        }
+    }
+}
+
+/// Returns the size of the row. `record` must have a task.
+pub(super) fn put_results(seq: Seq, record: &ResultsRecord, writes: &mut Writes) -> u64 {
+    writes.put(RESULTS, results_key(seq, record.tasks[0].index), || record.encode_to_vec());
+    record.encoded_len() as u64 + ROW_OVERHEAD
+}
+
+/// Numbers are big-endian, so that keys sort as they do.
+fn seq_key(seq: Seq) -> Bytes {
+    Bytes::copy_from_slice(&seq.to_be_bytes())
+}
+
+fn name_key(name: &str, seq: Seq) -> Bytes {
+    [name.as_bytes(), b"\0", &seq.to_be_bytes()].concat().into()
+}
+
+fn results_key(seq: Seq, first_index: u32) -> Bytes {
+    [&seq.to_be_bytes()[..], &first_index.to_be_bytes()].concat().into()
+}

@@ -1,0 +1,70 @@
+//! A new run's spec, from an old run's record.
+
+use itertools::Itertools;
+use muster_common::{RunId, text};
+use muster_proto::Word;
+use muster_proto::v1::{RerunRequest, RunSpec, RunState};
+use tonic::Status;
+
+use super::Catalog;
+use crate::runs::arrays::Input;
+use crate::runs::{Run, Spec};
+
+impl Catalog {
+    pub fn spec_for_rerun(&self, request: RerunRequest) -> Result<Spec, Status> {
+        let old = self.find(&request.id)?;
+        let input = match (&old.array, request.failed_only) {
+            (Some(_), true) => Some(self.unsuccessful_tasks(&old)?.into()),
+            (Some(_), false) => Some(self.input(&old)?),
+            (None, true) if !old.state().is_final() || old.state() == RunState::Succeeded => {
+                return Err(nothing_failed(&old));
+            }
+            (None, _) => None,
+        };
+        let mut env = old.env.as_deref().cloned().unwrap_or_default();
+        env.extend(request.env);
+        let missing = old.variables.iter().filter(|name| !env.contains_key(*name)).map(|name| text::excerpt(name));
+        let missing = Vec::from_iter(missing).join(", ");
+        if !missing.is_empty() {
+            return Err(Status::failed_precondition(format!(
+                "the values of its variables were erased when it ended; give them again with --env: {missing}"
+            )));
+        }
+        let after = if request.after.is_empty() { self.still_awaited(&old)? } else { request.after };
+        Ok(Spec::with_input(RunSpec { env, after, attached: false, ..(*old.spec).clone() }, input)?)
+    }
+
+    fn unsuccessful_tasks(&self, run: &Run) -> Result<Input, Status> {
+        let input = self.input(run)?;
+        // Once it has ended, the tasks that never started count too.
+        let mut indexes = if run.state().is_final() { input.indexes().clone() } else { Default::default() };
+        for result in self.results_from(run, 0)? {
+            let (_, task) = result?;
+            if task.state() == RunState::Succeeded {
+                indexes.remove(task.index);
+            } else {
+                indexes.insert(task.index);
+            }
+        }
+        if indexes.is_empty() { Err(nothing_failed(run)) } else { Ok(input.only(indexes)) }
+    }
+
+    /// Those of its dependencies that have not ended.
+    fn still_awaited(&self, run: &Run) -> Result<Vec<String>, Status> {
+        let known: Vec<_> = run.spec.after.iter().map(|id| self.get(RunId::from_hex(id)?)).try_collect()?;
+        let unsuccessful = known.into_iter().flatten().filter(|awaited| awaited.state() != RunState::Succeeded);
+        let ids = unsuccessful.map(|awaited| match awaited.state() {
+            state if state.is_final() => Err(Status::failed_precondition(format!(
+                "it comes after run {:.8}, which ended as {}: rerun that first, and give its new id with --after",
+                awaited.id,
+                state.word()
+            ))),
+            _ => Ok(awaited.id.to_string()),
+        });
+        ids.collect()
+    }
+}
+
+fn nothing_failed(run: &Run) -> Status {
+    Status::failed_precondition(format!("nothing of run {:.8} has failed; its state is {}", run.id, run.state().word()))
+}

@@ -1,0 +1,153 @@
+//! An array's tasks, one by one. Each is pieced together from the results, the batches and the input.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use itertools::Itertools;
+use muster_common::NodeId;
+use muster_proto::store::{ResultsRecord, TaskRecord};
+use muster_proto::v1::{ListTasksReply, ListTasksRequest, RunState, Task};
+use prost::Message;
+use tonic::Status;
+
+use super::catalog::{no_such_run, unreadable};
+use super::{Catalog, INPUTS, RESULTS, results_key, seq_key};
+use crate::machine::MIB;
+use crate::runs::Run;
+use crate::runs::arrays::{Batch, Input, Stretch, keys_of};
+use crate::store::cold::Direction;
+
+const DEFAULT_PAGE: usize = 1000;
+const PAGE_BYTES: usize = 2 * MIB;
+/// A page ends after this many tasks have been looked at, even if none matched.
+const LOOKS_PER_PAGE: usize = 200_000;
+
+/// Where some output is kept.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Whereabouts {
+    pub node: NodeId,
+    pub lease: u64,
+}
+
+/// A task's result, with what it shares with the others of its row.
+type Outcome = (Arc<ResultsRecord>, TaskRecord);
+
+impl Catalog {
+    pub fn list_tasks(&self, request: &ListTasksRequest) -> Result<ListTasksReply, Status> {
+        let run = self.find(&request.id)?;
+        let input = self.input(&run)?;
+        let size = if request.page_size == 0 { DEFAULT_PAGE } else { request.page_size as usize };
+        let open = self.open_stretches(&run);
+        let mut results = self.results_from(&run, request.first)?.peekable();
+        let (mut reply, mut bytes) = (ListTasksReply::default(), 0);
+        let first = input.position_of(request.first);
+        for (looks, (position, index)) in (first..).zip(input.indexes_from(first)).enumerate() {
+            if looks == LOOKS_PER_PAGE || reply.tasks.len() == size || bytes >= PAGE_BYTES {
+                reply.next = Some(index);
+                break;
+            }
+            let result = results.next_if(|result| !matches!(result, Ok((_, task)) if task.index > index));
+            let task = match result.transpose()? {
+                Some(result) => describe_result(result),
+                None => describe_open(&run, &open, position),
+            };
+            if request.states.is_empty() || request.states.contains(&task.state) {
+                let line = input.line(index).unwrap_or_default().into();
+                bytes += reply.tasks.push_mut(Task { index, line, ..task }).encoded_len();
+            }
+        }
+        Ok(reply)
+    }
+
+    /// `None` if the task has ended without printing anything.
+    pub fn locate_task(&self, run: &Run, index: u32) -> Result<Option<Whereabouts>, Status> {
+        let result = self.results_from(run, index)?.next().transpose()?;
+        if let Some((row, task)) = result.filter(|(_, task)| task.index == index) {
+            let node = NodeId::parse(&row.node_id)?;
+            return Ok(task.has_output.then_some(Whereabouts { node, lease: row.lease_id }));
+        }
+        let input = self.input(run)?;
+        if !input.indexes().contains(index) {
+            return Err(Status::invalid_argument(format!("the run has no task {index}; it has {}", input.summary())));
+        }
+        let position = input.position_of(index);
+        match self.batches_of(run).find(|batch| batch.open.contains(position)) {
+            Some(batch) => Ok(Some(Whereabouts { node: batch.node(), lease: batch.place.lease })),
+            None => Err(Status::failed_precondition(format!("task {index} has not started"))),
+        }
+    }
+
+    /// Whether the run is, or was, on a node of this name. An array counts only while it is.
+    pub fn is_on(&self, run: &Run, node_name: &str) -> bool {
+        let mut places = run.replicas().iter().chain(self.batches_of(run).map(|batch| &batch.place));
+        places.any(|place| place.node_name == node_name)
+    }
+
+    pub(super) fn input(&self, run: &Run) -> Result<Arc<Input>, Status> {
+        let not_an_array =
+            || Status::invalid_argument(format!("run {:.8} is not an array, so it has no tasks", run.id));
+        if let Some(input) = &run.array.as_ref().ok_or_else(not_an_array)?.input {
+            return Ok(input.clone());
+        }
+        let encoded = self.cold.get(INPUTS, seq_key(run.seq)).map_err(unreadable)?;
+        Input::decode(encoded.ok_or_else(|| no_such_run(&run.id.to_string()))?).map(Arc::new).map_err(unreadable)
+    }
+
+    /// In order, of the tasks with this index or a higher one.
+    pub(super) fn results_from(
+        &self,
+        run: &Run,
+        index: u32,
+    ) -> Result<impl Iterator<Item = Result<Outcome, Status>>, Status> {
+        let key = |index| results_key(run.seq, index);
+        let mut earlier = self.cold.scan(RESULTS, key(0)..=key(index), Direction::Descending).map_err(unreadable)?;
+        let first = earlier.next().transpose().map_err(unreadable)?.map_or_else(|| key(index), |(key, _)| key);
+        let rows = self.cold.scan(RESULTS, first..=key(u32::MAX), Direction::Ascending).map_err(unreadable)?;
+        let results = rows.map(move |row| {
+            let mut row = row.and_then(|(_, row)| Ok(ResultsRecord::decode(row)?)).map_err(unreadable)?;
+            let tasks = std::mem::take(&mut row.tasks).into_iter().filter(move |task| task.index >= index);
+            Ok(std::iter::repeat(Arc::new(row)).zip(tasks))
+        });
+        Ok(results.flatten_ok())
+    }
+
+    fn batches_of(&self, run: &Run) -> impl Iterator<Item = &Batch> {
+        self.hot.open_tasks.batches.live(keys_of(run.id)).map(|(_, batch)| batch)
+    }
+
+    fn open_stretches(&self, run: &Run) -> OpenStretches<'_> {
+        let returned = self.hot.open_tasks.returned.live(keys_of(run.id)).map(|(_, stretch)| (*stretch, None));
+        let on_nodes = self.batches_of(run).map(|batch| (batch.open, Some(&*batch.place.node_name)));
+        returned.chain(on_nodes).map(|(stretch, node_name)| (stretch.start, (stretch, node_name))).collect()
+    }
+}
+
+/// By where each starts, with the name of its node if it is on one.
+type OpenStretches<'a> = BTreeMap<u32, (Stretch, Option<&'a str>)>;
+
+fn describe_result((row, task): Outcome) -> Task {
+    Task {
+        state: task.state,
+        exit_code: matches!(task.state(), RunState::Succeeded | RunState::Failed).then_some(task.exit_code),
+        message: task.message,
+        attempt: row.attempt,
+        node_name: row.node_name.clone(),
+        run_time_ms: task.run_time_ms,
+        has_output: task.has_output,
+        ..Task::default()
+    }
+}
+
+/// For a task that has no result. Of a batch, only the first is known to have started.
+fn describe_open(run: &Run, open: &OpenStretches, position: u32) -> Task {
+    let found = open.range(..=position).next_back().map(|(_, found)| *found);
+    let in_state = |state: RunState| Task { state: state.into(), ..Task::default() };
+    match found.filter(|(stretch, _)| stretch.contains(position)) {
+        Some((Stretch { start, attempt, .. }, Some(node_name))) if start == position => {
+            Task { attempt, node_name: node_name.into(), has_output: true, ..in_state(RunState::Running) }
+        }
+        Some((Stretch { attempt, .. }, _)) => Task { attempt, ..in_state(RunState::Pending) },
+        None if run.state().is_final() => in_state(run.state()),
+        None => in_state(RunState::Pending),
+    }
+}

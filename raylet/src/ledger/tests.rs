@@ -1,0 +1,63 @@
+use super::*;
+
+fn ledger() -> Ledger {
+    Ledger::new([(CPU, Quantity::whole(2))].into_iter().collect(), Labels::new())
+}
+
+fn set(ledger: &mut Ledger, number: u64, leases: &[(u64, Goal)]) -> Vec<Action> {
+    let grant = Grant { resources: [(CPU.into(), 1.5)].into(), ..Grant::default() };
+    let wanted = |&(id, goal): &(u64, Goal)| WantedLease {
+        id,
+        goal: goal.into(),
+        grant: Some(grant.clone()),
+        launch: Some(Launch::default()),
+    };
+    let actions = ledger.set_leases(Sequence { epoch: 1, number }, leases.iter().map(wanted).collect(), |_| None);
+    ledger.check_invariants();
+    actions
+}
+
+#[test]
+fn a_grant_past_what_is_free_is_refused_whatever_the_gcs_believes() {
+    let mut ledger = ledger();
+    set(&mut ledger, 1, &[(1, Goal::Reserve), (2, Goal::Reserve)]);
+    assert_eq!((ledger.state_of(1), ledger.state_of(2)), (Some(State::Reserved), Some(State::Ended)));
+    assert_eq!(set(&mut ledger, 2, &[(2, Goal::Run)]), []);
+}
+
+#[test]
+fn resources_return_when_the_processes_are_gone_and_a_late_list_starts_nothing() {
+    let mut ledger = ledger();
+    set(&mut ledger, 1, &[(1, Goal::Reserve)]);
+    assert!(matches!(set(&mut ledger, 2, &[(1, Goal::Run)])[..], [Action::Start { lease: 1, .. }]));
+    assert_eq!(set(&mut ledger, 3, &[]), [Action::Stop(1)]);
+    assert_eq!(ledger.report().available[CPU], 0.5);
+    ledger.on_exit(1, 143, "");
+    assert_eq!(set(&mut ledger, 1, &[(1, Goal::Reserve)]), []);
+    assert_eq!(set(&mut ledger, 2, &[(1, Goal::Run)]), []);
+    assert_eq!((ledger.report().available[CPU], ledger.report().leases), (2.0, vec![]));
+}
+
+#[test]
+fn a_batch_that_is_cut_or_stopped_starts_no_further_task() {
+    for is_cut in [true, false] {
+        let mut ledger = ledger();
+        set(&mut ledger, 1, &[(1, Goal::Reserve)]);
+        let tasks = (1..=5).map(|index| TaskInput { index, line: None }).collect();
+        let launch = Some(Launch { tasks, ..Launch::default() });
+        let run = WantedLease { id: 1, goal: Goal::Run.into(), grant: None, launch };
+        ledger.set_leases(Sequence { epoch: 1, number: 2 }, vec![run], |_| None);
+        assert_eq!(ledger.on_task_ended(1, Default::default()).map(|next| next.index), Some(2));
+        assert_eq!(ledger.report().leases[0].results, []);
+
+        if is_cut {
+            assert!(ledger.cut(1) && ledger.report().leases[0].results.len() == 1);
+        } else {
+            assert_eq!(set(&mut ledger, 3, &[(1, Goal::Stop)]), [Action::Stop(1)]);
+        }
+        assert_eq!(ledger.on_task_ended(1, Default::default()), None);
+        let ended = &ledger.report().leases[0];
+        assert_eq!((ended.state(), ended.exit_code), (State::Ended, Some(0)));
+        assert!(ended.results.iter().map(|result| result.was_stopped).eq([false, !is_cut]));
+    }
+}

@@ -20,7 +20,7 @@ def main(slots: int, tasks: int, separate: bool, command: list[str]) -> None:
     end = Path("end").absolute()
     jobs[-1].program(["touch", str(end)], stdout=None, stderr=None, priority=-1, resources=ResourceRequest(cpus=slots))
 
-    with LocalCluster(Path("server").absolute(), WorkerConfig(cores=slots)) as cluster:
+    with LocalCluster(None, WorkerConfig(cores=slots)) as cluster:
         client = cluster.client()
         warm_up = Job()
         warm_up.program(["true"], stdout=None, stderr=None)

@@ -30,8 +30,8 @@ def home(tmp_path):
 
 @pytest.fixture
 def site(home):
-    """A GCS, and a node `a` of one CPU."""
-    home.start_gcs("--node-timeout", "3s")
+    """A GCS that does not wait for dead nodes, and a node `a` of one CPU."""
+    home.start_gcs("--node-timeout", "3s", "--lost-after", "0s")
     home.a = home.add_node("a", "--stop-grace", "1s")
     return home
 

@@ -4,6 +4,7 @@ mod client;
 pub mod commands;
 pub mod gcs;
 pub mod raylet;
+mod reload;
 mod secrets;
 mod terminal;
 

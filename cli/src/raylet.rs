@@ -7,8 +7,9 @@ use muster_common::discovery::Discovery;
 use muster_common::logging::Logging;
 use muster_common::{process, resources};
 use muster_raylet::detect::Hardware;
-use muster_raylet::{Offer, Settings};
+use muster_raylet::{Ending, Offer, Settings};
 
+use crate::reload::Successor;
 use crate::{Outcome, block_on, parse, terminal};
 
 const EXAMPLES: &str = "\
@@ -16,7 +17,9 @@ Examples:
   raylet                                          join the GCS on this machine
   raylet --gcs head:7379 --pin sha256:9f86…       join another, with the command that it printed
   raylet --cpus 30 --label zone=a --resource fpga=2
-  raylet --detect                                 show what it would offer";
+  raylet --detect                                 show what it would offer
+
+SIGTERM ends its work, and it leaves. SIGUSR2 makes it start again from its installed binary, under its commands.";
 
 /// Muster's node agent: it offers this machine to the cluster, and runs commands on it
 #[derive(clap::Parser)]
@@ -41,7 +44,7 @@ pub(crate) struct Flags {
 }
 
 pub fn main(arguments: Vec<OsString>) -> Outcome {
-    let Flags { detect, json, logging, settings, discovery } = parse(arguments)?;
+    let Flags { detect, json, logging, settings, discovery } = parse(arguments.clone())?;
     logging.start("info");
     let machine = Hardware::detect();
     let offer = settings.offer(&machine)?;
@@ -49,7 +52,22 @@ pub fn main(arguments: Vec<OsString>) -> Outcome {
         show(&machine, &settings, &offer, json)?;
     } else {
         process::raise_descriptor_limit();
-        block_on(1, async { muster_raylet::run(&settings, offer, &discovery, process::stop_signal()).await })??;
+        let successor = Successor::of_this_process(arguments)?;
+        let run = async {
+            let (stop, reload) = (process::stop_signal(), successor.requested()?);
+            let ending = async {
+                tokio::select! {
+                    _ = stop => Ending::Leave,
+                    () = reload => Ending::Reload,
+                }
+            };
+            if muster_raylet::run(&settings, offer, &discovery, ending).await? == Ending::Reload {
+                // Before the runtime ends, and with it the tasks that record output.
+                return Err(successor.replace_this_process());
+            }
+            Ok(())
+        };
+        block_on(1, run)??;
     }
     Ok(0)
 }
@@ -57,13 +75,21 @@ pub fn main(arguments: Vec<OsString>) -> Outcome {
 fn show(machine: &Hardware, settings: &Settings, offer: &Offer, json: bool) -> std::io::Result<()> {
     let flags = settings.overrides().map(|(name, _)| (name, "a flag"));
     let sources = BTreeMap::from_iter(machine.sources().into_iter().chain(flags));
+    let cgroups = settings.probe_cgroups();
     if json {
-        return terminal::json(
-            &serde_json::json!({ "total": muster_proto::Quantities(&offer.total.to_map()), "sources": sources }),
-        );
+        return terminal::json(&serde_json::json!({
+            "total": muster_proto::Quantities(&offer.total.to_map()),
+            "sources": sources,
+            "cgroups": cgroups.as_ref().ok(),
+            "why_no_cgroups": cgroups.as_ref().err(),
+        }));
     }
     let row = |(name, source): (&str, &str)| {
         [name.into(), resources::amount(name, offer.total.get(name).as_f64()), source.into()]
     };
-    terminal::table(["RESOURCE", "TOTAL", "FROM"], sources.into_iter().map(row))
+    terminal::table(["RESOURCE", "TOTAL", "FROM"], sources.into_iter().map(row))?;
+    match cgroups {
+        Ok(version) => terminal::line(format_args!("Each command gets a cgroup ({version}), so --memory is a limit.")),
+        Err(why) => terminal::line(format_args!("Commands get no cgroup, so --memory is no limit: {why}.")),
+    }
 }

@@ -24,23 +24,26 @@ impl Stat {
     }
 }
 
+pub fn all() -> impl Iterator<Item = u32> {
+    pids_in("/proc".into())
+}
+
+fn pids_in(folder: String) -> impl Iterator<Item = u32> {
+    let entries = std::fs::read_dir(folder).into_iter().flatten();
+    entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+}
+
 pub fn children_of(parent: u32) -> Vec<u32> {
-    let pids_in = |folder: String| {
-        let entries = std::fs::read_dir(folder).into_iter().flatten();
-        entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse::<u32>().ok())
-    };
     // Some kernels are built without the lists, and there every process must be asked for its parent.
     if !Path::new("/proc/thread-self/children").exists() {
-        return pids_in("/proc".into())
-            .filter(|pid| Stat::of(*pid).is_ok_and(|stat| stat.field(4) == u64::from(parent)))
-            .collect();
+        return all().filter(|pid| Stat::of(*pid).is_ok_and(|stat| stat.field(4) == u64::from(parent))).collect();
     }
     let lists = pids_in(format!("/proc/{parent}/task"))
         .map(|thread| std::fs::read_to_string(format!("/proc/{parent}/task/{thread}/children")).unwrap_or_default());
     String::from_iter(lists).split_whitespace().filter_map(|pid| pid.parse().ok()).collect()
 }
 
-/// Of this process. One that is not `wanted` is left out with all of its own.
+/// Of this process, each before its own. One that is not `wanted` is left out with all of its own.
 pub fn descendants(mut wanted: impl FnMut(u32) -> bool) -> Vec<u32> {
     let mut found = Vec::new();
     let mut unvisited = children_of(std::process::id());
@@ -68,15 +71,18 @@ pub fn bytes_moved(pid: u32) -> u64 {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Usage {
     pub cpu: Duration,
+    /// Of the children that it has waited for.
+    pub children_cpu: Duration,
     pub resident_bytes: u64,
 }
 
 impl Usage {
     pub fn of(pid: u32) -> io::Result<Self> {
         let stat = Stat::of(pid)?;
-        let ticks = stat.field(14) + stat.field(15);
+        let time = |ticks| Duration::from_secs(ticks) / rustix::param::clock_ticks_per_second() as u32;
         Ok(Self {
-            cpu: Duration::from_secs(ticks) / rustix::param::clock_ticks_per_second() as u32,
+            cpu: time(stat.field(14) + stat.field(15)),
+            children_cpu: time(stat.field(16) + stat.field(17)),
             resident_bytes: stat.field(24) * rustix::param::page_size() as u64,
         })
     }
@@ -84,6 +90,22 @@ impl Usage {
 
 pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// Differs from machine to machine, and from one boot to the next.
+pub fn boot_id() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
+}
+
+/// The same clock for every process of a machine. It runs on while the machine is suspended.
+pub fn time_since_boot() -> Duration {
+    rustix::time::clock_gettime(rustix::time::ClockId::Boottime).try_into().unwrap_or_default()
+}
+
+/// Undoes [`raise_descriptor_limit`], for a program that this process starts or becomes.
+pub fn set_descriptor_limit(limit: Option<u64>) {
+    // If the hard limit has been lowered since, the present one stays.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit, ..getrlimit(Resource::Nofile) });
 }
 
 /// The soft limit that this process was started with. `None` is no limit.

@@ -34,6 +34,12 @@ pub mod v1 {
     /// Rises when a raylet of an earlier release could misread what it is given.
     pub const NODE_PROTOCOL: u32 = 1;
 
+    /// Says that a raylet and a GCS, each given by its release and its protocol, cannot work together.
+    pub fn mismatch([raylet, gcs]: [(&str, u32); 2]) -> String {
+        let [raylet, gcs] = [raylet, gcs].map(|(release, protocol)| format!("{release} (node protocol {protocol})"));
+        format!("the raylet is Muster {raylet}, and the GCS is {gcs}: run the same release on both")
+    }
+
     /// The most that the `lines` of an [`Array`] may have.
     pub const MAX_LINES_BYTES: usize = 128 << 20;
 
@@ -53,6 +59,21 @@ pub mod v1 {
         /// Names what is explained. `name` may be empty.
         pub fn about(self, id: impl ToString, kind: &str, name: &str) -> Self {
             Self { id: id.to_string(), subject: format!("{kind} {name}").trim_end().to_owned(), ..self }
+        }
+    }
+
+    impl ResourceUse {
+        /// Of two commands, whether they ran side by side or in turn.
+        pub fn and(self, other: Option<Self>) -> Self {
+            let other = other.unwrap_or_default();
+            Self {
+                peak_memory: self.peak_memory.max(other.peak_memory),
+                cpu_us: self.cpu_us.saturating_add(other.cpu_us),
+            }
+        }
+
+        pub fn cpu_seconds(self) -> f64 {
+            self.cpu_us as f64 / 1e6
         }
     }
 

@@ -1,9 +1,11 @@
 //! Muster's node agent. It measures its machine, reports to the GCS, and runs commands under leases.
 
+mod cgroups;
 mod claims;
 pub mod detect;
 mod launch;
 pub mod ledger;
+mod lineage;
 pub mod membership;
 mod network;
 pub mod node;
@@ -13,65 +15,106 @@ mod settings;
 pub mod shim;
 
 use std::pin::pin;
+use std::sync::Arc;
 
 use muster_common::discovery::Discovery;
 use muster_proto::v1::standing::State;
-use tokio_util::task::AbortOnDropHandle;
+use tokio::task::JoinSet;
 
 pub use settings::{Offer, Settings};
 
-use launch::Launcher;
+use cgroups::Parent;
+use launch::{Launcher, Shims};
+use lineage::Lineage;
 use membership::Membership;
 use network::{Endpoint, Uplink};
 use node::Node;
 use output::Outputs;
 use service::Service;
 
-/// Runs until `stop` resolves or an operator removes the node. Either way its work is ended first.
-pub async fn run(settings: &Settings, offer: Offer, discovery: &Discovery, stop: impl Future) -> anyhow::Result<()> {
+/// Why a raylet returns.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ending {
+    /// Its work has been ended, and it has left the cluster.
+    Leave,
+    /// Its commands go on, for the raylet that is about to take its place.
+    Reload,
+}
+
+/// Runs until `stop` resolves, or an operator removes the node.
+pub async fn run(
+    settings: &Settings,
+    offer: Offer,
+    discovery: &Discovery,
+    stop: impl Future<Output = Ending>,
+) -> anyhow::Result<Ending> {
     let mut stop = pin!(stop);
     let directory = settings.lock_data_dir()?;
     let outputs = Outputs::open(&directory.path.join("output"), settings.max_run_output, settings.max_output)?;
     let uplink = tokio::select! {
         found = Uplink::find(discovery) => found?,
-        _ = &mut stop => return Ok(()),
+        ending = &mut stop => return Ok(ending),
     };
-    let launcher = Launcher::new(outputs, offer.gpus.clone(), settings.stop_grace, uplink.token.clone());
-    let _trimmer = AbortOnDropHandle::new(tokio::spawn(launcher.clone().keep_trimming()));
-    let new_node = || Node::new(offer.ledger(), Some(launcher.clone()));
-    let service = Service::new(new_node(), uplink.token.clone());
+    let shims = Shims::new(uplink.token.clone(), &directory.path, settings.cgroups(Parent::prepared))?;
+    let launcher = Arc::new(Launcher { outputs, shims, gpus: offer.gpus.clone(), grace: settings.stop_grace });
+    let node = Node::new(offer.ledger(), Lineage::load(&directory.path), Some(launcher.clone()));
+    take_over(&node, &launcher).await?;
+    let service = Service::new(node.clone(), uplink.token.clone());
     let mut endpoint = Endpoint::open(&uplink, &offer.name, service.clone(), settings, &discovery.security).await?;
-    let measured = service.clone();
-    let measuring = offer.meter.clone().keep_measuring(move |usage| measured.node().ledger().measure(usage));
-    let _meter = AbortOnDropHandle::new(tokio::spawn(measuring));
+
+    let mut chores = JoinSet::new();
+    chores.spawn(launcher.shims.clone().keep_one_spare());
+    chores.spawn(launcher.outputs.clone().keep_closing());
+    let measured = node.clone();
+    chores.spawn(offer.meter.clone().keep_measuring(move |usage| measured.ledger().measure(usage)));
 
     let mut membership = Membership::new(uplink.gcs, endpoint.applicant.subscribe());
-    loop {
-        let node = service.node();
-        let shutdown = async {
-            (&mut stop).await;
+    let stay = async {
+        while membership.join_and_stay(&node).await? == State::Dead && !node.is_closing() {
+            tracing::warn!("the GCS has declared this node dead, or does not know it; it joins again under a new id");
+            service.take_new_id();
+        }
+        anyhow::Ok(())
+    };
+    let shutdown = async {
+        let ending = stop.await;
+        if ending == Ending::Leave {
             tracing::info!("ending all work, and leaving");
             node.evict().await;
             launcher.outputs.let_readers_finish().await;
-        };
-        // The node goes on reporting while its work ends, which can take as long as a node has to live.
-        let standing = tokio::select! {
-            standing = membership.join_and_stay(&node) => standing?,
-            () = shutdown => {
-                membership.leave(&node).await;
-                return Ok(());
-            }
-            never = endpoint.keep_current() => never,
-        };
-        let was_stopping = node.is_closing();
-        node.evict().await;
-        if standing == State::Removed || was_stopping {
-            tracing::info!("this node is no longer a member, and exits");
-            return Ok(());
         }
-        tracing::warn!(
-            "the GCS has declared this node dead, or does not know it; its work is ended, and it joins again under a new id"
-        );
-        service.replace(new_node());
+        ending
+    };
+    // The node goes on reporting while its work ends, which can take as long as a node has to live.
+    let ending = tokio::select! {
+        dismissed = stay => dismissed.map(|()| None)?,
+        ending = shutdown => Some(ending),
+        never = endpoint.keep_current() => never,
+    };
+    match ending {
+        Some(Ending::Reload) => {
+            node.lineage.lock().before_reloading();
+            return Ok(Ending::Reload);
+        }
+        Some(Ending::Leave) => membership.leave(&node).await,
+        None => {
+            tracing::info!("this node is no longer a member, so it ends its work and exits");
+            node.evict().await;
+        }
     }
+    node.release_all().await;
+    Ok(Ending::Leave)
+}
+
+async fn take_over(node: &Arc<Node>, launcher: &Arc<Launcher>) -> std::io::Result<()> {
+    let adopted = launcher.shims.adopt().await;
+    launcher.outputs.take_stock(&Vec::from_iter(adopted.iter().map(|adopted| adopted.memo.lease)))?;
+    if !adopted.is_empty() {
+        tracing::info!(commands = adopted.len(), "took over from the raylet before this one");
+    }
+    adopted.into_iter().for_each(|adopted| node.adopt(launcher, adopted));
+    // A first shim shows whether cgroups work. If it cannot start, nor can the first command, which says so.
+    let _ = launcher.check().await;
+    node.ledger().set_why_no_cgroups(launcher.shims.why_no_cgroups());
+    Ok(())
 }

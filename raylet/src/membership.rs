@@ -9,7 +9,7 @@ use anyhow::{Context, bail};
 use muster_common::rpc::Channel;
 use muster_common::time::backoff;
 use muster_common::tls::{JoiningKey, Tls};
-use muster_common::{Address, Time};
+use muster_common::{Address, NodeId, Time, process};
 use muster_proto::v1::standing::State;
 use muster_proto::v1::*;
 use tokio::sync::watch;
@@ -18,6 +18,7 @@ use tonic::{Code, Status};
 
 use crate::node::Node;
 
+const VERSION: &str = env!("CARGO_PKG_VERSION");
 const DEADLINE: Duration = Duration::from_secs(3);
 /// Joining waits for the store.
 const JOIN_DEADLINE: Duration = Duration::from_secs(15);
@@ -49,7 +50,7 @@ impl Membership {
     pub async fn join_and_stay(&mut self, node: &Node) -> anyhow::Result<State> {
         self.join(node).await?;
         let Applicant { name, address, .. } = self.applicant.borrow().clone();
-        tracing::info!(node = ?node.id, name, %address, "joined the cluster");
+        tracing::info!(node = ?node.id(), name, %address, "joined the cluster");
         let mut standings = node.standing.subscribe();
         let end = loop {
             let standing = standings.borrow_and_update().clone();
@@ -72,7 +73,7 @@ impl Membership {
 
     /// If this fails, the GCS finds the port closed soon after.
     pub(crate) async fn leave(&self, node: &Node) {
-        let request = PushResourceReportRequest { node_id: node.id.bytes(), report: Some(node.ledger().report()) };
+        let request = PushResourceReportRequest { node_id: node.id().bytes(), report: Some(node.ledger().report()) };
         if let Err(status) = self.gcs.call_within(DEADLINE, membership::LEAVE, &request).await {
             tracing::debug!(%status, "could not say goodbye");
         }
@@ -127,18 +128,43 @@ impl Membership {
             installed
                 .map_err(|error| Status::failed_precondition(format!("it issued a bad certificate: {error:#}")))?;
         }
-        let report = Some(node.ledger().report());
-        let cluster_id = node.standing.borrow().cluster_id.clone();
+        let report = node.report_unless(0);
+        let is_bound = node.standing.borrow().state() == State::Member || node.ledger().has_work();
+        let (predecessors, was_reloaded, cluster_id) = {
+            let mut lineage = node.lineage.lock();
+            (lineage.before_joining(node.id()), lineage.was_reloaded, lineage.cluster_id.clone())
+        };
         let request = RegisterRequest {
-            cluster_id,
-            node_id: node.id.bytes(),
+            cluster_id: if is_bound { cluster_id } else { String::new() },
+            predecessors: predecessors.iter().map(NodeId::bytes).collect(),
+            was_reloaded,
+            version: VERSION.into(),
+            node_id: node.id().bytes(),
             name: name.clone(),
             address: address.to_string(),
             gcs_ip: gcs_ip.to_string(),
             tls: *tls,
             report,
         };
-        node.on_standing(self.gcs.call_within(JOIN_DEADLINE, membership::REGISTER, &request).await?);
+        let sent_at = process::time_since_boot();
+        let standing = self.gcs.call_within(JOIN_DEADLINE, membership::REGISTER, &request).await?;
+        if standing.protocol != NODE_PROTOCOL {
+            let status = self.gcs.call_within(DEADLINE, cluster::GET_STATUS, &GetStatusRequest {}).await?;
+            return Err(Status::failed_precondition(mismatch([
+                (VERSION, NODE_PROTOCOL),
+                (&status.version, standing.protocol),
+            ])));
+        }
+        node.on_standing(standing);
+        let standing = node.standing.borrow().clone();
+        match standing.state() {
+            State::Unspecified => return Err(Status::unavailable("it is of another cluster")),
+            State::Member => {
+                node.lineage.lock().on_joined(node.id(), &standing.cluster_id);
+                node.vouch(sent_at);
+            }
+            State::Dead | State::Removed => {}
+        }
         Ok(())
     }
 
@@ -157,12 +183,16 @@ impl Membership {
             let report = node.report_unless(acknowledged);
             if report.is_some() || last_sent.elapsed() + period > idle_period {
                 let version = report.as_ref().map_or(acknowledged, |report| report.version);
-                let request = PushResourceReportRequest { node_id: node.id.bytes(), report };
+                let request = PushResourceReportRequest { node_id: node.id().bytes(), report };
                 last_sent = Instant::now();
+                let sent_at = process::time_since_boot();
                 match self.gcs.call_within(DEADLINE, membership::PUSH_RESOURCE_REPORT, &request).await {
                     Ok(standing) => {
                         acknowledged = version;
                         failures = 0;
+                        if standing.state() == State::Member {
+                            node.vouch(sent_at);
+                        }
                         node.on_standing(standing);
                     }
                     Err(_) => {
@@ -194,7 +224,7 @@ impl Membership {
             }
             asked += 1;
             node.on_gcs_away();
-            let request = NodeIdentity { node_id: node.id.bytes() };
+            let request = NodeIdentity { node_id: node.id().bytes() };
             match self.gcs.call_within(DEADLINE, membership::CHECK_IN, &request).await {
                 Ok(standing) => node.on_standing(standing),
                 Err(status) if asked == 1 => tracing::warn!(cause = status.message(), "the GCS is away; work goes on"),

@@ -10,6 +10,7 @@ use muster_common::resources::{self, CPU, GPU, MEMORY};
 use muster_common::text::{self, parse_duration, parse_pair, parse_size};
 use muster_common::{Address, Gpus, Labels, Quantity, Resources, labels, process};
 
+use crate::cgroups::Parent;
 use crate::claims::Claim;
 use crate::detect::{Device, Hardware, Meter};
 use crate::ledger::Ledger;
@@ -28,7 +29,7 @@ pub struct Settings {
     #[arg(long)]
     pub name: Option<String>,
 
-    /// Where commands' output is kept [default: the first free ~/.muster/raylet-HOST-N]
+    /// Where commands' output is kept; a raylet that starts there takes over those that still run [default: the first free ~/.muster/raylet-HOST-N]
     #[arg(long, value_name = "DIR")]
     pub data_dir: Option<PathBuf>,
 
@@ -56,13 +57,17 @@ pub struct Settings {
     #[arg(long, default_value = "5s", value_name = "DURATION", value_parser = parse_duration)]
     pub stop_grace: Duration,
 
-    /// How much of the end of a command's stdout is kept, and as much of its stderr
-    #[arg(long, default_value = "64MiB", value_name = "SIZE", value_parser = parse_size)]
-    pub max_run_output: u64,
+    /// How much of the end of a command's stdout is kept, and as much of its stderr [default: all]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub max_run_output: Option<u64>,
 
-    /// How much output is kept in all; that of the oldest finished commands goes first
-    #[arg(long, default_value = "1GiB", value_name = "SIZE", value_parser = parse_size)]
-    pub max_output: u64,
+    /// How much output is kept in all; that of the oldest finished commands goes first [default: a tenth of the disk]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub max_output: Option<u64>,
+
+    /// Give commands no cgroups, so that --memory is no limit
+    #[arg(long)]
+    pub no_cgroups: bool,
 }
 
 /// What a node brings to the cluster.
@@ -150,6 +155,15 @@ impl Settings {
         }
         chosen.sort_by_key(|gpu| gpu.is_slice);
         (chosen, claims)
+    }
+
+    /// The version of the cgroups that commands would get, or why they would get none. It changes nothing.
+    pub fn probe_cgroups(&self) -> Result<&'static str, String> {
+        self.cgroups(|| Parent::find().map_err(|error| format!("{error:#}"))).map(|parent| parent.version())
+    }
+
+    pub(crate) fn cgroups(&self, find: impl FnOnce() -> Result<Parent, String>) -> Result<Parent, String> {
+        if self.no_cgroups { Err("--no-cgroups is set".into()) } else { find() }
     }
 
     pub(crate) fn lock_data_dir(&self) -> anyhow::Result<DataDir> {

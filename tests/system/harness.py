@@ -139,7 +139,21 @@ class Cluster:
         for daemon in reversed(self._daemons):
             daemon.kill()
             print(f"--- {daemon.log.name}\n{daemon.output[-3000:]}")
+        eventually(self._end_commands)
         assert [daemon.log.name for daemon in self._daemons if "panicked at" in daemon.output] == []
+
+    def shims_and_commands(self):
+        """What this cluster's raylets have started, which outlives them."""
+        environments = ((process, process.info["environ"] or {}) for process in psutil.process_iter(["environ"]))
+        return [it for it, env in environments if "MUSTER_SHIM" in env and env.get("HOME") == str(self.directory)]
+
+    def _end_commands(self):
+        left = self.shims_and_commands()
+        for process in left:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                # A shim that is asked removes its cgroup.
+                process.send_signal(signal.SIGTERM if process.cmdline()[:1] == ["muster-shim"] else signal.SIGKILL)
+        return not left
 
     @property
     def token(self):

@@ -27,7 +27,13 @@ def test_each_task_has_its_own_exit_code_and_output_and_the_failed_can_be_rerun(
     summary = result.stderr.decode()
     assert result.returncode == 7 and "15 of 300 tasks failed" in summary
     assert "task 20 exited with 7 on a" in summary and "and 5 more" in summary
-    assert site.json("show", "sweep")["tasks"] == {"pending": 0, "running": 0, "succeeded": 285, "failed": 15, "lost": 0}
+    assert site.json("show", "sweep")["tasks"] == {
+        "pending": 0,
+        "running": 0,
+        "succeeded": 285,
+        "failed": 15,
+        "lost": 0,
+    }
     one = site.try_muster("logs", "sweep", "--task", 40)
     assert (one.stdout, one.stderr) == (b"out 40\n", b"bad\n")
     assert site.muster("logs", "sweep") == "".join(f"[{task}] out {task}\n" for task in range(1, 301))
@@ -91,7 +97,9 @@ def test_every_task_runs_once_through_crashes_of_the_gcs(home, store):
 
 
 def test_a_node_that_leaves_costs_only_its_running_task_a_retry(site):
-    run = site.detach(f"{SIGN}; [ $MUSTER_TASK.$MUSTER_ATTEMPT != 50.0 ] || sleep 600", "--array", "1-99", "--retries", 1)
+    run = site.detach(
+        f"{SIGN}; [ $MUSTER_TASK.$MUSTER_ATTEMPT != 50.0 ] || sleep 600", "--array", "1-99", "--retries", 1
+    )
     eventually(lambda: "50.0" in ran(site))
     site.a.signal(signal.SIGTERM)
     site.add_node("b")

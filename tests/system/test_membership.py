@@ -195,11 +195,10 @@ def test_polls_cease_when_a_node_is_removed_and_never_carry_the_clusters_token(p
     assert site.token not in str(node.calls)
 
 
-def test_a_raylet_of_another_release_gets_no_work_and_is_named(plain_site, api):
-    node = Impostor(plain_site, api, "old", lambda _: b"", protocol=0)
-    assert "speaks protocol 0, and this GCS 1" in plain_site.node("old")["fault"]
-    plain_site.muster("run", "--", "true")
-    assert not any(call.method.endswith("/SetLeases") for call in node.calls)
+def test_a_raylet_of_another_release_is_refused_with_both_versions(plain_site, api):
+    with pytest.raises(grpc.RpcError) as refusal:
+        Impostor(plain_site, api, "old", lambda _: b"", protocol=0)
+    assert "raylet is Muster 0.1.0 (node protocol 0), and the GCS is" in refusal.value.details()
 
 
 def test_a_raylet_that_answers_garbage_or_never_harms_only_itself(plain_site, api):

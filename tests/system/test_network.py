@@ -1,11 +1,13 @@
 """TLS and partitions, with a second host in a network namespace of its own."""
 
+import contextlib
 import re
 import shutil
 import socket
 import ssl
 import subprocess
 import sys
+import time
 
 import pytest
 from harness import GANG, eventually, http_get, is_running, make_certificates, one_line
@@ -109,17 +111,58 @@ def test_an_operators_files_are_reloaded_and_a_bad_one_leaves_the_last_good_in_f
     assert "keeping the previous TLS files" in home.gcs.output
 
 
-def test_a_partition_loses_the_run_and_its_healing_ends_the_work(home, there):
-    home.add_node("far", *start_joinable(home, "--node-timeout", "2s"), prefix=there)
-    old, (run, pid) = home.node("far")["id"], home.start_sleeper()
+@contextlib.contextmanager
+def partition():
     shell(f"ip route add blackhole {THERE}/32")
-    assert eventually(lambda: home.node("far")["death"])["cause"] == "silent"
-    assert home.run(run)["state"] == "lost"
-    assert is_running(pid)
+    yield
     shell(f"ip route del blackhole {THERE}/32")
-    eventually(lambda: home.node("far")["state"] == "alive")
-    assert home.node("far")["id"] != old
-    assert not is_running(pid)
+
+
+def test_a_partition_of_a_minute_costs_no_run_no_output_and_no_exit_code(home, there):
+    home.add_node("far", *start_joinable(home), cpus=2, prefix=there)
+    script = "i=0; until [ -e go ]; do echo $((i += 1)); sleep 0.1; done; exit 5"
+    client = home.spawn("muster", "run", "--quiet", "--name", "long", "--", "sh", "-c", script).says("1")
+    brief = home.detach("echo $$; until [ -e brief ]; do sleep 0.1; done; echo meanwhile; exit 9")
+    pid, old = int(eventually(lambda: home.muster("logs", brief))), home.node("far")["id"]
+    with partition():
+        heals_at = time.monotonic() + 60
+        assert eventually(lambda: home.node("far")["death"])["cause"] == "silent"
+        assert "out of touch" in home.muster("ps") and "node far is out of touch" in home.muster("why", "long")
+        (home.directory / "brief").touch()
+        time.sleep(heals_at - time.monotonic())  # The length of the fault, not a wait for its effect.
+    assert home.try_muster("wait", brief).returncode == 9
+    assert home.muster("logs", brief) == f"{pid}\nmeanwhile\n"
+    (home.directory / "go").touch()
+    assert client.wait() == 5
+    numbers = client.output.split()
+    assert len(numbers) > 300 and numbers == [str(number + 1) for number in range(len(numbers))]
+    assert home.node("far")["id"] != old and home.muster("nodes").count("far") == 1
+
+
+@pytest.mark.parametrize("mode", ["pull", "push"])
+def test_in_a_longer_partition_an_attempt_stops_before_its_retry_starts(home, there, mode):
+    home.add_node("far", *start_joinable(home, "--node-timeout", "2s", "--resource-reporting", mode), prefix=there)
+    beat = "echo $$; trap 'echo 0 >> beats' TERM; until [ -e go ]; do echo $MUSTER_ATTEMPT >> beats; sleep 0.02; done"
+    run = home.detach(beat, "--retries", 1, "--lost-after", "3s")
+    pid, beats = int(eventually(lambda: home.muster("logs", run))), home.directory / "beats"
+    home.add_node("near")
+    with partition():
+        eventually(lambda: beats.read_text().count("1") > 20)
+        assert is_running(pid)
+    eventually(lambda: not is_running(pid))
+    (home.directory / "go").touch()
+    home.muster("wait", run)
+    assert beats.read_text().split() == sorted(beats.read_text().split())
+    assert home.muster("logs", run, "--attempt", 0) == f"{pid}\n" != home.muster("logs", run)
+
+
+def test_a_run_that_was_given_up_is_ended_when_its_node_comes_back(home, there):
+    home.add_node("far", *start_joinable(home, "--node-timeout", "2s", "--lost-after", "1s"), prefix=there)
+    run, pid = home.start_sleeper()
+    with partition():
+        home.reaches(run, "lost")
+        assert is_running(pid)
+    eventually(lambda: not is_running(pid))
     assert home.muster("run", "--", "echo", "hi") == "hi\n"
 
 

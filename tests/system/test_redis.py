@@ -91,7 +91,9 @@ def test_of_two_gcss_that_find_redis_empty_the_later_one_wins(home, redis):
     assert eventually(lambda: ask(redis, "hget", "RAYdefault@KV", "key")) == "acknowledged"
 
 
-@pytest.mark.parametrize("damage", [["del", "RAYdefault@KV"], ["set", "RAYdefault@KV", "x"], ["del", "RAYdefault@MusterWriter"]])
+@pytest.mark.parametrize(
+    "damage", [["del", "RAYdefault@KV"], ["set", "RAYdefault@KV", "x"], ["del", "RAYdefault@MusterWriter"]]
+)
 def test_an_evicted_or_overwritten_key_is_mended_in_pieces(home, redis, damage):
     ask(redis, "eval", "for n = 1, 70000 do redis.call('HSET', 'RAYdefault@KV', n, n) end", 0)
     ask(redis, "config", "resetstat")

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -127,17 +128,17 @@ def test_cancelling_ends_every_descendant_before_the_resources_return(site):
     site.muster("wait", successor)
 
 
-def test_no_descendant_outlives_a_raylet_killed_with_sigkill(site):
+def test_every_descendant_ends_by_itself_when_its_raylet_stays_away(site):
     run, pids = start_family(site)
     site.a.kill()
-    eventually(lambda: not any(map(is_running, pids)))
+    eventually(lambda: not any(map(is_running, pids)) and not site.shims_and_commands())
     assert site.try_muster("wait", run).returncode == 125
     assert site.run(run)["state"] == "lost"
 
 
 def test_no_descendant_outlives_its_shim_or_its_command(site):
     run, pids = start_family(site)
-    (shim,) = psutil.Process(site.a.process.pid).children()
+    (shim,) = [child for child in psutil.Process(site.a.process.pid).children() if child.children()]
     shim.kill()
     assert site.try_muster("wait", run).returncode == 137
     assert not any(map(is_running, pids))
@@ -161,13 +162,13 @@ def test_endless_output_fills_neither_memory_nor_disk_and_an_attached_reader_mis
     assert len(tail.stdout) > 900_000
     assert data.read_bytes().endswith(tail.stdout)
     assert b"no longer kept" in tail.stderr
-    assert sum(file.stat().st_size for file in (home.directory / "data" / "output").iterdir()) <= 3 << 20
+    assert sum(file.stat().st_size for file in (home.directory / "data" / "output").glob("*/*")) <= 3 << 20
     assert all(psutil.Process(daemon.process.pid).memory_info().rss < 60 << 20 for daemon in (home.gcs, raylet))
 
 
 def test_on_a_full_disk_an_attached_reader_misses_nothing_and_others_get_the_end(home, disk):
     home.start_gcs()
-    raylet = home.add_node("a", "--data-dir", disk)
+    raylet = home.add_node("a", "--data-dir", disk, "--max-output", "1GiB")
     data = home.directory / "random"
     data.write_bytes(os.urandom(20 << 20))
     result = home.try_muster("run", "--", "cat", data)
@@ -178,13 +179,18 @@ def test_on_a_full_disk_an_attached_reader_misses_nothing_and_others_get_the_end
     assert data.read_bytes().endswith(kept)
     assert home.muster("run", "--", "echo", "after") == "after\n"
 
+    for directory in (disk / "output").iterdir():
+        shutil.rmtree(directory)
+    subprocess.run(["dd", "if=/dev/zero", f"of={disk / 'filler'}"], capture_output=True)
     run = home.detach(f"cat {data}; until [ -e go ]; do sleep 0.05; done; seq 200000")
-    eventually(lambda: home.try_muster("logs", run).stdout == data.read_bytes()[-256 << 10 :])
+    eventually(lambda: home.try_muster("logs", run).stdout.endswith(data.read_bytes()[-256 << 10 :]))
+    in_memory = home.try_muster("logs", run).stdout
+    assert len(in_memory) <= 320 << 10
     subprocess.run(["mount", "-o", "remount,size=40m", disk], check=True)
     (home.directory / "go").touch()
     home.muster("wait", run)
     tail = home.try_muster("logs", run)
-    assert tail.stdout == data.read_bytes()[-256 << 10 :] + subprocess.check_output(["seq", "200000"])
+    assert tail.stdout == in_memory + subprocess.check_output(["seq", "200000"])
     assert tail.stderr.count(b"no longer kept") == 1
     assert home.metric("muster_raylet_output_bytes", home.node("a")["address"]) < 14 << 20
 
@@ -201,17 +207,20 @@ def test_on_a_full_disk_output_in_transit_outlasts_a_restart_of_the_gcs(home, di
         assert hashlib.md5(first + client.stdout.read()).digest() == hashlib.md5(data.read_bytes()).digest()
 
 
-def test_a_raylet_clears_away_its_own_old_output_and_nothing_else(home):
+def test_a_raylet_evicts_its_own_old_output_and_nothing_else(home):
     home.start_gcs()
     mine = [home.directory / "data" / name for name in ("output/train.stdout", "lock")]
     mine[0].parent.mkdir(parents=True)
     for file in mine:
         file.write_text("mine")
     first = home.add_node("a", "--data-dir", "data")
-    home.muster("run", "--", "echo", "old")
-    first.kill()
-    home.add_node("b", "--data-dir", "data")
-    assert list(mine[0].parent.iterdir()) == mine[:1]
+    home.muster("run", "--name", "old", "--", "seq", 100_000)
+    first.signal(signal.SIGTERM)
+    first.wait()
+    home.add_node("a", "--data-dir", "data", "--max-output", "1MiB")
+    assert home.muster("logs", "old", "--tail", 1) == "100000\n"
+    home.muster("run", "--", "seq", 100_000)
+    one_line(home.try_muster("logs", "old"), "newer output took its place")
     assert [file.read_text() for file in mine] == ["mine", "mine"]
 
 
@@ -244,7 +253,7 @@ def test_a_node_killed_under_a_gang_ends_it_and_a_retry_starts_it_whole_again(si
     pids = [int(line.split()[-1]) for line in client.says("[0] attempt 0").says("[1] attempt 0").output.splitlines()]
     doomed.kill()
     client.says("starts again")
-    assert not any(map(is_running, pids))
+    assert all(not is_running(pid) or psutil.Process(pid).status() == psutil.STATUS_STOPPED for pid in pids)
     site.add_node("c")
     assert client.wait() == 0
     assert client.output.count("attempt 1") == 2

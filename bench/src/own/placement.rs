@@ -112,6 +112,8 @@ impl Cluster {
         let config = Config {
             epoch: 1,
             overtake_for: Duration::from_secs(30),
+            lost_after: Duration::ZERO,
+            shortest_pause: Duration::ZERO,
             max_unfinished: usize::MAX,
             max_finished: 10_000,
             seed: 1,
@@ -142,7 +144,7 @@ impl Cluster {
         let ledger = self.ledgers.entry(id).or_insert(Ledger::new(total, labels));
         let report = Arc::new(Report::parse(ledger.report())?);
         let member = Member::joining(id, index.to_string(), "127.0.0.1:1".parse()?, &report, Time::now());
-        Ok(self.step(|runs, turn| runs.join(member, report, turn).map_err(tonic::Status::from))??)
+        Ok(self.step(|runs, turn| runs.join(member, report, Default::default(), turn).map_err(tonic::Status::from))??)
     }
 
     /// There are 50 shapes: ten sizes of memory, each for any zone or for one of the four.
@@ -175,7 +177,7 @@ impl Cluster {
             match self.effects.try_recv().ok() {
                 Some(Effect::SetLeases { node, request }) => {
                     let ledger = self.ledgers.get_mut(&node).context("an unknown node")?;
-                    for action in ledger.set_leases(request.sequence.unwrap_or_default(), request.leases, |_| None) {
+                    for action in ledger.set_leases(request.sequence.unwrap_or_default(), request.leases, &mut ()) {
                         if let Action::Start { lease, .. } = action {
                             self.running.push_back((node, lease));
                             self.started += 1;

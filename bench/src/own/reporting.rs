@@ -130,7 +130,7 @@ impl Reporting {
             loop {
                 let slot = slots.acquire().await?;
                 let mut request =
-                    tonic::Request::new(ResourceReportRequest { node_id: node_id.clone(), known_version: 0 });
+                    tonic::Request::new(ResourceReportRequest { node_id: node_id.clone(), ..Default::default() });
                 request.metadata_mut().insert("authorization", token.header().as_bytes().try_into()?);
                 let path = http::uri::PathAndQuery::from_static(raylet::REQUEST_RESOURCE_REPORT.path);
                 client.ready().await?;

@@ -109,16 +109,16 @@ pub async fn serve_fleet() -> anyhow::Result<()> {
                 ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
             }
             Order::CountTasks => {
-                answer.extend(raylets.iter().map(|it| (it.node.id.to_string(), it.node.tasks_ended.load(Relaxed))));
+                answer.extend(raylets.iter().map(|it| (it.node.id().to_string(), it.node.tasks_ended.load(Relaxed))));
             }
             Order::Freeze => {
                 share = 0.0;
-                answer.extend(raylets.iter().map(|raylet| (raylet.node.id.to_string(), raylet.mark)));
+                answer.extend(raylets.iter().map(|raylet| (raylet.node.id().to_string(), raylet.mark)));
             }
             Order::Fail { nodes, hang } => {
                 for mut raylet in Vec::from_iter(raylets.drain(..nodes.min(raylets.len()))) {
                     raylet.tasks.shutdown().await;
-                    answer.insert(raylet.node.id.to_string(), raylet.mark);
+                    answer.insert(raylet.node.id().to_string(), raylet.mark);
                     if hang {
                         hung.push_front(Listener::bind(&raylet.address.into()).await?);
                         hung.truncate(MOST_HUNG);

@@ -163,7 +163,8 @@ impl Load {
         let mut peer = Command::new(if is_a_path { std::path::absolute(python)? } else { python.into() });
         peer.args(["-c", PEER, &self.slots.to_string(), &self.tasks.to_string()]).stdin(Stdio::null());
         peer.arg(if self.is_array { "array" } else { "separate" }).args(self.command);
-        Ok(output_of(peer, directory).await.context("HyperQueue failed")?.trim().parse()?)
+        let output = output_of(peer, directory).await.context("HyperQueue failed")?;
+        Ok(output.lines().last().unwrap_or_default().parse()?)
     }
 }
 

@@ -116,6 +116,9 @@ impl<'a> Follower<'a> {
                     if self.narrates && run.attempt > self.run.attempt {
                         note(format_args!("muster: a node was lost, so the run starts again (retry {})", run.attempt));
                     }
+                    if self.narrates && self.run.out_of_touch.is_empty() && !run.out_of_touch.is_empty() {
+                        note(format_args!("muster: {}", run.out_of_touch));
+                    }
                     self.run = run;
                 }
                 _ = explanations.tick(), if self.narrates && state == RunState::Pending => {

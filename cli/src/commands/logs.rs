@@ -44,6 +44,10 @@ pub struct Logs {
     /// Only this replica
     #[arg(long, value_name = "N", conflicts_with = "task", help_heading = SELECTORS)]
     rank: Option<u32>,
+
+    /// This attempt, counted from 0 [default: the latest]
+    #[arg(long, value_name = "N", help_heading = SELECTORS)]
+    attempt: Option<u32>,
 }
 
 impl Logs {
@@ -55,15 +59,20 @@ impl Logs {
         ensure!(is_array || self.task.is_none(), "run {id} is not an array, so it has no tasks");
         ensure!(!is_array || self.rank.is_none(), "run {id} is an array, so it has no ranks: pass --task");
         ensure!(self.rank < Some(replicas), "the highest rank of run {id} is {}", replicas - 1);
+        if let Some(spec) = run.spec.as_ref().filter(|spec| !spec.output.is_empty()) {
+            note(format_args!("muster: run {id} writes its output to {} on its node", spec.output));
+        }
 
         let cursor = OutputCursor { follow: self.follow, tail_lines: self.tail, ..OutputCursor::default() };
-        let selection = Selection { rank: self.rank, cursor };
+        let selection = Selection { rank: self.rank, attempt: self.attempt, cursor };
         let copied = match self.task {
-            Some(index) => Relay::of_task(client, &run, index, cursor).print_task().await?,
-            None if is_array => print_each_task(client, &run, cursor).await?,
-            None if self.follow => Follower::new(client, run).printing(selection).follow().await?.output,
+            Some(index) => Relay::of_task(client, &run, index, selection).print_task().await?,
+            None if is_array => print_each_task(client, &run, selection).await?,
+            None if self.follow && self.attempt.is_none() => {
+                Follower::new(client, run).printing(selection).follow().await?.output
+            }
             None => {
-                if run.nodes.is_empty() {
+                if run.nodes.is_empty() && self.attempt.is_none() {
                     note(format_args!("muster: run {id} has not started: it is {}", run.state().word()));
                 }
                 relay::print_so_far(client, &run, selection).await?
@@ -74,12 +83,16 @@ impl Logs {
 }
 
 /// In order of index, so when following, a slow task holds back the output of those after it.
-async fn print_each_task(client: &Client, run: &Run, cursor: OutputCursor) -> anyhow::Result<Copied> {
+async fn print_each_task(client: &Client, run: &Run, selection: Selection) -> anyhow::Result<Copied> {
     let mut tasks = pin!(arrays::tasks(client, arrays::listing_of(run, &[])));
     let mut copied = Copied::Whole;
     while let Some(task) = tasks.try_next().await? {
-        if task.has_output || (cursor.follow && task.state() == RunState::Pending) {
-            let relay = Relay::of_task(client, run, task.index, cursor).prefixed(task.index);
+        let has_output = task.has_output || (selection.cursor.follow && task.state() == RunState::Pending);
+        if selection
+            .attempt
+            .map_or(has_output, |attempt| attempt < task.attempt || (attempt == task.attempt && has_output))
+        {
+            let relay = Relay::of_task(client, run, task.index, selection).prefixed(task.index);
             copied = copied.max(relay.print_task().await?);
         }
     }

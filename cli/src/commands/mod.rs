@@ -96,7 +96,7 @@ enum Remote {
     /// Let a drained node take work again
     #[command(after_help = "Example:\n  muster undrain gpu-7")]
     Undrain(nodes::Target),
-    /// End a node's work, and make its raylet exit
+    /// End a node's work and make its raylet exit, or stop waiting for a dead one's work
     #[command(after_help = "Example:\n  muster remove gpu-7")]
     Remove(nodes::Target),
     Reporting(nodes::Reporting),

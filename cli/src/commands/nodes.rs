@@ -1,5 +1,6 @@
 //! `muster nodes`, `drain`, `undrain`, `remove` and `reporting`.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use muster_common::resources::{self, CPU, GPU, MEMORY};
@@ -7,9 +8,11 @@ use muster_common::{text, time};
 use muster_proto::Word;
 use muster_proto::v1::*;
 
-use super::{Format, PAGE_SIZE};
+use super::{Format, PAGE_SIZE, ps};
 use crate::client::Client;
 use crate::terminal::{self, line, short};
+
+const LOOK_AGAIN: Duration = Duration::from_millis(500);
 
 /// List the nodes, with what each has free, and how the silent and the dead ones failed
 #[derive(clap::Args)]
@@ -39,10 +42,20 @@ pub async fn all(client: &Client) -> anyhow::Result<Vec<Node>> {
     }
 }
 
+/// A dead node is left out if one of its name has joined since, so a machine that restarts keeps to one row.
 pub fn table(nodes: &[Node]) -> std::io::Result<()> {
+    let mut latest_joins = HashMap::new();
+    for node in nodes {
+        let latest = latest_joins.entry((node.kind, &node.name)).or_insert(0);
+        *latest = node.joined_at_ms.max(*latest);
+    }
+    let is_superseded = |node: &Node| {
+        let latest_join = latest_joins[&(node.kind, &node.name)];
+        node.death.is_some() && node.kind() == NodeKind::Muster && node.joined_at_ms < latest_join
+    };
     terminal::table(
         ["ID", "NAME", "KIND", "STATE", "ADDRESS", "CPU FREE", "MEMORY FREE", "GPU FREE", "REPORT", "DETAILS"],
-        nodes.iter().map(row),
+        nodes.iter().filter(|node| !is_superseded(node)).map(row),
     )
 }
 
@@ -58,13 +71,18 @@ fn row(node: &Node) -> [String; 10] {
         (Some(death), _) => format!("{} ago, {}", terminal::ago(death.died_at_ms), death.message),
         (None, Some(poll)) => format!("silent, its last poll failed with: {}", poll.error),
         (None, None) if !node.fault.is_empty() => format!("it takes no work, since {}", node.fault),
-        (None, None) => Vec::from_iter(labels).join(" "),
+        (None, None) => {
+            let no_cgroups =
+                (!node.why_no_cgroups.is_empty()).then(|| format!("(no cgroups: {})", node.why_no_cgroups));
+            Vec::from_iter(labels.chain(no_cgroups)).join(" ")
+        }
     };
     [
         short(&node.id).into(),
         node.name.clone(),
         node.kind().word(),
-        node.state().word(),
+        node.state().word()
+            + &node.death.as_ref().map(|death| format!(" ({})", death.cause().word())).unwrap_or_default(),
         node.address.clone(),
         cpu,
         memory,
@@ -76,7 +94,7 @@ fn row(node: &Node) -> [String; 10] {
 
 /// Stop new work on a node, and let its running work finish
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  muster drain gpu-7\n  muster drain gpu-7 --deadline 10m")]
+#[command(after_help = "Examples:\n  muster drain gpu-7\n  muster drain gpu-7 --deadline 10m --wait")]
 pub struct Drain {
     #[command(flatten)]
     target: Target,
@@ -84,6 +102,10 @@ pub struct Drain {
     /// End the work that is still running after this long
     #[arg(long, value_name = "DURATION", value_parser = text::parse_duration)]
     deadline: Option<Duration>,
+
+    /// Return only once nothing runs there
+    #[arg(long)]
+    wait: bool,
 }
 
 impl Drain {
@@ -99,8 +121,42 @@ impl Drain {
         } else {
             "`muster undrain` reverses this."
         };
-        Ok(line(format_args!("{} is draining{deadline}. {undo}", node.name))?)
+        line(format_args!("{} is draining{deadline}. {undo}", node.name))?;
+        if node.kind() == NodeKind::Ray {
+            return if self.wait { until_gone(client, &node).await } else { Ok(()) };
+        }
+        let mut running = runs_on(client, &node).await?;
+        if !running.is_empty() {
+            line("Still running there:")?;
+            ps::table(running.clone())?;
+        }
+        while self.wait && !running.is_empty() {
+            tokio::time::sleep(LOOK_AGAIN).await;
+            running = runs_on(client, &node).await?;
+        }
+        Ok(if running.is_empty() { line("Nothing runs there.") } else { Ok(()) }?)
     }
+}
+
+/// By the node's name, which outlasts a restart of its raylet.
+async fn runs_on(client: &Client, node: &Node) -> anyhow::Result<Vec<Run>> {
+    let request =
+        ListRunsRequest { node: node.name.clone(), states: vec![RunState::Running.into()], ..Default::default() };
+    loop {
+        match client.try_call(runs::LIST_RUNS, &request).await {
+            Ok(reply) => return Ok(reply.runs),
+            Err(status) => client.ride_out(status).await?,
+        }
+    }
+}
+
+async fn until_gone(client: &Client, node: &Node) -> anyhow::Result<()> {
+    let request =
+        ListNodesRequest { name: node.name.clone(), states: vec![NodeState::Draining.into()], ..Default::default() };
+    while client.call(cluster::LIST_NODES, &request).await?.nodes.iter().any(|draining| draining.id == node.id) {
+        tokio::time::sleep(LOOK_AGAIN).await;
+    }
+    Ok(())
 }
 
 #[derive(clap::Args)]
@@ -117,7 +173,9 @@ impl Target {
 
     pub async fn remove(self, client: &Client) -> anyhow::Result<()> {
         let node = client.call(cluster::REMOVE_NODE, &NodeRef { node: self.node }).await?;
-        Ok(line(format_args!("{} is removed.", node.name))?)
+        let was_alive = node.death.is_some_and(|death| death.cause() == DeathCause::Removed);
+        let outcome = if was_alive { "is removed" } else { "was dead, and its runs are no longer waited for" };
+        Ok(line(format_args!("{} {outcome}.", node.name))?)
     }
 }
 

@@ -89,8 +89,7 @@ impl Ps {
         if self.format.json {
             return Ok(terminal::json(&runs)?);
         }
-        let headings = ["ID", "NAME", "STATE", "EXIT", "AGE", "TIME", "TASKS", "NODES", "RESOURCES", "COMMAND"];
-        terminal::table(headings, runs.into_iter().map(row))?;
+        table(runs)?;
         if has_more {
             let end = if request.newest_first { "newest" } else { "oldest" };
             terminal::note(format_args!("muster: these are the {end} {limit}; `--limit 0` lists them all"));
@@ -99,12 +98,17 @@ impl Ps {
     }
 }
 
+pub fn table(runs: Vec<Run>) -> std::io::Result<()> {
+    let headings = ["ID", "NAME", "STATE", "EXIT", "AGE", "TIME", "TASKS", "NODES", "RESOURCES", "COMMAND"];
+    terminal::table(headings, runs.into_iter().map(row))
+}
+
 fn row(run: Run) -> [String; 10] {
     let spec = run.spec.clone().unwrap_or_default();
     [
         short(&run.id).into(),
         spec.name.clone(),
-        run.state().word(),
+        if run.out_of_touch.is_empty() { run.state().word() } else { "out of touch".into() },
         run.exit_code.map(|code| code.to_string()).unwrap_or_default(),
         terminal::ago(run.submitted_at_ms),
         run_time(&run).map(text::span).unwrap_or_default(),

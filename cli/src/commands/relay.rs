@@ -26,7 +26,15 @@ pub enum Copied {
 pub struct Selection {
     /// `None` for all.
     pub rank: Option<u32>,
+    /// `None` for the latest.
+    pub attempt: Option<u32>,
     pub cursor: OutputCursor,
+}
+
+impl Selection {
+    fn of(self, run: &Run) -> ReadOutputRequest {
+        ReadOutputRequest { id: run.id.clone(), attempt: self.attempt, ..ReadOutputRequest::default() }
+    }
 }
 
 pub struct Relay {
@@ -42,7 +50,7 @@ pub struct Relay {
 
 pub async fn print_so_far(client: &Client, run: &Run, mut selection: Selection) -> anyhow::Result<Copied> {
     // The last bytes of a run that has just ended may still be on their way to the node's disk.
-    selection.cursor.follow = run.state().is_final();
+    selection.cursor.follow |= run.state().is_final();
     let (mut failure, mut output) = (None, Copied::Whole);
     for mut relay in Relay::each_rank(client, run, selection) {
         let copied = relay.copy().await?;
@@ -62,17 +70,19 @@ fn unreadable(client: &Client, status: Status) -> anyhow::Error {
 
 impl Relay {
     pub fn each_rank(client: &Client, run: &Run, selection: Selection) -> impl Iterator<Item = Self> {
-        let ranks = (0..run.nodes.len() as u32).filter(move |rank| selection.rank.is_none_or(|only| only == *rank));
+        let replicas = run.spec.as_ref().and_then(|spec| spec.replicas).unwrap_or(1);
+        let started = if selection.attempt.is_some() { replicas } else { run.nodes.len() as u32 };
+        let ranks = (0..started).filter(move |rank| selection.rank.is_none_or(|only| only == *rank));
         ranks.map(move |rank| {
-            let (id, started_at_ms) = (run.id.clone(), run.started_at_ms);
-            let request = ReadOutputRequest { id, rank, started_at_ms, ..ReadOutputRequest::default() };
-            let relay = Self::new(client, request, selection.cursor);
-            if run.nodes.len() > 1 && selection.rank.is_none() { relay.prefixed(rank) } else { relay }
+            let started_at_ms = if selection.attempt.is_some() { 0 } else { run.started_at_ms };
+            let relay =
+                Self::new(client, ReadOutputRequest { rank, started_at_ms, ..selection.of(run) }, selection.cursor);
+            if replicas > 1 && selection.rank.is_none() { relay.prefixed(rank) } else { relay }
         })
     }
 
-    pub fn of_task(client: &Client, run: &Run, index: u32, cursor: OutputCursor) -> Self {
-        Self::new(client, ReadOutputRequest { id: run.id.clone(), task: Some(index), ..Default::default() }, cursor)
+    pub fn of_task(client: &Client, run: &Run, index: u32, selection: Selection) -> Self {
+        Self::new(client, ReadOutputRequest { task: Some(index), ..selection.of(run) }, selection.cursor)
     }
 
     fn new(client: &Client, request: ReadOutputRequest, cursor: OutputCursor) -> Self {
@@ -163,7 +173,7 @@ impl Relay {
             self.copied = Copied::Incomplete;
             let stream = if is_stderr { "stderr" } else { "stdout" };
             note(format_args!(
-                "muster: {} of {stream} is no longer kept (see the raylet's --max-run-output, and its log)",
+                "muster: {} of {stream} is no longer kept (see the raylet's --max-output and --max-run-output, and its log)",
                 text::size(offset - *next)
             ));
         }

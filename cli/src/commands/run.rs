@@ -52,7 +52,7 @@ pub struct Run {
     #[arg(long, value_name = "N")]
     cpus: Option<Quantity>,
 
-    /// Memory for each replica or task
+    /// Memory for each replica or task, which is also its limit
     #[arg(long, value_name = "SIZE", value_parser = resources::parse_memory)]
     memory: Option<Quantity>,
 
@@ -115,6 +115,14 @@ pub struct Run {
     /// Start again, up to this many times, if a node is lost
     #[arg(long, default_value_t = 0, value_name = "N")]
     retries: u32,
+
+    /// How long to wait for a dead node to come back with the run [default: the GCS's, 5m unless set]
+    #[arg(long, value_name = "DURATION", value_parser = text::parse_duration)]
+    lost_after: Option<Duration>,
+
+    /// Append stdout and stderr to this file on the node instead; it may have {run}, {task}, {rank} and {attempt}
+    #[arg(long, value_name = "PATH")]
+    output: Option<String>,
 
     /// Print the run's id, and return at once
     #[arg(long, short)]
@@ -187,7 +195,8 @@ impl Run {
             return Ok(0);
         }
         let cursor = OutputCursor { follow: true, attach: true, ..OutputCursor::default() };
-        let follower = Follower::new(client, run).printing(Selection { rank: None, cursor }).with_progress();
+        let follower =
+            Follower::new(client, run).printing(Selection { rank: None, attempt: None, cursor }).with_progress();
         let outcome = if quiet { follower.quiet() } else { follower }.follow_or_cancel(interrupted).await?;
         if !quiet {
             arrays::say_it_succeeded(&outcome.run);
@@ -232,6 +241,8 @@ impl Run {
             retries: self.retries,
             attached: !self.detach,
             array,
+            lost_after_ms: self.lost_after.map(time::millis),
+            output: self.output.unwrap_or_default(),
             after: self.after,
         })
     }

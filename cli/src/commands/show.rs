@@ -38,7 +38,7 @@ impl Show {
         if self.tasks || !self.states.any_of.is_empty() {
             let tasks: Vec<_> =
                 arrays::tasks(client, arrays::listing_of(&run, &self.states.any_of)).try_collect().await?;
-            let headings = ["TASK", "STATE", "EXIT", "TIME", "ATTEMPT", "NODE", "LINE", "CAUSE"];
+            let headings = ["TASK", "STATE", "EXIT", "TIME", "CPU", "MEMORY", "ATTEMPT", "NODE", "LINE", "CAUSE"];
             let rows = tasks.iter().map(task_row);
             return Ok(if self.format.json { terminal::json(&tasks) } else { terminal::table(headings, rows) }?);
         }
@@ -59,11 +59,12 @@ async fn why_it_waits(client: &Client, run: &Run) -> Option<String> {
     Some(client.try_call(cluster::EXPLAIN, &ExplainRequest { id: run.id.clone() }).await.ok()?.summary)
 }
 
-fn outcome(run: &Run, why_it_waits: Option<String>) -> [(&'static str, String); 10] {
+fn outcome(run: &Run, why_it_waits: Option<String>) -> [(&'static str, String); 13] {
     let time = |ms| if ms == 0 { String::new() } else { terminal::timestamp(ms) };
     let tasks = run.tasks.iter().filter(|(_, count)| **count > 0).map(|(state, count)| format!("{count} {state}"));
     [
         ("state", run.state().word()),
+        ("out of touch", run.out_of_touch.clone()),
         ("exit code", run.exit_code.map(|code| code.to_string()).unwrap_or_default()),
         ("cause", why_it_waits.unwrap_or_else(|| run.message.clone())),
         ("tasks", listed(tasks)),
@@ -73,10 +74,12 @@ fn outcome(run: &Run, why_it_waits: Option<String>) -> [(&'static str, String); 
         ("started", time(run.started_at_ms)),
         ("ended", time(run.ended_at_ms)),
         ("run time", ps::run_time(run).map(text::span).unwrap_or_default()),
+        ("CPU time", if run.peak_memory > 0 { cpu_time(run.cpu_seconds) } else { String::new() }),
+        ("peak memory", if run.peak_memory > 0 { text::size(run.peak_memory) } else { String::new() }),
     ]
 }
 
-fn request(run: &Run) -> [(&'static str, String); 13] {
+fn request(run: &Run) -> [(&'static str, String); 15] {
     let spec = run.spec.clone().unwrap_or_default();
     let array = spec.array.clone().unwrap_or_default();
     let span = |ms: Option<u64>| ms.map(|ms| text::span(Duration::from_millis(ms))).unwrap_or_default();
@@ -97,20 +100,28 @@ fn request(run: &Run) -> [(&'static str, String); 13] {
         ("deadline", span(spec.deadline_ms)),
         ("time limit", span(spec.time_limit_ms)),
         ("retries", unless_zero(spec.retries)),
+        ("lost after", span(spec.lost_after_ms)),
+        ("output", spec.output.clone()),
     ]
 }
 
-fn task_row(task: &Task) -> [String; 8] {
+fn task_row(task: &Task) -> [String; 10] {
     [
         task.index.to_string(),
         task.state().word(),
         task.exit_code.map(|code| code.to_string()).unwrap_or_default(),
         task.exit_code.map(|_| text::span(Duration::from_millis(task.run_time_ms))).unwrap_or_default(),
+        task.exit_code.map(|_| cpu_time(task.cpu_seconds)).unwrap_or_default(),
+        task.exit_code.map(|_| text::size(task.peak_memory)).unwrap_or_default(),
         unless_zero(task.attempt),
         task.node_name.clone(),
         shortened(task.line.clone(), 60),
         task.message.clone(),
     ]
+}
+
+fn cpu_time(seconds: f64) -> String {
+    text::span(Duration::try_from_secs_f64(seconds).unwrap_or_default())
 }
 
 fn listed(items: impl Iterator<Item = String>) -> String {

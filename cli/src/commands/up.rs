@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::Parser;
+use futures_util::FutureExt;
 use futures_util::future::try_join_all;
 use muster_common::address::is_loopback;
 use muster_common::discovery::{Discovery, LocalCluster};
@@ -14,8 +15,8 @@ use muster_common::security::Security;
 use muster_common::{Quantity, Resources, process, text};
 use muster_gcs::Standalone;
 use muster_proto::v1::{GetStatusRequest, NodeState, cluster};
-use muster_raylet::Offer;
 use muster_raylet::detect::Hardware;
+use muster_raylet::{Ending, Offer};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
@@ -69,7 +70,8 @@ impl Up {
         let raylets = try_join_all(offers.iter().map(|offer| async {
             let data_dir = Some(self.settings.store.directory().join(&offer.name));
             let settings = muster_raylet::Settings { data_dir, ..settings.clone() };
-            muster_raylet::run(&settings, offer.clone(), &discovery, stop_raylets.cancelled()).await
+            let stop = stop_raylets.cancelled().map(|()| Ending::Leave);
+            muster_raylet::run(&settings, offer.clone(), &discovery, stop).await
         }));
         // The raylets go first, so that the GCS records how their work ended.
         let stop_gcs = CancellationToken::new();

@@ -76,8 +76,7 @@ impl Drop for DataDir {
 
 /// Hosts' names are not always different, and containers on one kernel do not always share its locks.
 fn machine() -> String {
-    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    format!("{} {}\n", process::host_name(), boot.trim())
+    format!("{} {}\n", process::host_name(), process::boot_id())
 }
 
 /// It is opened anew each time, which is what makes NFS pass it on. A full disk must not stop the daemon.

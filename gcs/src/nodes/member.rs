@@ -117,6 +117,7 @@ impl Member {
             leases: held.map(|lease| lease.run_id.clone()).collect(),
             failed_polls,
             fault: report.fault.clone(),
+            why_no_cgroups: report.why_no_cgroups.clone(),
             ..self.describe()
         }
     }

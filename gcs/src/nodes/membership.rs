@@ -140,6 +140,20 @@ impl<T: AsRef<Rows<NodeId, Member>>> Members<T> {
         newest.max_by_key(|member| member.joined_at_ms)
     }
 
+    /// Muster's own live nodes of this name, newest first.
+    pub fn live_named(&self, name: &str) -> impl Iterator<Item = &Member> {
+        self.muster.as_ref().named(name, true).filter_map(|id| self.live(&id))
+    }
+
+    /// The dead nodes of Muster's own that a user may mean by a name or an id.
+    pub fn find_dead(&self, reference: &str) -> Vec<NodeId> {
+        let rows = self.muster.as_ref();
+        match rows.find(reference) {
+            Found::One(id) if rows.get_ended(&id).is_some() => rows.named(reference, false).chain([id]).collect(),
+            _ => Vec::new(),
+        }
+    }
+
     /// The live node that a user means by a name or an id.
     pub fn find(&self, reference: &str) -> Result<&Member, Status> {
         let shown = text::excerpt(reference);

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use dashmap::DashMap;
 use muster_common::{Gpus, Invalid, Labels, NodeId, Quantity, Resources, Time, labels, require, text};
-use muster_proto::v1::{self, HeldLease, NODE_PROTOCOL, Sequence, Usage};
+use muster_proto::v1::{self, HeldLease, NODE_PROTOCOL, ResourceUse, Sequence, Usage};
 
 pub const MAX_REPORT_BYTES: usize = 1 << 20;
 
@@ -24,6 +24,8 @@ pub struct Report {
     pub applied: Sequence,
     /// Why the node takes no work. Empty if it does.
     pub fault: String,
+    pub lease_use: BTreeMap<u64, ResourceUse>,
+    pub why_no_cgroups: String,
 }
 
 impl Report {
@@ -45,6 +47,8 @@ impl Report {
             },
             usage: report.usage.filter(|usage| usage.cpu.is_finite()),
             leases: report.leases,
+            lease_use: report.lease_use,
+            why_no_cgroups: text::clipped(&report.why_no_cgroups, 512).into(),
             applied: report.applied.unwrap_or_default(),
             fault: match report.protocol {
                 NODE_PROTOCOL => text::clipped(&report.fault, 512).into(),

@@ -18,6 +18,7 @@ pub fn explain(run: &Run, machine: &Driver<Runs>, members: &Members) -> Explanat
         is_queued.then(|| runs.scheduler.wait_of(run.seq, &run.shape))
     };
     let explanation = match run.stage {
+        Stage::Running if !run.out_of_touch.is_empty() => settled(format!("it was running, but {}", run.out_of_touch)),
         Stage::Waiting if !run.waiting_for.is_empty() => Explanation::plain(Verdict::Busy, run.cause()),
         Stage::Waiting => wait().map_or_else(Explanation::reserving, |wait| wait.explain(members)),
         Stage::Running if run.array.is_some() && !run.is_stuck => {

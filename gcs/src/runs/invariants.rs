@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use muster_common::Time;
 use muster_proto::v1::{Goal, NodeKind};
 
-use super::leases::Part;
+use super::leases::{Holder, Part};
 use super::run::Stage;
 use super::{Alarm, Run, Runs};
 use crate::nodes::Membership;
@@ -35,7 +35,7 @@ impl Runs {
         assert!(expiries.copied().eq(BTreeSet::from_iter(deadlines.filter(|(at, _)| *at != Time::NEVER))));
     }
 
-    /// The nodes are asked for exactly the leases that the runs call for.
+    /// Each lease that the runs call for is either asked of its node or stranded, and there is no other.
     pub(super) fn check_leases(&self) {
         let mut expected = BTreeSet::new();
         for (id, run) in self.runs.live(..) {
@@ -52,6 +52,9 @@ impl Runs {
         let wanted = self.fleet.iter().flat_map(|(node, leases)| {
             leases.wanted().iter().map(|(id, lease)| (*node, *id, lease.run, lease.part, lease.goal))
         });
+        for (node, Holder { lease, run, part }) in self.stranded.iter() {
+            assert!(expected.remove(&(node, lease, run, part, self.goal_of(self.runs.unfinished(&run), lease))));
+        }
         assert_eq!(expected, wanted.collect());
     }
 }

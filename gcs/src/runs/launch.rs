@@ -1,9 +1,13 @@
 //! What a node is told in order to start a replica, or a batch of tasks.
 
+use muster_common::time;
 use muster_proto::v1::Launch;
 
 use super::Run;
 use super::arrays::Stretch;
+
+/// How much of `lost_after` a node lets pass before it pauses. The rest allows for a clock that runs slow.
+const PAUSE_SHARE: f64 = 0.9;
 
 impl Run {
     pub(super) fn launch_batch(&self, tasks: Stretch) -> Launch {
@@ -14,6 +18,7 @@ impl Run {
     pub(super) fn launch(&self, rank: usize, attempt: u32) -> Launch {
         let ours = self.environment(rank, attempt).into_iter().map(|(name, value)| (name.to_owned(), value));
         let theirs = self.env.iter().flat_map(|env| (**env).clone());
+        let names = [("{run}", self.id.to_string()), ("{rank}", rank.to_string()), ("{attempt}", attempt.to_string())];
         Launch {
             command: self.spec.command.clone(),
             env: ours.chain(theirs).collect(),
@@ -22,6 +27,9 @@ impl Run {
             time_limit_ms: self.spec.time_limit_ms,
             attached: self.spec.attached,
             tasks: Vec::new(),
+            lost_after_ms: time::millis(self.lost_after),
+            pause_after_ms: self.is_pausable().then(|| time::millis(self.lost_after.mul_f64(PAUSE_SHARE))),
+            output: names.into_iter().fold(self.spec.output.clone(), |path, (name, value)| path.replace(name, &value)),
         }
     }
 

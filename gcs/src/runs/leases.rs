@@ -156,7 +156,7 @@ impl NodeLeases {
             leases.push(wanted);
         }
         let sequence = Some(Sequence { epoch: self.epoch, number: self.version });
-        Some(SetLeasesRequest { node_id: node.bytes(), sequence, leases })
+        Some(SetLeasesRequest { node_id: node.bytes(), sequence, leases, vouched_at_ms: 0 })
     }
 
     /// What the node reports as free, less the leases that its report does not count yet. So an old report cannot

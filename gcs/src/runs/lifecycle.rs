@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use muster_common::{RunId, Time, rpc, text};
-use muster_proto::v1::{self, Goal, RunState};
+use muster_proto::v1::{self, Goal, ResourceUse, RunState};
 use tonic::Status;
 
 use super::dependencies::Dependency;
@@ -11,6 +11,9 @@ use super::ending::{Ending, Reason};
 use super::run::Stage;
 use super::{Alarm, Effect, Run, Runs, Spec, Turn};
 use crate::machine::Row;
+
+/// Of how many a run remembers where their output is.
+const MAX_EARLIER_ATTEMPTS: u32 = 100;
 
 impl Runs {
     /// A repeat returns the run that the first call made, if that is still in memory.
@@ -20,7 +23,10 @@ impl Runs {
         }
         let dependencies = spec.dependencies.iter().map(|seen| self.refresh(*seen)).collect::<Result<Vec<_>, _>>()?;
         let waiting_for = dependencies.iter().filter(|it| !it.state.is_final()).map(|it| it.id).collect();
-        let run = Run { version: 1, waiting_for, ..Run::new(id, self.last_seq + 1, spec, turn.now) };
+        let lost_after = spec.shown.lost_after_ms.map_or(self.config.lost_after, Duration::from_millis);
+        let lost_after =
+            lost_after.max(if spec.shown.retries > 0 { self.config.shortest_pause } else { Duration::ZERO });
+        let run = Run { version: 1, waiting_for, lost_after, ..Run::new(id, self.last_seq + 1, spec, turn.now) };
         self.runs.budget.check_fits(run.bytes())?;
         self.last_seq = run.seq;
         announce(&run, turn);
@@ -65,9 +71,14 @@ impl Runs {
     /// Ends a run that waits. One that runs is told to stop, and ends once its processes are gone.
     pub(super) fn stop(&mut self, id: RunId, ending: Ending, turn: &mut Turn) {
         if self.runs.unfinished(&id).array.is_some() {
-            return self.stop_array(id, ending, turn);
+            self.stop_array(id, ending, turn);
+        } else {
+            self.stop_replicas(id, ending, turn);
         }
-        let Ending { reason, message } = ending;
+        self.hasten(id, turn.now);
+    }
+
+    fn stop_replicas(&mut self, id: RunId, Ending { reason, message }: Ending, turn: &mut Turn) {
         self.abandon_reservation(id);
         let run = self.runs.unfinished(&id);
         match run.stage {
@@ -92,7 +103,14 @@ impl Runs {
     }
 
     /// The replica's processes are gone, or beyond reach. `failure` is `None` if it succeeded.
-    pub(super) fn on_replica_ended(&mut self, id: RunId, rank: usize, failure: Option<Ending>, turn: &mut Turn) {
+    pub(super) fn on_replica_ended(
+        &mut self,
+        id: RunId,
+        rank: usize,
+        failure: Option<Ending>,
+        used: Option<ResourceUse>,
+        turn: &mut Turn,
+    ) {
         let run = self.runs.unfinished(&id);
         let replicas = run.replicas().len();
         self.fleet.release(&run.replicas()[rank]);
@@ -101,23 +119,31 @@ impl Runs {
                 // Nothing has run, so the same attempt is still to come.
                 return self.requeue(id, turn, |run| run.message = message);
             }
-            Some(failure) => self.stop(id, failure, turn),
+            Some(failure) => self.stop(id, self.blame_a_dead_node(id, failure, turn), turn),
             None => {}
         }
         let mut ended = self.ended_ranks.remove(&id).unwrap_or_default();
         ended.insert(rank);
+        ended.used = ended.used.and(used);
         if ended.len() < replicas {
             self.ended_ranks.insert(id, ended);
         } else {
+            self.runs.update(&id, |run| run.used = run.used.and(Some(ended.used)));
             self.on_attempt_ended(id, turn);
         }
     }
 
     fn on_attempt_ended(&mut self, id: RunId, turn: &mut Turn) {
         let run = self.runs.unfinished(&id);
-        let has_retries_left = run.attempt < run.spec.retries.saturating_add(run.free_retries);
         match run.stage {
-            Stage::Stopping(RunState::Lost) if has_retries_left => self.requeue(id, turn, |run| run.attempt += 1),
+            Stage::Stopping(RunState::Lost) if run.has_retries_left() => {
+                let ended = run.placement.clone().map(|placement| (run.attempt, placement));
+                self.requeue(id, turn, |run| {
+                    run.earlier_attempts.extend(ended);
+                    run.earlier_attempts.retain(|(attempt, _)| run.attempt - attempt < MAX_EARLIER_ATTEMPTS);
+                    run.attempt += 1;
+                });
+            }
             Stage::Stopping(state) => self.finish(id, state, turn),
             _ => {
                 self.runs.update(&id, |run| run.exit_code = Some(0));

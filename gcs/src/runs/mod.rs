@@ -19,12 +19,14 @@ mod leases;
 mod lifecycle;
 mod nodes;
 mod ranks;
+mod record;
 mod recovery;
 mod reports;
 mod run;
 mod scheduler;
 mod spec;
 mod starting;
+mod stranded;
 mod table;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -37,6 +39,7 @@ use muster_proto::v1::{self, Goal, SetLeasesRequest};
 
 pub use explain::explain;
 pub use history::{Catalog, Retention, Whereabouts};
+pub use nodes::Predecessors;
 pub use run::Run;
 pub use spec::Spec;
 pub use table::RunList;
@@ -54,6 +57,7 @@ use ranks::{ENDED_RANKS, EndedRanks};
 use run::Stage;
 use scheduler::Scheduler;
 use starting::Reserving;
+use stranded::Stranded;
 use table::RunTable;
 
 type Turn<'a> = crate::machine::Turn<'a, Effect>;
@@ -89,6 +93,10 @@ pub struct Config {
     pub epoch: u64,
     /// How long smaller work may pass a run before it gets a reservation.
     pub overtake_for: Duration,
+    /// How long a dead node is waited for, unless a run says otherwise.
+    pub lost_after: Duration,
+    /// The least such wait for a run that may be retried. With less, a healthy node would pause it between two polls.
+    pub shortest_pause: Duration,
     pub max_unfinished: usize,
     /// In memory.
     pub max_finished: usize,
@@ -98,6 +106,8 @@ pub struct Config {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Alarm {
     Expire(RunId),
+    /// With the lease.
+    GiveUp(RunId, u64),
     EndDrain(NodeId),
     EndCooldown(NodeId),
 }
@@ -109,7 +119,7 @@ pub struct Snapshot {
 }
 
 pub struct Runs {
-    epoch: u64,
+    config: Config,
     runs: RunTable,
     /// Only of gangs that have partly ended.
     ended_ranks: Table<RunId, EndedRanks>,
@@ -120,6 +130,7 @@ pub struct Runs {
     history: History,
     scheduler: Scheduler,
     fleet: Fleet,
+    stranded: Stranded,
     alarms: Alarms<Alarm>,
     last_seq: Seq,
     rng: fastrand::Rng,
@@ -129,7 +140,7 @@ impl Runs {
     pub fn new(config: Config) -> Self {
         let one_for_each_run = Budget::new("ended_ranks", config.max_unfinished, usize::MAX);
         Self {
-            epoch: config.epoch,
+            config,
             runs: RunTable::new(config.max_unfinished, config.max_finished),
             ended_ranks: Table::new(Some(ENDED_RANKS), one_for_each_run, one_for_each_run),
             reserving: BTreeMap::new(),
@@ -139,6 +150,7 @@ impl Runs {
             history: History::default(),
             scheduler: Scheduler::new(config.overtake_for),
             fleet: Fleet::default(),
+            stranded: Stranded::default(),
             alarms: Alarms::default(),
             last_seq: 0,
             rng: fastrand::Rng::with_seed(config.seed),
@@ -192,6 +204,7 @@ impl Machine for Runs {
         for _ in 0..ALARMS_PER_TURN {
             match self.alarms.pop_due(turn.now) {
                 Some(Alarm::Expire(run)) => self.expire(run, turn),
+                Some(Alarm::GiveUp(run, lease)) => self.give_up(run, lease, turn),
                 Some(Alarm::EndDrain(node)) => self.end_drain(node, turn),
                 Some(Alarm::EndCooldown(node)) => self.end_cooldown(node),
                 None => break,
@@ -204,7 +217,7 @@ impl Machine for Runs {
             match alarm {
                 Alarm::Expire(run) => _ = self.runs.update(run, |_| ()),
                 Alarm::EndDrain(node) => turn.membership.mark_dirty(node),
-                Alarm::EndCooldown(_) => {}
+                Alarm::GiveUp(..) | Alarm::EndCooldown(_) => {}
             }
         }
     }
@@ -233,6 +246,7 @@ impl Machine for Runs {
     fn check_invariants(&self, membership: &Membership) {
         self.check_indexes(membership);
         self.check_leases();
+        self.check_stranded();
         self.check_arrays();
         self.check_dependencies();
     }

@@ -1,26 +1,37 @@
 //! Which replicas of a running gang have ended. It is stored apart from the run, which is large and does not change.
 
 use bytes::Bytes;
+use muster_proto::store::EndedRanksRecord;
+use muster_proto::v1::ResourceUse;
+use prost::Message;
 
 use crate::machine::Row;
 use crate::store::Table as TableName;
 
-/// A bit for each rank.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(super) struct EndedRanks(pub Vec<u8>);
+pub(super) struct EndedRanks {
+    /// One for each rank.
+    bits: Vec<u8>,
+    pub used: ResourceUse,
+}
 
 impl EndedRanks {
+    pub fn restore(record: Bytes) -> anyhow::Result<Self> {
+        let EndedRanksRecord { ranks, used } = EndedRanksRecord::decode(record)?;
+        Ok(Self { bits: ranks.into(), used: used.unwrap_or_default() })
+    }
+
     pub fn insert(&mut self, rank: usize) {
-        self.0.resize(self.0.len().max(rank / 8 + 1), 0);
-        self.0[rank / 8] |= 1 << (rank % 8);
+        self.bits.resize(self.bits.len().max(rank / 8 + 1), 0);
+        self.bits[rank / 8] |= 1 << (rank % 8);
     }
 
     pub fn contains(&self, rank: usize) -> bool {
-        self.0.get(rank / 8).is_some_and(|bits| bits & (1 << (rank % 8)) != 0)
+        self.bits.get(rank / 8).is_some_and(|bits| bits & (1 << (rank % 8)) != 0)
     }
 
     pub fn len(&self) -> usize {
-        self.0.iter().map(|bits| bits.count_ones() as usize).sum()
+        self.bits.iter().map(|bits| bits.count_ones() as usize).sum()
     }
 }
 
@@ -29,10 +40,10 @@ pub const ENDED_RANKS: TableName = "MUSTER_RUN_ENDED";
 
 impl Row for EndedRanks {
     fn encode(&self) -> Bytes {
-        self.0.clone().into()
+        EndedRanksRecord { ranks: self.bits.clone().into(), used: Some(self.used) }.encode_to_vec().into()
     }
 
     fn bytes(&self) -> usize {
-        self.0.len()
+        self.bits.len()
     }
 }

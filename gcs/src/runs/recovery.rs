@@ -4,18 +4,18 @@
 //! are held until an operator releases them, and so is any retry of one that its node no longer knows, and whatever
 //! an array has not handed out.
 
-use anyhow::{Context, ensure};
-use muster_common::RunId;
+use anyhow::Context;
+use muster_common::{RunId, Time};
 use muster_proto::store::{RunEnvironment, RunRecord};
 use muster_proto::v1::{Goal, RunState};
 use prost::Message;
 use tonic::Status;
 
 use super::history::History;
-use super::leases::Part;
+use super::leases::{Holder, Part};
 use super::ranks::{ENDED_RANKS, EndedRanks};
 use super::run::{Replica, Stage};
-use super::{Alarm, Run, Runs, Turn};
+use super::{Alarm, Effect, Run, Runs, Turn};
 use crate::nodes::Member;
 use crate::store::{Contents, META, NODES, RESTORED_KEY, RUN_ENV, RUNS};
 
@@ -27,7 +27,8 @@ impl Runs {
         for record in contents.take_records(NODES)? {
             let member = Member::restore(record)?;
             if member.death.is_none() {
-                self.add_node(&member, member.unheard().into(), turn);
+                self.add_node(&member);
+                turn.emit(Effect::Joined(Box::new(member.clone()), member.unheard().into()));
             }
             turn.membership.load(member);
         }
@@ -48,7 +49,7 @@ impl Runs {
             let id = RunId::from_hex(&shown.id)?;
             let env = if shown.state().is_final() { None } else { environments.remove(id.as_ref()) };
             let env = RunEnvironment::decode(env.unwrap_or_default()).context("a stored environment is damaged")?.env;
-            let mut ended = EndedRanks(ended_ranks.remove(id.as_ref()).unwrap_or_default().into());
+            let mut ended = EndedRanks::restore(ended_ranks.remove(id.as_ref()).unwrap_or_default())?;
             // Format 1 kept this in the run's own record.
             let ended_in_record = record.replicas.iter().enumerate().filter(|(_, replica)| replica.ended);
             ended_in_record.for_each(|(rank, _)| ended.insert(rank));
@@ -66,7 +67,7 @@ impl Runs {
             self.dependencies.add(&run);
             let (stage, is_array) = (run.stage, run.array.is_some());
             self.runs.load(run);
-            self.resume(id, ended)?;
+            self.resume(id, ended, turn.now);
             match stage {
                 Stage::Waiting if is_backup => self.hold(id, turn),
                 Stage::Running if is_backup && is_array => self.hold(id, turn),
@@ -116,24 +117,30 @@ impl Runs {
     }
 
     /// Wants the leases that the run had.
-    fn resume(&mut self, id: RunId, ended: EndedRanks) -> anyhow::Result<()> {
+    fn resume(&mut self, id: RunId, ended: EndedRanks, now: Time) {
         for (part, place, goal) in self.stored_leases(self.runs.unfinished(&id), &ended) {
-            ensure!(self.fleet.get(&place.node).is_some(), "the store is damaged: run {id} is on a node that it lacks");
-            self.want_lease(id, part, &place, goal);
+            if self.fleet.get(&place.node).is_some() {
+                self.want_lease(id, part, &place, goal);
+            } else {
+                self.await_return(place.node, Holder { lease: place.lease, run: id, part }, now);
+            }
         }
+        self.hasten(id, now);
         if ended.len() > 0 {
             self.ended_ranks.insert(id, ended);
         }
-        Ok(())
     }
 
     pub(super) fn stored_leases(&self, run: &Run, ended: &EndedRanks) -> Vec<(Part, Replica, Goal)> {
-        let goal = if matches!(run.stage, Stage::Stopping(_)) { Goal::Stop } else { Goal::Run };
         let ranks = run.replicas().iter().enumerate().filter(|(rank, _)| !ended.contains(*rank));
-        let ranks = ranks.map(|(rank, replica)| (Part::Rank(rank), replica.clone(), goal));
-        let batches = self.arrays.batches_of(run.id).map(|batch| {
-            (Part::Batch, batch.place.clone(), if batch.stop_cause.is_empty() { goal } else { Goal::Stop })
-        });
-        ranks.chain(batches).collect()
+        let ranks = ranks.map(|(rank, replica)| (Part::Rank(rank), replica));
+        let batches = self.arrays.batches_of(run.id).map(|batch| (Part::Batch, &batch.place));
+        ranks.chain(batches).map(|(part, place)| (part, place.clone(), self.goal_of(run, place.lease))).collect()
+    }
+
+    /// For a lease that has been started.
+    pub(super) fn goal_of(&self, run: &Run, lease: u64) -> Goal {
+        let is_stopped_alone = self.arrays.batch(run.id, lease).is_some_and(|batch| !batch.stop_cause.is_empty());
+        if is_stopped_alone || matches!(run.stage, Stage::Stopping(_)) { Goal::Stop } else { Goal::Run }
     }
 }

@@ -74,7 +74,7 @@ impl Runs {
             (State::Ended, Part::Rank(rank)) => {
                 let run = self.runs.unfinished(&id);
                 let failure = Ending::of_lease(held, &run.replicas()[rank].node_name, run.spec.replicas.map(|_| rank));
-                self.on_replica_ended(id, rank, failure, turn);
+                self.on_replica_ended(id, rank, failure, held.used, turn);
             }
         }
     }

@@ -1,22 +1,23 @@
-//! One run, and the forms in which it is shown and stored.
+//! One run, and the form in which it is shown.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use muster_common::{NodeId, RunId, Time, text};
 use muster_proto::Word;
-use muster_proto::store::{ReplicaRecord, RunRecord};
-use muster_proto::v1::{self, RunSpec, RunState};
-use prost::Message;
+use muster_proto::store::ReplicaRecord;
+use muster_proto::v1::{self, ResourceUse, RunSpec, RunState};
 
 use super::arrays::Array;
 use super::dependencies::Dependency;
 use super::history::Whereabouts;
 use super::spec::{RunShape, Spec};
-use crate::machine::{Row, Transition};
+use crate::machine::Transition;
 use crate::placement::Seq;
+
+/// For a run that was stored before it could have its own.
+pub(super) const DEFAULT_LOST_AFTER: Duration = Duration::from_mins(5);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Stage {
@@ -40,6 +41,10 @@ pub(super) struct Replica {
 }
 
 impl Replica {
+    pub fn whereabouts(&self) -> Whereabouts {
+        Whereabouts { node: self.node, node_name: self.node_name.clone(), lease: self.lease }
+    }
+
     pub fn record(&self) -> ReplicaRecord {
         ReplicaRecord { node_id: self.node.bytes(), lease_id: self.lease, gpus: self.gpus.clone(), ended: false }
     }
@@ -50,7 +55,7 @@ impl Replica {
 }
 
 /// Where an attempt runs.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Placement {
     /// By rank.
     pub replicas: Vec<Replica>,
@@ -76,6 +81,14 @@ pub struct Run {
     pub(super) stage: Stage,
     /// `None` while it waits, and for an array.
     pub(super) placement: Option<Arc<Placement>>,
+    /// By attempt, for the sake of their output.
+    pub(super) earlier_attempts: Vec<(u32, Arc<Placement>)>,
+    /// How long a dead node is waited for. Its nodes were told this, so it does not follow the GCS's flag.
+    pub(super) lost_after: Duration,
+    /// Says which dead node it waits for. Empty if there is none.
+    pub out_of_touch: String,
+    /// By its attempts that have ended. An array has this in its progress.
+    pub(super) used: ResourceUse,
     pub(super) exit_code: Option<i32>,
     pub(super) message: String,
     pub attempt: u32,
@@ -108,6 +121,10 @@ impl Run {
             shape: Arc::new(shape),
             stage: Stage::Waiting,
             placement: None,
+            earlier_attempts: Vec::new(),
+            lost_after: DEFAULT_LOST_AFTER,
+            out_of_touch: String::new(),
+            used: ResourceUse::default(),
             exit_code: None,
             message: String::new(),
             attempt: 0,
@@ -145,8 +162,23 @@ impl Run {
         self.spec.array.as_ref().map(|array| array.max_parallel).filter(|most| *most > 0)
     }
 
-    pub fn output_of(&self, rank: usize) -> Option<Whereabouts> {
-        self.replicas().get(rank).map(|replica| Whereabouts { node: replica.node, lease: replica.lease })
+    pub fn output_of(&self, rank: usize, attempt: u32) -> Option<Whereabouts> {
+        let earlier = self.earlier_attempts.iter().find(|(number, _)| *number == attempt).map(|(_, it)| &*it.replicas);
+        let replicas = if attempt == self.attempt { self.replicas() } else { earlier? };
+        replicas.get(rank).map(Replica::whereabouts)
+    }
+
+    pub(super) fn used(&self) -> ResourceUse {
+        self.array.as_ref().map_or(self.used, |array| array.progress.used.unwrap_or_default())
+    }
+
+    /// Whether its nodes pause it when they lose touch, so that a retry cannot run beside it.
+    pub(super) fn is_pausable(&self) -> bool {
+        self.spec.retries > 0
+    }
+
+    pub(super) fn has_retries_left(&self) -> bool {
+        self.attempt < self.spec.retries.saturating_add(self.free_retries)
     }
 
     pub fn as_dependency(&self) -> Dependency {
@@ -179,12 +211,16 @@ impl Run {
             stuck: self.is_stuck,
             tasks: self.array.as_ref().map(|array| array.counts(self.state())).unwrap_or_default(),
             variables: self.variables.to_vec(),
+            out_of_touch: self.out_of_touch.clone(),
+            peak_memory: self.used().peak_memory,
+            cpu_seconds: self.used().cpu_seconds(),
         }
     }
 
     /// Why it is in its state, in a few words.
     pub(super) fn cause(&self) -> String {
         match (self.stage, self.exit_code, self.replicas()) {
+            _ if !self.out_of_touch.is_empty() => self.out_of_touch.clone(),
             _ if !self.message.is_empty() => self.message.clone(),
             (Stage::Finished(_), Some(code), _) => format!("it exited with {code}"),
             _ if self.is_cancelled => "a client cancelled it".into(),
@@ -212,96 +248,7 @@ impl Run {
             name: self.spec.name.clone(),
             state: self.state().word(),
             cause: self.cause(),
-            is_failure: self.state() == RunState::Lost,
+            is_failure: self.state() == RunState::Lost || !self.out_of_touch.is_empty(),
         }
-    }
-
-    /// The inverse of [`Row::encode`]. `env` is its row of the table of environments.
-    pub(super) fn restore(record: RunRecord, env: BTreeMap<String, String>, now: Time) -> anyhow::Result<Self> {
-        let ending = record.ending();
-        let run = record.run.unwrap_or_default();
-        let stage = match run.state() {
-            _ if record.held => Stage::Held,
-            RunState::Unspecified | RunState::Pending => Stage::Waiting,
-            RunState::Running if ending.is_final() => Stage::Stopping(ending),
-            RunState::Running => Stage::Running,
-            state => Stage::Finished(state),
-        };
-        let replicas = record.replicas.into_iter().zip(run.node_names).map(|(it, name)| Replica::restore(it, name));
-        let placement = Placement {
-            replicas: replicas.collect::<Result<_, _>>()?,
-            master_host: record.master_host,
-            master_port: record.master_port,
-        };
-        let mut spec = Spec::admitted(run.spec.unwrap_or_default());
-        spec.env.extend(env);
-        // Format 1 had no list of names.
-        let variables = if run.variables.is_empty() { spec.env.keys().cloned().collect() } else { run.variables };
-        Ok(Self {
-            stage,
-            variables: variables.into(),
-            array: record.progress.map(|progress| Box::new(Array { input: None, progress })),
-            waiting_for: record.waiting_for.iter().map(|id| RunId::parse(id)).collect::<Result<_, _>>()?,
-            placement: (!placement.replicas.is_empty()).then(|| Arc::new(placement)),
-            exit_code: run.exit_code,
-            message: run.message,
-            attempt: run.attempt,
-            free_retries: record.free_retries,
-            is_cancelled: record.cancelled || ending == RunState::Cancelled,
-            is_unconfirmed: record.unconfirmed,
-            is_stuck: run.stuck,
-            version: run.version,
-            // If this clock is behind the one that stored it, the wait starts again rather than in the future.
-            queued_at: Time::from_unix_ms(record.queued_at_ms).min(now),
-            submitted_at_ms: run.submitted_at_ms,
-            started_at_ms: run.started_at_ms,
-            ended_at_ms: run.ended_at_ms,
-            ..Self::new(RunId::from_hex(&run.id)?, record.seq, spec, now)
-        })
-    }
-}
-
-impl Row for Run {
-    fn encode(&self) -> Bytes {
-        let ending = if let Stage::Stopping(ending) = self.stage { ending } else { RunState::Unspecified };
-        let master = self.placement.as_ref().map(|placement| (placement.master_host.clone(), placement.master_port));
-        let (master_host, master_port) = master.unwrap_or_default();
-        let record = RunRecord {
-            run: Some(v1::Run {
-                exit_code: self.exit_code,
-                nodes: Vec::new(),
-                tasks: BTreeMap::new(),
-                ..self.describe()
-            }),
-            seq: self.seq,
-            replicas: self.replicas().iter().map(Replica::record).collect(),
-            ending: ending.into(),
-            queued_at_ms: self.queued_at.unix_ms(),
-            master_host,
-            master_port,
-            cancelled: self.is_cancelled,
-            held: self.stage == Stage::Held,
-            unconfirmed: self.is_unconfirmed,
-            free_retries: self.free_retries,
-            waiting_for: self.waiting_for.iter().map(RunId::bytes).collect(),
-            progress: self.array.as_ref().map(|array| array.progress),
-        };
-        record.encode_to_vec().into()
-    }
-
-    fn bytes(&self) -> usize {
-        const MAPS_AND_INDEXES: usize = 600;
-        let env = self.env.iter().flat_map(|env| env.iter());
-        let env = env.map(|(name, value)| name.len() + value.len() + 2 * size_of::<String>()).sum::<usize>();
-        let selected = self.shape.demand.selector.0.iter().map(|term| term.values.len()).sum::<usize>();
-        let texts = (self.spec.command.len() + self.variables.len() + 3 * (selected + self.spec.after.len()))
-            * size_of::<String>();
-        let replicas = self.shape.replicas * size_of::<Replica>();
-        let input = self.array.iter().flat_map(|array| &array.input).map(|input| input.bytes()).sum::<usize>();
-        size_of::<(Self, RunSpec)>() + MAPS_AND_INDEXES + self.spec.encoded_len() + env + texts + replicas + input
-    }
-
-    fn name(&self) -> (&str, u64) {
-        (&self.spec.name, self.seq)
     }
 }

@@ -71,8 +71,12 @@ impl Spec {
         require!(spec.encoded_len() <= MAX_SPEC_BYTES, "a command and its environment can have at most 256 KiB");
         require!(spec.command.first().is_some_and(|program| !program.is_empty()), "the command is empty");
         let variables = spec.env.iter().flat_map(|(name, value)| [name, value]);
-        let has_nul =
-            spec.command.iter().chain(variables).chain([&spec.cwd, &spec.caller_dir]).any(|text| text.contains('\0'));
+        let has_nul = spec
+            .command
+            .iter()
+            .chain(variables)
+            .chain([&spec.cwd, &spec.caller_dir, &spec.output])
+            .any(|text| text.contains('\0'));
         require!(!has_nul, "a command and its environment cannot hold a NUL");
         let is_variable = |name: &String| !name.is_empty() && !name.contains('=');
         require!(spec.env.keys().all(is_variable), "the name of an environment variable cannot be empty or hold `=`");
@@ -80,6 +84,7 @@ impl Spec {
             !spec.env.contains_key("CUDA_VISIBLE_DEVICES"),
             "CUDA_VISIBLE_DEVICES names the GPUs that the run is granted, so it cannot be set: ask with --gpus"
         );
+        check_output(&spec.output, input.is_some())?;
         if !spec.name.is_empty() {
             text::check_name("a run's name", &spec.name)?;
         }
@@ -115,4 +120,18 @@ impl Spec {
         let shape = RunShape { demand, replicas: spec.replicas.unwrap_or(1) as usize, strategy: spec.strategy() };
         Self { env: std::mem::take(&mut spec.env), shown: Arc::new(spec), shape, input: None, dependencies: Vec::new() }
     }
+}
+
+/// A placeholder that is not filled in would have all runs share one file.
+fn check_output(path: &str, is_array: bool) -> Result<(), Invalid> {
+    require!(is_array || !path.contains("{task}"), "the output's path has {{task}}, but the run is not an array");
+    let rest =
+        ["{run}", "{task}", "{rank}", "{attempt}"].iter().fold(path.to_owned(), |path, name| path.replace(name, ""));
+    let has_another = rest.contains('{') || ["%j", "%A", "%a", "%t", "%x"].iter().any(|slurms| rest.contains(slurms));
+    require!(
+        !has_another,
+        "the output's path can have {{run}}, {{task}}, {{rank}} and {{attempt}}, and no other placeholder"
+    );
+    require!(!path.ends_with('/'), "the output's path must name a file, as in {}{{run}}.log", text::excerpt(path));
+    Ok(())
 }

@@ -97,6 +97,11 @@ impl RunTable {
         }
     }
 
+    /// For a change that leaves its state as it is.
+    pub(super) fn stored(&mut self, id: &RunId) -> &mut Run {
+        self.table.get_mut(id).expect("the run is unfinished")
+    }
+
     /// For changing what is stored by other means, or not at all.
     pub(super) fn unstored(&mut self, id: &RunId) -> &mut Run {
         self.table.get_mut_unstored(id).expect("the run is unfinished")

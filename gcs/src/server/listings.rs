@@ -52,7 +52,7 @@ impl Gcs {
             let matches = (request.states.is_empty() || request.states().any(|state| state == run.state()))
                 && name.is_none_or(|name| name == run.spec.name)
                 && (request.node.is_empty() || catalog.is_on(run, &request.node));
-            matches.then(|| run.describe())
+            matches.then(|| catalog.describe(run, &self.core.reports))
         };
         let (runs, next_page_token) =
             ordered.process_results(|runs| page(runs, request.page_size, describe, |run| run.seq.to_string()))?;

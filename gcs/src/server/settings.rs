@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::ensure;
 use clap::builder::RangedU64ValueParser;
 use muster_common::address::DEFAULT_GCS;
-use muster_common::text::{parse_period, parse_size};
+use muster_common::text::{parse_duration, parse_period, parse_size};
 use muster_common::{Address, files};
 use muster_proto::v1::ReportingMode;
 
@@ -51,6 +51,10 @@ pub struct Settings {
     /// A node that is silent for this long is dead
     #[arg(long, default_value = "10s", value_parser = parse_period, value_name = "DURATION")]
     pub node_timeout: Duration,
+
+    /// How long the work of a dead node is waited for, in case it comes back
+    #[arg(long, default_value = "5m", value_parser = parse_duration, value_name = "DURATION")]
+    pub lost_after: Duration,
 
     /// How long smaller work may pass a waiting run before resources are reserved for it
     #[arg(long, default_value = "30s", value_parser = parse_period, value_name = "DURATION")]

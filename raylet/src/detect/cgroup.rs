@@ -7,7 +7,7 @@ use super::Figure;
 
 /// One cgroup's directory.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Group(PathBuf);
+pub struct Group(pub PathBuf);
 
 pub struct Cgroups {
     root: PathBuf,
@@ -45,7 +45,7 @@ impl Cgroups {
     }
 
     /// The process's cgroup for `controller`, then its parents. On a hybrid host, v1 has the controllers it names.
-    fn lineage(&self, controller: &str) -> Vec<Group> {
+    pub fn lineage(&self, controller: &str) -> Vec<Group> {
         let names = |list: &str| list.split(',').any(|name| name == controller);
         let memberships = || self.memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
         let v1 = memberships().find(|(controllers, _)| names(controllers));
@@ -79,14 +79,29 @@ impl Group {
         v2().or_else(|| Some(Duration::from_nanos(self.read("cpuacct.usage")?.parse().ok()?)))
     }
 
+    /// What cannot be given up without swapping.
+    pub fn memory_held(&self) -> Option<u64> {
+        let stat = self.read("memory.stat")?;
+        Some(field(&stat, "anon").or_else(|| field(&stat, "rss"))? + field(&stat, "shmem").unwrap_or(0))
+    }
+
+    /// Page cache included.
+    pub fn memory_charged(&self) -> Option<u64> {
+        self.read("memory.current").or_else(|| self.read("memory.usage_in_bytes"))?.parse().ok()
+    }
+
+    pub fn oom_kills(&self) -> Option<u64> {
+        field(&self.read("memory.events").or_else(|| self.read("memory.oom_control"))?, "oom_kill")
+    }
+
     /// Without the page cache that the kernel would give up first.
     pub fn memory_in_use(&self) -> Option<u64> {
-        let used: u64 = self.read("memory.current").or_else(|| self.read("memory.usage_in_bytes"))?.parse().ok()?;
+        let used = self.memory_charged()?;
         let stat = self.read("memory.stat").unwrap_or_default();
         Some(used.saturating_sub(field(&stat, "total_inactive_file").or(field(&stat, "inactive_file")).unwrap_or(0)))
     }
 
-    fn read(&self, file: &str) -> Option<String> {
+    pub fn read(&self, file: &str) -> Option<String> {
         Some(std::fs::read_to_string(self.0.join(file)).ok()?.trim().to_owned())
     }
 

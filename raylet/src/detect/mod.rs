@@ -10,7 +10,7 @@ use muster_common::resources::{CPU, GPU, MEMORY};
 use muster_common::{Quantity, Resources};
 use sysinfo::System;
 
-use cgroup::{Cgroups, Group};
+pub(crate) use cgroup::{Cgroups, Group};
 pub use gpu::{Device, Devices};
 pub use meter::Meter;
 

@@ -1,145 +1,127 @@
 //! The raylet's side of running a command: handing it to a [`crate::shim`], and collecting its output and its exit.
 
+mod adoption;
 mod shims;
 
 use std::io;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use muster_common::{Token, process};
-use muster_proto::v1::{Launch, TaskInput};
-use rustix::process::Signal;
+use muster_common::process;
+use muster_common::resources::{CPU, MEMORY};
+use muster_proto::v1::{Grant, Launch, TaskInput};
 use tokio::net::unix::pipe;
-use tokio_util::sync::CancellationToken;
 
-use self::shims::{Shim, Shims};
+pub use self::adoption::Adopted;
+pub use self::shims::{Shim, Shims};
+use crate::cgroups::Limits;
 use crate::detect::Device;
-use crate::output::{OutputKey, Outputs, Recorder, Recording};
-use crate::shim::protocol::{ExecSpec, Exit, News, Order, Pipes};
+use crate::output::{LeaseOutput, Outputs, Recorder, Recording};
+use crate::shim::protocol::{self, ExecSpec, Memo, Order};
 
 pub struct Launcher {
     pub outputs: Arc<Outputs>,
-    gpus: Vec<Device>,
-    grace: Duration,
-    shims: Arc<Shims>,
+    pub shims: Arc<Shims>,
+    pub gpus: Vec<Device>,
+    pub grace: Duration,
 }
 
 /// What the commands of one lease have in common.
 pub struct Template {
-    pub lease: u64,
     spec: ExecSpec,
-    is_attached: bool,
+    pub output: Arc<LeaseOutput>,
 }
 
 /// A command whose output exists, and that is yet to start.
 pub struct Prepared {
-    spec: ExecSpec,
+    pub spec: Box<ExecSpec>,
     recorder: Recorder,
 }
 
-impl Prepared {
-    pub fn is_task(&self) -> bool {
-        self.recorder.key.task.is_some()
-    }
-}
-
 impl Launcher {
-    pub fn new(outputs: Arc<Outputs>, gpus: Vec<Device>, grace: Duration, token: Token) -> Arc<Self> {
-        Arc::new(Self { outputs, gpus, grace, shims: Shims::new(token) })
-    }
-
-    pub fn template(&self, lease: u64, launch: Launch, gpus: &[u32]) -> Template {
-        let devices = gpus.iter().filter_map(|index| self.gpus.get(*index as usize).map(|gpu| gpu.name.as_str()));
+    pub fn template(&self, lease: u64, grant: Grant, launch: Launch) -> Template {
+        let gpus = Vec::from_iter(grant.gpus.iter().filter_map(|index| self.gpus.get(*index as usize)));
         let mut env = launch.env;
-        env.insert("CUDA_VISIBLE_DEVICES".into(), Vec::from_iter(devices).join(","));
+        env.insert("CUDA_VISIBLE_DEVICES".into(), Vec::from_iter(gpus.iter().map(|gpu| &*gpu.name)).join(","));
         if !gpus.is_empty() {
             // Indexes are NVML's. CUDA's own order puts the fastest device first.
             env.insert("CUDA_DEVICE_ORDER".into(), "PCI_BUS_ID".into());
         }
+        let granted = |name| grant.resources.get(name).copied().filter(|amount| *amount > 0.0);
+        let limits =
+            Limits { cpus: granted(CPU).unwrap_or_default(), memory: granted(MEMORY).map(|bytes| bytes as u64) };
+        let memo = Memo {
+            lease,
+            task: None,
+            run_id: grant.run_id,
+            resources: grant.resources,
+            gpus: gpus.iter().map(|gpu| gpu.uuid.clone()).collect(),
+            is_attached: launch.attached,
+            pause_after: launch.pause_after_ms.map(Duration::from_millis),
+        };
         let spec = ExecSpec {
+            memo,
             command: launch.command,
             env: env.into_iter().collect(),
             cwd: launch.cwd,
             caller_dir: launch.caller_dir,
+            output: launch.output,
+            limits,
             time_limit: launch.time_limit_ms.map(Duration::from_millis),
             grace: self.grace,
+            lost_after: Duration::from_millis(launch.lost_after_ms),
+            vouched_at: Duration::ZERO,
             descriptor_limit: process::original_descriptor_limit(),
         };
-        Template { lease, spec, is_attached: launch.attached }
+        Template { spec, output: self.outputs.of_lease(lease) }
     }
 
-    pub fn prepare(&self, template: &Template, task: Option<TaskInput>) -> Prepared {
-        let key = OutputKey { lease: template.lease, task: task.as_ref().map(|task| task.index) };
-        let mut spec = template.spec.clone();
-        if let Some(TaskInput { index, line }) = task {
-            spec.env.push(("MUSTER_TASK".into(), index.to_string()));
-            spec.env.extend(line.map(|line| ("MUSTER_LINE".into(), line)));
+    /// The inverse of what [`Launcher::template`] puts in a memo. A GPU that is no longer offered is left out.
+    pub fn grant_of(&self, memo: &Memo) -> Grant {
+        let gpus = (0..).zip(&self.gpus).filter(|(_, gpu)| memo.gpus.contains(&gpu.uuid)).map(|(index, _)| index);
+        Grant {
+            run_id: memo.run_id.clone(),
+            resources: memo.resources.clone(),
+            gpus: gpus.collect(),
+            needs_port: false,
         }
-        Prepared { spec, recorder: self.outputs.create(key, template.is_attached) }
-    }
-
-    /// Returns once every process of the command is gone. An error is the node's fault, and nothing has run.
-    pub async fn run(
-        &self,
-        command: Prepared,
-        stop: &CancellationToken,
-        on_stuck: impl Fn(String),
-    ) -> io::Result<(Exit, Recording)> {
-        let (stdout, stderr, pipes) = pipes()?;
-        let mut shim = self.shims.take().await?;
-        if let Err(error) = shim.run(command.spec, pipes).await {
-            shim.end().await;
-            return Err(error);
-        }
-        // On its own, since a reader that is slow to take the last of the output must not hold the resources.
-        let recording = command.recorder.spawn(stdout, stderr);
-        let Some(outcome) = await_outcome(&mut shim, stop, on_stuck).await else {
-            shim.end().await;
-            let message = "the process that supervised it was killed".into();
-            return Ok((Exit { code: 128 + Signal::KILL.as_raw(), message }, recording));
-        };
-        self.shims.give_back(shim);
-        Ok((outcome?, recording))
     }
 
     /// Whether the node has what it takes to start a command.
     pub async fn check(&self) -> io::Result<()> {
-        let _pipes = pipes()?;
-        self.shims.start().await.map(|shim| self.shims.give_back(shim))
-    }
-
-    pub async fn keep_trimming(self: Arc<Self>) {
-        self.shims.keep_trimming().await;
+        let _pipes = [io::pipe()?, io::pipe()?];
+        self.shims.start().await.map(|shim| self.shims.keep(shim))
     }
 }
 
-fn pipes() -> io::Result<(pipe::Receiver, pipe::Receiver, Pipes)> {
-    let (stdout, stdout_end) = io::pipe()?;
-    let (stderr, stderr_end) = io::pipe()?;
-    let receiver = |pipe: io::PipeReader| pipe::Receiver::from_owned_fd(pipe.into());
-    Ok((receiver(stdout)?, receiver(stderr)?, [stdout_end.into(), stderr_end.into()]))
-}
-
-/// `None` if the shim ends without saying how the command did.
-async fn await_outcome(
-    shim: &mut Shim,
-    stop: &CancellationToken,
-    on_stuck: impl Fn(String),
-) -> Option<io::Result<Exit>> {
-    let mut has_passed_on_the_stop = false;
-    loop {
-        tokio::select! {
-            news = shim.connection.receive() => match news? {
-                News::Exited(exit) => return Some(Ok(exit)),
-                News::NeverStarted(cause) => return Some(Err(io::Error::other(cause))),
-                News::Stuck(trouble) => on_stuck(trouble),
-                News::Ready => {}
-            },
-            () = stop.cancelled(), if !has_passed_on_the_stop => {
-                has_passed_on_the_stop = true;
-                // If this fails the shim is dead, which the next turn of the loop finds.
-                let _ = shim.connection.send(&Order::Stop).await;
-            }
+impl Template {
+    pub fn prepare(&self, task: Option<TaskInput>) -> Prepared {
+        let mut spec = Box::new(self.spec.clone());
+        if let Some(TaskInput { index, line }) = task {
+            spec.memo.task = Some(index);
+            spec.output = spec.output.replace("{task}", &index.to_string());
+            spec.env.push(("MUSTER_TASK".into(), index.to_string()));
+            spec.env.extend(line.map(|line| ("MUSTER_LINE".into(), line)));
         }
+        Prepared { recorder: self.output.create(spec.memo.task, spec.memo.is_attached), spec }
     }
+}
+
+impl Prepared {
+    /// An error is the node's fault, and nothing has run.
+    pub async fn start_on(self, shim: &mut Shim) -> io::Result<Recording> {
+        let (stdout, stdout_end) = io::pipe()?;
+        let (stderr, stderr_end) = io::pipe()?;
+        let [stdout, stderr] = receivers([stdout.into(), stderr.into()])?;
+        let pipes = shim.pipes.as_ref().expect("a shim that was adopted is given no command");
+        protocol::send_pipes(pipes, &[stdout_end.as_fd(), stderr_end.as_fd(), stdout.as_fd(), stderr.as_fd()])?;
+        shim.connection.queue(&Order::Run(self.spec));
+        shim.connection.flush().await?;
+        Ok(self.recorder.spawn(stdout, stderr))
+    }
+}
+
+fn receivers([stdout, stderr]: [OwnedFd; 2]) -> io::Result<[pipe::Receiver; 2]> {
+    Ok([pipe::Receiver::from_owned_fd(stdout)?, pipe::Receiver::from_owned_fd(stderr)?])
 }

@@ -2,7 +2,9 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{UnixDatagram, UnixStream};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,12 +12,16 @@ use muster_common::{Token, process};
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, waitpid};
 use tokio::process::{Child, Command};
-use tokio::sync::Semaphore;
+use tokio::sync::{Notify, Semaphore};
 use tokio::time::Instant;
 
+use super::adoption::kill_strays;
+use crate::cgroups::{Cgroup, Parent};
 use crate::shim;
-use crate::shim::protocol::{self, Connection, ExecSpec, News, Order, Pipes};
+use crate::shim::protocol::{Connection, NAME_VARIABLE, News, Order, Setup};
 
+/// Pages that a command leaves in its cgroup, as in /dev/shm, would count against the next.
+const MOST_MEMORY_LEFT: u64 = 4 << 20;
 const KEPT_IDLE_FOR: Duration = Duration::from_secs(10);
 /// Few at a time, so that a large gang leaves the raylet the CPU to answer its polls.
 static STARTING: Semaphore = Semaphore::const_new(2);
@@ -37,44 +43,87 @@ const NOT_PASSED_ON: [&str; 11] = [
     "SYSTEMD_EXEC_PID",
 ];
 
-/// Dropping it makes it kill what it has, and exit.
+/// Dropping it is to the shim as the raylet's death: it exits, unless it has something to keep for another raylet.
 pub struct Shim {
-    process: Child,
+    pub(super) name: String,
+    /// `None` if it was adopted.
+    process: Option<Child>,
     pid: u32,
     pub connection: Connection,
-    pipes: UnixDatagram,
+    /// `None` if it was adopted.
+    pub(super) pipes: Option<UnixDatagram>,
+    cgroup: Option<Cgroup>,
 }
 
 pub struct Shims {
     token: Token,
+    /// What the names of the shims of this data directory start with, and no others on the machine.
+    pub(super) prefix: String,
+    pub(super) cgroups: Option<Parent>,
+    /// Empty if the latest shim has a cgroup.
+    why_no_cgroups: Mutex<String>,
     /// The longest idle first, each with when it became so.
     idle: Mutex<Vec<(Shim, Instant)>>,
+    discarded: Notify,
 }
 
 impl Shims {
-    pub fn new(token: Token) -> Arc<Self> {
-        Arc::new(Self { token, idle: Mutex::default() })
+    pub fn new(token: Token, data_dir: &Path, cgroups: Result<Parent, String>) -> io::Result<Arc<Self>> {
+        let directory = data_dir.metadata()?;
+        Ok(Arc::new(Self {
+            token,
+            prefix: format!("muster-{:x}-{:x}-", directory.dev(), directory.ino()),
+            why_no_cgroups: Mutex::new(cgroups.as_ref().err().cloned().unwrap_or_default()),
+            cgroups: cgroups.ok(),
+            idle: Mutex::default(),
+            discarded: Notify::new(),
+        }))
+    }
+
+    pub fn why_no_cgroups(&self) -> String {
+        self.why_no_cgroups.lock().clone()
     }
 
     pub async fn take(self: &Arc<Self>) -> io::Result<Shim> {
         loop {
             let Some((mut shim, _)) = self.idle.lock().pop() else { break };
-            if shim.process.try_wait()?.is_none() {
+            if shim.process.as_mut().is_some_and(|process| matches!(process.try_wait(), Ok(None))) {
                 return Ok(shim);
             }
+            shim.end().await;
         }
         self.start().await
     }
 
-    pub fn give_back(&self, shim: Shim) {
+    /// For a shim whose lease the GCS is done with.
+    pub async fn release(&self, mut shim: Shim) {
+        let memory_left = shim.cgroup.as_ref().and_then(|cgroup| cgroup.group().memory_charged()).unwrap_or_default();
+        shim.connection.queue(&Order::Release);
+        if shim.pipes.is_some() && memory_left <= MOST_MEMORY_LEFT && shim.connection.flush().await.is_ok() {
+            return self.keep(shim);
+        }
+        self.discarded.notify_one();
+        shim.end().await;
+    }
+
+    pub(super) fn keep(&self, shim: Shim) {
         self.idle.lock().push((shim, Instant::now()));
     }
 
-    pub async fn keep_trimming(&self) {
+    /// Ends those that have been idle for long, but has one ready for the next command.
+    pub async fn keep_one_spare(self: Arc<Self>) {
         loop {
-            tokio::time::sleep(KEPT_IDLE_FOR).await;
-            let expired =
-                Vec::from_iter(self.idle.lock().extract_if(.., |(_, since)| since.elapsed() >= KEPT_IDLE_FOR));
+            if self.idle.lock().is_empty()
+                && let Ok(spare) = self.start().await
+            {
+                self.keep(spare);
+            }
+            let _ = tokio::time::timeout(KEPT_IDLE_FOR, self.discarded.notified()).await;
+            let expired = {
+                let mut idle = self.idle.lock();
+                let all_but_one = ..idle.len().saturating_sub(1);
+                Vec::from_iter(idle.extract_if(all_but_one, |(_, since)| since.elapsed() >= KEPT_IDLE_FOR))
+            };
             for (shim, _) in expired {
                 shim.end().await;
             }
@@ -85,13 +134,24 @@ impl Shims {
         let _turn = STARTING.acquire().await;
         let shims = self.clone();
         let mut shim = tokio::task::spawn_blocking(move || shims.spawn()).await??;
-        match shim.connection.receive().await {
-            Some(News::Ready) => Ok(shim),
-            _ => {
-                shim.end().await;
-                Err(io::Error::other("the process that would supervise it failed to start; see the raylet's log"))
-            }
+        let Some(News::Ready(entered)) = shim.connection.receive().await else {
+            shim.end().await;
+            return Err(io::Error::other("the process that would supervise it failed to start; see the raylet's log"));
+        };
+        if self.cgroups.is_some() {
+            *self.why_no_cgroups.lock() = entered.err().unwrap_or_default();
         }
+        Ok(shim)
+    }
+
+    pub(super) fn adopted(&self, name: &str, pid: u32, connection: Connection) -> Shim {
+        // After an upgrade in place it is still this process's child.
+        SHIMS.lock().push(pid);
+        Shim { name: name.into(), process: None, pid, connection, pipes: None, cgroup: self.cgroup_of(name) }
+    }
+
+    pub(super) fn cgroup_of(&self, name: &str) -> Option<Cgroup> {
+        self.cgroups.as_ref().map(|parent| parent.child(name))
     }
 
     fn spawn(&self) -> io::Result<Shim> {
@@ -108,37 +168,37 @@ impl Shims {
                 command.env_remove(name);
             }
         }
-        let connection = Connection::new(connection)?;
+        let name = format!("{}{:08x}", self.prefix, fastrand::u32(..));
+        command.env(NAME_VARIABLE, &name).arg(serde_json::to_string(&Setup { cgroups: self.cgroups.clone() })?);
+        let connection = Connection::from_std(connection)?;
         set_child_subreaper(Some(getpid()))?;
         let mut shims = SHIMS.lock();
         let process = command.spawn()?;
         let pid = process.id().expect("it has not been waited for");
         shims.push(pid);
-        Ok(Shim { process, pid, connection, pipes })
+        Ok(Shim { cgroup: self.cgroup_of(&name), name, process: Some(process), pid, connection, pipes: Some(pipes) })
     }
 }
 
 impl Shim {
-    /// If this fails, the shim is dead and has started nothing.
-    pub async fn run(&mut self, spec: ExecSpec, pipes: Pipes) -> io::Result<()> {
-        protocol::send_pipes(&self.pipes, pipes)?;
-        self.connection.send(&Order::Run(spec)).await
-    }
-
     /// Returns once the shim is gone, and whatever it left behind if it was killed.
-    pub async fn end(mut self) {
-        let _ = self.process.start_kill();
-        let _ = self.process.wait().await;
-        drop(self);
-        let _ = tokio::task::spawn_blocking(kill_orphans).await;
-    }
-}
-
-impl Drop for Shim {
-    fn drop(&mut self) {
-        if self.process.id().is_none() {
-            SHIMS.lock().retain(|shim| *shim != self.pid);
+    pub async fn end(self) {
+        let Self { name, process, pid, cgroup, .. } = self;
+        let was_adopted = process.is_none();
+        if let Some(mut process) = process {
+            let _ = process.start_kill();
+            let _ = process.wait().await;
         }
+        SHIMS.lock().retain(|shim| *shim != pid);
+        let clear_up = move || {
+            kill_orphans();
+            if was_adopted {
+                // It may not be below this process, and its id may be another's by now.
+                kill_strays(|stray| stray == name, cgroup.as_slice());
+            }
+            cgroup.iter().for_each(Cgroup::remove);
+        };
+        let _ = tokio::task::spawn_blocking(clear_up).await;
     }
 }
 

@@ -31,6 +31,7 @@ impl Ledger {
         lease.batch.result_bytes += result.encoded_len() + 3;
         lease.batch.unreported.push(result);
         lease.held.message.clear();
+        lease.using = None;
         let must_end = lease.is_stopping || lease.held.declines_rest || is_crowded;
         let next = if must_end { None } else { lease.batch.remaining.pop_front() };
         if next.is_none() {

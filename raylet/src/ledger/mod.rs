@@ -1,14 +1,17 @@
 //! The node's own account of its leases, which has the last word on every grant. It does no I/O.
 
+mod adoption;
 mod batch;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use muster_common::resources::{CPU, GPU, MEMORY};
 use muster_common::{Gpus, Labels, Quantity, Resources, text};
 use muster_proto::v1::held_lease::State;
 use muster_proto::v1::{
-    Goal, Grant, HeldLease, Launch, MAX_LEASES, NODE_PROTOCOL, ResourceReport, Sequence, TaskInput, Usage, WantedLease,
+    Goal, Grant, HeldLease, Launch, MAX_LEASES, NODE_PROTOCOL, ResourceReport, ResourceUse, Sequence, TaskInput, Usage,
+    WantedLease,
 };
 
 use self::batch::Batch;
@@ -21,8 +24,8 @@ pub enum Action {
     /// `task`, which is the first of a batch, [`Ledger::on_task_ended`] takes the place of the former.
     Start {
         lease: u64,
-        launch: Launch,
-        gpus: Vec<u32>,
+        grant: Grant,
+        launch: Box<Launch>,
         task: Option<TaskInput>,
     },
     Stop(u64),
@@ -35,6 +38,8 @@ struct Lease {
     resources: Resources,
     gpus: Vec<u32>,
     batch: Batch,
+    /// So far, by the command that is running.
+    using: Option<ResourceUse>,
     is_stopping: bool,
     /// The GCS no longer lists it, so it goes as soon as it has ended.
     is_unwanted: bool,
@@ -42,8 +47,30 @@ struct Lease {
 
 impl Lease {
     /// A refusal is remembered, so that the GCS is told of it and no repeat can undo it.
-    fn refused(id: u64) -> Self {
-        Self { held: HeldLease { id, state: State::Ended.into(), ..HeldLease::default() }, ..Self::default() }
+    fn refused(id: u64, never_started: bool) -> Self {
+        let message = if never_started { "its raylet restarted" } else { "" }.into();
+        let held = HeldLease { id, state: State::Ended.into(), never_started, message, ..HeldLease::default() };
+        Self { held, ..Self::default() }
+    }
+}
+
+/// What the ledger must ask of the machine.
+pub trait Machine {
+    /// A port that is free, and stays so while the lease lasts.
+    fn claim_port(&mut self, lease: u64) -> Option<u16>;
+
+    /// For a lease that this raylet does not have. False only if no earlier one can have started it either.
+    fn may_have_started(&self, lease: u64) -> bool;
+}
+
+/// For a node that starts no process.
+impl Machine for () {
+    fn claim_port(&mut self, _: u64) -> Option<u16> {
+        Some(1)
+    }
+
+    fn may_have_started(&self, _: u64) -> bool {
+        true
     }
 }
 
@@ -59,6 +86,11 @@ pub struct Ledger {
     is_closing: bool,
     /// Why the node cannot start commands. While it is not empty, nothing is granted.
     fault: String,
+    why_no_cgroups: String,
+    /// The latest reading of this node's clock that the GCS has vouched for.
+    vouched_at: Duration,
+    /// Leases that were taken over need more than the node now offers.
+    is_overcommitted: bool,
 }
 
 impl Ledger {
@@ -74,6 +106,9 @@ impl Ledger {
             version: 1,
             is_closing: false,
             fault: String::new(),
+            why_no_cgroups: String::new(),
+            vouched_at: Duration::ZERO,
+            is_overcommitted: false,
         }
     }
 
@@ -83,12 +118,12 @@ impl Ledger {
         self
     }
 
-    /// `port_for` finds a free port for a lease. A list that is late or repeated changes nothing, so it cannot bring an ended lease back.
+    /// A list that is late or repeated changes nothing, so it cannot bring an ended lease back.
     pub fn set_leases(
         &mut self,
         sequence: Sequence,
         wanted: Vec<WantedLease>,
-        mut port_for: impl FnMut(u64) -> Option<u16>,
+        machine: &mut impl Machine,
     ) -> Vec<Action> {
         if (sequence.epoch, sequence.number) <= (self.applied.epoch, self.applied.number) {
             return Vec::new();
@@ -106,10 +141,11 @@ impl Ledger {
             let goal = lease.goal();
             if !self.leases.contains_key(&id) {
                 let granted = match (goal, lease.grant) {
-                    (Goal::Reserve, Some(grant)) => self.grant(id, grant, &mut port_for),
+                    (Goal::Reserve, Some(grant)) => self.grant(id, grant, machine),
                     _ => None,
                 };
-                self.leases.insert(id, granted.unwrap_or_else(|| Lease::refused(id)));
+                let refused = || Lease::refused(id, goal != Goal::Reserve && !machine.may_have_started(id));
+                self.leases.insert(id, granted.unwrap_or_else(refused));
             }
             actions.extend(match goal {
                 Goal::Run => lease.launch.and_then(|launch| self.start(id, launch)),
@@ -126,6 +162,23 @@ impl Ledger {
             held.message = text::clipped(message, MAX_MESSAGE_BYTES).to_owned();
             self.end(id);
         }
+    }
+
+    /// It is reported once the lease has ended.
+    pub fn on_used(&mut self, id: u64, used: ResourceUse) {
+        self.leases.entry(id).and_modify(|lease| lease.held.used = Some(used));
+    }
+
+    pub fn on_using(&mut self, id: u64, using: ResourceUse) {
+        if let Some(lease) = self.leases.get_mut(&id).filter(|lease| lease.using != Some(using)) {
+            lease.using = Some(using);
+            self.version += 1;
+        }
+    }
+
+    pub fn set_why_no_cgroups(&mut self, why: String) {
+        self.version += u64::from(self.why_no_cgroups != why);
+        self.why_no_cgroups = why;
     }
 
     /// The command has not run, through the node's fault. Nothing more is granted until [`Ledger::recover`].
@@ -210,6 +263,8 @@ impl Ledger {
             applied: Some(self.applied),
             fault: self.fault.clone(),
             protocol: NODE_PROTOCOL,
+            lease_use: self.leases.iter().filter_map(|(id, lease)| Some((*id, lease.using?))).collect(),
+            why_no_cgroups: self.why_no_cgroups.clone(),
             gpu_slices: self.gpus.slices as u32,
             gpus_free: self.gpus.free.iter().map(|free| free.as_f64()).collect(),
         }
@@ -220,7 +275,7 @@ impl Ledger {
         (self.version != known).then(|| self.report())
     }
 
-    fn grant(&mut self, id: u64, grant: Grant, port_for: &mut impl FnMut(u64) -> Option<u16>) -> Option<Lease> {
+    fn grant(&mut self, id: u64, grant: Grant, machine: &mut impl Machine) -> Option<Lease> {
         let resources = Resources::parse(grant.resources).ok()?;
         let gpus = resources.get(GPU);
         let fits = self.available.covers(&resources)
@@ -229,7 +284,7 @@ impl Ledger {
         if !fits || self.is_closing || self.is_faulty() || self.leases.len() >= MAX_LEASES {
             return None;
         }
-        let port = if grant.needs_port { port_for(id)?.into() } else { 0 };
+        let port = if grant.needs_port { machine.claim_port(id)?.into() } else { 0 };
         self.available.subtract(&resources);
         self.gpus.take(gpus, &grant.gpus);
         let held = HeldLease {
@@ -246,7 +301,9 @@ impl Ledger {
         let lease = self.leases.get_mut(&id).filter(|lease| lease.held.state() == State::Reserved)?;
         lease.held.set_state(State::Running);
         lease.batch.remaining = std::mem::take(&mut launch.tasks).into();
-        Some(Action::Start { lease: id, launch, gpus: lease.gpus.clone(), task: lease.batch.remaining.pop_front() })
+        let (run_id, resources) = (lease.held.run_id.clone(), lease.resources.to_map());
+        let grant = Grant { run_id, resources, gpus: lease.gpus.clone(), needs_port: false };
+        Some(Action::Start { lease: id, grant, launch: Box::new(launch), task: lease.batch.remaining.pop_front() })
     }
 
     fn stop(&mut self, id: u64) -> Option<Action> {
@@ -266,9 +323,13 @@ impl Ledger {
         self.available.add(&resources);
         self.gpus.give_back(resources.get(GPU), &std::mem::take(&mut lease.gpus));
         lease.held.set_state(State::Ended);
+        lease.using = None;
         lease.held.results.append(&mut lease.batch.unreported);
         if lease.is_unwanted {
             self.leases.remove(&id);
+        }
+        if self.is_overcommitted {
+            self.recount();
         }
         self.version += 1;
     }

@@ -12,7 +12,7 @@ fn set(ledger: &mut Ledger, number: u64, leases: &[(u64, Goal)]) -> Vec<Action> 
         grant: Some(grant.clone()),
         launch: Some(Launch::default()),
     };
-    let actions = ledger.set_leases(Sequence { epoch: 1, number }, leases.iter().map(wanted).collect(), |_| None);
+    let actions = ledger.set_leases(Sequence { epoch: 1, number }, leases.iter().map(wanted).collect(), &mut ());
     ledger.check_invariants();
     actions
 }
@@ -46,7 +46,7 @@ fn a_batch_that_is_cut_or_stopped_starts_no_further_task() {
         let tasks = (1..=5).map(|index| TaskInput { index, line: None }).collect();
         let launch = Some(Launch { tasks, ..Launch::default() });
         let run = WantedLease { id: 1, goal: Goal::Run.into(), grant: None, launch };
-        ledger.set_leases(Sequence { epoch: 1, number: 2 }, vec![run], |_| None);
+        ledger.set_leases(Sequence { epoch: 1, number: 2 }, vec![run], &mut ());
         assert_eq!(ledger.on_task_ended(1, Default::default()).map(|next| next.index), Some(2));
         assert_eq!(ledger.report().leases[0].results, []);
 
@@ -60,4 +60,16 @@ fn a_batch_that_is_cut_or_stopped_starts_no_further_task() {
         assert_eq!((ended.state(), ended.exit_code), (State::Ended, Some(0)));
         assert!(ended.results.iter().map(|result| result.was_stopped).eq([false, !is_cut]));
     }
+}
+
+#[test]
+fn leases_that_are_taken_over_count_even_beyond_a_smaller_offer() {
+    let mut ledger = ledger();
+    for id in [1, 2] {
+        ledger.adopt(id, Grant { resources: [(CPU.into(), 1.5)].into(), ..Grant::default() }, None);
+    }
+    assert_eq!(ledger.report().available.get(CPU), None);
+    ledger.on_exit(1, 0, "");
+    assert_eq!(ledger.report().available[CPU], 0.5);
+    ledger.check_invariants();
 }

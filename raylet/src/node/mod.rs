@@ -1,6 +1,7 @@
-//! One life of a node, under one id: its ledger, its running commands, and what the GCS last said of it.
+//! A raylet's ledger, its running commands, and what the GCS last said of it. All but the last outlast its id.
 
 mod commands;
+mod runner;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,21 +11,27 @@ use std::time::Duration;
 use muster_common::rate::RateLimit;
 use muster_common::{NodeId, Time, wait};
 use muster_proto::v1::held_lease::State;
-use muster_proto::v1::{ResourceReport, Sequence, Standing, WantedLease, standing};
+use muster_proto::v1::{ResourceReport, Sequence, SetLeasesRequest, Standing, standing};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
 use crate::claims::{self, Claim};
 use crate::launch::Launcher;
-use crate::ledger::Ledger;
+use crate::ledger::{Ledger, Machine};
+use crate::lineage::Lineage;
+use crate::output::Outputs;
 
 pub struct Node {
-    pub id: NodeId,
+    /// It changes only under the ledger's lock.
+    id: Mutex<NodeId>,
+    pub(crate) lineage: Mutex<Lineage>,
     ledger: Mutex<Ledger>,
     leases_changed: Notify,
     /// Whether something has happened on the node since its last report. Its receivers hear only of it turning true.
     pub(crate) has_news: watch::Sender<bool>,
+    /// The ledger's, for the commands that may be retried.
+    vouched_at: watch::Sender<Duration>,
     pub tasks_ended: AtomicU64,
     /// By lease; cancelling one stops its command.
     commands: Mutex<HashMap<u64, CancellationToken>>,
@@ -40,12 +47,14 @@ pub struct Node {
 impl Node {
     /// A node that speaks the whole protocol but starts no process, for benchmarks. Its tasks end at once.
     pub fn simulated(ledger: Ledger) -> Arc<Self> {
-        Self::new(ledger, None)
+        Self::new(ledger, Lineage::default(), None)
     }
 
-    pub(crate) fn new(ledger: Ledger, launcher: Option<Arc<Launcher>>) -> Arc<Self> {
+    pub(crate) fn new(ledger: Ledger, lineage: Lineage, launcher: Option<Arc<Launcher>>) -> Arc<Self> {
         Arc::new(Self {
-            id: NodeId::random(),
+            id: Mutex::new(NodeId::random()),
+            lineage: Mutex::new(lineage),
+            vouched_at: watch::Sender::default(),
             ledger: Mutex::new(ledger),
             leases_changed: Notify::new(),
             has_news: watch::Sender::new(false),
@@ -57,6 +66,28 @@ impl Node {
             complaints: Mutex::new(RateLimit::every(Duration::from_secs(30))),
             last_called: Mutex::default(),
         })
+    }
+
+    pub fn id(&self) -> NodeId {
+        *self.id.lock()
+    }
+
+    /// For when the old one is dead. The work goes on, until the GCS has said what it still wants.
+    pub(crate) fn take_new_id(&self) {
+        let mut ledger = self.ledger();
+        *self.id.lock() = NodeId::random();
+        ledger.on_new_id();
+        self.standing.send_replace(Standing::default());
+        *self.last_called.lock() = None;
+    }
+
+    /// `at` is a time since boot at which the GCS had not yet found this node dead.
+    pub(crate) fn vouch(&self, at: Duration) {
+        let mut ledger = self.ledger();
+        ledger.vouch(at);
+        if let Some(at) = ledger.vouched_at() {
+            self.vouched_at.send_if_modified(|latest| std::mem::replace(latest, at) != at);
+        }
     }
 
     pub fn ledger(&self) -> MutexGuard<'_, Ledger> {
@@ -76,16 +107,23 @@ impl Node {
         self.ledger().is_closing()
     }
 
-    pub(crate) fn set_leases(self: &Arc<Self>, sequence: Sequence, wanted: Vec<WantedLease>) {
+    /// Changes nothing unless the list is for the id that the node has now.
+    pub(crate) fn set_leases(self: &Arc<Self>, request: SetLeasesRequest) {
+        let SetLeasesRequest { node_id, sequence, leases, vouched_at_ms } = request;
         self.change(|ledger| {
+            if self.id().0 != *node_id {
+                return Vec::new();
+            }
             let mut ports = self.ports.lock();
             ports.retain(|lease, _| ledger.state_of(*lease).is_some_and(|state| state != State::Ended));
-            ledger.set_leases(sequence, wanted, |lease| {
-                let (port, claim) = claims::master_port()?;
-                ports.insert(lease, claim);
-                Some(port)
-            })
+            let outputs = self.launcher.as_ref().map(|launcher| &*launcher.outputs);
+            let actions =
+                ledger.set_leases(sequence.unwrap_or_default(), leases, &mut Host { ports: &mut ports, outputs });
+            outputs.into_iter().for_each(Outputs::begin_record_of_starts);
+            actions
         });
+        // After the stops, so that nothing that is no longer wanted resumes.
+        self.vouch(Duration::from_millis(vouched_at_ms));
     }
 
     /// Returns once every command is gone.
@@ -95,20 +133,26 @@ impl Node {
         self.until(|ledger| ledger.count(State::Running) == 0).await;
     }
 
+    /// For after [`Node::evict`], when no raylet is to follow. Returns once no shim holds anything.
+    pub(crate) async fn release_all(self: &Arc<Self>) {
+        self.change(|ledger| ledger.set_leases(Sequence { epoch: u64::MAX, number: u64::MAX }, Vec::new(), &mut ()));
+        wait::until(&self.leases_changed, || self.commands.lock().is_empty()).await;
+    }
+
     pub(crate) async fn until(&self, condition: impl Fn(&Ledger) -> bool) {
         wait::until(&self.leases_changed, || condition(&self.ledger())).await;
     }
 
     /// Death is final, and an older word on reporting never replaces a newer one.
     pub(crate) fn on_standing(&self, new: Standing) {
-        let ours = self.standing.borrow().cluster_id.clone();
+        let ours = self.lineage.lock().cluster_id.clone();
         if !ours.is_empty() && new.cluster_id != ours && self.ledger().has_work() {
             if self.complaints.lock().allows(Time::now()) {
                 tracing::error!(
                     ours,
                     theirs = new.cluster_id,
                     "the GCS is of another cluster, so this node keeps its work and waits for its own: \
-                     check the GCS's --data-dir or --store, or restart this raylet to end the work and move"
+                     check the GCS's --data-dir or --store, or stop this raylet to end the work, and start it again to move"
                 );
             }
             return;
@@ -143,5 +187,22 @@ impl Node {
         if let Some(launcher) = &self.launcher {
             launcher.outputs.extend_holds();
         }
+    }
+}
+
+struct Host<'a> {
+    ports: &'a mut HashMap<u64, Claim>,
+    outputs: Option<&'a Outputs>,
+}
+
+impl Machine for Host<'_> {
+    fn claim_port(&mut self, lease: u64) -> Option<u16> {
+        let (port, claim) = claims::master_port()?;
+        self.ports.insert(lease, claim);
+        Some(port)
+    }
+
+    fn may_have_started(&self, lease: u64) -> bool {
+        self.outputs.is_none_or(|outputs| outputs.may_have_started(lease))
     }
 }

@@ -2,71 +2,29 @@
 
 use std::collections::VecDeque;
 
-use super::{CHUNK, SMALLEST_RING};
+use bytes::Bytes;
 
-/// A file that grows to its limit, or until the disk is full, and then wraps over its oldest bytes.
-#[derive(Clone, Copy, Default)]
-pub struct Ring {
-    /// The offset that was written first, at the file's beginning.
-    pub base: u64,
-    /// Raised before bytes are overwritten, so a reader can tell afterwards whether what it read was sound.
+use super::CHUNK;
+
+/// Consecutive bytes. A file is named by its `start` and only grows, so the directory alone says what is kept.
+#[derive(Clone)]
+pub struct Segment {
     pub start: u64,
-    pub end: u64,
-    pub size: u64,
-    /// Once it has wrapped, its size is fixed.
-    pub has_wrapped: bool,
+    pub length: u64,
+    /// The bytes themselves, if the disk would not take them.
+    pub in_memory: Option<Bytes>,
 }
 
-impl Ring {
-    pub fn empty_at(offset: u64) -> Self {
-        Self { base: offset, start: offset, end: offset, size: 0, has_wrapped: false }
-    }
-
-    /// Where `offset` is in the file, and how many of `length` bytes lie before the file's end.
-    pub fn locate(&self, offset: u64, length: u64) -> (u64, usize) {
-        let position = (offset - self.base) % self.size;
-        (position, length.min(self.size - position) as usize)
-    }
-}
-
-/// The latest stretch that the disk would not take, in memory. It is older than whatever the ring holds.
-pub struct Overflow {
-    start: u64,
-    bytes: VecDeque<u8>,
-}
-
-impl Overflow {
-    pub fn starting_at(start: u64) -> Self {
-        Self { start, bytes: VecDeque::new() }
-    }
-
+impl Segment {
     pub fn end(&self) -> u64 {
-        self.start + self.size()
-    }
-
-    pub fn size(&self) -> u64 {
-        self.bytes.len() as u64
-    }
-
-    /// Keeps the last [`SMALLEST_RING`] bytes, and all from the offset `needed_from`.
-    pub fn push(&mut self, data: &[u8], needed_from: u64) {
-        self.bytes.extend(data);
-        let start = self.end().saturating_sub(SMALLEST_RING).min(needed_from).max(self.start);
-        self.bytes.drain(..(start - self.start) as usize);
-        self.start = start;
-    }
-
-    /// A chunk from `offset`, or from the oldest byte if that is later, and where it starts.
-    pub fn read(&self, offset: u64) -> (u64, Vec<u8>) {
-        let offset = offset.max(self.start);
-        (offset, self.bytes.range((offset - self.start) as usize..).take(CHUNK).copied().collect())
+        self.start + self.length
     }
 }
 
 #[derive(Default)]
 pub struct Kept {
-    pub ring: Ring,
-    pub overflow: Option<Overflow>,
+    /// In order, and perhaps with gaps.
+    pub segments: VecDeque<Segment>,
     /// How far the attached reader has been sent.
     pub sent: u64,
     pub has_failed: bool,
@@ -74,6 +32,32 @@ pub struct Kept {
 
 impl Kept {
     pub fn end(&self) -> u64 {
-        self.ring.end
+        self.segments.back().map_or(0, Segment::end)
+    }
+
+    /// From the oldest byte that is kept to the end.
+    pub fn span(&self) -> u64 {
+        self.segments.front().map_or(0, |oldest| self.end() - oldest.start)
+    }
+
+    pub fn bytes_in_memory(&self) -> u64 {
+        self.segments.iter().filter(|segment| segment.in_memory.is_some()).map(|segment| segment.length).sum()
+    }
+
+    /// The one that has the byte at `offset`, or else the next.
+    pub fn segment_from(&self, offset: u64) -> Option<&Segment> {
+        self.segments.get(self.segments.partition_point(|segment| segment.end() <= offset))
+    }
+
+    /// The file that more can be appended to. None is much over an eighth of the whole, so that cutting one loses little.
+    pub fn open_file(&self) -> Option<&Segment> {
+        self.segments
+            .back()
+            .filter(|last| last.in_memory.is_none() && last.length < (self.span() / 8).max(CHUNK as u64))
+    }
+
+    /// The oldest segment, if at least `keep` bytes come after it.
+    pub fn expendable(&self, keep: u64) -> Option<&Segment> {
+        self.segments.front().filter(|oldest| self.end() - oldest.end() >= keep)
     }
 }

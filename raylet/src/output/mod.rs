@@ -1,5 +1,6 @@
-//! Commands' output on the node's disk, within a limit for each command and one for all of them.
+//! Commands' output on the node's disk, within one budget. It outlasts the raylet, and only what is in use is in memory.
 
+mod archive;
 mod kept;
 mod log;
 mod reader;
@@ -8,135 +9,208 @@ mod recorder;
 mod tests;
 
 use std::collections::{HashMap, VecDeque};
+use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use anyhow::Context;
-use muster_common::files;
+use muster_common::{files, process};
 use parking_lot::Mutex;
+use tokio::task::spawn_blocking;
+use tokio_util::task::TaskTracker;
 
-use log::OutputLog;
-pub use recorder::{Recorder, Recording};
+use self::archive::{Archive, ENTRY_BYTES};
+use self::log::OutputLog;
+pub use self::recorder::{Recorder, Recording};
 
 const CHUNK: usize = 64 << 10;
-/// Every stream may keep this much, however full the disk or its allowance is.
-const SMALLEST_RING: u64 = 4 * CHUNK as u64;
+/// Every stream keeps at least this much of its end, however full the disk or the budget is.
+const ALWAYS_KEPT: u64 = 4 * CHUNK as u64;
 /// How long a raylet that is leaving waits for readers.
 const LONGEST_FAREWELL: Duration = Duration::from_secs(20);
-const MAX_FINISHED: usize = 100_000;
 /// What finished logs may hold in memory, because the disk would not take it.
 const MAX_IN_MEMORY: u64 = 64 << 20;
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct OutputKey {
-    pub lease: u64,
-    pub task: Option<u32>,
-}
+/// A lease, and one of its tasks if it runs a batch.
+type Key = (u64, Option<u32>);
 
 pub struct Outputs {
-    directory: PathBuf,
+    archive: Archive,
     per_stream: u64,
-    in_all: u64,
-    catalog: Mutex<Catalog>,
+    open: Mutex<Open>,
+    readers: TaskTracker,
+    /// Holds the boot's id, for as long as every lease that was started in this boot has been given a directory first.
+    record_of_starts: PathBuf,
+    record_begun: Once,
 }
 
 #[derive(Default)]
-struct Catalog {
-    logs: HashMap<OutputKey, Arc<OutputLog>>,
-    /// Oldest first.
-    finished: VecDeque<OutputKey>,
-    bytes: u64,
-    /// Of the finished logs.
-    bytes_in_memory: u64,
+struct Open {
+    logs: HashMap<Key, (Arc<OutputLog>, Arc<LeaseOutput>)>,
+    /// Those that are complete, and stay for a submitter or because the disk lacks some of them. Oldest first.
+    lingering: VecDeque<Key>,
+}
+
+/// One lease's directory. It is not evicted while this lives.
+pub struct LeaseOutput {
+    outputs: Arc<Outputs>,
+    lease: u64,
+    bytes: AtomicU64,
+    /// Its results say which tasks printed nothing, so an empty directory need not stay.
+    is_batch: AtomicBool,
 }
 
 impl Outputs {
-    /// Clears what an earlier raylet left. That was another node, so nothing can ask for it.
-    pub fn open(directory: &Path, per_stream: u64, in_all: u64) -> anyhow::Result<Arc<Self>> {
-        let clear = || {
-            files::create_private_dir(directory)?;
-            let files = std::fs::read_dir(directory)?.flatten();
-            let mut logs = files.filter(|file| file.file_name().to_str().is_some_and(OutputLog::is_file_name));
-            logs.try_for_each(|log| std::fs::remove_file(log.path()))
-        };
-        clear().with_context(|| format!("cannot keep output in {} (see --data-dir)", directory.display()))?;
-        Ok(Arc::new(Self { directory: directory.to_owned(), per_stream, in_all, catalog: Mutex::default() }))
+    /// Without a `budget`, it is a tenth of the disk.
+    pub fn open(directory: &Path, per_stream: Option<u64>, budget: Option<u64>) -> anyhow::Result<Arc<Self>> {
+        let disk = files::create_private_dir(directory).and_then(|()| Ok(rustix::fs::statvfs(directory)?));
+        let disk = disk.with_context(|| format!("cannot keep output in {} (see --data-dir)", directory.display()))?;
+        Ok(Arc::new(Self {
+            archive: Archive::new(directory, budget.unwrap_or(disk.f_blocks.saturating_mul(disk.f_frsize) / 10)),
+            per_stream: per_stream.unwrap_or(u64::MAX),
+            open: Mutex::default(),
+            readers: TaskTracker::new(),
+            record_of_starts: directory.with_extension("boot"),
+            record_begun: Once::new(),
+        }))
     }
 
-    pub fn create(self: &Arc<Self>, key: OutputKey, attached: bool) -> Recorder {
-        let log = Arc::new(OutputLog::new(&self.directory, key, attached));
-        self.catalog.lock().logs.insert(key, log.clone());
-        Recorder { outputs: self.clone(), key, log }
+    /// Counts what earlier raylets left, in the background. `adopted` leases count their own.
+    pub fn take_stock(self: &Arc<Self>, adopted: &[u64]) -> io::Result<()> {
+        let mut leases = self.archive.list()?;
+        leases.retain(|lease| !adopted.contains(lease));
+        let outputs = self.clone();
+        spawn_blocking(move || outputs.archive.take_stock(leases));
+        Ok(())
     }
 
-    pub fn get(&self, key: OutputKey) -> Option<Arc<OutputLog>> {
-        self.catalog.lock().logs.get(&key).cloned()
+    pub fn of_lease(self: &Arc<Self>, lease: u64) -> Arc<LeaseOutput> {
+        Arc::new(LeaseOutput { outputs: self.clone(), lease, bytes: 0.into(), is_batch: false.into() })
     }
 
-    /// How many logs there are, and their bytes.
+    /// If it is being written, or is otherwise in memory.
+    pub fn get(&self, lease: u64, task: Option<u32>) -> Option<Arc<OutputLog>> {
+        self.open.lock().logs.get(&(lease, task)).map(|(log, _)| log.clone())
+    }
+
+    /// From the disk. It is empty for a task that printed nothing.
+    pub async fn load(&self, lease: u64, task: Option<u32>) -> io::Result<Arc<OutputLog>> {
+        let log = Arc::new(OutputLog::new(self.archive.directory_of(lease), task, false));
+        log.state.send_modify(|state| state.is_complete = true);
+        spawn_blocking(move || log.load().map(|()| log)).await?
+    }
+
+    /// For once the GCS has been told of the leases from before this raylet.
+    pub fn begin_record_of_starts(&self) {
+        self.record_begun.call_once(|| _ = std::fs::write(&self.record_of_starts, process::boot_id()));
+    }
+
+    /// Nothing here is synced, so after a reboot the lack of a directory proves nothing.
+    pub fn may_have_started(&self, lease: u64) -> bool {
+        let is_whole = std::fs::read_to_string(&self.record_of_starts).is_ok_and(|boot| boot == process::boot_id());
+        !is_whole || self.archive.directory_of(lease).try_exists().unwrap_or(true)
+    }
+
+    /// How many leases have output, and its bytes.
     pub fn size(&self) -> (usize, u64) {
-        let catalog = self.catalog.lock();
-        (catalog.logs.len(), catalog.bytes)
+        let (ended, bytes) = self.archive.size();
+        (ended + self.open.lock().logs.len(), bytes)
     }
 
-    /// For before the node leaves, since its output goes with it.
+    /// For before the node leaves, since nobody can reach its output then.
     pub async fn let_readers_finish(&self) {
-        let logs = Vec::from_iter(self.catalog.lock().logs.values().cloned());
-        let all = futures_util::future::join_all(logs.iter().map(|log| log.unread()));
-        let _ = tokio::time::timeout(LONGEST_FAREWELL, all).await;
+        self.readers.close();
+        let _ = tokio::time::timeout(LONGEST_FAREWELL, self.readers.wait()).await;
     }
 
     /// Starts the wait for each absent submitter again.
     pub fn extend_holds(&self) {
-        self.catalog.lock().logs.values().for_each(|log| log.extend_hold());
+        self.open.lock().logs.values().for_each(|(log, _)| log.extend_hold());
     }
 
-    /// Lets a file of `size` grow by `more`, if need be at the cost of finished logs. May block on the disk.
-    fn grow(&self, size: u64, more: u64) -> bool {
-        let is_small = size < SMALLEST_RING;
-        if size + more > self.per_stream && !is_small {
-            return false;
+    /// Closes the logs that no longer need to be in memory.
+    pub async fn keep_closing(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            self.close_lingering();
         }
-        self.evict(|catalog| catalog.bytes + more > self.in_all);
-        let mut catalog = self.catalog.lock();
-        let is_granted = is_small || catalog.bytes + more <= self.in_all;
-        catalog.bytes += if is_granted { more } else { 0 };
-        is_granted
     }
 
-    fn shrink(&self, bytes: u64) {
-        self.catalog.lock().bytes -= bytes;
-    }
-
-    fn on_finished(&self, key: OutputKey) {
-        let mut catalog = self.catalog.lock();
-        if key.task.is_some() && catalog.logs[&key].is_empty() {
-            // Its result says so, and a sweep of silent tasks then displaces nothing.
-            catalog.logs.remove(&key);
-            return;
+    fn on_complete(&self, key: Key, log: &OutputLog) {
+        let mut open = self.open.lock();
+        if log.is_awaited() || log.bytes_in_memory() > 0 {
+            open.lingering.push_back(key);
+        } else {
+            open.logs.remove(&key);
         }
-        catalog.finished.push_back(key);
-        catalog.bytes_in_memory += catalog.logs[&key].bytes_in_memory();
-        drop(catalog);
-        self.evict(|catalog| catalog.finished.len() > MAX_FINISHED || catalog.bytes_in_memory > MAX_IN_MEMORY);
     }
 
-    /// A log that is still being read, or waits for its submitter, is passed over.
-    fn evict(&self, is_crowded: impl Fn(&Catalog) -> bool) {
-        let mut catalog = self.catalog.lock();
-        let mut evicted = Vec::new();
-        while is_crowded(&catalog) {
-            let Some(oldest) = catalog.finished.iter().position(|key| !catalog.logs[key].is_awaited()) else {
-                break;
-            };
-            let log =
-                catalog.finished.remove(oldest).and_then(|key| catalog.logs.remove(&key)).expect("it was just found");
-            catalog.bytes -= log.bytes_on_disk();
-            catalog.bytes_in_memory -= log.bytes_in_memory();
-            evicted.push(log);
+    fn close_lingering(&self) {
+        let Open { logs, lingering } = &mut *self.open.lock();
+        let mut in_memory = lingering.iter().map(|key| logs[key].0.bytes_in_memory()).sum::<u64>();
+        lingering.retain(|key| {
+            let (log, _) = &logs[key];
+            let stays = log.is_awaited() || (log.bytes_in_memory() > 0 && in_memory <= MAX_IN_MEMORY);
+            if !stays {
+                in_memory -= log.bytes_in_memory();
+                log.mark_end();
+                logs.remove(key);
+            }
+            stays
+        });
+    }
+}
+
+impl LeaseOutput {
+    /// Comes before its first command starts.
+    pub async fn record_start(self: &Arc<Self>, is_batch: bool) {
+        self.is_batch.store(is_batch, Relaxed);
+        let this = self.clone();
+        let make_directory = move || {
+            let Outputs { archive, record_of_starts, .. } = &*this.outputs;
+            archive.make_space(ENTRY_BYTES);
+            if files::create_private_dir(&archive.directory_of(this.lease)).is_err() {
+                let _ = std::fs::remove_file(record_of_starts);
+            }
+            this.count(ENTRY_BYTES as i64);
+        };
+        let _ = spawn_blocking(make_directory).await;
+    }
+
+    pub fn create(self: &Arc<Self>, task: Option<u32>, attached: bool) -> Recorder {
+        let log = Arc::new(OutputLog::new(self.outputs.archive.directory_of(self.lease), task, attached));
+        self.outputs.open.lock().logs.insert((self.lease, task), (log.clone(), self.clone()));
+        Recorder { output: self.clone(), task, log }
+    }
+
+    /// Goes on with a log that an earlier raylet began.
+    pub fn resume(self: &Arc<Self>, task: Option<u32>, attached: bool) -> Recorder {
+        self.count(self.outputs.archive.measure(self.lease) as i64);
+        let recorder = self.create(task, attached);
+        if let Err(error) = recorder.log.load() {
+            tracing::warn!(%error, "cannot find what a command printed before this raylet started");
         }
-        drop(catalog);
-        evicted.iter().for_each(|log| log.delete());
+        recorder
+    }
+
+    fn count(&self, more: i64) {
+        self.bytes.fetch_add(more as u64, Relaxed);
+        self.outputs.archive.count(more);
+    }
+}
+
+impl Drop for LeaseOutput {
+    fn drop(&mut self) {
+        let (archive, bytes) = (&self.outputs.archive, *self.bytes.get_mut());
+        if *self.is_batch.get_mut()
+            && bytes == ENTRY_BYTES
+            && std::fs::remove_dir(archive.directory_of(self.lease)).is_ok()
+        {
+            archive.count(-(bytes as i64));
+        } else {
+            archive.add(self.lease, bytes);
+        }
     }
 }

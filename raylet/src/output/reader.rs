@@ -4,14 +4,16 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::Stream;
 use muster_proto::v1::{OutputChunk, OutputCursor};
 use tokio::time::Instant;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 use tonic::Status;
 
-use super::CHUNK;
 use super::kept::Kept;
 use super::log::{ABSENCE, OutputLog};
+use super::{CHUNK, Outputs};
 
 struct Reader {
     log: Arc<OutputLog>,
@@ -21,17 +23,24 @@ struct Reader {
     /// The streams take turns, so that a flood on one does not hide the other.
     turn: usize,
     is_done: bool,
+    _counted: TaskTrackerToken,
 }
 
-impl OutputLog {
-    pub fn read(self: Arc<Self>, cursor: OutputCursor) -> impl Stream<Item = Result<OutputChunk, Status>> {
-        self.state.send_modify(|state| {
-            state.readers += 1;
-            state.attached_readers += usize::from(cursor.attach);
-        });
-        let until = if cursor.follow { [u64::MAX; 2] } else { self.state.borrow().streams.each_ref().map(Kept::end) };
+impl Outputs {
+    pub fn read(
+        &self,
+        log: Arc<OutputLog>,
+        cursor: OutputCursor,
+    ) -> impl Stream<Item = Result<OutputChunk, Status>> + use<> {
         let next = [cursor.stdout_offset, cursor.stderr_offset];
-        let reader = Reader { log: self, cursor, next, until, turn: 0, is_done: false };
+        if cursor.attach {
+            log.state.send_modify(|state| {
+                state.attached_readers += 1;
+                state.streams.iter_mut().zip(next).for_each(|(kept, next)| kept.sent = next);
+            });
+        }
+        let until = if cursor.follow { [u64::MAX; 2] } else { log.state.borrow().streams.each_ref().map(Kept::end) };
+        let reader = Reader { log, cursor, next, until, turn: 0, is_done: false, _counted: self.readers.token() };
         futures_util::stream::try_unfold(reader, |mut reader| async {
             let unreadable = |error| Status::data_loss(format!("the node cannot read the output: {error}"));
             Ok(reader.next().await.map_err(unreadable)?.map(|chunk| (chunk, reader)))
@@ -75,7 +84,7 @@ impl Reader {
         }
         let end = self.log.state.borrow().streams[stream].end().min(self.until[stream]);
         let start = if lines == 0 { end } else { self.start_of_last(lines, stream, end).await? };
-        Ok(self.advance(stream, start, Vec::new()))
+        Ok(self.advance(stream, start, Bytes::new()))
     }
 
     /// 0 if fewer lines are kept.
@@ -88,7 +97,7 @@ impl Reader {
                 break;
             };
             if offset + (data.len() as u64) < until {
-                // The file wraps here, and what follows must be searched first.
+                // A segment ends here, and what follows must be searched first.
                 from = offset + data.len() as u64;
                 continue;
             }
@@ -104,37 +113,32 @@ impl Reader {
     }
 
     /// The first bytes from `next` on that are kept, and their offset. `None` if they went during the read.
-    async fn fetch(&self, stream: usize, next: u64) -> io::Result<Option<(u64, Vec<u8>)>> {
-        let ring = match &self.log.state.borrow().streams[stream] {
-            Kept { overflow: Some(overflow), .. } if next < overflow.end() => return Ok(Some(overflow.read(next))),
-            kept => kept.ring,
-        };
-        let offset = next.max(ring.start);
-        let (position, length) = ring.locate(offset, (ring.end - offset).min(CHUNK as u64));
-        let data = self.log.read_file(stream, position, length).await;
-        if self.log.state.borrow().streams[stream].ring.start > offset {
-            return Ok(None);
+    async fn fetch(&self, stream: usize, next: u64) -> io::Result<Option<(u64, Bytes)>> {
+        let find = || self.log.state.borrow().streams[stream].segment_from(next).cloned();
+        let Some(segment) = find() else { return Ok(None) };
+        let (start, offset) = (segment.start, next.max(segment.start));
+        match self.log.read_from(stream, segment, offset, CHUNK).await {
+            Err(_) if find().is_some_and(|now| now.start != start) => Ok(None),
+            data => Ok(Some((offset, data?))),
         }
-        Ok(Some((offset, data?)))
     }
 
-    fn advance(&mut self, stream: usize, offset: u64, data: Vec<u8>) -> OutputChunk {
+    fn advance(&mut self, stream: usize, offset: u64, data: Bytes) -> OutputChunk {
         self.next[stream] = offset + data.len() as u64;
         if self.cursor.attach {
             self.log.state.send_modify(|state| state.streams[stream].sent = self.next[stream]);
         }
-        OutputChunk { is_stderr: stream == 1, offset, data: data.into() }
+        OutputChunk { is_stderr: stream == 1, offset, data }
     }
 }
 
 impl Drop for Reader {
     fn drop(&mut self) {
-        self.log.state.send_modify(|state| {
-            state.readers -= 1;
-            if self.cursor.attach {
+        if self.cursor.attach {
+            self.log.state.send_modify(|state| {
                 state.attached_readers -= 1;
                 state.hold_until = Instant::now() + if self.is_done { Duration::ZERO } else { ABSENCE };
-            }
-        });
+            });
+        }
     }
 }

@@ -1,32 +1,37 @@
-//! Copying a command's pipes into its log.
+//! Moving a command's pipes into its log.
 //!
-//! The invariant: of one stream, the bytes at offsets `ring.start..ring.end` are in its file, where [`Ring::locate`]
-//! says, and an older stretch may be in its [`Overflow`]. `start` is raised before a byte is overwritten, and `end`
-//! after one is written. While a submitter is awaited, no byte goes until it has been sent, and is out of transit.
+//! The invariant: a byte is in the pipe or in the log, and never only in this process, unless the disk refuses it. So a
+//! raylet that is killed loses none. While a submitter is awaited, no byte is cut until it has been sent, and has had
+//! time to arrive.
 
 use std::fs::OpenOptions;
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::{Bytes, BytesMut};
+use futures_util::FutureExt;
 use muster_common::files;
-use tokio::io::{AsyncRead, AsyncReadExt};
-use tokio::net::unix::pipe;
+use rustix::pipe::{SpliceFlags, splice};
+use tokio::io::{Interest, Ready};
+use tokio::net::unix::pipe::Receiver;
 use tokio::task::{JoinHandle, spawn_blocking};
 
-use super::kept::{Overflow, Ring};
+use super::archive::ENTRY_BYTES;
+use super::kept::{Kept, Segment};
 use super::log::OutputLog;
-use super::{CHUNK, OutputKey, Outputs, SMALLEST_RING};
+use super::{ALWAYS_KEPT, LeaseOutput};
 
 /// What has been sent may still be on its way, and is asked for again if a connection breaks.
 const IN_TRANSIT: u64 = 8 << 20;
+/// Like a pipe, a submitter that reads slowly makes the command wait.
+const MOST_UNSENT: u64 = 64 << 20;
+/// A command can have passed its pipe to a process that is none of its own.
+const LONGEST_DRAIN: Duration = Duration::from_secs(1);
 
 /// Dropping it completes the log.
 pub struct Recorder {
-    pub(super) outputs: Arc<Outputs>,
-    pub key: OutputKey,
+    pub(super) output: Arc<LeaseOutput>,
+    pub(super) task: Option<u32>,
     pub(super) log: Arc<OutputLog>,
 }
 
@@ -37,117 +42,146 @@ pub struct Recording {
 }
 
 impl Recording {
-    /// For once the command has ended, when the pipes end at once unless there is more in them.
+    /// For once the command has ended. It waits for the last of the output.
     pub async fn has_output(self) -> bool {
-        tokio::time::timeout(Duration::from_millis(100), self.task).await.is_err() || !self.log.is_empty()
+        tokio::time::timeout(LONGEST_DRAIN, self.task).await.is_err() || !self.log.is_empty()
     }
 }
 
 impl Recorder {
-    pub fn spawn(self, stdout: pipe::Receiver, stderr: pipe::Receiver) -> Recording {
-        Recording { log: self.log.clone(), task: tokio::spawn(self.record(stdout, stderr)) }
+    pub fn spawn(self, stdout: Receiver, stderr: Receiver) -> Recording {
+        let (log, this) = (self.log.clone(), Arc::new(self));
+        let record = async move { _ = tokio::join!(this.copy(0, stdout.into()), this.copy(1, stderr.into())) };
+        Recording { log, task: tokio::spawn(record) }
     }
 
-    pub async fn record(self, stdout: impl AsyncRead + Unpin, stderr: impl AsyncRead + Unpin) {
-        tokio::join!(self.copy(0, stdout), self.copy(1, stderr));
-    }
-
-    /// If the disk refuses, the command goes on, and an attached reader still misses nothing.
-    async fn copy(&self, stream: usize, pipe: impl AsyncRead + Unpin) {
-        let mut pipe = pipe.take(0);
-        let mut buffer = BytesMut::new();
-        loop {
-            buffer.reserve(CHUNK);
-            pipe.set_limit(CHUNK as u64);
-            let Ok(1..) = pipe.read_buf(&mut buffer).await else { return };
-            let data = buffer.split().freeze();
-            if let Err(error) = self.keep_on_disk(stream, data.clone()).await {
-                self.complain(stream, &error);
-                self.keep_in_memory(stream, &data).await;
-            }
-        }
-    }
-
-    async fn keep_on_disk(&self, stream: usize, data: Bytes) -> io::Result<()> {
-        let length = data.len() as u64;
-        let outputs = self.outputs.clone();
-        let ring = self.log.state.borrow().streams[stream].ring;
-        if !ring.has_wrapped && spawn_blocking(move || outputs.grow(ring.size, length)).await? {
-            let Err(error) = self.append(stream, Ring { size: ring.size + length, ..ring }, data.clone()).await else {
-                return Ok(());
+    async fn copy(self: &Arc<Self>, stream: usize, pipe: Arc<Receiver>) {
+        while let Ok(length @ 1..) = unread(&pipe).await {
+            self.until_sent(stream, self.kept(stream, Kept::end).saturating_sub(MOST_UNSENT), &pipe).await;
+            let (this, source) = (self.clone(), pipe.clone());
+            let Ok(appended) = spawn_blocking(move || this.append(stream, &source, length)).await else { return };
+            let keep = match appended {
+                Ok(true) => self.output.outputs.per_stream,
+                // The budget is used up, by this command and others that run.
+                Ok(false) => {
+                    self.cut(stream, 0, &pipe).await;
+                    self.output.outputs.per_stream
+                }
+                Err(error) => {
+                    self.complain(stream, &error);
+                    if self.cut_a_file(stream, &pipe).await {
+                        continue;
+                    }
+                    self.append_in_memory(stream, &pipe, length);
+                    if self.log.is_awaited() { IN_TRANSIT } else { 0 }
+                }
             };
-            self.outputs.shrink(length);
-            if ring.size < SMALLEST_RING {
-                return Err(error);
-            }
-            // A full disk still takes writes to what the file already has.
-            self.complain(stream, &error);
+            while self.cut(stream, keep, &pipe).await {}
         }
-        let ring = Ring { start: ring.end + length - ring.size, has_wrapped: true, ..ring };
-        self.until_sent(stream, ring.start + IN_TRANSIT.min(ring.size / 2)).await;
-        self.log.state.send_modify(|state| state.streams[stream].ring = ring);
-        self.append(stream, ring, data).await
     }
 
-    /// On success the stream has `ring`, with `data` at its end.
-    async fn append(&self, stream: usize, ring: Ring, data: Bytes) -> io::Result<()> {
-        let end = ring.end + data.len() as u64;
-        let path = self.log.path(stream);
-        let write = move || {
-            if ring.end == ring.base {
-                // A cleaner of old files may have removed it.
-                path.parent().map_or(Ok(()), files::create_private_dir)?;
+    /// Returns whether that kept within the budget. May block on the disk.
+    fn append(&self, stream: usize, pipe: &Receiver, length: u64) -> io::Result<bool> {
+        let archive = &self.output.outputs.archive;
+        let fits = archive.make_space(length + ENTRY_BYTES);
+        let new_file = |kept: &Kept| Segment { start: kept.end(), length: 0, in_memory: None };
+        let segment = self.kept(stream, |kept| kept.open_file().cloned().unwrap_or_else(|| new_file(kept)));
+        let moved = loop {
+            match self.splice(stream, &segment, pipe, length) {
+                Err(error) if error.kind() == io::ErrorKind::StorageFull && archive.evict_oldest() => {}
+                moved => break moved?,
             }
-            let (position, first) = ring.locate(ring.end, data.len() as u64);
-            let file = OpenOptions::new().write(true).create(true).truncate(false).open(path)?;
-            file.write_all_at(&data[..first], position)?;
-            file.write_all_at(&data[first..], 0)
         };
-        spawn_blocking(write).await??;
-        self.log.state.send_modify(|state| state.streams[stream].ring = Ring { end, ..ring });
-        Ok(())
+        self.output.count((moved + if segment.length == 0 { ENTRY_BYTES } else { 0 }) as i64);
+        self.log.state.send_modify(|state| {
+            let segments = &mut state.streams[stream].segments;
+            segments.pop_back_if(|last| last.start == segment.start);
+            segments.push_back(Segment { length: segment.length + moved, ..segment });
+        });
+        Ok(fits)
     }
 
-    /// The file is given up, and the next chunk tries a new one. What it held moves to memory too, if that is little.
-    async fn keep_in_memory(&self, stream: usize, data: &[u8]) {
-        let ring = self.log.state.borrow().streams[stream].ring;
-        let salvaged = match ring.size {
-            _ if ring.has_wrapped => None,
-            0 => Some(Vec::new()),
-            size => self.log.read_file(stream, 0, size as usize).await.ok(),
-        };
-        let slack = if salvaged.is_some() { SMALLEST_RING } else { 0 };
-        self.until_sent(stream, ring.end.saturating_sub(slack)).await;
-        let is_awaited = self.log.is_awaited();
+    fn splice(&self, stream: usize, segment: &Segment, pipe: &Receiver, length: u64) -> io::Result<u64> {
+        let path = self.log.path(stream, segment.start);
+        let open = || OpenOptions::new().write(true).create(true).truncate(false).open(&path);
+        // A cleaner of old files may have removed the directory.
+        let file = open().or_else(|_| path.parent().map_or(Ok(()), files::create_private_dir).and_then(|()| open()))?;
+        let moved = splice(pipe, None, file, Some(&mut { segment.length }), length as usize, SpliceFlags::NONBLOCK);
+        if moved.is_err() && segment.length == 0 {
+            let _ = std::fs::remove_file(path);
+        }
+        Ok(moved? as u64)
+    }
+
+    fn append_in_memory(&self, stream: usize, pipe: &Receiver, length: u64) {
+        let mut data = vec![0; length as usize];
+        let length = rustix::io::read(pipe, &mut data).unwrap_or_default();
+        data.truncate(length);
         self.log.state.send_modify(|state| {
             let kept = &mut state.streams[stream];
-            let needed_from = if is_awaited { kept.sent.saturating_sub(IN_TRANSIT) } else { u64::MAX };
-            let mut overflow = match salvaged {
-                Some(_) => kept.overflow.take().unwrap_or_else(|| Overflow::starting_at(ring.start)),
-                None => Overflow::starting_at(ring.end),
-            };
-            overflow.push(&[&salvaged.unwrap_or_default(), data].concat(), needed_from);
-            kept.ring = Ring::empty_at(overflow.end());
-            kept.overflow = Some(overflow);
+            kept.segments.push_back(Segment { start: kept.end(), length: length as u64, in_memory: Some(data.into()) });
         });
-        let _ = tokio::fs::remove_file(self.log.path(stream)).await;
-        self.outputs.shrink(ring.size);
+    }
+
+    /// For when the disk is full. Returns whether that has freed any of it.
+    async fn cut_a_file(&self, stream: usize, pipe: &Receiver) -> bool {
+        let oldest_is_a_file = self.kept(stream, |kept| kept.segments.front().is_some_and(|it| it.in_memory.is_none()));
+        oldest_is_a_file && self.cut(stream, 0, pipe).await
+    }
+
+    /// Removes the oldest segment, if that leaves `keep` bytes. Returns whether it did.
+    async fn cut(&self, stream: usize, keep: u64, pipe: &Receiver) -> bool {
+        let (oldest, end) = self.kept(stream, |kept| (kept.expendable(keep.max(ALWAYS_KEPT)).cloned(), kept.end()));
+        let Some(oldest) = oldest else { return false };
+        if !self.until_sent(stream, oldest.end() + IN_TRANSIT.min((end - oldest.end()) / 2), pipe).await {
+            return false;
+        }
+        self.log.state.send_modify(|state| _ = state.streams[stream].segments.pop_front());
+        if oldest.in_memory.is_none() {
+            self.output.count(-((oldest.length + ENTRY_BYTES) as i64));
+            let _ = tokio::fs::remove_file(self.log.path(stream, oldest.start)).await;
+        }
+        true
+    }
+
+    /// Makes the command wait for its submitter. Returns false if the command ends first, when little can be left.
+    async fn until_sent(&self, stream: usize, offset: u64, pipe: &Receiver) -> bool {
+        let mut state = self.log.state.subscribe();
+        while state.borrow_and_update().streams[stream].sent < offset && self.log.is_awaited() {
+            if pipe.ready(Interest::READABLE).now_or_never().is_some_and(|ready| ready.is_ok_and(Ready::is_read_closed))
+            {
+                return false;
+            }
+            let _ = tokio::time::timeout(LONGEST_DRAIN / 4, state.changed()).await;
+        }
+        true
     }
 
     /// Once for each stream.
     fn complain(&self, stream: usize, error: &io::Error) {
-        if !self.log.state.borrow().streams[stream].has_failed {
+        if !self.kept(stream, |kept| kept.has_failed) {
             self.log.state.send_modify(|state| state.streams[stream].has_failed = true);
-            let file = self.log.path(stream);
+            let file = self.log.path(stream, 0);
             tracing::warn!(?file, %error, "cannot write all of a command's output, so only its end is kept");
         }
     }
 
-    /// Like a full pipe, makes the command wait for its submitter.
-    async fn until_sent(&self, stream: usize, offset: u64) {
-        let mut state = self.log.state.subscribe();
-        while state.borrow_and_update().streams[stream].sent < offset && self.log.is_awaited() {
-            let _ = tokio::time::timeout(Duration::from_secs(1), state.changed()).await;
+    fn kept<T>(&self, stream: usize, look: impl FnOnce(&Kept) -> T) -> T {
+        look(&self.log.state.borrow().streams[stream])
+    }
+}
+
+/// Waits until the pipe has something, and returns how much. 0 is its end.
+async fn unread(pipe: &Receiver) -> io::Result<u64> {
+    loop {
+        let is_closed = pipe.ready(Interest::READABLE).await?.is_read_closed();
+        let look = || match rustix::io::ioctl_fionread(pipe)? {
+            0 if !is_closed => Err(io::ErrorKind::WouldBlock.into()),
+            length => Ok(length),
+        };
+        match pipe.try_io(look) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            length => return length,
         }
     }
 }
@@ -155,6 +189,6 @@ impl Recorder {
 impl Drop for Recorder {
     fn drop(&mut self) {
         self.log.state.send_modify(|state| state.is_complete = true);
-        self.outputs.on_finished(self.key);
+        self.output.outputs.on_complete((self.output.lease, self.task), &self.log);
     }
 }

@@ -1,20 +1,26 @@
-//! The small process between the raylet and a command, which sees to it that nothing is orphaned.
+//! The small process between the raylet and a command, which sees to it that nothing is orphaned or lost.
 //!
 //! A shim is a subreaper, so every descendant stays below it, even one that forks twice into a session of its own. It
-//! reports the exit only when it has no child left, and can then be given another command. When its socket to the
-//! raylet ends, the raylet is dead, and it kills whatever it has.
+//! reports the exit only when it has no child left. It keeps that, and the command's pipes, until the GCS has them, so
+//! a raylet can die and be replaced at any moment. Only then is it given another lease.
 
+mod meter;
+mod output_file;
+mod permit;
 pub(crate) mod protocol;
 mod spawn;
 mod tree;
+mod uplink;
 
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
+use anyhow::Context;
+use rustix::process::{self as sys, Signal};
 
-use rustix::process as sys;
-
-use self::protocol::{Connection, News, Order};
+use self::meter::Meter;
+use self::permit::Permit;
+use self::protocol::{ExecSpec, Exit, NAME_VARIABLE, News, Order, Pipes, Setup};
 use self::tree::{ProcessTree, Signals};
+use self::uplink::{Event, Uplink};
+use crate::cgroups::Cgroup;
 
 /// The name under which a binary acts as a shim.
 pub const NAME: &str = "muster-shim";
@@ -25,32 +31,83 @@ pub fn main() -> anyhow::Result<()> {
     // Out of the raylet's session, so that Ctrl-C at its terminal reaches commands only as an orderly stop.
     sys::setsid()?;
     sys::set_child_subreaper(Some(sys::getpid()))?;
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(serve())
+    // Commands inherit this, so when the machine runs out of memory they go before the raylet. It may be higher already.
+    let _ = std::fs::write("/proc/self/oom_score_adj", "500");
+
+    let name = std::env::var(NAME_VARIABLE).context("only a raylet starts this")?;
+    let Setup { cgroups } = serde_json::from_str(&std::env::args().nth(1).unwrap_or_default())?;
+    let cgroup = cgroups.map(|parent| parent.child(&name));
+    let entered = cgroup.as_ref().map_or(Ok(()), Cgroup::enter).map_err(|error| format!("{error:#}"));
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let mut shim = Shim { uplink: Uplink::open(&name)?, signals: Signals::listen()?, cgroup };
+        if entered.is_err() {
+            shim.leave_cgroup();
+        }
+        shim.uplink.tell(News::Ready(entered));
+        let served = shim.serve().await;
+        shim.leave_cgroup();
+        served
+    })
 }
 
-async fn serve() -> anyhow::Result<()> {
-    let mut raylet = Connection::new(UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?))?;
-    let mut signals = Signals::listen()?;
-    raylet.send(&News::Ready).await?;
-    loop {
-        let order = tokio::select! {
-            order = raylet.receive() => order,
-            _ = signals.terminated.recv() => return Ok(()),
-        };
-        let spec = match order {
-            Some(Order::Run(spec)) => spec,
-            // Its command ended a moment before.
-            Some(Order::Stop) => continue,
-            None => return Ok(()),
-        };
-        let pipes = protocol::receive_pipes(std::io::stdout())?;
-        let news = match spawn::spawn(&spec, &pipes) {
-            Ok(command) => {
-                News::Exited(ProcessTree::new(command, &spec, pipes).supervise(&mut raylet, &mut signals).await)
+struct Shim {
+    uplink: Uplink,
+    signals: Signals,
+    cgroup: Option<Cgroup>,
+}
+
+impl Shim {
+    fn leave_cgroup(&mut self) {
+        if let Some(cgroup) = self.cgroup.take() {
+            cgroup.leave();
+        }
+    }
+
+    async fn serve(&mut self) -> anyhow::Result<()> {
+        while self.uplink.has_a_purpose() {
+            let event = tokio::select! {
+                event = self.uplink.next() => event,
+                _ = self.signals.terminated.recv() => break,
+            };
+            match event {
+                Event::Order(Order::Run(spec)) => {
+                    let [stdout, stderr, read_ends @ ..] = protocol::receive_pipes::<4>(std::io::stdout())?;
+                    self.uplink.hold(&spec, read_ends);
+                    let outcome = self.run(&spec, [stdout, stderr]).await;
+                    self.uplink.conclude(outcome);
+                }
+                Event::Order(Order::Release) => self.uplink.release(),
+                // What these were meant for ended a moment before.
+                Event::Order(Order::Stop | Order::Vouch(_)) | Event::RayletGone | Event::Abandoned => {}
             }
-            Err(news) => news,
+        }
+        Ok(())
+    }
+
+    async fn run(&mut self, spec: &ExecSpec, pipes: Pipes) -> News {
+        let mut permit = Permit::new(spec);
+        while permit.has_lapsed() {
+            match self.uplink.next().await {
+                Event::Order(Order::Vouch(at)) => permit.renew(at),
+                Event::Order(Order::Stop) | Event::Abandoned => {
+                    return News::Exited(Exit::new(128 + Signal::KILL.as_raw(), "it was stopped before it began"));
+                }
+                Event::Order(_) | Event::RayletGone => {}
+            }
+        }
+        if let Some(Err(error)) = self.cgroup.as_mut().map(|cgroup| cgroup.set_limits(spec.limits)) {
+            return News::NeverStarted(format!("cannot set the limits of its cgroup: {error:#}"));
+        }
+        let meter = Meter::start(self.cgroup.as_ref().map(Cgroup::group), spec.limits.memory);
+        let (command, copying) = match spawn::spawn(spec, &pipes) {
+            Ok(started) => started,
+            Err(news) => return news,
         };
-        // A raylet that is dead needs no news.
-        let _ = raylet.send(&news).await;
+        let tree = ProcessTree::new(command, spec, pipes, permit, meter);
+        let exit = tree.supervise(&mut self.uplink, &mut self.signals).await;
+        News::Exited(match copying {
+            Some(copying) => copying.finish(exit).await,
+            None => exit,
+        })
     }
 }

@@ -1,6 +1,7 @@
 //! Starting a command as a shell would: in the caller's directory, and with nothing of the raylet's own process state.
 
 use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -8,8 +9,9 @@ use std::process::{Command, Stdio};
 use muster_common::{files, process, text};
 use rustix::fs::{Access, access};
 use rustix::io::Errno;
-use rustix::process::{Pid, Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Pid, Signal, set_parent_process_death_signal};
 
+use super::output_file::Copying;
 use super::protocol::{ExecSpec, Exit, News, Pipes};
 
 const CANNOT_START_CODE: i32 = 126;
@@ -34,8 +36,8 @@ pub fn shed_inherited_state() -> io::Result<()> {
     Ok(())
 }
 
-pub fn spawn(spec: &ExecSpec, [stdout, stderr]: &Pipes) -> Result<Pid, News> {
-    let fail = |code, message| News::Exited(Exit { code, message });
+pub fn spawn(spec: &ExecSpec, [stdout, stderr]: &Pipes) -> Result<(Pid, Option<Copying>), News> {
+    let fail = |code, message: String| News::Exited(Exit::new(code, message));
     let never_started = |error: io::Error| News::NeverStarted(error.to_string());
     let Some((program, arguments)) = spec.command.split_first() else {
         return Err(fail(NOT_FOUND_CODE, "the command is empty".into()));
@@ -45,19 +47,27 @@ pub fn spawn(spec: &ExecSpec, [stdout, stderr]: &Pipes) -> Result<Pid, News> {
         let shown = text::excerpt(&directory.to_string_lossy());
         return Err(fail(CANNOT_START_CODE, format!("cannot use the working directory {shown}: {error}")));
     }
-    let limit = Rlimit { current: spec.descriptor_limit, ..getrlimit(Resource::Nofile) };
-    // If the hard limit has been lowered since, the command gets that.
-    let _ = setrlimit(Resource::Nofile, limit);
+    let to_file =
+        (!spec.output.is_empty()).then(|| Copying::start(&directory.join(files::expand_home((&spec.output).into()))));
+    let to_file = to_file.transpose().map_err(|error| {
+        fail(CANNOT_START_CODE, format!("cannot open {} for its output: {error}", text::excerpt(&spec.output)))
+    })?;
+    let (copying, file_pipe) = to_file.unzip();
+    let [stdout, stderr] = [stdout, stderr].map(|pipe| file_pipe.as_ref().map_or(pipe.as_fd(), AsFd::as_fd));
+    process::set_descriptor_limit(spec.descriptor_limit);
 
     let mut command = Command::new(program);
     command.args(arguments).current_dir(&directory).env("PWD", &directory).envs(spec.env.iter().cloned());
     command
         .stdin(Stdio::null())
-        .stdout(stdout.try_clone().map_err(never_started)?)
-        .stderr(stderr.try_clone().map_err(never_started)?);
+        .stdout(stdout.try_clone_to_owned().map_err(never_started)?)
+        .stderr(stderr.try_clone_to_owned().map_err(never_started)?);
+    if spec.memo.pause_after.is_some() {
+        end_with_the_shim(&mut command);
+    }
     // In a group of its own, so that a script's `kill 0` spares the shim.
     let error = match command.process_group(0).spawn() {
-        Ok(child) => return Ok(Pid::from_child(&child)),
+        Ok(child) => return Ok((Pid::from_child(&child), copying)),
         Err(error) => error,
     };
     let exists = program.contains('/') && directory.join(program).exists();
@@ -73,6 +83,13 @@ pub fn spawn(spec: &ExecSpec, [stdout, stderr]: &Pipes) -> Result<Pid, News> {
         }
         _ => fail(CANNOT_START_CODE, format!("cannot start {program}: {error}")),
     })
+}
+
+/// Without its shim nothing would pause it. This rules out the quickest way of starting a process, so others go without.
+#[allow(unsafe_code, reason = "the signal must be asked for between fork and exec")]
+fn end_with_the_shim(command: &mut Command) {
+    // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.
+    unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
 }
 
 /// Absolute, and without `.` or `..`, as PWD must be. `notify` gets a line for the command's stderr.

@@ -1,17 +1,23 @@
 //! A command and all of its descendants, until the last is gone.
 
 use std::os::unix::fs::FileTypeExt;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 use std::time::Duration;
 
 use muster_common::{process, text};
 use rustix::io::Errno;
-use rustix::process::{self as sys, Pid, Signal, WaitOptions, WaitStatus};
+use rustix::process::{self as sys, Pid, Signal};
 use tokio::signal::unix::{self, SignalKind};
 use tokio::time::{Instant, sleep_until};
 
-use super::protocol::{Connection, ExecSpec, Exit, News, Order, Pipes};
+use super::meter::{Meter, Reaped};
+use super::permit::Permit;
+use super::protocol::{ExecSpec, Exit, News, Order, Pipes};
+use super::uplink::{Event, Uplink};
 
 const TIME_LIMIT_CODE: i32 = 124;
+const SAMPLE_PERIOD: Duration = Duration::from_secs(1);
 const LOOK_AGAIN: Duration = Duration::from_millis(50);
 const LONGEST_SETTLING: Duration = Duration::from_millis(500);
 /// SIGKILL has failed if a process is still there after this long, as one that waits for a dead file server is.
@@ -58,10 +64,14 @@ pub struct ProcessTree {
     alarm: Option<Instant>,
     exit: Option<Exit>,
     has_reported_stuck: bool,
+    permit: Permit,
+    /// The alarm waits meanwhile, so a pause uses up none of the time limit.
+    paused_at: Option<Instant>,
+    meter: Meter,
 }
 
 impl ProcessTree {
-    pub fn new(command: Pid, spec: &ExecSpec, pipes: Pipes) -> Self {
+    pub fn new(command: Pid, spec: &ExecSpec, pipes: Pipes, permit: Permit, meter: Meter) -> Self {
         Self {
             command,
             pipes,
@@ -71,34 +81,74 @@ impl ProcessTree {
             alarm: spec.time_limit.and_then(|limit| Instant::now().checked_add(limit)),
             exit: None,
             has_reported_stuck: false,
+            permit,
+            paused_at: None,
+            meter,
         }
     }
 
-    pub async fn supervise(mut self, raylet: &mut Connection, signals: &mut Signals) -> Exit {
-        let mut raylet_lives = true;
+    pub async fn supervise(mut self, uplink: &mut Uplink, signals: &mut Signals) -> Exit {
+        let mut was_told_to_stop = false;
+        let mut sample_at = Instant::now() + SAMPLE_PERIOD / 4;
         while self.reap() {
-            if matches!(self.phase, Phase::Running) && self.exit.is_some() {
+            if matches!(self.phase, Phase::Running) && self.exit.is_some() && self.paused_at.is_none() {
                 self.begin_draining(Instant::now() + LONGEST_SETTLING);
             }
+            let permit_ends = Instant::now() + self.permit.time_left().min(SAMPLE_PERIOD);
+            let look_at = if self.permit.has_lapsed() { sample_at } else { sample_at.min(permit_ends) };
+            self.follow_permit();
             tokio::select! {
                 _ = signals.child_ended.recv() => {}
                 _ = signals.terminated.recv() => self.terminate(),
-                order = raylet.receive::<Order>(), if raylet_lives => {
-                    self.terminate();
-                    if order.is_none() {
-                        // Its resources may be granted again as soon as a new raylet starts, so there is no grace.
-                        raylet_lives = false;
+                event = uplink.next() => match event {
+                    Event::Order(Order::Vouch(at)) => self.permit.renew(at),
+                    Event::Order(Order::Stop) | Event::Abandoned => {
+                        was_told_to_stop = true;
+                        self.terminate();
+                    }
+                    // Whoever killed a raylet that was ending its work does not want to wait.
+                    Event::RayletGone if was_told_to_stop => {
+                        uplink.abandon();
                         self.alarm = Some(Instant::now());
                     }
-                }
-                () = sleep_until(self.alarm.unwrap_or_else(Instant::now)), if self.alarm.is_some() => {
+                    Event::RayletGone | Event::Order(Order::Run(_) | Order::Release) => {}
+                },
+                () = sleep_until(self.alarm.unwrap_or(look_at)), if self.alarm.is_some() && self.paused_at.is_none() => {
                     if let Some(trouble) = self.on_alarm() {
-                        let _ = raylet.send(&News::Stuck(trouble)).await;
+                        uplink.tell(News::Stuck(trouble));
+                    }
+                }
+                () = sleep_until(look_at) => {
+                    sample_at = Instant::now() + SAMPLE_PERIOD;
+                    uplink.tell(News::Using(self.meter.sample()));
+                    if self.meter.has_run_out_of_memory() {
+                        self.terminate();
                     }
                 }
             }
         }
-        self.exit.expect("the command was among the children")
+        self.meter.complete(self.exit.expect("the command was among the children"))
+    }
+
+    fn follow_permit(&mut self) {
+        match (self.permit.has_lapsed(), self.paused_at) {
+            (true, _) if matches!(self.phase, Phase::Stopping { .. }) => {
+                if !self.has_reported_stuck {
+                    self.alarm = self.alarm.min(Some(Instant::now() + LOOK_AGAIN));
+                }
+            }
+            (true, None) => {
+                self.paused_at = Some(Instant::now());
+                pause();
+            }
+            (false, Some(paused_at)) => {
+                self.paused_at = None;
+                self.alarm = self.alarm.and_then(|alarm| alarm.checked_add(paused_at.elapsed()));
+                // Children first, so that no shell sees one of its own stopped.
+                signal(&Vec::from_iter(process::descendants(|_| true).into_iter().rev()), &[Signal::CONT]);
+            }
+            (true, Some(_)) | (false, None) => {}
+        }
     }
 
     /// Returns why the processes cannot be stopped, the first time that this is plain.
@@ -107,7 +157,7 @@ impl ProcessTree {
             Phase::Running => {
                 let message =
                     format!("it reached its time limit of {}", text::span(self.time_limit.unwrap_or_default()));
-                self.exit = Some(Exit { code: TIME_LIMIT_CODE, message });
+                self.exit = Some(Exit::new(TIME_LIMIT_CODE, message));
                 self.terminate();
             }
             Phase::Settling { until } => self.begin_draining(until),
@@ -120,11 +170,13 @@ impl ProcessTree {
     /// Returns whether any child is left.
     fn reap(&mut self) -> bool {
         loop {
-            match sys::wait(WaitOptions::NOHANG) {
-                Ok(Some((pid, status))) if pid == self.command => _ = self.exit.get_or_insert_with(|| describe(status)),
-                Ok(Some(_)) => {}
-                Ok(None) => return true,
-                Err(_) => return false,
+            match self.meter.reap() {
+                Reaped::Child(pid, status) if pid == self.command => {
+                    _ = self.exit.get_or_insert_with(|| describe(status))
+                }
+                Reaped::Child(..) => {}
+                Reaped::NoneHasEnded => return true,
+                Reaped::NoneIsLeft => return false,
             }
         }
     }
@@ -173,10 +225,15 @@ impl ProcessTree {
         }
     }
 
+    /// What is paused gets no grace, since its retry may be running.
     fn terminate(&mut self) {
-        if !matches!(self.phase, Phase::Stopping { .. }) {
-            let kill_at = Instant::now() + self.grace;
-            (self.phase, self.alarm) = (Phase::Stopping { kill_at }, Some(kill_at));
+        if matches!(self.phase, Phase::Stopping { .. }) {
+            return;
+        }
+        let is_paused = self.paused_at.take().is_some();
+        let kill_at = Instant::now() + if is_paused { Duration::ZERO } else { self.grace };
+        (self.phase, self.alarm) = (Phase::Stopping { kill_at }, Some(kill_at));
+        if !is_paused {
             signal(&process::descendants(|_| true), &[Signal::TERM, Signal::CONT]);
         }
     }
@@ -202,10 +259,23 @@ impl ProcessTree {
     }
 }
 
-fn describe(status: WaitStatus) -> Exit {
-    match status.terminating_signal() {
-        Some(signal) => Exit { code: 128 + signal, message: format!("it was ended by signal {signal}") },
-        None => Exit { code: status.exit_status().unwrap_or(1), message: String::new() },
+/// It is repeated, for any that were forked while the list was being made.
+fn pause() {
+    let mut stopped = Vec::new();
+    for _ in 0..100 {
+        let all = process::descendants(|_| true);
+        if all == stopped {
+            return;
+        }
+        signal(&all, &[Signal::STOP]);
+        stopped = all;
+    }
+}
+
+fn describe(status: ExitStatus) -> Exit {
+    match status.signal() {
+        Some(signal) => Exit::new(128 + signal, format!("it was ended by signal {signal}")),
+        None => Exit::new(status.code().unwrap_or(1), ""),
     }
 }
 

@@ -1,6 +1,5 @@
 //! Arrays, dependencies and the history.
 
-use muster_common::Time;
 use muster_gcs::runs::Retention;
 
 use super::scheduling::single;

@@ -18,8 +18,8 @@ impl World {
     pub(super) fn check_start(&mut self, id: RunId, attempt: u32, part: usize) {
         assert!(self.ever_started.insert((id, attempt, part)), "run {id} was started twice");
         let run = self.run(id);
-        let mut gang = (0..).map_while(|rank| run.output_of(rank));
-        let is_whole = run.attempt != attempt || gang.all(|place| self.ever_reserved.contains(&place.lease));
+        let mut gang = (0..).map_while(|rank| run.output_of(rank, attempt));
+        let is_whole = gang.all(|place| self.ever_reserved.contains(&place.lease));
         assert!(is_whole, "a gang started without all of its reservations");
         let mut dependencies = run.spec.after.iter().map(|id| self.state_of(RunId::from_hex(id).unwrap()));
         assert!(dependencies.all(|state| state == RunState::Succeeded), "run {id} started before its dependency");
@@ -101,15 +101,15 @@ impl World {
 
     fn check_nodes(&self) {
         let mut attempts = BTreeMap::new();
-        for (id, Node { ledger, total, processes, .. }) in &self.nodes {
+        for (id, node @ Node { ledger, total, processes, .. }) in &self.nodes {
             ledger.check_invariants();
             // Counted from what the clients asked for, apart from the ledger's own books.
             let (mut used, mut devices) = (Resources::default(), BTreeMap::<u32, Quantity>::new());
             for process in processes.values() {
                 let demand = Resources::parse(self.specs[&process.run].resources.clone()).unwrap();
                 used.add(&demand);
-                assert_eq!(process.gpus.len(), demand.get(GPU).as_f64().ceil() as usize);
-                for device in &process.gpus {
+                assert_eq!(process.grant.gpus.len(), demand.get(GPU).as_f64().ceil() as usize);
+                for device in &process.grant.gpus {
                     let share = devices.entry(*device).or_default();
                     *share = *share + demand.get(GPU).min(Quantity::ONE);
                     assert!(
@@ -117,7 +117,7 @@ impl World {
                         "a GPU is over-granted"
                     );
                 }
-                if self.gcs.members().live(id).is_some() {
+                if !node.is_paused(process, self.gcs.now()) {
                     assert_eq!(
                         *attempts.entry((process.run, process.task)).or_insert(process.attempt),
                         process.attempt,

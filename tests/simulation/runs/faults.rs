@@ -1,6 +1,5 @@
 //! Lost, late and repeated messages, node deaths, pauses and crashes of the GCS; then healing.
 
-use muster_common::Time;
 use muster_gcs::nodes::death;
 use muster_proto::v1::DeathCause;
 
@@ -17,7 +16,7 @@ impl Node {
 impl World {
     fn random_step(&mut self) {
         let node = self.rng.choice(self.nodes.keys().copied().collect::<Vec<_>>());
-        match (self.rng.u32(..200), node) {
+        match (self.rng.u32(..205), node) {
             (..12, _) => {
                 let deadline_ms = self.rng.choice([None, None, Some(0), Some(5000)]).unwrap();
                 let mut spec = RunSpec { retries: self.rng.u32(..3), deadline_ms, ..self.random_spec() };
@@ -50,7 +49,7 @@ impl World {
                 let Node { ledger, processes, .. } = self.nodes.get_mut(&node).unwrap();
                 processes.keys().for_each(|lease| _ = ledger.cut(*lease));
             }
-            (133..148, Some(node)) => self.network.push(Message::Report(node, self.report_of(node))),
+            (133..148, Some(node)) => self.poll(node),
             (148..165, _) => {
                 let mut rng = self.rng.fork();
                 self.end_processes(|process| {
@@ -74,6 +73,9 @@ impl World {
             (196 | 197, _) if self.nodes.len() < 6 => _ = self.add_random_node(),
             (198, Some(node)) => self.nodes.get_mut(&node).unwrap().is_broken = true,
             (199, Some(node)) => self.nodes.get_mut(&node).unwrap().mend(),
+            (200, Some(node)) => _ = self.restart_raylet(node),
+            (201, Some(node)) => _ = self.reboot(node),
+            (202..205, Some(node)) if self.gcs.members().live(&node).is_none() => _ = self.come_back(node),
             _ => {}
         }
     }
@@ -89,7 +91,7 @@ impl World {
             Some(Message::Report(node, report)) => {
                 self.network.extend([(); 2].map(|()| Message::Report(node, report.clone())))
             }
-            None => {}
+            Some(Message::Vouch(..)) | None => {}
         }
     }
 
@@ -116,14 +118,13 @@ impl World {
 
     fn heal(&mut self) {
         self.mark_dead(|world, node| !world.nodes.contains_key(node));
-        // A node that finds itself dead, or unknown, ends its work.
-        self.nodes.retain(|node, _| self.gcs.members().live(node).is_some());
         for node in Vec::from_iter(self.nodes.keys().copied()) {
+            let node = if self.gcs.members().live(&node).is_some() { node } else { self.come_back(node) };
             self.nodes.get_mut(&node).unwrap().mend();
             self.gcs.turn(|runs, turn| runs.drain(node, None, turn));
         }
         let mut quiet_rounds = 0;
-        while quiet_rounds < 3 {
+        while quiet_rounds < 5 {
             let is_quiet = self.nodes.values().all(|node| node.processes.is_empty());
             quiet_rounds = if is_quiet { quiet_rounds + 1 } else { 0 };
             self.end_processes(|_| Some(0));

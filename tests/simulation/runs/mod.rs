@@ -3,6 +3,7 @@
 mod arrays;
 mod checks;
 mod faults;
+mod returns;
 mod scheduling;
 mod stories;
 
@@ -11,25 +12,31 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use muster_common::resources::{CPU, GPU};
-use muster_common::{Labels, NodeId, Quantity, Resources, RunId};
+use muster_common::{Labels, NodeId, Quantity, Resources, RunId, Time};
 use muster_gcs::machine::Machine;
 use muster_gcs::nodes::Member;
 use muster_gcs::nodes::reports::Report;
-use muster_gcs::runs::{self, Catalog, Config, Effect, Runs, Spec};
+use muster_gcs::runs::{self, Catalog, Config, Effect, Predecessors, Runs, Spec};
 use muster_gcs::store::Contents;
 use muster_proto::v1::{self, RunSpec, RunState, SetLeasesRequest, Strategy};
-use muster_raylet::ledger::{Action, Ledger};
+use muster_raylet::ledger::{self, Action, Ledger};
 
 use crate::gcs::{Gcs, Receipt};
 
 const OVERTAKE_FOR: Duration = Duration::from_secs(30);
+const LOST_AFTER: Duration = Duration::from_secs(3);
 
 struct Process {
     run: RunId,
     task: Option<u32>,
     attempt: u32,
-    gpus: Vec<u32>,
+    grant: v1::Grant,
+    /// Of the earlier tasks of its batch, as its shim keeps them.
+    results: Vec<v1::TaskResult>,
+    pause_after: Option<Duration>,
     is_stopping: bool,
+    /// It was paused when it was told to stop, so it never runs again.
+    is_killed: bool,
 }
 
 struct Node {
@@ -39,13 +46,65 @@ struct Node {
     processes: BTreeMap<u64, Process>,
     /// It fails to start whatever it is given.
     is_broken: bool,
+    /// Those whose lease has ended, with the exit code, until the GCS is done with them.
+    ended: BTreeMap<u64, (Process, i32)>,
+    started: Started,
+    /// How fast its clock runs.
+    clock_rate: f64,
+    /// As its shims were last told.
+    vouched_at: Duration,
+    /// Its earlier ids.
+    lineage: Vec<NodeId>,
+    labels: Labels,
+}
+
+/// The leases that a machine has a record of starting. It proves nothing after a reboot.
+#[derive(Default)]
+struct Started {
+    leases: BTreeSet<u64>,
+    has_rebooted: bool,
+}
+
+impl ledger::Machine for Started {
+    fn claim_port(&mut self, _: u64) -> Option<u16> {
+        Some(1)
+    }
+
+    fn may_have_started(&self, lease: u64) -> bool {
+        self.has_rebooted || self.leases.contains(&lease)
+    }
+}
+
+impl Node {
+    fn clock(&self, now: Time) -> Duration {
+        (now - Time::default()).mul_f64(self.clock_rate)
+    }
+
+    fn is_paused(&self, process: &Process, now: Time) -> bool {
+        process.is_killed || process.pause_after.is_some_and(|after| self.clock(now) >= self.vouched_at + after)
+    }
+
+    fn vouch(&mut self, at: Duration) {
+        self.ledger.vouch(at);
+        self.vouched_at = self.vouched_at.max(self.ledger.vouched_at().unwrap_or_default());
+    }
 }
 
 /// `life` is the start of the GCS that waits for the reply, or 0 if none does.
 enum Message {
-    SetLeases { node: NodeId, request: SetLeasesRequest, life: u64 },
-    Reply { node: NodeId, report: Option<Arc<Report>>, life: u64 },
+    SetLeases {
+        node: NodeId,
+        request: SetLeasesRequest,
+        life: u64,
+    },
+    Reply {
+        node: NodeId,
+        report: Option<Arc<Report>>,
+        life: u64,
+    },
     Report(NodeId, Arc<Report>),
+    /// A poll, with the reading of the node's clock that it vouches for.
+    Vouch(NodeId, Duration),
 }
 
 struct World {
@@ -77,7 +136,15 @@ struct World {
 }
 
 fn machine(epoch: u64, seed: u64) -> Runs {
-    Runs::new(Config { epoch, overtake_for: OVERTAKE_FOR, max_unfinished: 10_000, max_finished: 10_000, seed })
+    Runs::new(Config {
+        epoch,
+        overtake_for: OVERTAKE_FOR,
+        lost_after: LOST_AFTER,
+        shortest_pause: LOST_AFTER,
+        max_unfinished: 10_000,
+        max_finished: 10_000,
+        seed,
+    })
 }
 
 fn spec(cpus: f64, gpus: f64, replicas: u32, strategy: Strategy) -> RunSpec {
@@ -114,17 +181,43 @@ impl World {
     }
 
     fn add_node(&mut self, cpus: u64, gpus: u64, zone: &str) -> NodeId {
-        let id = NodeId::drawn_from(&mut self.rng);
         let labels = Labels::from([("zone".into(), zone.into())]);
         let total = Resources::from_iter([(CPU, Quantity::whole(cpus)), (GPU, Quantity::whole(gpus))]);
-        self.nodes.insert(
-            id,
-            Node { ledger: Ledger::new(total.clone(), labels), total, processes: BTreeMap::new(), is_broken: false },
-        );
+        let node = Node {
+            ledger: Ledger::new(total.clone(), labels.clone()),
+            total,
+            labels,
+            processes: BTreeMap::new(),
+            ended: BTreeMap::new(),
+            is_broken: false,
+            started: Started::default(),
+            clock_rate: 0.92 + self.rng.f64() / 5.0,
+            vouched_at: Duration::ZERO,
+            lineage: Vec::new(),
+        };
+        self.join(node)
+    }
+
+    /// Under a new id.
+    fn join(&mut self, mut node: Node) -> NodeId {
+        let id = NodeId::drawn_from(&mut self.rng);
+        let predecessors = Predecessors { ids: node.lineage.clone(), was_reloaded: false };
+        node.lineage.push(id);
+        node.ledger.on_new_id();
+        let name = format!("{:.4}", node.lineage[0]);
+        self.nodes.insert(id, node);
         let report = self.report_of(id);
-        let member = Member::joining(id, format!("{id:.4}"), "127.0.0.1:1".parse().unwrap(), &report, self.gcs.now());
-        self.gcs.turn(|runs, turn| runs.join(member, report, turn)).unwrap();
+        let member = Member::joining(id, name, "127.0.0.1:1".parse().unwrap(), &report, self.gcs.now());
+        self.gcs.turn(|runs, turn| runs.join(member, report, predecessors, turn)).unwrap();
         id
+    }
+
+    /// The GCS reads the node's clock, and vouches for that reading unless it has found the node dead.
+    fn poll(&mut self, id: NodeId) {
+        self.network.push(Message::Report(id, self.report_of(id)));
+        if self.gcs.members().live(&id).is_some() && self.gcs.host.members().live(&id).is_some() {
+            self.network.push(Message::Vouch(id, self.nodes[&id].clock(self.gcs.now())));
+        }
     }
 
     fn add_random_node(&mut self) -> NodeId {
@@ -220,22 +313,36 @@ impl World {
                 self.gcs.turn(|runs, turn| runs.on_report(node, report, turn));
             }
             Message::Reply { .. } => {}
+            Message::Vouch(node, at) => self.nodes.get_mut(&node).into_iter().for_each(|node| node.vouch(at)),
             Message::Report(node, report) => self.gcs.turn(|runs, turn| runs.on_report(node, report, turn)),
         }
     }
 
     fn set_leases(&mut self, id: NodeId, request: SetLeasesRequest) -> Arc<Report> {
-        let ledger = &mut self.nodes.get_mut(&id).unwrap().ledger;
-        for action in ledger.set_leases(request.sequence.unwrap(), request.leases, |_| Some(1)) {
-            let Node { ledger, processes, is_broken, .. } = self.nodes.get_mut(&id).unwrap();
+        let Node { ledger, started, ended, .. } = self.nodes.get_mut(&id).unwrap();
+        let actions = ledger.set_leases(request.sequence.unwrap(), request.leases, started);
+        ended.retain(|lease, _| ledger.state_of(*lease).is_some());
+        for action in actions {
+            let node = &self.nodes[&id];
+            let is_paused = |lease| node.is_paused(&node.processes[lease], self.gcs.now());
+            let is_killed = matches!(&action, Action::Stop(lease) if is_paused(lease));
+            let Node { ledger, processes, is_broken, started, .. } = self.nodes.get_mut(&id).unwrap();
             match action {
-                Action::Stop(lease) => processes.get_mut(&lease).unwrap().is_stopping = true,
+                Action::Stop(lease) => {
+                    processes.entry(lease).and_modify(|it| (it.is_stopping, it.is_killed) = (true, is_killed));
+                }
                 Action::Start { lease, .. } if *is_broken => ledger.on_launch_failed(lease, "it is broken"),
-                Action::Start { lease, launch, gpus, task } => {
+                Action::Start { lease, grant, launch, task } => {
+                    started.leases.insert(lease);
                     let run = RunId::from_hex(&launch.env["MUSTER_RUN_ID"]).unwrap();
                     let attempt = launch.env["MUSTER_ATTEMPT"].parse().unwrap();
                     let task = task.map(|task| task.index);
-                    processes.insert(lease, Process { run, task, attempt, gpus, is_stopping: false });
+                    let pause_after = launch.pause_after_ms.map(Duration::from_millis);
+                    let (results, is_stopping, is_killed) = Default::default();
+                    processes.insert(
+                        lease,
+                        Process { run, task, attempt, grant, results, pause_after, is_stopping, is_killed },
+                    );
                     self.check_start(
                         run,
                         attempt,
@@ -244,6 +351,7 @@ impl World {
                 }
             }
         }
+        self.nodes.get_mut(&id).unwrap().vouch(Duration::ZERO);
         let held = self.nodes[&id].ledger.report().leases.into_iter();
         let reserved = held.filter(|lease| lease.state() == v1::held_lease::State::Reserved);
         self.ever_reserved.extend(reserved.map(|lease| lease.id));
@@ -253,23 +361,39 @@ impl World {
     /// Ends the processes that `ends` picks, with that exit code. The next task of a batch then starts.
     fn end_processes(&mut self, mut ends: impl FnMut(&Process) -> Option<i32>) {
         let mut started = Vec::new();
-        for Node { ledger, processes, is_broken, .. } in self.nodes.values_mut() {
-            processes.retain(|lease, process| {
-                let Some(exit_code) = ends(process) else { return true };
-                let Some(task) = process.task else {
-                    ledger.on_exit(*lease, exit_code, "");
-                    return false;
+        for node in self.nodes.values_mut() {
+            for (lease, mut process) in std::mem::take(&mut node.processes) {
+                let can_end = process.is_stopping || !node.is_paused(&process, self.gcs.now());
+                let Some(exit_code) = ends(&process).filter(|_| can_end) else {
+                    node.processes.insert(lease, process);
+                    continue;
                 };
-                self.exit_codes.insert((process.run, process.attempt, task), exit_code);
-                process.task = ledger
-                    .on_task_ended(*lease, v1::TaskResult { exit_code, ..Default::default() })
-                    .map(|next| next.index);
-                if *is_broken && process.task.take().is_some() {
-                    ledger.on_launch_failed(*lease, "it is broken");
+                let result = v1::TaskResult { exit_code, ..Default::default() };
+                let next = match process.task {
+                    Some(task) => {
+                        self.exit_codes.insert((process.run, process.attempt, task), exit_code);
+                        node.ledger.on_task_ended(lease, result.clone())
+                    }
+                    None => {
+                        node.ledger.on_exit(lease, exit_code, "");
+                        None
+                    }
+                };
+                match next {
+                    Some(next) if !node.is_broken => {
+                        started.push((process.run, process.attempt, next.index as usize));
+                        process.task = Some(next.index);
+                        process.results.push(result);
+                        node.processes.insert(lease, process);
+                        continue;
+                    }
+                    Some(_) => node.ledger.on_launch_failed(lease, "it is broken"),
+                    None => {}
                 }
-                started.extend(process.task.map(|next| (process.run, process.attempt, next as usize)));
-                process.task.is_some()
-            });
+                if !process.is_stopping {
+                    node.ended.insert(lease, (process, exit_code));
+                }
+            }
         }
         started.into_iter().for_each(|(run, attempt, task)| self.check_start(run, attempt, task));
     }
@@ -277,8 +401,7 @@ impl World {
     /// With a faultless network, until nothing more happens at this moment.
     fn settle(&mut self) {
         self.end_processes(|process| process.is_stopping.then_some(143));
-        self.network
-            .extend(Vec::from_iter(self.nodes.keys().map(|node| Message::Report(*node, self.report_of(*node)))));
+        Vec::from_iter(self.nodes.keys().copied()).into_iter().for_each(|node| self.poll(node));
         for _ in 0..1000 {
             if self.network.is_empty() && self.outboxes.is_empty() && self.gcs.is_at_rest() {
                 return self.check();

@@ -1,7 +1,6 @@
 //! The scheduler's promises, on a faultless network. Every `settle` also checks that no node or device is
 //! over-granted, and that no gang is partly placed.
 
-use muster_common::Time;
 use muster_proto::v1::Verdict;
 
 use super::*;

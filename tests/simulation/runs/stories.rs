@@ -1,6 +1,5 @@
 //! Orders of events that once lost work, or gave a wrong result.
 
-use muster_common::Time;
 use muster_gcs::store::{META, RESTORED_KEY, RUN_ENV, RUNS, Write};
 use muster_proto::store::RunRecord;
 use prost::Message as _;

@@ -26,6 +26,7 @@ pub(super) use self::batch::{Batch, Stretch, batch_key, keys_of};
 use self::batch::{BatchKey, StretchKey, run_of};
 use self::feeding::Feed;
 pub(super) use self::input::{Input, shortened};
+use super::run::Replica;
 use super::{Effect, Run, Runs, Turn};
 use crate::machine::{Budget, Rows, Table, Writes};
 use crate::store::{self, Contents};
@@ -104,6 +105,10 @@ impl Arrays {
 
     pub fn batch(&self, run: RunId, lease: u64) -> Option<&Batch> {
         self.batches.get(&batch_key(run, lease))
+    }
+
+    pub fn place_mut(&mut self, run: RunId, lease: u64) -> &mut Replica {
+        &mut self.batches.get_mut(&batch_key(run, lease)).expect("it has been started").place
     }
 
     pub fn batches_of(&self, run: RunId) -> impl Iterator<Item = &Batch> {

@@ -10,7 +10,7 @@ use muster_proto::v1::{Goal, HeldLease, RunState, TaskResult};
 use super::batch::{Batch, Stretch, batch_key};
 use crate::runs::ending::{Ending, Reason};
 use crate::runs::run::Stage;
-use crate::runs::{Runs, Turn, history};
+use crate::runs::{Run, Runs, Turn, history};
 
 const MAX_MESSAGE_BYTES: usize = 256;
 
@@ -108,7 +108,7 @@ impl Runs {
         let task = batch.open.take(1);
         let (state, message) = match ending {
             _ if self.runs.unfinished(&id).is_cancelled => (RunState::Cancelled, String::new()),
-            _ if self.retry(id, task) => return,
+            _ if self.retry(id, batch, task, turn) => return,
             Some(Ending { reason: Reason::NodeGone, message }) => (RunState::Lost, message.clone()),
             _ => (RunState::Lost, batch.stop_cause.clone()),
         };
@@ -117,7 +117,7 @@ impl Runs {
     }
 
     fn lose_tasks(&mut self, id: RunId, batch: &Batch, tasks: Stretch, cause: &str, turn: &mut Turn) {
-        if tasks.len() > 0 && !self.runs.unfinished(&id).is_cancelled && !self.retry(id, tasks) {
+        if tasks.len() > 0 && !self.runs.unfinished(&id).is_cancelled && !self.retry(id, batch, tasks, turn) {
             let message = text::clipped(cause, MAX_MESSAGE_BYTES).into();
             let loss = TaskRecord { state: RunState::Lost.into(), message, has_output: true, ..TaskRecord::default() };
             self.record(id, batch, tasks, std::iter::repeat(loss), turn);
@@ -125,15 +125,21 @@ impl Runs {
     }
 
     /// Returns whether they had a retry left.
-    fn retry(&mut self, id: RunId, tasks: Stretch) -> bool {
-        let has_retries_left = tasks.attempt < self.runs.unfinished(&id).spec.retries;
-        if has_retries_left {
-            self.arrays.put_back(id, Stretch { attempt: tasks.attempt + 1, ..tasks });
+    fn retry(&mut self, id: RunId, batch: &Batch, tasks: Stretch, turn: &mut Turn) -> bool {
+        let run = self.runs.unfinished(&id);
+        if tasks.attempt >= run.spec.retries {
+            return false;
         }
-        has_retries_left
+        // For the sake of what they printed.
+        let attempt =
+            row_of(run, batch, tasks, std::iter::repeat(TaskRecord { has_output: true, ..Default::default() }));
+        let bytes = history::put_results(run.seq, Some(tasks.attempt), &attempt, &mut turn.writes);
+        self.progress_mut(id).result_bytes += bytes;
+        self.arrays.put_back(id, Stretch { attempt: tasks.attempt + 1, ..tasks });
+        true
     }
 
-    /// Stores final results, which have yet to be given their indexes.
+    /// Stores final results.
     fn record(
         &mut self,
         id: RunId,
@@ -143,15 +149,8 @@ impl Runs {
         turn: &mut Turn,
     ) {
         let run = self.runs.unfinished(&id);
-        let indexes = run.array().input().indexes_from(tasks.start).take(tasks.len() as usize);
-        let record = ResultsRecord {
-            node_id: batch.node().bytes(),
-            node_name: batch.place.node_name.clone(),
-            lease_id: batch.place.lease,
-            attempt: tasks.attempt,
-            tasks: indexes.zip(results).map(|(index, result)| TaskRecord { index, ..result }).collect(),
-        };
-        let bytes = history::put_results(run.seq, &record, &mut turn.writes);
+        let record = row_of(run, batch, tasks, results);
+        let bytes = history::put_results(run.seq, None, &record, &mut turn.writes);
         let progress = self.progress_mut(id);
         progress.result_bytes += bytes;
         record.tasks.iter().for_each(|task| count(task, progress));
@@ -185,6 +184,18 @@ impl Runs {
     }
 }
 
+/// Gives the results their indexes.
+fn row_of(run: &Run, batch: &Batch, tasks: Stretch, results: impl Iterator<Item = TaskRecord>) -> ResultsRecord {
+    let indexes = run.array().input().indexes_from(tasks.start).take(tasks.len() as usize);
+    ResultsRecord {
+        node_id: batch.node().bytes(),
+        node_name: batch.place.node_name.clone(),
+        lease_id: batch.place.lease,
+        attempt: tasks.attempt,
+        tasks: indexes.zip(results).map(|(index, result)| TaskRecord { index, ..result }).collect(),
+    }
+}
+
 fn record_of(result: &TaskResult) -> TaskRecord {
     TaskRecord {
         index: 0,
@@ -193,11 +204,13 @@ fn record_of(result: &TaskResult) -> TaskRecord {
         message: text::clipped(&result.message, MAX_MESSAGE_BYTES).into(),
         run_time_ms: result.run_time_us / 1000,
         has_output: result.has_output,
+        used: result.used,
     }
 }
 
 /// A cancelled task is counted with those that never start.
 fn count(task: &TaskRecord, progress: &mut ProgressRecord) {
+    progress.used = Some(progress.used.unwrap_or_default().and(task.used));
     match task.state() {
         RunState::Succeeded => progress.succeeded += 1,
         RunState::Lost => progress.lost += 1,

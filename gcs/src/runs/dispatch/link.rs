@@ -35,18 +35,34 @@ struct LinkState {
     told_generation: u64,
     /// As the machine was last told.
     is_answering: bool,
+    /// The latest reading of the node's clock that it has sent.
+    clock_ms: u64,
+    /// The poller has found it dead.
+    is_condemned: bool,
     /// Pokes the poller whenever the node rings.
     doorbell: Option<AbortOnDropHandle<Result<(), Status>>>,
 }
 
 impl Link {
     pub fn new(node: NodeId, channel: Channel, dispatcher: &Arc<Dispatcher>) -> Arc<Self> {
-        let state = LinkState { channel, outbox: None, told_generation: 0, is_answering: true, doorbell: None };
+        let state = LinkState {
+            channel,
+            outbox: None,
+            told_generation: 0,
+            is_answering: true,
+            clock_ms: 0,
+            is_condemned: false,
+            doorbell: None,
+        };
         Arc::new(Self { node, state: Mutex::new(state), dispatcher: Arc::downgrade(dispatcher) })
     }
 
     pub fn channel(&self) -> Channel {
         self.state.lock().channel.clone()
+    }
+
+    pub fn is_condemned(&self) -> bool {
+        self.state.lock().is_condemned
     }
 
     pub fn redirect(&self, channel: Channel) {
@@ -109,8 +125,20 @@ impl Link {
 
     async fn pull(&self, dispatcher: &Dispatcher, deadline: Duration) -> Result<Outcome, Status> {
         let known_version = dispatcher.core.reports.get(&self.node).map_or(0, |latest| latest.report.version);
-        let request = ResourceReportRequest { node_id: self.node.bytes(), known_version };
+        let request =
+            ResourceReportRequest { node_id: self.node.bytes(), known_version, vouched_at_ms: self.vouch(dispatcher) };
         let reply = self.channel().call_within(deadline, raylet::REQUEST_RESOURCE_REPORT, &request).await?;
+        self.take(reply, dispatcher)
+    }
+
+    /// A GCS that may have been replaced cannot know that the node has not been found dead.
+    fn vouch(&self, dispatcher: &Dispatcher) -> u64 {
+        let clock_ms = self.state.lock().clock_ms;
+        if dispatcher.core.journal.holds_lease() { clock_ms } else { 0 }
+    }
+
+    fn take(&self, reply: ResourceReportReply, dispatcher: &Dispatcher) -> Result<Outcome, Status> {
+        self.state.lock().clock_ms = reply.clock_ms;
         Ok(if dispatcher.receive(self.node, reply.report)? { Outcome::Changed } else { Outcome::Unchanged })
     }
 
@@ -122,10 +150,11 @@ impl Link {
         deadline: Duration,
     ) -> Result<Outcome, Status> {
         let deadline = deadline + Duration::from_secs_f64(list.encoded_len() as f64 / SLOWEST_BYTES_PER_SECOND);
-        let report = self.channel().call_within(deadline, raylet::SET_LEASES, &*list).await?;
+        let list = SetLeasesRequest { vouched_at_ms: self.vouch(dispatcher), ..(*list).clone() };
+        let reply = self.channel().call_within(deadline, raylet::SET_LEASES, &list).await?;
         let order = |sequence: Option<Sequence>| sequence.map(|Sequence { epoch, number }| (epoch, number));
-        let applied = order(report.applied);
-        dispatcher.receive(self.node, Some(report))?;
+        let applied = order(reply.report.as_ref().and_then(|report| report.applied));
+        self.take(reply, dispatcher)?;
         self.state.lock().outbox.take_if(|newest| order(newest.sequence) <= applied);
         Ok(Outcome::Changed)
     }
@@ -191,6 +220,7 @@ impl Probe for Link {
     }
 
     fn on_death(&self, death: Death) {
+        self.state.lock().is_condemned = true;
         if let Some(dispatcher) = self.dispatcher.upgrade() {
             dispatcher.machine.on_event(|runs, turn| runs.mark_dead(self.node, death, turn));
         }

@@ -12,7 +12,7 @@ use std::sync::{Arc, Weak};
 use dashmap::DashMap;
 use muster_common::NodeId;
 use muster_common::metrics::{Histogram, Scrape, exponential_buckets};
-use muster_common::rpc::{Channel, Dialer};
+use muster_common::rpc::{self, Channel, Dialer};
 use muster_proto::v1::event::Change;
 use muster_proto::v1::standing::State;
 use muster_proto::v1::*;
@@ -60,6 +60,8 @@ impl Dispatcher {
         let machine = Runs::new(runs::Config {
             epoch: core.epoch,
             overtake_for: settings.overtake_for,
+            lost_after: settings.lost_after,
+            shortest_pause: settings.node_timeout,
             max_unfinished: settings.max_unfinished_runs,
             max_finished: retention.min_runs as usize,
             seed: fastrand::u64(..),
@@ -97,7 +99,22 @@ impl Dispatcher {
     }
 
     fn standing_as(&self, state: State) -> Standing {
-        Standing { state: state.into(), reporting: Some(self.reporting()), cluster_id: self.core.cluster_id.clone() }
+        Standing {
+            state: state.into(),
+            reporting: Some(self.reporting()),
+            cluster_id: self.core.cluster_id.clone(),
+            protocol: NODE_PROTOCOL,
+        }
+    }
+
+    /// A node takes the word that it is a member as leave to go on, so none is given between a verdict and its storing.
+    pub fn vouching_standing(&self, node: &NodeId) -> Result<Standing, Status> {
+        let (is_condemned, standing) =
+            (self.links.get(node).is_some_and(|link| link.is_condemned()), self.standing(node));
+        if is_condemned && standing.state() == State::Member {
+            return Err(rpc::unavailable("the node has been found dead, and that is being stored"));
+        }
+        Ok(standing)
     }
 
     pub fn scrape(&self, scrape: &mut Scrape) {
@@ -114,8 +131,10 @@ impl Dispatcher {
         let Some(previous) = self.core.reports.offer(&node, &report) else { return Ok(false) };
         if previous.version == 0 || report.differs_from(&previous) {
             self.inbox.add_report(node, report);
+            return Ok(true);
         }
-        Ok(true)
+        // What its commands use changes all the time, and is no reason to poll it more often.
+        Ok(report.usage != previous.usage)
     }
 
     /// A connection of its own.

@@ -12,7 +12,7 @@ use muster_proto::store::HistoryRecord;
 use tonic::Status;
 
 use super::catalog::unreadable;
-use super::{AGES, Catalog, IDS, INPUTS, NAMES, RESULTS, RUNS, name_key, results_key, seq_key};
+use super::{AGES, Catalog, IDS, INPUTS, NAMES, RESULTS, RUNS, name_key, seq_key};
 use crate::machine::Budget;
 use crate::runs::{Runs, Turn};
 use crate::store::Table;
@@ -90,7 +90,7 @@ impl Catalog {
             expired.rows.extend((!run.spec.name.is_empty()).then(|| (NAMES, name_key(&run.spec.name, seq))));
             expired.rows.extend(run.array.is_some().then(|| (INPUTS, seq_key(seq))));
         }
-        let results = self.cold.scan(RESULTS, results_key(seq, 0)..=results_key(seq, u32::MAX), Direction::Ascending);
+        let results = self.cold.scan(RESULTS, seq_key(seq)..seq_key(seq + 1), Direction::Ascending);
         let space = ROWS_PER_ROUND.saturating_sub(expired.rows.len());
         let keys = results.map_err(unreadable)?.take(space).map_ok(|(key, _)| (RESULTS, key));
         keys.process_results(|keys| expired.rows.extend(keys)).map_err(unreadable)?;

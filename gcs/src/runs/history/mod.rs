@@ -78,9 +78,9 @@ impl History {
     }
 }
 
-/// Returns the size of the row. `record` must have a task.
-pub(super) fn put_results(seq: Seq, record: &ResultsRecord, writes: &mut Writes) -> u64 {
-    writes.put(RESULTS, results_key(seq, record.tasks[0].index), || record.encode_to_vec());
+/// Returns the size of the row. `record` must have a task. Its results are final unless they were `retried`.
+pub(super) fn put_results(seq: Seq, retried: Option<u32>, record: &ResultsRecord, writes: &mut Writes) -> u64 {
+    writes.put(RESULTS, results_key(seq, retried, record.tasks[0].index), || record.encode_to_vec());
     record.encoded_len() as u64 + ROW_OVERHEAD
 }
 
@@ -93,6 +93,8 @@ fn name_key(name: &str, seq: Seq) -> Bytes {
     [name.as_bytes(), b"\0", &seq.to_be_bytes()].concat().into()
 }
 
-fn results_key(seq: Seq, first_index: u32) -> Bytes {
-    [&seq.to_be_bytes()[..], &first_index.to_be_bytes()].concat().into()
+/// `retried` is the attempt, for results that are not final.
+fn results_key(seq: Seq, retried: Option<u32>, first_index: u32) -> Bytes {
+    let slot = retried.map_or(0, |attempt| attempt.saturating_add(1));
+    [&seq.to_be_bytes()[..], &slot.to_be_bytes(), &first_index.to_be_bytes()].concat().into()
 }

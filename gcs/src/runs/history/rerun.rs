@@ -38,7 +38,7 @@ impl Catalog {
         let input = self.input(run)?;
         // Once it has ended, the tasks that never started count too.
         let mut indexes = if run.state().is_final() { input.indexes().clone() } else { Default::default() };
-        for result in self.results_from(run, 0)? {
+        for result in self.results_from(run, None, 0)? {
             let (_, task) = result?;
             if task.state() == RunState::Succeeded {
                 indexes.remove(task.index);

@@ -6,15 +6,17 @@ use std::sync::Arc;
 use itertools::Itertools;
 use muster_common::NodeId;
 use muster_proto::store::{ResultsRecord, TaskRecord};
-use muster_proto::v1::{ListTasksReply, ListTasksRequest, RunState, Task};
+use muster_proto::v1::{self, ListTasksReply, ListTasksRequest, ResourceUse, RunState, Task};
 use prost::Message;
 use tonic::Status;
 
 use super::catalog::{no_such_run, unreadable};
 use super::{Catalog, INPUTS, RESULTS, results_key, seq_key};
 use crate::machine::MIB;
+use crate::nodes::reports::Reports;
 use crate::runs::Run;
 use crate::runs::arrays::{Batch, Input, Stretch, keys_of};
+use crate::runs::run::Replica;
 use crate::store::cold::Direction;
 
 const DEFAULT_PAGE: usize = 1000;
@@ -23,9 +25,10 @@ const PAGE_BYTES: usize = 2 * MIB;
 const LOOKS_PER_PAGE: usize = 200_000;
 
 /// Where some output is kept.
-#[derive(Clone, Copy, PartialEq)]
 pub struct Whereabouts {
     pub node: NodeId,
+    /// The node's successors have its output too.
+    pub node_name: String,
     pub lease: u64,
 }
 
@@ -38,7 +41,7 @@ impl Catalog {
         let input = self.input(&run)?;
         let size = if request.page_size == 0 { DEFAULT_PAGE } else { request.page_size as usize };
         let open = self.open_stretches(&run);
-        let mut results = self.results_from(&run, request.first)?.peekable();
+        let mut results = self.results_from(&run, None, request.first)?.peekable();
         let (mut reply, mut bytes) = (ListTasksReply::default(), 0);
         let first = input.position_of(request.first);
         for (looks, (position, index)) in (first..).zip(input.indexes_from(first)).enumerate() {
@@ -59,28 +62,50 @@ impl Catalog {
         Ok(reply)
     }
 
-    /// `None` if the task has ended without printing anything.
-    pub fn locate_task(&self, run: &Run, index: u32) -> Result<Option<Whereabouts>, Status> {
-        let result = self.results_from(run, index)?.next().transpose()?;
-        if let Some((row, task)) = result.filter(|(_, task)| task.index == index) {
-            let node = NodeId::parse(&row.node_id)?;
-            return Ok(task.has_output.then_some(Whereabouts { node, lease: row.lease_id }));
+    /// `None` if the task has ended without printing anything. Without an `attempt`, the latest is meant.
+    pub fn locate_task(&self, run: &Run, index: u32, attempt: Option<u32>) -> Result<Option<Whereabouts>, Status> {
+        let is_meant = |found: u32| attempt.is_none_or(|attempt| attempt == found);
+        for retried in [None, attempt].into_iter().dedup() {
+            let result = self.results_from(run, retried, index)?.next().transpose()?;
+            if let Some((row, task)) = result.filter(|(row, task)| task.index == index && is_meant(row.attempt)) {
+                let (node, node_name) = (NodeId::parse(&row.node_id)?, row.node_name.clone());
+                return Ok(task.has_output.then_some(Whereabouts { node, node_name, lease: row.lease_id }));
+            }
         }
         let input = self.input(run)?;
         if !input.indexes().contains(index) {
             return Err(Status::invalid_argument(format!("the run has no task {index}; it has {}", input.summary())));
         }
         let position = input.position_of(index);
-        match self.batches_of(run).find(|batch| batch.open.contains(position)) {
-            Some(batch) => Ok(Some(Whereabouts { node: batch.node(), lease: batch.place.lease })),
-            None => Err(Status::failed_precondition(format!("task {index} has not started"))),
+        match (
+            self.batches_of(run).find(|batch| batch.open.contains(position) && is_meant(batch.open.attempt)),
+            attempt,
+        ) {
+            (Some(batch), _) => Ok(Some(batch.place.whereabouts())),
+            (None, None) => Err(Status::failed_precondition(format!("task {index} has not started"))),
+            (None, Some(attempt)) => {
+                Err(Status::failed_precondition(format!("task {index} has made no attempt {attempt}")))
+            }
         }
+    }
+
+    /// As the API shows it, with what its commands have used up to now.
+    pub fn describe(&self, run: &Run, reports: &Reports) -> v1::Run {
+        if run.state() != RunState::Running {
+            return run.describe();
+        }
+        let using = |place: &Replica| reports.get(&place.node)?.report.lease_use.get(&place.lease).copied();
+        let used = self.places_of(run).map(using).fold(run.used(), ResourceUse::and);
+        v1::Run { peak_memory: used.peak_memory, cpu_seconds: used.cpu_seconds(), ..run.describe() }
     }
 
     /// Whether the run is, or was, on a node of this name. An array counts only while it is.
     pub fn is_on(&self, run: &Run, node_name: &str) -> bool {
-        let mut places = run.replicas().iter().chain(self.batches_of(run).map(|batch| &batch.place));
-        places.any(|place| place.node_name == node_name)
+        self.places_of(run).any(|place| place.node_name == node_name)
+    }
+
+    fn places_of<'a>(&'a self, run: &'a Run) -> impl Iterator<Item = &'a Replica> {
+        run.replicas().iter().chain(self.batches_of(run).map(|batch| &batch.place))
     }
 
     pub(super) fn input(&self, run: &Run) -> Result<Arc<Input>, Status> {
@@ -97,9 +122,10 @@ impl Catalog {
     pub(super) fn results_from(
         &self,
         run: &Run,
+        retried: Option<u32>,
         index: u32,
     ) -> Result<impl Iterator<Item = Result<Outcome, Status>>, Status> {
-        let key = |index| results_key(run.seq, index);
+        let key = |index| results_key(run.seq, retried, index);
         let mut earlier = self.cold.scan(RESULTS, key(0)..=key(index), Direction::Descending).map_err(unreadable)?;
         let first = earlier.next().transpose().map_err(unreadable)?.map_or_else(|| key(index), |(key, _)| key);
         let rows = self.cold.scan(RESULTS, first..=key(u32::MAX), Direction::Ascending).map_err(unreadable)?;
@@ -134,6 +160,8 @@ fn describe_result((row, task): Outcome) -> Task {
         node_name: row.node_name.clone(),
         run_time_ms: task.run_time_ms,
         has_output: task.has_output,
+        peak_memory: task.used.unwrap_or_default().peak_memory,
+        cpu_seconds: task.used.unwrap_or_default().cpu_seconds(),
         ..Task::default()
     }
 }

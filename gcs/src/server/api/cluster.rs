@@ -57,6 +57,11 @@ async fn undrain(gcs: Arc<Gcs>, request: NodeRef) -> Result<Node, Status> {
 }
 
 async fn remove(gcs: Arc<Gcs>, request: NodeRef) -> Result<Node, Status> {
+    let mut dead = gcs.core.host.members().find_dead(&request.node);
+    gcs.runs().request(|runs, turn| dead.retain(|node| runs.give_up_on(*node, turn))).await?;
+    if let Some(node) = dead.first() {
+        return gcs.describe_node(node);
+    }
     let (node, provider) = find_node(&gcs, &request.node)?;
     let death = death(DeathCause::Removed, "an operator removed it", Time::now());
     match provider {

@@ -4,62 +4,103 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
-use muster_common::{NodeId, require, rpc};
+use muster_common::rpc::{self, Channel, Replies};
+use muster_common::{NodeId, require};
 use muster_proto::v1::*;
-use tonic::Status;
+use tonic::{Code, Status};
 
 use crate::Gcs;
 use crate::machine::look_up;
-use crate::runs::Whereabouts;
+use crate::runs::{Run, Whereabouts};
+
+/// How many nodes of one name are asked.
+const MAX_NAMESAKES: usize = 16;
+
+struct Source {
+    node: NodeId,
+    channel: Channel,
+    chunks: Replies<OutputChunk>,
+}
 
 pub async fn read(
     gcs: Arc<Gcs>,
     request: ReadOutputRequest,
 ) -> Result<impl Stream<Item = Result<OutputChunk, Status>>, Status> {
-    let Some(Whereabouts { node, lease }) = locate(&gcs, &request).await? else {
-        return Ok(stream::empty().left_stream());
+    let source = match find(&gcs, &request).await {
+        // The run may have moved on since it was looked up.
+        Err(status) if status.code() == Code::DataLoss => find(&gcs, &request).await?,
+        found => found?,
     };
-    let members = gcs.core.host.members();
-    let member = members.live(&node).ok_or_else(lost)?;
-    let channel = gcs.dispatcher.idle_channels.take(node).unwrap_or_else(|| gcs.dispatcher.channel_to(member));
-    let of_lease =
-        ReadLeaseOutputRequest { node_id: node.bytes(), lease_id: lease, cursor: request.cursor, task: request.task };
-    let chunks = match while_alive(&gcs, node, channel.stream(raylet::READ_LEASE_OUTPUT, &of_lease)).await {
-        Ok(chunks) => chunks,
-        // A task that printed nothing leaves no trace on its node, and may have ended since it was located.
-        Err(_) if locate(&gcs, &request).await?.is_none() => return Ok(stream::empty().left_stream()),
-        Err(status) => return Err(status),
-    };
-    let chunks = stream::try_unfold((gcs, channel, chunks), move |(gcs, channel, mut chunks)| async move {
-        let Some(chunk) = while_alive(&gcs, node, chunks.next()).await? else {
-            gcs.dispatcher.idle_channels.give_back(node, channel);
+    let chunks = stream::try_unfold((gcs, source), async |(gcs, source)| {
+        let Some(mut source) = source else { return Ok(None) };
+        let Some(chunk) = while_alive(&gcs, source.node, source.chunks.next()).await? else {
+            gcs.dispatcher.idle_channels.give_back(source.node, source.channel);
             return Ok(None);
         };
-        Ok(Some((chunk, (gcs, channel, chunks))))
+        Ok(Some((chunk, (gcs, Some(source)))))
     });
-    Ok(chunks.right_stream())
+    Ok(chunks.boxed())
 }
 
 /// `None` if there is known to be no output.
-async fn locate(gcs: &Gcs, request: &ReadOutputRequest) -> Result<Option<Whereabouts>, Status> {
+async fn find(gcs: &Gcs, request: &ReadOutputRequest) -> Result<Option<Source>, Status> {
     let catalog = gcs.catalog();
     let run = catalog.fetch(&request.id).await?;
-    if let Some(task) = request.task {
-        return look_up(move || catalog.locate_task(&run, task)).await?;
+    let (attempt, out_of_touch) = (request.attempt, run.out_of_touch.clone());
+    let whereabouts = match request.task {
+        Some(task) => look_up(move || catalog.locate_task(&run, task, attempt)).await??,
+        None => Some(locate_replica(&run, request)?),
+    };
+    let Some(Whereabouts { node, node_name, lease }) = whereabouts else { return Ok(None) };
+
+    let members = gcs.core.host.members();
+    let candidates = match members.live(&node) {
+        Some(member) => vec![member],
+        None => members.live_named(&node_name).take(MAX_NAMESAKES).collect(),
+    };
+    let mut failure = match &*out_of_touch {
+        "" => {
+            Status::data_loss(format!("the output is on node {node_name}, which is dead until its raylet starts again"))
+        }
+        sentence => rpc::unavailable(sentence.to_owned()),
+    };
+    for member in candidates {
+        let node = member.id;
+        let channel = gcs.dispatcher.idle_channels.take(node).unwrap_or_else(|| gcs.dispatcher.channel_to(member));
+        let of_lease = ReadLeaseOutputRequest {
+            node_id: node.bytes(),
+            lease_id: lease,
+            cursor: request.cursor,
+            task: request.task,
+        };
+        match while_alive(gcs, node, channel.stream(raylet::READ_LEASE_OUTPUT, &of_lease)).await {
+            Ok(chunks) => return Ok(Some(Source { node, channel, chunks })),
+            Err(status) if failure.code() == Code::DataLoss => failure = status,
+            Err(_) => {}
+        }
     }
+    Err(failure)
+}
+
+fn locate_replica(run: &Run, request: &ReadOutputRequest) -> Result<Whereabouts, Status> {
     require!(run.spec.array.is_none(), "the run is an array, so name one of its tasks");
-    if run.output_of(0).is_none() {
-        return Err(Status::failed_precondition("the run has not started"));
+    let attempt = request.attempt.unwrap_or(run.attempt);
+    if run.output_of(0, attempt).is_none() {
+        return Err(Status::failed_precondition(match request.attempt {
+            Some(attempt) => format!("the run has made no attempt {attempt}"),
+            None => "the run has not started".into(),
+        }));
     }
     if ![0, run.started_at_ms].contains(&request.started_at_ms) {
         return Err(Status::failed_precondition("the run has started again"));
     }
     let no_such_rank = || Status::invalid_argument(format!("the run has no rank {}", request.rank));
-    run.output_of(request.rank as usize).map(Some).ok_or_else(no_such_rank)
+    run.output_of(request.rank as usize, attempt).ok_or_else(no_such_rank)
 }
 
-/// A hung node would otherwise hold the call for ever.
+/// A hung node would otherwise hold the call for ever. Whether its output is lost, the caller's next try finds out.
 async fn while_alive<T>(gcs: &Gcs, node: NodeId, call: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
+    let gone = || rpc::unavailable("its raylet has gone, or is restarting");
     let death = async {
         while gcs.core.reports.get(&node).is_some() {
             tokio::time::sleep(Duration::from_millis(500)).await;
@@ -68,11 +109,7 @@ async fn while_alive<T>(gcs: &Gcs, node: NodeId, call: impl Future<Output = Resu
     let result = tokio::select! {
         biased;
         result = call => result,
-        () = death => Err(lost()),
+        () = death => Err(gone()),
     };
-    result.map_err(|status| if rpc::was_another_process(&status) { lost() } else { status })
-}
-
-fn lost() -> Status {
-    Status::data_loss("the output was kept on a node that is now dead")
+    result.map_err(|status| if rpc::was_another_process(&status) { gone() } else { status })
 }

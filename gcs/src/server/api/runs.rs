@@ -19,7 +19,7 @@ use crate::runs::Spec;
 pub fn route(routes: &mut Routes, gcs: &Arc<Gcs>) {
     routes
         .unary(runs::RERUN, gcs, rerun)
-        .unary(runs::GET_RUN, gcs, async |gcs, run| Ok(gcs.catalog().fetch(&run.id).await?.describe()))
+        .unary(runs::GET_RUN, gcs, get)
         .unary(runs::LIST_RUNS.pre_encoded(), gcs, list)
         .unary(runs::LIST_TASKS.pre_encoded(), gcs, list_tasks)
         .unary(runs::RELEASE_RUNS, gcs, release)
@@ -56,6 +56,11 @@ async fn queue(gcs: &Gcs, id: &str, spec: Spec) -> Result<Run, Status> {
         Either::Left(repeat) => Ok(repeat.describe()),
         Either::Right(spec) => gcs.runs().request(|runs, turn| runs.submit(id, spec, turn)).await?,
     }
+}
+
+async fn get(gcs: Arc<Gcs>, run: RunRef) -> Result<Run, Status> {
+    let catalog = gcs.catalog();
+    Ok(catalog.describe(&catalog.fetch(&run.id).await?, &gcs.core.reports))
 }
 
 async fn cancel(gcs: Arc<Gcs>, run: RunRef) -> Result<Run, Status> {

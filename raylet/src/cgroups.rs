@@ -1,0 +1,177 @@
+//! A cgroup for each command, below the raylet's own.
+//!
+//! Moving a process between cgroups can take longer than a short command does. So it is a shim that has the cgroup, and
+//! lives in it. Its commands, one at a time, are born there.
+
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use anyhow::{Context, ensure};
+use cgroups_rs::cpu::CpuController;
+use cgroups_rs::memory::MemController;
+use cgroups_rs::{CgroupPid, Controller};
+use rustix::fs::{Access, access};
+use serde::{Deserialize, Serialize};
+
+use crate::detect::{Cgroups, Group};
+
+/// In v2 a cgroup that passes controllers on to its children cannot hold processes itself, so the raylet moves here.
+const RAYLET_LEAF: &str = "muster-raylet";
+/// To the kernel, the caller itself.
+const ITSELF: CgroupPid = CgroupPid { pid: 0 };
+/// The shim and the kernel's own records are counted too, and need some of this.
+const SMALLEST_LIMIT: u64 = 8 << 20;
+
+/// Where commands' cgroups are made.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Parent {
+    memory: PathBuf,
+    /// `None` if only memory is delegated.
+    cpu: Option<PathBuf>,
+    is_v2: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Limits {
+    pub cpus: f64,
+    pub memory: Option<u64>,
+}
+
+impl Parent {
+    /// Changes nothing. The error says why commands could have no cgroups.
+    pub fn find() -> anyhow::Result<Self> {
+        let cgroups = Cgroups::of_this_process(Path::new("/"));
+        let own = |controller| cgroups.lineage(controller).into_iter().find(|group| !group.0.ends_with(RAYLET_LEAF));
+        let memory = own("memory").context("no memory cgroup is mounted")?;
+        let is_writable = |group: &Group| access(&group.0, Access::WRITE_OK).is_ok();
+        ensure!(is_writable(&memory), "{} is not delegated to this process", memory.0.display());
+        let Some(controllers) = memory.read("cgroup.controllers") else {
+            let cpu = own("cpu").filter(|cpu| is_writable(cpu) && cpu.read("cpu.shares").is_some());
+            return Ok(Self { memory: memory.0, cpu: cpu.map(|cpu| cpu.0), is_v2: false });
+        };
+        let has = |controller| controllers.split(' ').any(|name| name == controller);
+        ensure!(has("memory"), "the memory controller is not delegated to {}", memory.0.display());
+        let ours = std::process::id().to_string();
+        let is_alone = memory.read("cgroup.procs").is_some_and(|pids| pids.lines().all(|pid| pid == ours));
+        ensure!(is_alone || is_root(&memory.0), "other processes share {}", memory.0.display());
+        Ok(Self { cpu: has("cpu").then(|| memory.0.clone()), memory: memory.0, is_v2: true })
+    }
+
+    /// Once for the process, which `muster up` shares among raylets.
+    pub fn prepared() -> Result<Self, String> {
+        static PREPARED: LazyLock<Result<Parent, String>> =
+            LazyLock::new(|| Parent::find().and_then(Parent::prepare).map_err(|error| format!("{error:#}")));
+        PREPARED.clone()
+    }
+
+    fn prepare(self) -> anyhow::Result<Self> {
+        if self.is_v2 {
+            let leaf = MemController::new(self.raylets_own(&self.memory), true);
+            leaf.create();
+            leaf.add_task_by_tgid(&ITSELF).context("cannot move into a cgroup of its own")?;
+            let controllers = if self.cpu.is_some() { "+memory +cpu" } else { "+memory" };
+            std::fs::write(self.memory.join("cgroup.subtree_control"), controllers)
+                .with_context(|| format!("cannot pass on the controllers of {}", self.memory.display()))?;
+        }
+        Ok(self)
+    }
+
+    pub fn version(&self) -> &'static str {
+        if self.is_v2 { "v2" } else { "v1" }
+    }
+
+    pub fn child(&self, name: &str) -> Cgroup {
+        self.controllers_at(|parent| parent.join(name))
+    }
+
+    pub fn names_of_children(&self) -> impl Iterator<Item = String> {
+        let entries = [&self.memory].into_iter().chain(&self.cpu).flat_map(std::fs::read_dir).flatten();
+        entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok())
+    }
+
+    fn raylets_own(&self, parent: &Path) -> PathBuf {
+        if self.is_v2 && !is_root(parent) { parent.join(RAYLET_LEAF) } else { parent.into() }
+    }
+
+    fn controllers_at(&self, path: impl Fn(&Path) -> PathBuf) -> Cgroup {
+        Cgroup {
+            memory: MemController::new(path(&self.memory), self.is_v2),
+            cpu: self.cpu.as_ref().map(|parent| CpuController::new(path(parent), self.is_v2)),
+            parent: self.clone(),
+            limits: None,
+        }
+    }
+}
+
+/// The real root, and not the top of a container's view.
+fn is_root(v2_group: &Path) -> bool {
+    !v2_group.join("cgroup.type").exists()
+}
+
+pub struct Cgroup {
+    memory: MemController,
+    cpu: Option<CpuController>,
+    parent: Parent,
+    /// As last set.
+    limits: Option<Limits>,
+}
+
+impl Cgroup {
+    /// Makes it, and moves in. The process must have one thread.
+    pub fn enter(&self) -> anyhow::Result<()> {
+        for controller in self.controllers() {
+            controller.create();
+            // A thread that moves only itself need not wait for the rest of the machine.
+            let moved =
+                if controller.v2() { controller.add_task_by_tgid(&ITSELF) } else { controller.add_task(&ITSELF) };
+            moved.with_context(|| format!("cannot enter {}", controller.path().display()))?;
+        }
+        Ok(())
+    }
+
+    /// Moves out, and removes it.
+    pub fn leave(&self) {
+        let outside = self.parent.controllers_at(|parent| self.parent.raylets_own(parent));
+        outside.controllers().for_each(|controller| _ = controller.add_task_by_tgid(&ITSELF));
+        self.remove();
+    }
+
+    /// It may block for a moment. One that is not empty stays, until the raylet next starts.
+    pub fn remove(&self) {
+        self.controllers().for_each(|controller| _ = controller.delete());
+    }
+
+    pub fn set_limits(&mut self, limits: Limits) -> anyhow::Result<()> {
+        let before = self.limits.take();
+        if let Some(cpu) = &self.cpu
+            && before.is_none_or(|before| before.cpus != limits.cpus)
+        {
+            let (each, least, most) = if cpu.v2() { (100.0, 1.0, 10_000.0) } else { (1024.0, 2.0, 262_144.0) };
+            cpu.set_shares((limits.cpus * each).clamp(least, most) as u64)?;
+        }
+        if before.is_none_or(|before| before.memory != limits.memory) {
+            let bytes = limits.memory.map_or(-1, |bytes| bytes.max(SMALLEST_LIMIT) as i64);
+            // Swap must not stretch the limit. In v1 its figure includes memory, and can never be the lower of the two.
+            // A kernel that does not count swap refuses these two writes.
+            let _ = self.memory.set_memswap_limit(-1);
+            self.memory.set_limit(bytes)?;
+            let _ = self.memory.set_memswap_limit(if self.memory.v2() { bytes.min(0) } else { bytes });
+        }
+        self.limits = Some(limits);
+        Ok(())
+    }
+
+    /// For reading its figures.
+    pub(crate) fn group(&self) -> Group {
+        Group(self.memory.path().into())
+    }
+
+    pub fn processes(&self) -> impl Iterator<Item = u32> {
+        self.memory.procs().into_iter().map(|process| process.pid as u32)
+    }
+
+    fn controllers(&self) -> impl Iterator<Item = &dyn Controller> {
+        let cpu = self.cpu.as_ref().filter(|cpu| cpu.path() != self.memory.path());
+        [&self.memory as &dyn Controller].into_iter().chain(cpu.map(|cpu| cpu as _))
+    }
+}

@@ -1,0 +1,63 @@
+//! What a raylet leaves in its data directory for the next one: under which ids the GCS may know its work.
+
+use std::path::{Path, PathBuf};
+
+use muster_common::{NodeId, files};
+use serde::{Deserialize, Serialize};
+
+const MAX_IDS: usize = 16;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Lineage {
+    /// `None` for a simulated node.
+    #[serde(skip)]
+    path: Option<PathBuf>,
+    /// The last that joined, and then each that has tried to since.
+    ids: Vec<String>,
+    pub cluster_id: String,
+    /// The raylet before this one made way for it on purpose.
+    pub was_reloaded: bool,
+}
+
+impl Lineage {
+    /// One that is missing or damaged has no predecessor.
+    pub fn load(directory: &Path) -> Self {
+        let path = directory.join("node.json");
+        let stored = std::fs::read(&path).ok().and_then(|text| serde_json::from_slice::<Self>(&text).ok());
+        Self { path: Some(path), ..stored.unwrap_or_default() }
+    }
+
+    /// Comes before the GCS hears of `id`. Returns the predecessors.
+    pub fn before_joining(&mut self, id: NodeId) -> Vec<NodeId> {
+        if !self.ids.contains(&id.to_string()) {
+            if self.ids.len() == MAX_IDS {
+                self.ids.remove(1);
+            }
+            self.ids.push(id.to_string());
+            self.save();
+        }
+        self.ids.iter().filter_map(|known| NodeId::from_hex(known).ok()).filter(|known| *known != id).collect()
+    }
+
+    pub fn on_joined(&mut self, id: NodeId, cluster_id: &str) {
+        (self.ids, self.cluster_id, self.was_reloaded) = (vec![id.to_string()], cluster_id.into(), false);
+        self.save();
+    }
+
+    pub fn before_reloading(&mut self) {
+        self.was_reloaded = true;
+        self.save();
+    }
+
+    fn save(&self) {
+        let Some(path) = &self.path else { return };
+        let draft = path.with_extension("new");
+        let save = || {
+            files::write_private(&draft, &serde_json::to_vec(self)?)?;
+            std::fs::rename(&draft, path)
+        };
+        if let Err(error) = save() {
+            tracing::warn!(?path, %error, "cannot record this node's id, so a restart of the raylet would end its work");
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! One lease's commands, from the start of the first until the GCS has what they produced.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use muster_proto::v1::TaskResult;
+use rustix::process::Signal;
+use tokio_util::sync::CancellationToken;
+
+use super::Node;
+use crate::launch::{Launcher, Prepared, Shim, Template};
+use crate::ledger::Ledger;
+use crate::output::{LeaseOutput, Recording};
+use crate::shim::protocol::{Exit, Memo, News, Order};
+
+/// How often a node that cannot start commands sees whether it can again.
+const RECOVERY_CHECK_PERIOD: Duration = Duration::from_secs(1);
+/// Tasks are batched because they seemed short. After this long, those that wait behind a slow one go elsewhere.
+const LONGEST_BATCH: Duration = Duration::from_millis(500);
+/// A shim is woken with the GCS's word this many times in the time that the word lasts.
+const VOUCHES_PER_PERMIT: u32 = 10;
+
+pub(super) struct Runner {
+    node: Arc<Node>,
+    launcher: Arc<Launcher>,
+    memo: Memo,
+    stop: CancellationToken,
+    shim: Option<Shim>,
+}
+
+impl Runner {
+    pub fn new(node: &Arc<Node>, launcher: &Arc<Launcher>, memo: Memo) -> Self {
+        let stop = CancellationToken::new();
+        node.commands.lock().insert(memo.lease, stop.clone());
+        Self { node: node.clone(), launcher: launcher.clone(), memo, stop, shim: None }
+    }
+
+    pub async fn start(mut self, template: Template, first: Prepared) {
+        let (node, lease, is_batch) = (self.node.clone(), self.memo.lease, self.memo.task.is_some());
+        let cut_when_overdue = async {
+            tokio::time::sleep(LONGEST_BATCH).await;
+            if node.ledger().cut(lease) {
+                node.ring();
+            }
+            std::future::pending().await
+        };
+        let outcome = tokio::select! {
+            outcome = self.run_all(&template, first) => outcome,
+            never = cut_when_overdue, if is_batch => never,
+        };
+        self.finish(outcome).await;
+    }
+
+    /// The output is not evicted until the GCS is done with the lease.
+    pub async fn resume(mut self, shim: Shim, recording: Recording, _output: Arc<LeaseOutput>) {
+        self.shim = Some(shim);
+        let outcome = self.see_through(recording, None).await;
+        self.finish(outcome.map(drop)).await;
+    }
+
+    async fn run_all(&mut self, template: &Template, first: Prepared) -> io::Result<()> {
+        template.output.record_start(self.memo.task.is_some()).await;
+        let mut next = Some(first);
+        while let Some(mut command) = next {
+            let shim = match &mut self.shim {
+                Some(shim) => shim,
+                none => none.insert(self.launcher.shims.take().await?),
+            };
+            command.spec.vouched_at = *self.node.vouched_at.borrow();
+            let recording = command.start_on(shim).await?;
+            next = self.see_through(recording, Some(template)).await?;
+        }
+        Ok(())
+    }
+
+    /// Returns the command to start next. If there is none, the lease has ended.
+    async fn see_through(&mut self, recording: Recording, template: Option<&Template>) -> io::Result<Option<Prepared>> {
+        let (node, lease) = (self.node.clone(), self.memo.lease);
+        let Some(outcome) = self.await_outcome().await else {
+            self.on_shim_killed().await;
+            return Ok(None);
+        };
+        let exit = outcome?;
+        if self.memo.task.is_none() {
+            node.record(|ledger| record_exit(ledger, lease, exit));
+            // Once it is released, what is still in its pipes would not outlast this raylet.
+            recording.has_output().await;
+            return Ok(None);
+        }
+        let result = result_of(exit, recording.has_output().await);
+        let mut ledger = node.ledger();
+        let next = node.on_task_ended(&mut ledger, lease, result).and_then(|task| Some(template?.prepare(Some(task))));
+        drop(ledger);
+        if next.is_none() {
+            node.ring();
+        }
+        Ok(next)
+    }
+
+    /// Its batch ends too, since no shim would hold the whole of its results.
+    async fn on_shim_killed(&mut self) {
+        self.shim.take().expect("it had a command").end().await;
+        let exit = Exit::new(128 + Signal::KILL.as_raw(), "the process that supervised it was killed");
+        self.node.record(|ledger| match self.memo.task {
+            None => record_exit(ledger, self.memo.lease, exit),
+            Some(_) => {
+                ledger.cut(self.memo.lease);
+                self.node.on_task_ended(ledger, self.memo.lease, result_of(exit, true));
+            }
+        });
+    }
+
+    /// `None` if the shim ends without saying how the command did. An error means that nothing has run.
+    async fn await_outcome(&mut self) -> Option<io::Result<Exit>> {
+        let Self { node, memo: Memo { lease, pause_after, .. }, stop, shim, .. } = self;
+        let connection = &mut shim.as_mut()?.connection;
+        let mut vouches = node.vouched_at.subscribe();
+        let mut vouched_at = Duration::ZERO;
+        let mut is_stopping = false;
+        loop {
+            let due = pause_after.map_or(Duration::MAX, |lasts| vouched_at + lasts / VOUCHES_PER_PERMIT);
+            let vouched = async { vouches.wait_for(|at| *at >= due).await.map(|at| *at) };
+            tokio::select! {
+                // A paused command must hear of its stop first.
+                biased;
+                () = stop.cancelled(), if !is_stopping => {
+                    is_stopping = true;
+                    connection.queue(&Order::Stop);
+                }
+                news = connection.receive() => match news? {
+                    News::Exited(exit) => return Some(Ok(exit)),
+                    News::NeverStarted(cause) => return Some(Err(io::Error::other(cause))),
+                    News::Using(using) => node.ledger().on_using(*lease, using.into()),
+                    News::Stuck(trouble) => {
+                        tracing::warn!("{trouble}");
+                        node.record(|ledger| ledger.on_stuck(*lease, trouble));
+                    }
+                    News::Ready(_) | News::Holding(..) => {}
+                },
+                Ok(at) = vouched, if pause_after.is_some() && !is_stopping => {
+                    vouched_at = at;
+                    connection.queue(&Order::Vouch(at));
+                }
+            }
+        }
+    }
+
+    async fn finish(mut self, outcome: io::Result<()>) {
+        let lease = self.memo.lease;
+        self.node.ledger().set_why_no_cgroups(self.launcher.shims.why_no_cgroups());
+        if let Err(error) = outcome {
+            if !self.node.ledger().is_faulty() {
+                tracing::error!(%error, "cannot start commands, so this node takes no work until it can");
+                tokio::spawn(await_recovery(self.node.clone(), self.launcher.clone()));
+            }
+            self.node.record(|ledger| ledger.on_launch_failed(lease, &error.to_string()));
+        }
+        self.node.until(|ledger| ledger.state_of(lease).is_none()).await;
+        if let Some(shim) = self.shim.take() {
+            self.launcher.shims.release(shim).await;
+        }
+        self.node.commands.lock().remove(&lease);
+        self.node.leases_changed.notify_waiters();
+    }
+}
+
+async fn await_recovery(node: Arc<Node>, launcher: Arc<Launcher>) {
+    while !node.is_closing() {
+        tokio::time::sleep(RECOVERY_CHECK_PERIOD).await;
+        if launcher.check().await.is_ok() {
+            tracing::info!("commands can be started again");
+            return node.record(Ledger::recover);
+        }
+    }
+}
+
+fn record_exit(ledger: &mut Ledger, lease: u64, exit: Exit) {
+    ledger.on_used(lease, exit.used.into());
+    ledger.on_exit(lease, exit.code, &exit.message);
+}
+
+pub(super) fn result_of(Exit { code, message, run_time, used }: Exit, has_output: bool) -> TaskResult {
+    let run_time_us = run_time.as_micros() as u64;
+    TaskResult { exit_code: code, message, run_time_us, has_output, was_stopped: false, used: Some(used.into()) }
+}

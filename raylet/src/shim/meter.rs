@@ -1,0 +1,88 @@
+//! What one command and its descendants use.
+//!
+//! CPU time is exact, since every one of them is waited for below the shim. Memory is sampled, and the kernel adds the
+//! peak of each single process.
+
+use std::time::{Duration, Instant};
+
+use muster_common::{process, text};
+use rustix::process::{Pid, Signal};
+
+use super::protocol::{Exit, Use};
+use crate::detect::Group;
+
+pub struct Meter {
+    started_at: Instant,
+    /// Its CPU time is that of the processes that have been waited for.
+    used: Use,
+    cgroup: Option<Group>,
+    memory_limit: Option<u64>,
+    oom_kills_before: Option<u64>,
+}
+
+pub enum Reaped {
+    Child(Pid, std::process::ExitStatus),
+    NoneHasEnded,
+    NoneIsLeft,
+}
+
+impl Meter {
+    pub fn start(cgroup: Option<Group>, memory_limit: Option<u64>) -> Self {
+        let oom_kills_before = cgroup.as_ref().and_then(Group::oom_kills);
+        Self { started_at: Instant::now(), used: Use::default(), cgroup, memory_limit, oom_kills_before }
+    }
+
+    /// Takes one child that has ended, and counts what it used.
+    #[allow(unsafe_code, reason = "no safe interface gives one child's use of resources")]
+    pub fn reap(&mut self) -> Reaped {
+        let mut status = 0;
+        // SAFETY: all zeros is a valid `rusage`, and both pointers are to live values of the right types.
+        let (pid, usage) = unsafe {
+            let mut usage = std::mem::zeroed::<libc::rusage>();
+            (libc::wait4(-1, &mut status, libc::WNOHANG, &mut usage), usage)
+        };
+        let Some(pid) = Pid::from_raw(pid.max(0)) else {
+            return if pid == 0 { Reaped::NoneHasEnded } else { Reaped::NoneIsLeft };
+        };
+        for time in [usage.ru_utime, usage.ru_stime] {
+            self.used.cpu += Duration::from_secs(time.tv_sec as u64) + Duration::from_micros(time.tv_usec as u64);
+        }
+        self.used.peak_memory = self.used.peak_memory.max(usage.ru_maxrss as u64 * 1024);
+        Reaped::Child(pid, std::os::unix::process::ExitStatusExt::from_raw(status))
+    }
+
+    pub fn sample(&mut self) -> Use {
+        let living = Vec::from_iter(process::descendants(|_| true).into_iter().flat_map(process::Usage::of));
+        // Without a cgroup, pages that processes share are counted for each.
+        let resident = || living.iter().map(|usage| usage.resident_bytes).sum();
+        let held = self.cgroup.as_ref().and_then(Group::memory_held).unwrap_or_else(resident);
+        self.used.peak_memory = self.used.peak_memory.max(held);
+        Use {
+            cpu: self.used.cpu + living.iter().map(|usage| usage.cpu + usage.children_cpu).sum::<Duration>(),
+            ..self.used
+        }
+    }
+
+    pub fn has_run_out_of_memory(&self) -> bool {
+        self.cgroup.as_ref().and_then(Group::oom_kills) > self.oom_kills_before
+    }
+
+    /// A command that has lost a process to the kernel has failed, whatever the others made of that.
+    pub fn complete(self, exit: Exit) -> Exit {
+        let exit = Exit { run_time: self.started_at.elapsed(), used: self.used, ..exit };
+        if !self.has_run_out_of_memory() {
+            return exit;
+        }
+        let peak = text::size(self.used.peak_memory);
+        let message = match self.memory_limit {
+            Some(limit) => {
+                format!(
+                    "it ran out of memory: it asked for {}, and its peak was {peak}; raise --memory",
+                    text::size(limit)
+                )
+            }
+            None => format!("its node ran out of memory: its own peak was {peak}, and it asked for none with --memory"),
+        };
+        Exit { code: 128 + Signal::KILL.as_raw(), message, ..exit }
+    }
+}

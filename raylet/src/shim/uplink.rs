@@ -1,0 +1,127 @@
+//! A shim's connection to its raylet, and the wait for another when that one has gone.
+
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use tokio::net::{UnixListener, UnixStream};
+use tokio::time::{Instant, timeout_at};
+
+use super::protocol::{self, Connection, ExecSpec, Exit, Memo, News, Order, Pipes};
+
+/// However little a run is willing to wait for its node, a raylet has this long to restart.
+const SHORTEST_WAIT: Duration = Duration::from_secs(10);
+
+pub enum Event {
+    Order(Order),
+    RayletGone,
+    /// No raylet has come in time, and none can now.
+    Abandoned,
+}
+
+pub struct Uplink {
+    raylet: Option<Connection>,
+    raylet_gone_at: Instant,
+    /// `None` once abandoned.
+    listener: Option<UnixListener>,
+    holding: Option<Holding>,
+}
+
+/// What a lease has produced so far.
+struct Holding {
+    /// Of its latest command.
+    memo: Memo,
+    /// Kept open, so that what no raylet has read yet stays in them.
+    read_ends: Pipes,
+    outcome: Option<News>,
+    earlier: Vec<Exit>,
+    lost_after: Duration,
+}
+
+impl Uplink {
+    pub fn open(name: &str) -> std::io::Result<Self> {
+        Ok(Self {
+            raylet: Some(Connection::from_std(std::io::stdin().as_fd().try_clone_to_owned()?.into())?),
+            raylet_gone_at: Instant::now(),
+            listener: Some(UnixListener::bind(protocol::socket_path(name))?),
+            holding: None,
+        })
+    }
+
+    /// Whether it has a raylet, or something to keep for one.
+    pub fn has_a_purpose(&self) -> bool {
+        self.raylet.is_some() || (self.holding.is_some() && self.listener.is_some())
+    }
+
+    pub fn hold(&mut self, spec: &ExecSpec, read_ends: Pipes) {
+        let mut earlier = Vec::new();
+        if let Some(before) = self.holding.take().filter(|before| before.memo.lease == spec.memo.lease) {
+            earlier = before.earlier;
+            if let Some(News::Exited(exit)) = before.outcome {
+                earlier.push(exit);
+            }
+        }
+        let (memo, lost_after) = (spec.memo.clone(), spec.lost_after.max(SHORTEST_WAIT));
+        self.holding = Some(Holding { memo, read_ends, outcome: None, earlier, lost_after });
+    }
+
+    pub fn conclude(&mut self, outcome: News) {
+        self.tell(outcome.clone());
+        if let Some(holding) = &mut self.holding {
+            holding.outcome = Some(outcome);
+        }
+    }
+
+    pub fn release(&mut self) {
+        self.holding = None;
+    }
+
+    pub fn abandon(&mut self) {
+        self.listener = None;
+    }
+
+    pub fn tell(&mut self, news: News) {
+        let Some(raylet) = &mut self.raylet else { return };
+        if !(matches!(news, News::Using(_)) && raylet.is_backed_up()) {
+            raylet.queue(&news);
+        }
+    }
+
+    /// It is safe to cancel.
+    pub async fn next(&mut self) -> Event {
+        loop {
+            if let Some(raylet) = &mut self.raylet {
+                if let Some(order) = raylet.receive().await {
+                    return Event::Order(order);
+                }
+                (self.raylet, self.raylet_gone_at) = (None, Instant::now());
+                return Event::RayletGone;
+            }
+            let (Some(listener), Some(holding)) = (&self.listener, &self.holding) else {
+                return std::future::pending().await;
+            };
+            match timeout_at(self.raylet_gone_at + holding.lost_after, listener.accept()).await {
+                Ok(Ok((socket, _))) => self.raylet = holding.greet(socket),
+                Ok(Err(_)) => tokio::time::sleep(Duration::from_millis(100)).await,
+                Err(_) => {
+                    self.abandon();
+                    return Event::Abandoned;
+                }
+            }
+        }
+    }
+}
+
+impl Holding {
+    fn greet(&self, socket: UnixStream) -> Option<Connection> {
+        if !protocol::is_our_user(&socket) {
+            return None;
+        }
+        protocol::send_pipes(&socket, &self.read_ends.each_ref().map(AsFd::as_fd)).ok()?;
+        let mut raylet = Connection::new(socket);
+        raylet.queue(&News::Holding(self.memo.clone().into(), self.earlier.clone()));
+        if let Some(outcome) = &self.outcome {
+            raylet.queue(outcome);
+        }
+        Some(raylet)
+    }
+}

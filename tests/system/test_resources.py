@@ -1,0 +1,89 @@
+"""What a command may use, what it did use, and output that goes to a file of the user's."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+from harness import eventually, is_running, one_line
+
+# It takes as many MiB as it is told, and no more, and then spins for a moment and waits.
+HOLD = """
+import os, sys, time
+held = bytearray(b"x") * (int(sys.argv[1]) << 20)
+while time.process_time() < 0.3: pass
+while not os.path.exists("go"): time.sleep(0.05)
+"""
+
+
+@pytest.fixture
+def limited(site):
+    if why := site.node("a")["why_no_cgroups"]:
+        pytest.skip(why)
+    return site
+
+
+def test_a_hog_dies_with_its_request_and_its_peak_beside_a_neighbour_that_lives(limited):
+    neighbour, pid = limited.start_sleeper("--cpus", 0.5, "--memory", "50MiB")
+    hog = f'{sys.executable} -c "$0" 400; sleep 600'
+    result = limited.try_muster("run", "--cpus", 0.5, "--memory", "100MiB", "--", "sh", "-c", hog, HOLD)
+    assert result.returncode == 137 and b"it asked for 100.0 MiB, and its peak was" in result.stderr
+    assert 80 << 20 < limited.json("ps", "--state", "failed")[0]["peak_memory"] < 130 << 20
+    assert is_running(pid) and limited.run(neighbour)["state"] == "running"
+    (limited.directory / "go").touch()
+    limited.muster("run", "--cpus", 0.5, "--", sys.executable, "-c", HOLD, 200)
+
+
+def test_each_command_has_a_cgroup_below_the_raylets_that_weighs_its_cpus_and_goes_with_it(limited):
+    def cgroup(pid, controller):
+        rows = [line.split(":", 2) for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines()]
+        v1 = [Path(f"/sys/fs/cgroup/{controller}{path}") for _, names, path in rows if controller in names.split(",")]
+        return v1[0] if v1 else Path("/sys/fs/cgroup" + rows[-1][2])
+
+    pids = [limited.start_sleeper("--cpus", cpus)[1] for cpus in (0.25, 0.75)]
+    groups = [cgroup(pid, "cpu") for pid in pids]
+    own = cgroup(limited.a.process.pid, "cpu")
+    assert all(group.parent in (own, own.parent) for group in groups)
+    light, heavy = (int(next(filter(Path.exists, [it / "cpu.shares", it / "cpu.weight"])).read_text()) for it in groups)
+    assert heavy == 3 * light
+    limited.muster("remove", "a")
+    eventually(lambda: not any(group.exists() for group in groups))
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-cgroups"]])
+def test_peak_memory_and_cpu_time_are_shown_live_and_kept(home, flags):
+    home.start_gcs()
+    home.add_node("a", *flags)
+    both = f'{sys.executable} -c "$0" 60 & {sys.executable} -c "$0" 60; wait'
+    run = home.muster("run", "--detach", "--", "sh", "-c", both, HOLD).strip()
+    eventually(lambda: home.json("show", run)["peak_memory"] > 120 << 20 and home.run(run)["cpu_seconds"] > 0.5)
+    (home.directory / "go").touch()
+    home.muster("wait", run)
+    home.restart_gcs()
+    ended = home.run(run)
+    assert 120 << 20 < ended["peak_memory"] < 180 << 20 and 0.6 <= ended["cpu_seconds"] < 3
+    assert "peak memory" in home.muster("show", run)
+
+
+def test_a_node_without_cgroups_says_so_and_sets_no_limit(home):
+    home.start_gcs()
+    home.add_node("a", "--no-cgroups")
+    assert "no cgroups: --no-cgroups is set" in home.muster("nodes")
+    assert json.loads(home.execute("raylet", "--detect", "--json", "--no-cgroups").stdout)["why_no_cgroups"]
+    (home.directory / "go").touch()
+    home.muster("run", "--memory", "20MiB", "--", sys.executable, "-c", HOLD, 60)
+
+
+def test_output_goes_to_the_users_file_with_no_limit(home, disk):
+    home.start_gcs()
+    home.add_node("a", "--max-output", "1MiB")
+    script = "seq 500000; echo task $MUSTER_TASK > /dev/stderr"
+    run = home.detach(script, "--array", "3-4", "--output", "logs/{run}-{task}.txt")
+    home.muster("wait", run)
+    lines = (home.directory / "logs" / f"{run}-4.txt").read_text().splitlines()
+    assert (len(lines), lines[-1]) == (500_001, "task 4")
+    assert b"logs/{run}-{task}.txt" in home.try_muster("logs", run).stderr
+
+    one_line(home.try_muster("run", "--output", disk / "large", "--", "head", "-c20M", "/dev/zero"), "No space")
+    one_line(home.try_muster("run", "--output", "/dev/null/log", "--", "true"), "cannot open /dev/null/log")
+    one_line(home.try_muster("run", "--output", "slurm-%j.out", "--", "true"), "{run}")

@@ -1,5 +1,6 @@
 # A raylet on every node. Once the GCS runs, give them its pin:
 #   kubectl create configmap muster-pin --from-literal=pin=$(kubectl logs muster-gcs-0 | grep -om1 'sha256:[0-9a-f]*')
+# As it is here, commands get no cgroups, and one that uses too much memory ends the whole pod. See cgroups.patch.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -47,6 +48,11 @@ spec:
           volumeMounts:
             - name: output
               mountPath: /var/lib/muster
+            # The default of 64 MiB is too small for PyTorch's loaders and NCCL.
+            - name: shared-memory
+              mountPath: /dev/shm
       volumes:
         - name: output
           emptyDir: {}
+        - name: shared-memory
+          emptyDir: {medium: Memory}

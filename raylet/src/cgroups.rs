@@ -3,6 +3,7 @@
 //! Moving a process between cgroups can take longer than a short command does. So it is a shim that has the cgroup, and
 //! lives in it. Its commands, one at a time, are born there.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
@@ -10,6 +11,7 @@ use anyhow::{Context, ensure};
 use cgroups_rs::cpu::CpuController;
 use cgroups_rs::memory::MemController;
 use cgroups_rs::{CgroupPid, Controller};
+use muster_common::resources::{CPU, MEMORY};
 use rustix::fs::{Access, access};
 use serde::{Deserialize, Serialize};
 
@@ -35,6 +37,13 @@ pub struct Parent {
 pub struct Limits {
     pub cpus: f64,
     pub memory: Option<u64>,
+}
+
+impl Limits {
+    pub fn of(resources: &BTreeMap<String, f64>) -> Self {
+        let granted = |name| resources.get(name).copied().filter(|amount| *amount > 0.0);
+        Self { cpus: granted(CPU).unwrap_or_default(), memory: granted(MEMORY).map(|bytes| bytes as u64) }
+    }
 }
 
 impl Parent {

@@ -55,10 +55,13 @@ def test_kubernetes(home):
     pods.write_text(
         yaml.safe_dump_all({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "ray"}, **pod} for pod in templates)
     )
-    manifests = [*(DEPLOY / "kubernetes").iterdir(), DEPLOY / "kuberay/redis.yaml", pods]
+    manifests = [*(DEPLOY / "kubernetes").glob("*.yaml"), DEPLOY / "kuberay/redis.yaml", pods]
     assert check(Path(sys.executable).with_name("kubernetes-validate"), "--strict", *manifests).count("passed") == 7
 
     (gcs,), (raylet,) = containers("kubernetes/gcs.yaml"), containers("kubernetes/raylets.yaml")
+    patch = yaml.safe_load((DEPLOY / "kubernetes/cgroups.patch").read_text())
+    (patched,) = patch["spec"]["template"]["spec"]["containers"]
+    assert ["raylet", *patched["args"]] == raylet["command"] and check("sh", "-nc", patched["command"][2]) == ""
     form_a_cluster(home, gcs["command"], raylet["command"])
     probe = f"https://127.0.0.1:{gcs['ports'][0]['containerPort']}{gcs['livenessProbe']['httpGet']['path']}"
     assert urllib.request.urlopen(probe, context=ssl._create_unverified_context()).status == 200

@@ -15,7 +15,7 @@ use tokio::net::UnixStream;
 use tokio::net::unix::pipe;
 
 use super::{Shim, Shims, receivers};
-use crate::cgroups::Cgroup;
+use crate::cgroups::{Cgroup, Limits};
 use crate::shim::protocol::{self, Connection, Exit, Memo, NAME_VARIABLE, News};
 
 const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
@@ -54,6 +54,10 @@ impl Shims {
         let Some(News::Holding(memo, earlier)) = connection.receive().await else {
             return Err(io::ErrorKind::InvalidData.into());
         };
+        if let Some(mut cgroup) = self.cgroup_of(name) {
+            // To start this raylet, its supervisor may have had to take the controllers away, and the limits with them.
+            let _ = cgroup.set_limits(Limits::of(&memo.resources));
+        }
         Ok(Adopted { shim: self.adopted(name, pid as u32, connection), memo: *memo, earlier, pipes })
     }
 }

@@ -9,7 +9,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use muster_common::process;
-use muster_common::resources::{CPU, MEMORY};
 use muster_proto::v1::{Grant, Launch, TaskInput};
 use tokio::net::unix::pipe;
 
@@ -48,9 +47,7 @@ impl Launcher {
             // Indexes are NVML's. CUDA's own order puts the fastest device first.
             env.insert("CUDA_DEVICE_ORDER".into(), "PCI_BUS_ID".into());
         }
-        let granted = |name| grant.resources.get(name).copied().filter(|amount| *amount > 0.0);
-        let limits =
-            Limits { cpus: granted(CPU).unwrap_or_default(), memory: granted(MEMORY).map(|bytes| bytes as u64) };
+        let limits = Limits::of(&grant.resources);
         let memo = Memo {
             lease,
             task: None,

@@ -7,7 +7,7 @@
 # From the host the port is TLS too, so `muster` there needs the same two variables.
 services:
   gcs:
-    image: muster:0.1.0
+    image: muster:0.2.0
     build:
       context: ..
       dockerfile: deploy/Dockerfile
@@ -24,7 +24,7 @@ services:
     restart: unless-stopped
 
   raylet:
-    image: muster:0.1.0
+    image: muster:0.2.0
     command: [raylet, --gcs, "gcs:7379", --cpus, "1", --memory, 1GiB]
     environment:
       MUSTER_TOKEN: ${MUSTER_TOKEN:?set it to a long random secret}

@@ -17,7 +17,7 @@ spec:
       spec:
         containers:
           - name: ray-head
-            image: muster-ray:0.1.0
+            image: muster-ray:0.2.0
             env: &auth
               - name: RAY_AUTH_MODE
                 value: token

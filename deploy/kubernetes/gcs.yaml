@@ -33,7 +33,7 @@ spec:
         fsGroup: 10001
       containers:
         - name: gcs
-          image: muster:0.1.0
+          image: muster:0.2.0
           command: [gcs, --listen, "0.0.0.0:7379", --log-format, json]
           env:
             - name: MUSTER_TOKEN

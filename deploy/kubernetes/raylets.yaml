@@ -21,7 +21,7 @@ spec:
         fsGroup: 10001
       containers:
         - name: raylet
-          image: muster:0.1.0
+          image: muster:0.2.0
           command: [raylet, --gcs, "muster-gcs:7379", --listen, "0.0.0.0:7380", --log-format, json]
           env:
             - name: MUSTER_NAME

@@ -3,6 +3,7 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
@@ -212,12 +213,14 @@ impl Membership {
     /// A node that is polled does nothing. One that is not asks whether it has been declared dead, less and less
     /// often, since the GCS may simply be busy.
     async fn await_polls(&self, node: &Node, reporting: Reporting) {
-        let quiet = Duration::from_millis(reporting.idle_period_ms.max(1)).saturating_mul(3);
+        let idle_period = Duration::from_millis(reporting.idle_period_ms.max(1));
         let mut asked = 0;
         loop {
             // The GCS's connection to the raylet is the only one that lasts.
             self.gcs.disconnect();
-            sleep(jittered(backoff(quiet / 3, asked, LONGEST_PAUSE.max(quiet)))).await;
+            let least = || Duration::from_millis(node.check_in_after_ms.load(Relaxed).into());
+            sleep(jittered(backoff(idle_period, asked, LONGEST_PAUSE.max(3 * idle_period)).max(least()))).await;
+            let quiet = least().max(3 * idle_period);
             if node.last_called.lock().is_some_and(|called| Time::now() - called < quiet) {
                 asked = 0;
                 continue;

@@ -101,6 +101,7 @@ impl Authenticator for Service {
 async fn report(service: Arc<Service>, request: ResourceReportRequest) -> Result<ResourceReportReply, Status> {
     let node = service.addressed(&request.node_id)?;
     service.report_requests.fetch_add(1, Relaxed);
+    node.check_in_after_ms.store(request.check_in_after_ms, Relaxed);
     node.vouch(Duration::from_millis(request.vouched_at_ms));
     Ok(reply(node, request.known_version))
 }

@@ -15,11 +15,15 @@ CALLS_AT_ONCE = 40
 ID_LENGTHS = {"job": 4, "actor": 16, "group": 18, "task": 24, "lease": 32}
 WORDS = ["", "a", "b", "CPU", "GPU", "memory", "!in(a,b)", "in(", "gcs://package", "é" * 300, "ab" * 8, "\0"]
 NUMBERS = [0, 0, 1, 1, 1, 2, 3, -1, 2**31 - 1, -(2**31), 2**63 - 1, 2**64 - 1]
+# For fields with which few requests would otherwise get past the first check.
+USUAL = {"protocol": [1], "indexes": ["", "1-9"], "lines": ["", "a\nb"], "page_token": [""], "new_id": [""]}
 REALS = [0, 0.5, 1, 1, 1, 2, 2, -1, 1e300, 1e-9, float("nan"), float("inf")]
 
 
 def scalar(field, rng):
     name = field.name
+    if name in USUAL and rng.random() < 0.9:
+        return rng.choice(USUAL[name])
     if field.type == Field.TYPE_STRING:
         if "address" in name:
             return "127.0.0.1:9" if name == "address" else "127.0.0.1"

@@ -54,6 +54,7 @@ def test_an_oversized_or_senseless_report_is_refused(site, api):
         ({"version": 1, "total": {"CPU": -1}}, "negative"),
         ({"version": 1, "total": {"CPU": 1}, "available": {"CPU": 2}}, "more is available"),
     ]:
+        report = {**report, "protocol": 1}
         request = api.node_pb2.RegisterRequest(node_id=bytes(28), name="b", address="127.0.0.1:1", report=report)
         assert words in refusal(register, request).details()
     assert len(site.json("nodes")) == 1

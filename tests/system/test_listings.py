@@ -52,7 +52,7 @@ def test_pages_of_nodes_keep_the_order_of_the_whole(site, api):
 
 
 def test_each_transition_is_one_line_with_its_cause(home):
-    home.start_gcs("--log-format", "json", "--node-timeout", "1s")
+    home.start_gcs("--log-format", "json", "--node-timeout", "1s", "--lost-after", "0s")
     raylet = home.add_node("a")
     home.try_muster("run", "--name", "brief", "--", "sh", "-c", "exit 3")
     run, _ = home.start_sleeper("--name", "long")
@@ -64,7 +64,7 @@ def test_each_transition_is_one_line_with_its_cause(home):
     assert states == {
         "a": ["alive", "dead"],
         "brief": ["pending", "running", "failed"],
-        "long": ["pending", "running", "lost"],
+        "long": ["pending", "running", "out of touch", "lost"],
     }
     causes = {line["state"]: line["cause"] for line in lines}
     assert (causes["failed"], causes["running"]) == ("it exited with 3", "it was placed on a")

@@ -91,17 +91,17 @@ def test_the_live_switch_loses_no_node_and_push_mode_sends_no_polls(site):
 
 @pytest.mark.parametrize("mode", ["pull", "push"])
 def test_a_killed_raylet_is_dead_with_evidence_though_another_has_its_address(home, mode):
-    home.start_gcs("--resource-reporting", mode, "--node-timeout", "4s")
+    home.start_gcs("--resource-reporting", mode, "--node-timeout", "4s", "--lost-after", "0s")
     address = f"127.0.0.1:{free_port()}"
     raylet = home.add_node("old", "--listen", address)
     run, _ = home.start_sleeper()
     raylet.kill()
-    home.add_node("new", "--listen", address)
+    home.add_node("new", "--listen", address, "--data-dir", "another")
     death = death_of(home, "old")
     assert death["cause"] == "crashed"
     assert len(death["evidence"]) > 1
     assert all(poll["failed_at_ms"] <= death["died_at_ms"] and poll["error"] for poll in death["evidence"])
-    assert (home.run(run)["state"], home.node("new")["state"]) == ("lost", "alive")
+    assert home.reaches(run, "lost") and home.node("new")["state"] == "alive"
 
 
 @pytest.mark.parametrize("mode", ["pull", "push"])

@@ -22,7 +22,7 @@ def test_the_largest_run_that_is_accepted_is_restored(site, api):
 
 
 def test_nothing_is_shown_before_it_is_stored(home, disk):
-    home.start_gcs("--data-dir", disk / "gcs", "--node-timeout", "1s")
+    home.start_gcs("--lost-after", "0s", "--data-dir", disk / "gcs", "--node-timeout", "1s")
     doomed = home.add_node("doomed")
     lost, _ = home.start_sleeper()
     home.add_node("a")

@@ -18,7 +18,7 @@ pub struct Authority {
 impl Authority {
     /// A new authority's certificate and key, as PEM.
     pub fn generate() -> anyhow::Result<(String, String)> {
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         let mut params = CertificateParams::default();
         params.distinguished_name.push(DnType::CommonName, "Muster cluster authority");
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
@@ -60,7 +60,7 @@ pub struct JoiningKey(KeyPair);
 
 impl JoiningKey {
     pub fn generate() -> anyhow::Result<Self> {
-        Ok(Self(KeyPair::generate()?))
+        Ok(Self(new_key()?))
     }
 
     pub fn public_pem(&self) -> String {
@@ -70,4 +70,9 @@ impl JoiningKey {
     pub fn certified_by(&self, chain_pem: &str) -> anyhow::Result<Identity> {
         Identity::from_pem(chain_pem.as_bytes(), self.0.serialize_pem().as_bytes())
     }
+}
+
+/// Every browser and gRPC library takes P-256. The library's default, P-384, costs ten times as much a handshake.
+fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }

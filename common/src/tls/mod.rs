@@ -114,7 +114,10 @@ impl Identity {
 
 #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds with a C compiler alone")]
 fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+    use rustls::crypto::ring::{default_provider, kx_group};
+    // The first is the one that a client offers. After a restart the GCS shakes hands with the whole fleet.
+    let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
+    Arc::new(CryptoProvider { kx_groups, ..default_provider() })
 }
 
 fn client_builder(

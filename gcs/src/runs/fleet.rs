@@ -54,6 +54,10 @@ impl Fleet {
         }
     }
 
+    pub fn changed(&self) -> impl Iterator<Item = (&NodeId, &NodeLeases)> {
+        self.changed.iter().map(|node| (node, &self.nodes[node]))
+    }
+
     pub fn for_each_changed(&mut self, mut visit: impl FnMut(NodeId, &mut NodeLeases)) {
         for node in std::mem::take(&mut self.changed) {
             visit(node, self.nodes.get_mut(&node).expect("removing a node unmarks it"));

@@ -169,6 +169,21 @@ impl Runs {
         all.filter(|(.., goal)| *goal != Goal::Reserve).collect()
     }
 
+    /// Places what fits now, so that one list can take a node's old leases away and bring it new ones.
+    pub fn refill(&mut self, turn: &mut Turn) {
+        for (node, leases) in self.fleet.changed() {
+            self.scheduler.nodes.set(*node, leases.capacity(turn.membership.is_draining(node)));
+        }
+        self.place_waiting(turn);
+    }
+
+    fn place_waiting(&mut self, turn: &mut Turn) {
+        let mut pass = Pass::default();
+        while let Some((run, assignments)) = self.scheduler.place_next(&mut pass) {
+            self.reserve(run, assignments, turn);
+        }
+    }
+
     fn is_queued(&self, run: &Run) -> bool {
         if run.array.is_some() {
             return self.arrays.is_queued(&run.id);
@@ -197,10 +212,7 @@ impl Machine for Runs {
         let waiting_since = |run: &RunId| self.runs.unfinished(run).queued_at.max(self.arrays.last_placed(run));
         self.scheduler.review_reservations(waiting_since, turn.now);
         // Placing comes first, so that a run that fits is not failed by a deadline that passed a moment ago.
-        let mut pass = Pass::default();
-        while let Some((run, assignments)) = self.scheduler.place_next(&mut pass) {
-            self.reserve(run, assignments, turn);
-        }
+        self.place_waiting(turn);
         for _ in 0..ALARMS_PER_TURN {
             match self.alarms.pop_due(turn.now) {
                 Some(Alarm::Expire(run)) => self.expire(run, turn),

@@ -246,7 +246,7 @@ impl Run {
         Transition {
             id: self.id.to_string(),
             name: self.spec.name.clone(),
-            state: self.state().word(),
+            state: if self.out_of_touch.is_empty() { self.state().word() } else { "out of touch".into() },
             cause: self.cause(),
             is_failure: self.state() == RunState::Lost || !self.out_of_touch.is_empty(),
         }

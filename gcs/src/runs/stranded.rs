@@ -92,12 +92,16 @@ impl Runs {
     }
 
     pub(super) fn give_up(&mut self, id: RunId, lease: u64, turn: &mut Turn) {
-        let (node, holder) = self.end_wait(id, lease, turn);
+        let (node, holder) = self.end_wait(id, lease);
+        let version = self.runs.unfinished(&id).version;
         if !self.runs.unfinished(&id).is_pausable() {
             // It may still be running, so not even a retry that another replica has earned can follow.
             self.runs.update(&id, |run| run.free_retries = 0);
         }
         self.lose(node, holder, turn);
+        if self.runs.get(&id).is_some_and(|run| run.version == version && run.out_of_touch.is_empty()) {
+            self.change(id, turn, |_, _| ());
+        }
     }
 
     /// For an operator, who knows that the node is not coming back. Returns whether it had any.
@@ -109,7 +113,14 @@ impl Runs {
 
     /// Ends the wait for the node's leases, and returns them.
     pub(super) fn reclaim(&mut self, node: NodeId, turn: &mut Turn) -> Vec<Holder> {
-        self.stranded.on(node).into_iter().map(|(run, lease)| self.end_wait(run, lease, turn).1).collect()
+        let mut holders = Vec::new();
+        for (id, lease) in self.stranded.on(node) {
+            holders.push(self.end_wait(id, lease).1);
+            if self.runs.unfinished(&id).out_of_touch.is_empty() {
+                self.change(id, turn, |_, _| ());
+            }
+        }
+        holders
     }
 
     /// For a lease whose node is dead, and that is not waited for.
@@ -121,12 +132,13 @@ impl Runs {
         }
     }
 
-    fn end_wait(&mut self, id: RunId, lease: u64, turn: &mut Turn) -> (NodeId, Holder) {
+    /// The caller announces the change.
+    fn end_wait(&mut self, id: RunId, lease: u64) -> (NodeId, Holder) {
         let Wait { node, part, until } = self.stranded.by_run.remove(&(id, lease)).expect("it is stranded");
         self.stranded.by_node.remove(&(node, id, lease));
         self.alarms.cancel(until, Alarm::GiveUp(id, lease));
         if self.stranded.leases_of(id).next().is_none() {
-            self.change(id, turn, |run, _| run.out_of_touch.clear());
+            self.runs.stored(&id).out_of_touch.clear();
         }
         (node, Holder { lease, run: id, part })
     }

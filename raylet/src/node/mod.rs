@@ -5,7 +5,7 @@ mod runner;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use muster_common::rate::RateLimit;
@@ -32,6 +32,8 @@ pub struct Node {
     pub(crate) has_news: watch::Sender<bool>,
     /// The ledger's, for the commands that may be retried.
     vouched_at: watch::Sender<Duration>,
+    /// As the GCS last said.
+    pub(crate) check_in_after_ms: AtomicU32,
     pub tasks_ended: AtomicU64,
     /// By lease; cancelling one stops its command.
     commands: Mutex<HashMap<u64, CancellationToken>>,
@@ -58,6 +60,7 @@ impl Node {
             ledger: Mutex::new(ledger),
             leases_changed: Notify::new(),
             has_news: watch::Sender::new(false),
+            check_in_after_ms: AtomicU32::new(0),
             tasks_ended: AtomicU64::new(0),
             commands: Mutex::default(),
             ports: Mutex::default(),
@@ -157,6 +160,7 @@ impl Node {
             }
             return;
         }
+        self.check_in_after_ms.store(new.check_in_after_ms, Relaxed);
         let generation = |standing: &Standing| standing.reporting.map(|reporting| reporting.generation);
         self.standing.send_if_modified(|old| {
             let is_news = match (old.state(), new.state()) {

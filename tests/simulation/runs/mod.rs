@@ -310,7 +310,10 @@ impl World {
                 if self.outboxes.get(&node).is_some_and(|list| list.sequence == Some(report.applied)) {
                     self.outboxes.remove(&node);
                 }
-                self.gcs.turn(|runs, turn| runs.on_report(node, report, turn));
+                self.gcs.turn(|runs, turn| {
+                    runs.on_report(node, report, turn);
+                    runs.refill(turn);
+                });
             }
             Message::Reply { .. } => {}
             Message::Vouch(node, at) => self.nodes.get_mut(&node).into_iter().for_each(|node| node.vouch(at)),

@@ -63,6 +63,7 @@ impl Inbox {
                         runs.on_contact(node, is_answering);
                     }
                 }
+                runs.refill(turn);
             });
             tokio::task::yield_now().await;
         }

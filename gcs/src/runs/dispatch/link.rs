@@ -125,8 +125,12 @@ impl Link {
 
     async fn pull(&self, dispatcher: &Dispatcher, deadline: Duration) -> Result<Outcome, Status> {
         let known_version = dispatcher.core.reports.get(&self.node).map_or(0, |latest| latest.report.version);
-        let request =
-            ResourceReportRequest { node_id: self.node.bytes(), known_version, vouched_at_ms: self.vouch(dispatcher) };
+        let request = ResourceReportRequest {
+            node_id: self.node.bytes(),
+            known_version,
+            vouched_at_ms: self.vouch(dispatcher),
+            check_in_after_ms: dispatcher.check_in_after_ms(),
+        };
         let reply = self.channel().call_within(deadline, raylet::REQUEST_RESOURCE_REPORT, &request).await?;
         self.take(reply, dispatcher)
     }

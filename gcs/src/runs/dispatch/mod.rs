@@ -98,12 +98,20 @@ impl Dispatcher {
         })
     }
 
+    fn check_in_after_ms(&self) -> u32 {
+        const MS_FOR_EACH_NODE: usize = 2;
+        const LONGEST_MS: usize = 20_000;
+        let [nodes, ..] = self.core.host.members().budgets();
+        (nodes.entries * MS_FOR_EACH_NODE).min(LONGEST_MS) as u32
+    }
+
     fn standing_as(&self, state: State) -> Standing {
         Standing {
             state: state.into(),
             reporting: Some(self.reporting()),
             cluster_id: self.core.cluster_id.clone(),
             protocol: NODE_PROTOCOL,
+            check_in_after_ms: self.check_in_after_ms(),
         }
     }
 

@@ -42,7 +42,7 @@ impl Ray {
 
     fn start_call(self: Arc<Self>, mut call: Call) {
         let handle = self.peers.handle_for(&call);
-        tokio::spawn(async move {
+        self.runtime.clone().spawn(async move {
             let answer = match call.overdue_after() {
                 None => handle.make(&call).await,
                 // Boxed, so that the calls which stay open for an actor's whole life do not carry a timer.

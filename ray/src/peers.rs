@@ -94,7 +94,7 @@ impl CallHandle {
                     WaitForActorRefDeletedRequest { intended_worker_id: owner.id.bytes(), actor_id: actor.bytes() };
                 channel.call(worker::WAIT_FOR_ACTOR_REF_DELETED, &request).await.map(done)
             }
-            rpc => Box::pin(make_brief(channel, rpc)).await,
+            rpc => Box::pin(make_boxed(channel, rpc)).await,
         };
         if let Err(status) = &answer {
             tracing::debug!(peer = %channel.address(), %status, "a call failed");
@@ -126,7 +126,7 @@ fn done<Reply>(_: Reply) -> Answer {
     Answer::Done
 }
 
-async fn make_brief(channel: &Channel, rpc: &Rpc) -> Result<Answer, Status> {
+async fn make_boxed(channel: &Channel, rpc: &Rpc) -> Result<Answer, Status> {
     match rpc {
         Rpc::Lease(_, _, request) => {
             Ok(Answer::Lease(Box::new(channel.call(raylet::REQUEST_WORKER_LEASE, request).await?)))

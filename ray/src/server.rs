@@ -27,6 +27,8 @@ pub struct Ray {
     pub session_name: String,
     pub machine: Arc<Driver<RayState>>,
     pub peers: Peers,
+    /// The serving one. An effect may be carried out on the poller's, where its calls would hold up health checks.
+    pub runtime: tokio::runtime::Handle,
     pub control: Arc<Publisher>,
     pub observability: Arc<Publisher>,
     pub syncer: Arc<Syncer>,
@@ -55,6 +57,7 @@ impl Ray {
                 while_alive(this, Self::perform),
             ),
             peers: Peers::new(dialer),
+            runtime: tokio::runtime::Handle::current(),
             control,
             observability,
             syncer: Syncer::start(),

@@ -68,7 +68,7 @@ pub async fn run(
     let measured = node.clone();
     chores.spawn(offer.meter.clone().keep_measuring(move |usage| measured.ledger().measure(usage)));
 
-    let mut membership = Membership::new(uplink.gcs, endpoint.applicant.subscribe());
+    let mut membership = Membership::new(uplink.gcs, endpoint.registration.subscribe());
     let stay = async {
         while membership.join_and_stay(&node).await? == State::Dead && !node.is_closing() {
             tracing::warn!("the GCS has declared this node dead, or does not know it; it joins again under a new id");

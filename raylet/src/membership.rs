@@ -26,7 +26,7 @@ const JOIN_DEADLINE: Duration = Duration::from_secs(15);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 
 #[derive(Clone)]
-pub struct Applicant {
+pub struct Registration {
     pub name: String,
     pub address: Address,
     pub gcs_ip: IpAddr,
@@ -38,30 +38,30 @@ pub struct Applicant {
 pub struct Membership {
     gcs: Channel,
     /// It changes with the node's address.
-    applicant: watch::Receiver<Applicant>,
+    registration: watch::Receiver<Registration>,
     has_ever_joined: bool,
 }
 
 impl Membership {
-    pub fn new(gcs: Channel, applicant: watch::Receiver<Applicant>) -> Self {
-        Self { gcs, applicant, has_ever_joined: false }
+    pub fn new(gcs: Channel, registration: watch::Receiver<Registration>) -> Self {
+        Self { gcs, registration, has_ever_joined: false }
     }
 
     /// Returns how the membership ended.
     pub async fn join_and_stay(&mut self, node: &Node) -> anyhow::Result<State> {
         self.join(node).await?;
-        let Applicant { name, address, .. } = self.applicant.borrow().clone();
+        let Registration { name, address, .. } = self.registration.borrow().clone();
         tracing::info!(node = ?node.id(), name, %address, "joined the cluster");
         let mut standings = node.standing.subscribe();
         let end = loop {
             let standing = standings.borrow_and_update().clone();
-            let mut applicant = self.applicant.clone();
+            let mut registration = self.registration.clone();
             let reporting = standing.reporting.unwrap_or_default();
             tokio::select! {
                 biased;
                 () = async {}, if standing.state() != State::Member => break standing.state(),
                 _ = standings.changed() => {}
-                Ok(()) = applicant.changed() => self.join(node).await?,
+                Ok(()) = registration.changed() => self.join(node).await?,
                 () = self.push(node, reporting), if reporting.mode() == ReportingMode::Push => {}
                 () = self.await_polls(node, reporting), if reporting.mode() != ReportingMode::Push => {}
             }
@@ -81,11 +81,11 @@ impl Membership {
     }
 
     async fn join(&mut self, node: &Node) -> anyhow::Result<()> {
-        let needs_key = self.applicant.borrow().issued.is_some();
+        let needs_key = self.registration.borrow().issued.is_some();
         let key = needs_key.then(JoiningKey::generate).transpose().context("cannot make a key")?;
         for failures in 0.. {
-            let applicant = self.applicant.borrow_and_update().clone();
-            let Err(status) = self.register(node, &applicant, key.as_ref()).await else { break };
+            let registration = self.registration.borrow_and_update().clone();
+            let Err(status) = self.register(node, &registration, key.as_ref()).await else { break };
             node.on_gcs_away();
             let gcs = self.gcs.address();
             let cause = status.message();
@@ -119,8 +119,8 @@ impl Membership {
         refusal.err().filter(|status| status.code() == Code::PermissionDenied).map(|status| status.message().into())
     }
 
-    async fn register(&self, node: &Node, applicant: &Applicant, key: Option<&JoiningKey>) -> Result<(), Status> {
-        let Applicant { name, address, gcs_ip, tls, issued } = applicant;
+    async fn register(&self, node: &Node, registration: &Registration, key: Option<&JoiningKey>) -> Result<(), Status> {
+        let Registration { name, address, gcs_ip, tls, issued } = registration;
         if let Some((key, serving)) = key.zip(issued.as_ref()) {
             let request = IssueCertificateRequest { public_key_pem: key.public_pem() };
             let chain =

@@ -16,7 +16,7 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::Settings;
-use crate::membership::Applicant;
+use crate::membership::Registration;
 use crate::service::Service;
 
 const REPLY_LIMIT: usize = 64 << 10;
@@ -67,7 +67,7 @@ pub struct Endpoint<'a> {
     tls: Option<Arc<Tls>>,
     plaintext: Plaintext,
     server: AbortOnDropHandle<()>,
-    pub applicant: watch::Sender<Applicant>,
+    pub registration: watch::Sender<Registration>,
 }
 
 impl<'a> Endpoint<'a> {
@@ -90,11 +90,12 @@ impl<'a> Endpoint<'a> {
         let issued = (needs_tls && security.tls_cert.is_none()).then(Tls::awaiting_identity);
         let (tls, plaintext) = (issued.clone().or(security.own_tls()?), Plaintext::from_flag(security.plaintext));
         (listener.tls, listener.plaintext) = (tls.clone(), plaintext);
-        let applicant = Applicant { name: name.to_owned(), address, gcs_ip: route.gcs.ip(), tls: needs_tls, issued };
+        let registration =
+            Registration { name: name.to_owned(), address, gcs_ip: route.gcs.ip(), tls: needs_tls, issued };
         Ok(Self {
             server: listener.spawn(service.routes(), service.clone()),
             gcs: uplink.gcs.address().clone(),
-            applicant: watch::Sender::new(applicant),
+            registration: watch::Sender::new(registration),
             settings,
             service,
             route,
@@ -140,7 +141,8 @@ impl<'a> Endpoint<'a> {
         self.route = route;
         let address = advertised(self.settings, self.bound, route)?;
         tracing::info!(%address, gcs = %route.gcs, "the way to the GCS has changed");
-        self.applicant.send_modify(|applicant| (applicant.address, applicant.gcs_ip) = (address, route.gcs.ip()));
+        self.registration
+            .send_modify(|registration| (registration.address, registration.gcs_ip) = (address, route.gcs.ip()));
         Ok(())
     }
 }

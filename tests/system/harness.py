@@ -17,7 +17,7 @@ import psutil
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(os.environ.get("MUSTER_TEST_BIN", ROOT / "target" / "release"))
-PATIENCE = 40  # seconds; only a failing test waits this long
+TIMEOUT = 40  # seconds; only a failing test waits this long
 
 # A program whose other ranks each send their number to rank 0.
 GANG = """
@@ -48,7 +48,7 @@ def listening(port, host="127.0.0.1"):
     return False
 
 
-def eventually(check, timeout=PATIENCE):
+def eventually(check, timeout=TIMEOUT):
     """Calls `check` until it returns something true without failing an assertion, and returns that."""
     deadline = time.monotonic() + timeout
     while True:
@@ -72,7 +72,7 @@ def http_get(url, token=None, headers=None):
     """Returns the status and the text."""
     headers = {**({"authorization": f"Bearer {token}"} if token else {}), **(headers or {})}
     try:
-        with urllib.request.urlopen(urllib.request.Request(url, headers=headers), timeout=PATIENCE) as reply:
+        with urllib.request.urlopen(urllib.request.Request(url, headers=headers), timeout=TIMEOUT) as reply:
             return reply.status, reply.read().decode()
     except urllib.error.HTTPError as error:
         return error.code, error.read().decode()
@@ -109,7 +109,7 @@ class Daemon:
         self.process.send_signal(number)
 
     def wait(self):
-        return self.process.wait(PATIENCE)
+        return self.process.wait(TIMEOUT)
 
     def kill(self):
         self.process.kill()
@@ -168,7 +168,7 @@ class Cluster:
     def execute(self, program, *arguments, env=None, stdin=b"", prefix=()):
         argv, env = [*prefix, BIN / program, *arguments], {**self.env, **(env or {})}
         return subprocess.run(
-            list(map(str, argv)), env=env, cwd=self.directory, input=stdin, capture_output=True, timeout=PATIENCE
+            list(map(str, argv)), env=env, cwd=self.directory, input=stdin, capture_output=True, timeout=TIMEOUT
         )
 
     def start_gcs(self, *flags, **options):

@@ -9,7 +9,7 @@ from itertools import starmap
 import grpc
 from google.protobuf import message_factory
 from google.protobuf.descriptor import FieldDescriptor as Field
-from harness import PATIENCE
+from harness import TIMEOUT
 
 CALLS_AT_ONCE = 40
 ID_LENGTHS = {"job": 4, "actor": 16, "group": 18, "task": 24, "lease": 32}
@@ -81,7 +81,7 @@ def fuzz(channel, methods, rng, count, held_open=()):
     for number in range(count):
         method = methods[number % len(methods)] if number < len(methods) else rng.choice(methods)
         path = f"/{method.containing_service.full_name}/{method.name}"
-        call = channel.unary_stream(path)(make_request(method, rng), timeout=PATIENCE)
+        call = channel.unary_stream(path)(make_request(method, rng), timeout=TIMEOUT)
         if method.name in held_open:
             held.append(call)
         else:

@@ -4,7 +4,7 @@ import fcntl
 import os
 import subprocess
 
-from harness import BIN, PATIENCE, eventually, http_get, listening
+from harness import BIN, TIMEOUT, eventually, http_get, listening
 
 
 def test_a_log_that_nobody_reads_stops_nothing_and_owns_up_to_what_it_dropped(home):
@@ -28,7 +28,7 @@ def test_a_log_that_nobody_reads_stops_nothing_and_owns_up_to_what_it_dropped(ho
         while home.metric("muster_log_lines_dropped_total") == dropped:
             assert all(listening(home.port) for _ in range(500))
         gcs.terminate()
-        assert gcs.wait(PATIENCE) == 0
+        assert gcs.wait(TIMEOUT) == 0
     finally:
         gcs.kill()
         os.close(reader)

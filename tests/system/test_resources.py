@@ -29,6 +29,7 @@ def test_a_hog_dies_with_its_request_and_its_peak_beside_a_neighbour_that_lives(
     result = limited.try_muster("run", "--cpus", 0.5, "--memory", "100MiB", "--", "sh", "-c", hog, HOLD)
     assert result.returncode == 137 and b"it asked for 100.0 MiB, and its peak was" in result.stderr
     assert 80 << 20 < limited.json("ps", "--state", "failed")[0]["peak_memory"] < 130 << 20
+    assert int(Path(f"/proc/{pid}/oom_score_adj").read_text()) > int(Path("/proc/self/oom_score_adj").read_text())
     assert is_running(pid) and limited.run(neighbour)["state"] == "running"
     (limited.directory / "go").touch()
     limited.muster("run", "--cpus", 0.5, "--", sys.executable, "-c", HOLD, 200)

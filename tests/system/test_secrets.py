@@ -8,7 +8,7 @@ from pathlib import Path
 
 import grpc
 import pytest
-from harness import PATIENCE, ROOT, Redis, one_line
+from harness import TIMEOUT, ROOT, Redis, one_line
 
 TLS_HANDSHAKE = b"\x16\x03"
 
@@ -16,9 +16,9 @@ TLS_HANDSHAKE = b"\x16\x03"
 def heard_by_a_squatter(port):
     """Listens as an HTTP/2 server would, and returns all that its first caller says."""
     with socket.create_server(("127.0.0.1", port)) as squatter:
-        squatter.settimeout(PATIENCE)
+        squatter.settimeout(TIMEOUT)
         with squatter.accept()[0] as caller, contextlib.suppress(ConnectionResetError):
-            caller.settimeout(PATIENCE)
+            caller.settimeout(TIMEOUT)
             heard = caller.recv(65536)
             caller.sendall(bytes([0, 0, 0, 4, 0, 0, 0, 0, 0]))
             while heard.startswith(TLS_HANDSHAKE) and (more := caller.recv(65536)):

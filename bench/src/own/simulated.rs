@@ -13,7 +13,7 @@ use muster_common::tls::Tls;
 use muster_common::{Address, Labels, Quantity, Resources, Token};
 use muster_proto::v1::Usage;
 use muster_raylet::ledger::Ledger;
-use muster_raylet::membership::{Applicant, Membership};
+use muster_raylet::membership::{Membership, Registration};
 use muster_raylet::node::Node;
 use muster_raylet::service::Service;
 use tokio::io::{AsyncBufReadExt, BufReader};
@@ -48,14 +48,14 @@ impl Raylet {
         listener.tls = tls.then(Tls::awaiting_identity);
         let address = listener.address;
         let service = Service::new(node.clone(), token.clone());
-        let applicant = Applicant {
+        let registration = Registration {
             name: format!("sim-{address}"),
             address: address.into(),
             gcs_ip: address.ip(),
             tls,
             issued: listener.tls.clone(),
         };
-        let mut membership = Membership::new(dialer(token).channel(gcs.clone()), watch::channel(applicant).1);
+        let mut membership = Membership::new(dialer(token).channel(gcs.clone()), watch::channel(registration).1);
         let member = node.clone();
         let mut tasks = JoinSet::new();
         tasks.spawn(async { listener.serve(service.grpc_routes(), service).await });

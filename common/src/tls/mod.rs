@@ -12,6 +12,7 @@ use anyhow::Context;
 use arc_swap::ArcSwap;
 use rustls::client::danger::ServerCertVerifier;
 use rustls::crypto::CryptoProvider;
+use rustls::crypto::ring::kx_group;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::server::WebPkiClientVerifier;
@@ -114,16 +115,15 @@ impl Identity {
 
 #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds with a C compiler alone")]
 fn provider() -> Arc<CryptoProvider> {
-    use rustls::crypto::ring::{default_provider, kx_group};
-    // The first is the one that a client offers. After a restart the GCS shakes hands with the whole fleet.
-    let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
-    Arc::new(CryptoProvider { kx_groups, ..default_provider() })
+    Arc::new(rustls::crypto::ring::default_provider())
 }
 
 fn client_builder(
     trust: impl ServerCertVerifier + 'static,
 ) -> rustls::ConfigBuilder<ClientConfig, rustls::client::WantsClientCert> {
-    let builder = ClientConfig::builder_with_provider(provider());
+    // rustls's servers choose P-384 if it is offered. It costs ten times as much, and a GCS dials the whole fleet at once.
+    let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1];
+    let builder = ClientConfig::builder_with_provider(CryptoProvider { kx_groups, ..(*provider()).clone() }.into());
     let builder = builder.with_safe_default_protocol_versions().expect("ring supports the default versions");
     builder.dangerous().with_custom_certificate_verifier(Arc::new(trust))
 }

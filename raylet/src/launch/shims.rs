@@ -99,7 +99,8 @@ impl Shims {
     pub async fn release(&self, mut shim: Shim) {
         let memory_left = shim.cgroup.as_ref().and_then(|cgroup| cgroup.group().memory_charged()).unwrap_or_default();
         shim.connection.queue(&Order::Release);
-        if shim.pipes.is_some() && memory_left <= MOST_MEMORY_LEFT && shim.connection.flush().await.is_ok() {
+        let is_as_new = shim.pipes.is_some() && memory_left <= MOST_MEMORY_LEFT && !shim.has_run_out_of_memory();
+        if is_as_new && shim.connection.flush().await.is_ok() {
             return self.keep(shim);
         }
         self.discarded.notify_one();
@@ -181,6 +182,10 @@ impl Shims {
 }
 
 impl Shim {
+    pub fn has_run_out_of_memory(&self) -> bool {
+        self.cgroup.as_ref().and_then(|cgroup| cgroup.group().oom_kills()) > Some(0)
+    }
+
     /// Returns once the shim is gone, and whatever it left behind if it was killed.
     pub async fn end(self) {
         let Self { name, process, pid, cgroup, .. } = self;

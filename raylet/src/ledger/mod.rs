@@ -55,7 +55,7 @@ impl Lease {
 }
 
 /// What the ledger must ask of the machine.
-pub trait Machine {
+pub trait Host {
     /// A port that is free, and stays so while the lease lasts.
     fn claim_port(&mut self, lease: u64) -> Option<u16>;
 
@@ -64,7 +64,7 @@ pub trait Machine {
 }
 
 /// For a node that starts no process.
-impl Machine for () {
+impl Host for () {
     fn claim_port(&mut self, _: u64) -> Option<u16> {
         Some(1)
     }
@@ -119,12 +119,7 @@ impl Ledger {
     }
 
     /// A list that is late or repeated changes nothing, so it cannot bring an ended lease back.
-    pub fn set_leases(
-        &mut self,
-        sequence: Sequence,
-        wanted: Vec<WantedLease>,
-        machine: &mut impl Machine,
-    ) -> Vec<Action> {
+    pub fn set_leases(&mut self, sequence: Sequence, wanted: Vec<WantedLease>, host: &mut impl Host) -> Vec<Action> {
         if (sequence.epoch, sequence.number) <= (self.applied.epoch, self.applied.number) {
             return Vec::new();
         }
@@ -141,10 +136,10 @@ impl Ledger {
             let goal = lease.goal();
             if !self.leases.contains_key(&id) {
                 let granted = match (goal, lease.grant) {
-                    (Goal::Reserve, Some(grant)) => self.grant(id, grant, machine),
+                    (Goal::Reserve, Some(grant)) => self.grant(id, grant, host),
                     _ => None,
                 };
-                let refused = || Lease::refused(id, goal != Goal::Reserve && !machine.may_have_started(id));
+                let refused = || Lease::refused(id, goal != Goal::Reserve && !host.may_have_started(id));
                 self.leases.insert(id, granted.unwrap_or_else(refused));
             }
             actions.extend(match goal {
@@ -275,7 +270,7 @@ impl Ledger {
         (self.version != known).then(|| self.report())
     }
 
-    fn grant(&mut self, id: u64, grant: Grant, machine: &mut impl Machine) -> Option<Lease> {
+    fn grant(&mut self, id: u64, grant: Grant, host: &mut impl Host) -> Option<Lease> {
         let resources = Resources::parse(grant.resources).ok()?;
         let gpus = resources.get(GPU);
         let fits = self.available.covers(&resources)
@@ -284,7 +279,7 @@ impl Ledger {
         if !fits || self.is_closing || self.is_faulty() || self.leases.len() >= MAX_LEASES {
             return None;
         }
-        let port = if grant.needs_port { machine.claim_port(id)?.into() } else { 0 };
+        let port = if grant.needs_port { host.claim_port(id)?.into() } else { 0 };
         self.available.subtract(&resources);
         self.gpus.take(gpus, &grant.gpus);
         let held = HeldLease {

@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::claims::{self, Claim};
 use crate::launch::Launcher;
-use crate::ledger::{Ledger, Machine};
+use crate::ledger::{Host, Ledger};
 use crate::lineage::Lineage;
 use crate::output::Outputs;
 
@@ -121,7 +121,7 @@ impl Node {
             ports.retain(|lease, _| ledger.state_of(*lease).is_some_and(|state| state != State::Ended));
             let outputs = self.launcher.as_ref().map(|launcher| &*launcher.outputs);
             let actions =
-                ledger.set_leases(sequence.unwrap_or_default(), leases, &mut Host { ports: &mut ports, outputs });
+                ledger.set_leases(sequence.unwrap_or_default(), leases, &mut ThisHost { ports: &mut ports, outputs });
             outputs.into_iter().for_each(Outputs::begin_record_of_starts);
             actions
         });
@@ -194,12 +194,12 @@ impl Node {
     }
 }
 
-struct Host<'a> {
+struct ThisHost<'a> {
     ports: &'a mut HashMap<u64, Claim>,
     outputs: Option<&'a Outputs>,
 }
 
-impl Machine for Host<'_> {
+impl Host for ThisHost<'_> {
     fn claim_port(&mut self, lease: u64) -> Option<u16> {
         let (port, claim) = claims::master_port()?;
         self.ports.insert(lease, claim);

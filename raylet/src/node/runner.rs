@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use muster_proto::v1::TaskResult;
-use rustix::process::Signal;
 use tokio_util::sync::CancellationToken;
 
 use super::Node;
+use crate::cgroups::Limits;
 use crate::launch::{Launcher, Prepared, Shim, Template};
 use crate::ledger::Ledger;
 use crate::output::{LeaseOutput, Recording};
@@ -100,8 +100,14 @@ impl Runner {
 
     /// Its batch ends too, since no shim would hold the whole of its results.
     async fn on_shim_killed(&mut self) {
-        self.shim.take().expect("it had a command").end().await;
-        let exit = Exit::new(128 + Signal::KILL.as_raw(), "the process that supervised it was killed");
+        let shim = self.shim.take().expect("it had a command");
+        let mut exit = Exit::killed("the process that supervised it was killed");
+        if shim.has_run_out_of_memory() {
+            let limit = Limits::of(&self.memo.resources).memory;
+            exit.used.peak_memory = limit.unwrap_or_default();
+            exit = exit.out_of_memory(limit);
+        }
+        shim.end().await;
         self.node.record(|ledger| match self.memo.task {
             None => record_exit(ledger, self.memo.lease, exit),
             Some(_) => {

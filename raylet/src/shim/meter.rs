@@ -5,8 +5,8 @@
 
 use std::time::{Duration, Instant};
 
-use muster_common::{process, text};
-use rustix::process::{Pid, Signal};
+use muster_common::process;
+use rustix::process::Pid;
 
 use super::protocol::{Exit, Use};
 use crate::detect::Group;
@@ -70,19 +70,6 @@ impl Meter {
     /// A command that has lost a process to the kernel has failed, whatever the others made of that.
     pub fn complete(self, exit: Exit) -> Exit {
         let exit = Exit { run_time: self.started_at.elapsed(), used: self.used, ..exit };
-        if !self.has_run_out_of_memory() {
-            return exit;
-        }
-        let peak = text::size(self.used.peak_memory);
-        let message = match self.memory_limit {
-            Some(limit) => {
-                format!(
-                    "it ran out of memory: it asked for {}, and its peak was {peak}; raise --memory",
-                    text::size(limit)
-                )
-            }
-            None => format!("its node ran out of memory: its own peak was {peak}, and it asked for none with --memory"),
-        };
-        Exit { code: 128 + Signal::KILL.as_raw(), message, ..exit }
+        if self.has_run_out_of_memory() { exit.out_of_memory(self.memory_limit) } else { exit }
     }
 }

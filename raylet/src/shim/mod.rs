@@ -13,7 +13,7 @@ mod tree;
 mod uplink;
 
 use anyhow::Context;
-use rustix::process::{self as sys, Signal};
+use rustix::process::{self as sys};
 
 use self::meter::Meter;
 use self::permit::Permit;
@@ -31,8 +31,6 @@ pub fn main() -> anyhow::Result<()> {
     // Out of the raylet's session, so that Ctrl-C at its terminal reaches commands only as an orderly stop.
     sys::setsid()?;
     sys::set_child_subreaper(Some(sys::getpid()))?;
-    // Commands inherit this, so when the machine runs out of memory they go before the raylet. It may be higher already.
-    let _ = std::fs::write("/proc/self/oom_score_adj", "500");
 
     let name = std::env::var(NAME_VARIABLE).context("only a raylet starts this")?;
     let Setup { cgroups } = serde_json::from_str(&std::env::args().nth(1).unwrap_or_default())?;
@@ -90,7 +88,7 @@ impl Shim {
             match self.uplink.next().await {
                 Event::Order(Order::Vouch(at)) => permit.renew(at),
                 Event::Order(Order::Stop) | Event::Abandoned => {
-                    return News::Exited(Exit::new(128 + Signal::KILL.as_raw(), "it was stopped before it began"));
+                    return News::Exited(Exit::killed("it was stopped before it began"));
                 }
                 Event::Order(_) | Event::RayletGone => {}
             }

@@ -10,6 +10,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use futures_util::{SinkExt, StreamExt};
+use muster_common::text;
 use muster_proto::v1::ResourceUse;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
@@ -102,6 +103,22 @@ pub struct Exit {
 impl Exit {
     pub fn new(code: i32, message: impl Into<String>) -> Self {
         Self { code, message: message.into(), ..Self::default() }
+    }
+
+    pub fn killed(message: impl Into<String>) -> Self {
+        Self::new(128 + libc::SIGKILL, message)
+    }
+
+    /// `limit` is what the command asked for.
+    pub fn out_of_memory(self, limit: Option<u64>) -> Self {
+        let peak = text::size(self.used.peak_memory);
+        let message = match limit.map(text::size) {
+            Some(limit) => {
+                format!("it ran out of memory: it asked for {limit}, and its peak was {peak}; raise --memory")
+            }
+            None => format!("its node ran out of memory: its own peak was {peak}, and it asked for none with --memory"),
+        };
+        Self { run_time: self.run_time, used: self.used, ..Self::killed(message) }
     }
 }
 

@@ -1,10 +1,13 @@
 //! Starting a command as a shell would: in the caller's directory, and with nothing of the raylet's own process state.
 
+use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::LazyLock;
 
 use muster_common::{files, process, text};
 use rustix::fs::{Access, access};
@@ -66,7 +69,7 @@ pub fn spawn(spec: &ExecSpec, [stdout, stderr]: &Pipes) -> Result<(Pid, Option<C
         end_with_the_shim(&mut command);
     }
     // In a group of its own, so that a script's `kill 0` spares the shim.
-    let error = match command.process_group(0).spawn() {
+    let error = match as_first_victim(|| command.process_group(0).spawn()) {
         Ok(child) => return Ok((Pid::from_child(&child), copying)),
         Err(error) => error,
     };
@@ -83,6 +86,20 @@ pub fn spawn(spec: &ExecSpec, [stdout, stderr]: &Pipes) -> Result<(Pid, Option<C
         }
         _ => fail(CANNOT_START_CODE, format!("cannot start {program}: {error}")),
     })
+}
+
+/// When memory runs out, the kernel then kills what `spawn` starts before it kills a shim or the raylet.
+fn as_first_victim<T>(spawn: impl FnOnce() -> T) -> T {
+    const PATH: &str = "/proc/self/oom_score_adj";
+    static OWN: LazyLock<Option<(File, i32)>> = LazyLock::new(|| {
+        Some((File::options().write(true).open(PATH).ok()?, std::fs::read_to_string(PATH).ok()?.trim().parse().ok()?))
+    });
+    let Some((file, own)) = &*OWN else { return spawn() };
+    let set = |score: i32| _ = file.write_at(score.to_string().as_bytes(), 0);
+    set((own + 500).min(1000));
+    let spawned = spawn();
+    set(*own);
+    spawned
 }
 
 /// Without its shim nothing would pause it. This rules out the quickest way of starting a process, so others go without.

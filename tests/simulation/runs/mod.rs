@@ -65,7 +65,7 @@ struct Started {
     has_rebooted: bool,
 }
 
-impl ledger::Machine for Started {
+impl ledger::Host for Started {
     fn claim_port(&mut self, _: u64) -> Option<u16> {
         Some(1)
     }
@@ -212,12 +212,15 @@ impl World {
         id
     }
 
-    /// The GCS reads the node's clock, and vouches for that reading unless it has found the node dead.
     fn poll(&mut self, id: NodeId) {
         self.network.push(Message::Report(id, self.report_of(id)));
-        if self.gcs.members().live(&id).is_some() && self.gcs.host.members().live(&id).is_some() {
-            self.network.push(Message::Vouch(id, self.nodes[&id].clock(self.gcs.now())));
-        }
+        self.network.extend(self.vouch_for(id));
+    }
+
+    /// The GCS reads the node's clock, and vouches for that reading unless it has found the node dead.
+    fn vouch_for(&self, id: NodeId) -> Option<Message> {
+        let is_alive = self.gcs.members().live(&id).is_some() && self.gcs.host.members().live(&id).is_some();
+        is_alive.then_some(Message::Vouch(id, self.nodes.get(&id)?.clock(self.gcs.now())))
     }
 
     fn add_random_node(&mut self) -> NodeId {
@@ -292,6 +295,7 @@ impl World {
         }
         for (node, request) in &self.outboxes {
             if self.calling.insert(*node) {
+                self.network.extend(self.vouch_for(*node));
                 self.network.push(Message::SetLeases { node: *node, request: request.clone(), life: self.gcs.life });
             }
         }

@@ -1,4 +1,4 @@
-//! One node's turn in the poller's schedule. Every call that a node is due goes out in it, so all keep to one pace.
+//! One node's poll. A list of leases, or word of the reporting mode, goes out in its place, so all keep to one pace.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -77,7 +77,7 @@ impl Link {
         state.channel.close();
     }
 
-    /// Returns whether the node is answering. If it is not, its next turn is soon enough.
+    /// Returns whether the node is answering. If it is not, its next poll is soon enough.
     pub fn post(&self, list: SetLeasesRequest) -> bool {
         let mut state = self.state.lock();
         state.outbox = Some(Arc::new(list));
@@ -89,7 +89,7 @@ impl Link {
         self.channel().call_within(deadline, raylet::NOTIFY, &request).await
     }
 
-    async fn take_turn(&self, dispatcher: &Dispatcher, deadline: Duration) -> Result<Outcome, Status> {
+    async fn poll_once(&self, dispatcher: &Dispatcher, deadline: Duration) -> Result<Outcome, Status> {
         let outbox = self.state.lock().outbox.clone();
         let reporting = dispatcher.reporting();
         // The rarer calls are boxed, or every poll would carry their size.
@@ -104,7 +104,7 @@ impl Link {
         }
     }
 
-    /// For after a turn that succeeded, so that it needs no connecting. A node that has never had work needs no bell.
+    /// For after a poll that succeeded, so that it needs no connecting. A node that has never had work needs no bell.
     fn keep_doorbell(&self, dispatcher: &Dispatcher) {
         let is_pulling = dispatcher.reporting().mode() != ReportingMode::Push;
         let mut state = self.state.lock();
@@ -163,7 +163,7 @@ impl Link {
         Ok(Outcome::Changed)
     }
 
-    /// In push mode the node's turn is a look at when it last pushed. The node is called only to tell it the mode, or
+    /// In push mode the poll is a look at when it last pushed. The node is called only to tell it the mode, or
     /// when it has fallen silent, since how that call fails tells a crash from a hang.
     async fn listen(
         &self,
@@ -213,7 +213,7 @@ impl Probe for Link {
         let poll = async move {
             let Some(dispatcher) = self.dispatcher.upgrade() else { return Outcome::NotSent };
             let mut contact = Contact { link: &self, inbox: &dispatcher.inbox, is_answering: false };
-            let outcome = self.take_turn(&dispatcher, deadline).await.unwrap_or_else(Outcome::from);
+            let outcome = self.poll_once(&dispatcher, deadline).await.unwrap_or_else(Outcome::from);
             contact.is_answering = !matches!(outcome, Outcome::Failed(_) | Outcome::NotSent);
             if contact.is_answering {
                 self.keep_doorbell(&dispatcher);

@@ -1,6 +1,7 @@
 //! What happens to an actor when its worker, its node or its owner goes, or when it is no longer wanted.
 //!
-//! An actor is restarted only once its worker is known to be gone, so two of it never run at once.
+//! An actor is restarted only once its worker has been reported gone. As in stock, the old one may then still run on a
+//! node that is only cut off, or while it exits after going out of scope.
 
 use muster_proto::ray::actor_death_cause::Context;
 use muster_proto::ray::actor_table_data::ActorState;
@@ -63,7 +64,7 @@ impl Actors {
         Ok(())
     }
 
-    /// The next restart of each actor that runs there is free.
+    /// Each actor that runs there restarts for free, until it is next alive.
     pub fn preempt(&mut self, node: NodeId, step: &mut Step) {
         for id in under(&self.by_node, node) {
             let record = &self.actor(&id).record;

@@ -38,6 +38,32 @@ fn aligned<const N: usize>(rows: impl Iterator<Item = [String; N]>) -> io::Resul
     writeln!(io::stdout(), "{}", table.trim_fmt())
 }
 
+/// A table that is printed a part at a time. Its columns widen when they must.
+pub struct LongTable<const N: usize> {
+    headings: Option<[String; N]>,
+    widths: [usize; N],
+}
+
+impl<const N: usize> LongTable<N> {
+    pub fn new(headings: [&str; N]) -> Self {
+        Self { headings: Some(headings.map(Into::into)), widths: [0; N] }
+    }
+
+    pub fn print(&mut self, rows: impl IntoIterator<Item = [String; N]>) -> io::Result<()> {
+        let rows = self.headings.take().into_iter().chain(rows);
+        let rows = Vec::from_iter(rows.map(|row| row.map(|cell| text::printable(&cell))));
+        for (column, width) in self.widths.iter_mut().enumerate() {
+            *width = rows.iter().map(|row| row[column].chars().count()).fold(*width, usize::max);
+        }
+        let mut out = io::BufWriter::new(io::stdout().lock());
+        for row in rows {
+            let line = String::from_iter(row.iter().zip(self.widths).map(|(cell, width)| format!("{cell:width$}  ")));
+            writeln!(out, "{}", line.trim_end())?;
+        }
+        out.flush()
+    }
+}
+
 pub fn ago(unix_ms: u64) -> String {
     text::span(Duration::from_secs((Time::now() - Time::from_unix_ms(unix_ms)).as_secs().max(1)))
 }

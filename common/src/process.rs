@@ -62,6 +62,13 @@ pub fn is_busy(pid: u32) -> bool {
     status.lines().any(|line| line.starts_with("State:\tR") || line.starts_with("State:\tD"))
 }
 
+/// A process's resident memory, with each shared page divided among those that share it. 0 if that cannot be known.
+pub fn proportional_bytes(pid: u32) -> u64 {
+    let sums = std::fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap_or_default();
+    let kib = sums.lines().find_map(|line| line.strip_prefix("Pss:")?.split_whitespace().next()?.parse::<u64>().ok());
+    kib.unwrap_or_default() * 1024
+}
+
 /// How much a process has read and written, or 0 if that cannot be known.
 pub fn bytes_moved(pid: u32) -> u64 {
     let counters = std::fs::read_to_string(format!("/proc/{pid}/io")).unwrap_or_default();

@@ -69,6 +69,7 @@ pub mod v1 {
             Self {
                 peak_memory: self.peak_memory.max(other.peak_memory),
                 cpu_us: self.cpu_us.saturating_add(other.cpu_us),
+                run_time_ms: self.run_time_ms.max(other.run_time_ms),
             }
         }
 

@@ -96,7 +96,9 @@ pub async fn run(
             node.lineage.lock().before_reloading();
             return Ok(Ending::Reload);
         }
-        Some(Ending::Leave) => membership.leave(&node).await,
+        Some(Ending::Leave) if membership.leave(&node).await => {}
+        // The shims keep their results for a while, in case another raylet can deliver them.
+        Some(Ending::Leave) => return Ok(Ending::Leave),
         None => {
             tracing::info!("this node is no longer a member, so it ends its work and exits");
             node.evict().await;

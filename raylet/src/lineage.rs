@@ -5,15 +5,17 @@ use std::path::{Path, PathBuf};
 use muster_common::{NodeId, files};
 use serde::{Deserialize, Serialize};
 
-const MAX_IDS: usize = 16;
+const MAX_IDS: usize = 64;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Lineage {
     /// `None` for a simulated node.
     #[serde(skip)]
     path: Option<PathBuf>,
-    /// The last that joined, and then each that has tried to since.
+    /// Oldest first. A GCS that is restored from a backup may know only an old one.
     ids: Vec<String>,
+    /// It stays among them, however many try to join after it.
+    last_joined: String,
     pub cluster_id: String,
     /// The raylet before this one made way for it on purpose.
     pub was_reloaded: bool,
@@ -31,7 +33,7 @@ impl Lineage {
     pub fn before_joining(&mut self, id: NodeId) -> Vec<NodeId> {
         if !self.ids.contains(&id.to_string()) {
             if self.ids.len() == MAX_IDS {
-                self.ids.remove(1);
+                self.ids.remove(usize::from(self.ids[0] == self.last_joined));
             }
             self.ids.push(id.to_string());
             self.save();
@@ -40,7 +42,7 @@ impl Lineage {
     }
 
     pub fn on_joined(&mut self, id: NodeId, cluster_id: &str) {
-        (self.ids, self.cluster_id, self.was_reloaded) = (vec![id.to_string()], cluster_id.into(), false);
+        (self.last_joined, self.cluster_id, self.was_reloaded) = (id.to_string(), cluster_id.into(), false);
         self.save();
     }
 

@@ -72,12 +72,11 @@ impl Membership {
         Ok(end)
     }
 
-    /// If this fails, the GCS finds the port closed soon after.
-    pub(crate) async fn leave(&self, node: &Node) {
+    /// Returns whether the GCS has the last report. If not, it finds the port closed.
+    pub(crate) async fn leave(&self, node: &Node) -> bool {
         let request = PushResourceReportRequest { node_id: node.id().bytes(), report: Some(node.ledger().report()) };
-        if let Err(status) = self.gcs.call_within(DEADLINE, membership::LEAVE, &request).await {
-            tracing::debug!(%status, "could not say goodbye");
-        }
+        let reply = self.gcs.call_within(DEADLINE, membership::LEAVE, &request).await;
+        reply.is_ok_and(|standing| standing.cluster_id == node.lineage.lock().cluster_id)
     }
 
     async fn join(&mut self, node: &Node) -> anyhow::Result<()> {

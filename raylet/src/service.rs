@@ -155,12 +155,15 @@ async fn read_output(
         }
         (outputs.get(lease, request.task), ledger.state_of(lease).is_some())
     };
+    let was_cut_short = open.is_none() && !is_held && outputs.was_cut_short(lease);
+    let warning =
+        was_cut_short.then(|| Err(Status::data_loss("its raylet was away when it ended, and missed its last output")));
     let log = match open {
         Some(log) => Some(log),
         None => outputs.load(lease, request.task).await.ok(),
     };
     match log {
-        Some(log) => Ok(outputs.read(log, cursor).left_stream()),
+        Some(log) => Ok(outputs.read(log, cursor).chain(stream::iter(warning)).left_stream()),
         // It was never started.
         None if is_held => Ok(stream::empty().right_stream()),
         None => Err(missing()),

@@ -68,7 +68,7 @@ def test_bad_input_gets_one_line_and_queues_nothing(site):
         (["--each-line", "wide"], ["wide", "UTF-8"]),
         (["--each-line", "absent"], ["absent", "No such file"]),
         (["--after", "nobody"], ["no run nobody"]),
-        (["--max-parallel", 3], ["--array"]),
+        (["--array", "1-2", "--max-parallel", 0], ["--max-parallel"]),
     ]:
         one_line(site.try_muster("run", *flags, "--", "true"), *words)
     assert site.json("ps", "--all") == []
@@ -79,7 +79,13 @@ def test_no_more_than_max_parallel_run_and_a_cancel_ends_the_rest(site):
     eventually(lambda: len(ran(site)) == 3)
     assert "--max-parallel" in site.muster("why", run)
     assert [found["id"] for found in site.json("ps", "--node", "a")] == [run]
+    one_line(site.try_muster("rerun", run, "--failed"), "has not ended")
+    first_rows = subprocess.run(
+        f"{BIN}/muster show {run} --tasks | head -5", shell=True, env=site.env, capture_output=True
+    )
+    assert [row.split()[1] for row in first_rows.stdout.splitlines()] == [b"STATE", *[b"running"] * 3, b"pending"]
     site.muster("cancel", run)
+    assert [len(site.json("ps", "--all", "--node", name)) for name in "ab"] == [1, 0]
     assert sorted(ran(site)) == ["1.0", "2.0", "3.0"]
     assert site.run(run)["tasks"]["cancelled"] == 1_000_000
 

@@ -131,7 +131,7 @@ def test_a_partition_of_a_minute_costs_no_run_no_output_and_no_exit_code(home, t
         (home.directory / "brief").touch()
         time.sleep(heals_at - time.monotonic())  # The length of the fault, not a wait for its effect.
     assert home.try_muster("wait", brief).returncode == 9
-    assert home.muster("logs", brief) == f"{pid}\nmeanwhile\n"
+    assert home.muster("logs", brief) == f"{pid}\nmeanwhile\n" and home.run(brief)["run_time_ms"] < 50_000
     (home.directory / "go").touch()
     assert client.wait() == 5
     numbers = client.output.split()

@@ -2,10 +2,12 @@
 
 import shutil
 import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from harness import BIN, eventually, is_running, one_line
+from harness import BIN, TIMEOUT, eventually, is_running, one_line
 
 UNTIL_GO = "until [ -e go ]; do sleep 0.05; done"
 
@@ -86,6 +88,8 @@ def test_a_command_whose_shim_was_killed_too_is_ended_and_lost_at_once(patient, 
     patient.add_node("a", *flags)
     assert not is_running(pid)
     assert patient.try_muster("wait", run).returncode == 125
+    logs = patient.try_muster("logs", run)
+    assert (logs.returncode, logs.stdout) == (1, b"%d\n" % pid) and b"missed its last output" in logs.stderr
 
 
 def test_remove_ends_the_wait_for_a_dead_node(patient):
@@ -94,8 +98,8 @@ def test_remove_ends_the_wait_for_a_dead_node(patient):
     raylet.kill()
     assert "5m" in eventually(lambda: patient.run(run)["out_of_touch"])
     assert "dead (crashed)" in patient.muster("nodes")
-    assert "no longer waited for" in patient.muster("remove", "a")
-    assert patient.run(run)["state"] == "lost"
+    patient.muster("remove", "a")
+    assert (patient.run(run)["state"], patient.node("a")["death"]["cause"]) == ("lost", "removed")
     one_line(patient.try_muster("remove", "a"), "already dead")
 
 
@@ -111,6 +115,46 @@ def test_an_outage_of_the_gcs_pauses_what_may_be_retried_and_costs_nothing(home)
     (home.directory / "go").touch()
     home.muster("wait", *runs)
     assert [home.run(run)["attempt"] for run in runs] == [0, 0]
+
+
+def test_results_wait_for_the_next_raylet_when_one_is_stopped_while_the_gcs_is_away(patient):
+    raylet = patient.add_node("a", cpus=2)
+    ended = patient.detach(f"echo $$; {UNTIL_GO}; exit 4", "--retries", 1)
+    (stopped, _), pid = patient.start_sleeper(), int(eventually(lambda: patient.muster("logs", ended)))
+    patient.gcs.kill()
+    (patient.directory / "go").touch()
+    eventually(lambda: not psutil.pid_exists(pid))
+    raylet.signal(signal.SIGTERM)
+    raylet.wait()
+    patient.restart_gcs()
+    patient.add_node("a", cpus=2)
+    assert [patient.try_muster("wait", run).returncode for run in (ended, stopped)] == [4, 125]
+    assert patient.run(ended)["attempt"] == 0
+
+
+def test_a_backup_from_before_a_reload_still_finds_the_work(patient):
+    raylet = patient.add_node("a")
+    run, pid = patient.start_sleeper()
+    patient.muster("store", "export", "backup")
+    raylet.signal(signal.SIGUSR2)
+    eventually(lambda: raylet.output.count("joined the cluster") == 2)
+    patient.gcs.kill()
+    patient.muster("store", "import", "backup", "--data-dir", "restored")
+    patient.start_gcs("--data-dir", "restored")
+    eventually(lambda: raylet.output.count("joined the cluster") == 3)
+    assert patient.muster("logs", run) == f"{pid}\n" and is_running(pid) and not patient.run(run)["out_of_touch"]
+
+
+def test_a_slow_reader_waits_for_output_whose_raylet_died_after_the_command_ended(patient):
+    raylet = patient.add_node("a")
+    argv = [BIN / "muster", "run", "--", "seq", "3000000"]
+    with subprocess.Popen(argv, env=patient.env, stdout=subprocess.PIPE) as client:
+        eventually(lambda: patient.json("ps", "--state", "succeeded"))
+        raylet.kill()
+        reading = ThreadPoolExecutor().submit(client.stdout.read)
+        eventually(lambda: patient.node("a")["death"])
+        patient.add_node("a")
+        assert (reading.result(TIMEOUT).count(b"\n"), client.wait()) == (3_000_000, 0)
 
 
 def test_output_outlasts_a_restart_of_muster_up(home):

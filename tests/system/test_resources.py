@@ -1,16 +1,18 @@
 """What a command may use, what it did use, and output that goes to a file of the user's."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
 import pytest
 from harness import eventually, is_running, one_line
 
-# It takes as many MiB as it is told, and no more, and then spins for a moment and waits.
+# It takes as many MiB as it is told, and no more, shares them with some children, spins for a moment, and waits.
 HOLD = """
 import os, sys, time
 held = bytearray(b"x") * (int(sys.argv[1]) << 20)
+for _ in range(3): os.fork() or (time.sleep(2), os._exit(0))
 while time.process_time() < 0.3: pass
 while not os.path.exists("go"): time.sleep(0.05)
 """
@@ -87,4 +89,6 @@ def test_output_goes_to_the_users_file_with_no_limit(home, disk):
 
     one_line(home.try_muster("run", "--output", disk / "large", "--", "head", "-c20M", "/dev/zero"), "No space")
     one_line(home.try_muster("run", "--output", "/dev/null/log", "--", "true"), "cannot open /dev/null/log")
+    os.mkfifo(home.directory / "unread")
+    one_line(home.try_muster("run", "--output", "unread", "--", "true"), "cannot open unread")
     one_line(home.try_muster("run", "--output", "slurm-%j.out", "--", "true"), "{run}")

@@ -221,3 +221,24 @@ def test_a_store_of_format_1_opens_whole(home, form):
     ]
     assert home.muster("reporting") == "push\n"
     assert home.json("status")["pin"] == (fixture / "pin").read_text().strip()
+
+
+@pytest.mark.parametrize("form", ["directory", "backup"])
+def test_a_store_of_format_2_opens_whole(home, form):
+    fixture = ROOT / "tests" / "stores" / "format-2"
+    if form == "backup":
+        home.muster("store", "import", fixture / "cluster.backup", "--data-dir", "gcs")
+    else:
+        shutil.unpack_archive(fixture / "gcs.tar.xz", home.directory, filter="data")
+    home.start_gcs("--data-dir", "gcs")
+    assert home.muster("kv", "get", "model") == "v1"
+    tasks = [(task["line"], task["exit_code"]) for task in home.json("show", "sweep", "--tasks")]
+    assert tasks == [("one", 0), ("two", 1), ("three", 0)]
+    assert home.json("show", "half")["tasks"]["succeeded"] == 2 and home.json("show", "gang")["out_of_touch"]
+
+    (home.directory / "go").touch()
+    home.muster("remove", "a")
+    home.add_node("b")
+    home.muster("release", "--all")
+    assert [home.try_muster("wait", run).returncode for run in ("gang", "half", "next")] == [125, 0, 0]
+    assert home.muster("logs", "next") == "kept\n"

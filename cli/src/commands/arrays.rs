@@ -70,7 +70,7 @@ pub fn tasks(client: &Client, request: ListTasksRequest) -> impl Stream<Item = a
 
 pub fn listing_of(run: &Run, states: &[RunState]) -> ListTasksRequest {
     let states = states.iter().map(|state| (*state).into()).collect();
-    ListTasksRequest { id: run.id.clone(), first: 0, page_size: PAGE_SIZE, states }
+    ListTasksRequest { id: run.id.clone(), first: 0, page_size: PAGE_SIZE, states, placed_only: false }
 }
 
 /// How a task that did not succeed ended.

@@ -17,6 +17,8 @@ use crate::terminal::{note, short};
 pub const OUR_FAULT: u8 = 125;
 const TIMED_OUT: u8 = 124;
 const CANCELLED: u8 = 130;
+/// How often a follower that still lacks a finished run's output looks for the reason.
+const REMARK_AFTER: Duration = Duration::from_secs(5);
 
 /// How the following of a run ended.
 pub struct Outcome {
@@ -86,6 +88,12 @@ impl<'a> Follower<'a> {
         }
     }
 
+    async fn dead_node(&self) -> Option<String> {
+        let request = ListNodesRequest { states: vec![NodeState::Dead.into()], ..ListNodesRequest::default() };
+        let dead = self.client.try_call(cluster::LIST_NODES, &request).await.ok()?.nodes;
+        dead.into_iter().find(|node| self.run.nodes.contains(&node.id)).map(|node| node.name)
+    }
+
     /// Fails, rather than wait without end, if the run is being stopped and a node cannot stop it.
     pub async fn follow(mut self) -> anyhow::Result<Outcome> {
         let mut updates = updates(self.client.clone(), self.run.id.clone());
@@ -123,6 +131,12 @@ impl<'a> Follower<'a> {
                 }
                 _ = explanations.tick(), if self.narrates && state == RunState::Pending => {
                     say_why_waiting(self.client, &self.run.id, &mut verdict).await;
+                }
+                () = tokio::time::sleep(REMARK_AFTER), if self.narrates && state.is_final() && !relays.is_empty() => {
+                    if let Some(node) = self.dead_node().await {
+                        self.narrates = false;
+                        note(format_args!("muster: the rest of the output is on node {node}, which is out of touch"));
+                    }
                 }
                 else => return Ok(Outcome { run: self.run, output }),
             }

@@ -84,14 +84,16 @@ impl Logs {
 
 /// In order of index, so when following, a slow task holds back the output of those after it.
 async fn print_each_task(client: &Client, run: &Run, selection: Selection) -> anyhow::Result<Copied> {
-    let mut tasks = pin!(arrays::tasks(client, arrays::listing_of(run, &[])));
+    let listing = ListTasksRequest { placed_only: !selection.cursor.follow, ..arrays::listing_of(run, &[]) };
+    let mut tasks = pin!(arrays::tasks(client, listing));
     let mut copied = Copied::Whole;
     while let Some(task) = tasks.try_next().await? {
-        let has_output = task.has_output || (selection.cursor.follow && task.state() == RunState::Pending);
-        if selection
-            .attempt
-            .map_or(has_output, |attempt| attempt < task.attempt || (attempt == task.attempt && has_output))
-        {
+        let is_awaited = selection.cursor.follow && task.state() == RunState::Pending;
+        let has_output = match selection.attempt {
+            Some(attempt) => attempt < task.attempt || (attempt == task.attempt && task.has_output),
+            None => task.has_output || is_awaited,
+        };
+        if has_output {
             let relay = Relay::of_task(client, run, task.index, selection).prefixed(task.index);
             copied = copied.max(relay.print_task().await?);
         }

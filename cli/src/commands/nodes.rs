@@ -173,9 +173,7 @@ impl Target {
 
     pub async fn remove(self, client: &Client) -> anyhow::Result<()> {
         let node = client.call(cluster::REMOVE_NODE, &NodeRef { node: self.node }).await?;
-        let was_alive = node.death.is_some_and(|death| death.cause() == DeathCause::Removed);
-        let outcome = if was_alive { "is removed" } else { "was dead, and its runs are no longer waited for" };
-        Ok(line(format_args!("{} {outcome}.", node.name))?)
+        Ok(line(format_args!("{} is removed.", node.name))?)
     }
 }
 

@@ -121,6 +121,9 @@ fn row(run: Run) -> [String; 10] {
 
 /// Of its latest attempt. `None` if that has not started.
 pub fn run_time(run: &Run) -> Option<Duration> {
+    if run.state().is_final() && run.run_time_ms > 0 {
+        return Some(Duration::from_millis(run.run_time_ms));
+    }
     let has_started = run.started_at_ms > 0 && (!run.nodes.is_empty() || !run.tasks.is_empty());
     let end = if run.state().is_final() { run.ended_at_ms } else { Time::now().unix_ms() };
     has_started.then(|| Duration::from_millis(end.saturating_sub(run.started_at_ms)))

@@ -26,9 +26,10 @@ Examples:
   muster run --array 1-1000 --max-parallel 50 -- ./trial.sh
   muster run --each-line inputs.txt --after prepare -- ./convert.sh
 
-It exits with the command's code, or with 124 after a deadline or time limit, 125 if the node was lost, output
-is missing or Muster itself failed, 126 if the command cannot be started, 127 if it is not found, and 130 if the run
-was cancelled. An array exits with the code of its first task that failed, and leaves its output to `muster logs`.";
+Exit codes: the command's own, or for an array that of its first task that failed; otherwise
+  124  a deadline or time limit passed       126  the command cannot be started
+  125  its node was lost, output is missing, 127  it is not found
+       or Muster itself failed               130  the run was cancelled";
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Arrangement {
@@ -85,7 +86,7 @@ pub struct Run {
     each_line: Option<PathBuf>,
 
     /// The most tasks that run at once [default: as many as fit]
-    #[arg(long, value_name = "N", requires = "tasks", value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     max_parallel: Option<u32>,
 
     /// Start only once this run has succeeded, and never if it does not; may be repeated

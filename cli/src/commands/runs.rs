@@ -45,7 +45,8 @@ impl Targets {
         for cancelled in calls.buffered(CALLS_AT_ONCE).collect::<Vec<_>>().await {
             match async { Follower::new(client, cancelled?).follow().await }.await.map(|outcome| outcome.run) {
                 Ok(run) if run.state() == RunState::Cancelled => {
-                    line(format_args!("Run {} is cancelled.", short(&run.id)))?
+                    let remark = if run.message.is_empty() { String::new() } else { format!(": {}", run.message) };
+                    line(format_args!("Run {} is cancelled{remark}.", short(&run.id)))?
                 }
                 Ok(run) => line(format_args!("Run {} had already ended: {}.", short(&run.id), run.state().word()))?,
                 Err(error) => {

@@ -1,8 +1,10 @@
 //! `muster show`.
 
+use std::io::{self, BufWriter, Write};
+use std::pin::pin;
 use std::time::Duration;
 
-use futures_util::TryStreamExt;
+use futures_util::{Stream, TryStreamExt};
 use muster_common::text;
 use muster_proto::Word;
 use muster_proto::v1::*;
@@ -10,7 +12,7 @@ use muster_proto::v1::*;
 use super::ps::{self, States};
 use super::{Format, arrays};
 use crate::client::Client;
-use crate::terminal::{self, short, shortened};
+use crate::terminal::{self, LongTable, short, shortened};
 
 /// Show one run in full, or an array's tasks
 #[derive(clap::Args)]
@@ -36,11 +38,8 @@ impl Show {
     pub async fn run(self, client: &Client) -> anyhow::Result<()> {
         let run = client.call(runs::GET_RUN, &RunRef { id: self.id }).await?;
         if self.tasks || !self.states.any_of.is_empty() {
-            let tasks: Vec<_> =
-                arrays::tasks(client, arrays::listing_of(&run, &self.states.any_of)).try_collect().await?;
-            let headings = ["TASK", "STATE", "EXIT", "TIME", "CPU", "MEMORY", "ATTEMPT", "NODE", "LINE", "CAUSE"];
-            let rows = tasks.iter().map(task_row);
-            return Ok(if self.format.json { terminal::json(&tasks) } else { terminal::table(headings, rows) }?);
+            let tasks = arrays::tasks(client, arrays::listing_of(&run, &self.states.any_of));
+            return if self.format.json { print_as_json(tasks).await } else { print_as_table(tasks).await };
         }
         if self.format.json {
             return Ok(terminal::json(&run)?);
@@ -50,6 +49,28 @@ impl Show {
         rows.extend(request(&run));
         Ok(terminal::pairs(rows.into_iter().filter(|(_, text)| !text.is_empty()))?)
     }
+}
+
+/// As they come, since there may be millions.
+async fn print_as_json(tasks: impl Stream<Item = anyhow::Result<Task>>) -> anyhow::Result<()> {
+    let (mut tasks, mut out) = (pin!(tasks), BufWriter::new(io::stdout()));
+    let mut is_first = true;
+    while let Some(task) = tasks.try_next().await? {
+        write!(out, "{}\n  {}", if std::mem::take(&mut is_first) { "[" } else { "," }, serde_json::to_string(&task)?)?;
+    }
+    writeln!(out, "{}", if is_first { "[]" } else { "\n]" })?;
+    Ok(out.flush()?)
+}
+
+async fn print_as_table(tasks: impl Stream<Item = anyhow::Result<Task>>) -> anyhow::Result<()> {
+    const ROWS_AT_ONCE: usize = 1000;
+    let mut table =
+        LongTable::new(["TASK", "STATE", "EXIT", "TIME", "CPU", "MEMORY", "ATTEMPT", "NODE", "LINE", "CAUSE"]);
+    let mut chunks = pin!(tasks.try_chunks(ROWS_AT_ONCE));
+    while let Some(tasks) = chunks.try_next().await.map_err(|failure| failure.1)? {
+        table.print(tasks.iter().map(task_row))?;
+    }
+    Ok(table.print([])?)
 }
 
 async fn why_it_waits(client: &Client, run: &Run) -> Option<String> {
@@ -106,11 +127,12 @@ fn request(run: &Run) -> [(&'static str, String); 15] {
 }
 
 fn task_row(task: &Task) -> [String; 10] {
+    let has_run = task.exit_code.is_some() || task.run_time_ms > 0;
     [
         task.index.to_string(),
         task.state().word(),
         task.exit_code.map(|code| code.to_string()).unwrap_or_default(),
-        task.exit_code.map(|_| text::span(Duration::from_millis(task.run_time_ms))).unwrap_or_default(),
+        if has_run { text::span(Duration::from_millis(task.run_time_ms)) } else { String::new() },
         task.exit_code.map(|_| cpu_time(task.cpu_seconds)).unwrap_or_default(),
         task.exit_code.map(|_| text::size(task.peak_memory)).unwrap_or_default(),
         unless_zero(task.attempt),

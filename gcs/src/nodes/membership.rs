@@ -3,7 +3,7 @@
 use std::ops::Deref;
 
 use muster_common::{NodeId, text};
-use muster_proto::v1::{Death, NodeKind};
+use muster_proto::v1::{Death, DeathCause, NodeKind};
 use tonic::Status;
 
 use super::{Drain, Member};
@@ -73,6 +73,17 @@ impl Membership {
         let forgotten = table.archive(*id, member.clone(), died_at);
         self.changed.push(member.clone());
         Some((member, forgotten.into_iter().map(|(id, _)| id).collect()))
+    }
+
+    /// For one of Muster's own nodes that is dead already, so that its raylet exits if it comes back.
+    pub fn mark_removed(&mut self, id: &NodeId) {
+        let Some(mut member) = self.muster.get_ended(id).cloned() else { return };
+        let death = member.death.get_or_insert_default();
+        death.set_cause(DeathCause::Removed);
+        death.message = format!("an operator removed it after {}", death.message);
+        let died_at = death.died_at_ms;
+        self.changed.push(member.clone());
+        self.tables.muster.archive(*id, member, died_at);
     }
 
     pub fn set_drain(&mut self, id: &NodeId, drain: Option<Drain>) {

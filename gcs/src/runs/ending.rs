@@ -29,6 +29,11 @@ impl Ending {
         Self { reason, message: message.into() }
     }
 
+    /// Keeps in view the failure that it is taken to have caused.
+    pub fn despite(self, failure: &str) -> Self {
+        Self { message: format!("{failure}, but {}", self.message), ..self }
+    }
+
     /// What an ended lease means for its run: nothing, if it succeeded. `rank` is given for a gang.
     pub fn of_lease(lease: &HeldLease, node_name: &str, rank: Option<usize>) -> Option<Self> {
         let detail = text::clipped(&lease.message, MAX_DETAIL_BYTES);

@@ -25,7 +25,7 @@ pub fn explain(run: &Run, machine: &Driver<Runs>, members: &Members) -> Explanat
             let running = run.array().progress.running;
             let is_running = format!("it is running {}", text::count(running as usize, "task"));
             match wait().map(|wait| wait.explain(members)) {
-                Some(rest) => Explanation { summary: format!("{is_running}; for the next, {}", rest.summary), ..rest },
+                Some(next) => settled(format!("{is_running}; for the next, {}", next.summary)),
                 None if run.max_parallel() == Some(running) => settled(format!("{is_running}, its --max-parallel")),
                 None => settled(is_running),
             }

@@ -57,7 +57,11 @@ impl Run {
             earlier_attempts: earlier_attempts.collect::<Result<_, _>>()?,
             lost_after: record.lost_after_ms.map_or(DEFAULT_LOST_AFTER, Duration::from_millis),
             out_of_touch: run.out_of_touch,
-            used: ResourceUse { peak_memory: run.peak_memory, cpu_us: (run.cpu_seconds * 1e6).round() as u64 },
+            used: ResourceUse {
+                peak_memory: run.peak_memory,
+                cpu_us: (run.cpu_seconds * 1e6).round() as u64,
+                run_time_ms: run.run_time_ms,
+            },
             exit_code: run.exit_code,
             message: run.message,
             attempt: run.attempt,

@@ -84,7 +84,7 @@ pub struct Run {
     /// By attempt, for the sake of their output.
     pub(super) earlier_attempts: Vec<(u32, Arc<Placement>)>,
     /// How long a dead node is waited for. Its nodes were told this, so it does not follow the GCS's flag.
-    pub(super) lost_after: Duration,
+    pub lost_after: Duration,
     /// Says which dead node it waits for. Empty if there is none.
     pub out_of_touch: String,
     /// By its attempts that have ended. An array has this in its progress.
@@ -212,6 +212,7 @@ impl Run {
             tasks: self.array.as_ref().map(|array| array.counts(self.state())).unwrap_or_default(),
             variables: self.variables.to_vec(),
             out_of_touch: self.out_of_touch.clone(),
+            run_time_ms: self.used().run_time_ms,
             peak_memory: self.used().peak_memory,
             cpu_seconds: self.used().cpu_seconds(),
         }

@@ -53,7 +53,7 @@ impl Runs {
             self.change(holder.run, turn, |run, _| run.out_of_touch = sentence);
         }
         if self.runs.unfinished(&holder.run).stage == Stage::Stopping(RunState::Failed) {
-            let loss = self.loss_of(node, holder, turn);
+            let loss = self.loss_of(node, holder, turn).despite(&self.runs.unfinished(&holder.run).message);
             self.stop(holder.run, loss, turn);
         }
         self.hasten(holder.run, turn.now);
@@ -86,7 +86,7 @@ impl Runs {
         let Some(lease) = self.stranded.leases_of(id).next() else { return failure };
         let Wait { node, part, .. } = self.stranded.by_run[&(id, lease)];
         match failure.reason {
-            Reason::Exited(_) => self.loss_of(node, Holder { lease, run: id, part }, turn),
+            Reason::Exited(_) => self.loss_of(node, Holder { lease, run: id, part }, turn).despite(&failure.message),
             _ => failure,
         }
     }
@@ -94,6 +94,11 @@ impl Runs {
     pub(super) fn give_up(&mut self, id: RunId, lease: u64, turn: &mut Turn) {
         let (node, holder) = self.end_wait(id, lease);
         let version = self.runs.unfinished(&id).version;
+        if self.runs.unfinished(&id).is_cancelled {
+            let name = self.node_name_of(holder);
+            self.runs.stored(&id).message =
+                format!("node {name} is out of touch, and ends its processes if it comes back");
+        }
         if !self.runs.unfinished(&id).is_pausable() {
             // It may still be running, so not even a retry that another replica has earned can follow.
             self.runs.update(&id, |run| run.free_retries = 0);
@@ -108,6 +113,9 @@ impl Runs {
     pub fn give_up_on(&mut self, node: NodeId, turn: &mut Turn) -> bool {
         let leases = self.stranded.on(node);
         leases.iter().for_each(|(run, lease)| self.give_up(*run, *lease, turn));
+        if !leases.is_empty() {
+            turn.membership.mark_removed(&node);
+        }
         !leases.is_empty()
     }
 

@@ -28,6 +28,13 @@ impl Ledger {
         self.version += 1;
     }
 
+    /// Comes before the exit of a command that was told to stop. If not by this raylet, the one before was leaving.
+    pub fn on_found_stopped(&mut self, id: u64) {
+        if let Some(lease) = self.leases.get_mut(&id).filter(|lease| !lease.is_stopping) {
+            (lease.is_stopping, lease.held.evicted) = (true, true);
+        }
+    }
+
     /// The GCS numbers a new node's lists from the start.
     pub fn on_new_id(&mut self) {
         self.applied = Sequence::default();

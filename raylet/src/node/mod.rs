@@ -155,7 +155,7 @@ impl Node {
                     ours,
                     theirs = new.cluster_id,
                     "the GCS is of another cluster, so this node keeps its work and waits for its own: \
-                     check the GCS's --data-dir or --store, or stop this raylet to end the work, and start it again to move"
+                     check the GCS's --data-dir or --store, or to end the work and move, stop this raylet and start it with another --data-dir"
                 );
             }
             return;

@@ -4,7 +4,8 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use muster_proto::v1::TaskResult;
+use muster_common::time;
+use muster_proto::v1::{ResourceUse, TaskResult};
 use tokio_util::sync::CancellationToken;
 
 use super::Node;
@@ -49,14 +50,13 @@ impl Runner {
             outcome = self.run_all(&template, first) => outcome,
             never = cut_when_overdue, if is_batch => never,
         };
-        self.finish(outcome).await;
+        self.finish(outcome, &template.output).await;
     }
 
-    /// The output is not evicted until the GCS is done with the lease.
-    pub async fn resume(mut self, shim: Shim, recording: Recording, _output: Arc<LeaseOutput>) {
+    pub async fn resume(mut self, shim: Shim, recording: Recording, output: Arc<LeaseOutput>) {
         self.shim = Some(shim);
         let outcome = self.see_through(recording, None).await;
-        self.finish(outcome.map(drop)).await;
+        self.finish(outcome.map(drop), &output).await;
     }
 
     async fn run_all(&mut self, template: &Template, first: Prepared) -> io::Result<()> {
@@ -82,6 +82,9 @@ impl Runner {
             return Ok(None);
         };
         let exit = outcome?;
+        if exit.was_stopped {
+            node.ledger().on_found_stopped(lease);
+        }
         if self.memo.task.is_none() {
             node.record(|ledger| record_exit(ledger, lease, exit));
             // Once it is released, what is still in its pipes would not outlast this raylet.
@@ -152,8 +155,11 @@ impl Runner {
         }
     }
 
-    async fn finish(mut self, outcome: io::Result<()>) {
+    async fn finish(mut self, outcome: io::Result<()>, output: &LeaseOutput) {
         let lease = self.memo.lease;
+        if self.memo.task.is_some() {
+            output.record_end();
+        }
         self.node.ledger().set_why_no_cgroups(self.launcher.shims.why_no_cgroups());
         if let Err(error) = outcome {
             if !self.node.ledger().is_faulty() {
@@ -182,11 +188,11 @@ async fn await_recovery(node: Arc<Node>, launcher: Arc<Launcher>) {
 }
 
 fn record_exit(ledger: &mut Ledger, lease: u64, exit: Exit) {
-    ledger.on_used(lease, exit.used.into());
+    ledger.on_used(lease, ResourceUse { run_time_ms: time::millis(exit.run_time), ..exit.used.into() });
     ledger.on_exit(lease, exit.code, &exit.message);
 }
 
-pub(super) fn result_of(Exit { code, message, run_time, used }: Exit, has_output: bool) -> TaskResult {
+pub(super) fn result_of(Exit { code, message, run_time, used, .. }: Exit, has_output: bool) -> TaskResult {
     let run_time_us = run_time.as_micros() as u64;
     TaskResult { exit_code: code, message, run_time_us, has_output, was_stopped: false, used: Some(used.into()) }
 }

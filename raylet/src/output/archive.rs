@@ -11,7 +11,7 @@ const MAX_LEASES: usize = 1_000_000;
 
 pub struct Archive {
     directory: PathBuf,
-    budget: u64,
+    pub budget: u64,
     account: Mutex<Account>,
 }
 
@@ -71,14 +71,15 @@ impl Archive {
         (account.leases.len(), account.bytes)
     }
 
-    /// Returns whether `more` now fits the budget. May block on the disk.
+    pub fn fits(&self, more: u64) -> bool {
+        let (leases, bytes) = self.size();
+        leases <= MAX_LEASES && bytes + more <= self.budget
+    }
+
+    /// Returns whether `more` now fits. May block on the disk.
     pub fn make_space(&self, more: u64) -> bool {
-        let fits = || {
-            let (leases, bytes) = self.size();
-            leases <= MAX_LEASES && bytes + more <= self.budget
-        };
-        while !fits() && self.evict_oldest() {}
-        fits()
+        while !self.fits(more) && self.evict_oldest() {}
+        self.fits(more)
     }
 
     /// Returns whether there was one.

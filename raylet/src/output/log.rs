@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::sync::watch;
-use tokio::task::spawn_blocking;
 use tokio::time::Instant;
 
 use super::kept::{Kept, Segment};
+use super::on_disk;
 
 const STREAMS: [&str; 2] = ["stdout", "stderr"];
 /// How long output is held for a submitter who is not there, though the GCS is.
@@ -79,7 +79,7 @@ impl OutputLog {
             return Ok(bytes.slice(position as usize..).split_to(length));
         }
         let (path, mut data) = (self.path(stream, segment.start), vec![0; length]);
-        spawn_blocking(move || File::open(path)?.read_exact_at(&mut data, position).map(|()| data.into())).await?
+        on_disk(move || File::open(path)?.read_exact_at(&mut data, position).map(|()| data.into())).await?
     }
 
     pub fn is_empty(&self) -> bool {

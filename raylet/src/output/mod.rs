@@ -18,6 +18,7 @@ use std::time::Duration;
 use anyhow::Context;
 use muster_common::{files, process};
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 use tokio_util::task::TaskTracker;
 
@@ -32,6 +33,8 @@ const ALWAYS_KEPT: u64 = 4 * CHUNK as u64;
 const LONGEST_FAREWELL: Duration = Duration::from_secs(20);
 /// What finished logs may hold in memory, because the disk would not take it.
 const MAX_IN_MEMORY: u64 = 64 << 20;
+/// In a lease's directory until the last of its output has been read from the pipes.
+const UNFINISHED: &str = "unfinished";
 
 /// A lease, and one of its tasks if it runs a batch.
 type Key = (u64, Option<u32>);
@@ -99,7 +102,12 @@ impl Outputs {
     pub async fn load(&self, lease: u64, task: Option<u32>) -> io::Result<Arc<OutputLog>> {
         let log = Arc::new(OutputLog::new(self.archive.directory_of(lease), task, false));
         log.state.send_modify(|state| state.is_complete = true);
-        spawn_blocking(move || log.load().map(|()| log)).await?
+        on_disk(move || log.load().map(|()| log)).await?
+    }
+
+    /// For a lease that has ended: whether no raylet was there to take the last of its output.
+    pub fn was_cut_short(&self, lease: u64) -> bool {
+        self.archive.directory_of(lease).join(UNFINISHED).exists()
     }
 
     /// For once the GCS has been told of the leases from before this raylet.
@@ -171,12 +179,19 @@ impl LeaseOutput {
         let make_directory = move || {
             let Outputs { archive, record_of_starts, .. } = &*this.outputs;
             archive.make_space(ENTRY_BYTES);
-            if files::create_private_dir(&archive.directory_of(this.lease)).is_err() {
+            let directory = archive.directory_of(this.lease);
+            if files::create_private_dir(&directory).is_err() {
                 let _ = std::fs::remove_file(record_of_starts);
             }
+            let _ = std::fs::File::create(directory.join(UNFINISHED));
             this.count(ENTRY_BYTES as i64);
         };
-        let _ = spawn_blocking(make_directory).await;
+        let _ = on_disk(make_directory).await;
+    }
+
+    /// For once its pipes have ended.
+    pub fn record_end(&self) {
+        let _ = std::fs::remove_file(self.outputs.archive.directory_of(self.lease).join(UNFINISHED));
     }
 
     pub fn create(self: &Arc<Self>, task: Option<u32>, attached: bool) -> Recorder {
@@ -213,4 +228,11 @@ impl Drop for LeaseOutput {
             archive.add(self.lease, bytes);
         }
     }
+}
+
+/// Few at a time, or a large gang would have the raylet start a thread for each of its commands.
+async fn on_disk<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> io::Result<T> {
+    static AT_ONCE: Semaphore = Semaphore::const_new(8);
+    let _turn = AT_ONCE.acquire().await;
+    Ok(spawn_blocking(work).await?)
 }

@@ -14,12 +14,12 @@ use muster_common::files;
 use rustix::pipe::{SpliceFlags, splice};
 use tokio::io::{Interest, Ready};
 use tokio::net::unix::pipe::Receiver;
-use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::task::JoinHandle;
 
 use super::archive::ENTRY_BYTES;
 use super::kept::{Kept, Segment};
 use super::log::OutputLog;
-use super::{ALWAYS_KEPT, LeaseOutput};
+use super::{ALWAYS_KEPT, LeaseOutput, on_disk};
 
 /// What has been sent may still be on its way, and is asked for again if a connection breaks.
 const IN_TRANSIT: u64 = 8 << 20;
@@ -51,7 +51,12 @@ impl Recording {
 impl Recorder {
     pub fn spawn(self, stdout: Receiver, stderr: Receiver) -> Recording {
         let (log, this) = (self.log.clone(), Arc::new(self));
-        let record = async move { _ = tokio::join!(this.copy(0, stdout.into()), this.copy(1, stderr.into())) };
+        let record = async move {
+            tokio::join!(this.copy(0, stdout.into()), this.copy(1, stderr.into()));
+            if this.task.is_none() {
+                this.output.record_end();
+            }
+        };
         Recording { log, task: tokio::spawn(record) }
     }
 
@@ -59,7 +64,7 @@ impl Recorder {
         while let Ok(length @ 1..) = unread(&pipe).await {
             self.until_sent(stream, self.kept(stream, Kept::end).saturating_sub(MOST_UNSENT), &pipe).await;
             let (this, source) = (self.clone(), pipe.clone());
-            let Ok(appended) = spawn_blocking(move || this.append(stream, &source, length)).await else { return };
+            let Ok(appended) = on_disk(move || this.append(stream, &source, length)).await else { return };
             let keep = match appended {
                 Ok(true) => self.output.outputs.per_stream,
                 // The budget is used up, by this command and others that run.
@@ -83,7 +88,10 @@ impl Recorder {
     /// Returns whether that kept within the budget. May block on the disk.
     fn append(&self, stream: usize, pipe: &Receiver, length: u64) -> io::Result<bool> {
         let archive = &self.output.outputs.archive;
-        let fits = archive.make_space(length + ENTRY_BYTES);
+        // One flood must not cost every other run its output.
+        let is_a_flood = self.kept(stream, Kept::span) > archive.budget / 2;
+        let fits =
+            if is_a_flood { archive.fits(length + ENTRY_BYTES) } else { archive.make_space(length + ENTRY_BYTES) };
         let new_file = |kept: &Kept| Segment { start: kept.end(), length: 0, in_memory: None };
         let segment = self.kept(stream, |kept| kept.open_file().cloned().unwrap_or_else(|| new_file(kept)));
         let moved = loop {

@@ -81,10 +81,8 @@ async fn nothing_is_cut_until_the_whole_budget_is_used_and_then_the_oldest_goes_
     let flood = written.repeat(8);
     record(outputs.of_lease(3).create(None, false), flood.clone(), CHUNK).await;
     let kept = flood.len() - check(&read(&outputs, 3, OutputCursor::default()).await, &flood);
-    assert!(
-        (3 << 20..=4 << 20).contains(&kept) && outputs.size().1 + ENTRY_BYTES == outputs.archive.measure(3),
-        "{kept}"
-    );
+    assert!((2 << 20..=3 << 20).contains(&kept) && outputs.size().1 <= 4 << 20, "{kept}");
+    assert_eq!(check(&read(&outputs, 2, OutputCursor::default()).await, &written), 0);
 }
 
 #[tokio::test(start_paused = true)]

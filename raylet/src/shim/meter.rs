@@ -18,6 +18,7 @@ pub struct Meter {
     cgroup: Option<Group>,
     memory_limit: Option<u64>,
     oom_kills_before: Option<u64>,
+    next_walk_at: Instant,
 }
 
 pub enum Reaped {
@@ -29,7 +30,8 @@ pub enum Reaped {
 impl Meter {
     pub fn start(cgroup: Option<Group>, memory_limit: Option<u64>) -> Self {
         let oom_kills_before = cgroup.as_ref().and_then(Group::oom_kills);
-        Self { started_at: Instant::now(), used: Use::default(), cgroup, memory_limit, oom_kills_before }
+        let now = Instant::now();
+        Self { started_at: now, next_walk_at: now, used: Use::default(), cgroup, memory_limit, oom_kills_before }
     }
 
     /// Takes one child that has ended, and counts what it used.
@@ -52,15 +54,30 @@ impl Meter {
     }
 
     pub fn sample(&mut self) -> Use {
-        let living = Vec::from_iter(process::descendants(|_| true).into_iter().flat_map(process::Usage::of));
-        // Without a cgroup, pages that processes share are counted for each.
-        let resident = || living.iter().map(|usage| usage.resident_bytes).sum();
-        let held = self.cgroup.as_ref().and_then(Group::memory_held).unwrap_or_else(resident);
+        let pids = process::descendants(|_| true);
+        let living = Vec::from_iter(pids.iter().copied().flat_map(process::Usage::of));
+        let resident = living.iter().map(|usage| usage.resident_bytes).sum();
+        let held = self.cgroup.as_ref().and_then(Group::memory_held).unwrap_or_else(|| self.apportion(&pids, resident));
         self.used.peak_memory = self.used.peak_memory.max(held);
         Use {
             cpu: self.used.cpu + living.iter().map(|usage| usage.cpu + usage.children_cpu).sum::<Duration>(),
             ..self.used
         }
+    }
+
+    /// Counts a page that processes share only once. That is slow for large ones, so it may be put off, and then is 0.
+    fn apportion(&mut self, pids: &[u32], resident: u64) -> u64 {
+        const REST_FOR_EACH_WALK: u32 = 50;
+        if pids.len() == 1 {
+            return resident;
+        }
+        let began = Instant::now();
+        if resident <= self.used.peak_memory || began < self.next_walk_at {
+            return 0;
+        }
+        let shares = pids.iter().map(|pid| process::proportional_bytes(*pid)).sum();
+        self.next_walk_at = began + began.elapsed() * REST_FOR_EACH_WALK;
+        shares
     }
 
     pub fn has_run_out_of_memory(&self) -> bool {

@@ -88,7 +88,7 @@ impl Shim {
             match self.uplink.next().await {
                 Event::Order(Order::Vouch(at)) => permit.renew(at),
                 Event::Order(Order::Stop) | Event::Abandoned => {
-                    return News::Exited(Exit::killed("it was stopped before it began"));
+                    return News::Exited(Exit { was_stopped: true, ..Exit::killed("it was stopped before it began") });
                 }
                 Event::Order(_) | Event::RayletGone => {}
             }

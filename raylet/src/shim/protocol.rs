@@ -22,6 +22,8 @@ use tokio_util::codec::{Framed, LengthDelimitedCodec};
 
 use crate::cgroups::{Limits, Parent};
 
+const KILLED_CODE: i32 = 128 + libc::SIGKILL;
+
 /// Holds a shim's name, in its environment and in that of all that it starts.
 pub const NAME_VARIABLE: &str = "MUSTER_SHIM";
 
@@ -96,6 +98,8 @@ pub enum News {
 pub struct Exit {
     pub code: i32,
     pub message: String,
+    /// On an [`Order::Stop`].
+    pub was_stopped: bool,
     pub run_time: Duration,
     pub used: Use,
 }
@@ -106,7 +110,7 @@ impl Exit {
     }
 
     pub fn killed(message: impl Into<String>) -> Self {
-        Self::new(128 + libc::SIGKILL, message)
+        Self::new(KILLED_CODE, message)
     }
 
     /// `limit` is what the command asked for.
@@ -118,7 +122,7 @@ impl Exit {
             }
             None => format!("its node ran out of memory: its own peak was {peak}, and it asked for none with --memory"),
         };
-        Self { run_time: self.run_time, used: self.used, ..Self::killed(message) }
+        Self { code: KILLED_CODE, message, ..self }
     }
 }
 
@@ -130,7 +134,7 @@ pub struct Use {
 
 impl From<Use> for ResourceUse {
     fn from(Use { peak_memory, cpu }: Use) -> Self {
-        Self { peak_memory, cpu_us: cpu.as_micros() as u64 }
+        Self { peak_memory, cpu_us: cpu.as_micros() as u64, run_time_ms: 0 }
     }
 }
 

@@ -127,7 +127,8 @@ impl ProcessTree {
                 }
             }
         }
-        self.meter.complete(self.exit.expect("the command was among the children"))
+        let exit = self.exit.expect("the command was among the children");
+        self.meter.complete(Exit { was_stopped: was_told_to_stop, ..exit })
     }
 
     fn follow_permit(&mut self) {

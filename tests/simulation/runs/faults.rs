@@ -150,7 +150,12 @@ fn scenario(seed: u64, tells_before_storing: bool) {
         let why = world.why(run.id);
         let waits_for_another =
             run.spec.after.iter().any(|id| !world.state_of(RunId::from_hex(id).unwrap()).is_final());
-        assert!(why.verdict() == v1::Verdict::Never || waits_for_another, "run {} is stuck: {}", run.id, why.summary);
+        assert!(
+            why.summary.contains("no node could ever fit this") || waits_for_another,
+            "run {} is stuck: {}",
+            run.id,
+            why.summary
+        );
     }
     for Node { ledger, total, .. } in world.nodes.values() {
         assert_eq!(

@@ -88,6 +88,7 @@ pub struct Batch {
     pub place: Replica,
     /// Why it alone is being stopped. Empty if it is not.
     pub stop_cause: String,
+    pub started_at_ms: u64,
 }
 
 impl Batch {
@@ -98,6 +99,7 @@ impl Batch {
             open: Stretch::restore(record.open.unwrap_or_default()),
             place: Replica::restore(record.place.unwrap_or_default(), record.node_name)?,
             stop_cause: record.stop_cause,
+            started_at_ms: record.started_at_ms,
         })
     }
 
@@ -114,6 +116,7 @@ impl Row for Batch {
             place: Some(self.place.record()),
             node_name: self.place.node_name.clone(),
             stop_cause: self.stop_cause.clone(),
+            started_at_ms: self.started_at_ms,
         };
         record.encode_to_vec().into()
     }

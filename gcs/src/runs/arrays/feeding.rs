@@ -148,7 +148,8 @@ impl Runs {
         }
         let tasks = self.take_tasks(id, size);
         self.fleet.set_goal([&place], Goal::Run);
-        let batch = Batch { launched: tasks, open: tasks, place, stop_cause: String::new() };
+        let batch =
+            Batch { launched: tasks, open: tasks, place, stop_cause: String::new(), started_at_ms: turn.now.unix_ms() };
         self.arrays.batches.insert(batch_key(id, lease), batch);
         self.progress_mut(id).running += 1;
         // It may have taken the tasks that another reservation was made for.

@@ -13,12 +13,15 @@ use crate::runs::{Run, Spec};
 impl Catalog {
     pub fn spec_for_rerun(&self, request: RerunRequest) -> Result<Spec, Status> {
         let old = self.find(&request.id)?;
+        if request.failed_only && !old.state().is_final() {
+            let refusal =
+                format!("run {:.8} has not ended, so more of it may yet fail: wait for it, or cancel it", old.id);
+            return Err(Status::failed_precondition(refusal));
+        }
         let input = match (&old.array, request.failed_only) {
             (Some(_), true) => Some(self.unsuccessful_tasks(&old)?.into()),
             (Some(_), false) => Some(self.input(&old)?),
-            (None, true) if !old.state().is_final() || old.state() == RunState::Succeeded => {
-                return Err(nothing_failed(&old));
-            }
+            (None, true) if old.state() == RunState::Succeeded => return Err(nothing_failed(&old)),
             (None, _) => None,
         };
         let mut env = old.env.as_deref().cloned().unwrap_or_default();
@@ -36,14 +39,11 @@ impl Catalog {
 
     fn unsuccessful_tasks(&self, run: &Run) -> Result<Input, Status> {
         let input = self.input(run)?;
-        // Once it has ended, the tasks that never started count too.
-        let mut indexes = if run.state().is_final() { input.indexes().clone() } else { Default::default() };
+        let mut indexes = input.indexes().clone();
         for result in self.results_from(run, None, 0)? {
             let (_, task) = result?;
             if task.state() == RunState::Succeeded {
                 indexes.remove(task.index);
-            } else {
-                indexes.insert(task.index);
             }
         }
         if indexes.is_empty() { Err(nothing_failed(run)) } else { Ok(input.only(indexes)) }
@@ -66,5 +66,5 @@ impl Catalog {
 }
 
 fn nothing_failed(run: &Run) -> Status {
-    Status::failed_precondition(format!("nothing of run {:.8} has failed; its state is {}", run.id, run.state().word()))
+    Status::failed_precondition(format!("nothing of run {:.8} has failed", run.id))
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use itertools::Itertools;
-use muster_common::NodeId;
+use muster_common::{NodeId, Time};
 use muster_proto::store::{ResultsRecord, TaskRecord};
 use muster_proto::v1::{self, ListTasksReply, ListTasksRequest, ResourceUse, RunState, Task};
 use prost::Message;
@@ -44,7 +44,10 @@ impl Catalog {
         let mut results = self.results_from(&run, None, request.first)?.peekable();
         let (mut reply, mut bytes) = (ListTasksReply::default(), 0);
         let first = input.position_of(request.first);
-        for (looks, (position, index)) in (first..).zip(input.indexes_from(first)).enumerate() {
+        let untouched = if run.state().is_final() { run.state() } else { RunState::Pending };
+        let wants = |state: RunState| request.states.is_empty() || request.states.contains(&state.into());
+        let end = if wants(untouched) && !request.placed_only { input.len() } else { run.array().progress.next };
+        for (looks, (position, index)) in (first..end).zip(input.indexes_from(first)).enumerate() {
             if looks == LOOKS_PER_PAGE || reply.tasks.len() == size || bytes >= PAGE_BYTES {
                 reply.next = Some(index);
                 break;
@@ -54,7 +57,7 @@ impl Catalog {
                 Some(result) => describe_result(result),
                 None => describe_open(&run, &open, position),
             };
-            if request.states.is_empty() || request.states.contains(&task.state) {
+            if wants(task.state()) {
                 let line = input.line(index).unwrap_or_default().into();
                 bytes += reply.tasks.push_mut(Task { index, line, ..task }).encoded_len();
             }
@@ -74,7 +77,11 @@ impl Catalog {
         }
         let input = self.input(run)?;
         if !input.indexes().contains(index) {
-            return Err(Status::invalid_argument(format!("the run has no task {index}; it has {}", input.summary())));
+            return Err(Status::invalid_argument(format!(
+                "run {:.8} has no task {index}, only {}; `muster ps --all --name` lists others of its name",
+                run.id,
+                input.summary()
+            )));
         }
         let position = input.position_of(index);
         match (
@@ -84,7 +91,7 @@ impl Catalog {
             (Some(batch), _) => Ok(Some(batch.place.whereabouts())),
             (None, None) => Err(Status::failed_precondition(format!("task {index} has not started"))),
             (None, Some(attempt)) => {
-                Err(Status::failed_precondition(format!("task {index} has made no attempt {attempt}")))
+                Err(Status::invalid_argument(format!("task {index} has made no attempt {attempt}")))
             }
         }
     }
@@ -99,9 +106,15 @@ impl Catalog {
         v1::Run { peak_memory: used.peak_memory, cpu_seconds: used.cpu_seconds(), ..run.describe() }
     }
 
-    /// Whether the run is, or was, on a node of this name. An array counts only while it is.
+    /// Whether the run is, or was, on a node of this name. For an array, it may read all of its results.
     pub fn is_on(&self, run: &Run, node_name: &str) -> bool {
+        let has_results_from_there = || {
+            let rows = self.cold.scan(RESULTS, seq_key(run.seq)..seq_key(run.seq + 1), Direction::Ascending);
+            let mut rows = rows.into_iter().flatten().flatten();
+            rows.any(|(_, row)| ResultsRecord::decode(row).is_ok_and(|row| row.node_name == node_name))
+        };
         self.places_of(run).any(|place| place.node_name == node_name)
+            || (run.array.is_some() && has_results_from_there())
     }
 
     fn places_of<'a>(&'a self, run: &'a Run) -> impl Iterator<Item = &'a Replica> {
@@ -143,13 +156,13 @@ impl Catalog {
 
     fn open_stretches(&self, run: &Run) -> OpenStretches<'_> {
         let returned = self.hot.open_tasks.returned.live(keys_of(run.id)).map(|(_, stretch)| (*stretch, None));
-        let on_nodes = self.batches_of(run).map(|batch| (batch.open, Some(&*batch.place.node_name)));
-        returned.chain(on_nodes).map(|(stretch, node_name)| (stretch.start, (stretch, node_name))).collect()
+        let on_nodes = self.batches_of(run).map(|batch| (batch.open, Some(batch)));
+        returned.chain(on_nodes).map(|(stretch, batch)| (stretch.start, (stretch, batch))).collect()
     }
 }
 
-/// By where each starts, with the name of its node if it is on one.
-type OpenStretches<'a> = BTreeMap<u32, (Stretch, Option<&'a str>)>;
+/// By where each starts, with its batch if it is on a node.
+type OpenStretches<'a> = BTreeMap<u32, (Stretch, Option<&'a Batch>)>;
 
 fn describe_result((row, task): Outcome) -> Task {
     Task {
@@ -171,8 +184,15 @@ fn describe_open(run: &Run, open: &OpenStretches, position: u32) -> Task {
     let found = open.range(..=position).next_back().map(|(_, found)| *found);
     let in_state = |state: RunState| Task { state: state.into(), ..Task::default() };
     match found.filter(|(stretch, _)| stretch.contains(position)) {
-        Some((Stretch { start, attempt, .. }, Some(node_name))) if start == position => {
-            Task { attempt, node_name: node_name.into(), has_output: true, ..in_state(RunState::Running) }
+        Some((Stretch { start, attempt, .. }, Some(batch))) if start == position => {
+            let run_time_ms = Time::now().unix_ms().saturating_sub(batch.started_at_ms);
+            Task {
+                attempt,
+                node_name: batch.place.node_name.clone(),
+                run_time_ms,
+                has_output: true,
+                ..in_state(RunState::Running)
+            }
         }
         Some((Stretch { attempt, .. }, _)) => Task { attempt, ..in_state(RunState::Pending) },
         None if run.state().is_final() => in_state(run.state()),

@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
 use muster_common::rpc::{self, Channel, Replies};
-use muster_common::{NodeId, require};
+use muster_common::{NodeId, Time, require};
 use muster_proto::v1::*;
 use tonic::{Code, Status};
 
 use crate::Gcs;
 use crate::machine::look_up;
+use crate::nodes::Member;
 use crate::runs::{Run, Whereabouts};
 
 /// How many nodes of one name are asked.
@@ -46,9 +47,11 @@ pub async fn read(
 async fn find(gcs: &Gcs, request: &ReadOutputRequest) -> Result<Option<Source>, Status> {
     let catalog = gcs.catalog();
     let run = catalog.fetch(&request.id).await?;
-    let (attempt, out_of_touch) = (request.attempt, run.out_of_touch.clone());
     let whereabouts = match request.task {
-        Some(task) => look_up(move || catalog.locate_task(&run, task, attempt)).await??,
+        Some(task) => {
+            let (run, attempt) = (run.clone(), request.attempt);
+            look_up(move || catalog.locate_task(&run, task, attempt)).await??
+        }
         None => Some(locate_replica(&run, request)?),
     };
     let Some(Whereabouts { node, node_name, lease }) = whereabouts else { return Ok(None) };
@@ -58,12 +61,10 @@ async fn find(gcs: &Gcs, request: &ReadOutputRequest) -> Result<Option<Source>, 
         Some(member) => vec![member],
         None => members.live_named(&node_name).take(MAX_NAMESAKES).collect(),
     };
-    let mut failure = match &*out_of_touch {
-        "" => {
-            Status::data_loss(format!("the output is on node {node_name}, which is dead until its raylet starts again"))
-        }
-        sentence => rpc::unavailable(sentence.to_owned()),
-    };
+    let away = format!("the output is on node {node_name}, which is dead until its raylet is back");
+    let is_awaited = candidates.is_empty() && members.get(&node).is_some_and(|member| may_bring_back(member, &run));
+    let mut failure =
+        if is_awaited || !run.out_of_touch.is_empty() { rpc::unavailable(away) } else { Status::data_loss(away) };
     for member in candidates {
         let node = member.id;
         let channel = gcs.dispatcher.idle_channels.take(node).unwrap_or_else(|| gcs.dispatcher.channel_to(member));
@@ -80,6 +81,14 @@ async fn find(gcs: &Gcs, request: &ReadOutputRequest) -> Result<Option<Source>, 
         }
     }
     Err(failure)
+}
+
+/// The output of a command that ended just before its node went is waited for, as the command would have been.
+fn may_bring_back(member: &Member, run: &Run) -> bool {
+    let Some(death) = &member.death else { return false };
+    matches!(death.cause(), DeathCause::Silent | DeathCause::Crashed)
+        && matches!(run.state(), RunState::Succeeded | RunState::Failed)
+        && Time::now() < Time::from_unix_ms(death.died_at_ms) + run.lost_after
 }
 
 fn locate_replica(run: &Run, request: &ReadOutputRequest) -> Result<Whereabouts, Status> {

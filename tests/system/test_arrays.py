@@ -129,7 +129,7 @@ def test_a_pipeline_runs_in_order_and_stops_at_a_failure(site):
     first = site.detach("until [ -e go ]; do sleep 0.05; done; echo first >> ran", "--name", "first", "--cpus", 0)
     second = site.detach("echo second >> ran; exit 3", "--after", "first", "--array", "1-2")
     third = site.detach("echo third >> ran", "--after", first, "--after", second)
-    assert f"waits for run {first[:8]}" in site.muster("why", second)
+    assert f"comes after run {first[:8]}" in site.muster("why", second)
     site.restart_gcs()
     (site.directory / "go").touch()
     result = site.try_muster("wait", first, third, second)

@@ -236,9 +236,12 @@ impl Run {
     fn describe_dependencies(&self) -> String {
         match self.waiting_for[..] {
             [] => String::new(),
-            [only] => format!("it waits for run {only:.8} to succeed"),
+            [only] => format!("it comes after run {only:.8}, which has not ended"),
             [first, ref others @ ..] => {
-                format!("it waits for run {first:.8} and {} to succeed", text::count(others.len(), "other"))
+                format!(
+                    "it comes after run {first:.8} and {}, which have not ended",
+                    text::count(others.len(), "other")
+                )
             }
         }
     }

@@ -27,6 +27,8 @@ use self::log::OutputLog;
 pub use self::recorder::{Recorder, Recording};
 
 const CHUNK: usize = 64 << 10;
+/// The most that is moved at a time, when there is much.
+const BULK: usize = 512 << 10;
 /// Every stream keeps at least this much of its end, however full the disk or the budget is.
 const ALWAYS_KEPT: u64 = 4 * CHUNK as u64;
 /// How long a raylet that is leaving waits for readers.

@@ -13,7 +13,7 @@ use tonic::Status;
 
 use super::kept::Kept;
 use super::log::{ABSENCE, OutputLog};
-use super::{CHUNK, Outputs};
+use super::{BULK, CHUNK, Outputs};
 
 struct Reader {
     log: Arc<OutputLog>,
@@ -117,7 +117,7 @@ impl Reader {
         let find = || self.log.state.borrow().streams[stream].segment_from(next).cloned();
         let Some(segment) = find() else { return Ok(None) };
         let (start, offset) = (segment.start, next.max(segment.start));
-        match self.log.read_from(stream, segment, offset, CHUNK).await {
+        match self.log.read_from(stream, segment, offset, BULK).await {
             Err(_) if find().is_some_and(|now| now.start != start) => Ok(None),
             data => Ok(Some((offset, data?))),
         }

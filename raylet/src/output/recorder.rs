@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use muster_common::files;
-use rustix::pipe::{SpliceFlags, splice};
+use rustix::pipe::{SpliceFlags, fcntl_setpipe_size, splice};
 use tokio::io::{Interest, Ready};
 use tokio::net::unix::pipe::Receiver;
 use tokio::task::JoinHandle;
@@ -19,7 +19,7 @@ use tokio::task::JoinHandle;
 use super::archive::ENTRY_BYTES;
 use super::kept::{Kept, Segment};
 use super::log::OutputLog;
-use super::{ALWAYS_KEPT, LeaseOutput, on_disk};
+use super::{ALWAYS_KEPT, BULK, CHUNK, LeaseOutput, on_disk};
 
 /// What has been sent may still be on its way, and is asked for again if a connection breaks.
 const IN_TRANSIT: u64 = 8 << 20;
@@ -61,7 +61,13 @@ impl Recorder {
     }
 
     async fn copy(self: &Arc<Self>, stream: usize, pipe: Arc<Receiver>) {
+        let mut is_widened = false;
         while let Ok(length @ 1..) = unread(&pipe).await {
+            // Only for a submitter who waits on bulk, since a user's pipes share an allowance.
+            if !is_widened && self.kept(stream, Kept::span) > 4 * BULK as u64 && self.log.is_awaited() {
+                is_widened = true;
+                let _ = fcntl_setpipe_size(&pipe, BULK);
+            }
             self.until_sent(stream, self.kept(stream, Kept::end).saturating_sub(MOST_UNSENT), &pipe).await;
             let (this, source) = (self.clone(), pipe.clone());
             let Ok(appended) = on_disk(move || this.append(stream, &source, length)).await else { return };
@@ -122,7 +128,7 @@ impl Recorder {
     }
 
     fn append_in_memory(&self, stream: usize, pipe: &Receiver, length: u64) {
-        let mut data = vec![0; length as usize];
+        let mut data = vec![0; CHUNK.min(length as usize)];
         let length = rustix::io::read(pipe, &mut data).unwrap_or_default();
         data.truncate(length);
         self.log.state.send_modify(|state| {

@@ -107,7 +107,7 @@ fn a_failure_ends_all_that_comes_after_it_and_a_deadline_counts_from_the_last_su
     let patient = world.start(RunSpec { deadline_ms: Some(1000), ..after(&[good]) });
     let doomed = Vec::from_iter((0..300).map(|_| world.submit(after(&[good, bad]))));
     let last = world.start(after(&doomed[299..]));
-    assert_eq!(world.why(patient).summary, format!("it waits for run {good:.8} to succeed"));
+    assert_eq!(world.why(patient).summary, format!("it comes after run {good:.8}, which has not ended"));
     world.gcs.pass(Duration::from_secs(60));
     world.finish(good);
     assert_eq!((world.state_of(patient), world.state_of(doomed[0])), (RunState::Running, RunState::Pending));

@@ -22,7 +22,7 @@ REALS = [0, 0.5, 1, 1, 1, 2, 2, -1, 1e300, 1e-9, float("nan"), float("inf")]
 
 def scalar(field, rng):
     name = field.name
-    if name in USUAL and rng.random() < 0.9:
+    if name in USUAL and field.type != Field.TYPE_BYTES and rng.random() < 0.9:
         return rng.choice(USUAL[name])
     if field.type == Field.TYPE_STRING:
         if "address" in name:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from clients import connect
 from harness import BIN, TIMEOUT, eventually, is_running, one_line
 
 UNTIL_GO = "until [ -e go ]; do sleep 0.05; done"
@@ -51,6 +52,22 @@ def test_a_sweep_runs_every_task_once_through_kills_of_its_raylet(patient):
     patient.muster("wait", run)
     assert sorted(map(int, ran.read_text().split())) == list(range(1, 601))
     assert patient.muster("logs", run) == "".join(f"[{task}] {task}\n" for task in range(1, 601))
+
+
+def test_short_runs_start_once_each_whenever_their_raylet_is_killed(patient, api):
+    submit = api.runs_pb2_grpc.RunsStub(connect(patient.address, patient.token)).SubmitRun
+    spec = {"command": ["sh", "-c", "echo $MUSTER_RUN_ID >> ran"], "cwd": str(patient.directory)}
+    runs = [submit(api.runs_pb2.SubmitRunRequest(spec=spec)).id for _ in range(1500)]
+    ran = patient.directory / "ran"
+    ran.touch()
+    for _ in range(20):
+        goal = min(len(ran.read_text().split()) + 5, len(runs))
+        raylet = patient.add_node("a", cpus=4)
+        eventually(lambda goal=goal: len(ran.read_text().split()) >= goal)
+        raylet.kill()
+    patient.add_node("a", cpus=4)
+    patient.muster("wait", *runs)
+    assert sorted(ran.read_text().split()) == sorted(runs)
 
 
 def test_an_upgrade_in_place_keeps_the_work_and_a_broken_one_is_not_taken(patient):

@@ -59,6 +59,7 @@ impl Launcher {
         };
         let spec = ExecSpec {
             memo,
+            start_record: None,
             command: launch.command,
             env: env.into_iter().collect(),
             cwd: launch.cwd,

@@ -122,7 +122,9 @@ impl Node {
             let outputs = self.launcher.as_ref().map(|launcher| &*launcher.outputs);
             let actions =
                 ledger.set_leases(sequence.unwrap_or_default(), leases, &mut ThisHost { ports: &mut ports, outputs });
-            outputs.into_iter().for_each(Outputs::begin_record_of_starts);
+            if let Some(outputs) = outputs {
+                outputs.starts.begin();
+            }
             actions
         });
         // After the stops, so that nothing that is no longer wanted resumes.

@@ -59,8 +59,8 @@ impl Runner {
         self.finish(outcome.map(drop), &output).await;
     }
 
-    async fn run_all(&mut self, template: &Template, first: Prepared) -> io::Result<()> {
-        template.output.record_start(self.memo.task.is_some()).await;
+    async fn run_all(&mut self, template: &Template, mut first: Prepared) -> io::Result<()> {
+        first.spec.start_record = Some(template.output.begin(self.memo.task.is_some()).await);
         let mut next = Some(first);
         while let Some(mut command) = next {
             let shim = match &mut self.shim {

@@ -5,18 +5,19 @@ mod kept;
 mod log;
 mod reader;
 mod recorder;
+mod starts;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use anyhow::Context;
-use muster_common::{files, process};
+use muster_common::files;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
@@ -25,6 +26,8 @@ use tokio_util::task::TaskTracker;
 use self::archive::{Archive, ENTRY_BYTES};
 use self::log::OutputLog;
 pub use self::recorder::{Recorder, Recording};
+pub use self::starts::StartRecord;
+use self::starts::Starts;
 
 const CHUNK: usize = 64 << 10;
 /// The most that is moved at a time, when there is much.
@@ -35,8 +38,6 @@ const ALWAYS_KEPT: u64 = 4 * CHUNK as u64;
 const LONGEST_FAREWELL: Duration = Duration::from_secs(20);
 /// What finished logs may hold in memory, because the disk would not take it.
 const MAX_IN_MEMORY: u64 = 64 << 20;
-/// In a lease's directory until the last of its output has been read from the pipes.
-const UNFINISHED: &str = "unfinished";
 
 /// A lease, and one of its tasks if it runs a batch.
 type Key = (u64, Option<u32>);
@@ -46,9 +47,7 @@ pub struct Outputs {
     per_stream: u64,
     open: Mutex<Open>,
     readers: TaskTracker,
-    /// Holds the boot's id, for as long as every lease that was started in this boot has been given a directory first.
-    record_of_starts: PathBuf,
-    record_begun: Once,
+    pub starts: Starts,
 }
 
 #[derive(Default)]
@@ -77,8 +76,7 @@ impl Outputs {
             per_stream: per_stream.unwrap_or(u64::MAX),
             open: Mutex::default(),
             readers: TaskTracker::new(),
-            record_of_starts: directory.with_extension("boot"),
-            record_begun: Once::new(),
+            starts: Starts::beside(directory),
         }))
     }
 
@@ -109,18 +107,11 @@ impl Outputs {
 
     /// For a lease that has ended: whether no raylet was there to take the last of its output.
     pub fn was_cut_short(&self, lease: u64) -> bool {
-        self.archive.directory_of(lease).join(UNFINISHED).exists()
+        starts::is_unfinished(&self.archive.directory_of(lease))
     }
 
-    /// For once the GCS has been told of the leases from before this raylet.
-    pub fn begin_record_of_starts(&self) {
-        self.record_begun.call_once(|| _ = std::fs::write(&self.record_of_starts, process::boot_id()));
-    }
-
-    /// Nothing here is synced, so after a reboot the lack of a directory proves nothing.
     pub fn may_have_started(&self, lease: u64) -> bool {
-        let is_whole = std::fs::read_to_string(&self.record_of_starts).is_ok_and(|boot| boot == process::boot_id());
-        !is_whole || self.archive.directory_of(lease).try_exists().unwrap_or(true)
+        self.starts.may_include(&self.archive.directory_of(lease))
     }
 
     /// How many leases have output, and its bytes.
@@ -174,26 +165,20 @@ impl Outputs {
 }
 
 impl LeaseOutput {
-    /// Comes before its first command starts.
-    pub async fn record_start(self: &Arc<Self>, is_batch: bool) {
+    /// Comes before its first command, whose shim is to write the record.
+    pub async fn begin(&self, is_batch: bool) -> StartRecord {
         self.is_batch.store(is_batch, Relaxed);
-        let this = self.clone();
-        let make_directory = move || {
-            let Outputs { archive, record_of_starts, .. } = &*this.outputs;
-            archive.make_space(ENTRY_BYTES);
-            let directory = archive.directory_of(this.lease);
-            if files::create_private_dir(&directory).is_err() {
-                let _ = std::fs::remove_file(record_of_starts);
-            }
-            let _ = std::fs::File::create(directory.join(UNFINISHED));
-            this.count(ENTRY_BYTES as i64);
-        };
-        let _ = on_disk(make_directory).await;
+        if !self.outputs.archive.fits(ENTRY_BYTES) {
+            let outputs = self.outputs.clone();
+            let _ = on_disk(move || outputs.archive.make_space(ENTRY_BYTES)).await;
+        }
+        self.count(ENTRY_BYTES as i64);
+        self.outputs.starts.record_for(self.outputs.archive.directory_of(self.lease))
     }
 
     /// For once its pipes have ended.
     pub fn record_end(&self) {
-        let _ = std::fs::remove_file(self.outputs.archive.directory_of(self.lease).join(UNFINISHED));
+        starts::record_end(&self.outputs.archive.directory_of(self.lease));
     }
 
     pub fn create(self: &Arc<Self>, task: Option<u32>, attached: bool) -> Recorder {

@@ -83,6 +83,9 @@ impl Shim {
     }
 
     async fn run(&mut self, spec: &ExecSpec, pipes: Pipes) -> News {
+        if let Some(record) = &spec.start_record {
+            record.write();
+        }
         let mut permit = Permit::new(spec);
         while permit.has_lapsed() {
             match self.uplink.next().await {

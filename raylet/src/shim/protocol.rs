@@ -21,6 +21,7 @@ use serde::{Deserialize, Serialize};
 use tokio_util::codec::{Framed, LengthDelimitedCodec};
 
 use crate::cgroups::{Limits, Parent};
+use crate::output::StartRecord;
 
 const KILLED_CODE: i32 = 128 + libc::SIGKILL;
 
@@ -48,6 +49,8 @@ pub enum Order {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ExecSpec {
     pub memo: Memo,
+    /// With the first command of a lease.
+    pub start_record: Option<StartRecord>,
     pub command: Vec<String>,
     pub env: Vec<(String, String)>,
     pub cwd: String,

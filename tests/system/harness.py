@@ -177,6 +177,15 @@ class Cluster:
         self.gcs = self.spawn("gcs", *listen, *flags, **options).says("is serving")
         return self.gcs
 
+    def unpack_store(self, name, form):
+        """Makes the data directory `gcs` from a `directory` or a `backup` in tests/stores. Returns its folder."""
+        fixture = ROOT / "tests" / "stores" / name
+        if form == "backup":
+            self.muster("store", "import", fixture / "cluster.backup", "--data-dir", "gcs")
+        else:
+            shutil.unpack_archive(fixture / "gcs.tar.xz", self.directory, filter="data")
+        return fixture
+
     def restart_gcs(self):
         self.gcs.kill()
         flags, options = self._gcs_launch

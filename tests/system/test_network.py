@@ -198,16 +198,16 @@ def test_when_most_of_the_fleet_is_cut_off_deaths_are_slowed_and_healing_loses_n
     assert is_running(pid)
 
 
-def test_strangers_cannot_hold_connections_without_limit_or_keep_others_out(site):
-    strangers = [socket.create_connection(("127.0.0.1", site.port)) for _ in range(1300)]
+def test_unauthenticated_peers_cannot_hold_connections_without_limit_or_keep_others_out(site):
+    sockets = [socket.create_connection(("127.0.0.1", site.port)) for _ in range(1300)]
     try:
         assert site.muster("run", "--", "echo", "hi") == "hi\n"
-        for oldest in strangers[:250]:
+        for oldest in sockets[:250]:
             oldest.settimeout(10)
             assert oldest.recv(1) == b""
         # The refusal comes before the body, of which nothing has been sent.
-        strangers[-1].sendall(b"POST /muster.v1.Kv/Put HTTP/1.1\r\nhost: x\r\ncontent-length: 999999999\r\n\r\n")
-        assert strangers[-1].recv(12) == b"HTTP/1.1 401"
+        sockets[-1].sendall(b"POST /muster.v1.Kv/Put HTTP/1.1\r\nhost: x\r\ncontent-length: 999999999\r\n\r\n")
+        assert sockets[-1].recv(12) == b"HTTP/1.1 401"
     finally:
-        for stranger in strangers:
-            stranger.close()
+        for idle in sockets:
+            idle.close()

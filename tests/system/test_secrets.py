@@ -8,7 +8,7 @@ from pathlib import Path
 
 import grpc
 import pytest
-from harness import TIMEOUT, ROOT, Redis, one_line
+from harness import TIMEOUT, Redis, one_line
 
 TLS_HANDSHAKE = b"\x16\x03"
 
@@ -103,11 +103,8 @@ def test_variables_are_never_in_clear_in_the_store_and_their_key_goes_with_the_r
 
 @pytest.mark.parametrize("form", ["directory", "backup"])
 def test_the_variables_of_format_1_reach_their_runs_and_leave_the_files(home, form):
-    fixture = ROOT / "tests" / "stores" / "format-1-with-variables"
-    if form == "backup":
-        home.muster("store", "import", fixture / "cluster.backup", "--data-dir", "gcs")
-    else:
-        shutil.unpack_archive(fixture / "gcs.tar.xz", home.directory, filter="data")
+    home.unpack_store("format-1-with-variables", form)
+    if form == "directory":
         assert b"secret-in-a-freed-page" in stored_bytes(home.directory / "gcs")
     home.start_gcs("--data-dir", "gcs")
     assert b"secret-" not in stored_bytes(home.directory / "gcs")

@@ -9,7 +9,7 @@ import time
 import grpc
 import pytest
 from clients import connect
-from harness import ROOT, Redis, eventually, free_port, is_running, make_certificates, one_line
+from harness import Redis, eventually, free_port, is_running, make_certificates, one_line
 
 
 @pytest.fixture(params=["embedded", "redis"])
@@ -206,11 +206,7 @@ def test_a_store_that_cannot_be_read_is_refused_and_left_alone(home):
 
 @pytest.mark.parametrize("form", ["directory", "backup"])
 def test_a_store_of_format_1_opens_whole(home, form):
-    fixture = ROOT / "tests" / "stores" / "format-1"
-    if form == "backup":
-        home.muster("store", "import", fixture / "cluster.backup", "--data-dir", "gcs")
-    else:
-        shutil.unpack_archive(fixture / "gcs.tar.xz", home.directory, filter="data")
+    fixture = home.unpack_store("format-1", form)
     home.start_gcs("--data-dir", "gcs")
     assert [home.muster("kv", "get", "model", *scope) for scope in ([], ["--namespace", "team"])] == ["v1", "v2"]
     runs = [(run["spec"]["name"], run["state"], run["exit_code"]) for run in home.json("ps", "--all")]
@@ -225,11 +221,7 @@ def test_a_store_of_format_1_opens_whole(home, form):
 
 @pytest.mark.parametrize("form", ["directory", "backup"])
 def test_a_store_of_format_2_opens_whole(home, form):
-    fixture = ROOT / "tests" / "stores" / "format-2"
-    if form == "backup":
-        home.muster("store", "import", fixture / "cluster.backup", "--data-dir", "gcs")
-    else:
-        shutil.unpack_archive(fixture / "gcs.tar.xz", home.directory, filter="data")
+    home.unpack_store("format-2", form)
     home.start_gcs("--data-dir", "gcs")
     assert home.muster("kv", "get", "model") == "v1"
     tasks = [(task["line"], task["exit_code"]) for task in home.json("show", "sweep", "--tasks")]

@@ -3,6 +3,7 @@
 mod arrays;
 mod checks;
 mod faults;
+mod node;
 mod returns;
 mod scheduling;
 mod stories;
@@ -21,74 +22,11 @@ use muster_gcs::store::Contents;
 use muster_proto::v1::{self, RunSpec, RunState, SetLeasesRequest, Strategy};
 use muster_raylet::ledger::{self, Action, Ledger};
 
+use self::node::{Node, Started};
 use crate::gcs::{Gcs, Receipt};
 
 const OVERTAKE_FOR: Duration = Duration::from_secs(30);
 const LOST_AFTER: Duration = Duration::from_secs(3);
-
-struct Process {
-    run: RunId,
-    task: Option<u32>,
-    attempt: u32,
-    grant: v1::Grant,
-    /// Of the earlier tasks of its batch, as its shim keeps them.
-    results: Vec<v1::TaskResult>,
-    pause_after: Option<Duration>,
-    is_stopping: bool,
-    /// It was paused when it was told to stop, so it never runs again.
-    is_killed: bool,
-}
-
-struct Node {
-    ledger: Ledger,
-    total: Resources,
-    /// By lease.
-    processes: BTreeMap<u64, Process>,
-    /// It fails to start whatever it is given.
-    is_broken: bool,
-    /// Those whose lease has ended, with the exit code, until the GCS is done with them.
-    ended: BTreeMap<u64, (Process, i32)>,
-    started: Started,
-    /// How fast its clock runs.
-    clock_rate: f64,
-    /// As its shims were last told.
-    vouched_at: Duration,
-    /// Its earlier ids.
-    lineage: Vec<NodeId>,
-    labels: Labels,
-}
-
-/// The leases that a machine has a record of starting. It proves nothing after a reboot.
-#[derive(Default)]
-struct Started {
-    leases: BTreeSet<u64>,
-    has_rebooted: bool,
-}
-
-impl ledger::Host for Started {
-    fn claim_port(&mut self, _: u64) -> Option<u16> {
-        Some(1)
-    }
-
-    fn may_have_started(&self, lease: u64) -> bool {
-        self.has_rebooted || self.leases.contains(&lease)
-    }
-}
-
-impl Node {
-    fn clock(&self, now: Time) -> Duration {
-        (now - Time::default()).mul_f64(self.clock_rate)
-    }
-
-    fn is_paused(&self, process: &Process, now: Time) -> bool {
-        process.is_killed || process.pause_after.is_some_and(|after| self.clock(now) >= self.vouched_at + after)
-    }
-
-    fn vouch(&mut self, at: Duration) {
-        self.ledger.vouch(at);
-        self.vouched_at = self.vouched_at.max(self.ledger.vouched_at().unwrap_or_default());
-    }
-}
 
 /// `life` is the start of the GCS that waits for the reply, or 0 if none does.
 enum Message {
@@ -323,86 +261,6 @@ impl World {
             Message::Vouch(node, at) => self.nodes.get_mut(&node).into_iter().for_each(|node| node.vouch(at)),
             Message::Report(node, report) => self.gcs.turn(|runs, turn| runs.on_report(node, report, turn)),
         }
-    }
-
-    fn set_leases(&mut self, id: NodeId, request: SetLeasesRequest) -> Arc<Report> {
-        let Node { ledger, started, ended, .. } = self.nodes.get_mut(&id).unwrap();
-        let actions = ledger.set_leases(request.sequence.unwrap(), request.leases, started);
-        ended.retain(|lease, _| ledger.state_of(*lease).is_some());
-        for action in actions {
-            let node = &self.nodes[&id];
-            let is_paused = |lease| node.is_paused(&node.processes[lease], self.gcs.now());
-            let is_killed = matches!(&action, Action::Stop(lease) if is_paused(lease));
-            let Node { ledger, processes, is_broken, started, .. } = self.nodes.get_mut(&id).unwrap();
-            match action {
-                Action::Stop(lease) => {
-                    processes.entry(lease).and_modify(|it| (it.is_stopping, it.is_killed) = (true, is_killed));
-                }
-                Action::Start { lease, .. } if *is_broken => ledger.on_launch_failed(lease, "it is broken"),
-                Action::Start { lease, grant, launch, task } => {
-                    started.leases.insert(lease);
-                    let run = RunId::from_hex(&launch.env["MUSTER_RUN_ID"]).unwrap();
-                    let attempt = launch.env["MUSTER_ATTEMPT"].parse().unwrap();
-                    let task = task.map(|task| task.index);
-                    let pause_after = launch.pause_after_ms.map(Duration::from_millis);
-                    let (results, is_stopping, is_killed) = Default::default();
-                    processes.insert(
-                        lease,
-                        Process { run, task, attempt, grant, results, pause_after, is_stopping, is_killed },
-                    );
-                    self.check_start(
-                        run,
-                        attempt,
-                        task.map_or_else(|| launch.env["RANK"].parse().unwrap(), |it| it as _),
-                    );
-                }
-            }
-        }
-        self.nodes.get_mut(&id).unwrap().vouch(Duration::ZERO);
-        let held = self.nodes[&id].ledger.report().leases.into_iter();
-        let reserved = held.filter(|lease| lease.state() == v1::held_lease::State::Reserved);
-        self.ever_reserved.extend(reserved.map(|lease| lease.id));
-        self.report_of(id)
-    }
-
-    /// Ends the processes that `ends` picks, with that exit code. The next task of a batch then starts.
-    fn end_processes(&mut self, mut ends: impl FnMut(&Process) -> Option<i32>) {
-        let mut started = Vec::new();
-        for node in self.nodes.values_mut() {
-            for (lease, mut process) in std::mem::take(&mut node.processes) {
-                let can_end = process.is_stopping || !node.is_paused(&process, self.gcs.now());
-                let Some(exit_code) = ends(&process).filter(|_| can_end) else {
-                    node.processes.insert(lease, process);
-                    continue;
-                };
-                let result = v1::TaskResult { exit_code, ..Default::default() };
-                let next = match process.task {
-                    Some(task) => {
-                        self.exit_codes.insert((process.run, process.attempt, task), exit_code);
-                        node.ledger.on_task_ended(lease, result.clone())
-                    }
-                    None => {
-                        node.ledger.on_exit(lease, exit_code, "");
-                        None
-                    }
-                };
-                match next {
-                    Some(next) if !node.is_broken => {
-                        started.push((process.run, process.attempt, next.index as usize));
-                        process.task = Some(next.index);
-                        process.results.push(result);
-                        node.processes.insert(lease, process);
-                        continue;
-                    }
-                    Some(_) => node.ledger.on_launch_failed(lease, "it is broken"),
-                    None => {}
-                }
-                if !process.is_stopping {
-                    node.ended.insert(lease, (process, exit_code));
-                }
-            }
-        }
-        started.into_iter().for_each(|(run, attempt, task)| self.check_start(run, attempt, task));
     }
 
     /// With a faultless network, until nothing more happens at this moment.

@@ -49,11 +49,14 @@ impl Kept {
         self.segments.get(self.segments.partition_point(|segment| segment.end() <= offset))
     }
 
-    /// The file that more can be appended to. None is much over an eighth of the whole, so that cutting one loses little.
-    pub fn open_file(&self) -> Option<&Segment> {
-        self.segments
-            .back()
-            .filter(|last| last.in_memory.is_none() && last.length < (self.span() / 8).max(CHUNK as u64))
+    /// The file to append to, and how much it may take. None is much over a sixteenth of the whole, so that cutting
+    /// one loses little.
+    pub fn next_append(&self) -> (Segment, u64) {
+        let full = (self.span() / 16).max(CHUNK as u64);
+        let open = self.segments.back().filter(|last| last.in_memory.is_none() && last.length < full);
+        let file = open.cloned().unwrap_or(Segment { start: self.end(), length: 0, in_memory: None });
+        let space = (full - file.length).next_multiple_of(CHUNK as u64);
+        (file, space)
     }
 
     /// The oldest segment, if at least `keep` bytes come after it.

@@ -93,13 +93,13 @@ impl Recorder {
 
     /// Returns whether that kept within the budget. May block on the disk.
     fn append(&self, stream: usize, pipe: &Receiver, length: u64) -> io::Result<bool> {
+        let (segment, space) = self.kept(stream, Kept::next_append);
+        let length = length.min(space);
         let archive = &self.output.outputs.archive;
         // One flood must not cost every other run its output.
         let is_a_flood = self.kept(stream, Kept::span) > archive.budget / 2;
         let fits =
             if is_a_flood { archive.fits(length + ENTRY_BYTES) } else { archive.make_space(length + ENTRY_BYTES) };
-        let new_file = |kept: &Kept| Segment { start: kept.end(), length: 0, in_memory: None };
-        let segment = self.kept(stream, |kept| kept.open_file().cloned().unwrap_or_else(|| new_file(kept)));
         let moved = loop {
             match self.splice(stream, &segment, pipe, length) {
                 Err(error) if error.kind() == io::ErrorKind::StorageFull && archive.evict_oldest() => {}

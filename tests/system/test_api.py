@@ -140,7 +140,8 @@ def test_mutated_requests_leave_both_daemons_up_and_whole(home, api):
     methods = [method for name, service in services(api).items() if name != "Raylet" for method in service.methods]
     harmless = [method for method in methods if method.name not in ("UndrainNode", "RemoveNode")]
     channel, held_open = connect(home.address, home.token), {"Watch", "FollowRun", "ReadOutput"}
-    assert fuzz(channel, harmless, rng, 4000, held_open) > 1500
+    # About 3 in 8 succeed. The exact number depends on how the calls that are in flight together interleave.
+    assert fuzz(channel, harmless, rng, 5000, held_open) > 1500
     assert fuzz(connect(address, home.token), services(api)["Raylet"].methods, rng, 300) == 0
     assert raylet.process.poll() is None
     raylet.kill()

@@ -9,9 +9,10 @@ import pytest
 
 # Ray starts its programs by fork and exec. In between, grpcio's fork handlers would start threads in the child.
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "members")
 
 from harness import ROOT, Cluster  # noqa: E402
+from machines import Switch  # noqa: E402
 
 
 def pytest_collection_finish():
@@ -55,7 +56,7 @@ def api(tmp_path_factory):
     subprocess.run([*protoc, *files], cwd=ROOT / "proto", check=True)
     sys.path.append(str(out))
     from muster import v1
-    from muster.v1 import cluster_pb2_grpc, kv_pb2_grpc, node_pb2_grpc, runs_pb2_grpc  # noqa: F401
+    from muster.v1 import cluster_pb2_grpc, failover_pb2_grpc, kv_pb2_grpc, node_pb2_grpc, runs_pb2_grpc  # noqa: F401
 
     return v1
 
@@ -71,3 +72,10 @@ def browser():
         )
         yield browser
         browser.close()
+
+
+@pytest.fixture
+def switch(home):
+    network = Switch(home)
+    yield network
+    network.close()

@@ -35,7 +35,8 @@ impl Client {
         }
         let plaintext = if kind == "h2" { Plaintext::Anywhere } else { Plaintext::OnLoopback };
         Ok(Self::H2(
-            Dialer { token: Some(token.clone()), tls: None, plaintext, reply_limit: 1024 }.channel(address.clone()),
+            Dialer { token: Some(token.clone()), tls: None, plaintext, reply_limit: 1024, ..Dialer::default() }
+                .channel(address.clone()),
         ))
     }
 
@@ -81,7 +82,13 @@ async fn measure(program: &str, kind: &str) -> anyhow::Result<()> {
     let gcs = gcs.arg(format!("--listen={address}")).stderr(Stdio::null()).kill_on_drop(true).spawn()?;
     let pids = [std::process::id(), gcs.id().context("the GCS has exited")?];
 
-    let dialer = Dialer { token: Some(token.clone()), tls: None, plaintext: Plaintext::Anywhere, reply_limit: 1024 };
+    let dialer = Dialer {
+        token: Some(token.clone()),
+        tls: None,
+        plaintext: Plaintext::Anywhere,
+        reply_limit: 1024,
+        ..Dialer::default()
+    };
     let put = PutRequest { key: "key".into(), value: "value".into(), ..PutRequest::default() };
     let first_put = async {
         while dialer.channel(address.clone()).call(kv::PUT, &put).await.is_err() {

@@ -1,6 +1,7 @@
 //! The benchmarks. Each starts real servers as processes of their own, drives them over loopback with simulated
 //! nodes that speak the real protocols, and fails unless the answers were right. docs/performance.md has the figures.
 
+mod failover;
 mod own;
 mod ray;
 mod report;
@@ -20,6 +21,7 @@ pub enum Scenario {
     Reporting(own::Reporting),
     Scale(own::Scale),
     Soak(own::Soak),
+    Failover(failover::Failover),
     Ray(ray::SideBySide),
     /// A process full of simulated raylets, which the other scenarios start
     #[command(hide = true)]
@@ -35,6 +37,7 @@ impl Scenario {
             Self::Reporting(scenario) => scenario.run(gcs).await?,
             Self::Scale(scenario) => scenario.run(gcs).await?,
             Self::Soak(scenario) => scenario.run(gcs).await?,
+            Self::Failover(scenario) => scenario.run(gcs).await?,
             Self::Ray(scenario) => scenario.run(gcs).await?,
             Self::Fleet => return own::serve_fleet().await.map(|()| None),
         }))

@@ -1,5 +1,6 @@
 //! A server under test, and what it costs.
 
+use std::net::SocketAddr;
 use std::path::Path;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
@@ -7,7 +8,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, ensure};
 use muster_common::process::Usage;
 use muster_common::rpc::{Channel, Dialer, LARGEST_MESSAGE, Plaintext};
-use muster_common::{Address, Token};
+use muster_common::{Address, Addresses, Token};
+use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
 
@@ -20,13 +22,27 @@ pub struct Server {
     command: Command,
     process: Child,
     pub address: Address,
+    /// Those of its whole group, if it is in one.
+    pub members: Addresses,
     pub token: Token,
     _directory: TempDir,
 }
 
 /// In plain text, which is all that stock Ray speaks.
 pub fn dialer(token: &Token) -> Dialer {
-    Dialer { token: Some(token.clone()), tls: None, plaintext: Plaintext::Anywhere, reply_limit: LARGEST_MESSAGE }
+    Dialer {
+        token: Some(token.clone()),
+        tls: None,
+        plaintext: Plaintext::Anywhere,
+        reply_limit: LARGEST_MESSAGE,
+        ..Dialer::default()
+    }
+}
+
+/// Below the kernel's ephemeral range, so that no connection takes it before its server does.
+pub fn free_address() -> anyhow::Result<SocketAddr> {
+    let free = (0..100).find_map(|_| std::net::TcpListener::bind(("127.0.0.1", fastrand::u16(10_000..32_000))).ok());
+    Ok(free.context("there is no free port")?.local_addr()?)
 }
 
 impl Server {
@@ -36,9 +52,35 @@ impl Server {
         program: &Path,
         configure: impl FnOnce(&mut Command, u16, &Token, &Path),
     ) -> anyhow::Result<Self> {
+        let address = free_address()?;
+        Self::start_among(program, address, address.into(), Token::random(), configure).await
+    }
+
+    /// Starts `count` that share a token. `configure` is also given the addresses of all.
+    pub async fn start_group(
+        program: &Path,
+        count: usize,
+        configure: impl Fn(&mut Command, u16, &Token, &Path, &Addresses),
+    ) -> anyhow::Result<Vec<Self>> {
+        let addresses = (0..count).map(|_| free_address()).collect::<Result<Vec<_>, _>>()?;
+        let members: Addresses = Vec::from_iter(addresses.iter().map(ToString::to_string)).join(",").parse()?;
+        let (token, mut servers) = (Token::random(), Vec::new());
+        for address in addresses {
+            let configure =
+                |command: &mut _, port, token: &_, directory: &_| configure(command, port, token, directory, &members);
+            servers.push(Self::start_among(program, address, members.clone(), token.clone(), configure).await?);
+        }
+        Ok(servers)
+    }
+
+    async fn start_among(
+        program: &Path,
+        address: SocketAddr,
+        members: Addresses,
+        token: Token,
+        configure: impl FnOnce(&mut Command, u16, &Token, &Path),
+    ) -> anyhow::Result<Self> {
         let directory = tempfile::tempdir()?;
-        let token = Token::random();
-        let address = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?;
         let log = directory.path().join("stderr");
         let mut command = Command::new(program);
         command.env_clear().env("HOME", directory.path()).kill_on_drop(true);
@@ -50,7 +92,7 @@ impl Server {
             Ok(std::net::TcpStream::connect(address).is_ok())
         })
         .await?;
-        Ok(Self { command, process, address: address.into(), token, _directory: directory })
+        Ok(Self { command, process, address: address.into(), members, token, _directory: directory })
     }
 
     /// With SIGKILL. Returns at once, before the new one listens.
@@ -61,7 +103,11 @@ impl Server {
     }
 
     pub fn connect(&self) -> Channel {
-        dialer(&self.token).channel(self.address.clone())
+        dialer(&self.token).channel(self.members.clone())
+    }
+
+    pub fn signal(&self, signal: Signal) -> anyhow::Result<()> {
+        Ok(kill_process(Pid::from_raw(self.pid() as i32).context("the server has exited")?, signal)?)
     }
 
     pub fn pid(&self) -> u32 {

@@ -5,10 +5,11 @@ use std::time::Duration;
 use anyhow::anyhow;
 use muster_common::discovery::{Discovery, is_default_gcs};
 use muster_common::rpc::{self, Channel, Dialer, LARGEST_MESSAGE, REALM_HEADER, Replies};
-use muster_common::{Address, Token};
+use muster_common::{Addresses, Token};
 use muster_proto::Method;
 use muster_proto::v1::{GetStatusRequest, cluster, runs};
 use prost::Message;
+use tokio::time::Instant;
 use tonic::{Code, Status};
 
 /// Longer than the GCS waits for its store, so that its own explanation arrives.
@@ -45,7 +46,7 @@ impl Client {
 
     /// Unchanged, unless the GCS says that it wants Ray's token, which it must then prove that it holds, or wants none.
     async fn adapt_to_ray(self, ray_token: Option<Token>) -> Self {
-        let with = |token| Self::at(self.channel.address().clone(), Dialer { token, ..self.dialer.clone() });
+        let with = |token| Self::at(self.channel.addresses().clone(), Dialer { token, ..self.dialer.clone() });
         let anonymous = with(None);
         match anonymous.probe().await {
             Ok(()) => Self { is_open_to_all: true, ..anonymous },
@@ -60,11 +61,11 @@ impl Client {
 
     /// A client with a connection of its own.
     pub fn apart(&self) -> Self {
-        Self { channel: self.dialer.channel(self.channel.address().clone()), ..self.clone() }
+        Self { channel: self.dialer.channel(self.channel.addresses().clone()), ..self.clone() }
     }
 
-    fn at(address: Address, dialer: Dialer) -> Self {
-        Self { channel: dialer.channel(address), dialer, is_open_to_all: false }
+    pub fn at(addresses: Addresses, dialer: Dialer) -> Self {
+        Self { channel: dialer.channel(addresses), dialer, is_open_to_all: false }
     }
 
     pub async fn call<In: Message, Out: Message + Default>(
@@ -84,7 +85,7 @@ impl Client {
             // It would refuse, and whoever else may have taken its port must not be sent a command's variables.
             return Err(Status::permission_denied("Ray's authentication is disabled, so this GCS runs no commands"));
         }
-        self.channel.call_within(DEADLINE, method, request).await
+        self.across_failover(|| self.channel.call_within(DEADLINE, method, request)).await
     }
 
     pub async fn stream<In: Message, Out>(
@@ -92,8 +93,34 @@ impl Client {
         method: Method<In, Out>,
         request: &In,
     ) -> Result<Replies<Out>, Status> {
-        let opened = tokio::time::timeout(DEADLINE, self.channel.stream(method, request)).await;
-        opened.unwrap_or_else(|_| Err(Status::deadline_exceeded("no answer in time")))
+        let open = || async {
+            let opened = tokio::time::timeout(DEADLINE, self.channel.stream(method, request)).await;
+            opened.unwrap_or_else(|_| Err(Status::deadline_exceeded("no answer in time")))
+        };
+        self.across_failover(open).await
+    }
+
+    /// Repeats a call that a change of leader has cut off. The API makes that safe.
+    async fn across_failover<T, F>(&self, call: impl Fn() -> F) -> Result<T, Status>
+    where
+        F: Future<Output = Result<T, Status>>,
+    {
+        let deadline = Instant::now() + DEADLINE;
+        let mut is_failing_over = false;
+        loop {
+            let status = match call().await {
+                Err(status) if status.code() == Code::Unavailable && Instant::now() < deadline => status,
+                outcome => return outcome,
+            };
+            // A leader that has been deposed is away for a moment, while it starts again as a follower.
+            is_failing_over |= rpc::is_failover(&status);
+            let has_others = self.channel.addresses().len() > 1 && !rpc::was_refused(&status);
+            let is_final = rpc::is_explained(&status) && !rpc::is_failover(&status);
+            if is_final || !(is_failing_over || has_others) {
+                return Err(status);
+            }
+            tokio::time::sleep(RETRY / 10).await;
+        }
     }
 
     /// For work that outlasts a restart of the GCS: pauses if the failure may pass, and returns it if not.
@@ -106,7 +133,7 @@ impl Client {
     }
 
     pub fn failure(&self, status: Status) -> anyhow::Error {
-        let gcs = self.channel.address();
+        let gcs = self.channel.addresses();
         let cause = status.message();
         match status.code() {
             _ if rpc::was_refused(&status) && is_default_gcs(gcs) => {

@@ -19,7 +19,7 @@ use muster_ray::launch::Launch;
 use muster_raylet::shim;
 use tokio::runtime::Builder;
 
-/// The exit code of a GCS whose store another has taken over. If a supervisor restarted it, it would take it back.
+/// The exit code of a GCS whose store another has taken over, and that cannot follow it: one of Ray's, or `muster up`.
 const FENCED: u8 = 3;
 
 /// An error, and the code that the program exits with.

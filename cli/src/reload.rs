@@ -1,4 +1,4 @@
-//! Upgrading a daemon in place: it becomes whatever binary is now installed where it was started from.
+//! Starting a daemon again in place: it becomes whatever binary is now installed where it was started from.
 
 use std::ffi::OsString;
 use std::io;

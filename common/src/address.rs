@@ -1,4 +1,4 @@
-//! A host and a port, where the host is a name or an IPv4 or IPv6 address.
+//! A host and a port, where the host is a name or an IPv4 or IPv6 address; and a list of them.
 
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
@@ -8,6 +8,8 @@ use http::uri::Authority;
 use crate::{Invalid, require};
 
 pub const DEFAULT_GCS: &str = "127.0.0.1:7379";
+const DEFAULT_PORT: u16 = 7379;
+const MAX_LISTED: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Address(Authority);
@@ -26,6 +28,11 @@ impl Address {
             number if number.parse::<u32>().is_ok() => Err(error),
             host => Self::new(host, port).map_err(|_| error),
         })
+    }
+
+    /// Reads a GCS's address. Hosts' names have no case, and members compare addresses as text.
+    pub fn of_gcs(text: &str) -> Result<Self, Invalid> {
+        Self::parse_or_port(&text.to_ascii_lowercase(), DEFAULT_PORT)
     }
 
     /// Without the brackets of an IPv6 address.
@@ -77,5 +84,63 @@ impl From<SocketAddr> for Address {
 impl std::fmt::Display for Address {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.0.fmt(f)
+    }
+}
+
+/// The GCSs of one cluster. There is at least one.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Addresses(Box<[Address]>);
+
+impl Addresses {
+    /// What any of them resolves to. It fails only if all do.
+    pub async fn resolve(&self) -> std::io::Result<Vec<SocketAddr>> {
+        let answers = futures_util::future::join_all(self.iter().map(Address::resolve)).await;
+        let merged = answers.into_iter().reduce(|found, answer| match (found, answer) {
+            (Ok(found), Ok(more)) => Ok([found, more].concat()),
+            (found, answer) => found.or(answer),
+        });
+        merged.expect("there is at least one")
+    }
+}
+
+impl std::ops::Deref for Addresses {
+    type Target = [Address];
+
+    fn deref(&self) -> &[Address] {
+        &self.0
+    }
+}
+
+impl From<Address> for Addresses {
+    fn from(address: Address) -> Self {
+        Self([address].into())
+    }
+}
+
+impl From<SocketAddr> for Addresses {
+    fn from(socket: SocketAddr) -> Self {
+        Address::from(socket).into()
+    }
+}
+
+impl FromStr for Addresses {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let mut addresses = Vec::new();
+        for word in text.split([',', ' ', '\t', '\r', '\n']).filter(|word| !word.is_empty()) {
+            let address = Address::of_gcs(word)?;
+            require!(!addresses.contains(&address), "{address} is listed twice");
+            require!(addresses.len() < MAX_LISTED, "a list can have at most {MAX_LISTED} addresses");
+            addresses.push(address);
+        }
+        require!(!addresses.is_empty(), "expected HOST:PORT, or several with commas between them");
+        Ok(Self(addresses.into()))
+    }
+}
+
+impl std::fmt::Display for Addresses {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        Vec::from_iter(self.iter().map(Address::to_string)).join(",").fmt(f)
     }
 }

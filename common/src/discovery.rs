@@ -8,20 +8,16 @@ use crate::address::DEFAULT_GCS;
 use crate::rpc::{Dialer, Plaintext};
 use crate::security::Security;
 use crate::tls::{GCS_NAME, Pin, Tls};
-use crate::{Address, Invalid, Token, files};
+use crate::{Address, Addresses, Token, files};
 
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct Discovery {
-    /// The GCS's address [default: that of a running `muster up`, or 127.0.0.1:7379]
-    #[arg(long, global = true, value_name = "ADDR", value_parser = gcs_address)]
-    pub gcs: Option<Address>,
+    /// The GCS's address, or those of its members [default: that of a running `muster up`, or 127.0.0.1:7379]
+    #[arg(long, global = true, value_name = "ADDR,…")]
+    pub gcs: Option<Addresses>,
 
     #[command(flatten)]
     pub security: Security,
-}
-
-fn gcs_address(text: &str) -> Result<Address, Invalid> {
-    Address::parse_or_port(text, default_gcs().port())
 }
 
 fn default_gcs() -> Address {
@@ -29,24 +25,26 @@ fn default_gcs() -> Address {
 }
 
 /// Whether a plain `muster up` would listen there.
-pub fn is_default_gcs(address: &Address) -> bool {
-    let default = default_gcs();
-    *address == default || (address.host().eq_ignore_ascii_case("localhost") && address.port() == default.port())
+pub fn is_default_gcs(addresses: &Addresses) -> bool {
+    let (default, [address]) = (default_gcs(), &**addresses) else { return false };
+    *address == default || (address.host() == "localhost" && address.port() == default.port())
 }
 
 impl Discovery {
     /// The dialer has no token if none is to be found.
-    pub fn find(&self, reply_limit: usize) -> anyhow::Result<(Address, Dialer)> {
-        let local = LocalCluster::running().filter(|local| self.gcs.as_ref().is_none_or(|gcs| *gcs == local.address));
-        let address =
-            self.gcs.clone().or(local.as_ref().map(|local| local.address.clone())).unwrap_or_else(default_gcs);
+    pub fn find(&self, reply_limit: usize) -> anyhow::Result<(Addresses, Dialer)> {
+        let is_meant = |local: &LocalCluster| self.gcs.as_ref().is_none_or(|gcs| *gcs == local.address.clone().into());
+        let local = LocalCluster::running().filter(is_meant);
+        let unnamed = || local.as_ref().map_or_else(default_gcs, |local| local.address.clone()).into();
+        let addresses = self.gcs.clone().unwrap_or_else(unnamed);
         let token = match &local {
             Some(local) if !self.security.names_a_token() => Some(local.token.clone()),
             _ => self.security.token()?,
         };
         let local_pin = local.and_then(|local| local.pin);
         let tls = self.security.tls_to_gcs()?.or_else(|| local_pin.map(|pin| Tls::pinned(pin, GCS_NAME)));
-        Ok((address, Dialer { token, tls, plaintext: Plaintext::from_flag(self.security.plaintext), reply_limit }))
+        let plaintext = Plaintext::from_flag(self.security.plaintext);
+        Ok((addresses, Dialer { token, tls, plaintext, reply_limit, ..Dialer::default() }))
     }
 }
 

@@ -21,7 +21,7 @@ pub mod tls;
 pub mod token;
 pub mod wait;
 
-pub use address::Address;
+pub use address::{Address, Addresses};
 pub use gpus::Gpus;
 pub use id::{NodeId, RunId};
 pub use labels::{Labels, Selector};

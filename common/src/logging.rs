@@ -81,10 +81,11 @@ pub fn dropped() -> u64 {
     DROPPED.get().map_or(0, ErrorCounter::dropped_lines) as u64
 }
 
-/// `RUST_LOG` adds to the default level, so a word that is no level cannot silence the log.
+/// `RUST_LOG` adds to the default level, so a word that is no level cannot silence the log. openraft
+/// would log every failed heartbeat; a member says once why it has no leader.
 fn filter(default_level: &str) -> EnvFilter {
     let wanted = std::env::var(EnvFilter::DEFAULT_ENV).unwrap_or_default().to_lowercase().replace("warning", "warn");
-    EnvFilter::new(format!("{default_level},{wanted}"))
+    EnvFilter::new(format!("{default_level},openraft=off,{wanted}"))
 }
 
 /// Any field may hold a user's text, which must neither start a line of its own nor act on a terminal.

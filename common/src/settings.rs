@@ -13,7 +13,7 @@ use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, Command, Parser};
 use toml::Value;
 
-use crate::files;
+use crate::{Addresses, files};
 
 /// The help heading of flags that pick what a command acts on. Only the command line sets them, since a variable that
 /// was meant for something else, as `MUSTER_TASK` is inside a task, would silently change the answer.
@@ -46,6 +46,9 @@ pub fn parse<T: Parser>(arguments: impl IntoIterator<Item = OsString>, daemons: 
             bail!("unknown key `{unknown}`; the keys are the flags that --help lists");
         }
         let command = each_setting(command, &|flag, name| match file.get(name) {
+            Some(values) if flag.get_value_parser().type_id() == TypeId::of::<Addresses>() => {
+                flag.default_value(values.join(","))
+            }
             Some(values) => flag.default_values(values.clone()),
             None => flag,
         });

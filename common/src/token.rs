@@ -70,6 +70,11 @@ impl Token {
         self.derive(&format!("node {node}"))
     }
 
+    /// What one GCS of a cluster proves to another that it holds.
+    pub fn for_members(&self) -> Self {
+        self.derive("members")
+    }
+
     pub fn header(&self) -> HeaderValue {
         self.0.clone()
     }

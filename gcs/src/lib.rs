@@ -15,7 +15,9 @@ use std::sync::Arc;
 use muster_common::id::Id;
 use muster_common::{NodeId, Time};
 
-pub use server::{Gcs, Mode, NodeProvider, PageAuthenticator, Settings, Standalone, StoreSettings, sign_in_link};
+pub use server::{
+    Departure, Front, Gcs, Mode, NodeProvider, PageAuthenticator, Settings, Standalone, StoreSettings, sign_in_link,
+};
 
 use machine::Host;
 use nodes::poller::{Policy, Poller, Probe, Purpose};
@@ -42,7 +44,7 @@ pub struct Core {
 
 impl Core {
     /// Takes its own tables from `contents`, and leaves the rest for the state machines.
-    fn new(settings: &Settings, journal: Journal, contents: &mut Contents) -> anyhow::Result<Arc<Self>> {
+    pub fn new(settings: &Settings, journal: Journal, contents: &mut Contents) -> anyhow::Result<Arc<Self>> {
         const CLUSTER_KEY: &str = "cluster_id";
         const EPOCH_KEY: &str = "epoch";
         const MORE_THAN_ONE_START_COUNTS: u64 = 1_000_000;
@@ -55,7 +57,7 @@ impl Core {
         journal.submit(identity, || ());
         journal.load_cold(contents);
 
-        let events = Arc::new(Events::new(epoch));
+        let events = Arc::new(Events::resume(epoch, contents, &journal)?);
         let core = Self {
             cluster_id,
             epoch,

@@ -25,7 +25,7 @@ async fn calls_pages_streams_and_refusals_are_what_tonic_expects() {
     let path = directory.path().display();
     let flags = ["gcs", "--listen=127.0.0.1:0", &format!("--data-dir={path}"), &format!("--token-file={path}/token")];
     let Flags { settings, security } = Flags::parse_from(flags);
-    let gcs = Standalone::start(&settings, &security).await.unwrap();
+    let gcs = Standalone::start(&settings, &security, std::future::pending::<()>()).await.unwrap().unwrap();
     let channel = Endpoint::try_from(format!("http://{}", gcs.bound())).unwrap().connect_lazy();
     let bearer = format!("Bearer {}", gcs.token.secret());
     tokio::spawn(gcs.serve(std::future::pending::<()>()));

@@ -15,6 +15,14 @@ pub struct Method<Request, Reply> {
     types: PhantomData<fn(Request) -> Reply>,
 }
 
+impl<Request, Reply> Clone for Method<Request, Reply> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<Request, Reply> Copy for Method<Request, Reply> {}
+
 impl<Request, Reply> Method<Request, Reply> {
     pub const fn at(path: &'static str) -> Self {
         Self { path, types: PhantomData }

@@ -1,6 +1,7 @@
 //! Who may call a GCS that Ray started: whoever Ray's settings let in.
 
 use std::net::IpAddr;
+use std::sync::OnceLock;
 
 use http::header::{AUTHORIZATION, HOST};
 use http::{HeaderMap, HeaderValue};
@@ -21,18 +22,22 @@ const WRONG_CLUSTER: &str =
 pub struct RayAuthenticator {
     /// `None` with authentication disabled.
     token: Option<PageAuthenticator>,
-    /// In hex. `None` if it is not checked.
-    cluster_id: Option<String>,
+    /// In hex. Unset if it is not checked, or while this GCS leaves that to the leader.
+    cluster_id: OnceLock<String>,
     refusals_logged: Mutex<RateLimit>,
 }
 
 impl RayAuthenticator {
-    pub fn new(token: Option<Token>, cluster_id: Option<ClusterId>) -> Self {
+    pub fn new(token: Option<Token>) -> Self {
         Self {
             token: token.map(PageAuthenticator::new),
-            cluster_id: cluster_id.map(|id| id.to_string()),
+            cluster_id: OnceLock::new(),
             refusals_logged: Mutex::new(RateLimit::new(1, 100)),
         }
+    }
+
+    pub fn require_cluster(&self, id: ClusterId) {
+        self.cluster_id.get_or_init(|| id.to_string());
     }
 
     /// A raylet that is refused exits, and takes its work with it. This is the only trace of why on the GCS's side.
@@ -98,7 +103,7 @@ impl Authenticator for RayAuthenticator {
             })?,
             None => Self::check_without_token(path, headers)?,
         }
-        let Some((ours, theirs)) = self.cluster_id.as_ref().zip(headers.get("ray_cluster_id")) else { return Ok(()) };
+        let Some((ours, theirs)) = self.cluster_id.get().zip(headers.get("ray_cluster_id")) else { return Ok(()) };
         // A client asks for the id only while it has none, which it says with the nil id.
         let is_nil = theirs.as_bytes().iter().all(|digit| *digit == b'f');
         let is_expected = if path.ends_with("/GetClusterId") { is_nil } else { theirs == ours };

@@ -38,6 +38,8 @@ pub struct Config {
     pub metrics_period: Option<Duration>,
     pub autoscaler_v2: bool,
     pub infeasible_early_exit: bool,
+    /// Whether Ray's own processes expect that this GCS may be passive.
+    pub leader_election: bool,
     pub token_auth: bool,
     pub cluster_auth: bool,
     pub tls: Option<TlsFiles>,
@@ -96,10 +98,6 @@ impl Config {
     pub fn new(json: String, variable: impl Fn(&str) -> Option<String>) -> anyhow::Result<Self> {
         let parsed = if json.is_empty() { Ok(Map::new()) } else { serde_json::from_str(&json) };
         let source = Source { json: parsed.context("--config_list is not a JSON object")?, variable };
-        ensure!(
-            !source.flag("ENABLE_GCS_LEADER_ELECTION", false),
-            "Muster has no active/passive mode: unset RAY_ENABLE_GCS_LEADER_ELECTION, or run `muster ray uninstall`"
-        );
         ensure!(
             !source.flag("ENABLE_K8S_TOKEN_AUTH", false),
             "Muster cannot check tokens with Kubernetes: unset RAY_ENABLE_K8S_TOKEN_AUTH, or run `muster ray uninstall`"
@@ -161,6 +159,7 @@ impl Config {
             metrics_period: source.flag("enable_metrics_collection", true).then_some(metrics_period),
             autoscaler_v2: source.flag("enable_autoscaler_v2", false),
             infeasible_early_exit: source.flag("enable_infeasible_task_early_exit", false),
+            leader_election: source.flag("ENABLE_GCS_LEADER_ELECTION", false),
             token_auth: source.text("AUTH_MODE").is_none_or(|mode| !mode.eq_ignore_ascii_case("disabled")),
             cluster_auth: source.flag("enable_cluster_auth", true),
             tls: tls.transpose()?,

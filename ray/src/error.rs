@@ -15,6 +15,7 @@ pub enum Code {
     SchedulingCancelled = 19,
     AlreadyExists = 20,
     InvalidArgument = 34,
+    GcsPassive = 38,
 }
 
 impl Code {

@@ -14,6 +14,7 @@ pub mod ids;
 pub mod install;
 pub mod launch;
 mod metrics;
+mod passive;
 mod peers;
 mod probes;
 mod provider;

@@ -43,7 +43,7 @@ impl Exporter {
             tokio::time::sleep(self.period).await;
             let Some((address, request)) = self.next_export() else { continue };
             let agent = match connection.take() {
-                Some(open) if *open.address() == address => open,
+                Some(open) if open.address() == address => open,
                 _ => self.dialer.channel(address),
             };
             if let Err(status) = agent.call_within(self.period, metrics_service::EXPORT, &request).await {

@@ -6,11 +6,12 @@ use muster_common::rpc::Dialer;
 use muster_gcs::Core;
 use muster_gcs::machine::{Budget, Driver, while_alive};
 use muster_gcs::store::Contents;
-use muster_proto::ray::{CreateActorReply, PubMessage};
+use muster_proto::ray::{CreateActorReply, GcsSubscriberCommandBatchRequest, PubMessage};
 
 use crate::autoscaler::Autoscaler;
 use crate::blocking::BlockingQueue;
 use crate::config::Config;
+use crate::error::Error;
 use crate::ids::{ActorId, ClusterId, GroupId};
 use crate::metrics::Exporter;
 use crate::peers::Peers;
@@ -86,9 +87,16 @@ impl Ray {
     }
 
     pub fn publish(&self, message: PubMessage) {
-        match Plane::of(message.channel_type) {
-            Some(Plane::Control) => self.control.publish(message),
-            _ => self.observability.publish(message),
-        }
+        self.publisher_of(message.channel_type).publish(message);
+    }
+
+    /// With whichever publisher has the first channel. Returns whether that must reach the store.
+    pub fn subscribe(&self, request: GcsSubscriberCommandBatchRequest) -> Result<bool, Error> {
+        let channel = request.commands.first().map(|command| command.channel_type).unwrap_or_default();
+        self.publisher_of(channel).command(request)
+    }
+
+    fn publisher_of(&self, channel: i32) -> &Publisher {
+        if Plane::of(channel) == Some(Plane::Control) { &self.control } else { &self.observability }
     }
 }

@@ -86,7 +86,7 @@ impl Membership {
             let registration = self.registration.borrow_and_update().clone();
             let Err(status) = self.register(node, &registration, key.as_ref()).await else { break };
             node.on_gcs_away();
-            let gcs = self.gcs.address();
+            let gcs = self.gcs.addresses();
             let cause = status.message();
             // A refusal of the first attempt to join is a mistake in how this raylet was started.
             match status.code() {

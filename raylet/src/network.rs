@@ -7,13 +7,12 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use muster_common::address::is_loopback;
 use muster_common::discovery::Discovery;
-use muster_common::rpc::{Channel, Listener, Plaintext};
+use muster_common::rpc::{Channel, Listener, Plaintext, Serving};
 use muster_common::security::Security;
 use muster_common::tls::Tls;
-use muster_common::{Address, Token};
+use muster_common::{Address, Addresses, Token};
 use tokio::sync::watch;
 use tokio::time::Instant;
-use tokio_util::task::AbortOnDropHandle;
 
 use crate::Settings;
 use crate::membership::Registration;
@@ -61,12 +60,12 @@ impl Uplink {
 pub struct Endpoint<'a> {
     settings: &'a Settings,
     service: Arc<Service>,
-    gcs: Address,
+    gcs: Addresses,
     route: Route,
     bound: SocketAddr,
     tls: Option<Arc<Tls>>,
     plaintext: Plaintext,
-    server: AbortOnDropHandle<()>,
+    server: Serving,
     pub registration: watch::Sender<Registration>,
 }
 
@@ -94,7 +93,7 @@ impl<'a> Endpoint<'a> {
             Registration { name: name.to_owned(), address, gcs_ip: route.gcs.ip(), tls: needs_tls, issued };
         Ok(Self {
             server: listener.spawn(service.routes(), service.clone()),
-            gcs: uplink.gcs.address().clone(),
+            gcs: uplink.gcs.addresses().clone(),
             registration: watch::Sender::new(registration),
             settings,
             service,
@@ -156,7 +155,7 @@ fn advertised(settings: &Settings, bound: SocketAddr, route: Route) -> anyhow::R
 }
 
 impl Route {
-    async fn to(gcs: &Address) -> anyhow::Result<Self> {
+    async fn to(gcs: &Addresses) -> anyhow::Result<Self> {
         let candidates = gcs.resolve().await?;
         ensure!(!candidates.is_empty(), "the name has no address");
         candidates.into_iter().find_map(|peer| Self::through(peer).ok()).context("the network is unreachable")

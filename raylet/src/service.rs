@@ -100,6 +100,7 @@ impl Authenticator for Service {
 
 async fn report(service: Arc<Service>, request: ResourceReportRequest) -> Result<ResourceReportReply, Status> {
     let node = service.addressed(&request.node_id)?;
+    node.check_epoch(request.epoch)?;
     service.report_requests.fetch_add(1, Relaxed);
     node.check_in_after_ms.store(request.check_in_after_ms, Relaxed);
     node.vouch(Duration::from_millis(request.vouched_at_ms));
@@ -132,6 +133,7 @@ async fn notify(service: Arc<Service>, request: NotifyRequest) -> Result<NotifyR
 async fn set_leases(service: Arc<Service>, request: SetLeasesRequest) -> Result<ResourceReportReply, Status> {
     require!(request.leases.len() <= MAX_LEASES, "a node holds at most {MAX_LEASES} leases");
     let node = service.addressed(&request.node_id)?;
+    node.check_epoch(request.sequence.unwrap_or_default().epoch)?;
     node.set_leases(request);
     Ok(reply(node, 0))
 }

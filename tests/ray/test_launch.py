@@ -54,7 +54,7 @@ def test_another_version_of_ray_is_refused_by_both_names(home):
 @pytest.mark.parametrize(
     ("env", "words"),
     [
-        ({"RAY_ENABLE_GCS_LEADER_ELECTION": "1"}, "active/passive"),
+        ({"RAY_ENABLE_GCS_LEADER_ELECTION": "1"}, "a store that the heads share"),
         ({"RAY_AUTH_TOKEN": ""}, "no token"),
         ({"RAY_health_check_period_ms": "soon"}, "health_check_period_ms"),
         ({"MUSTER_MAX_KV_SIZE": "plenty"}, "max-kv-size"),

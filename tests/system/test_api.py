@@ -139,9 +139,9 @@ def test_mutated_requests_leave_both_daemons_up_and_whole(home, api):
     home.muster("drain", "a")
     methods = [method for name, service in services(api).items() if name != "Raylet" for method in service.methods]
     harmless = [method for method in methods if method.name not in ("UndrainNode", "RemoveNode")]
-    channel, held_open = connect(home.address, home.token), {"Watch", "FollowRun", "ReadOutput"}
-    # About 3 in 8 succeed. The exact number depends on how the calls that are in flight together interleave.
-    assert fuzz(channel, harmless, rng, 5000, held_open) > 1500
+    channel, held_open = connect(home.address, home.token), {"Watch", "FollowRun", "ReadOutput", "AwaitLeader"}
+    # About a third succeed. The exact number depends on how the calls that are in flight together interleave.
+    assert fuzz(channel, harmless, rng, 6000, held_open) > 1500
     assert fuzz(connect(address, home.token), services(api)["Raylet"].methods, rng, 300) == 0
     assert raylet.process.poll() is None
     raylet.kill()

@@ -58,7 +58,8 @@ def test_a_gcs_that_is_cut_off_reads_nothing_once_its_successor_has_written(home
     assert status == 200 and "store" in text
 
     ask(redis, "acl", "setuser", "muster", "on")
-    assert first.wait() == 3
+    first.says("standing by, and passing calls on")
+    assert home.muster("kv", "get", "key") == "new"
 
 
 def test_a_redis_that_returns_from_before_this_gcs_started_is_filled_again(home, redis):
@@ -87,8 +88,22 @@ def test_of_two_gcss_that_find_redis_empty_the_later_one_wins(home, redis):
         ask(redis, "flushall")
     first.says("filled again")
     second.signal(signal.SIGCONT)
-    assert first.wait() == 3
+    first.says("taken over")
     assert eventually(lambda: ask(redis, "hget", "RAYdefault@KV", "key")) == "acknowledged"
+
+
+def test_a_standby_takes_over_no_redis_that_has_forgotten_or_was_frozen(home, redis):
+    leader = home.start_gcs("--store", redis.url)
+    home.muster("kv", "put", "key", "acknowledged")
+    standby = home.spawn("gcs", "--listen", f"127.0.0.1:{free_port()}", "--store", redis.url).says("standing by")
+    with redis.daemon.paused():
+        standby.says("does not answer")
+    with leader.paused():
+        ask(redis, "flushall")
+        standby.says("has lost writes")
+    leader.says("filled again")
+    assert eventually(lambda: home.muster("kv", "get", "key")) == "acknowledged"
+    assert "is serving" not in standby.output
 
 
 @pytest.mark.parametrize(

@@ -122,19 +122,26 @@ def test_on_a_full_disk_writes_fail_clearly_and_resume_when_there_is_room(home, 
     assert [home.muster("kv", "get", key) for key in ("small", "after")] == ["kept", "room"]
 
 
-def test_a_second_gcs_on_the_same_redis_fences_the_first(home):
-    url = Redis(home).url
+def test_a_second_gcs_on_the_same_redis_stands_by_and_takes_over_when_the_first_hangs(home):
+    url, second = Redis(home).url, f"127.0.0.1:{free_port()}"
     first = home.start_gcs("--store", url)
-    home.muster("kv", "put", "key", "first")
+    standby = home.spawn("gcs", "--listen", second, "--store", url).says("standing by, and passing calls on")
+    home.muster("kv", "put", "key", "first", "--gcs", second)
+    assert [(it["address"], it["role"]) for it in home.json("members", "--gcs", second)] == [
+        (home.address, "leader"),
+        (second, "standby"),
+    ]
+    watch = home.spawn("muster", "watch", "--gcs", f"{home.address},{second}")
+    eventually(lambda: home.muster("kv", "put", "other", "") == "" and watch.output)
     with first.paused():
-        second = f"127.0.0.1:{free_port()}"
-        home.start_gcs("--listen", second, "--store", url)
-        late = home.spawn("muster", "kv", "put", "key", "late")
-    assert first.wait() == 3
-    assert "taken over" in first.output
-    assert late.wait() == 1
-    home.restart_gcs()
-    assert home.muster("kv", "get", "key", "--gcs", second) == "first"
+        home.muster("kv", "put", "key", "second", "--gcs", f"{home.address},{second}")
+    assert "is serving" in standby.output
+    watch.says("key key was put")
+
+    first.says("taken over").says("standing by, and passing calls on")
+    assert (home.muster("kv", "get", "key"), home.json("status")["leader"]) == ("second", second)
+    standby.process.terminate()
+    eventually(lambda: home.json("status")["leader"] == home.address)
 
 
 def test_redis_with_a_password_and_tls(home):

@@ -119,5 +119,5 @@ impl Fleet {
 }
 
 fn join(gcs: &Server, nodes: usize, tls: bool) -> Order {
-    Order::Join { gcs: gcs.address.to_string(), token: gcs.token.secret().into(), nodes, tls }
+    Order::Join { gcs: gcs.members.to_string(), token: gcs.token.secret().into(), nodes, tls }
 }

@@ -26,7 +26,7 @@ pub use tasks::Tasks;
 
 use crate::server::Server;
 use crate::until;
-use fleet::Fleet;
+pub(crate) use fleet::Fleet;
 
 /// A real GCS on its embedded store, and a client of it.
 struct Gcs {
@@ -104,6 +104,6 @@ impl Gcs {
     }
 }
 
-fn array_of(tasks: usize, command: Vec<String>) -> RunSpec {
+pub(crate) fn array_of(tasks: usize, command: Vec<String>) -> RunSpec {
     RunSpec { command, array: Some(Array { indexes: format!("1-{tasks}"), ..Array::default() }), ..RunSpec::default() }
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use muster_common::resources::{CPU, MEMORY};
 use muster_common::rpc::Listener;
 use muster_common::tls::Tls;
-use muster_common::{Address, Labels, Quantity, Resources, Token};
+use muster_common::{Addresses, Labels, Quantity, Resources, Token};
 use muster_proto::v1::Usage;
 use muster_raylet::ledger::Ledger;
 use muster_raylet::membership::{Membership, Registration};
@@ -39,7 +39,7 @@ struct Raylet {
 }
 
 impl Raylet {
-    async fn start(gcs: &Address, token: &Token, tls: bool) -> anyhow::Result<Self> {
+    async fn start(gcs: &Addresses, token: &Token, tls: bool) -> anyhow::Result<Self> {
         let total = Resources::from_iter([(CPU, Quantity::whole(32)), (MEMORY, Quantity::whole(128 << 30))]);
         let node =
             Node::simulated(Ledger::new(total, Labels::from([("zone".into(), format!("zone-{}", fastrand::u8(..4)))])));

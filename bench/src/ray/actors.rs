@@ -19,80 +19,117 @@ use tokio::task::JoinSet;
 use super::raylet::{Fleet, keep_polling, listen, subscription};
 use super::{Trial, accepted};
 use crate::report::Target;
-use crate::server::Stopwatch;
+use crate::server::{Server, Stopwatch};
 use crate::until;
 
 const ACTORS: usize = 5000;
 const NODES: usize = 50;
 const AT_ONCE: usize = 64;
 
-pub async fn run(mut trial: Trial<'_>) -> anyhow::Result<()> {
+/// Nodes, their workers, and a driver.
+pub struct Workload {
+    pub fleet: Fleet,
+    channel: Channel,
+    job: JobId,
+    driver: Address,
+    constructed: Arc<AtomicUsize>,
+    told_alive: Arc<AtomicUsize>,
+    _tasks: JoinSet<anyhow::Result<()>>,
+}
+
+pub(super) async fn run(mut trial: Trial<'_>) -> anyhow::Result<()> {
     let server = trial.start(false).await?;
-    let mut tasks = JoinSet::new();
-    let constructed = Arc::new(AtomicUsize::new(0));
-    let mut worker = Routes::default();
-    worker
-        .unary(core_worker_service::WAIT_FOR_ACTOR_REF_DELETED, &constructed, async |_, _| std::future::pending().await)
-        .unary(core_worker_service::PUSH_TASK, &constructed, async |constructed, _| {
-            constructed.fetch_add(1, Relaxed);
-            Ok(PushTaskReply::default())
-        });
-    let mut ports = Vec::new();
-    for _ in 0..=ACTORS {
-        ports.push(listen(worker.clone(), &server.token, &mut tasks).await?);
-    }
-    let ports = Arc::new(Mutex::new(ports));
-    let next_worker = move |node: NodeId| {
-        let port = ports.lock().pop().unwrap_or_default().into();
-        Address { node_id: node.bytes(), ip_address: "127.0.0.1".into(), port, worker_id: WorkerId::random().bytes() }
-    };
-    let fleet = Fleet::join(&server, NODES, |routes, node| {
-        routes.unary(
-            node_manager_service::REQUEST_WORKER_LEASE,
-            &Arc::new(next_worker.clone()),
-            move |next_worker, _| async move {
-                Ok(RequestWorkerLeaseReply {
-                    worker_address: Some(next_worker(node)),
-                    worker_pid: 1,
-                    ..Default::default()
-                })
-            },
-        );
-    });
-    let mut fleet = fleet.await?;
-
-    let channel = server.connect();
-    let driver = next_worker(fleet.raylets[0].id);
-    let job = JobId::parse(
-        &channel.call(job_info_gcs_service::GET_NEXT_JOB_ID, &GetNextJobIdRequest {}).await?.job_id.to_le_bytes(),
-    )?;
-    let config = Some(JobConfig { ray_namespace: "bench".into(), ..Default::default() });
-    let data =
-        Some(JobTableData { job_id: job.bytes(), config, driver_address: Some(driver.clone()), ..Default::default() });
-    accepted(channel.call(job_info_gcs_service::ADD_JOB, &AddJobRequest { data }).await?.status)?;
-    let told_alive = Arc::new(AtomicUsize::new(0));
-    let counter = told_alive.clone();
-    tasks.spawn(keep_polling(channel.clone(), driver.worker_id.clone(), move |message| {
-        if let InnerMessage::ActorMessage(record) = message {
-            counter.fetch_add(usize::from(ActorTableData::decode(record)?.state() == ActorState::Alive), Relaxed);
-        }
-        Ok(())
-    }));
-
+    let mut workload = Workload::start(&server, ACTORS).await?;
     let stopwatch = Stopwatch::start(server.pid())?;
     let generator = Stopwatch::start(std::process::id())?;
-    stream::iter(0..ACTORS)
-        .map(|_| create(&channel, job, &driver))
-        .buffer_unordered(AT_ONCE)
-        .try_collect::<()>()
-        .await?;
-    until("the driver has heard that every actor is alive", async || Ok(told_alive.load(Relaxed) == ACTORS)).await?;
+    workload.create(ACTORS).await?;
     let load = format!("{ACTORS} actors on {NODES} nodes");
     trial.add(&load, "CPU an actor, µs", stopwatch.cpu_seconds()? * 1e6 / ACTORS as f64, Target::TimesLower(2.5));
     trial.add(&load, "memory, MiB", server.resident_mib()?, Target::TimesLower(3.0));
     trial.note_if_limited(&load, generator.cores()?);
-    ensure!(constructed.load(Relaxed) == ACTORS, "{} constructors ran", constructed.load(Relaxed));
-    fleet.until_in_step().await
+    workload.fleet.until_in_step().await
+}
+
+impl Workload {
+    /// Workers share ports if there are more of them than `ports`.
+    pub async fn start(server: &Server, ports: usize) -> anyhow::Result<Self> {
+        let mut tasks = JoinSet::new();
+        let constructed = Arc::new(AtomicUsize::new(0));
+        let mut worker = Routes::default();
+        worker
+            .unary(core_worker_service::WAIT_FOR_ACTOR_REF_DELETED, &constructed, async |_, _| {
+                std::future::pending().await
+            })
+            .unary(core_worker_service::PUSH_TASK, &constructed, async |constructed, _| {
+                constructed.fetch_add(1, Relaxed);
+                Ok(PushTaskReply::default())
+            });
+        let mut listening = Vec::new();
+        for _ in 0..=ports {
+            listening.push(listen(worker.clone(), &server.token, &mut tasks).await?);
+        }
+        let ports = Arc::new(Mutex::new(listening.into_iter().cycle()));
+        let next_worker = move |node: NodeId| {
+            let port = ports.lock().next().unwrap_or_default().into();
+            Address {
+                node_id: node.bytes(),
+                ip_address: "127.0.0.1".into(),
+                port,
+                worker_id: WorkerId::random().bytes(),
+            }
+        };
+        let fleet = Fleet::join(server, NODES, |routes, node| {
+            routes.unary(
+                node_manager_service::REQUEST_WORKER_LEASE,
+                &Arc::new(next_worker.clone()),
+                move |next_worker, _| async move {
+                    Ok(RequestWorkerLeaseReply {
+                        worker_address: Some(next_worker(node)),
+                        worker_pid: 1,
+                        ..Default::default()
+                    })
+                },
+            );
+        });
+        let fleet = fleet.await?;
+
+        let channel = server.connect();
+        let driver = next_worker(fleet.raylets[0].id);
+        let job = JobId::parse(
+            &channel.call(job_info_gcs_service::GET_NEXT_JOB_ID, &GetNextJobIdRequest {}).await?.job_id.to_le_bytes(),
+        )?;
+        let config = Some(JobConfig { ray_namespace: "bench".into(), ..Default::default() });
+        let data = Some(JobTableData {
+            job_id: job.bytes(),
+            config,
+            driver_address: Some(driver.clone()),
+            ..Default::default()
+        });
+        accepted(channel.call(job_info_gcs_service::ADD_JOB, &AddJobRequest { data }).await?.status)?;
+        let told_alive = Arc::new(AtomicUsize::new(0));
+        let counter = told_alive.clone();
+        tasks.spawn(keep_polling(channel.clone(), driver.worker_id.clone(), move |message| {
+            if let InnerMessage::ActorMessage(record) = message {
+                counter.fetch_add(usize::from(ActorTableData::decode(record)?.state() == ActorState::Alive), Relaxed);
+            }
+            Ok(())
+        }));
+
+        Ok(Self { fleet, channel, job, driver, constructed, told_alive, _tasks: tasks })
+    }
+
+    pub async fn create(&self, actors: usize) -> anyhow::Result<()> {
+        let creations = stream::iter(0..actors).map(|_| create(&self.channel, self.job, &self.driver));
+        creations.buffer_unordered(AT_ONCE).try_collect::<()>().await?;
+        until("the driver has heard that every actor is alive", async || Ok(self.told_alive.load(Relaxed) == actors))
+            .await?;
+        self.check_constructed(actors)
+    }
+
+    pub fn check_constructed(&self, actors: usize) -> anyhow::Result<()> {
+        ensure!(self.constructed.load(Relaxed) == actors, "{} constructors ran", self.constructed.load(Relaxed));
+        Ok(())
+    }
 }
 
 /// The calls that a driver makes for one actor.

@@ -1,6 +1,6 @@
 //! Any two binaries that speak Ray's GCS protocol, side by side.
 
-mod actors;
+pub(crate) mod actors;
 mod churn;
 mod kv;
 mod raylet;
@@ -12,10 +12,11 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use clap::ValueEnum;
-use muster_common::{NodeId, text};
+use muster_common::{NodeId, Token, text};
 use muster_proto::ray::{GcsStatus, GetClusterIdRequest, node_info_gcs_service};
 use muster_ray::RAY_COMMIT;
 use muster_ray::install::Installation;
+use tokio::process::Command;
 
 use crate::Progress;
 use crate::report::{Report, Target};
@@ -112,30 +113,9 @@ impl SideBySide {
 }
 
 impl Trial<'_> {
-    /// As Ray's launcher starts it.
     async fn start(&self, durable: bool) -> anyhow::Result<Server> {
         let server = Server::start(self.program, |command, port, token, directory| {
-            let at = directory.display();
-            command
-                .env("LD_PRELOAD", self.jemalloc)
-                .env("RAY_AUTH_MODE", "token")
-                .env("RAY_AUTH_TOKEN", token.secret());
-            command.args([
-                "--config_list=e30=",
-                "--metrics-agent-port=0",
-                "--node-ip-address=127.0.0.1",
-                "--session-name=bench",
-            ]);
-            command.args([
-                format!("--gcs_server_port={port}"),
-                format!("--ray-commit={RAY_COMMIT}"),
-                format!("--node-id={}", NodeId::random()),
-            ]);
-            command.args([
-                format!("--log_dir={at}"),
-                format!("--session-dir={at}"),
-                format!("--stdout_filepath={at}/gcs_server.out"),
-            ]);
+            launch_as_ray(command.env("LD_PRELOAD", self.jemalloc), port, token, directory);
             if durable {
                 command.env("RAY_gcs_storage", "rocksdb").env("RAY_gcs_storage_path", directory.join("store"));
             }
@@ -154,6 +134,26 @@ impl Trial<'_> {
     }
 }
 
+/// As Ray's launcher starts its GCS.
+pub(crate) fn launch_as_ray(command: &mut Command, port: u16, token: &Token, directory: &Path) {
+    let at = directory.display();
+    command.env("RAY_AUTH_MODE", "token").env("RAY_AUTH_TOKEN", token.secret());
+    command.args([
+        "--config_list=e30=",
+        "--metrics-agent-port=0",
+        "--node-ip-address=127.0.0.1",
+        "--session-name=bench",
+    ]);
+    command.args([
+        format!("--gcs_server_port={port}"),
+        format!("--ray-commit={RAY_COMMIT}"),
+        format!("--node-id={}", NodeId::random()),
+        format!("--log_dir={at}"),
+        format!("--session-dir={at}"),
+        format!("--stdout_filepath={at}/gcs_server.out"),
+    ]);
+}
+
 async fn idle(mut trial: Trial<'_>) -> anyhow::Result<()> {
     let server = trial.start(false).await?;
     tokio::time::sleep(Duration::from_secs(2)).await;
@@ -162,7 +162,7 @@ async fn idle(mut trial: Trial<'_>) -> anyhow::Result<()> {
 }
 
 /// Fails on Ray's own status, which travels inside a successful reply.
-fn accepted(status: Option<GcsStatus>) -> anyhow::Result<()> {
+pub(crate) fn accepted(status: Option<GcsStatus>) -> anyhow::Result<()> {
     let status = status.unwrap_or_default();
     ensure!(status.code == 0, "the server answered with Ray's status {}: {}", status.code, status.message);
     Ok(())

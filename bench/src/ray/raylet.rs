@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use anyhow::{Context, ensure};
 use bytes::Bytes;
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use muster_common::id::Id;
 use muster_common::rpc::{self, Channel, Listener, Routes, TokenAuthenticator};
 use muster_common::{NodeId, Token};
@@ -214,7 +214,7 @@ pub async fn listen(routes: Routes, token: &Token, tasks: &mut JoinSet<anyhow::R
     let listener = Listener::bind(&"127.0.0.1:0".parse()?).await?;
     let guard = Arc::new(TokenAuthenticator(token.clone()));
     let port = listener.address.port();
-    tasks.spawn(async { listener.serve(routes, guard).await });
+    tasks.spawn(listener.serve(routes, guard).map(Ok));
     Ok(port)
 }
 

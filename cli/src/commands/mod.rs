@@ -3,8 +3,10 @@
 mod arrays;
 mod bench;
 mod follow;
+mod forward;
 mod kv;
 mod logs;
+mod members;
 mod nodes;
 mod ps;
 mod ray;
@@ -59,6 +61,8 @@ enum Command {
     /// Back the GCS's store up, or restore it
     #[command(subcommand, after_help = store::EXAMPLES)]
     Store(store::Store),
+    Members(members::Members),
+    Forward(forward::Forward),
     Ray(ray::Ray),
     Bench(bench::Bench),
     /// Print a script that completes these commands in your shell
@@ -110,6 +114,8 @@ pub fn main(arguments: Vec<OsString>) -> Outcome {
     match command {
         Command::Up(up) => block_on(gcs::serving_threads(), up.run(&discovery))??,
         Command::Store(store) => block_on(1, store.run(&discovery))??,
+        Command::Members(members) => block_on(1, members.run(&discovery))??,
+        Command::Forward(forward) => block_on(1, forward.run(&discovery))??,
         Command::Bench(bench) => block_on(1, bench.run())??,
         Command::Ray(ray) => ray.run()?,
         Command::Completions { shell, program } => complete(shell, &program)?,

@@ -35,7 +35,7 @@ impl Status {
             terminal::table(["TABLE", "ENTRIES", "LIMIT", "BYTES", "LIMIT"], status.tables.iter().map(table_row))?;
             terminal::line(format_args!("The GCS's process holds {} in all.", text::size(status.resident_bytes)))?;
         } else {
-            terminal::pairs(overview(client, &status))?;
+            terminal::pairs(overview(&status))?;
         }
         Ok(())
     }
@@ -44,7 +44,7 @@ impl Status {
 pub async fn link(client: &Client) -> anyhow::Result<()> {
     client.call(cluster::GET_STATUS, &GetStatusRequest {}).await?;
     Ok(terminal::line(muster_gcs::sign_in_link(
-        client.channel.address(),
+        &client.channel.address(),
         client.dialer.tls.is_some(),
         client.dialer.token.as_ref(),
     ))?)
@@ -60,13 +60,13 @@ fn table_row(table: &TableUse) -> [String; 5] {
     ]
 }
 
-fn overview<'a>(client: &Client, status: &'a v1::Status) -> Vec<(&'a str, String)> {
+fn overview(status: &v1::Status) -> Vec<(&str, String)> {
     let poller = status.poller.unwrap_or_default();
     let store = status.store.clone().unwrap_or_default();
     let up = terminal::ago(status.started_at_ms);
     let resident = text::size(status.resident_bytes);
     let mut rows = vec![
-        ("GCS", format!("{}, version {}, up {up}, {resident} resident", client.channel.address(), status.version)),
+        ("GCS", format!("{}, version {}, up {up}, {resident} resident", status.leader, status.version)),
         ("Cluster", status.cluster_id.clone()),
         ("Nodes", counts(&status.nodes)),
         ("Runs", counts(&status.runs)),

@@ -1,9 +1,10 @@
 //! `muster up`: a whole cluster in one process.
 
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use clap::Parser;
 use futures_util::FutureExt;
 use futures_util::future::try_join_all;
@@ -43,15 +44,18 @@ impl Up {
     pub async fn run(self, given: &Discovery) -> anyhow::Result<()> {
         self.logging.start("warn");
         process::raise_descriptor_limit();
-        let interrupted = process::stop_signal();
-        let gcs = Standalone::start(&self.settings, &given.security).await?;
+        ensure!(self.settings.members.is_none(), "`muster up` is a cluster on one machine; for --members, run `gcs`");
+        let mut interrupted = pin!(process::stop_signal());
+        let Some(gcs) = Standalone::start(&self.settings, &given.security, &mut interrupted).await? else {
+            return Ok(());
+        };
 
         let address = gcs.local_address();
         let needs_tls = !given.security.plaintext && !address.resolve().await?.iter().all(is_loopback);
         let local =
             LocalCluster { address: address.clone(), token: gcs.token.clone(), pin: gcs.pin.filter(|_| needs_tls) };
         let note = local.announce().context("cannot leave the cluster's address for other commands")?;
-        let elsewhere = given.gcs.as_ref().filter(|named| **named != address);
+        let elsewhere = given.gcs.as_ref().filter(|named| **named != address.clone().into());
         if let Some(named) = elsewhere {
             tracing::warn!("--gcs or MUSTER_GCS names {named}, but this GCS is at {address}, which --listen sets");
         }
@@ -61,7 +65,7 @@ impl Up {
             join: gcs.join_command(),
         };
         let discovery =
-            Discovery { gcs: Some(address), security: Security { pin: local.pin, ..given.security.clone() } };
+            Discovery { gcs: Some(address.into()), security: Security { pin: local.pin, ..given.security.clone() } };
 
         let settings = raylet_settings(gcs.bound()).await;
         let whole = settings.offer(&Hardware::detect())?;
@@ -100,8 +104,9 @@ impl Up {
             terminal::note(format_args!("Stopping. Commands have {grace} to end; Ctrl-C again kills them now."));
             again.recv().await
         };
+        let serve = async { Ok(gcs.serve(stop_gcs.cancelled()).await?.or_fenced()?) };
         tokio::select! {
-            result = async { tokio::try_join!(gcs.serve(stop_gcs.cancelled()), nodes) } => result.map(drop),
+            result = async { tokio::try_join!(serve, nodes) } => result.map(drop),
             _ = interrupted_twice => anyhow::bail!("stopped at once; the next start records the commands as lost"),
         }
     }

@@ -4,7 +4,8 @@ use std::io::Write;
 
 use muster_proto::Word;
 use muster_proto::v1::event::Change;
-use muster_proto::v1::{Event, WatchRequest, cluster};
+use muster_proto::v1::{Event, ListNodesRequest, WatchRequest, cluster};
+use tonic::Code;
 
 use crate::client::Client;
 use crate::terminal::{self, short};
@@ -23,16 +24,32 @@ pub struct Watch {
 }
 
 impl Watch {
-    /// Ends with an error, never with a silent gap, if events were missed.
-    pub async fn run(self, client: &Client) -> anyhow::Result<()> {
-        let request = WatchRequest { after_revision: self.after };
-        let mut events = client.stream(cluster::WATCH, &request).await.map_err(|status| client.failure(status))?;
-        while let Some(event) = events.next().await.map_err(|status| client.failure(status))? {
-            if self.json {
-                writeln!(std::io::stdout(), "{}", serde_json::to_string(&event)?)?;
-            } else {
-                terminal::line(describe(event))?;
+    /// Goes on under a new leader. It ends with an error, never with a silent gap, if events were missed.
+    pub async fn run(mut self, client: &Client) -> anyhow::Result<()> {
+        if self.after.is_none() {
+            let request = ListNodesRequest { page_size: 1, ..ListNodesRequest::default() };
+            self.after = Some(client.call(cluster::LIST_NODES, &request).await?.revision);
+        }
+        loop {
+            let request = WatchRequest { after_revision: self.after };
+            let mut events = client.stream(cluster::WATCH, &request).await.map_err(|status| client.failure(status))?;
+            loop {
+                match events.next().await {
+                    Ok(Some(event)) => self.print(event)?,
+                    Ok(None) => return Ok(()),
+                    Err(status) if status.code() == Code::Unavailable => break client.ride_out(status).await?,
+                    Err(status) => return Err(client.failure(status)),
+                }
             }
+        }
+    }
+
+    fn print(&mut self, event: Event) -> anyhow::Result<()> {
+        self.after = Some(event.revision);
+        if self.json {
+            writeln!(std::io::stdout(), "{}", serde_json::to_string(&event)?)?;
+        } else {
+            terminal::line(describe(event))?;
         }
         Ok(())
     }

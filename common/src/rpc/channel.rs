@@ -25,8 +25,9 @@ use tonic::{Code, Status};
 
 use super::codec::{Erased, decode, frame};
 use super::dial::{Connection, Dialer};
+use super::leader;
 use super::status::{broken, is_explained, was_refused};
-use crate::Address;
+use crate::{Address, Addresses};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -35,7 +36,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Channel(Arc<Shared>);
 
 struct Shared {
-    address: Address,
+    addresses: Addresses,
     dialer: Dialer,
     connection: Mutex<Option<Arc<Connection>>>,
     /// Held while connecting, so that concurrent calls share one connection.
@@ -44,9 +45,9 @@ struct Shared {
 }
 
 impl Channel {
-    pub(super) fn new(address: Address, dialer: Dialer) -> Self {
+    pub(super) fn new(addresses: Addresses, dialer: Dialer) -> Self {
         let shared = Shared {
-            address,
+            addresses,
             dialer,
             connection: Mutex::default(),
             connecting: tokio::sync::Mutex::default(),
@@ -55,13 +56,18 @@ impl Channel {
         Self(Arc::new(shared))
     }
 
-    pub fn address(&self) -> &Address {
-        &self.0.address
+    pub fn addresses(&self) -> &Addresses {
+        &self.0.addresses
+    }
+
+    /// The one of them that it is connected to, or else the first.
+    pub fn address(&self) -> Address {
+        self.0.connection.lock().as_ref().map_or(&self.0.addresses[0], |connection| &connection.address).clone()
     }
 
     /// To the same peer, which is shown no token and so asked for no proof.
     pub fn anonymous(&self) -> Self {
-        Self::new(self.0.address.clone(), Dialer { token: None, ..self.0.dialer.clone() })
+        Self::new(self.0.addresses.clone(), Dialer { token: None, ..self.0.dialer.clone() })
     }
 
     /// What to add to a message that says that the peer is unreachable. One that requires TLS just hangs up.
@@ -141,21 +147,30 @@ impl Channel {
         path: &'static str,
         mut headers: HeaderMap,
     ) -> Result<(Arc<Connection>, ResponseFuture, h2::SendStream<Bytes>), Status> {
-        let (connection, mut sender) = match self.live_connection().await {
-            Some(live) => live,
-            // Boxed, or every call would be as large as a TLS handshake.
-            None => Box::pin(self.connect()).await?,
-        };
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
         headers.insert(TE, HeaderValue::from_static("trailers"));
         if let Some(token) = &self.0.dialer.token {
             headers.insert(AUTHORIZATION, token.header());
         }
+        self.send_head(http::Method::POST, PathAndQuery::from_static(path), headers).await
+    }
+
+    pub(super) async fn send_head(
+        &self,
+        method: http::Method,
+        path: PathAndQuery,
+        headers: HeaderMap,
+    ) -> Result<(Arc<Connection>, ResponseFuture, h2::SendStream<Bytes>), Status> {
+        let (connection, mut sender) = match self.live_connection().await {
+            Some(live) => live,
+            // Boxed, or every call would be as large as a TLS handshake.
+            None => Box::pin(self.connect()).await?,
+        };
         let scheme = if self.0.dialer.tls.is_some() { Scheme::HTTPS } else { Scheme::HTTP };
-        let uri = Uri::builder().scheme(scheme).authority(self.0.address.authority());
+        let uri = Uri::builder().scheme(scheme).authority(connection.address.authority());
         let mut request = http::Request::new(());
-        *request.method_mut() = http::Method::POST;
-        *request.uri_mut() = uri.path_and_query(PathAndQuery::from_static(path)).build().expect("all parts are valid");
+        *request.method_mut() = method;
+        *request.uri_mut() = uri.path_and_query(path).build().expect("all parts are valid");
         *request.headers_mut() = headers;
         let (response, body) = sender.send_request(request, false).map_err(broken)?;
         Ok((connection, response, body))
@@ -186,13 +201,16 @@ impl Channel {
         Some((connection, sender))
     }
 
-    async fn connect(&self) -> Result<(Arc<Connection>, SendRequest<Bytes>), Status> {
+    pub(super) async fn connect(&self) -> Result<(Arc<Connection>, SendRequest<Bytes>), Status> {
         let connect = async {
             let _turn = self.0.connecting.lock().await;
             if let Some(live) = self.live_connection().await {
                 return Ok(live);
             }
-            let connection = Arc::new(self.0.dialer.dial(&self.0.address).await?);
+            let connection = Arc::new(match &*self.0.addresses {
+                [only] => self.0.dialer.dial(only).await?,
+                members => leader::dial(members.iter().map(|it| self.0.dialer.channel(it.clone())).collect()).await?,
+            });
             let mut slot = self.0.connection.lock();
             if self.0.closed.is_cancelled() {
                 return Err(closed());
@@ -236,9 +254,9 @@ impl<M: Message + Default> Replies<M> {
 }
 
 /// A response's body, which keeps its connection open.
-struct Incoming {
-    stream: h2::RecvStream,
-    _connection: Arc<Connection>,
+pub(super) struct Incoming {
+    pub stream: h2::RecvStream,
+    pub _connection: Arc<Connection>,
 }
 
 impl http_body::Body for Incoming {

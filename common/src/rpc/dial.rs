@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use h2::client::SendRequest;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
@@ -15,9 +15,9 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
 
 use super::status::{broken, unproven, unreachable};
-use super::{CONNECTION_WINDOW, Channel, Plaintext, STREAM_WINDOW, tune};
+use super::{CLIENT_WINDOW, Channel, LARGEST_MESSAGE, Plaintext, STREAM_WINDOW, tune};
 use crate::tls::{Tls, proof};
-use crate::{Address, Token};
+use crate::{Address, Addresses, Token};
 
 /// How long one of a name's addresses is tried alone, as RFC 8305 advises.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -30,16 +30,24 @@ pub struct Dialer {
     /// Which peers may be dialled when there is no `tls`. Unless that is anywhere, they must give a [`proof`].
     pub plaintext: Plaintext,
     pub reply_limit: usize,
+    /// Wherever the peer is, it must give a [`proof`] of [`Token::for_members`], and needs no certificate.
+    pub expects_member: bool,
 }
 
 impl Dialer {
-    pub fn channel(&self, address: Address) -> Channel {
-        Channel::new(address, self.clone())
+    /// For one GCS of a cluster to reach another.
+    pub fn between_members(token: Token) -> Self {
+        Self { token: Some(token), reply_limit: LARGEST_MESSAGE, expects_member: true, ..Self::default() }
+    }
+
+    /// Given several addresses, it leads to whichever is the leader's.
+    pub fn channel(&self, addresses: impl Into<Addresses>) -> Channel {
+        Channel::new(addresses.into(), self.clone())
     }
 
     pub(super) async fn dial(&self, address: &Address) -> Result<Connection, Status> {
         let mut candidates = address.resolve().await.map_err(unreachable)?;
-        candidates.retain(|candidate| self.tls.is_some() || self.plaintext.allows(candidate));
+        candidates.retain(|candidate| self.expects_member || self.tls.is_some() || self.plaintext.allows(candidate));
         if candidates.is_empty() {
             return Err(Status::failed_precondition(format!(
                 "{address} is not on loopback, so it needs TLS: \
@@ -48,8 +56,21 @@ impl Dialer {
         }
         let socket = connect_to_any(candidates).await.map_err(unreachable)?;
         tune(&socket).map_err(unreachable)?;
-        let session = match (&self.tls, &self.token) {
-            (Some(tls), _) => {
+        let proven = match &self.token {
+            Some(token) if self.expects_member => Some(token.for_members()),
+            Some(token) if self.tls.is_none() && self.plaintext != Plaintext::Anywhere => Some(token.clone()),
+            _ => None,
+        };
+        let session = match (&proven, &self.tls) {
+            (Some(token), _) => {
+                let (connector, name) = proof::connector(token);
+                connector.connect(name, socket).await.map_err(|error| match error.kind() {
+                    _ if proof::was_declined(&error) => Status::unauthenticated("the token is wrong"),
+                    io::ErrorKind::InvalidData => unproven(address),
+                    _ => unreachable(error),
+                })?
+            }
+            (None, Some(tls)) => {
                 let (connector, name) = tls.connector(address.host()).map_err(unreachable)?;
                 connector.connect(name, socket).await.map_err(|error| match error.kind() {
                     io::ErrorKind::InvalidData => {
@@ -58,31 +79,24 @@ impl Dialer {
                     _ => unreachable(error),
                 })?
             }
-            (None, Some(token)) if self.plaintext != Plaintext::Anywhere => {
-                let (connector, name) = proof::connector(token);
-                connector.connect(name, socket).await.map_err(|error| match error.kind() {
-                    _ if proof::was_declined(&error) => Status::unauthenticated("the token is wrong"),
-                    io::ErrorKind::InvalidData => unproven(address),
-                    _ => unreachable(error),
-                })?
-            }
-            (None, _) => return Connection::over(socket).await,
+            (None, None) => return Connection::over(socket, address).await,
         };
-        Connection::over(session).await
+        Connection::over(session, address).await
     }
 }
 
 /// One HTTP/2 connection, which closes when this is dropped.
 pub(super) struct Connection {
     pub sender: SendRequest<Bytes>,
-    pub task: AbortOnDropHandle<Result<(), h2::Error>>,
+    pub address: Address,
+    pub task: AbortOnDropHandle<()>,
 }
 
 impl Connection {
-    async fn over(io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<Self, Status> {
+    async fn over(io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, address: &Address) -> Result<Self, Status> {
         let (sender, connection) = h2::client::Builder::new()
             .initial_window_size(STREAM_WINDOW)
-            .initial_connection_window_size(CONNECTION_WINDOW)
+            .initial_connection_window_size(CLIENT_WINDOW)
             // As gRPC's C++ clients do; a large reply then costs the server one write, not one for each 16 KiB.
             .max_frame_size(STREAM_WINDOW)
             .max_header_list_size(64 << 10)
@@ -90,7 +104,7 @@ impl Connection {
             .handshake(io)
             .await
             .map_err(broken)?;
-        Ok(Self { sender, task: AbortOnDropHandle::new(tokio::spawn(connection)) })
+        Ok(Self { sender, address: address.clone(), task: AbortOnDropHandle::new(tokio::spawn(connection.map(drop))) })
     }
 }
 

@@ -4,13 +4,13 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
+use arc_swap::ArcSwap;
 use http::StatusCode;
-use parking_lot::Mutex;
 use tonic::{Code, Status};
 use tower::{Layer, Service};
 
@@ -21,8 +21,9 @@ use crate::metrics::{Histogram, Scrape, exponential_buckets};
 const OTHER: &str = "other";
 const CODES: usize = Code::Unauthenticated as usize + 1;
 
-/// Of all the servers in this process, by path.
-static METHODS: Mutex<BTreeMap<&'static str, &'static MethodMetrics>> = Mutex::new(BTreeMap::new());
+/// Of all the servers in this process, by path. A GCS gains routes when it is elected.
+static ROUTED: LazyLock<ArcSwap<HashMap<&'static str, &'static MethodMetrics>>> = LazyLock::new(ArcSwap::default);
+static UNROUTED: LazyLock<MethodMetrics> = LazyLock::new(MethodMetrics::new);
 
 struct MethodMetrics {
     by_code: [AtomicU64; CODES],
@@ -30,18 +31,28 @@ struct MethodMetrics {
 }
 
 impl MethodMetrics {
-    fn of(path: &'static str) -> &'static Self {
-        METHODS.lock().entry(path).or_insert_with(|| {
-            let seconds = Histogram::new(exponential_buckets(0.000_062_5, 4.0, 10));
-            Box::leak(Box::new(Self { by_code: Default::default(), seconds }))
-        })
+    fn new() -> Self {
+        Self { by_code: Default::default(), seconds: Histogram::new(exponential_buckets(0.000_062_5, 4.0, 10)) }
+    }
+}
+
+pub(super) fn register(path: &'static str) {
+    if !ROUTED.load().contains_key(path) {
+        let metrics = &*Box::leak(Box::new(MethodMetrics::new()));
+        ROUTED.rcu(|routed| {
+            let mut routed = HashMap::clone(routed);
+            routed.entry(path).or_insert(metrics);
+            routed
+        });
     }
 }
 
 /// Leaves out what has never happened.
 pub(crate) fn scrape(scrape: &mut Scrape) {
     let (mut counts, mut latencies) = (Vec::new(), Vec::new());
-    for (path, metrics) in METHODS.lock().iter() {
+    let mut methods = BTreeMap::from_iter(HashMap::clone(&ROUTED.load()));
+    methods.insert(OTHER, &UNROUTED);
+    for (path, metrics) in methods {
         let method = ("method", path.trim_start_matches('/').to_owned());
         let before = counts.len();
         for (code, count) in metrics.by_code.iter().map(|count| count.load(Relaxed)).enumerate() {
@@ -58,29 +69,18 @@ pub(crate) fn scrape(scrape: &mut Scrape) {
 }
 
 #[derive(Clone)]
-pub(super) struct MetricsLayer {
-    routed: Arc<HashMap<&'static str, &'static MethodMetrics>>,
-    other: &'static MethodMetrics,
-}
-
-impl MetricsLayer {
-    pub fn new(paths: impl Iterator<Item = &'static str>) -> Self {
-        let routed = paths.map(|path| (path, MethodMetrics::of(path))).collect();
-        Self { routed: Arc::new(routed), other: MethodMetrics::of(OTHER) }
-    }
-}
+pub(super) struct MetricsLayer;
 
 #[derive(Clone)]
 pub(super) struct MetricsService<S> {
     inner: S,
-    layer: MetricsLayer,
 }
 
 impl<S> Layer<S> for MetricsLayer {
     type Service = MetricsService<S>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        MetricsService { inner, layer: self.clone() }
+        MetricsService { inner }
     }
 }
 
@@ -94,7 +94,7 @@ impl<S: Service<Request, Response = Response, Future: Unpin>> Service<Request> f
     }
 
     fn call(&mut self, request: Request) -> Self::Future {
-        let metrics = self.layer.routed.get(request.uri().path()).copied().unwrap_or(self.layer.other);
+        let metrics = ROUTED.load().get(request.uri().path()).copied().unwrap_or_else(|| &UNROUTED);
         Measured { began: Instant::now(), metrics, code: Code::Cancelled, answer: self.inner.call(request) }
     }
 }

@@ -8,8 +8,10 @@ mod auth;
 mod channel;
 mod codec;
 mod dial;
+pub mod leader;
 mod limits;
 pub(crate) mod metrics;
+mod relay;
 mod routes;
 mod server;
 mod status;
@@ -25,18 +27,22 @@ pub use auth::{Authenticator, REALM_HEADER, TokenAuthenticator};
 pub use channel::{Channel, Replies};
 pub use codec::{frame, frame_header};
 pub use dial::Dialer;
-pub use routes::{Answer, Requests, Routes, requests};
-pub use server::{Listener, Plaintext};
-pub use status::{is_explained, unavailable, was_another_process, was_not_sent, was_refused};
+pub use routes::{Answer, OTHERWISE, Request, Requests, Response, Routes, requests};
+pub use server::{Listener, Plaintext, Serving};
+pub use status::{
+    is_explained, is_failover, leader_changed, unavailable, was_another_process, was_not_sent, was_refused,
+};
 
 /// Ray sends functions and whole working directories as KV values.
 pub const LARGEST_MESSAGE: usize = 512 << 20;
 
 const STREAM_WINDOW: u32 = 1 << 20;
 /// Several stream windows, so that one unread stream does not stall its neighbours.
-const CONNECTION_WINDOW: u32 = 8 << 20;
+const SERVER_WINDOW: u32 = 8 << 20;
+/// A client has only the streams that it opened, and a relay opens one for each reader, however many stall.
+const CLIENT_WINDOW: u32 = 1 << 30;
 
-fn tune(socket: &TcpStream) -> std::io::Result<()> {
+pub fn tune(socket: &TcpStream) -> std::io::Result<()> {
     // Without this, every small call waits 40 ms for a delayed acknowledgement.
     socket.set_nodelay(true)?;
     // The kernel finds dead peers for free, whereas Ray's servers drop a client that sends HTTP/2 pings too often.

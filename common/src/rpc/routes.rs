@@ -20,12 +20,15 @@ use tower::{Service, ServiceExt};
 
 use super::codec::{Erased, Outgoing, decode};
 
-pub(super) type Request = http::Request<Body>;
-pub(super) type Response = http::Response<Body>;
+pub type Request = http::Request<Body>;
+pub type Response = http::Response<Body>;
 pub type Answer = BoxFuture<'static, Result<Response, Infallible>>;
 type Handler = Arc<dyn Fn(Request) -> Answer + Send + Sync>;
 type ErasedHandler<Reply> = Arc<dyn Fn(Bytes) -> BoxFuture<'static, Result<Reply, Status>> + Send + Sync>;
 type ErasedStream = BoxStream<'static, Result<Box<dyn Outgoing>, Status>>;
+
+/// The path of the handler that takes every request that no other method does.
+pub const OTHERWISE: &str = "*";
 
 const DEFAULT_REQUEST_LIMIT: usize = 1 << 20;
 /// Health checks name a service and nothing else, and Ray lets anyone make them.
@@ -101,6 +104,15 @@ impl Routes {
         self.insert(path, Arc::new(move |request| ready(Ok(handler(request))).boxed()))
     }
 
+    /// For requests that are passed on whole.
+    pub fn pass(
+        &mut self,
+        path: &'static str,
+        handler: impl Fn(Request) -> Answer + Send + Sync + 'static,
+    ) -> &mut Self {
+        self.insert(path, Arc::new(handler))
+    }
+
     pub fn http(&mut self, router: axum::Router) -> &mut Self {
         self.http = std::mem::take(&mut self.http).merge(router);
         self
@@ -137,13 +149,9 @@ impl Routes {
             .service(reflection().build_v1alpha().expect("the descriptors were made by the build"))
     }
 
-    pub(super) fn paths(&self) -> impl Iterator<Item = &'static str> {
-        self.methods.keys().copied()
-    }
-
-    pub(super) fn answer(&self, request: Request) -> Answer {
+    pub fn answer(&self, request: Request) -> Answer {
         let path = request.uri().path();
-        match self.methods.get(path) {
+        match self.methods.get(path).or_else(|| self.methods.get(OTHERWISE)) {
             Some(handler) => handler(request),
             None if path == "/healthz" => ready(Ok((self.health)().into_response().map(Body::new))).boxed(),
             None => self.http.clone().oneshot(request).map_ok(|response| response.map(Body::new)).boxed(),
@@ -178,6 +186,9 @@ impl Routes {
     }
 
     fn insert(&mut self, path: &'static str, handler: Handler) -> &mut Self {
+        if path != OTHERWISE {
+            super::metrics::register(path);
+        }
         assert!(Arc::make_mut(&mut self.methods).insert(path, handler).is_none(), "{path} has two handlers");
         self
     }

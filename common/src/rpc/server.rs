@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,6 +16,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinSet;
 use tokio_rustls::LazyConfigAcceptor;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::body::Body;
 use tower::ServiceBuilder;
@@ -23,7 +25,8 @@ use super::auth::{AuthLayer, log_refusal};
 use super::limits::{ConnectionState, UnauthenticatedConnections};
 use super::metrics::MetricsLayer;
 use super::trace::TraceLayer;
-use super::{Authenticator, CONNECTION_WINDOW, Routes, STREAM_WINDOW, tune};
+use super::{Authenticator, Routes, SERVER_WINDOW, STREAM_WINDOW, tune};
+use crate::Token;
 use crate::address::{Address, is_loopback};
 use crate::tls::{Tls, proof};
 
@@ -56,6 +59,24 @@ pub struct Listener {
     pub address: SocketAddr,
     pub tls: Option<Arc<Tls>>,
     pub plaintext: Plaintext,
+    /// A cluster's token, if the other GCSs of that cluster may ask for a proof from anywhere.
+    pub members_of: Option<Token>,
+    /// Serves callers on this machine in place of the other routes.
+    pub local_routes: Option<Routes>,
+}
+
+/// Dropping it closes the port, and every connection.
+pub struct Serving {
+    task: AbortOnDropHandle<()>,
+    closing: CancellationToken,
+}
+
+impl Serving {
+    /// Tells clients to take their next calls elsewhere, and gives those under way until `timeout` to end.
+    pub async fn close(self, timeout: Duration) {
+        self.closing.cancel();
+        let _ = tokio::time::timeout(timeout, self.task).await;
+    }
 }
 
 impl Listener {
@@ -74,23 +95,35 @@ impl Listener {
             _ => anyhow::anyhow!("cannot listen on {address} (see --listen): {error}"),
         })?;
         let address = socket.local_addr().context("the listening socket has no address")?;
-        Ok(Self { socket, address, tls: None, plaintext: Plaintext::default() })
+        Ok(Self { socket, address, tls: None, plaintext: Plaintext::default(), members_of: None, local_routes: None })
+    }
+
+    /// For one that speaks no gRPC itself.
+    pub fn into_socket(self) -> TcpListener {
+        self.socket
     }
 
     /// Serves in a task of its own: called from `block_on`, every new connection would cost a hop between threads.
-    pub fn spawn(self, routes: Routes, authenticator: Arc<dyn Authenticator>) -> AbortOnDropHandle<()> {
-        AbortOnDropHandle::new(tokio::spawn(async { self.serve(routes, authenticator).await }))
+    pub fn spawn(self, routes: Routes, authenticator: Arc<dyn Authenticator>) -> Serving {
+        let closing = CancellationToken::new();
+        let task = tokio::spawn(self.serve_until(closing.clone(), routes, authenticator));
+        Serving { task: AbortOnDropHandle::new(task), closing }
     }
 
     /// Serves until dropped, which closes every connection.
-    pub async fn serve(self, routes: Routes, authenticator: Arc<dyn Authenticator>) -> ! {
-        let metrics = MetricsLayer::new(routes.paths());
+    pub async fn serve(self, routes: Routes, authenticator: Arc<dyn Authenticator>) {
+        self.serve_until(CancellationToken::new(), routes, authenticator).await;
+    }
+
+    async fn serve_until(mut self, closing: CancellationToken, routes: Routes, authenticator: Arc<dyn Authenticator>) {
         let server = Arc::new(Server {
             routes: Arc::new(routes),
-            metrics,
+            local_routes: self.local_routes.take().map(Arc::new),
             authenticator,
             tls: self.tls.clone(),
             plaintext: self.plaintext,
+            member_token: self.members_of.as_ref().map(Token::for_members),
+            closing,
         });
         let unauthenticated = Arc::<UnauthenticatedConnections>::default();
         let mut connections = JoinSet::new();
@@ -98,6 +131,7 @@ impl Listener {
             let (socket, peer) = tokio::select! {
                 Some(_) = connections.join_next() => continue,
                 accepted = self.accept() => accepted,
+                () = server.closing.cancelled() => break,
             };
             let (server, connection) = (server.clone(), unauthenticated.admit(peer).await);
             connections.spawn(async move {
@@ -108,6 +142,8 @@ impl Listener {
                 }
             });
         }
+        drop(self);
+        connections.join_all().await;
     }
 
     async fn accept(&self) -> (TcpStream, SocketAddr) {
@@ -127,47 +163,62 @@ impl Listener {
 /// What the connections of one port share.
 struct Server {
     routes: Arc<Routes>,
-    metrics: MetricsLayer,
+    local_routes: Option<Arc<Routes>>,
     authenticator: Arc<dyn Authenticator>,
     tls: Option<Arc<Tls>>,
     plaintext: Plaintext,
+    member_token: Option<Token>,
+    closing: CancellationToken,
 }
 
 impl Server {
     async fn detect_tls(&self, socket: TcpStream, connection: &Arc<ConnectionState>) -> io::Result<()> {
         tune(&socket)?;
+        let is_local = is_loopback(&connection.peer) || socket.local_addr()?.ip() == connection.peer.ip();
+        let routes = match &self.local_routes {
+            Some(local) if is_local => local.clone(),
+            _ => self.routes.clone(),
+        };
         let mut first = [0];
         socket.peek(&mut first).await?;
         if first == [TLS_HANDSHAKE_RECORD] {
             // Boxed, or every plain connection would be as large as a TLS session.
-            Box::pin(self.serve_tls(socket, connection)).await
+            Box::pin(self.serve_tls(socket, routes, connection)).await
         } else if self.plaintext.allows(&connection.peer) {
-            self.serve_connection(socket, connection).await
+            self.serve_connection(socket, routes, connection).await
         } else {
             Err(io::Error::other("TLS is required"))
         }
     }
 
-    async fn serve_tls(&self, socket: TcpStream, connection: &Arc<ConnectionState>) -> io::Result<()> {
+    async fn serve_tls(
+        &self,
+        socket: TcpStream,
+        routes: Arc<Routes>,
+        connection: &Arc<ConnectionState>,
+    ) -> io::Result<()> {
         let handshake = async {
             let start = LazyConfigAcceptor::new(Acceptor::default(), socket).await?;
             let config = self.tls_config(&start.client_hello(), connection.peer)?;
             start.into_stream(config).await
         };
         let session = Box::pin(handshake).await?;
-        self.serve_connection(session, connection).await
+        self.serve_connection(session, routes, connection).await
     }
 
-    /// A proof stands in only for plain text, so that it is no way round a demand for certificates.
+    /// Except between members, a proof stands in only for plain text, so that it is no way round a demand for certificates.
     fn tls_config(&self, hello: &ClientHello, peer: SocketAddr) -> io::Result<Arc<ServerConfig>> {
         let Some(name) = proof::requested(hello) else {
             let config = self.tls.as_ref().and_then(|tls| tls.server());
             return config.ok_or_else(|| io::Error::other("there is no certificate"));
         };
-        if !self.plaintext.allows(&peer) {
+        let mut provable = Vec::from_iter(self.member_token.clone());
+        if self.plaintext.allows(&peer) {
+            provable.extend(self.authenticator.tokens());
+        } else if provable.is_empty() {
             return Err(io::Error::other("TLS with a certificate is required"));
         }
-        let token = proof::find(name, self.authenticator.tokens());
+        let token = proof::find(name, provable);
         if token.is_none() {
             log_refusal(peer, "the token is wrong");
         }
@@ -177,12 +228,12 @@ impl Server {
     async fn serve_connection(
         &self,
         io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        routes: Arc<Routes>,
         connection: &Arc<ConnectionState>,
     ) -> io::Result<()> {
-        let routes = self.routes.clone();
         let service = ServiceBuilder::new()
             .map_request(|request: http::Request<_>| request.map(Body::new))
-            .layer(&self.metrics)
+            .layer(MetricsLayer)
             .layer(TraceLayer { peer: connection.peer })
             .layer(connection.clone().request_limit())
             .layer(AuthLayer { authenticator: self.authenticator.clone(), connection: connection.clone() })
@@ -193,12 +244,20 @@ impl Server {
         builder
             .http2()
             .initial_stream_window_size(STREAM_WINDOW)
-            .initial_connection_window_size(CONNECTION_WINDOW)
+            .initial_connection_window_size(SERVER_WINDOW)
             .auto_date_header(false)
             // Ray holds a call open for every actor that is being created.
             .max_concurrent_streams(None)
             // By default 20 cancelled calls in a burst close the connection, with every other call on it.
             .max_pending_accept_reset_streams(16_384);
-        builder.serve_connection(TokioIo::new(io), TowerToHyperService::new(service)).await.map_err(io::Error::other)
+        let mut serving = pin!(builder.serve_connection(TokioIo::new(io), TowerToHyperService::new(service)));
+        // A token of its own, or every connection would take the same lock whenever it wakes.
+        let closing = self.closing.child_token();
+        tokio::select! {
+            biased;
+            ended = &mut serving => return ended.map_err(io::Error::other),
+            () = closing.cancelled() => serving.as_mut().graceful_shutdown(),
+        }
+        serving.await.map_err(io::Error::other)
     }
 }

@@ -12,6 +12,7 @@ use crate::Address;
 
 /// Marks a status whose message is the server's own account of why it cannot serve.
 const EXPLAINED_HEADER: &str = "muster-explained";
+const FAILOVER_HEADER: &str = "muster-failover";
 
 /// `UNAVAILABLE` from a server that was reached, and whose `cause` a client should show as it is.
 pub fn unavailable(cause: impl Into<String>) -> Status {
@@ -23,6 +24,18 @@ pub fn unavailable(cause: impl Into<String>) -> Status {
 /// Whether the server made this status with [`unavailable`].
 pub fn is_explained(status: &Status) -> bool {
     status.metadata().contains_key(EXPLAINED_HEADER)
+}
+
+/// `UNAVAILABLE` for a call that a change of leader cut off. It may have taken effect, and is worth repeating at once.
+pub fn leader_changed() -> Status {
+    let mut status = unavailable("the leader changed during the call; repeat it");
+    status.metadata_mut().insert(FAILOVER_HEADER, MetadataValue::from_static("1"));
+    status
+}
+
+/// Whether the server made this status with [`leader_changed`].
+pub fn is_failover(status: &Status) -> bool {
+    status.metadata().contains_key(FAILOVER_HEADER)
 }
 
 /// Whether the peer's machine answered that nothing listens on the port.

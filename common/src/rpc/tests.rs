@@ -7,7 +7,6 @@ use muster_proto::v1::{GetReply, GetRequest, ListRequest, kv};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinHandle;
-use tokio_util::task::AbortOnDropHandle;
 use tonic::{Code, Status};
 
 use super::limits::{GRACE, MAX_CONNECTIONS, UnauthenticatedConnections};
@@ -18,7 +17,7 @@ use crate::tls::proof;
 const KEY: &[u8] = b"a key that is as good as a secret";
 
 /// Its `Get` answers with the key.
-async fn echo(token: &Token) -> (SocketAddr, AbortOnDropHandle<()>) {
+async fn echo(token: &Token) -> (SocketAddr, Serving) {
     let listener = Listener::bind(&"127.0.0.1:0".parse().unwrap()).await.unwrap();
     let mut routes = Routes::default();
     routes.limit_requests(100).unary(kv::GET, &Arc::new(()), async |_, request| match request.key.is_empty() {
@@ -51,17 +50,17 @@ async fn each_way_of_failing_can_be_told_apart() {
     let token = Token::random();
     let (address, server) = echo(&token).await;
     for plaintext in [Plaintext::OnLoopback, Plaintext::Anywhere] {
-        let channel = Dialer { plaintext, ..dialer(&token) }.channel(address.into());
+        let channel = Dialer { plaintext, ..dialer(&token) }.channel(address);
         assert_eq!(get(&channel, KEY).await.unwrap(), KEY);
         assert!(is_explained(&get(&channel, b"").await.unwrap_err()));
         assert_eq!(get(&channel, &[0; 101]).await.unwrap_err().code(), Code::OutOfRange);
         assert_eq!(channel.call(kv::LIST, &ListRequest::default()).await.unwrap_err().code(), Code::Unimplemented);
-        let wrong = Dialer { plaintext, ..dialer(&Token::random()) }.channel(address.into());
+        let wrong = Dialer { plaintext, ..dialer(&Token::random()) }.channel(address);
         assert_eq!(get(&wrong, KEY).await.unwrap_err().code(), Code::Unauthenticated);
     }
-    server.abort();
-    let _ = server.await;
-    let refusal = get(&dialer(&token).channel(address.into()), KEY).await.unwrap_err();
+    server.close(Duration::ZERO).await;
+    tokio::task::yield_now().await;
+    let refusal = get(&dialer(&token).channel(address), KEY).await.unwrap_err();
     assert!(was_refused(&refusal) && !is_explained(&refusal));
 }
 
@@ -71,7 +70,7 @@ async fn a_server_with_another_key_is_sent_nothing() {
         tokio_rustls::TlsAcceptor::from(proof::server(Some(&Token::random()))).accept(socket).await.is_ok()
     })
     .await;
-    let refusal = get(&dialer(&Token::random()).channel(address.into()), KEY).await.unwrap_err();
+    let refusal = get(&dialer(&Token::random()).channel(address), KEY).await.unwrap_err();
     assert!(was_another_process(&refusal) && refusal.message().contains("cannot prove"), "{refusal}");
     assert!(!impostor.await.unwrap());
 }
@@ -92,7 +91,7 @@ async fn a_relay_works_and_reads_nothing() {
             heard
         })
         .await;
-        let channel = Dialer { plaintext, ..dialer(&token) }.channel(address.into());
+        let channel = Dialer { plaintext, ..dialer(&token) }.channel(address);
         assert_eq!(get(&channel, KEY).await.unwrap(), KEY);
         channel.close();
         assert_eq!(relay.await.unwrap().windows(KEY.len()).any(|bytes| bytes == KEY), is_readable);

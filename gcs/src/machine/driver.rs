@@ -133,7 +133,8 @@ impl<M: Machine> Driver<M> {
         let began = Instant::now();
 
         let writes = Writes { batch: Vec::new(), is_durable: self.host.journal.is_durable() };
-        let mut turn = Turn { now: (self.host.clock)(), membership, writes, effects: Vec::new(), log };
+        let mut turn =
+            Turn { now: (self.host.clock)(), membership, writes, effects: Vec::new(), events: Vec::new(), log };
         let result = step(machine, &mut turn);
         if is_sound(&result) {
             machine.settle(&mut turn);
@@ -153,20 +154,24 @@ impl<M: Machine> Driver<M> {
     fn store_then_tell(&self, machine: &M, mut turn: Turn<M::Effect>, occasion: Occasion) {
         let is_start = matches!(occasion, Occasion::Start);
         let changed_nodes = turn.membership.flush(&mut turn.writes);
+        // Nodes first, since what happened to their work follows from that.
+        let mut events = Vec::new();
         for node in &changed_nodes {
             turn.log("node", || node.transition());
+            events.push(Change::Node(node.describe()).into());
         }
+        events.append(&mut turn.events);
         let writes = turn.writes.batch;
         let snapshot = (is_start || !writes.is_empty()).then(|| Arc::new(machine.snapshot()));
         let members = (is_start || !changed_nodes.is_empty()).then(|| Arc::new(turn.membership.snapshot()));
         let (effects, log_lines) = (turn.effects, turn.log.take_lines());
-        let is_silent = snapshot.is_none() && members.is_none() && effects.is_empty() && log_lines.is_empty();
+        let is_silent = snapshot.is_none() && events.is_empty() && effects.is_empty() && log_lines.is_empty();
         if is_silent && matches!(occasion, Occasion::Event) {
             return;
         }
 
         let (host, output, span) = (self.host.clone(), self.output.clone(), tracing::Span::current());
-        self.host.journal.submit(writes, move || {
+        self.host.journal.submit_announcing(writes, events, move |events| {
             // Snapshots first: whoever hears of a change must then be able to read it.
             if let Some(members) = members {
                 host.stored_members.store(members);
@@ -175,7 +180,7 @@ impl<M: Machine> Driver<M> {
                 output.stored.store(snapshot);
             }
             span.in_scope(|| log_lines.iter().for_each(|(kind, transition)| transition.write(kind)));
-            changed_nodes.iter().for_each(|node| host.events.publish(Change::Node(node.describe())));
+            host.events.publish(events);
             effects.into_iter().for_each(&*output.perform);
             if let Occasion::Request(done) = occasion {
                 let _ = done.send(());

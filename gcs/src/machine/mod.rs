@@ -13,6 +13,7 @@ mod transitions;
 
 use bytes::Bytes;
 use muster_common::Time;
+use muster_proto::v1::event::Change;
 
 pub use alarms::Alarms;
 pub use budget::{Budget, Full, MIB};
@@ -24,6 +25,7 @@ pub use transitions::Transition;
 
 use crate::nodes::Membership;
 use crate::store::cold::is_cold;
+use crate::store::events::Announcement;
 use crate::store::{self, Write};
 use transitions::TransitionLog;
 
@@ -57,6 +59,7 @@ pub struct Turn<'a, Effect> {
     pub membership: &'a mut Membership,
     pub writes: Writes,
     effects: Vec<Effect>,
+    events: Vec<Announcement>,
     log: &'a mut TransitionLog,
 }
 
@@ -94,6 +97,11 @@ impl<Effect> Turn<'_, Effect> {
     /// The effect is carried out once this turn's writes, and all before them, are durable.
     pub fn emit(&mut self, effect: Effect) {
         self.effects.push(effect);
+    }
+
+    /// Shows a change to watchers, once it is durable.
+    pub fn announce(&mut self, change: Change) {
+        self.events.push(change.into());
     }
 
     /// Logs a change of state, once it is durable. Each `kind` of thing has a rate limit of its own.

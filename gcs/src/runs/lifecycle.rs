@@ -198,5 +198,7 @@ impl Runs {
 
 fn announce(run: &Run, turn: &mut Turn) {
     turn.log("run", || run.transition());
-    turn.emit(Effect::Changed(Box::new(run.describe())));
+    let described = run.describe();
+    turn.announce(muster_proto::v1::event::Change::Run(described.clone()));
+    turn.emit(Effect::Changed(Box::new(described)));
 }

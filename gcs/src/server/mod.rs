@@ -1,6 +1,7 @@
 //! The GCS put together, and served on its one port.
 
 mod api;
+mod front;
 mod lease;
 mod listings;
 mod metrics;
@@ -13,16 +14,16 @@ mod views;
 
 use std::sync::Arc;
 
-use anyhow::anyhow;
-use muster_common::Time;
-use muster_common::rpc::{Authenticator, Dialer, Listener, Routes};
+use muster_common::rpc::{Dialer, Routes};
 use muster_common::tls::Authority;
+use muster_common::{Address, Time};
 
 use crate::Core;
 use crate::machine::Driver;
 use crate::runs::dispatch::Dispatcher;
 use crate::runs::{Catalog, Runs};
-use crate::store::Contents;
+use crate::store::{Contents, Election, Leader};
+pub use front::{Departure, Front};
 pub use page::{PageAuthenticator, sign_in_link};
 pub use provider::NodeProvider;
 pub use settings::{Mode, Settings, StoreSettings};
@@ -34,24 +35,35 @@ pub struct Gcs {
     /// `None` where the operator, or Ray, supplies the certificates.
     pub(crate) authority: Option<Authority>,
     pub(crate) provider: Option<Arc<dyn NodeProvider>>,
+    /// This GCS's own address and term.
+    pub(crate) seat: Leader,
+    pub(crate) election: Option<Arc<dyn Election>>,
     pub(crate) started_at: Time,
     /// Held during an export, which keeps a copy of the whole store until it has been read.
     pub(crate) exporting: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Gcs {
-    /// `dialer` reaches Muster's own raylets. Returns once all that starting has written is durable.
+    /// `dialer` reaches Muster's own raylets, and others reach this GCS at `address` unless its election knows better.
+    /// Returns once all that starting has written is durable.
     pub async fn start(
         core: Arc<Core>,
         settings: &Settings,
+        (front, address): (&Front, Address),
         dialer: Dialer,
         authority: Option<Authority>,
         provider: Option<Arc<dyn NodeProvider>>,
         mut contents: Contents,
     ) -> anyhow::Result<Arc<Self>> {
         let dispatcher = Dispatcher::start(core.clone(), settings, dialer, &mut contents)?;
-        core.journal.flush().await.map_err(|status| anyhow!("{}", status.message()))?;
-        Ok(Arc::new(Self { core, dispatcher, authority, provider, started_at: Time::now(), exporting: Arc::default() }))
+        core.journal.flush_at_start().await?;
+        let election = front.election.clone();
+        let seat = Leader {
+            address: election.as_ref().and_then(|election| election.address()).unwrap_or(address),
+            term: election.as_ref().and_then(|election| election.term()).unwrap_or(core.epoch),
+        };
+        let (started_at, exporting) = (Time::now(), Arc::default());
+        Ok(Arc::new(Self { core, dispatcher, authority, provider, seat, election, started_at, exporting }))
     }
 
     pub fn routes(self: &Arc<Self>) -> Routes {
@@ -59,24 +71,6 @@ impl Gcs {
         api::route(&mut routes, self);
         routes.http(metrics::router(self)).http(page::router(self)).standard_services();
         routes
-    }
-
-    /// Returns when `stop` resolves, or with an error when another GCS takes the store.
-    pub async fn serve(
-        &self,
-        listener: Listener,
-        mut routes: Routes,
-        authenticator: Arc<dyn Authenticator>,
-        stop: impl Future,
-    ) -> anyhow::Result<()> {
-        lease::require(&mut routes, &self.core.journal);
-        let server = listener.spawn(routes, authenticator);
-        tokio::select! {
-            fenced = self.core.journal.fenced() => return Err(fenced.into()),
-            _ = stop => drop(server),
-        }
-        self.core.journal.close().await;
-        Ok(())
     }
 
     pub(crate) fn runs(&self) -> &Driver<Runs> {

@@ -2,10 +2,13 @@
 
 use std::sync::Arc;
 
+use anyhow::{Context, bail};
 use muster_common::rpc::Dialer;
+use muster_common::{Address, Token};
 
 use crate::runs::dispatch::Dispatcher;
-use crate::store::{Contents, Journal, Location};
+use crate::store::group::{Group, Preference};
+use crate::store::{Contents, Election, Journal, Location, Standby};
 use crate::{Core, Settings};
 
 impl Core {
@@ -20,6 +23,29 @@ impl Core {
     ) -> anyhow::Result<(Arc<Self>, Contents)> {
         let (journal, mut contents) = store.open(|copy| rehearse(settings, copy, rest_of_start))?;
         Ok((Self::new(settings, journal, &mut contents)?, contents))
+    }
+
+    /// How this GCS comes to lead, if it shares `store` with others. `address` is where a standby would reach it.
+    /// `rest_of_start` is as for [`Core::open`].
+    pub fn election(
+        settings: &Settings,
+        store: &Location,
+        address: &Address,
+        (token, preference): (Option<&Token>, Preference),
+        rest_of_start: impl FnOnce(Arc<Self>, &mut Contents) -> anyhow::Result<()>,
+    ) -> anyhow::Result<Option<Arc<dyn Election>>> {
+        Ok(match (&settings.members, store) {
+            (Some(members), Location::Embedded(directory)) => {
+                let token =
+                    token.context("members prove themselves with the token, so Ray's authentication must be on")?;
+                Some(Arc::new(Group::start(directory, members.clone(), token.clone(), preference)?))
+            }
+            (Some(_), _) => bail!("--members replicates the embedded store; with Redis, just start a second GCS on it"),
+            (None, Location::Redis(redis)) => {
+                Some(Standby::start(redis, address.clone(), |copy| rehearse(settings, copy, rest_of_start))?)
+            }
+            (None, _) => None,
+        })
     }
 }
 

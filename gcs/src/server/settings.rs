@@ -7,7 +7,7 @@ use anyhow::ensure;
 use clap::builder::RangedU64ValueParser;
 use muster_common::address::DEFAULT_GCS;
 use muster_common::text::{parse_duration, parse_period, parse_size};
-use muster_common::{Address, files};
+use muster_common::{Address, Addresses, files};
 use muster_proto::v1::ReportingMode;
 
 use crate::nodes::poller::{Limits, Policy, Rule};
@@ -36,6 +36,14 @@ pub struct Settings {
     /// The address for gRPC and HTTP; off loopback, traffic is TLS
     #[arg(long, default_value = DEFAULT_GCS, value_name = "ADDR")]
     pub listen: Address,
+
+    /// Replicate the store among these three or five GCSs; give each the same list, itself included
+    #[arg(long, value_name = "ADDR,…")]
+    pub members: Option<Addresses>,
+
+    /// Where a standby on the same Redis reaches this GCS [default: --listen, or for all interfaces this host's name]
+    #[arg(long, value_name = "ADDR", value_parser = Address::of_gcs)]
+    pub advertise_gcs: Option<Address>,
 
     #[command(flatten)]
     pub store: StoreSettings,

@@ -59,6 +59,7 @@ impl Gcs {
             started_at_ms: self.started_at.unix_ms(),
             reporting: self.dispatcher.reporting().mode,
             cluster_id: core.cluster_id.clone(),
+            leader: self.seat.address.to_string(),
             nodes: by_word(nodes),
             runs: by_word(self.runs().stored().runs.counts()),
             total: reports.total,

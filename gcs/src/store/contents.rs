@@ -5,9 +5,12 @@ use std::collections::BTreeMap;
 
 use anyhow::Context;
 use bytes::Bytes;
+use muster_proto::store::{Change, LoggedBatch};
+use prost::Message;
 
 use super::Table;
 use super::cold::is_cold;
+use crate::machine::MIB;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Write {
@@ -17,7 +20,26 @@ pub struct Write {
     pub value: Option<Bytes>,
 }
 
+impl From<Write> for Change {
+    fn from(Write { table, key, value }: Write) -> Self {
+        Self { table: table.into(), key, value }
+    }
+}
+
 impl Write {
+    /// The writes of an encoded [`LoggedBatch`]. Only what makes up most of it is not copied, or one small value that is
+    /// kept would keep all of it in memory.
+    pub(super) fn decode_batch(batch: Bytes) -> anyhow::Result<impl Iterator<Item = Self>> {
+        let shared_from = (batch.len() / 2).max(MIB);
+        let own = move |bytes: Bytes| if bytes.len() > shared_from { bytes } else { Bytes::copy_from_slice(&bytes) };
+        let changes = LoggedBatch::decode(batch)?.changes.into_iter();
+        Ok(changes.map(move |it| Self { table: it.table.into(), key: own(it.key), value: it.value.map(own) }))
+    }
+
+    pub(super) fn batch_of(writes: &[Self]) -> LoggedBatch {
+        LoggedBatch { changes: writes.iter().cloned().map(Change::from).collect() }
+    }
+
     pub fn put(table: Table, key: impl Into<Bytes>, value: impl Into<Bytes>) -> Self {
         Self { table: table.into(), key: key.into(), value: Some(value.into()) }
     }
@@ -52,6 +74,10 @@ impl Contents {
         str::from_utf8(self.get(table, key)?).ok()
     }
 
+    pub fn table(&self, table: Table) -> BTreeMap<Bytes, Bytes> {
+        self.0.get(table).cloned().unwrap_or_default()
+    }
+
     pub fn take(&mut self, table: Table) -> BTreeMap<Bytes, Bytes> {
         self.0.remove(table).unwrap_or_default()
     }
@@ -61,7 +87,7 @@ impl Contents {
     }
 
     /// Fails on a record that cannot be read, rather than start without it.
-    pub fn take_records<M: prost::Message + Default>(&mut self, table: Table) -> anyhow::Result<Vec<M>> {
+    pub fn take_records<M: Message + Default>(&mut self, table: Table) -> anyhow::Result<Vec<M>> {
         let records = self.take(table).into_values().map(M::decode);
         records.collect::<Result<_, _>>().with_context(|| format!("the store's table {table} is damaged"))
     }

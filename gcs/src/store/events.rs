@@ -1,10 +1,16 @@
 //! The history behind `Watch`. A watcher is only a position in it, so one that stalls costs nothing.
+//!
+//! Where another GCS can take over, each batch also stores its events, so that a watch goes on there with no gap. Events
+//! are published in the order of their submissions, and so get the same revisions in both places.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use anyhow::Context;
+use bytes::{Buf, Bytes};
 use futures_util::Stream;
 use muster_common::Time;
+use muster_proto::store::EventsRecord;
 use muster_proto::v1::Event;
 use muster_proto::v1::event::Change;
 use parking_lot::Mutex;
@@ -12,7 +18,18 @@ use prost::Message;
 use tokio::sync::Notify;
 use tonic::Status;
 
+use super::{Contents, EVENTS, Journal, Write};
 use crate::machine::{Budget, MIB};
+
+/// An [`Event`] without its revision. Encoded, it takes a fraction of the memory.
+#[derive(Clone)]
+pub struct Announcement(Bytes);
+
+impl From<Change> for Announcement {
+    fn from(change: Change) -> Self {
+        Self(Event { revision: 0, changed_at_ms: Time::now().unix_ms(), change: Some(change) }.encode_to_vec().into())
+    }
+}
 
 pub struct Events {
     history: Mutex<History>,
@@ -20,8 +37,7 @@ pub struct Events {
 }
 
 struct History {
-    /// Encoded, which takes a fraction of the memory.
-    events: VecDeque<Box<[u8]>>,
+    events: VecDeque<Announcement>,
     latest: u64,
     budget: Budget,
 }
@@ -36,14 +52,38 @@ impl Events {
         }
     }
 
-    pub fn publish(&self, change: Change) {
+    /// Goes on from the events that the last leader stored, if there are any, and has `journal` store the next.
+    pub fn resume(first_revision: u64, contents: &mut Contents, journal: &Journal) -> anyhow::Result<Self> {
+        let rows = contents.take(EVENTS);
+        if !journal.may_fail_over() {
+            journal.submit(rows.into_keys().map(|key| Write::delete(EVENTS, key)).collect(), || ());
+            return Ok(Self::new(first_revision));
+        }
+        let first_stored = rows.keys().next().and_then(|key| key.clone().try_get_u64().ok());
+        let events = Self::new(first_stored.map_or(first_revision, |first| first.saturating_sub(1)));
+        let mut recorder = Recorder::after(events.revision());
+        for row in rows.into_values() {
+            let record = EventsRecord::decode(row).with_context(|| format!("the store's table {EVENTS} is damaged"))?;
+            recorder.count(&record);
+            events.publish(record.events.into_iter().map(Announcement));
+        }
+        journal.record_events_with(recorder);
+        Ok(events)
+    }
+
+    pub fn publish(&self, events: impl IntoIterator<Item = Announcement>) {
+        let mut events = events.into_iter().peekable();
+        if events.peek().is_none() {
+            return;
+        }
         let mut history = self.history.lock();
-        history.latest += 1;
-        let event = Event { revision: history.latest, changed_at_ms: Time::now().unix_ms(), change: Some(change) };
-        history.budget.add(event.encoded_len());
-        history.events.push_back(event.encode_to_vec().into());
+        for event in events {
+            history.latest += 1;
+            history.budget.add(event.0.len());
+            history.events.push_back(event);
+        }
         while history.budget.is_exceeded() {
-            let oldest = history.events.pop_front().map_or(0, |event| event.len());
+            let oldest = history.events.pop_front().map_or(0, |event| event.0.len());
             history.budget.remove(oldest);
         }
         drop(history);
@@ -83,9 +123,45 @@ impl History {
                 self.latest
             )));
         }
-        Ok(self
-            .events
-            .get((seen - oldest) as usize)
-            .map(|event| Event::decode(&**event).expect("encoded by `publish`")))
+        let Some(Announcement(encoded)) = self.events.get((seen - oldest) as usize) else { return Ok(None) };
+        let event = Event::decode(&**encoded).map_err(|_| Status::data_loss("a stored event is damaged"))?;
+        Ok(Some(Event { revision: seen + 1, ..event }))
+    }
+}
+
+/// Keeps the table [`EVENTS`]: a row for each batch that has any, and only the latest rows.
+pub struct Recorder {
+    latest: u64,
+    /// The revision of each row's first event, and the row's size.
+    rows: VecDeque<(u64, usize)>,
+    budget: Budget,
+}
+
+impl Recorder {
+    fn after(latest: u64) -> Self {
+        Self { latest, rows: VecDeque::new(), budget: Budget::new("stored_events", 4096, 8 * MIB) }
+    }
+
+    pub(super) fn record(&mut self, events: Vec<Announcement>, batch: &mut Vec<Write>) {
+        if events.is_empty() {
+            return;
+        }
+        let record = EventsRecord { events: events.into_iter().map(|event| event.0).collect() };
+        batch.push(Write::put(EVENTS, (self.latest + 1).to_be_bytes().to_vec(), record.encode_to_vec()));
+        self.count(&record);
+        // The newest row stays, since it says which revision is next.
+        while self.budget.is_exceeded()
+            && self.rows.len() > 1
+            && let Some((first, bytes)) = self.rows.pop_front()
+        {
+            self.budget.remove(bytes);
+            batch.push(Write::delete(EVENTS, first.to_be_bytes().to_vec()));
+        }
+    }
+
+    fn count(&mut self, record: &EventsRecord) {
+        self.rows.push_back((self.latest + 1, record.encoded_len()));
+        self.budget.add(record.encoded_len());
+        self.latest += record.events.len() as u64;
     }
 }

@@ -3,9 +3,11 @@
 pub mod backup;
 pub mod cold;
 mod contents;
+mod election;
 mod embedded;
 pub mod events;
 mod format;
+pub mod group;
 mod journal;
 pub mod kv;
 mod redis;
@@ -19,8 +21,9 @@ use muster_common::Time;
 use self::cold::ColdBase;
 use self::embedded::Embedded;
 use self::redis::Redis;
-pub use self::redis::RedisLocation;
+pub use self::redis::{RedisLocation, Standby};
 pub use contents::{Contents, Write};
+pub use election::{Election, Leader};
 pub use journal::{Batch, Journal};
 
 pub type Table = &'static str;
@@ -31,13 +34,22 @@ pub const RUNS: Table = "MUSTER_RUN";
 /// What runs pass with `--env`, apart from their records. These are secrets: once deleted they must be unreadable.
 pub const RUN_ENV: Table = "MUSTER_RUN_ENV";
 pub const KV: Table = "KV";
+/// See [`events`].
+const EVENTS: Table = "MUSTER_EVENT";
+/// Only in the store of a member of a [`group`].
+const GROUP: Table = "MUSTER_GROUP";
 /// One decimal number, under the empty key.
 pub const JOB_COUNTER: Table = "JobCounter";
+
+/// What a GCS needs to let callers in, whether it leads or not.
+const CREDENTIALS: [Table; 1] = [META];
 
 /// In [`META`], from the import of a backup until the first start on it.
 pub const RESTORED_KEY: &str = "restored";
 
 const NOT_EMPTY: &str = "it already holds data; import into a new --data-dir or an empty Redis";
+const OF_A_MEMBER: &str = "it is one member's copy, and alone it would make a second cluster: pass --members, or if the \
+    others are lost for good, run `muster members recover`";
 
 /// A store that this process has taken over. One thread uses it at a time.
 pub trait Backend: Send {
@@ -51,6 +63,11 @@ pub trait Backend: Send {
     /// Where the cold tables are read. `None` if they were loaded with the others.
     fn cold_base(&self) -> Option<Arc<dyn ColdBase>> {
         None
+    }
+
+    /// Whether another GCS could take over, so that this one needs a lease.
+    fn may_fail_over(&self) -> bool {
+        false
     }
 
     /// Lets the next GCS take over at once. This one serves nothing afterwards.
@@ -107,6 +124,7 @@ impl Location {
                 Self::Memory => return Ok((Journal::in_memory(), Contents::default())),
                 Self::Embedded(directory) => {
                     let (mut store, mut contents) = Embedded::open(directory)?;
+                    ensure!(contents.take(GROUP).is_empty(), OF_A_MEMBER);
                     store.upgrade(&mut contents)?;
                     (Box::new(store), contents)
                 }

@@ -9,6 +9,7 @@ use anyhow::{Context, bail, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use muster_common::Address;
+use muster_gcs::Settings;
 use muster_gcs::store::{Location, RedisLocation};
 
 use crate::config::Config;
@@ -69,9 +70,15 @@ impl Launch {
         Ok(Address::new(host, port)?)
     }
 
-    pub(super) fn store(&self, config: &Config) -> anyhow::Result<Location> {
+    /// Where other machines reach this GCS.
+    pub(super) fn public_address(&self, port: u16) -> anyhow::Result<Address> {
+        Ok(Address::new(self.flag("node_ip_address").unwrap_or("localhost"), port)?)
+    }
+
+    pub(super) fn store(&self, config: &Config, settings: &Settings) -> anyhow::Result<Location> {
         let Some(host) = self.flag("redis_address") else {
-            return Ok(config.embedded_store.clone().map_or(Location::Memory, Location::Embedded));
+            let of_member = settings.members.as_ref().map(|_| settings.store.directory());
+            return Ok(config.embedded_store.clone().or(of_member).map_or(Location::Memory, Location::Embedded));
         };
         ensure!(config.embedded_store.is_none(), "Ray has both a Redis address and gcs_storage=rocksdb: choose one");
         let port = self.flag("redis_port").unwrap_or("6379").parse().context("--redis_port is not a port")?;

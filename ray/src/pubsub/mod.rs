@@ -16,7 +16,10 @@ use muster_common::{Time, require};
 use muster_gcs::machine::{Budget, MIB};
 use muster_gcs::store::{Contents, Journal, Table, Write};
 use muster_proto::ray::command::CommandMessageOneOf;
-use muster_proto::ray::{ChannelType, Command, GcsSubscriberPollReply, GcsSubscriberPollRequest, PubMessage};
+use muster_proto::ray::{
+    ChannelType, Command, GcsSubscriberCommandBatchRequest, GcsSubscriberPollReply, GcsSubscriberPollRequest,
+    PubMessage,
+};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -104,7 +107,9 @@ impl Publisher {
     }
 
     /// Applies all of the commands, or none. Returns whether any of them must reach the store.
-    pub fn command(&self, id: SubscriberId, sender: SubscriberId, commands: Vec<Command>) -> Result<bool, Error> {
+    pub fn command(&self, request: GcsSubscriberCommandBatchRequest) -> Result<bool, Error> {
+        let id = SubscriberId::parse(&request.subscriber_id)?;
+        let (sender, commands) = (SubscriberId::parse(&request.sender_id).unwrap_or(id), request.commands);
         for command in &commands {
             self.check_channel(command.channel_type)?;
             require!(command.command_message_one_of.is_some(), "a command must subscribe or unsubscribe");

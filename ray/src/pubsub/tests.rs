@@ -93,9 +93,10 @@ fn a_sweep_answers_a_silent_poll_and_gives_up_on_a_subscriber_that_has_none() {
 async fn a_full_table_refuses_subscribing_and_lets_subscribers_leave() {
     let config = Config::new(String::new(), |_| None).unwrap();
     let publisher = Publisher::start(Plane::Control, &config, Journal::in_memory(), &mut Contents::default());
-    let command = |id, key: &'static str, action| {
+    let command = |id: SubscriberId, key: &'static str, action| {
         let command = Command { channel_type: ACTORS.into(), key_id: key.into(), command_message_one_of: Some(action) };
-        publisher.command(id, id, vec![command])
+        let (subscriber_id, sender_id) = (id.bytes(), id.bytes());
+        publisher.command(GcsSubscriberCommandBatchRequest { subscriber_id, sender_id, commands: vec![command] })
     };
     let subscribe = || CommandMessageOneOf::SubscribeMessage(Default::default());
     let unsubscribe = || CommandMessageOneOf::UnsubscribeMessage(Default::default());

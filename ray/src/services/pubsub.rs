@@ -51,8 +51,7 @@ async fn command(
     publisher: &Publisher,
     request: GcsSubscriberCommandBatchRequest,
 ) -> Reply<GcsSubscriberCommandBatchReply> {
-    let id = SubscriberId::parse(&request.subscriber_id)?;
-    if publisher.command(id, SubscriberId::parse(&request.sender_id).unwrap_or(id), request.commands)? {
+    if publisher.command(request)? {
         ray.core.journal.flush().await?;
     }
     Ok(GcsSubscriberCommandBatchReply::default())

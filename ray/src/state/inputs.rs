@@ -72,6 +72,10 @@ impl RayState {
         }
     }
 
+    pub fn resubscribe_node(&mut self, node: NodeId, turn: &mut Turn) {
+        self.nodes.resubscribe(node, &mut Step::new(turn, &mut self.events));
+    }
+
     pub fn add_worker(&mut self, worker: WorkerTableData, turn: &mut Turn) -> Result<(), Error> {
         self.workers.add(worker, &Step::new(turn, &mut self.events))
     }

@@ -32,7 +32,7 @@ pub use actors::Creation;
 pub use calls::{Answer, Call, Rpc, WorkerAddress};
 pub use explain::Explainer;
 pub use groups::{Group, NodeResources};
-pub use nodes::{Drainer, REGISTRATION_VERSION, RayNode};
+pub use nodes::{Drainer, REGISTRATION_VERSION, RayNode, brief_of};
 pub use snapshot::{Observations, Snapshot};
 pub use step::{Effect, Turn};
 

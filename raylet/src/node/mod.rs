@@ -15,6 +15,7 @@ use muster_proto::v1::{ResourceReport, Sequence, SetLeasesRequest, Standing, sta
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
+use tonic::Status;
 
 use crate::claims::{self, Claim};
 use crate::launch::Launcher;
@@ -32,6 +33,8 @@ pub struct Node {
     pub(crate) has_news: watch::Sender<bool>,
     /// The ledger's, for the commands that may be retried.
     vouched_at: watch::Sender<Duration>,
+    /// The latest epoch of a GCS that has called the node under its present id.
+    epoch: AtomicU64,
     /// As the GCS last said.
     pub(crate) check_in_after_ms: AtomicU32,
     pub tasks_ended: AtomicU64,
@@ -60,6 +63,7 @@ impl Node {
             ledger: Mutex::new(ledger),
             leases_changed: Notify::new(),
             has_news: watch::Sender::new(false),
+            epoch: AtomicU64::new(0),
             check_in_after_ms: AtomicU32::new(0),
             tasks_ended: AtomicU64::new(0),
             commands: Mutex::default(),
@@ -80,8 +84,17 @@ impl Node {
         let mut ledger = self.ledger();
         *self.id.lock() = NodeId::random();
         ledger.on_new_id();
+        self.epoch.store(0, Relaxed);
         self.standing.send_replace(Standing::default());
         *self.last_called.lock() = None;
+    }
+
+    /// Refuses a GCS that another has replaced. It may not know yet, and must neither give orders nor vouch.
+    pub(crate) fn check_epoch(&self, epoch: u64) -> Result<(), Status> {
+        if epoch < self.epoch.fetch_max(epoch, Relaxed) {
+            return Err(Status::aborted("the node has heard from a later GCS than this one"));
+        }
+        Ok(())
     }
 
     /// `at` is a time since boot at which the GCS had not yet found this node dead.

@@ -130,6 +130,7 @@ impl Link {
             known_version,
             vouched_at_ms: self.vouch(dispatcher),
             check_in_after_ms: dispatcher.check_in_after_ms(),
+            epoch: dispatcher.core.epoch,
         };
         let reply = self.channel().call_within(deadline, raylet::REQUEST_RESOURCE_REPORT, &request).await?;
         self.take(reply, dispatcher)

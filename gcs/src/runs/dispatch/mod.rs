@@ -13,7 +13,6 @@ use dashmap::DashMap;
 use muster_common::NodeId;
 use muster_common::metrics::{Histogram, Scrape, exponential_buckets};
 use muster_common::rpc::{self, Channel, Dialer};
-use muster_proto::v1::event::Change;
 use muster_proto::v1::standing::State;
 use muster_proto::v1::*;
 use parking_lot::Mutex;
@@ -182,10 +181,7 @@ impl Dispatcher {
                     self.core.poller.poke(node);
                 }
             }
-            Effect::Changed(run) => {
-                self.followers.tell(&run);
-                self.core.events.publish(Change::Run(*run));
-            }
+            Effect::Changed(run) => self.followers.tell(&run),
             Effect::Progressed(run) => {
                 if self.followers.has_any_of(&run.id.to_string()) {
                     self.followers.tell(&run.describe());

@@ -38,17 +38,20 @@ impl Dispatcher {
     pub async fn switch_reporting(self: Arc<Self>, mode: ReportingMode) -> Result<(), Status> {
         let journal = self.core.journal.clone();
         journal.admit(0).await?;
-        journal.submit(vec![Write::put(META, REPORTING_KEY, mode.as_str_name())], move || {
+        let is_switch = self.reporting().mode() != mode;
+        let event = is_switch.then(|| Change::Reporting(SwitchReportingRequest { mode: mode.into() }).into());
+        let write = Write::put(META, REPORTING_KEY, mode.as_str_name());
+        journal.submit_announcing(vec![write], Vec::from_iter(event), move |event| {
             let mut reporting = self.reporting.lock();
             if reporting.mode() != mode {
                 *reporting = Reporting { mode: mode.into(), generation: reporting.generation + 1, ..*reporting };
                 drop(reporting);
                 tracing::info!(mode = mode.word(), "switched resource reporting");
-                self.core.events.publish(Change::Reporting(SwitchReportingRequest { mode: mode.into() }));
                 for link in &self.links {
                     self.core.poller.poke(link.node);
                 }
             }
+            self.core.events.publish(event);
         });
         journal.flush().await
     }

@@ -1,6 +1,7 @@
 //! The `muster.v1` services, one file each. A handler reads the request, takes a turn or a look, and writes the reply.
 
 mod cluster;
+pub mod failover;
 mod kv;
 mod membership;
 mod output;

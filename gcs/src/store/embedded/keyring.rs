@@ -86,6 +86,11 @@ impl Keyring {
         self.overwrite_spent()
     }
 
+    /// Their keys are overwritten by the next [`Keyring::on_stored`].
+    pub fn on_all_deleted(&mut self) {
+        self.spent.extend(self.in_use.drain().map(|(_, slot)| slot));
+    }
+
     /// Puts the overwritten keys on disk.
     pub fn sync(&mut self) -> anyhow::Result<()> {
         if self.unsynced.is_empty() {

@@ -10,7 +10,6 @@ use std::path::Path;
 
 use anyhow::{Context, ensure};
 use bytes::{Buf, BufMut, Bytes};
-use muster_proto::store::{Change, LoggedBatch};
 use prost::Message;
 use ring::digest::{self, SHA256};
 
@@ -69,10 +68,7 @@ impl WriteAheadLog {
         let mut end = START;
         for batch in batches(self.read()?.slice(..self.end), self.generation) {
             end += record_size(batch.len());
-            let changes = LoggedBatch::decode(batch)?.changes.into_iter();
-            // Copies, or one value that is kept would keep the whole file in memory.
-            let own = |bytes: Bytes| Bytes::copy_from_slice(&bytes);
-            writes.extend(changes.map(|c| Write { table: c.table.into(), key: own(c.key), value: c.value.map(own) }));
+            writes.extend(Write::decode_batch(batch)?);
         }
         ensure!(end == self.end, "the log was damaged after it was written");
         Ok(writes)
@@ -80,9 +76,7 @@ impl WriteAheadLog {
 
     /// Returns false, and does nothing, if there is no room.
     pub fn append(&mut self, writes: &[Write]) -> anyhow::Result<bool> {
-        let changes =
-            writes.iter().cloned().map(|Write { table, key, value }| Change { table: table.into(), key, value });
-        let batch = LoggedBatch { changes: changes.collect() };
+        let batch = Write::batch_of(writes);
         let length = batch.encoded_len();
         let mut record = Vec::new();
         let end = self.end + record_size(length);

@@ -60,7 +60,7 @@ impl Embedded {
         let mut store = Self { database, log, keyring, directory };
         if has_logged_cold_rows {
             // Readers of the cold tables do not look in the log.
-            store.checkpoint(Vec::new())?;
+            store.catch_up()?;
         }
         Ok((store, contents))
     }
@@ -73,12 +73,23 @@ impl Embedded {
         if is_new || changes.is_empty() {
             return self.commit(&changes).map(drop);
         }
-        let everything = Vec::from_iter(contents.clone().into_writes());
+        self.replace(contents.clone())
+    }
+
+    /// Makes the store hold exactly `contents`, all or none.
+    pub fn replace(&mut self, contents: Contents) -> anyhow::Result<()> {
+        let everything = Vec::from_iter(contents.into_writes());
         let encrypted = self.keyring.encrypt(&everything)?;
         let generation = self.log.generation() + 1;
         self.database = Database::create(&self.directory.path.join(DATABASE), &encrypted, generation)?;
         self.log = WriteAheadLog::open(&self.directory.path.join(LOG), generation)?;
+        self.keyring.on_all_deleted();
         self.keyring.on_stored(&everything)
+    }
+
+    /// Lets its [`ColdBase`] have every write.
+    pub fn catch_up(&mut self) -> anyhow::Result<()> {
+        self.checkpoint(Vec::new())
     }
 
     /// Moves all that the log holds, and then `writes`, to the database.

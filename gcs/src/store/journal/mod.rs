@@ -21,7 +21,8 @@ use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use super::cold::Cold;
-use super::{Contents, Fenced, Receipt, Snapshot, Write};
+use super::events::{Announcement, Recorder};
+use super::{Contents, EVENTS, Fenced, Snapshot, Write};
 use crate::machine::{Budget, MIB};
 
 /// How long a write waits for the store before its caller is told to try again.
@@ -35,12 +36,15 @@ const FULL: &str = "it is full: delete keys, or raise Redis's maxmemory";
 /// Writes that are stored all or none, and what must follow them.
 struct Submission {
     writes: Vec<Write>,
+    /// Empty unless events are stored.
+    events: Vec<Announcement>,
     on_commit: Box<dyn FnOnce() + Send>,
 }
 
 /// Submissions that are being committed together.
 pub struct Batch {
     pub writes: Vec<Write>,
+    submitted_bytes: usize,
     on_commit: Vec<Box<dyn FnOnce() + Send>>,
     journal: Journal,
 }
@@ -50,6 +54,7 @@ pub struct Journal(Arc<Shared>);
 
 struct Shared {
     location: Option<String>,
+    may_fail_over: bool,
     state: Mutex<JournalState>,
     cold: Mutex<Cold>,
     /// Wakes the writer.
@@ -70,8 +75,11 @@ struct JournalState {
     finished: u64,
     /// Callers that wait for the store to work, or to catch up.
     waiting: Budget,
-    /// Of the last commit that succeeded.
-    receipt: Receipt,
+    recorder: Option<Recorder>,
+    /// `None` once this GCS has given the store up for good.
+    lease_ends: Option<Time>,
+    /// As the last commit that succeeded said.
+    is_full: bool,
     /// Of the last commit, if it failed.
     error: Option<String>,
     committing_since: Option<Time>,
@@ -80,28 +88,31 @@ struct JournalState {
 
 impl Journal {
     pub fn in_memory() -> Self {
-        Self::new(None)
+        Self::new(None, false)
     }
 
     /// A journal whose batches the caller commits, through [`Journal::next_batch`].
     pub fn without_writer() -> Self {
-        Self::new(Some("a simulated disk".into()))
+        Self::new(Some("a simulated disk".into()), false)
     }
 
-    fn new(location: Option<String>) -> Self {
+    fn new(location: Option<String>, may_fail_over: bool) -> Self {
         let state = JournalState {
             submissions: VecDeque::new(),
             exports: Vec::new(),
             pending: Budget::new("store_queue", 16_384, 32 * MIB),
             finished: 0,
             waiting: Budget::new("store_waiters", 16_384, 64 * MIB),
-            receipt: Receipt::default(),
+            recorder: None,
+            lease_ends: Some(if may_fail_over { Time::default() } else { Time::NEVER }),
+            is_full: false,
             error: None,
             committing_since: None,
             closed: false,
         };
         Self(Arc::new(Shared {
             location,
+            may_fail_over,
             state: Mutex::new(state),
             cold: Mutex::default(),
             work: Condvar::new(),
@@ -114,6 +125,15 @@ impl Journal {
     /// If not, only writes to the cold tables need even be encoded.
     pub fn is_durable(&self) -> bool {
         self.0.location.is_some()
+    }
+
+    /// Whether another GCS could take over from this one.
+    pub fn may_fail_over(&self) -> bool {
+        self.0.may_fail_over
+    }
+
+    pub(super) fn record_events_with(&self, recorder: Recorder) {
+        self.0.state.lock().recorder = Some(recorder);
     }
 
     /// If not, the cold tables are in memory too.
@@ -134,7 +154,7 @@ impl Journal {
     /// Waits until the store works and is keeping up. A request that holds `bytes` calls this before it changes
     /// anything, so a refusal here means that nothing happened.
     pub async fn admit(&self, bytes: usize) -> Result<(), Status> {
-        self.admit_when(bytes, |state| state.keeps_up() && !state.receipt.is_full).await
+        self.admit_when(bytes, |state| state.keeps_up() && !state.is_full).await
     }
 
     /// Like [`Journal::admit`], for a request that a full store takes too.
@@ -152,24 +172,56 @@ impl Journal {
         self.0.state.lock().holds_lease()
     }
 
+    /// For when no other GCS can serve before `until`.
+    pub(super) fn extend_lease(&self, until: Time) {
+        let mut state = self.0.state.lock();
+        let had_lapsed = !state.holds_lease();
+        state.lease_ends = state.lease_ends.map(|ends| ends.max(until));
+        drop(state);
+        if had_lapsed {
+            self.0.progress.notify_waiters();
+        }
+    }
+
     /// Succeeds at a moment when [`Journal::holds_lease`]. With `may_wait`, it rides out a short lapse.
     pub async fn confirm_lease(&self, may_wait: bool) -> Result<(), Status> {
-        let lease_ends = self.0.state.lock().receipt.lease_ends;
+        let lease_ends = self.0.state.lock().lease_ends.unwrap_or_default();
         let timeout = if may_wait { lease_ends + RENEWAL_TIMEOUT - Time::now() } else { Duration::ZERO };
-        if self.wait_until(timeout, 0, JournalState::holds_lease).await {
+        self.wait_until(timeout, 0, |state| state.holds_lease() || state.lease_ends.is_none()).await;
+        if self.holds_lease() {
             return Ok(());
+        }
+        if self.0.state.lock().lease_ends.is_none() {
+            return Err(rpc::leader_changed());
         }
         Err(self.unavailable("another GCS may have taken over, so this one serves nothing until the store is back"))
     }
 
     /// Runs `on_commit` once `writes` and everything submitted before are durable: right here, if nothing is outstanding.
     pub fn submit(&self, writes: Vec<Write>, on_commit: impl FnOnce() + Send + 'static) {
+        self.submit_announcing(writes, Vec::new(), |_| on_commit());
+    }
+
+    /// Like [`Journal::submit`]. `on_commit` is given `events` back, and must publish them all.
+    pub fn submit_announcing(
+        &self,
+        writes: Vec<Write>,
+        events: Vec<Announcement>,
+        on_commit: impl FnOnce(Vec<Announcement>) + Send + 'static,
+    ) {
+        let stored_events = if self.may_fail_over() { events.clone() } else { Vec::new() };
+        let on_commit = move || on_commit(events);
         if self.is_durable() {
             let mut state = self.0.state.lock();
-            let must_wait = !writes.is_empty() || state.pending.entries > 0 || !state.holds_lease();
+            let has_data = !writes.is_empty() || !stored_events.is_empty();
+            let must_wait = has_data || state.pending.entries > 0 || !state.holds_lease();
             if must_wait {
                 state.pending.add(writes.iter().map(Write::bytes).sum());
-                state.submissions.push_back(Submission { writes, on_commit: Box::new(on_commit) });
+                state.submissions.push_back(Submission {
+                    writes,
+                    events: stored_events,
+                    on_commit: Box::new(on_commit),
+                });
                 self.0.work.notify_one();
                 return;
             }
@@ -181,13 +233,18 @@ impl Journal {
 
     /// Takes up to `most` of the oldest submissions.
     pub fn next_batch(&self, most: usize) -> Batch {
-        let mut batch = Batch { writes: Vec::new(), on_commit: Vec::new(), journal: self.clone() };
-        let submissions = &mut self.0.state.lock().submissions;
-        for Submission { writes, on_commit } in submissions.drain(..most.min(submissions.len())) {
-            batch.writes.extend(writes);
-            batch.on_commit.push(on_commit);
+        let (mut writes, mut events, mut on_commit) = (Vec::new(), Vec::new(), Vec::new());
+        let JournalState { submissions, recorder, .. } = &mut *self.0.state.lock();
+        for submission in submissions.drain(..most.min(submissions.len())) {
+            writes.extend(submission.writes);
+            events.extend(submission.events);
+            on_commit.push(submission.on_commit);
         }
-        batch
+        let submitted_bytes = writes.iter().map(Write::bytes).sum();
+        if let Some(recorder) = recorder {
+            recorder.record(events, &mut writes);
+        }
+        Batch { writes, submitted_bytes, on_commit, journal: self.clone() }
     }
 
     /// Resolves once everything submitted so far is durable, and what follows it has run. It queues nothing.
@@ -202,11 +259,24 @@ impl Journal {
         Err(self.unavailable("the change takes effect if it recovers"))
     }
 
+    /// Like [`Journal::flush`]. Where the store can come back, or go to another GCS, it waits to see which.
+    pub async fn flush_at_start(&self) -> anyhow::Result<()> {
+        loop {
+            tokio::select! {
+                flushed = self.flush() => match flushed {
+                    Err(_) if self.may_fail_over() => {}
+                    flushed => return flushed.map_err(|status| anyhow::anyhow!("{}", status.message())),
+                },
+                fenced = self.fenced() => return Err(fenced.into()),
+            }
+        }
+    }
+
     /// Waits for a signal sent by an `on_commit`, which is dropped unrun only when its batch is fenced.
     pub async fn wait(&self, durable: oneshot::Receiver<()>) -> Result<(), Status> {
         match tokio::time::timeout(WRITE_TIMEOUT, durable).await {
             Ok(Ok(())) => Ok(()),
-            Ok(Err(_)) => Err(rpc::unavailable("the store was taken over by another GCS; repeat the change there")),
+            Ok(Err(_)) => Err(rpc::leader_changed()),
             Err(_) => Err(self.unavailable("the change takes effect if it recovers")),
         }
     }
@@ -222,7 +292,11 @@ impl Journal {
         self.0.work.notify_one();
         let snapshot = snapshot.await.map_err(|_| self.unavailable("nothing was exported"))?;
         let contents = async { tokio::task::spawn_blocking(snapshot?).await? };
-        contents.await.map_err(|error| rpc::unavailable(format!("cannot read the store: {error:#}")))
+        let mut contents =
+            contents.await.map_err(|error| rpc::unavailable(format!("cannot read the store: {error:#}")))?;
+        // A cluster that is restored must not use revisions again.
+        contents.take(EVENTS);
+        Ok(contents)
     }
 
     pub async fn fenced(&self) -> Fenced {
@@ -265,7 +339,7 @@ impl Journal {
         } else if state.error.is_some() {
             state.error.clone()
         } else {
-            state.receipt.is_full.then(|| FULL.into())
+            state.is_full.then(|| FULL.into())
         }
     }
 
@@ -293,7 +367,7 @@ impl JournalState {
     }
 
     fn holds_lease(&self) -> bool {
-        self.receipt.lease_ends == Time::NEVER || Time::now() < self.receipt.lease_ends
+        self.lease_ends.is_some_and(|ends| ends == Time::NEVER || Time::now() < ends)
     }
 }
 
@@ -331,7 +405,7 @@ impl Batch {
         let mut state = self.journal.0.state.lock();
         state.finished += submissions as u64;
         state.pending.entries -= submissions;
-        state.pending.bytes -= self.writes.iter().map(Write::bytes).sum::<usize>();
+        state.pending.bytes -= self.submitted_bytes;
         drop(state);
         self.journal.0.progress.notify_waiters();
     }

@@ -14,8 +14,7 @@ const HEARTBEAT: Duration = Duration::from_millis(500);
 
 impl Journal {
     pub fn start(backend: Box<dyn Backend>, location: String) -> std::io::Result<Self> {
-        let journal = Self::new(Some(location));
-        journal.give_up_lease();
+        let journal = Self::new(Some(location), backend.may_fail_over());
         *journal.0.cold.lock() = Cold::on(backend.cold_base());
         let writer = Writer { journal: journal.clone(), backend, heartbeat_at: Instant::now() };
         let runtime = tokio::runtime::Handle::current();
@@ -27,8 +26,12 @@ impl Journal {
         Ok(journal)
     }
 
-    fn give_up_lease(&self) {
-        self.0.state.lock().receipt.lease_ends = Time::default();
+    /// Has the writer find out now, and not at its next heartbeat, whether the store is still this GCS's.
+    pub(in crate::store) fn check_store_now(&self) {
+        if let Some(ends) = &mut self.0.state.lock().lease_ends {
+            *ends = Time::now().min(*ends);
+        }
+        self.submit(Vec::new(), || ());
     }
 
     /// Apart from the writer, which a frozen store holds inside a commit.
@@ -56,7 +59,8 @@ struct Writer {
 impl Writer {
     fn run(mut self) {
         let outcome = self.write_until_closed();
-        self.journal.give_up_lease();
+        self.journal.0.state.lock().lease_ends = None;
+        self.journal.0.progress.notify_waiters();
         if outcome.is_ok() {
             self.backend.release();
         }
@@ -106,8 +110,10 @@ impl Writer {
             state.committing_since = None;
             match outcome {
                 Ok(receipt) => {
-                    state.receipt = receipt;
+                    state.is_full = receipt.is_full;
                     state.error = None;
+                    drop(state);
+                    self.journal.extend_lease(receipt.lease_ends);
                     if receipt.has_caught_up {
                         shared.cold.lock().on_base_caught_up();
                     }

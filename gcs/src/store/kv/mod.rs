@@ -16,7 +16,7 @@ use tokio::sync::oneshot;
 use tonic::Status;
 
 use crate::machine::{Budget, Full};
-use crate::store::events::Events;
+use crate::store::events::{Announcement, Events};
 use crate::store::{Journal, KV, Write};
 
 /// Keys outside the default namespace are stored as `@namespace_<namespace>:<key>`, which is Ray's layout.
@@ -152,6 +152,17 @@ impl Kv {
         self.journal.wait(durable).await.map(|()| count)
     }
 
+    /// For the GCS's own keys, where nobody waits for the outcome.
+    pub fn set(&self, key: Key, value: Bytes) -> Result<(), Full> {
+        let tables = &mut *self.tables.lock();
+        tables.check_replacement(
+            tables.newest(&key.stored).map(|old| cost(&key.stored, old)),
+            cost(&key.stored, &value),
+        )?;
+        self.submit(tables, vec![Write::put(KV, key.stored, value)]);
+        Ok(())
+    }
+
     /// For cleaning up, where nobody waits for the outcome.
     pub fn discard(&self, key: &Key, matching: Match) {
         let tables = &mut *self.tables.lock();
@@ -168,8 +179,10 @@ impl Kv {
     fn submit(&self, tables: &mut Tables, writes: Vec<Write>) -> oneshot::Receiver<()> {
         let (done, durable) = oneshot::channel();
         writes.iter().for_each(|write| tables.account(write));
+        let changes = Vec::from_iter(writes.iter().filter_map(announcement));
         if writes.is_empty() || !self.journal.is_durable() {
-            writes.into_iter().for_each(|write| tables.reveal(write, &self.events));
+            writes.into_iter().for_each(|write| tables.reveal(write));
+            self.events.publish(changes);
             self.journal.submit(Vec::new(), move || _ = done.send(()));
             return durable;
         }
@@ -180,9 +193,10 @@ impl Kv {
         }
         let shared = self.tables.clone();
         let events = self.events.clone();
-        self.journal.submit(writes.clone(), move || {
+        self.journal.submit_announcing(writes.clone(), changes, move |changes| {
             let mut tables = shared.lock();
-            writes.into_iter().for_each(|write| tables.reveal(write, &events));
+            writes.into_iter().for_each(|write| tables.reveal(write));
+            events.publish(changes);
             let _ = done.send(());
         });
         durable
@@ -226,20 +240,22 @@ impl Tables {
         }
     }
 
-    fn reveal(&mut self, Write { key, value, .. }: Write, events: &Events) {
+    fn reveal(&mut self, Write { key, value, .. }: Write) {
         match self.unstored.get_mut(&key) {
             Some(Unstored { writes: 1, .. }) => drop(self.unstored.remove(&key)),
             Some(Unstored { writes, .. }) => *writes -= 1,
             None => {}
-        }
-        if !key.starts_with(MARK) {
-            events.publish(Change::Key(KeyChange { key: key.clone(), deleted: value.is_none() }));
         }
         match value {
             Some(value) => self.durable.insert(key, value),
             None => self.durable.remove(&key),
         };
     }
+}
+
+/// Only the default namespace is watched.
+fn announcement(Write { key, value, .. }: &Write) -> Option<Announcement> {
+    (!key.starts_with(MARK)).then(|| Change::Key(KeyChange { key: key.clone(), deleted: value.is_none() }).into())
 }
 
 fn cost(key: &Bytes, value: &Bytes) -> usize {

@@ -46,6 +46,11 @@ impl Layout {
         self.find(redis, DRAFT)?.iter().try_for_each(|name| redis.del(self.table(name)))
     }
 
+    pub fn load_small(&self, redis: &mut Connection, table: &str) -> RedisResult<BTreeMap<Bytes, Bytes>> {
+        let rows: Vec<(Vec<u8>, Vec<u8>)> = redis.hgetall(self.table(table))?;
+        Ok(rows.into_iter().map(|(key, value)| (key.into(), value.into())).collect())
+    }
+
     pub fn load(&self, redis: &mut Connection) -> RedisResult<Contents> {
         let mut contents = Contents::default();
         for table in self.find_tables(redis)? {

@@ -6,21 +6,24 @@
 //! - **A commit grants a lease,** of [`LEASE`] from when it was sent. Whoever takes over serves nothing until
 //!   the last lease granted before that has ended. Each counts on its own clock, so clocks need not agree.
 //! - **Taking over comes last,** once the GCS knows that it can start on what the store holds.
+//!
+//! A [`Standby`] takes over only once the lease has ended by itself.
 
 mod layout;
 mod location;
 mod mirror;
 mod scripts;
+mod standby;
 
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
 use bytes::Bytes;
 use muster_common::Time;
-use muster_common::id::Id;
 use redis::RedisResult;
 
 pub use location::RedisLocation;
+pub use standby::Standby;
 
 use self::layout::Layout;
 use self::location::Connection;
@@ -63,25 +66,27 @@ impl Redis {
         let (mut store, seen) = Self::connect(location)?;
         let mut last_renewal = Time::now();
         let mut contents = store.load()?;
-        let mut upgraded = contents.clone();
-        let mut upgrade = format::upgrade(&mut upgraded)?;
-        if seen.may_be_alive() {
-            rehearse(upgraded.clone())?;
-        }
+        rehearse_if(seen.may_be_alive(), &contents, rehearse)?;
 
         let replaced = store.begin_term(0)?;
         if replaced != seen {
             last_renewal = Time::now();
             contents = store.load()?;
-            upgraded = contents.clone();
-            upgrade = format::upgrade(&mut upgraded)?;
         }
         if replaced.may_be_alive() {
             std::thread::sleep(last_renewal + OTHERS_LEASE - Time::now());
         }
-        store.mirror = Mirror::of(contents);
-        store.commit(&upgrade)?;
-        Ok((store, upgraded))
+        let contents = store.settle_on(contents)?;
+        Ok((store, contents))
+    }
+
+    /// For when no other GCS's lease is left. Returns `contents` in this release's format.
+    fn settle_on(&mut self, contents: Contents) -> anyhow::Result<Contents> {
+        let mut upgraded = contents.clone();
+        let upgrade = format::upgrade(&mut upgraded)?;
+        self.mirror = Mirror::of(contents);
+        self.commit(&upgrade)?;
+        Ok(upgraded)
     }
 
     /// Fills an empty store, all or none.
@@ -99,9 +104,7 @@ impl Redis {
     fn connect(location: &RedisLocation) -> anyhow::Result<(Self, Holder)> {
         let (mut connection, layout) = (Connection::to(location.clone()), Layout::new(&location.namespace));
         let holder = connection.run(0, |redis| Holder::read(redis, &layout))?;
-        // With the time in it, a term is above those that Redis has forgotten too.
-        let number = Time::now().unix_ms().max(holder.term().saturating_add(1));
-        let term = Term { number, owner: Id::<16, 'w'>::random().to_string() };
+        let term = Term::after(&holder, String::new());
         let store =
             Self { connection, layout, term, committed: 0, mirror: Mirror::default(), paused_until: Time::default() };
         Ok((store, holder))
@@ -155,6 +158,17 @@ impl Redis {
     }
 }
 
+/// Fails if this release cannot read `contents`, or with `is_in_use`, cannot start on them.
+fn rehearse_if(
+    is_in_use: bool,
+    contents: &Contents,
+    rehearse: impl FnOnce(Contents) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    let mut copy = contents.clone();
+    format::upgrade(&mut copy)?;
+    if is_in_use { rehearse(copy) } else { Ok(()) }
+}
+
 fn pipeline(redis: &mut redis::Connection, commands: Vec<Vec<Bytes>>) -> RedisResult<()> {
     let mut pipeline = redis::pipe();
     for words in commands {
@@ -189,6 +203,10 @@ impl Backend for Redis {
     fn snapshot(&mut self) -> anyhow::Result<Snapshot> {
         let mirror = self.mirror.clone();
         Ok(Box::new(move || Ok(mirror.writes().collect())))
+    }
+
+    fn may_fail_over(&self) -> bool {
+        true
     }
 
     /// If this fails, the next GCS waits for the lease to end.

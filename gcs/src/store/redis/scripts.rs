@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use bytes::Bytes;
-use redis::{Connection, RedisResult, Script};
+use muster_common::Time;
+use muster_common::id::Id;
+use redis::{Connection, RedisResult, Script, ScriptInvocation};
 
 use super::layout::Layout;
-use crate::store::{JOB_COUNTER, Write};
+use crate::store::{JOB_COUNTER, Leader, Write};
 
 static BEGIN_TERM: LazyLock<Script> =
     LazyLock::new(|| Script::new(concat!(include_str!("writer.lua"), include_str!("begin_term.lua"))));
@@ -19,11 +21,11 @@ const ROWS_PER_COMMAND: usize = 1000;
 
 /// The hash that says who may write, as one look found it. It changes with every commit and every renewal.
 #[derive(Debug, PartialEq)]
-pub struct Holder([Option<String>; 6]);
+pub struct Holder([Option<String>; 7]);
 
 impl Holder {
     pub fn read(redis: &mut Connection, layout: &Layout) -> RedisResult<Self> {
-        let fields = ["term", "owner", "applied", "renewals", "id", "batch"];
+        let fields = ["term", "owner", "applied", "renewals", "id", "batch", "address"];
         redis::cmd("HMGET").arg(layout.writer()).arg(&fields).query(redis).map(Self)
     }
 
@@ -32,17 +34,31 @@ impl Holder {
         term.as_ref().and_then(|term| term.parse().ok()).unwrap_or_default()
     }
 
+    /// It falls only if Redis has forgotten something, or is being filled again.
+    pub fn progress(&self) -> (u64, i64) {
+        let [_, _, applied, ..] = &self.0;
+        (self.term(), applied.as_ref().and_then(|applied| applied.parse().ok()).unwrap_or_default())
+    }
+
     /// False if no GCS has had the store, or the last one released it.
     pub fn may_be_alive(&self) -> bool {
-        let [_, owner, _, _, owner_in_format_1, _] = &self.0;
+        let [_, owner, _, _, owner_in_format_1, ..] = &self.0;
         owner.as_ref().or(owner_in_format_1.as_ref()).is_some_and(|owner| !owner.is_empty())
+    }
+
+    pub fn leader(&self) -> Option<Leader> {
+        let [.., address] = &self.0;
+        let address = address.as_ref()?.parse().ok()?;
+        self.may_be_alive().then(|| Leader { address, term: self.term() })
     }
 }
 
 /// One GCS's right to write, which lasts until Redis has seen a higher number.
 pub struct Term {
     pub number: u64,
-    pub owner: String,
+    owner: String,
+    /// Where a standby reaches that GCS. Empty if it expects none.
+    address: String,
 }
 
 /// A batch, and the state that Redis must be in for it to apply.
@@ -71,9 +87,27 @@ pub enum Outcome {
 }
 
 impl Term {
+    /// With the time in it, a term is above those that Redis has forgotten too.
+    pub fn after(holder: &Holder, address: String) -> Self {
+        let number = Time::now().unix_ms().max(holder.term().saturating_add(1));
+        Self { number, owner: Id::<16, 'w'>::random().to_string(), address }
+    }
+
     /// Says that the tables are at the batch `applied`. Returns what it replaced.
     pub fn begin(&self, redis: &mut Connection, layout: &Layout, applied: i64) -> RedisResult<Holder> {
-        BEGIN_TERM.key(layout.writer()).arg(self.number).arg(&self.owner).arg(applied).invoke(redis).map(Holder)
+        self.beginning(layout, applied).invoke(redis).map(Holder)
+    }
+
+    /// Begins only if the holder is still the one `seen`, and has renewed nothing since. Returns whether it did.
+    pub fn succeed(&self, redis: &mut Connection, layout: &Layout, seen: &Holder) -> RedisResult<bool> {
+        let fields = Vec::from_iter(seen.0.iter().map(|field| field.as_deref().unwrap_or_default()));
+        Ok(self.beginning(layout, 0).arg(fields).invoke::<Option<[Option<String>; 7]>>(redis)?.is_some())
+    }
+
+    fn beginning(&self, layout: &Layout, applied: i64) -> ScriptInvocation<'static> {
+        let mut call = BEGIN_TERM.key(layout.writer());
+        call.arg(self.number).arg(&self.owner).arg(applied).arg(&self.address);
+        call
     }
 
     pub fn commit(&self, redis: &mut Connection, layout: &Layout, transaction: &Transaction) -> RedisResult<Outcome> {

@@ -1,6 +1,6 @@
 -- Comes before each of the other scripts. KEYS[1] is the hash that says who may write.
 local writer, my_term, me = KEYS[1], tonumber(ARGV[1]), ARGV[2]
-local found = redis.call('HMGET', writer, 'term', 'owner', 'applied', 'renewals', 'id', 'batch')
+local found = redis.call('HMGET', writer, 'term', 'owner', 'applied', 'renewals', 'id', 'batch', 'address')
 local term, owner, applied = tonumber(found[1]) or 0, found[2], tonumber(found[3]) or -1
 
 if term > my_term or (term == my_term and owner ~= me) then

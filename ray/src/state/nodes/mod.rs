@@ -26,11 +26,11 @@ use muster_proto::v1::{Death, DeathCause};
 
 pub use drains::Drainer;
 pub use readiness::{Impairment, Readiness};
-pub use record::RayNode;
+pub use record::{RayNode, brief_of};
 
 use self::drains::DrainRecord;
 use self::readiness::RandomSet;
-use self::record::{brief_of, check_address, member_of};
+use self::record::{check_address, member_of};
 use self::recovery::Resubscription;
 use super::calls::Rpc;
 use super::step::{Effect, Event, Step, is_rays};

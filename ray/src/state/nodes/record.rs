@@ -74,7 +74,7 @@ pub(super) fn member_of(id: NodeId, info: &GcsNodeInfo) -> Member {
     }
 }
 
-pub(super) fn brief_of(info: &GcsNodeInfo) -> Bytes {
+pub fn brief_of(info: &GcsNodeInfo) -> Bytes {
     encoded(&GcsNodeAddressAndLiveness {
         node_id: info.node_id.clone(),
         node_manager_address: info.node_manager_address.clone(),

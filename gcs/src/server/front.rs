@@ -1,0 +1,313 @@
+//! A GCS's port, whether or not it leads.
+//!
+//! A leader answers. Any other passes each call on to the leader, with its caller's own credentials, so every member's
+//! address serves every client. While there is no leader, calls are held for a few seconds.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::response::IntoResponse;
+use futures_util::FutureExt;
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderValue, StatusCode};
+use muster_common::Token;
+use muster_common::metrics::Scrape;
+use muster_common::rpc::leader::ELECTION_PATIENCE;
+use muster_common::rpc::{self, Answer, Authenticator, Channel, Dialer, OTHERWISE, Request, Response, Routes};
+use muster_common::rpc::{Listener, Serving, TokenAuthenticator};
+use muster_proto::v1::{AwaitLeaderRequest, failover};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, Semaphore, watch};
+use tonic::Status;
+use tonic::body::Body;
+
+use super::{Gcs, api, lease};
+use crate::store::group::Group;
+use crate::store::{Contents, Election, Fenced, Journal, Leader};
+
+const READINESS: &str = "/readyz";
+/// Counts the GCSs that a call has passed through. During a handover that can be two.
+const HOPS_HEADER: &str = "muster-hops";
+const MAX_HOPS: usize = 2;
+const MAX_HELD_CALLS: usize = 16_384;
+/// A new leader may have much to load.
+const PROMOTION_PATIENCE: Duration = Duration::from_secs(60);
+/// How long calls that are under way get, when this GCS or the one that it relays to stops leading.
+const GRACE: Duration = Duration::from_millis(300);
+
+#[derive(Clone)]
+pub(super) enum Role {
+    Waiting,
+    /// The other GCS has said that it serves.
+    Following(Leader, Channel),
+    /// It has won, and is starting its state machines.
+    Promoted,
+    Leading(Leader, Arc<Routes>, Journal),
+}
+
+/// Why a GCS stops serving.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Departure {
+    Stopped,
+    /// Another leads now. This one's memory is of no more use, but a new process could follow.
+    Deposed,
+}
+
+impl Departure {
+    /// For where no new process will follow.
+    pub fn or_fenced(self) -> Result<(), Fenced> {
+        if self == Self::Deposed { Err(Fenced) } else { Ok(()) }
+    }
+}
+
+pub struct Front {
+    /// `None` for a GCS that has its store to itself.
+    pub(super) election: Option<Arc<dyn Election>>,
+    pub(super) role: watch::Sender<Role>,
+    pub(super) step_down: Notify,
+    /// For the other GCSs.
+    dialer: Dialer,
+    held: Semaphore,
+    serving: Mutex<Option<Serving>>,
+}
+
+impl Front {
+    pub fn new(election: Option<Arc<dyn Election>>, dialer: Dialer) -> Arc<Self> {
+        Arc::new(Self {
+            election,
+            role: watch::Sender::new(Role::Waiting),
+            step_down: Notify::new(),
+            dialer,
+            held: Semaphore::new(MAX_HELD_CALLS),
+            serving: Mutex::default(),
+        })
+    }
+
+    pub fn routes(self: &Arc<Self>) -> Routes {
+        let mut routes = Routes::default();
+        api::failover::route_for_any_member(&mut routes, self);
+        if let Some(group) = self.group() {
+            group.route(&mut routes);
+        }
+        let front = self.clone();
+        routes.pass(OTHERWISE, move |request| front.answer(request));
+        routes
+    }
+
+    /// Starts answering. The port stays open through every change of role.
+    pub fn listen(self: &Arc<Self>, mut listener: Listener, clients: Arc<dyn Authenticator>) {
+        if self.dialer.expects_member {
+            listener.members_of = self.dialer.token.clone();
+        }
+        let authenticator = FrontAuthenticator { clients, members: listener.members_of.clone() };
+        *self.serving.lock() = Some(listener.spawn(self.routes(), Arc::new(authenticator)));
+        if let Some(election) = &self.election {
+            tokio::spawn(self.clone().keep_following(election.leader()));
+        }
+    }
+
+    /// Follows until this GCS has won its election. `None` if `stop` resolves first.
+    pub async fn stand_by(&self, stop: impl Future) -> anyhow::Result<Option<(Journal, Contents)>> {
+        let election = self.election.as_ref().expect("a GCS alone has nobody to stand by for");
+        tokio::select! {
+            biased;
+            error = self.failure() => Err(error),
+            won = election.win() => {
+                self.role.send_replace(Role::Promoted);
+                won.map(Some)
+            }
+            _ = stop => {
+                self.close().await;
+                Ok(None)
+            }
+        }
+    }
+
+    /// Serves `routes`, which include those of `gcs`.
+    pub async fn lead(self: &Arc<Self>, gcs: &Gcs, mut routes: Routes, stop: impl Future) -> anyhow::Result<Departure> {
+        let journal = &gcs.core.journal;
+        api::failover::route_for_leader(&mut routes, self);
+        lease::require(&mut routes, journal);
+        self.role.send_replace(Role::Leading(gcs.seat.clone(), Arc::new(routes), journal.clone()));
+        let departure = tokio::select! {
+            biased;
+            error = self.failure() => return Err(error),
+            _ = journal.fenced() => Departure::Deposed,
+            () = self.step_down.notified() => Departure::Deposed,
+            _ = stop => Departure::Stopped,
+        };
+        // New calls are held for the next leader, while those under way are answered.
+        self.role.send_replace(Role::Waiting);
+        let _ = tokio::time::timeout(GRACE, journal.flush()).await;
+        tokio::time::sleep(GRACE / 30).await;
+        journal.close().await;
+        self.close().await;
+        Ok(departure)
+    }
+
+    pub(super) fn group(&self) -> Option<&Group> {
+        self.election.as_ref()?.group()
+    }
+
+    async fn failure(&self) -> anyhow::Error {
+        match self.group() {
+            Some(group) => group.failure().await,
+            None => std::future::pending().await,
+        }
+    }
+
+    async fn close(&self) {
+        let serving = self.serving.lock().take();
+        if let Some(serving) = serving {
+            serving.close(if self.election.is_some() { GRACE } else { Duration::ZERO }).await;
+        }
+    }
+
+    async fn keep_following(self: Arc<Self>, mut leaders: watch::Receiver<Option<Leader>>) {
+        loop {
+            let leader = leaders.borrow_and_update().clone();
+            let channel = leader.map(|leader| self.dialer.channel(leader.address));
+            let follow = async {
+                if let Some(channel) = &channel {
+                    self.follow(channel).await;
+                }
+                std::future::pending().await
+            };
+            tokio::select! {
+                changed = leaders.changed() => if changed.is_err() { return },
+                never = follow => never,
+            }
+            self.role.send_if_modified(|role| {
+                let was_following = matches!(role, Role::Following(..));
+                if was_following {
+                    *role = Role::Waiting;
+                }
+                was_following
+            });
+            // One that hangs would otherwise hold its calls for ever.
+            tokio::spawn(tokio::time::sleep(GRACE).map(move |()| channel.inspect(Channel::close)));
+        }
+    }
+
+    async fn follow(&self, channel: &Channel) {
+        let term = loop {
+            match channel
+                .call_within(2 * ELECTION_PATIENCE, failover::AWAIT_LEADER, &AwaitLeaderRequest::default())
+                .await
+            {
+                Ok(leadership) => break leadership.term,
+                Err(status) => tracing::debug!(cause = status.message(), "the leader does not serve yet"),
+            }
+            tokio::time::sleep(GRACE / 3).await;
+        };
+        // A leader that is handing over hears of its successor before it has stopped.
+        let _ = self.role.subscribe().wait_for(|role| matches!(role, Role::Waiting)).await;
+        tracing::info!(leader = %channel.address(), "standing by, and passing calls on to the leader");
+        self.role.send_replace(Role::Following(Leader { address: channel.address(), term }, channel.clone()));
+    }
+
+    /// Answers as the leader would, wherever that is.
+    pub fn answer(self: &Arc<Self>, request: Request) -> Answer {
+        let path = request.uri().path();
+        if path.starts_with(READINESS) {
+            return plainly(self.readiness(path != READINESS));
+        }
+        if let Role::Leading(_, routes, _) = &*self.role.borrow() {
+            return routes.answer(request);
+        }
+        match path {
+            "/healthz" => plainly("ok\n"),
+            "/metrics" => plainly(self.scrape()),
+            _ => self.clone().hold(request).map(Ok).boxed(),
+        }
+    }
+
+    /// `/readyz` says whether a call would be answered, and `/readyz/leader` whether by this GCS itself.
+    fn readiness(&self, must_lead: bool) -> (StatusCode, &'static str) {
+        match &*self.role.borrow() {
+            Role::Leading(.., journal) if journal.holds_lease() => (StatusCode::OK, "leader\n"),
+            Role::Following(..) if must_lead => (StatusCode::SERVICE_UNAVAILABLE, "follower\n"),
+            Role::Following(..) => (StatusCode::OK, "follower\n"),
+            _ => (StatusCode::SERVICE_UNAVAILABLE, "no leader\n"),
+        }
+    }
+
+    fn scrape(&self) -> Scrape {
+        let mut scrape = Scrape::of_this_process();
+        super::metrics::of_role(&mut scrape, false, self.election.as_deref());
+        scrape
+    }
+
+    async fn hold(self: Arc<Self>, mut request: Request) -> Response {
+        let is_grpc =
+            request.headers().get(CONTENT_TYPE).is_some_and(|it| it.as_bytes().starts_with(b"application/grpc"));
+        let may_relay = request.headers().get_all(HOPS_HEADER).iter().count() < MAX_HOPS;
+        let can_serve =
+            |role: &Role| matches!(role, Role::Leading(..)) || (may_relay && matches!(role, Role::Following(..)));
+        let refusal = match self.await_role(ELECTION_PATIENCE, can_serve).await {
+            Ok(Role::Leading(_, routes, _)) => {
+                return routes.answer(request).await.unwrap_or_else(|never| match never {});
+            }
+            Ok(Role::Following(_, channel)) => {
+                request.headers_mut().append(HOPS_HEADER, HeaderValue::from_static("1"));
+                match channel.relay(request).await {
+                    Ok(response) => return response,
+                    Err(_) => rpc::leader_changed(),
+                }
+            }
+            Ok(Role::Waiting | Role::Promoted) => rpc::leader_changed(),
+            Err(status) => status,
+        };
+        if is_grpc {
+            return refusal.into_http();
+        }
+        (StatusCode::SERVICE_UNAVAILABLE, format!("{}\n", refusal.message())).into_response().map(Body::new)
+    }
+
+    pub(super) async fn await_role(
+        &self,
+        patience: Duration,
+        is_wanted: impl Fn(&Role) -> bool,
+    ) -> Result<Role, Status> {
+        let _held = self.held.try_acquire().map_err(|_| rpc::unavailable("too many calls wait for a leader"))?;
+        let mut roles = self.role.subscribe();
+        let mut wait = async |patience| {
+            let role = tokio::time::timeout(patience, roles.wait_for(&is_wanted)).await;
+            role.ok()?.ok().map(|role| role.clone())
+        };
+        let mut role = wait(patience).await;
+        if role.is_none() && matches!(*self.role.borrow(), Role::Promoted) {
+            role = wait(PROMOTION_PATIENCE).await;
+        }
+        role.ok_or_else(|| rpc::unavailable("no GCS leads the cluster now; `muster members` shows which are in touch"))
+    }
+}
+
+fn plainly(answer: impl IntoResponse) -> Answer {
+    std::future::ready(Ok(answer.into_response().map(Body::new))).boxed()
+}
+
+/// Lets anyone ask for readiness, and only the cluster's own token speak as a member.
+struct FrontAuthenticator {
+    clients: Arc<dyn Authenticator>,
+    members: Option<Token>,
+}
+
+impl Authenticator for FrontAuthenticator {
+    fn is_public(&self, path: &str) -> bool {
+        matches!(path.strip_prefix(READINESS), Some("" | "/leader")) || self.clients.is_public(path)
+    }
+
+    fn check(&self, path: &str, headers: &HeaderMap) -> Result<(), Status> {
+        match &self.members {
+            Some(token) if path.starts_with(Group::PEER_SERVICE) => {
+                TokenAuthenticator(token.clone()).check(path, headers)
+            }
+            _ => self.clients.check(path, headers),
+        }
+    }
+
+    fn tokens(&self) -> Vec<Token> {
+        self.clients.tokens()
+    }
+}

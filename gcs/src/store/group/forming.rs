@@ -1,0 +1,309 @@
+//! Members finding each other, and making one group and never two.
+//!
+//! - A group is founded only when **every** listed member has answered, none is in a group, and their lists agree. So
+//!   each sees the same, and the same one founds it: the one with data, or else the first.
+//! - After that the group's own record says who is a member. `--members` only says where to look.
+//! - A data directory belongs to one address, which is checked before it may vote.
+
+use std::time::Duration;
+
+use anyhow::{bail, ensure};
+use futures_util::future::join_all;
+use itertools::Itertools;
+use muster_common::id::Id;
+use muster_common::rate::RateLimit;
+use muster_common::{Address, Time};
+use muster_proto::store::{IntroduceRequest, Introduction, MemberRecord, MembersRecord, Voters, peer};
+use tonic::{Code, Status};
+
+use super::Member;
+use super::types::*;
+
+const DEADLINE: Duration = Duration::from_millis(700);
+const PAUSE: Duration = Duration::from_millis(50);
+const FEWEST: usize = 3;
+
+/// What each of some addresses has said of itself.
+pub struct Survey(pub Vec<(Address, Result<Introduction, Status>)>);
+
+/// What a member that is in no group does next.
+#[derive(Debug, PartialEq)]
+enum Step {
+    Wait(String),
+    Found(Vec<MemberRecord>),
+    /// The leader sends it all that it needs.
+    Join,
+}
+
+impl Member {
+    pub fn introduction(&self) -> Introduction {
+        let metrics = self.metrics();
+        let applied = self.replica.applied();
+        let members = metrics.as_ref().map_or(&applied.last_membership, |metrics| &metrics.membership_config);
+        Introduction {
+            member: self.identity.get().cloned(),
+            process: self.process,
+            listed: self.listed.iter().map(Address::to_string).sorted().collect(),
+            group_id: self.replica.group_id(),
+            has_own_data: self.replica.has_own_data(),
+            member_ids: members.nodes().map(|(id, _)| *id).collect(),
+            applied: openraft::LogIdOptionExt::next_index(&applied.last_log_id),
+            leads_term: metrics
+                .as_ref()
+                .filter(|it| Time::now() < super::lease_end(it))
+                .map_or(0, |it| it.current_term),
+            preference: self.preference as u32,
+            version: env!("CARGO_PKG_VERSION").into(),
+        }
+    }
+
+    pub async fn introduce(&self, address: &Address) -> Result<Introduction, Status> {
+        self.dialer.channel(address.clone()).call_within(DEADLINE, peer::INTRODUCE, &IntroduceRequest {}).await
+    }
+
+    pub async fn survey(&self, addresses: impl IntoIterator<Item = Address>) -> Survey {
+        let ask = async |address| {
+            let answer = self.introduce(&address).await;
+            (address, answer)
+        };
+        Survey(join_all(addresses.into_iter().map(ask)).await)
+    }
+
+    /// Returns once this member may start Raft.
+    pub async fn form(&self) -> anyhow::Result<MemberId> {
+        let mut patience = Patience::new();
+        let identity = loop {
+            match self.find_self().await? {
+                Some(address) => break self.adopt(address).await?,
+                None => patience.wait("none of --members leads to this GCS yet; check them against --listen").await,
+            }
+        };
+        let id = self.identity.get_or_init(|| identity).id;
+        while self.replica.group_id().is_empty() {
+            match self.survey(self.listed.iter().cloned()).await.next_step(&self.introduction())? {
+                Step::Wait(reason) => patience.wait(&reason).await,
+                Step::Join => break,
+                Step::Found(members) => {
+                    let voters = vec![Voters { ids: members.iter().map(|member| member.id).collect() }];
+                    let members = members_of(MembersRecord { members, voters })?;
+                    let group_id = Id::<8, 'g'>::random().to_string();
+                    self.replica.blocking(|replica| replica.found(group_id, members)).await?;
+                    tracing::info!(members = %self.listed, "founded the group");
+                }
+            }
+        }
+        Ok(id)
+    }
+
+    /// Which address leads to this very process, whatever it listens on.
+    async fn find_self(&self) -> anyhow::Result<Option<Address>> {
+        let is_this =
+            |answer: &Result<Introduction, Status>| answer.as_ref().is_ok_and(|it| it.process == self.process);
+        // A member that restarts need not wait for one that hangs.
+        if let Some(known) = self.log.identity().and_then(|identity| identity.address.parse().ok())
+            && self.listed.contains(&known)
+            && is_this(&self.introduce(&known).await)
+        {
+            return Ok(Some(known));
+        }
+        let Survey(answers) = self.survey(self.listed.iter().cloned()).await;
+        let own = Vec::from_iter(answers.iter().filter(|(_, answer)| is_this(answer)).map(|(address, _)| address));
+        if let [first, second, ..] = own[..] {
+            bail!("--members lists this GCS twice, as {first} and as {second}");
+        }
+        let is_left_out = own.is_empty() && answers.iter().all(|(_, answer)| answer.is_ok());
+        ensure!(!is_left_out, "--members must list this GCS too, and {} are all others", self.listed);
+        Ok(own.first().copied().cloned())
+    }
+
+    async fn adopt(&self, address: Address) -> anyhow::Result<MemberRecord> {
+        let (address, serves_ray) = (address.to_string(), self.preference.serves_ray());
+        match self.log.identity() {
+            Some(known) if known.address == address => return Ok(MemberRecord { serves_ray, ..known }),
+            Some(known) if !self.replica.group_id().is_empty() => bail!(
+                "the data directory belongs to the member at {}, and this is {address}. A copy cannot be a member: \
+                 give this one an empty --data-dir, and it catches up from the others",
+                known.address
+            ),
+            _ => {}
+        }
+        let identity = MemberRecord { id: fastrand::u64(1..), address, serves_ray };
+        self.log.save_identity(identity.clone()).await?;
+        Ok(identity)
+    }
+
+    /// Says why there is no leader, for as long as there is none. Fails if there never can be one for this member.
+    pub async fn keep_diagnosing(&self) -> anyhow::Error {
+        let mut complaints = RateLimit::every(Duration::from_secs(30));
+        let mut was_adrift = false;
+        loop {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            let is_adrift = !self.has_leader();
+            if std::mem::replace(&mut was_adrift, is_adrift) && is_adrift {
+                match self.survey(self.known_addresses()).await.why_no_leader(&self.introduction()) {
+                    Ok(reason) if complaints.allows(Time::now()) => tracing::warn!("there is no leader: {reason}"),
+                    Ok(_) => {}
+                    Err(error) => return error,
+                }
+            }
+        }
+    }
+}
+
+impl Survey {
+    fn answers(&self) -> impl Iterator<Item = (&Address, &Introduction)> + Clone {
+        self.0.iter().filter_map(|(address, answer)| Some((address, answer.as_ref().ok()?)))
+    }
+
+    fn failures(&self) -> String {
+        let failures = self.0.iter().filter_map(|(address, answer)| Some((address, answer.as_ref().err()?)));
+        failures.map(|(address, status)| format!("{address} ({})", status.message())).join(", ")
+    }
+
+    /// Of two that disagree neither can know which is wrong, so only one that most disagree with gives up.
+    fn outvoted_by(&self, disagrees: impl Fn(&Result<Introduction, Status>) -> bool) -> Option<String> {
+        let others = Vec::from_iter(self.0.iter().filter(|(_, answer)| disagrees(answer)).map(|(address, _)| address));
+        (others.len() > self.0.len() / 2).then(|| others.iter().join(" and "))
+    }
+
+    fn check_token(&self) -> anyhow::Result<()> {
+        match self.outvoted_by(|answer| answer.as_ref().is_err_and(|status| status.code() == Code::Unauthenticated)) {
+            Some(others) => {
+                bail!("{others} hold another token: give every member the same MUSTER_TOKEN or --token-file")
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn next_step(&self, own: &Introduction) -> anyhow::Result<Step> {
+        self.check_token()?;
+        if let Some((address, _)) = self.answers().find(|(_, other)| !other.group_id.is_empty()) {
+            ensure!(
+                !own.has_own_data,
+                "the data directory holds a cluster of its own, and {address} is a member of another: to join that one, \
+                 give this GCS an empty --data-dir"
+            );
+            return Ok(Step::Join);
+        }
+        ensure!(self.0.len() >= FEWEST, "a new group needs {FEWEST} or more --members, or it could not lose one");
+        let differs = |other: &Introduction| other.listed != own.listed;
+        if let Some((address, other)) = self.answers().find(|(_, other)| differs(other)) {
+            let (ours, theirs) = (own.listed.join(","), other.listed.join(","));
+            let disagreement = format!("--members is {ours} here, and {theirs} at {address}: give each the same list");
+            ensure!(self.outvoted_by(|answer| answer.as_ref().is_ok_and(differs)).is_none(), disagreement);
+            return Ok(Step::Wait(disagreement));
+        }
+        let with_data = Vec::from_iter(self.answers().filter(|(_, it)| it.has_own_data).map(|(address, _)| address));
+        if let [first, second, ..] = with_data[..] {
+            let conflict =
+                format!("{first} and {second} both hold a cluster's data: keep one, and empty the others' --data-dir");
+            ensure!(!own.has_own_data, conflict);
+            return Ok(Step::Wait(conflict));
+        }
+        let members = Vec::from_iter(self.answers().filter_map(|(_, other)| other.member.clone()));
+        if members.len() < self.0.len() {
+            return Ok(Step::Wait(format!("a new group waits for all of its members: {}", self.failures())));
+        }
+        let founder = with_data.first().map_or_else(|| own.listed[0].clone(), ToString::to_string);
+        let is_founder = own.member.as_ref().is_some_and(|member| member.address == founder);
+        Ok(if is_founder { Step::Found(members) } else { Step::Wait(format!("{founder} is about to found the group")) })
+    }
+
+    fn why_no_leader(&self, own: &Introduction) -> anyhow::Result<String> {
+        self.check_token()?;
+        let is_foreign = |other: &Introduction| {
+            ![&other.group_id, &own.group_id].contains(&&String::new()) && other.group_id != own.group_id
+        };
+        if let Some(others) = self.outvoted_by(|answer| answer.as_ref().is_ok_and(is_foreign)) {
+            bail!(
+                "the data directory is of another cluster than {others}: to join theirs, give this GCS an empty --data-dir"
+            );
+        }
+        let own_record = own.member.clone().unwrap_or_default();
+        let leader = self.answers().find(|(_, other)| other.leads_term > 0 && !is_foreign(other));
+        Ok(match leader {
+            Some((_, leader)) if !leader.member_ids.contains(&own_record.id) => {
+                format!("this GCS is not a member; `muster members add {}` makes it one", own_record.address)
+            }
+            Some((address, _)) => format!("{address} leads, but does not reach this member"),
+            None => {
+                let is_voter = |(_, other): &(_, &Introduction)| !other.group_id.is_empty() && !is_foreign(other);
+                let (voters, all) = (self.answers().filter(is_voter).count(), self.0.len());
+                let failures = self.failures();
+                let unreachable = if failures.is_empty() { failures } else { format!("; cannot reach {failures}") };
+                format!(
+                    "{voters} of {all} members are here with their data{unreachable}. If a majority is lost for good, see `muster members recover --help`"
+                )
+            }
+        })
+    }
+}
+
+/// Pauses, and says why once the wait has become long.
+struct Patience {
+    since: Time,
+    complaints: RateLimit,
+}
+
+impl Patience {
+    fn new() -> Self {
+        Self { since: Time::now(), complaints: RateLimit::every(Duration::from_secs(10)) }
+    }
+
+    async fn wait(&mut self, reason: &str) {
+        let is_long = Time::now() - self.since > Duration::from_secs(2);
+        if is_long && self.complaints.allows(Time::now()) {
+            tracing::warn!("waiting: {reason}");
+        }
+        tokio::time::sleep(if is_long { 5 * PAUSE } else { PAUSE }).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn new_members() -> [Introduction; 3] {
+        let listed = ["a:1", "b:1", "c:1"].map(String::from);
+        [0, 1, 2].map(|index| Introduction {
+            member: Some(MemberRecord { id: index as u64, address: listed[index].clone(), serves_ray: false }),
+            listed: listed.to_vec(),
+            ..Introduction::default()
+        })
+    }
+
+    /// What each does, in a word. Those that are `away` do not answer.
+    fn steps(members: &[Introduction; 3], away: &[usize]) -> [&'static str; 3] {
+        let answers = members.iter().enumerate().map(|(index, member)| {
+            let answer = if away.contains(&index) { Err(Status::unavailable("away")) } else { Ok(member.clone()) };
+            (member.member.as_ref().unwrap().address.parse().unwrap(), answer)
+        });
+        let survey = Survey(answers.collect());
+        members.each_ref().map(|own| match survey.next_step(own) {
+            Ok(Step::Wait(_)) => "wait",
+            Ok(Step::Found(_)) => "found",
+            Ok(Step::Join) => "join",
+            Err(_) => "refuse",
+        })
+    }
+
+    #[test]
+    fn exactly_one_founds_a_group_and_only_when_all_agree() {
+        let mut members = new_members();
+        assert_eq!(steps(&members, &[]), ["found", "wait", "wait"]);
+        assert_eq!(steps(&members, &[2]), ["wait"; 3], "the one that is away may have the data");
+        members[2].has_own_data = true;
+        assert_eq!(steps(&members, &[]), ["wait", "wait", "found"]);
+        members[1].has_own_data = true;
+        assert_eq!(steps(&members, &[]), ["wait", "refuse", "refuse"]);
+
+        let mut members = new_members();
+        members[1].listed[2] = "d:1".into();
+        assert_eq!(steps(&members, &[]), ["wait", "refuse", "wait"]);
+
+        let mut members = new_members();
+        members[2].group_id = "old".into();
+        members[1].has_own_data = true;
+        assert_eq!(steps(&members, &[])[..2], ["join", "refuse"], "empty disks make no second group");
+    }
+}

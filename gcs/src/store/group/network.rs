@@ -1,0 +1,191 @@
+//! Raft's calls to another member. Heartbeats, entries and snapshots each get a connection of their own, so none waits
+//! behind another.
+
+use std::future::Future;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::BytesMut;
+use muster_common::rpc::{Channel, Dialer};
+use muster_common::{Address, Invalid};
+use muster_proto::Method;
+use muster_proto::store::{self as record, Addressee, AppendReply, AppendRequest, MemberRecord, SnapshotPiece, peer};
+use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
+use openraft::network::RPCOption;
+use openraft::raft::*;
+use openraft::type_config::alias::SnapshotOf;
+use openraft::{RaftNetworkFactory, RaftNetworkV2};
+use prost::Message;
+use tokio::sync::RwLock;
+
+use super::replica::Replica;
+use super::types::*;
+use crate::machine::MIB;
+use crate::store::{Snapshot, backup};
+
+/// Missing it drops the connection, which after a partition is quicker than waiting for TCP.
+const DEADLINE: Duration = Duration::from_secs(1);
+/// For a call that waits for the other's disk.
+const DISK_DEADLINE: Duration = Duration::from_secs(5);
+const INSTALL_DEADLINE: Duration = Duration::from_secs(600);
+
+pub struct Network {
+    pub dialer: Dialer,
+    pub replica: Replica,
+    /// Read-locked while a snapshot is on its way, since the entries that follow it must be kept.
+    pub sending_snapshot: Arc<RwLock<()>>,
+}
+
+pub struct Link {
+    channel: Result<Channel, Invalid>,
+    member: MemberId,
+    replica: Replica,
+    sending_snapshot: Arc<RwLock<()>>,
+}
+
+impl RaftNetworkFactory<Types> for Network {
+    type Network = Link;
+
+    async fn new_client(&mut self, member: MemberId, record: &MemberRecord) -> Link {
+        let channel = record.address.parse::<Address>().map(|address| self.dialer.channel(address));
+        Link { channel, member, replica: self.replica.clone(), sending_snapshot: self.sending_snapshot.clone() }
+    }
+}
+
+impl Link {
+    fn addressee(&self) -> Option<Addressee> {
+        Some(Addressee { group_id: self.replica.group_id(), member: self.member })
+    }
+
+    async fn call<In: Message, Out: Message + Default>(
+        &self,
+        deadline: Duration,
+        method: Method<In, Out>,
+        request: &In,
+    ) -> Result<Out, Unreachable<Types>> {
+        let channel = self.channel.as_ref().map_err(Unreachable::from_string)?;
+        channel
+            .call_within(deadline, method, request)
+            .await
+            .map_err(|status| Unreachable::from_string(status.message()))
+    }
+
+    async fn ask_for_vote(
+        &self,
+        request: VoteRequest<Types>,
+        is_trial: bool,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        let request = record::VoteRequest {
+            to: self.addressee(),
+            vote: Some(vote_record(&request.vote)),
+            last: request.last_log_id.map(id_record),
+            handed_over_by: request.leadership_transfer_from.as_ref().map(vote_record),
+            is_trial,
+        };
+        let reply = self.call(DEADLINE, peer::REQUEST_VOTE, &request).await?;
+        Ok(VoteResponse::new(vote_of(reply.vote.unwrap_or_default()), reply.last.map(id_of), reply.granted))
+    }
+
+    async fn send_snapshot(
+        &self,
+        vote: Vote,
+        snapshot: SnapshotOf<Types, Snapshot>,
+    ) -> Result<Vote, Unreachable<Types>> {
+        let _entries_are_kept = self.sending_snapshot.read().await;
+        let (vote, transfer) = (Some(vote_record(&vote)), fastrand::u64(..));
+        let mut piece = SnapshotPiece { to: self.addressee(), vote, transfer, ..SnapshotPiece::default() };
+        // An empty piece first, so that the store is not read for a member that is away.
+        self.call(DEADLINE, peer::SEND_SNAPSHOT, &piece).await?;
+
+        let (sender, mut pieces) = tokio::sync::mpsc::channel(2);
+        let read = snapshot.snapshot;
+        let reading = tokio::task::spawn_blocking(move || {
+            let mut unsent = BytesMut::new();
+            for row in backup::encode(read()?) {
+                for part in row.chunks(MIB) {
+                    unsent.extend_from_slice(part);
+                    if unsent.len() >= MIB {
+                        sender.blocking_send(unsent.split().freeze())?;
+                    }
+                }
+            }
+            anyhow::Ok(unsent.freeze())
+        });
+        while let Some(data) = pieces.recv().await {
+            piece.data = data;
+            self.call(DISK_DEADLINE, peer::SEND_SNAPSHOT, &piece).await?;
+            piece.offset += piece.data.len() as u64;
+        }
+        piece.data = reading.await.map_err(Unreachable::from_string)?.map_err(Unreachable::from_string)?;
+        piece.position = Some(position_record(&snapshot.meta));
+        Ok(vote_of(self.call(INSTALL_DEADLINE, peer::SEND_SNAPSHOT, &piece).await?.vote.unwrap_or_default()))
+    }
+}
+
+impl RaftNetworkV2<Types> for Link {
+    type SnapshotData = Snapshot;
+
+    async fn append_entries(
+        &mut self,
+        request: AppendEntriesRequest<Types>,
+        _: RPCOption,
+    ) -> Result<AppendResult<Types>, RPCError<Types>> {
+        let deadline = if request.entries.is_empty() { DEADLINE } else { DISK_DEADLINE };
+        let request = AppendRequest {
+            to: self.addressee(),
+            vote: Some(vote_record(&request.vote)),
+            previous: request.prev_log_id.map(id_record),
+            entries: request.entries.iter().map(entry_record).collect(),
+            committed: request.leader_commit.map(id_record),
+        };
+        Ok(match self.call(deadline, peer::APPEND, &request).await? {
+            AppendReply { higher_vote: Some(vote), .. } => Err(AppendError::HigherVote(vote_of(vote))),
+            AppendReply { conflict: Some(id), .. } => Err(AppendError::Conflict { log_id: id_of(id), hint: None }),
+            AppendReply { matched, .. } => Ok(matched.map(id_of)),
+        })
+    }
+
+    async fn vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        _: RPCOption,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        self.ask_for_vote(request, false).await
+    }
+
+    async fn pre_vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        _: RPCOption,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        self.ask_for_vote(request, true).await
+    }
+
+    async fn full_snapshot(
+        &mut self,
+        vote: Vote,
+        snapshot: SnapshotOf<Types, Snapshot>,
+        cancelled: impl Future<Output = ReplicationClosed> + Send + 'static,
+        _: RPCOption,
+    ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
+        tokio::select! {
+            sent = self.send_snapshot(vote, snapshot) => Ok(SnapshotResponse::new(sent?)),
+            closed = cancelled => Err(closed.into()),
+        }
+    }
+
+    async fn transfer_leader(
+        &mut self,
+        request: TransferLeaderRequest<Types>,
+        _: RPCOption,
+    ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
+        let request = record::TakeOverRequest {
+            to: self.addressee(),
+            leader: Some(vote_record(request.from_leader())),
+            successor: *request.to_node_id(),
+            last: request.last_log_id().copied().map(id_record),
+        };
+        self.call(DEADLINE, peer::TAKE_OVER, &request).await?;
+        Ok(Ok(()))
+    }
+}

@@ -1,0 +1,283 @@
+//! A member's copy of the cluster's tables: Raft's state machine.
+//!
+//! It is an ordinary embedded store, with one more table that says how much of the log it reflects. An entry is durable
+//! in the log already, so applying it touches only memory, and the disk follows in the background. The stored position
+//! is always between two batches.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use bytes::Bytes;
+use futures_util::{Stream, TryStreamExt};
+use muster_proto::store::{self as record, PositionRecord};
+use openraft::storage::{EntryResponder, RaftStateMachine};
+use openraft::type_config::alias::{SnapshotOf, StoredMembershipOf};
+use openraft::{EntryPayload, RaftSnapshotBuilder};
+use parking_lot::Mutex;
+use prost::Message;
+
+use super::types::*;
+use crate::machine::MIB;
+use crate::store::cold::{ColdBase, is_cold};
+use crate::store::embedded::Embedded;
+use crate::store::{Backend, Contents, GROUP, Snapshot, Table, Write, format};
+
+const ID_KEY: &str = "id";
+const POSITION_KEY: &str = "position";
+/// Past this, applying waits for the disk.
+const MAX_UNFLUSHED_BYTES: usize = 64 * MIB;
+
+#[derive(Clone)]
+pub struct Replica(Arc<Shared>);
+
+struct Shared {
+    /// Taken before `memory`.
+    disk: Mutex<Disk>,
+    memory: Mutex<Memory>,
+}
+
+struct Disk {
+    store: Embedded,
+    position: Position,
+}
+
+#[derive(Default)]
+struct Memory {
+    /// Empty if it is in none.
+    group_id: String,
+    applied: Position,
+    /// The latest position at which no batch was partly applied.
+    settled: Position,
+    /// The pieces so far of a batch that has more.
+    partial: Vec<u8>,
+    unflushed: Vec<Write>,
+    unflushed_bytes: usize,
+    /// Every table but the cold ones, so that a new leader has nothing to read. It takes them with it.
+    warm: Option<Contents>,
+}
+
+impl Replica {
+    pub fn open(directory: &Path) -> anyhow::Result<Self> {
+        let (mut store, mut contents) = Embedded::open(directory)?;
+        store.upgrade(&mut contents)?;
+        let memory = Memory::of(contents)?;
+        let disk = Disk { store, position: memory.applied.clone() };
+        Ok(Self(Arc::new(Shared { disk: Mutex::new(disk), memory: Mutex::new(memory) })))
+    }
+
+    pub fn group_id(&self) -> String {
+        self.0.memory.lock().group_id.clone()
+    }
+
+    pub fn applied(&self) -> Position {
+        self.0.memory.lock().applied.clone()
+    }
+
+    /// Whether it holds a cluster, and is in no group.
+    pub fn has_own_data(&self) -> bool {
+        let memory = self.0.memory.lock();
+        memory.group_id.is_empty() && memory.warm.as_ref().is_some_and(|tables| !tables.is_empty())
+    }
+
+    /// Empty once the tables have been taken.
+    pub fn table(&self, table: Table) -> BTreeMap<Bytes, Bytes> {
+        self.0.memory.lock().warm.as_ref().map(|tables| tables.table(table)).unwrap_or_default()
+    }
+
+    pub fn take_tables(&self) -> Contents {
+        self.0.memory.lock().warm.take().expect("a GCS leads at most once")
+    }
+
+    /// Makes what it holds the first snapshot of a new group.
+    pub fn found(&self, group_id: String, members: Members) -> anyhow::Result<()> {
+        let first = Some(LogId { leader_id: LeaderId { term: 0, node_id: 0 }, index: 0 });
+        let position =
+            Position { last_log_id: first, last_membership: StoredMembershipOf::<Types>::new(first, members) };
+        let mut disk = self.0.disk.lock();
+        disk.store.commit(&[Write::put(GROUP, ID_KEY, group_id.clone()), position_row(&position)])?;
+        disk.position = position.clone();
+        let memory = &mut *self.0.memory.lock();
+        (memory.group_id, memory.settled, memory.applied) = (group_id, position.clone(), position);
+        Ok(())
+    }
+
+    /// Makes it a lone GCS's store, with `writes` and every whole batch of `entries`.
+    pub fn leave_group(&self, entries: Vec<Entry>, writes: Vec<Write>) -> anyhow::Result<()> {
+        let (mut disk, mut memory) = (self.0.disk.lock(), self.0.memory.lock());
+        entries.into_iter().try_for_each(|entry| memory.apply(entry))?;
+        let leaving = [ID_KEY, POSITION_KEY].map(|key| Write::delete(GROUP, key));
+        disk.store.commit(&[&memory.unflushed, &writes, &leaving[..]].concat()).map(drop)
+    }
+
+    /// Stores every whole batch that has been applied, and returns where that leaves it. It blocks.
+    pub fn flush(&self) -> anyhow::Result<Position> {
+        self.flush_to(&mut self.0.disk.lock())
+    }
+
+    /// The cold tables, with every whole batch that has been applied. It blocks.
+    pub fn caught_up_cold_base(&self) -> anyhow::Result<Option<Arc<dyn ColdBase>>> {
+        let disk = &mut *self.0.disk.lock();
+        self.flush_to(disk)?;
+        disk.store.catch_up()?;
+        Ok(disk.store.cold_base())
+    }
+
+    /// It blocks, though not for as long as reading the snapshot does.
+    pub fn snapshot(&self) -> anyhow::Result<SnapshotOf<Types, Snapshot>> {
+        let disk = &mut *self.0.disk.lock();
+        Ok(SnapshotOf::<Types, _> { meta: self.flush_to(disk)?, snapshot: disk.store.snapshot()? })
+    }
+
+    fn flush_to(&self, disk: &mut Disk) -> anyhow::Result<Position> {
+        let (mut writes, position) = {
+            let memory = &mut *self.0.memory.lock();
+            memory.unflushed_bytes = 0;
+            (std::mem::take(&mut memory.unflushed), memory.settled.clone())
+        };
+        if position != disk.position {
+            writes.push(position_row(&position));
+        }
+        if let Err(error) = disk.store.commit(&writes) {
+            // Or the next flush would store a position without what led to it.
+            self.0.memory.lock().unflushed.splice(..0, writes);
+            return Err(error);
+        }
+        disk.position = position.clone();
+        Ok(position)
+    }
+
+    fn install(&self, position: &Position, read: Snapshot) -> anyhow::Result<()> {
+        let mut contents = read()?;
+        contents.apply(position_row(position));
+        let mut disk = self.0.disk.lock();
+        disk.store.replace(contents.clone())?;
+        disk.position = position.clone();
+        contents.take_cold();
+        let _dropped_off_the_lock = std::mem::replace(&mut *self.0.memory.lock(), Memory::of(contents)?);
+        Ok(())
+    }
+
+    /// Off the thread that sends heartbeats.
+    pub async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Self) -> anyhow::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let this = self.clone();
+        tokio::task::spawn_blocking(move || work(&this)).await?.map_err(|error| io::Error::other(format!("{error:#}")))
+    }
+}
+
+fn position_row(position: &Position) -> Write {
+    Write::put(GROUP, POSITION_KEY, position_record(position).encode_to_vec())
+}
+
+impl Memory {
+    fn of(mut contents: Contents) -> anyhow::Result<Self> {
+        let group_id = contents.text(GROUP, ID_KEY).unwrap_or_default().to_owned();
+        let position = match contents.take(GROUP).remove(POSITION_KEY.as_bytes()) {
+            Some(row) => position_of(PositionRecord::decode(row).context("its position in the log is damaged")?)?,
+            None => Position::default(),
+        };
+        let warm = Some(format::without_mark(contents));
+        Ok(Self { group_id, applied: position.clone(), settled: position, warm, ..Self::default() })
+    }
+
+    fn apply(&mut self, Entry { log_id, payload }: Entry) -> anyhow::Result<()> {
+        self.applied.last_log_id = Some(log_id);
+        match payload {
+            // A new leader: the last one's batch will never be whole.
+            EntryPayload::Blank => self.partial = Vec::new(),
+            EntryPayload::Membership(members) => {
+                self.applied.last_membership = StoredMembershipOf::<Types>::new(Some(log_id), members);
+            }
+            EntryPayload::Normal(Piece(piece)) => self.add(piece)?,
+        }
+        if self.partial.is_empty() {
+            self.settled.last_log_id = Some(log_id);
+            if self.settled.last_membership.log_id() != self.applied.last_membership.log_id() {
+                self.settled.last_membership = self.applied.last_membership.clone();
+            }
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, record::Piece { offset, batch_bytes, data, .. }: record::Piece) -> anyhow::Result<()> {
+        ensure!(offset == self.partial.len() as u64, "a piece of a batch is out of place");
+        let batch = if data.len() as u64 == batch_bytes {
+            data
+        } else {
+            self.partial.try_reserve_exact(batch_bytes.saturating_sub(offset) as usize)?;
+            self.partial.extend_from_slice(&data);
+            if (self.partial.len() as u64) < batch_bytes {
+                return Ok(());
+            }
+            std::mem::take(&mut self.partial).into()
+        };
+        self.unflushed_bytes += batch.len();
+        for write in Write::decode_batch(batch)? {
+            if let Some(tables) = &mut self.warm
+                && !is_cold(&write.table)
+            {
+                tables.apply(write.clone());
+            }
+            self.unflushed.push(write);
+        }
+        Ok(())
+    }
+}
+
+impl RaftStateMachine<Types> for Replica {
+    type SnapshotData = Snapshot;
+    type SnapshotBuilder = Self;
+
+    async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembershipOf<Types>)> {
+        let Position { last_log_id, last_membership } = self.applied();
+        Ok((last_log_id, last_membership))
+    }
+
+    async fn apply<S>(&mut self, mut entries: S) -> io::Result<()>
+    where
+        S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
+    {
+        while let Some((entry, responder)) = entries.try_next().await? {
+            if self.0.memory.lock().unflushed_bytes > MAX_UNFLUSHED_BYTES {
+                self.blocking(Self::flush).await?;
+            }
+            let is_large = size_of_entry(&entry) > MIB / 4;
+            self.0.memory.lock().apply(entry).map_err(io::Error::other)?;
+            if let Some(responder) = responder {
+                responder.send(());
+            }
+            if is_large {
+                tokio::task::yield_now().await;
+            }
+        }
+        Ok(())
+    }
+
+    async fn get_snapshot_builder(&mut self) -> Self {
+        self.clone()
+    }
+
+    async fn install_snapshot(&mut self, position: &Position, snapshot: Snapshot) -> io::Result<()> {
+        let position = position.clone();
+        self.blocking(move |this| this.install(&position, snapshot)).await
+    }
+
+    /// The store itself is the snapshot, so it is always the newest possible.
+    async fn get_current_snapshot(&mut self) -> io::Result<Option<SnapshotOf<Types, Snapshot>>> {
+        let snapshot = self.blocking(Self::snapshot).await?;
+        Ok(snapshot.meta.last_log_id.is_some().then_some(snapshot))
+    }
+}
+
+impl RaftSnapshotBuilder<Types> for Replica {
+    type SnapshotData = Snapshot;
+
+    async fn build_snapshot(&mut self) -> io::Result<SnapshotOf<Types, Snapshot>> {
+        self.blocking(Self::snapshot).await
+    }
+}

@@ -1,0 +1,50 @@
+"""Several machines on one switch, each a network namespace. The test itself is one more."""
+
+import shutil
+import subprocess
+
+SUBNET = "198.18.1"
+
+
+def shell(command, prefix=()):
+    subprocess.run([*prefix, "sh", "-ec", command], check=True)
+
+
+class Switch:
+    def __init__(self, cluster):
+        self._cluster, self._machines = cluster, []
+        self.ip = f"{SUBNET}.254"
+        shell(f"ip link add switch type bridge; ip addr add {self.ip}/24 dev switch; ip link set switch up")
+
+    def add(self):
+        self._machines.append(Machine(self._cluster, len(self._machines) + 1))
+        return self._machines[-1]
+
+    def close(self):
+        shell("; ".join(f"ip link del {link}" for link in ["switch", *(it.cable for it in self._machines)]))
+
+
+class Machine:
+    """`prefix` runs a program on it."""
+
+    def __init__(self, cluster, number):
+        self.ip, self.cable = f"{SUBNET}.{number}", f"cable{number}"
+        holder = cluster.spawn(shutil.which("unshare"), "--net", "sh", "-c", "echo ready; exec sleep 86400")
+        pid = holder.says("ready").process.pid
+        self.prefix = ["nsenter", f"--target={pid}", "--net"]
+        shell(f"ip link add {self.cable} type veth peer name eth0 netns {pid}; ip link set {self.cable} master switch up")
+        shell(f"ip link set lo up; ip addr add {self.ip}/24 dev eth0; ip link set eth0 up", self.prefix)
+
+    def unplug(self):
+        """Nothing leaves it any more, not even a reset."""
+        shell(f"ip link set {self.cable} nomaster")
+
+    def plug_in(self):
+        shell(f"ip link set {self.cable} master switch")
+
+    def cut_off_from(self, others):
+        """It sends them nothing. Others still reach it."""
+        shell("; ".join(f"ip route add blackhole {other.ip}" for other in others), self.prefix)
+
+    def mend(self):
+        shell("ip route flush type blackhole", self.prefix)

@@ -6,7 +6,35 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "The GCS does not answer. Running work goes on, but nothing new starts."
+          summary: "A GCS does not answer. If it has no standby, running work goes on, but nothing new starts."
+
+      - alert: MusterNoLeader
+        expr: max by (job) (muster_is_leader) == 0
+        for: 15s
+        labels: {severity: critical}
+        annotations:
+          summary: "No GCS leads, so nothing is served. `muster members` says who is missing."
+
+      - alert: MusterQuorumAtRisk
+        expr: muster_members_in_touch < muster_members and muster_members_in_touch <= floor(muster_members / 2) + 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The loss of one more member would stop the cluster. `muster members` says who is missing."
+
+      - alert: MusterMemberLags
+        expr: muster_member_lag_entries > 1000
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Member {{ $labels.member }} is not keeping up. Look at its disk and network."
+
+      - alert: MusterLeaderUnsteady
+        expr: changes(muster_raft_term[15m]) > 3
+        for: 0s
+        labels: {severity: warning}
+        annotations:
+          summary: "The leader keeps changing. Look for a stalled disk, or a network that loses packets."
 
       - alert: MusterStoreFailing
         expr: muster_store_up == 0

@@ -78,8 +78,10 @@ impl Group {
             tokio::time::sleep(Duration::from_millis(25)).await;
         }
         let taken = start.elapsed();
-        let kept = self.channel.call(kv::GET, &GetRequest { key: "before".into(), ..GetRequest::default() }).await?;
-        ensure!(kept.value == "kept" && self.leadership().await?.address != address, "the last write was lost");
+        // The write may have gone through a follower, which the client then leaves for the new leader.
+        until("another leads", async || Ok(self.leadership().await.is_ok_and(|it| it.address != address))).await?;
+        let request = GetRequest { key: "before".into(), ..GetRequest::default() };
+        ensure!(self.servers[0].connect().call(kv::GET, &request).await?.value == "kept", "the last write was lost");
         Ok(taken)
     }
 }

@@ -110,7 +110,7 @@ impl Failover {
     }
 
     async fn durable_puts(&self, program: &Path, report: &mut Report) -> anyhow::Result<()> {
-        for (callers, target) in [(32, Target::TimesHigher(2.0)), (1, Target::TimesHigher(1.0))] {
+        for (callers, target) in [(256, 2.0), (32, 2.0), (1, 1.0)].map(|(n, times)| (n, Target::TimesHigher(times))) {
             let load = format!("durable puts of 64 bytes, {callers} at a time");
             let etcd = Etcd::start(&self.etcd).await?;
             report.add(&load, "puts a second", 0, rate(callers, || etcd.connect(), etcd::put).await?, target);

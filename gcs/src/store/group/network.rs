@@ -6,12 +6,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::BytesMut;
+use futures_util::future::BoxFuture;
+use futures_util::stream::{self, BoxStream, Stream, StreamExt};
 use muster_common::rpc::{Channel, Dialer};
 use muster_common::{Address, Invalid};
 use muster_proto::Method;
 use muster_proto::store::{self as record, Addressee, AppendReply, AppendRequest, MemberRecord, SnapshotPiece, peer};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
-use openraft::network::RPCOption;
+use openraft::network::{RPCOption, stream_append_sequential};
 use openraft::raft::*;
 use openraft::type_config::alias::SnapshotOf;
 use openraft::{RaftNetworkFactory, RaftNetworkV2};
@@ -28,6 +30,7 @@ const DEADLINE: Duration = Duration::from_secs(1);
 /// For a call that waits for the other's disk.
 const DISK_DEADLINE: Duration = Duration::from_secs(5);
 const INSTALL_DEADLINE: Duration = Duration::from_secs(600);
+const COMMIT_NOTICE_DELAY: Duration = Duration::from_millis(2);
 
 pub struct Network {
     pub dialer: Dialer,
@@ -122,6 +125,22 @@ impl Link {
     }
 }
 
+/// Raft follows each commit with a request that only tells of it. Under load the next entries are a moment behind and
+/// tell of it too, so leaving that request out halves the calls.
+fn without_superseded(
+    requests: impl Stream<Item = AppendEntriesRequest<Types>> + Unpin,
+) -> impl Stream<Item = AppendEntriesRequest<Types>> {
+    stream::unfold(requests.fuse(), async |mut requests| {
+        let mut request = requests.next().await?;
+        if request.entries.is_empty()
+            && let Ok(Some(next)) = tokio::time::timeout(COMMIT_NOTICE_DELAY, requests.next()).await
+        {
+            request = next;
+        }
+        Some((request, requests))
+    })
+}
+
 impl RaftNetworkV2<Types> for Link {
     type SnapshotData = Snapshot;
 
@@ -143,6 +162,17 @@ impl RaftNetworkV2<Types> for Link {
             AppendReply { conflict: Some(id), .. } => Err(AppendError::Conflict { log_id: id_of(id), hint: None }),
             AppendReply { matched, .. } => Ok(matched.map(id_of)),
         })
+    }
+
+    fn stream_append<'s, S>(
+        &'s mut self,
+        requests: S,
+        option: RPCOption,
+    ) -> BoxFuture<'s, Result<BoxStream<'s, Result<AppendResult<Types>, RPCError<Types>>>, RPCError<Types>>>
+    where
+        S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
+    {
+        stream_append_sequential(self, without_superseded(requests).boxed(), option)
     }
 
     async fn vote(

@@ -3,7 +3,7 @@ use std::sync::mpsc;
 use futures_util::FutureExt;
 
 use super::*;
-use crate::store::{Backend, KV};
+use crate::store::{Backend, KV, Receipt};
 
 /// A store that answers each commit with what the test sends, and exports when the test lets it.
 struct Scripted {

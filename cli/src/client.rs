@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use anyhow::anyhow;
+use anyhow::{anyhow, bail};
 use muster_common::discovery::{Discovery, is_default_gcs};
 use muster_common::rpc::{self, Channel, Dialer, LARGEST_MESSAGE, REALM_HEADER, Replies};
 use muster_common::{Addresses, Token};
 use muster_proto::Method;
 use muster_proto::v1::{GetStatusRequest, cluster, runs};
+use muster_ray::running::RunningGcs;
 use prost::Message;
 use tokio::time::Instant;
 use tonic::{Code, Status};
@@ -28,11 +29,17 @@ impl Client {
     pub async fn new(discovery: &Discovery) -> anyhow::Result<Self> {
         let (address, dialer) = discovery.find(LARGEST_MESSAGE)?;
         let client = Self::at(address, dialer);
+        if discovery.gcs.is_none()
+            && client.channel.open().await.is_err_and(|status| rpc::was_refused(&status))
+            && let Some(of_ray) = Self::of_local_ray()?
+        {
+            return Ok(of_ray);
+        }
         if discovery.security.names_a_token() {
             return Ok(client);
         }
         // A token that was only found lying about may be another cluster's, and this GCS one that Ray started.
-        let ray_token = Token::of_ray().ok().flatten();
+        let ray_token = Token::of_ray(|name| std::env::var(name).ok()).ok().flatten();
         let trial = match ray_token {
             Some(_) => client.probe().await,
             None => client.channel.open().await,
@@ -42,6 +49,16 @@ impl Client {
             Err(status) if status.code() == Code::Unauthenticated => Ok(client.adapt_to_ray(ray_token).await),
             Err(status) => Err(client.failure(status)),
         }
+    }
+
+    fn of_local_ray() -> anyhow::Result<Option<Self>> {
+        let (address, dialer) = match &RunningGcs::all()[..] {
+            [] => return Ok(None),
+            [only] if only.is_muster()? => (only.address.clone(), only.dialer()?),
+            [only] => bail!("the Ray cluster at {} runs Ray's own GCS: see `muster ray status`", only.address),
+            [one, other, ..] => bail!("Ray runs here at {} and at {}: choose with --gcs", one.address, other.address),
+        };
+        Ok(Some(Self { is_open_to_all: dialer.token.is_none(), ..Self::at(address.into(), dialer) }))
     }
 
     /// Unchanged, unless the GCS says that it wants Ray's token, which it must then prove that it holds, or wants none.

@@ -4,11 +4,11 @@ use std::ffi::OsString;
 use std::pin::pin;
 
 use muster_common::logging::{self, Logging};
+use muster_common::process;
 use muster_common::security::Security;
-use muster_common::{Time, process};
 use muster_gcs::store::Fenced;
 use muster_gcs::{Departure, Settings, Standalone};
-use muster_ray::launch::Launch;
+use muster_ray::launch::{Launch, ray_timestamp};
 
 use crate::reload::Successor;
 use crate::{Failure, Outcome, block_on, parse, terminal};
@@ -37,7 +37,7 @@ pub(crate) struct Flags {
 pub fn main(arguments: Vec<OsString>) -> Outcome {
     process::raise_descriptor_limit();
     let successor = Successor::of_this_process(arguments.clone())?;
-    if let Some(launch) = Launch::recognise(&arguments) {
+    if let Some(launch) = Launch::recognise(&arguments, std::env::vars_os()) {
         return Ok(follow_if_deposed(under_ray(launch), &successor).map_or_else(report_to_ray, |()| 0));
     }
     let Flags { logging, settings, security } = parse(arguments)?;
@@ -69,7 +69,7 @@ fn follow_if_deposed(served: anyhow::Result<Departure>, successor: &Successor) -
 }
 
 fn under_ray(launch: Launch) -> anyhow::Result<Departure> {
-    launch.redirect_output()?;
+    launch.start_log()?;
     let Flags { settings, .. } = muster_common::settings::parse(["gcs".into()], &[])?;
     let is_member = settings.members.is_some();
     match block_on(serving_threads(), async { launch.serve(settings, process::stop_signal()).await })? {
@@ -81,9 +81,7 @@ fn under_ray(launch: Launch) -> anyhow::Result<Departure> {
 /// When the GCS does not come up, Ray quotes the lines of its stderr that have this form.
 fn report_to_ray(error: anyhow::Error) -> u8 {
     let Failure { code, error } = error.into();
-    let now = terminal::timestamp(Time::now().unix_ms());
-    let pid = std::process::id();
-    let now = now.trim_end_matches('Z').replace('T', " ").replace('.', ",");
+    let (now, pid) = (ray_timestamp(), std::process::id());
     logging::finish(move || terminal::note(format_args!("[{now} C {pid} {pid}] (gcs_server) {error:#}")));
     code
 }

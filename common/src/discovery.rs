@@ -12,7 +12,7 @@ use crate::{Address, Addresses, Token, files};
 
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct Discovery {
-    /// The GCS's address, or those of its members [default: that of a running `muster up`, or 127.0.0.1:7379]
+    /// The GCS's address, or those of its members [default: a running `muster up`, 127.0.0.1:7379, or a head of Ray's here]
     #[arg(long, global = true, value_name = "ADDR,…")]
     pub gcs: Option<Addresses>,
 

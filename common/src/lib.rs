@@ -28,7 +28,7 @@ pub use labels::{Labels, Selector};
 pub use quantity::Quantity;
 pub use resources::Resources;
 pub use time::Time;
-pub use token::Token;
+pub use token::{Token, TokenFile};
 
 /// Input that is refused. The text names the cause and, where there is one, the fix.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]

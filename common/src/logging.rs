@@ -11,13 +11,13 @@ use tracing::field::Field;
 use tracing_appender::non_blocking::{ErrorCounter, NonBlocking, NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::field::MakeExt;
-use tracing_subscriber::fmt::FormatFields;
-use tracing_subscriber::fmt::format::{Writer, debug_fn};
+use tracing_subscriber::fmt::format::{Format, Writer, debug_fn};
+use tracing_subscriber::fmt::{FormatFields, SubscriberBuilder};
 
 use crate::{process, text};
 
 const MAX_WAITING_LINES: usize = 4096;
-const MAX_FIELD_BYTES: usize = 8 << 10;
+pub const MAX_FIELD_BYTES: usize = 8 << 10;
 /// How long a process that is ending waits for the log's reader.
 const LAST_WRITE_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -53,15 +53,18 @@ impl Logging {
     }
 }
 
-/// For a GCS that Ray started. Ray relays whatever is on stderr to every driver.
-pub fn start_on_stdout() {
+/// The start of a log that goes elsewhere than to stderr.
+pub fn plain_lines(
+    stream: impl Write + Send + 'static,
+    default_level: &str,
+) -> SubscriberBuilder<impl for<'writer> FormatFields<'writer> + Send + Sync, Format, EnvFilter, NonBlocking> {
     tracing_subscriber::fmt()
-        .with_env_filter(filter("info"))
+        .with_env_filter(filter(default_level))
         .with_ansi(false)
-        .with_writer(in_background(io::stdout()))
+        .with_target(false)
+        .with_writer(in_background(stream))
         .log_internal_errors(false)
         .fmt_fields(printable_fields())
-        .init();
 }
 
 /// Writes out the log, and then runs `last_words`. If there is a log, its reader is not waited for for long.

@@ -1,15 +1,17 @@
 //! The cluster's shared secret.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use std::{env, fs};
 
 use anyhow::{Context, ensure};
 use http::HeaderValue;
+use parking_lot::Mutex;
 use ring::hmac;
 use subtle::ConstantTimeEq;
 
-use crate::files;
 use crate::id::Id;
+use crate::{Time, files};
 
 const SCHEME: &str = "Bearer ";
 
@@ -46,13 +48,14 @@ impl Token {
         read().with_context(|| format!("cannot use the token file {}", path.display()))
     }
 
-    /// Looks where Ray does.
-    pub fn of_ray() -> anyhow::Result<Option<Self>> {
-        if let Some(token) = Self::from_variable("RAY_AUTH_TOKEN")? {
-            return Ok(Some(token));
+    /// Looks where Ray does, in a process whose environment `variable` reads.
+    pub fn of_ray(variable: impl Fn(&str) -> Option<String>) -> anyhow::Result<Option<Self>> {
+        let variable = |name| variable(name).filter(|value| !value.is_empty());
+        if let Some(secret) = variable("RAY_AUTH_TOKEN") {
+            return Self::new(&secret).map(Some).context("cannot use RAY_AUTH_TOKEN");
         }
-        let named = env::var_os("RAY_AUTH_TOKEN_PATH").filter(|path| !path.is_empty());
-        Self::from_file(&named.map_or_else(|| env::home_dir().unwrap_or_default().join(".ray/auth_token"), Into::into))
+        let home = variable("HOME").map(PathBuf::from).or_else(env::home_dir).unwrap_or_default();
+        Self::from_file(&variable("RAY_AUTH_TOKEN_PATH").map_or_else(|| home.join(".ray/auth_token"), Into::into))
     }
 
     /// A second secret for one `purpose`, from which this one cannot be worked out.
@@ -75,6 +78,17 @@ impl Token {
         self.derive("members")
     }
 
+    /// The one that an `authorization` header carries.
+    pub fn in_header(header: &HeaderValue) -> Option<Self> {
+        let (scheme, secret) = header.to_str().ok()?.split_at_checked(SCHEME.len())?;
+        Self::new(secret).ok().filter(|_| scheme.eq_ignore_ascii_case(SCHEME))
+    }
+
+    /// What it can be looked up by, in a table that must not give it away.
+    pub fn digest(&self) -> [u8; 32] {
+        self.derive_bytes("digest")
+    }
+
     pub fn header(&self) -> HeaderValue {
         self.0.clone()
     }
@@ -93,5 +107,31 @@ impl Token {
 
     pub fn secret(&self) -> &str {
         &self.0.to_str().expect("checked to be ASCII")[SCHEME.len()..]
+    }
+}
+
+/// A token in a file that is replaced now and then.
+pub struct TokenFile {
+    path: PathBuf,
+    last_read: Mutex<(Token, Time)>,
+}
+
+impl TokenFile {
+    pub fn open(path: PathBuf) -> anyhow::Result<Self> {
+        let token = Token::from_file(&path)?.with_context(|| format!("there is no token at {}", path.display()))?;
+        Ok(Self { path, last_read: Mutex::new((token, Time::now())) })
+    }
+
+    /// If the file cannot be read, the last one stays.
+    pub fn current(&self) -> Token {
+        const READ_EVERY: Duration = Duration::from_secs(5);
+        let (token, read_at) = &mut *self.last_read.lock();
+        if *read_at + READ_EVERY < Time::now() {
+            *read_at = Time::now();
+            if let Ok(Some(newer)) = Token::from_file(&self.path) {
+                *token = newer;
+            }
+        }
+        token.clone()
     }
 }

@@ -16,7 +16,8 @@ use crate::state::{Answer, Call, Effect};
 impl Ray {
     pub(crate) fn perform(self: Arc<Self>, effect: Effect) {
         match effect {
-            Effect::Publish(message) => self.publish(message),
+            Effect::Publish(message) => self.publishers.publish(message),
+            Effect::Record(record) => self.recorder.add(record),
             Effect::Call(call) => self.start_call(call),
             Effect::Created(actor, reply) => self.creations.answer(actor, &reply),
             Effect::GroupSettled { group, is_ready } => self.group_waits.answer(group, &is_ready),
@@ -75,7 +76,6 @@ impl Ray {
     }
 
     fn forget_subscribers_of(&self, sender: SubscriberId) {
-        self.control.forget_sender(sender);
-        self.observability.forget_sender(sender);
+        self.publishers.all().iter().for_each(|publisher| publisher.forget_sender(sender));
     }
 }

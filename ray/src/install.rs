@@ -9,7 +9,7 @@ use std::process::Command;
 
 use anyhow::{Context, ensure};
 
-use crate::RAY_VERSION;
+use crate::Release;
 
 const SERVER: &str = "core/src/ray/gcs/gcs_server";
 /// How many steps up from the server Ray's package is.
@@ -21,7 +21,7 @@ const MARK: &str = "Muster's GCS for Ray";
 const FIND_RAY: &str = "import importlib.util as u; s = u.find_spec('ray'); print(s.origin if s and s.origin else '')";
 
 pub(crate) fn signature() -> String {
-    format!("{} {RAY_VERSION}, version {}", std::hint::black_box(MARK), env!("CARGO_PKG_VERSION"))
+    format!("{}, version {}", std::hint::black_box(MARK), env!("CARGO_PKG_VERSION"))
 }
 
 /// Read without importing Ray, which is slow and has effects.
@@ -43,8 +43,9 @@ impl Installation {
             .output()
             .with_context(|| format!("cannot run {shown} (see --python)"))?;
         let package = Path::new(String::from_utf8_lossy(&found.stdout).trim()).parent().map(Path::to_owned);
-        let package = package
-            .with_context(|| format!("{shown} has no Ray: run `pip install ray=={RAY_VERSION}`, or pass --python"))?;
+        let package = package.with_context(|| {
+            format!("{shown} has no Ray: run `pip install ray=={}`, or pass --python", Release::NEWEST)
+        })?;
         let server = package.join(SERVER);
         ensure!(server.is_file(), "{} is missing: install Ray again", server.display());
         Ok(Self { version: version_of(&package).unwrap_or_else(|| "of an unknown version".into()), server })
@@ -56,11 +57,7 @@ impl Installation {
 
     /// Can be repeated, which is how Muster is upgraded. A running GCS is not disturbed.
     pub fn install(&self, gcs: &Path) -> anyhow::Result<()> {
-        ensure!(
-            self.version == RAY_VERSION,
-            "this is Ray {}, and Muster's GCS speaks only Ray {RAY_VERSION}",
-            self.version
-        );
+        self.version.parse::<Release>()?;
         ensure!(is_muster(gcs)?, "{} is not Muster's gcs", gcs.display());
         let was_stock = !self.has_muster()?;
         let swap = || {
@@ -115,7 +112,7 @@ impl Installation {
     }
 }
 
-fn is_muster(binary: &Path) -> anyhow::Result<bool> {
+pub(crate) fn is_muster(binary: &Path) -> anyhow::Result<bool> {
     let bytes = fs::read(binary).with_context(|| format!("cannot read {}", binary.display()))?;
     Ok(memchr::memmem::find(&bytes, MARK.as_bytes()).is_some())
 }

@@ -4,90 +4,57 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use muster_common::Address;
-use muster_common::rpc::{Channel, Dialer};
-use muster_gcs::machine::Driver;
 use muster_proto::ray::otlp::*;
 
-use crate::RAY_VERSION;
-use crate::state::{RayState, Snapshot};
+use crate::agent::Agent;
+use crate::server::Ray;
 
-/// Counts by state, zeros included, so that a state that empties is seen to.
-pub struct Census {
-    pub actors: Vec<(&'static str, f64)>,
-    pub groups: Vec<(&'static str, f64)>,
-    pub jobs: Vec<(&'static str, f64)>,
-}
-
-impl Census {
-    pub fn of(stored: &Snapshot) -> Self {
-        Self {
-            actors: stored.actors.counts().map(|(state, count)| (state.as_str_name(), count as f64)).collect(),
-            groups: stored.groups.counts().map(|(state, count)| (state.as_str_name(), count as f64)).collect(),
-            jobs: stored.jobs.counts().map(|(state, count)| (state, count as f64)).into(),
-        }
-    }
-}
-
-pub struct Exporter {
-    pub machine: Arc<Driver<RayState>>,
-    pub dialer: Dialer,
-    pub session_name: String,
-    pub period: Duration,
-}
-
-impl Exporter {
-    pub async fn run(self) {
-        let mut connection: Option<Channel> = None;
+impl Ray {
+    pub async fn keep_sending_metrics(self: Arc<Self>, agent: Arc<Agent>, period: Duration) {
         loop {
-            tokio::time::sleep(self.period).await;
-            let Some((address, request)) = self.next_export() else { continue };
-            let agent = match connection.take() {
-                Some(open) if open.address() == address => open,
-                _ => self.dialer.channel(address),
-            };
-            if let Err(status) = agent.call_within(self.period, metrics_service::EXPORT, &request).await {
+            tokio::time::sleep(period).await;
+            let Some(address) = agent.address(&self) else { continue };
+            let metrics = self.gauges(address.host());
+            let resource_metrics = vec![ResourceMetrics { scope_metrics: vec![ScopeMetrics { metrics }] }];
+            let request = ExportMetricsServiceRequest { resource_metrics };
+            if let Err(status) = agent.call(&self, period, metrics_service::EXPORT, &request).await {
                 tracing::debug!(%status, "the metrics agent does not answer");
             }
-            connection = Some(agent);
         }
     }
 
-    /// `None` while there is no agent to send it to.
-    fn next_export(&self) -> Option<(Address, ExportMetricsServiceRequest)> {
-        let stored = self.machine.stored();
-        let head = &stored.nodes.head()?.info;
-        let port = u16::try_from(head.metrics_agent_port).ok().filter(|port| *port > 0)?;
-        let agent = Address::new(&head.node_manager_address, port).ok()?;
-        let Census { actors, groups, .. } = Census::of(&stored);
-        let metrics = vec![
-            self.gauge(&agent, "actors", "Actors, by state.", actors),
-            self.gauge(&agent, "placement_groups", "Placement groups, by state.", groups),
-        ];
-        let resource_metrics = vec![ResourceMetrics { scope_metrics: vec![ScopeMetrics { metrics }] }];
-        Some((agent, ExportMetricsServiceRequest { resource_metrics }))
-    }
-
-    fn gauge(&self, agent: &Address, name: &str, description: &str, counts: Vec<(&str, f64)>) -> Metric {
-        let point = |(state, count)| {
+    /// Zeros are included, so that a state that empties is seen to.
+    fn gauges(&self, host: &str) -> Vec<Metric> {
+        let (stored, version) = (self.machine.stored(), self.config.release.to_string());
+        let point = |state: &str, name: Option<&str>, count: usize| {
             let labels = [
                 ("State", state),
                 ("Source", "gcs"),
                 ("Component", "gcs_server"),
                 ("SessionName", &self.session_name),
-                ("Version", RAY_VERSION),
-                ("NodeAddress", agent.host()),
+                ("Version", &version),
+                ("NodeAddress", host),
             ];
             let attribute = |(key, value): (&str, &str)| KeyValue {
                 key: key.into(),
                 value: Some(AnyValue { string_value: Some(value.into()) }),
             };
-            NumberDataPoint { as_double: Some(count), attributes: labels.map(attribute).into() }
+            let attributes = labels.into_iter().chain(name.map(|name| ("Name", name))).map(attribute).collect();
+            NumberDataPoint { as_double: Some(count as f64), attributes }
         };
-        Metric {
+        let gauge = |name: &str, description: &str, data_points| Metric {
             name: name.into(),
             description: description.into(),
-            gauge: Some(Gauge { data_points: counts.into_iter().map(point).collect() }),
-        }
+            gauge: Some(Gauge { data_points }),
+        };
+        let actors =
+            stored.actors.by_class().map(|(class, state, count)| point(state.as_str_name(), Some(class), count));
+        let groups = stored.groups.counts().map(|(state, count)| point(state.as_str_name(), None, count));
+        let mut gauges = vec![
+            gauge("actors", "Actors, by state and class.", actors.collect()),
+            gauge("placement_groups", "Placement groups, by state.", groups.collect()),
+        ];
+        gauges.retain(|metric| metric.gauge.as_ref().is_some_and(|gauge| !gauge.data_points.is_empty()));
+        gauges
     }
 }

@@ -20,7 +20,7 @@ use tokio::sync::watch;
 use tonic::Status;
 use tonic::body::Body;
 
-use crate::RAY_VERSION;
+use crate::config::Config;
 use crate::error::Code;
 use crate::ids::NodeId;
 use crate::server::Ray;
@@ -42,15 +42,14 @@ enum Head {
 
 pub struct Passive {
     front: Arc<Front>,
-    /// As this head's raylet must be given it.
-    config: String,
+    config: Config,
     head: watch::Sender<Head>,
     /// Ray's Python clients subscribe only once.
     subscriptions: Mutex<Vec<GcsSubscriberCommandBatchRequest>>,
 }
 
 impl Passive {
-    pub fn new(front: Arc<Front>, config: String) -> Arc<Self> {
+    pub fn new(front: Arc<Front>, config: Config) -> Arc<Self> {
         Arc::new(Self { front, config, head: watch::Sender::new(Head::Starting), subscriptions: Mutex::default() })
     }
 
@@ -81,7 +80,7 @@ impl Passive {
         let head = self.head.send_replace(Head::Promoted);
         for request in std::mem::take(&mut *self.subscriptions.lock()) {
             // What is refused now would have been then.
-            let _ = ray.subscribe(request);
+            let _ = ray.publishers.subscribe(request);
         }
         if let Head::Kept(info) = head {
             let registered = ray.machine.on_event(|state, turn| state.register_node(*info.clone(), turn));
@@ -115,7 +114,7 @@ impl Passive {
             .unary(nodes::GET_ALL_NODE_INFO, self, list)
             .unary(nodes::GET_ALL_NODE_ADDRESS_AND_LIVENESS, self, list_briefly)
             .unary(kv::GET_INTERNAL_CONFIG, self, async |this, _| {
-                Ok(GetInternalConfigReply { status: None, config: this.config.clone() })
+                Ok(GetInternalConfigReply { status: None, config: this.config.json.clone() })
             });
         let mut pass = |path, handler: fn(Arc<Self>, Request) -> Answer| {
             let this = self.clone();
@@ -184,9 +183,14 @@ async fn subscribe(
 }
 
 /// A raylet that is told "no" aborts, and only the leader could know.
-async fn check_alive(_: Arc<Passive>, request: CheckAliveRequest) -> Result<CheckAliveReply, Status> {
+async fn check_alive(this: Arc<Passive>, request: CheckAliveRequest) -> Result<CheckAliveReply, Status> {
     let raylet_alive = vec![true; request.node_ids.len()];
-    Ok(CheckAliveReply { status: None, ray_version: RAY_VERSION.into(), raylet_alive, is_leader: Some(false) })
+    Ok(CheckAliveReply {
+        status: None,
+        ray_version: this.config.release.to_string(),
+        raylet_alive,
+        is_leader: Some(false),
+    })
 }
 
 async fn list(this: Arc<Passive>, _: GetAllNodeInfoRequest) -> Result<GetAllNodeInfoReply, Status> {

@@ -4,17 +4,22 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::{StreamExt, TryStreamExt, stream};
 use muster_common::Address;
 use muster_common::rpc::{Channel, Dialer};
 use muster_proto::ray::{core_worker_service as worker, node_manager_service as raylet, *};
 use parking_lot::Mutex;
-use tonic::Status;
+use tonic::{Code, Status};
 
+use crate::Release;
 use crate::ids::{LeaseId, NodeId, WorkerId, under};
 use crate::state::{Answer, Call, Rpc};
 
+const BUNDLES_AT_ONCE: usize = 64;
+
 pub struct Peers {
     pub dialer: Dialer,
+    release: Release,
     raylets: Mutex<HashMap<NodeId, Channel>>,
     /// Only workers with a call open. So an actor, once it is constructed, costs no connection.
     workers: Arc<Mutex<WorkerConnections>>,
@@ -36,12 +41,13 @@ struct WorkerConnection {
 pub struct CallHandle {
     /// `None` if the node is dead.
     channel: Option<Channel>,
+    release: Release,
     worker: Option<(WorkerId, Arc<Mutex<WorkerConnections>>)>,
 }
 
 impl Peers {
-    pub fn new(dialer: Dialer) -> Self {
-        Self { dialer, raylets: Mutex::default(), workers: Arc::default() }
+    pub fn new(dialer: Dialer, release: Release) -> Self {
+        Self { dialer, release, raylets: Mutex::default(), workers: Arc::default() }
     }
 
     pub fn add_raylet(&self, node: NodeId, address: Address) {
@@ -54,7 +60,7 @@ impl Peers {
 
     pub fn handle_for(&self, call: &Call) -> CallHandle {
         let Some(peer) = call.rpc.worker() else {
-            return CallHandle { channel: self.raylet(&call.node), worker: None };
+            return CallHandle { release: self.release, channel: self.raylet(&call.node), worker: None };
         };
         let WorkerConnections { by_worker, by_node } = &mut *self.workers.lock();
         let connection = by_worker.entry(peer.id).or_insert_with(|| {
@@ -62,7 +68,11 @@ impl Peers {
             WorkerConnection { node: peer.node, channel: self.dialer.channel(peer.address.clone()), calls: 0 }
         });
         connection.calls += 1;
-        CallHandle { channel: Some(connection.channel.clone()), worker: Some((peer.id, self.workers.clone())) }
+        CallHandle {
+            release: self.release,
+            channel: Some(connection.channel.clone()),
+            worker: Some((peer.id, self.workers.clone())),
+        }
     }
 
     /// Calls have no deadline, since a lease may rightly wait for days. A death is what ends them.
@@ -94,12 +104,20 @@ impl CallHandle {
                     WaitForActorRefDeletedRequest { intended_worker_id: owner.id.bytes(), actor_id: actor.bytes() };
                 channel.call(worker::WAIT_FOR_ACTOR_REF_DELETED, &request).await.map(done)
             }
-            rpc => Box::pin(make_boxed(channel, rpc)).await,
+            rpc => Box::pin(make_boxed(channel, rpc, self.release)).await,
         };
-        if let Err(status) = &answer {
-            tracing::debug!(peer = %channel.address(), %status, "a call failed");
+        match answer {
+            Ok(answer) => Some(answer),
+            // At a worker's port this is another process, and its raylet will say that the worker is dead.
+            Err(status) if status.code() == Code::Unimplemented && self.worker.is_none() => {
+                tracing::error!(node = %call.node, "a raylet lacks a call that Ray {} has", self.release);
+                Some(Answer::Unimplemented)
+            }
+            Err(status) => {
+                tracing::debug!(peer = %channel.address(), %status, "a call failed");
+                None
+            }
         }
-        answer.ok()
     }
 }
 
@@ -126,7 +144,7 @@ fn done<Reply>(_: Reply) -> Answer {
     Answer::Done
 }
 
-async fn make_boxed(channel: &Channel, rpc: &Rpc) -> Result<Answer, Status> {
+async fn make_boxed(channel: &Channel, rpc: &Rpc, release: Release) -> Result<Answer, Status> {
     match rpc {
         Rpc::Lease(_, _, request) => {
             Ok(Answer::Lease(Box::new(channel.call(raylet::REQUEST_WORKER_LEASE, request).await?)))
@@ -155,6 +173,13 @@ async fn make_boxed(channel: &Channel, rpc: &Rpc) -> Result<Answer, Status> {
         Rpc::Commit { bundles, .. } => {
             let request = CommitBundleResourcesRequest { bundle_specs: bundles.clone() };
             channel.call(raylet::COMMIT_BUNDLE_RESOURCES, &request).await.map(done)
+        }
+        Rpc::RemoveBundles { bundles, .. } if release.frees_bundles_singly() => {
+            let free = async |bundle: Bundle| {
+                let request = CancelResourceReserveRequest { bundle_spec: Some(bundle) };
+                channel.call(raylet::CANCEL_RESOURCE_RESERVE, &request).await.map(drop)
+            };
+            stream::iter(bundles.clone()).map(Ok).try_for_each_concurrent(BUNDLES_AT_ONCE, free).await.map(done)
         }
         Rpc::RemoveBundles { group, bundles } => {
             let request =

@@ -11,13 +11,12 @@ use muster_gcs::NodeProvider;
 use muster_gcs::machine::Budget;
 use muster_proto::ray::autoscaler::{DrainNodeReason, DrainNodeRequest};
 use muster_proto::ray::{ShutdownRayletRequest, node_manager_service};
-use muster_proto::v1::{Death, Explanation};
+use muster_proto::v1::{Death, Explanation, RayStatus, RayWork};
 use tonic::Status;
 
 use crate::drain::drain;
 use crate::error::Error;
 use crate::ids::NodeId;
-use crate::metrics::Census;
 use crate::server::Ray;
 use crate::state::{Drainer, Explainer};
 
@@ -66,35 +65,56 @@ impl NodeProvider for Ray {
         self.with_explainer(|explainer| explainer.waiting(limit))
     }
 
+    fn status(&self) -> RayStatus {
+        self.count_work()
+    }
+
+    fn work(&self, limit: usize) -> Vec<RayWork> {
+        self.list_work(limit)
+    }
+
     fn budgets(&self) -> Vec<Budget> {
         let mut budgets = self.machine.stored().budgets();
-        budgets.extend(self.control.budgets());
-        budgets.extend(self.observability.budgets());
+        budgets.extend(self.publishers.all().iter().flat_map(|publisher| publisher.budgets()));
+        budgets.extend(self.recorder.budgets());
         budgets.extend(self.tasks.budgets());
         budgets.push(self.syncer.budget());
         budgets
     }
 
     fn scrape(&self, scrape: &mut Scrape) {
-        let Census { actors, groups, jobs } = Census::of(&self.machine.stored());
-        scrape.gauges("muster_ray_jobs", "Jobs that are remembered, by state", "state", jobs.into_iter());
-        scrape.gauges("muster_ray_actors", "Actors that are remembered, by state", "state", actors.into_iter());
-        scrape.gauges(
-            "muster_ray_placement_groups",
-            "Groups that are remembered, by state",
-            "state",
-            groups.into_iter(),
-        );
+        let RayStatus { jobs, actors, placement_groups, .. } = self.count_work();
+        for (name, help, counts) in [
+            ("muster_ray_jobs", "Jobs that are remembered, by state", jobs),
+            ("muster_ray_actors", "Actors, by state", actors),
+            ("muster_ray_placement_groups", "Placement groups, by state", placement_groups),
+        ] {
+            scrape.gauges(name, help, "state", counts.into_iter().map(|(state, count)| (state, count as f64)));
+        }
         let depths = [("listings", self.listings.depth() as f64), ("task_events", self.tasks.queue_depth() as f64)];
         scrape.gauges("muster_ray_queued_calls", "Long calls that wait or run", "queue", depths.into_iter());
-        scrape.counter("muster_ray_control_messages_dropped", "Dropped from full mailboxes", self.control.dropped());
-        scrape.counter("muster_ray_log_messages_dropped", "Dropped from full mailboxes", self.observability.dropped());
+        let dropped = || self.publishers.all().iter().map(|publisher| publisher.dropped());
+        scrape.counter(
+            "muster_ray_control_messages_dropped",
+            "Dropped from full mailboxes",
+            dropped().map(|it| it.states).sum(),
+        );
+        scrape.counter(
+            "muster_ray_log_messages_dropped",
+            "Dropped from full mailboxes",
+            dropped().map(|it| it.logs).sum(),
+        );
     }
 }
 
 impl Ray {
     fn with_explainer<T>(&self, read: impl FnOnce(&Explainer) -> T) -> T {
         let (stored, members) = (self.machine.stored(), self.core.host.members());
-        read(&Explainer { stored: &stored, seen: &self.observations(), members: &members })
+        read(&Explainer {
+            stored: &stored,
+            seen: &self.observations(),
+            members: &members,
+            demand: &|| self.autoscaler.demand(),
+        })
     }
 }

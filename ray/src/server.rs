@@ -6,18 +6,17 @@ use muster_common::rpc::Dialer;
 use muster_gcs::Core;
 use muster_gcs::machine::{Budget, Driver, while_alive};
 use muster_gcs::store::Contents;
-use muster_proto::ray::{CreateActorReply, GcsSubscriberCommandBatchRequest, PubMessage};
+use muster_proto::ray::CreateActorReply;
 
 use crate::autoscaler::Autoscaler;
 use crate::blocking::BlockingQueue;
 use crate::config::Config;
-use crate::error::Error;
+use crate::events::Recorder;
 use crate::ids::{ActorId, ClusterId, GroupId};
-use crate::metrics::Exporter;
 use crate::peers::Peers;
-use crate::pubsub::{Plane, Publisher};
+use crate::pubsub::Publishers;
 use crate::state::{Observations, RayState};
-use crate::syncer::Syncer;
+use crate::syncer::{Framing, Syncer};
 use crate::tasks::TaskEvents;
 use crate::waiters::Waiters;
 
@@ -30,8 +29,8 @@ pub struct Ray {
     pub peers: Peers,
     /// The serving one. An effect may be carried out on the poller's, where its calls would hold up health checks.
     pub runtime: tokio::runtime::Handle,
-    pub control: Arc<Publisher>,
-    pub observability: Arc<Publisher>,
+    pub publishers: Publishers,
+    pub recorder: Recorder,
     pub syncer: Arc<Syncer>,
     pub tasks: TaskEvents,
     pub autoscaler: Autoscaler,
@@ -49,19 +48,17 @@ impl Ray {
         dialer: Dialer,
         contents: &mut Contents,
     ) -> anyhow::Result<Arc<Self>> {
-        let [control, observability] = [Plane::Control, Plane::Observability]
-            .map(|plane| Publisher::start(plane, &config, core.journal.clone(), contents));
         let ray = Arc::new_cyclic(|this| Self {
             machine: Driver::new(
                 core.host.clone(),
                 RayState::new(config.clone(), fastrand::u64(..)),
                 while_alive(this, Self::perform),
             ),
-            peers: Peers::new(dialer),
+            peers: Peers::new(dialer, config.release),
             runtime: tokio::runtime::Handle::current(),
-            control,
-            observability,
-            syncer: Syncer::start(),
+            publishers: Publishers::start(&config, &core.journal, contents),
+            recorder: Recorder::new(&config),
+            syncer: Syncer::start(Framing::of(config.release)),
             tasks: TaskEvents::start(&config),
             autoscaler: Autoscaler::default(),
             listings: BlockingQueue::new(Budget::new("ray_listing_calls", 16_384, usize::MAX)),
@@ -74,29 +71,11 @@ impl Ray {
         });
         ray.machine.restore(|state, turn| state.restore(contents, turn))?;
         tokio::spawn(ray.machine.clone().keep_time());
-        if let Some(period) = ray.config.metrics_period {
-            let (machine, dialer) = (ray.machine.clone(), ray.peers.dialer.clone());
-            tokio::spawn(Exporter { machine, dialer, session_name: ray.session_name.clone(), period }.run());
-        }
         Ok(ray)
     }
 
     /// It holds the machine's lock for a constant time.
     pub fn observations(&self) -> Observations {
         self.machine.latest().observations()
-    }
-
-    pub fn publish(&self, message: PubMessage) {
-        self.publisher_of(message.channel_type).publish(message);
-    }
-
-    /// With whichever publisher has the first channel. Returns whether that must reach the store.
-    pub fn subscribe(&self, request: GcsSubscriberCommandBatchRequest) -> Result<bool, Error> {
-        let channel = request.commands.first().map(|command| command.channel_type).unwrap_or_default();
-        self.publisher_of(channel).command(request)
-    }
-
-    fn publisher_of(&self, channel: i32) -> &Publisher {
-        if Plane::of(channel) == Some(Plane::Control) { &self.control } else { &self.observability }
     }
 }

@@ -6,10 +6,10 @@ use bytes::Bytes;
 use muster_common::{Address, Time};
 use muster_proto::ray::function_descriptor::FunctionDescriptor as Function;
 use muster_proto::ray::pub_message::InnerMessage;
-use muster_proto::ray::{ChannelType, ErrorTableData, FunctionDescriptor, PubMessage};
+use muster_proto::ray::{ChannelType, ErrorTableData, FunctionDescriptor, GcsNodeInfo, PubMessage};
 use prost::Message;
 
-use crate::ids::JobId;
+use crate::ids::{JobId, NodeId};
 
 pub fn encoded(message: &impl Message) -> Bytes {
     message.encode_to_vec().into()
@@ -29,6 +29,15 @@ pub fn publication(channel: ChannelType, key_id: Bytes, inner: InnerMessage) -> 
 pub fn warning(key: String, job: JobId, kind: &str, error_message: String, now: Time) -> PubMessage {
     let timestamp = now.unix_ms() as f64;
     job_error(key, &ErrorTableData { job_id: job.bytes(), r#type: kind.into(), error_message, timestamp })
+}
+
+/// Stock's words, which people's alerts match.
+pub fn missed_heartbeats(id: NodeId, node: &GcsNodeInfo) -> String {
+    let GcsNodeInfo { node_manager_address: address, node_name: name, .. } = node;
+    format!(
+        "The node with node id: {id} and address: {address} and node name: {name} has been marked dead because the \
+         detector has missed too many heartbeats from it."
+    )
 }
 
 pub fn job_error(key: String, error: &ErrorTableData) -> PubMessage {

@@ -9,7 +9,7 @@ use axum::http::HeaderMap;
 use axum::http::header::AUTHORIZATION;
 use futures_util::{Stream, StreamExt, stream};
 use muster_common::metrics::Scrape;
-use muster_common::rpc::{Authenticator, LARGEST_MESSAGE, Routes, TokenAuthenticator};
+use muster_common::rpc::{Admission, Authenticator, LARGEST_MESSAGE, Routes, TokenAuthenticator};
 use muster_common::{Time, Token, process, require, time};
 use muster_proto::v1::held_lease::State;
 use muster_proto::v1::*;
@@ -88,9 +88,9 @@ impl Authenticator for Service {
         self.cluster.is_public(path)
     }
 
-    fn check(&self, path: &str, headers: &HeaderMap) -> Result<(), Status> {
+    fn check(&self, path: &str, headers: &HeaderMap) -> Result<Admission, Status> {
         let is_the_gcs = headers.get(AUTHORIZATION).is_some_and(|header| self.node_token.load().is_in(header));
-        if is_the_gcs { Ok(()) } else { self.cluster.check(path, headers) }
+        if is_the_gcs { Ok(Admission::Granted) } else { self.cluster.check(path, headers) }
     }
 
     fn tokens(&self) -> Vec<Token> {

@@ -52,7 +52,7 @@ class MockRaylet(grpc.GenericRpcHandler):
 
     def __init__(self, head, number, resource):
         self.id, self.resource, self.groups, self.asked = bytes([number]) * 28, resource, set(), []
-        self._hung, self._changed = set(), threading.Condition()
+        self._hung, self._changed, self.lacks = set(), threading.Condition(), set()
         self._version, self._views = 0, queue.Queue()
         self._types = {name: GetMessageClass(kind) for name, kind in syncer_messages().message_types_by_name.items()}
         self._server = grpc.server(ThreadPoolExecutor(16), handlers=[self])
@@ -80,7 +80,9 @@ class MockRaylet(grpc.GenericRpcHandler):
         self.hang_on()
 
     def service(self, details):
-        return grpc.unary_unary_rpc_method_handler(lambda body, _: self._answer(details.method.split("/")[-1], body))
+        if (method := details.method.split("/")[-1]) in self.lacks:
+            return self.asked.append(method)
+        return grpc.unary_unary_rpc_method_handler(lambda body, _: self._answer(method, body))
 
     def _answer(self, method, body):
         with self._changed:

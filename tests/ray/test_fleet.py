@@ -43,6 +43,28 @@ def test_groups_that_each_hold_what_the_other_lacks_are_named(home, raylets):
     eventually(lambda: head.is_ready(first))
 
 
+def test_a_call_that_a_raylet_lacks_is_made_once_and_its_work_goes_elsewhere(home, raylets):
+    head = Head(home)
+    (odd,) = raylets(head, "CPU")
+    odd.lacks = {"PrepareBundleResources", "RemovePlacementGroupBundles"}
+    wanted = head.group(1, {"CPU": 1})
+    eventually(lambda: "its release of Ray lacks" in home.muster("why", "g1"))
+    sound = MockRaylet(head, 2, "CPU")
+    eventually(lambda: head.is_ready(wanted))
+    sound.crash()
+    assert all(odd.asked.count(method) <= 1 for method in odd.lacks)
+
+
+@pytest.mark.parametrize("deadline", [2**63 - 2, 2**53 + 1, 1])
+def test_a_drains_deadline_reads_back_as_it_was_set(home, raylets, deadline):
+    head = Head(home)
+    (raylet,) = raylets(head, "CPU")
+    request = {"node_id": raylet.id, "reason": "DRAIN_NODE_REASON_PREEMPTION", "deadline_timestamp_ms": deadline}
+    head.call("Autoscaler.DrainNode", **request)
+    head.restart()
+    assert [it.draining_deadline_timestamp_ms for it in head.call("GetDrainingNodes").draining_nodes] == [deadline]
+
+
 def test_a_node_that_answers_no_prepare_takes_no_work_until_it_does(home, raylets):
     head = Head(home)
     sound, stuck = raylets(head, "CPU", "CPU")

@@ -1,12 +1,14 @@
 """`muster ray install`, and the binary in gcs_server's place."""
 
+import json
 import os
+import shutil
 import signal
 import sys
 
 import pytest
-from bare import SERVER, STOCK, Client, launch, node
-from harness import BIN, eventually, one_line
+from bare import SERVER, STOCK, TOKEN, Client, launch, node
+from harness import BIN, eventually, listening, one_line
 
 
 def fake_ray(home, version):
@@ -41,14 +43,14 @@ def test_install_swaps_by_rename_can_be_repeated_and_is_undone_byte_for_byte(hom
 
 def test_another_version_of_ray_is_refused_by_both_names(home):
     server = fake_ray(home, "2.62.1")
-    one_line(home.try_muster("ray", "install", "--python", sys.executable), "2.62.1", "2.61.0")
+    one_line(home.try_muster("ray", "install", "--python", sys.executable), "2.62.1", "2.52.0 to 2.61")
     assert server.read_bytes() == b"the original"
     server.unlink()
     server.symlink_to(BIN / "gcs")
     gcs = launch(home, server, "--a-new-flag=1")
     assert gcs.wait() == 1
     assert "2.62.1" in gcs.output
-    assert "2.61.0" in gcs.output
+    assert "2.52.0 to 2.61" in gcs.output
 
 
 @pytest.mark.parametrize(
@@ -82,9 +84,11 @@ def test_sigterm_exits_with_0_while_calls_are_open(home):
 def test_health_settings_are_followed_exactly(home):
     settings = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 100, "health_check_failure_threshold": 7}
     client = Client(launch(home, config=settings))
+    home.env.update(MUSTER_GCS=client.address, MUSTER_TOKEN=TOKEN)
     client("RegisterNode", node_info=node(1))
     (dead,) = eventually(lambda: client("GetAllNodeInfo", state_filter="DEAD").node_info_list)
-    assert "7 polls failed" in dead.death_info.reason_message
+    assert dead.death_info.reason_message == "health check failed due to missing too many heartbeats"
+    assert "7 polls failed" in home.json("nodes")[0]["death"]["message"]
 
 
 def test_without_rays_auth_nothing_that_runs_a_command_is_reachable(home):
@@ -93,3 +97,37 @@ def test_without_rays_auth_nothing_that_runs_a_command_is_reachable(home):
     assert home.muster("kv", "put", "a", "b") == ""
     one_line(home.try_muster("run", "--", "true"), "authentication is disabled")
     one_line(home.execute("raylet", env={"MUSTER_TOKEN": "any"}), "authentication is disabled")
+
+
+def test_a_store_is_refused_by_a_release_that_writes_other_records(home):
+    server = fake_ray(home, "2.56.1")
+    shutil.copy(BIN / "gcs", server)
+    server.chmod(0o755)
+    store = {"gcs_storage": "rocksdb", "gcs_storage_path": str(home.directory / "store")}
+    older = launch(home, server, config=store, env={"RAY_AUTH_MODE": ""})
+    assert Client(older, token=None)("CheckAlive").ray_version == "2.56.1"
+    older.kill()
+    assert launch(home, config=store).says("the store is of Ray 2.56.1").wait() == 1
+
+
+def test_the_log_follows_rays_level_form_and_rotation_and_names_a_setting_that_is_ignored(home):
+    log = home.directory / "gcs_server.out"
+    env = {"RAY_BACKEND_LOG_JSON": "1", "RAY_ROTATION_MAX_BYTES": "2000", "RAY_ROTATION_BACKUP_COUNT": "2"}
+    client = Client(launch(home, SERVER, f"--stdout_filepath={log}", env=env))
+    for number in range(1, 60):
+        client("RegisterNode", node_info=node(number, node_name=f"n{number}\n"))
+    last = json.loads(eventually(lambda: [line for line in log.read_text().splitlines() if "n59" in line])[0])
+    assert {"asctime", "filename", "lineno", "message"} < last.keys()
+    assert (last["levelname"], last["component"], last["name"]) == ("I", "gcs_server", "n59\n")
+    files = sorted(home.directory.glob("gcs_server.out*"))
+    assert [file.suffix for file in files] == [".out", ".1", ".2"] and max(it.stat().st_size for it in files) <= 2000
+
+    quiet = launch(home, config={"gcs_max_active_rpcs_per_handler": 5}, env={"RAY_BACKEND_LOG_LEVEL": "Warning"})
+    Client(quiet)("GetClusterId")
+    assert "INFO" not in quiet.says("gcs_max_active_rpcs_per_handler has no effect").output
+
+
+@pytest.mark.parametrize("address", ["10.0.0.1", "fd00::1"])
+def test_a_head_that_is_not_on_loopback_listens_in_both_ip_families(home, address):
+    port = int(Client(launch(home, SERVER, f"--node-ip-address={address}")).address.split(":")[1])
+    assert listening(port, "127.0.0.1") and listening(port, "::1")

@@ -69,6 +69,32 @@ def test_why_explains_an_actor_that_no_label_matches_and_a_group_that_is_too_lar
     get(waiter.pid.remote())
 
 
+def test_plain_commands_find_the_local_head_and_show_its_jobs_and_what_waits(bed, home):
+    del home.env["MUSTER_GCS"]
+    watch, job = home.spawn("muster", "watch"), ray.get_runtime_context().get_job_id()
+    eventually(lambda: home.muster("kv", "put", "seen", "") == "" and watch.output)
+    doomed = Tally.options(name="doomed").remote()
+    get(doomed.pid.remote())
+    ray.kill(doomed)
+    watch.says("doomed is DEAD")
+    assert "ray.kill" in home.muster("why", "doomed")
+
+    _waiting = Tally.options(name="huge", num_cpus=9).remote(), locate.options(num_gpus=1).remote()
+    placement_group([{"CPU": 3}] * 2, name="wide")
+
+    def check():
+        status = home.json("status")["ray"]
+        assert (status["jobs"]["RUNNING"], status["waiting_actors"], status["waiting_placement_groups"]) == (1, 1, 1)
+        why = home.muster("why", job)
+        return all(re.search(f"{part}.*: no node could ever", why) for part in ("actor huge", "wide", "for .*GPU"))
+
+    eventually(check)
+    assert "1 waiting for a node" in home.muster("status")
+    assert [line.split()[0] for line in home.muster("ps").splitlines()[1:]] == ["job", "actor", "group"]
+    assert home.json("ps") == [] and [it["name"] for it in home.json("ps", "--ray")] == ["", "huge", "wide"]
+    home.spawn("muster", "run", "--", "true").says("only Ray's nodes").process.terminate()
+
+
 def test_an_actor_that_waits_on_a_removed_group_dies_with_a_cause(bed, muster):
     group = placement_group([{"CPU": 3}])
     actor = Tally.options(
@@ -103,7 +129,7 @@ def test_both_pages_and_rays_metrics_show_the_cluster(bed, muster, browser):
     expect(page.locator("body")).to_contain_text("locate")
 
     agent = f"http://127.0.0.1:{node_record(bed.ids['head'])['MetricsExportPort']}/metrics"
-    eventually(lambda: re.search(r'ray_actors\{.*Source="gcs".*State="ALIVE".*\} 1', http_get(agent, token())[1]))
+    eventually(lambda: re.search(r'ray_actors\{.*Name="Tally".*Source="gcs".*State="ALIVE".*\} 1', http_get(agent, token())[1]))
 
 
 def test_a_crashed_raylet_is_told_from_a_silent_one(bed, muster):
@@ -111,7 +137,9 @@ def test_a_crashed_raylet_is_told_from_a_silent_one(bed, muster):
     bed.remove_node("crasher", graceful=False)
     death = eventually(lambda: muster.node("crasher")["death"])
     assert death["cause"] == "crashed"
-    assert "process is gone" in node_record(bed.ids["crasher"])["DeathReasonMessage"]
+    assert "process is gone" in death["message"]
+    events = Path(ray._private.worker.global_worker.node.get_logs_dir_path()) / "events/event_GCS.log"
+    eventually(lambda: "crasher has been marked dead because the detector has missed too many" in events.read_text())
 
 
 def test_a_drain_goes_through_ray_cannot_be_undone_and_ends_the_work_at_its_deadline(bed, muster):

@@ -62,7 +62,7 @@ pub async fn run(mut trial: Trial<'_>) -> anyhow::Result<()> {
         inner_message: Some(InnerMessage::LogBatchMessage(batch.into())),
         ..Default::default()
     };
-    let request = GcsPublishRequest { pub_messages: vec![log] };
+    let request = GcsPublishRequest { pub_messages: vec![log.encode_to_vec().into()] };
     let publish = async |_| accepted(channel.call(logs::GCS_PUBLISH, &request).await?.status);
     stream::iter(0..LOG_BYTES / BATCH_BYTES).map(publish).buffer_unordered(8).try_collect::<()>().await?;
     let load = format!("{NODES} nodes come and go, then 256 MiB of logs");

@@ -14,7 +14,7 @@ use anyhow::ensure;
 use clap::ValueEnum;
 use muster_common::{NodeId, Token, text};
 use muster_proto::ray::{GcsStatus, GetClusterIdRequest, node_info_gcs_service};
-use muster_ray::RAY_COMMIT;
+use muster_ray::Release;
 use muster_ray::install::Installation;
 use tokio::process::Command;
 
@@ -146,7 +146,7 @@ pub(crate) fn launch_as_ray(command: &mut Command, port: u16, token: &Token, dir
     ]);
     command.args([
         format!("--gcs_server_port={port}"),
-        format!("--ray-commit={RAY_COMMIT}"),
+        format!("--ray-commit={}", Release::NEWEST.commit()),
         format!("--node-id={}", NodeId::random()),
         format!("--log_dir={at}"),
         format!("--session-dir={at}"),

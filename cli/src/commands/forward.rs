@@ -53,7 +53,8 @@ impl Forward {
 /// unless the flags say so.
 fn dialers(discovery: &Discovery) -> anyhow::Result<Vec<Dialer>> {
     let (_, as_told) = discovery.find(REPLY_LIMIT)?;
-    let tokens = [Token::of_ray().ok().flatten(), as_told.token.clone()].into_iter().flatten();
+    let tokens =
+        [Token::of_ray(|name| std::env::var(name).ok()).ok().flatten(), as_told.token.clone()].into_iter().flatten();
     let with =
         |token: Token| [Dialer::between_members(token.clone()), Dialer { token: Some(token), ..as_told.clone() }];
     let anonymous = Dialer { token: None, plaintext: Plaintext::Anywhere, ..as_told.clone() };

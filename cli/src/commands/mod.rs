@@ -117,7 +117,7 @@ pub fn main(arguments: Vec<OsString>) -> Outcome {
         Command::Members(members) => block_on(1, members.run(&discovery))??,
         Command::Forward(forward) => block_on(1, forward.run(&discovery))??,
         Command::Bench(bench) => block_on(1, bench.run())??,
-        Command::Ray(ray) => ray.run()?,
+        Command::Ray(ray) => block_on(1, ray.run(&discovery))??,
         Command::Completions { shell, program } => complete(shell, &program)?,
         Command::Remote(remote) => {
             // These pass a command's exit code on, so their own failures need a code that commands rarely use.

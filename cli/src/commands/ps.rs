@@ -13,7 +13,7 @@ use crate::terminal::{self, short, shortened};
 
 const DEFAULT_LIMIT: usize = 100;
 
-/// List the runs that are pending or running
+/// List the runs that are pending or running, and under Ray its jobs and what waits
 #[derive(clap::Args)]
 #[command(
     after_help = "Examples:\n  muster ps\n  muster ps --all --json\n  muster ps --state failed,lost --node gpu-7"
@@ -26,6 +26,10 @@ pub struct Ps {
     /// The most runs to list, or 0 for all: the oldest, or the newest if finished runs are listed [default: 100 in a table]
     #[arg(long, value_name = "N")]
     limit: Option<usize>,
+
+    /// List only Ray's jobs, and its actors and groups that wait; with --json, they are otherwise left out
+    #[arg(long, conflicts_with_all = ["all", "any_of", "name", "node"], help_heading = SELECTORS)]
+    ray: bool,
 
     #[command(flatten)]
     format: Format,
@@ -62,6 +66,15 @@ impl Ps {
             None | Some(0) => usize::MAX,
             Some(limit) => limit,
         };
+        let is_filtered = !self.states.any_of.is_empty() || self.name.is_some() || self.node.is_some();
+        let mut of_ray = Vec::new();
+        if self.ray || !(self.format.json || is_filtered) {
+            let request = ListRayWorkRequest { limit: limit.try_into().unwrap_or(0) };
+            of_ray = client.call(cluster::LIST_RAY_WORK, &request).await?.work;
+        }
+        if self.ray {
+            return Ok(if self.format.json { terminal::json(&of_ray) } else { table_of_ray(of_ray) }?);
+        }
         let mut request = ListRunsRequest {
             include_finished: self.all,
             newest_first: self.all || self.states.any_of.iter().any(|state| state.is_final()),
@@ -89,13 +102,24 @@ impl Ps {
         if self.format.json {
             return Ok(terminal::json(&runs)?);
         }
-        table(runs)?;
+        match (runs.is_empty(), of_ray.is_empty()) {
+            (_, true) => table(runs)?,
+            (true, false) => table_of_ray(of_ray)?,
+            (false, false) => table(runs).and_then(|()| terminal::line("")).and_then(|()| table_of_ray(of_ray))?,
+        }
         if has_more {
             let end = if request.newest_first { "newest" } else { "oldest" };
             terminal::note(format_args!("muster: these are the {end} {limit}; `--limit 0` lists them all"));
         }
         Ok(())
     }
+}
+
+fn table_of_ray(work: Vec<RayWork>) -> std::io::Result<()> {
+    let row = |RayWork { kind, id, name, state, detail, since_at_ms }| {
+        [kind, short(&id).into(), shortened(name, 40), state, terminal::ago(since_at_ms), shortened(detail, 60)]
+    };
+    terminal::table(["KIND", "ID", "NAME", "STATE", "AGE", "RUNS OR ASKS FOR"], work.into_iter().map(row))
 }
 
 pub fn table(runs: Vec<Run>) -> std::io::Result<()> {

@@ -2,14 +2,25 @@
 
 use std::path::PathBuf;
 
-use muster_ray::RAY_VERSION;
+use anyhow::{bail, ensure};
+use muster_common::discovery::Discovery;
+use muster_common::text;
+use muster_ray::Release;
 use muster_ray::install::Installation;
+use muster_ray::restart::Restarted;
+use muster_ray::running::{RunningGcs, Storage};
 
 use crate::terminal::line;
 
+const EXAMPLES: &str = "\
+Examples:
+  muster ray install
+  muster ray restart
+  muster ray status --python .venv/bin/python";
+
 /// Put Muster's GCS in the place of Ray's gcs_server, or take it out again
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  muster ray install\n  muster ray status --python .venv/bin/python")]
+#[command(after_help = EXAMPLES)]
 pub struct Ray {
     #[command(subcommand)]
     action: Action,
@@ -25,12 +36,17 @@ enum Action {
     Install,
     /// Put the original back
     Uninstall,
-    /// Say which of the two is in place
+    /// Say which of the two is installed, and which is running
     Status,
+    /// Replace this head's running GCS with the installed one, and keep the cluster
+    Restart,
 }
 
 impl Ray {
-    pub fn run(self) -> anyhow::Result<()> {
+    pub async fn run(self, discovery: &Discovery) -> anyhow::Result<()> {
+        if let Action::Restart = self.action {
+            return restart(discovery).await;
+        }
         let beside = Some(std::env::current_exe()?.with_file_name("python3")).filter(|python| python.exists());
         let ray = Installation::of(&self.python.or(beside).unwrap_or_else(|| "python3".into()))?;
         let outcome = match self.action {
@@ -40,12 +56,53 @@ impl Ray {
             }
             Action::Uninstall if ray.uninstall()? => "starts its own gcs_server again",
             Action::Status if ray.has_muster()? => "starts Muster's GCS",
-            Action::Uninstall | Action::Status => "starts its own gcs_server",
+            _ => "starts its own gcs_server",
         };
         line(format_args!("Ray {} {outcome}.", ray.version))?;
-        if ray.version != RAY_VERSION {
-            line(format_args!("Muster's GCS speaks only Ray {RAY_VERSION}."))?;
+        if let Err(refusal) = ray.version.parse::<Release>() {
+            line(format_args!("Muster cannot be installed here: {refusal}."))?;
         }
-        Ok(line(ray.server.display())?)
+        line(ray.server.display())?;
+        let running = RunningGcs::all();
+        if running.is_empty() && matches!(self.action, Action::Status) {
+            line("No head of this user's is running on this machine.")?;
+        }
+        running.iter().try_for_each(describe)
     }
+}
+
+fn describe(gcs: &RunningGcs) -> anyhow::Result<()> {
+    let storage = match gcs.storage() {
+        Ok(Storage::Memory) => ", with its state only in memory",
+        Ok(Storage::Directory) => ", with its state in a directory",
+        Ok(Storage::Redis) => ", with its state in Redis",
+        Err(_) => "",
+    };
+    line(format_args!("{} is running at {}, as process {}{storage}.", name_of(gcs)?, gcs.address, gcs.pid))?;
+    if !gcs.is_current() {
+        line("  Another has been installed since it started. `muster ray restart` switches to that.")?;
+    }
+    Ok(())
+}
+
+fn name_of(gcs: &RunningGcs) -> anyhow::Result<&'static str> {
+    Ok(if gcs.is_muster()? { "Muster's GCS" } else { "Ray's own gcs_server" })
+}
+
+async fn restart(discovery: &Discovery) -> anyhow::Result<()> {
+    let mut running = RunningGcs::all();
+    ensure!(!running.is_empty(), "no GCS of Ray's is running here: run this on the head, as the user that started it");
+    if let Some(named) = &discovery.gcs {
+        running.retain(|gcs| named.iter().any(|address| address.port() == gcs.address.port()));
+        ensure!(!running.is_empty(), "no GCS of Ray's is running here at {named}: see `muster ray status`");
+    }
+    let [old] = &running[..] else { bail!("several heads are running here: choose one with --gcs") };
+    // To stop halfway would leave the cluster without a GCS.
+    let _is_ignored = muster_common::process::stop_signal();
+    let Restarted { pid, census } = old.restart().await?;
+    let (nodes, actors) =
+        (text::count(census.live_nodes.len(), "node"), text::count(census.live_actors.len(), "actor"));
+    let new = RunningGcs::all().into_iter().find(|gcs| gcs.pid as u32 == pid);
+    let name = new.as_ref().map_or(Ok("The new GCS"), name_of)?;
+    Ok(line(format_args!("{name} now serves the cluster, as process {pid}, with {nodes} and {actors}."))?)
 }

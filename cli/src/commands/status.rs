@@ -71,6 +71,18 @@ fn overview(status: &v1::Status) -> Vec<(&str, String)> {
         ("Nodes", counts(&status.nodes)),
         ("Runs", counts(&status.runs)),
     ];
+    if let Some(ray) = &status.ray {
+        let waiting = |count| if count > 0 { format!("; {count} waiting for a node") } else { String::new() };
+        rows.extend([
+            (
+                "Ray",
+                format!("version {}; {} queued", ray.version, text::count(ray.queued_requests as usize, "request")),
+            ),
+            ("Jobs", counts(&ray.jobs)),
+            ("Actors", counts(&ray.actors) + &waiting(ray.waiting_actors)),
+            ("Groups", counts(&ray.placement_groups) + &waiting(ray.waiting_placement_groups)),
+        ]);
+    }
     // Ray makes resources for each node and each placement group, which would drown the rest.
     let mut names =
         Vec::from_iter(status.total.keys().filter(|name| !name.starts_with("node:") && !name.contains("_group_")));

@@ -4,13 +4,13 @@ use std::io::Write;
 
 use muster_proto::Word;
 use muster_proto::v1::event::Change;
-use muster_proto::v1::{Event, ListNodesRequest, WatchRequest, cluster};
+use muster_proto::v1::{Event, ListNodesRequest, RayWork, WatchRequest, cluster};
 use tonic::Code;
 
 use crate::client::Client;
 use crate::terminal::{self, short};
 
-/// Print changes to nodes, runs and keys as they happen
+/// Print changes to nodes, runs, keys and Ray's work as they happen
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  muster watch\n  muster watch --json --after 1798761600000042")]
 pub struct Watch {
@@ -74,6 +74,9 @@ fn describe(event: Event) -> String {
             None,
         ),
         Some(Change::Reporting(switch)) => (format!("reporting is {}", switch.mode().word()), None),
+        Some(Change::Ray(RayWork { kind, id, name, state, detail, .. })) => {
+            (format!("{} is {state}", format!("{kind} {} {name}", short(&id)).trim_end()), Some(detail))
+        }
         None => ("a change that this version does not know".into(), None),
     };
     format!(

@@ -10,9 +10,9 @@ use super::Format;
 use crate::client::Client;
 use crate::terminal::{self, line, short};
 
-/// Say why a run, a Ray actor or a Ray placement group is not running
+/// Say why a run, or a job, actor or placement group of Ray's, is not running
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  muster why 3f2a\n  muster why --gcs 127.0.0.1:6379 my-actor")]
+#[command(after_help = "Examples:\n  muster why 3f2a\n  muster why my-actor\n  muster why 01000000")]
 pub struct Why {
     /// An id, the start of it, or a name
     id: String,
@@ -28,7 +28,10 @@ impl Why {
             return Ok(terminal::json(&why)?);
         }
         line(format_args!("{} {}: {}", why.subject, short(&why.id), why.summary))?;
-        if matches!(why.verdict(), Verdict::Busy | Verdict::Never) {
+        for part in &why.parts {
+            line(format_args!("  {}: {}", format!("{} {}", part.subject, short(&part.id)).trim_end(), part.summary))?;
+        }
+        if why.parts.is_empty() && matches!(why.verdict(), Verdict::Busy | Verdict::Never) {
             terminal::pairs(details(&why).into_iter().map(|(name, text)| (format!("  {name}"), text)))?;
         }
         Ok(())

@@ -1,11 +1,13 @@
 //! The tower layer that turns a caller away before any of its request's body is read.
 
-use std::future::{Ready, ready};
+use std::convert::Infallible;
+use std::future::ready;
 use std::net::SocketAddr;
 use std::sync::{Arc, LazyLock};
 use std::task::{Context, Poll};
 
-use futures_util::future::Either;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Either};
 use http::header::{AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE};
 use http::{HeaderMap, HeaderValue, StatusCode};
 use parking_lot::Mutex;
@@ -14,18 +16,24 @@ use tonic::body::Body;
 use tower::{Layer, Service};
 
 use super::limits::ConnectionState;
-use super::routes::{Request, Response};
+use super::routes::{Answer, Request, Response};
 use crate::rate::RateLimit;
 use crate::{Time, Token};
 
 /// On a refusal by a GCS that Ray started, this header reads `ray`: a client should try Ray's token.
 pub const REALM_HEADER: &str = "muster-realm";
 
+pub enum Admission {
+    Granted,
+    /// Someone else must be asked first.
+    Pending(BoxFuture<'static, Result<(), Status>>),
+}
+
 pub trait Authenticator: Send + Sync {
     /// Whether anyone may ask for `path`.
     fn is_public(&self, path: &str) -> bool;
 
-    fn check(&self, path: &str, headers: &HeaderMap) -> Result<(), Status>;
+    fn check(&self, path: &str, headers: &HeaderMap) -> Result<Admission, Status>;
 
     /// Those that a client may ask this server to prove that it holds.
     fn tokens(&self) -> Vec<Token>;
@@ -39,9 +47,9 @@ impl Authenticator for TokenAuthenticator {
         path == "/healthz"
     }
 
-    fn check(&self, _: &str, headers: &HeaderMap) -> Result<(), Status> {
+    fn check(&self, _: &str, headers: &HeaderMap) -> Result<Admission, Status> {
         match headers.get(AUTHORIZATION) {
-            Some(header) if self.0.is_in(header) => Ok(()),
+            Some(header) if self.0.is_in(header) => Ok(Admission::Granted),
             Some(_) => Err(Status::unauthenticated("the token is wrong")),
             None => Err(Status::unauthenticated("the token is missing: send `authorization: Bearer <token>`")),
         }
@@ -73,26 +81,41 @@ impl<S> Layer<S> for AuthLayer {
     }
 }
 
-impl<S: Service<Request, Response = Response>> Service<Request> for AuthService<S> {
+impl<S> Service<Request> for AuthService<S>
+where
+    S: Service<Request, Response = Response, Error = Infallible, Future: Send> + Clone + Send + 'static,
+{
     type Response = Response;
-    type Error = S::Error;
-    type Future = Either<S::Future, Ready<Result<Response, S::Error>>>;
+    type Error = Infallible;
+    type Future = Either<S::Future, Answer>;
 
-    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
         self.inner.poll_ready(context)
     }
 
     fn call(&mut self, request: Request) -> Self::Future {
         let AuthLayer { authenticator, connection } = &self.layer;
-        let path = request.uri().path();
-        if !authenticator.is_public(path) {
-            if let Err(status) = authenticator.check(path, request.headers()) {
+        if authenticator.is_public(request.uri().path()) {
+            return Either::Left(self.inner.call(request));
+        }
+        let verdict = match authenticator.check(request.uri().path(), request.headers()) {
+            Ok(Admission::Granted) => {
+                connection.on_authenticated();
+                return Either::Left(self.inner.call(request));
+            }
+            Ok(Admission::Pending(verdict)) => verdict,
+            Err(status) => ready(Err(status)).boxed(),
+        };
+        let (mut inner, connection) = (self.inner.clone(), connection.clone());
+        let answer = async move {
+            if let Err(status) = verdict.await {
                 log_refusal(connection.peer, status.message());
-                return Either::Right(ready(Ok(refusal(request.headers(), status))));
+                return Ok(refusal(request.headers(), status));
             }
             connection.on_authenticated();
-        }
-        Either::Left(self.inner.call(request))
+            inner.call(request).await
+        };
+        Either::Right(answer.boxed())
     }
 }
 

@@ -149,7 +149,9 @@ impl Channel {
     ) -> Result<(Arc<Connection>, ResponseFuture, h2::SendStream<Bytes>), Status> {
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
         headers.insert(TE, HeaderValue::from_static("trailers"));
-        if let Some(token) = &self.0.dialer.token {
+        if let Some(file) = &self.0.dialer.token_file {
+            headers.insert(AUTHORIZATION, file.current().header());
+        } else if let Some(token) = &self.0.dialer.token {
             headers.insert(AUTHORIZATION, token.header());
         }
         self.send_head(http::Method::POST, PathAndQuery::from_static(path), headers).await

@@ -17,7 +17,7 @@ use tonic::Status;
 use super::status::{broken, unproven, unreachable};
 use super::{CLIENT_WINDOW, Channel, LARGEST_MESSAGE, Plaintext, STREAM_WINDOW, tune};
 use crate::tls::{Tls, proof};
-use crate::{Address, Addresses, Token};
+use crate::{Address, Addresses, Token, TokenFile};
 
 /// How long one of a name's addresses is tried alone, as RFC 8305 advises.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -26,6 +26,8 @@ const HEAD_START: Duration = Duration::from_millis(250);
 #[derive(Clone, Default)]
 pub struct Dialer {
     pub token: Option<Token>,
+    /// Shown in place of `token`.
+    pub token_file: Option<Arc<TokenFile>>,
     pub tls: Option<Arc<Tls>>,
     /// Which peers may be dialled when there is no `tls`. Unless that is anywhere, they must give a [`proof`].
     pub plaintext: Plaintext,

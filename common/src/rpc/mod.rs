@@ -23,7 +23,7 @@ use std::time::Duration;
 
 use tokio::net::TcpStream;
 
-pub use auth::{Authenticator, REALM_HEADER, TokenAuthenticator};
+pub use auth::{Admission, Authenticator, REALM_HEADER, TokenAuthenticator};
 pub use channel::{Channel, Replies};
 pub use codec::{frame, frame_header};
 pub use dial::Dialer;

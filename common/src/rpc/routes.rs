@@ -228,6 +228,10 @@ pub fn requests<M>(body: Body, limit: usize) -> Requests<M> {
 
 impl<M: Message + Default> Requests<M> {
     pub async fn next(&mut self) -> Result<Option<M>, Status> {
-        self.0.message().await?.map(decode).transpose()
+        self.next_encoded().await?.map(decode).transpose()
+    }
+
+    pub async fn next_encoded(&mut self) -> Result<Option<Bytes>, Status> {
+        self.0.message().await
     }
 }

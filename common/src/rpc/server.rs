@@ -85,6 +85,9 @@ impl Listener {
             let local = *address.resolve().await?.first().ok_or(io::ErrorKind::AddrNotAvailable)?;
             let socket = if local.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
             socket.set_reuseaddr(true)?;
+            if local.is_ipv6() {
+                socket2::SockRef::from(&socket).set_only_v6(false)?;
+            }
             socket.bind(local)?;
             socket.listen(BACKLOG)
         };
@@ -149,7 +152,7 @@ impl Listener {
     async fn accept(&self) -> (TcpStream, SocketAddr) {
         loop {
             match self.socket.accept().await {
-                Ok(accepted) => return accepted,
+                Ok((socket, peer)) => return (socket, SocketAddr::new(peer.ip().to_canonical(), peer.port())),
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
                     tracing::warn!(%error, "cannot accept connections; if open files ran out, raise `ulimit -n`");
@@ -174,7 +177,8 @@ struct Server {
 impl Server {
     async fn detect_tls(&self, socket: TcpStream, connection: &Arc<ConnectionState>) -> io::Result<()> {
         tune(&socket)?;
-        let is_local = is_loopback(&connection.peer) || socket.local_addr()?.ip() == connection.peer.ip();
+        let is_local =
+            is_loopback(&connection.peer) || socket.local_addr()?.ip().to_canonical() == connection.peer.ip();
         let routes = match &self.local_routes {
             Some(local) if is_local => local.clone(),
             _ => self.routes.clone(),

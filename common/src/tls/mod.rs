@@ -4,6 +4,7 @@ mod authority;
 mod files;
 mod pin;
 pub(crate) mod proof;
+mod redis;
 mod trust;
 
 use std::sync::Arc;
@@ -22,6 +23,7 @@ use rustls::{ClientConfig, ServerConfig};
 pub use authority::{Authority, JoiningKey};
 pub use files::TlsFiles;
 pub use pin::Pin;
+pub use redis::RedisTls;
 use trust::Trust;
 
 /// The names in the certificates that the cluster's authority issues. They stand for roles, not for hosts, so any

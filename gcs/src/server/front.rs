@@ -14,7 +14,7 @@ use muster_common::Token;
 use muster_common::metrics::Scrape;
 use muster_common::rpc::leader::ELECTION_PATIENCE;
 use muster_common::rpc::{self, Answer, Authenticator, Channel, Dialer, OTHERWISE, Request, Response, Routes};
-use muster_common::rpc::{Listener, Serving, TokenAuthenticator};
+use muster_common::rpc::{Admission, Listener, Serving, TokenAuthenticator};
 use muster_proto::v1::{AwaitLeaderRequest, failover};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore, watch};
@@ -298,7 +298,7 @@ impl Authenticator for FrontAuthenticator {
         matches!(path.strip_prefix(READINESS), Some("" | "/leader")) || self.clients.is_public(path)
     }
 
-    fn check(&self, path: &str, headers: &HeaderMap) -> Result<(), Status> {
+    fn check(&self, path: &str, headers: &HeaderMap) -> Result<Admission, Status> {
         match &self.members {
             Some(token) if path.starts_with(Group::PEER_SERVICE) => {
                 TokenAuthenticator(token.clone()).check(path, headers)

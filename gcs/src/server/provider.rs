@@ -5,14 +5,14 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 use muster_common::metrics::Scrape;
 use muster_common::{NodeId, Time};
-use muster_proto::v1::{Death, Explanation};
+use muster_proto::v1::{Death, Explanation, RayStatus, RayWork};
 use tonic::Status;
 
 use crate::machine::Budget;
 
 /// Manages the nodes that are not Muster's own, and their work. It lets `muster.v1` speak for them too.
 ///
-/// Its readers show what is stored, and hold up no turn. Only [`NodeProvider::explain`] costs more in a larger cluster.
+/// Its readers show what is stored, and hold up no turn.
 pub trait NodeProvider: Send + Sync {
     fn drain(self: Arc<Self>, node: NodeId, deadline: Time) -> BoxFuture<'static, Result<(), Status>>;
 
@@ -23,6 +23,11 @@ pub trait NodeProvider: Send + Sync {
 
     /// The ids of at most `limit` things that wait for a place.
     fn waiting(&self, limit: usize) -> Vec<String>;
+
+    fn status(&self) -> RayStatus;
+
+    /// At most `limit` of each kind.
+    fn work(&self, limit: usize) -> Vec<RayWork>;
 
     fn budgets(&self) -> Vec<Budget>;
 

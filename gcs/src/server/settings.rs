@@ -7,6 +7,7 @@ use anyhow::ensure;
 use clap::builder::RangedU64ValueParser;
 use muster_common::address::DEFAULT_GCS;
 use muster_common::text::{parse_duration, parse_period, parse_size};
+use muster_common::tls::RedisTls;
 use muster_common::{Address, Addresses, files};
 use muster_proto::v1::ReportingMode;
 
@@ -193,8 +194,7 @@ impl StoreSettings {
         if self.store.trim().eq_ignore_ascii_case("embedded") {
             return Ok(Location::Embedded(self.directory()));
         }
-        let mut redis = RedisLocation::parse(&self.store, &self.store_namespace)?;
-        redis.authority.clone_from(&self.store_ca);
-        Ok(Location::Redis(redis.into()))
+        let tls = RedisTls { authority_file: self.store_ca.clone(), ..RedisTls::default() };
+        Ok(Location::Redis(RedisLocation::parse(&self.store, &self.store_namespace, tls)?.into()))
     }
 }

@@ -6,10 +6,11 @@ use std::collections::BTreeMap;
 
 use muster_common::{NodeId, process, text, time};
 use muster_proto::Word;
-use muster_proto::v1::{self, Explanation, Node, NodeState, PollerStatus};
+use muster_proto::v1::{self, Explanation, Node, NodeKind, NodeState, PollerStatus, Verdict};
 use tonic::{Code, Status};
 
 use crate::machine::Budget;
+use crate::nodes::Member;
 use crate::nodes::reports::MAX_REPORT_BYTES;
 use crate::{Gcs, runs};
 
@@ -27,17 +28,26 @@ impl Gcs {
         let mut found = self.provider.as_ref().map(|provider| provider.explain(reference)).unwrap_or_default();
         let shown = text::excerpt(reference);
         match of_run {
+            Ok(explanation) if explanation.verdict() == Verdict::Never && self.has_only_rays_nodes() => {
+                let summary = "this cluster has only Ray's nodes, which run no commands: start a `raylet`, or use `ray job submit`";
+                found.push(Explanation { summary: summary.into(), ..explanation });
+            }
             Ok(explanation) => found.push(explanation),
             Err(status) if status.code() != Code::NotFound || self.provider.is_none() => return Err(status),
             Err(_) => {}
         }
         match &found[..] {
-            [] => Err(Status::not_found(format!("there is no run, actor or placement group {shown}"))),
+            [] => Err(Status::not_found(format!("there is no run, job, actor or placement group {shown}"))),
             [only] => Ok(Explanation { report_age_ms: time::millis(self.core.reports.oldest()), ..only.clone() }),
             [a, b, ..] => {
                 Err(Status::invalid_argument(format!("{shown} is ambiguous: it matches both {} and {}", a.id, b.id)))
             }
         }
+    }
+
+    fn has_only_rays_nodes(&self) -> bool {
+        let is_musters = |member: &Member| member.kind == NodeKind::Muster && member.death.is_none();
+        self.provider.is_some() && !self.core.host.members().all().any(is_musters)
     }
 
     /// Why the first few things that wait do so.
@@ -60,6 +70,7 @@ impl Gcs {
             reporting: self.dispatcher.reporting().mode,
             cluster_id: core.cluster_id.clone(),
             leader: self.seat.address.to_string(),
+            ray: self.provider.as_ref().map(|provider| provider.status()),
             nodes: by_word(nodes),
             runs: by_word(self.runs().stored().runs.counts()),
             total: reports.total,

@@ -104,6 +104,9 @@ impl Autoscaler {
                 idle_duration_ms: view.idle_duration_ms,
                 is_draining: view.is_draining,
                 labels: info.labels.clone(),
+                cluster_full_of_actors_detected: syncer
+                    .commands_of(*id)
+                    .is_some_and(|it| it.cluster_full_of_actors_detected),
             }
         });
         ResourceUsageBatchData {
@@ -148,6 +151,11 @@ impl Autoscaler {
             cluster_session_name: session_name.into(),
             placement_group_load: Some(gangs::load(stored, seen)),
         }
+    }
+
+    /// The work that is queued at raylets, by shape.
+    pub fn demand(&self) -> Vec<ResourceDemand> {
+        self.known().summed_demand()
     }
 
     fn known(&self) -> Known {

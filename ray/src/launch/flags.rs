@@ -2,72 +2,89 @@
 
 use std::collections::HashMap;
 use std::ffi::OsString;
-use std::net::IpAddr;
-use std::path::PathBuf;
+use std::net::{IpAddr, Ipv6Addr};
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, anyhow, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use muster_common::Address;
 use muster_gcs::Settings;
 use muster_gcs::store::{Location, RedisLocation};
 
-use crate::config::Config;
-use crate::{RAY_COMMIT, RAY_VERSION, install};
+use crate::config::{Config, Variables};
+use crate::{Release, install};
 
-/// Ray's command line. Flags that this release does not know are ignored, so that another release of Ray is told
+/// Ray's command line and environment. Flags that this release does not know are ignored, so that another release of Ray is told
 /// of the version, and not of a flag.
 pub struct Launch {
-    program: PathBuf,
+    pub(crate) program: PathBuf,
     flags: HashMap<String, String>,
+    pub(crate) variables: Variables,
 }
 
 impl Launch {
     /// `None` if the command line is not Ray's.
-    pub fn recognise(arguments: &[OsString]) -> Option<Self> {
+    pub fn recognise(
+        arguments: &[OsString],
+        variables: impl IntoIterator<Item = (OsString, OsString)>,
+    ) -> Option<Self> {
         let flag = |argument: &OsString| {
             let flag = argument.to_str()?.strip_prefix("--")?;
             let (name, value) = flag.split_once('=').unwrap_or((flag, "true"));
             Some((name.replace('-', "_"), value.to_owned()))
         };
-        let launch = Self { program: arguments.first()?.into(), flags: arguments.iter().filter_map(flag).collect() };
+        let text = |(name, value): (OsString, OsString)| Some((name.into_string().ok()?, value.into_string().ok()?));
+        let launch = Self {
+            program: arguments.first()?.into(),
+            flags: arguments.iter().filter_map(flag).collect(),
+            variables: variables.into_iter().filter_map(text).collect(),
+        };
         ["config_list", "gcs_server_port"].iter().any(|flag| launch.flags.contains_key(*flag)).then_some(launch)
     }
 
-    pub(super) fn flag(&self, name: &str) -> Option<&str> {
+    pub(crate) fn flag(&self, name: &str) -> Option<&str> {
         self.flags.get(name).map(String::as_str).filter(|value| !value.is_empty())
     }
 
-    pub(super) fn config(&self) -> anyhow::Result<Config> {
+    pub(crate) fn config(&self) -> anyhow::Result<Config> {
         let json = STANDARD.decode(self.flag("config_list").unwrap_or_default()).ok();
         let json = json.and_then(|json| String::from_utf8(json).ok()).context("--config_list is not base64 of text")?;
-        Config::new(json, |name| std::env::var(name).ok())
+        let release = self.release().map_err(|refusal| anyhow!("{refusal}: run `muster ray uninstall`"))?;
+        Config::new(release, json, &self.variables)
     }
 
     /// Ray passes only its commit, but the version is in a file nearby.
-    pub(super) fn check_version(&self) -> anyhow::Result<()> {
-        let installed = self.program.ancestors().nth(install::DEPTH).and_then(install::version_of);
-        let commit = self.flag("ray_commit").filter(|commit| commit.len() == RAY_COMMIT.len() && *commit != RAY_COMMIT);
-        let other = match installed {
-            Some(version) => Some(version).filter(|version| version != RAY_VERSION),
-            None => commit.map(|commit| format!("at commit {commit}")),
-        };
-        other.map_or(Ok(()), |other| {
-            bail!("this is Ray {other}, and Muster's GCS speaks only Ray {RAY_VERSION}: run `muster ray uninstall`")
-        })
+    fn release(&self) -> anyhow::Result<Release> {
+        match (self.program.ancestors().nth(install::DEPTH).and_then(install::version_of), self.flag("ray_commit")) {
+            (Some(version), _) => version.parse(),
+            (None, Some(commit)) if commit.len() == Release::NEWEST.commit().len() => Release::of_commit(commit),
+            (None, _) => Ok(Release::NEWEST),
+        }
     }
 
-    /// A node whose address is not loopback listens on every interface.
+    /// Zero if any will do.
+    pub(crate) fn port(&self) -> anyhow::Result<u16> {
+        self.flag("gcs_server_port").unwrap_or("0").parse().context("--gcs_server_port is not a port")
+    }
+
+    /// Up to Ray 2.53 there is none.
+    pub(crate) fn port_file(&self) -> Option<PathBuf> {
+        Some(Path::new(self.flag("session_dir")?).join(format!("gcs_server_port_{}", self.flag("node_id")?)))
+    }
+
+    /// The node's address if that is loopback, in which case the GCS listens nowhere else.
+    pub(crate) fn loopback_host(&self) -> Option<&str> {
+        match self.flag("node_ip_address").unwrap_or("localhost") {
+            "localhost" => Some("127.0.0.1"),
+            host => host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback()).then_some(host),
+        }
+    }
+
+    /// Every interface, in both IP families if the machine has both.
     pub(super) fn listen_address(&self) -> anyhow::Result<Address> {
-        let port = self.flag("gcs_server_port").unwrap_or("0").parse().context("--gcs_server_port is not a port")?;
-        let node = self.flag("node_ip_address").unwrap_or("localhost");
-        let host = match node.parse::<IpAddr>() {
-            Ok(ip) if ip.is_loopback() => node,
-            Ok(IpAddr::V6(_)) => "::",
-            _ if node == "localhost" => "127.0.0.1",
-            _ => "0.0.0.0",
-        };
-        Ok(Address::new(host, port)?)
+        let has_ipv6 = std::net::UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).is_ok();
+        Ok(Address::new(self.loopback_host().unwrap_or(if has_ipv6 { "::" } else { "0.0.0.0" }), self.port()?)?)
     }
 
     /// Where other machines reach this GCS.
@@ -83,13 +100,15 @@ impl Launch {
         ensure!(config.embedded_store.is_none(), "Ray has both a Redis address and gcs_storage=rocksdb: choose one");
         let port = self.flag("redis_port").unwrap_or("6379").parse().context("--redis_port is not a port")?;
         let is_tls = self.flag("redis_enable_ssl").is_some_and(|flag| flag == "1" || flag.eq_ignore_ascii_case("true"));
-        let url = format!("{}://{}", if is_tls { "rediss" } else { "redis" }, Address::new(host, port)?);
-        let mut redis = RedisLocation::parse(&url, &config.redis_namespace)?.with_login(
-            self.flag("redis_username").unwrap_or_default(),
-            self.flag("redis_password").unwrap_or_default(),
-        );
-        redis.authority = config.redis_authority.clone();
-        redis.identity = config.redis_identity.clone();
-        Ok(Location::Redis(redis.into()))
+        let [username, password] =
+            ["redis_username", "redis_password"].map(|it| self.flag(it).unwrap_or_default().into());
+        Ok(Location::Redis(Box::new(RedisLocation {
+            address: Address::new(host, port)?,
+            tls: is_tls.then(|| config.redis.tls.clone()),
+            username,
+            password,
+            database: 0,
+            namespace: config.redis.namespace.clone(),
+        })))
     }
 }

@@ -1,61 +1,58 @@
-//! Being started by Ray: its log files, the keys that it expects, and the port file that it waits for.
+//! Being started by Ray: its store, the keys that it expects, and the port file that it waits for.
 
 mod flags;
+mod log;
 
-use std::fs::{self, OpenOptions};
+use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
+use muster_common::files;
 use muster_common::rpc::{Dialer, Listener, Plaintext};
 use muster_common::tls::Tls;
-use muster_common::{Token, files};
 use muster_gcs::nodes::reports::MAX_REPORT_BYTES;
 use muster_gcs::store::group::Preference;
 use muster_gcs::store::kv::Key;
-use muster_gcs::store::{Contents, Location};
+use muster_gcs::store::{Contents, Location, META, Write};
 use muster_gcs::{Core, Departure, Front, Gcs, Settings};
 
 pub use flags::Launch;
+pub use log::ray_timestamp;
 
+use crate::agent::Agent;
 use crate::auth::RayAuthenticator;
 use crate::config::Config;
 use crate::ids::ClusterId;
 use crate::passive::Passive;
 use crate::server::Ray;
-use crate::{install, services};
+use crate::{Release, install, services};
 
 impl Launch {
-    /// Ray hands over `/dev/null`, and names the files.
-    pub fn redirect_output(&self) -> anyhow::Result<()> {
-        let open = |path| {
-            OpenOptions::new().create(true).append(true).open(path).with_context(|| format!("cannot open {path}"))
-        };
-        if let Some(path) = self.flag("stdout_filepath") {
-            rustix::stdio::dup2_stdout(open(path)?)?;
-        }
-        if let Some(path) = self.flag("stderr_filepath") {
-            rustix::stdio::dup2_stderr(open(path)?)?;
-        }
-        muster_common::logging::start_on_stdout();
-        Ok(())
-    }
-
     /// `settings` are Muster's own, from `MUSTER_*`. Where the port and the store are, only Ray says.
     pub async fn serve(self, mut settings: Settings, stop: impl Future) -> anyhow::Result<Departure> {
         let mut stop = pin!(stop);
-        self.check_version()?;
         let config = self.config()?;
-        let missing =
-            "token authentication is on, but RAY_AUTH_TOKEN, RAY_AUTH_TOKEN_PATH and ~/.ray/auth_token hold no token";
-        let token = config.token_auth.then(|| Token::of_ray()?.context(missing)).transpose()?;
+        for name in &config.ignored {
+            tracing::warn!("Ray's setting {name} has no effect on Muster's GCS");
+        }
+        let token = config.auth.token(&self.variables)?;
+        let authenticator = Arc::new(RayAuthenticator::new(&config.auth, token.clone())?);
         let tls = config.tls.clone().map(Tls::from_files).transpose()?;
         let plaintext = if tls.is_some() { Plaintext::Nowhere } else { Plaintext::Anywhere };
         let store = self.store(&config, &settings)?;
         check_election(&config, &settings, &store)?;
+        if let Location::Redis(redis) = store.clone() {
+            let (is_up, up) = tokio::sync::oneshot::channel();
+            let patience = config.redis.patience;
+            std::thread::spawn(move || is_up.send(redis.wait_until_up(patience)));
+            tokio::select! {
+                _ = up => {}
+                _ = &mut stop => return Ok(Departure::Stopped),
+            }
+        }
         let mut listener = Listener::bind(&self.listen_address()?).await?;
         let (bound, address) = (listener.address, self.public_address(listener.address.port())?);
         listener.tls = tls.clone();
@@ -67,6 +64,7 @@ impl Launch {
             settings.poll_tick.max((config.load.period.min(config.health.period) / 10).min(Duration::from_millis(100)));
         let rehearse = |core: Arc<Core>, contents: &mut Contents| {
             let cluster_id = stored_cluster_id(&core)?;
+            record_release(&core, contents, config.release)?;
             Ray::start(core, config.clone(), cluster_id, String::new(), Dialer::default(), contents).map(drop)
         };
         // If a GCS has served this head before, the head has been active, or was started for another.
@@ -76,15 +74,14 @@ impl Launch {
             true => Core::election(&settings, &store, &address, (token.as_ref(), preference), rehearse)?,
             false => None,
         };
-        let dialer =
-            Dialer { token: token.clone(), tls, plaintext, reply_limit: config.largest_message, ..Dialer::default() };
+        let (token_file, reply_limit) = (authenticator.own_token.clone(), config.largest_message);
+        let dialer = Dialer { token: token.clone(), token_file, tls, plaintext, reply_limit, ..Dialer::default() };
         let to_other_heads = match &token {
             Some(token) if settings.members.is_some() || dialer.tls.is_none() => Dialer::between_members(token.clone()),
             _ => dialer.clone(),
         };
-        let authenticator = Arc::new(RayAuthenticator::new(token));
         let front = Front::new(election, to_other_heads);
-        let passive = Passive::new(front.clone(), config.json.clone());
+        let passive = Passive::new(front.clone(), config.clone());
         let (core, mut contents, unopened) = if config.leader_election {
             listener.local_routes = Some(passive.routes());
             front.listen(listener, authenticator.clone());
@@ -97,6 +94,7 @@ impl Launch {
             (core, contents, Some(listener))
         };
 
+        record_release(&core, &contents, config.release)?;
         let cluster_id = write_expected_keys(&core, &config).await?;
         log_store(&store, &config, cluster_id, core.store_was_empty);
         if config.cluster_auth {
@@ -104,6 +102,7 @@ impl Launch {
         }
         let session = self.flag("session_name").unwrap_or_default().to_owned();
         let ray = Ray::start(core.clone(), config, cluster_id, session, dialer.clone(), &mut contents)?;
+        self.start_telling(&ray);
         let dialer = Dialer { reply_limit: MAX_REPORT_BYTES, ..dialer };
         let gcs = Gcs::start(core, &settings, (&front, address), dialer, None, Some(ray.clone()), contents).await?;
 
@@ -130,8 +129,19 @@ impl Launch {
         Ok(departure)
     }
 
-    fn port_file(&self) -> Option<PathBuf> {
-        Some(Path::new(self.flag("session_dir")?).join(format!("gcs_server_port_{}", self.flag("node_id")?)))
+    /// Starts sending metrics and events where Ray's tools look for them.
+    fn start_telling(&self, ray: &Arc<Ray>) {
+        let port = self.flag("metrics_agent_port").and_then(|port| port.parse().ok());
+        let agent = Arc::new(Agent::new(port.filter(|port| *port > 0)));
+        if let Some(period) = ray.config.metrics_period {
+            tokio::spawn(ray.clone().keep_sending_metrics(agent.clone(), period));
+        }
+        if let Some(period) = ray.config.events.aggregate_every {
+            tokio::spawn(ray.clone().keep_sending_events(agent, period));
+        }
+        if let Some(directory) = self.flag("log_dir") {
+            tokio::spawn(ray.clone().keep_writing_events(directory.into()));
+        }
     }
 
     fn write_port_file(&self, port: u16) -> anyhow::Result<()> {
@@ -144,6 +154,11 @@ impl Launch {
 
 fn check_election(config: &Config, settings: &Settings, store: &Location) -> anyhow::Result<()> {
     const SWITCH: &str = "RAY_ENABLE_GCS_LEADER_ELECTION";
+    ensure!(
+        config.release.has_passive_heads() || !config.leader_election,
+        "{SWITCH} needs Ray 2.61 or later, and this is {}",
+        config.release
+    );
     let is_shared = settings.members.is_some() || matches!(store, Location::Redis(_));
     ensure!(
         is_shared || !config.leader_election,
@@ -153,6 +168,20 @@ fn check_election(config: &Config, settings: &Settings, store: &Location) -> any
         settings.members.is_none() || config.leader_election,
         "MUSTER_MEMBERS needs {SWITCH}=1, or Ray takes a passive GCS for a broken one"
     );
+    Ok(())
+}
+
+/// Fails if the store's records are of a release that wrote them otherwise. Stock's GCS does not say.
+fn record_release(core: &Core, contents: &Contents, release: Release) -> anyhow::Result<()> {
+    const KEY: &str = "ray_release";
+    if let Some(stored) = contents.text(META, KEY) {
+        ensure!(
+            stored.parse().is_ok_and(|stored| release.reads_records_of(stored)),
+            "the store is of Ray {stored}, whose records Ray {release} cannot read: start this cluster on another \
+             RAY_external_storage_namespace or directory"
+        );
+    }
+    core.journal.submit(vec![Write::put(META, KEY, release.to_string())], || ());
     Ok(())
 }
 
@@ -184,7 +213,7 @@ fn cluster_id_key() -> Key {
 
 /// A mistyped namespace or path looks like any new cluster, so this line is what tells the two apart.
 fn log_store(store: &Location, config: &Config, cluster: ClusterId, was_empty: bool) {
-    let namespace = matches!(store, Location::Redis(_)).then_some(config.redis_namespace.as_str());
+    let namespace = matches!(store, Location::Redis(_)).then_some(config.redis.namespace.as_str());
     let finding =
         if was_empty { "it was empty, so this is a new cluster" } else { "it holds a cluster, which goes on" };
     tracing::info!(%store, namespace, %cluster, was_empty, "opened the store: {finding}");

@@ -19,9 +19,10 @@ use muster_gcs::machine::{Budget, MIB};
 use muster_proto::ray::PubMessage;
 use tokio::sync::oneshot;
 
-use super::mailbox::{Allowance, Mailbox, SharedMessage};
+use super::Plane;
+use super::mailbox::{Allowance, Mailbox, SharedMessage, Shed};
+use super::numbering::Numbering;
 use crate::ids::{SubscriberId, under};
-use crate::wire::encoded;
 
 /// The most subscribers that a message may have and still never wait.
 pub const FEW: usize = 16;
@@ -76,12 +77,20 @@ pub struct Subscriptions {
     /// Counts places in mailboxes. Their bytes are in `held_bytes`, since mailboxes share messages.
     backlog: Budget,
     held_bytes: Arc<AtomicUsize>,
-    pub dropped: u64,
+    pub dropped: Dropped,
+    numbering: Numbering,
+}
+
+/// How many messages full mailboxes have lost.
+#[derive(Clone, Copy, Default)]
+pub struct Dropped {
+    pub states: u64,
+    pub logs: u64,
 }
 
 impl Subscriptions {
     /// Takes the names of its two budgets.
-    pub fn new(subscriptions: &'static str, backlog: &'static str) -> Self {
+    pub fn new(subscriptions: &'static str, backlog: &'static str, numbering: Numbering) -> Self {
         Self {
             subscribers: HashMap::new(),
             topics: HashMap::new(),
@@ -92,7 +101,8 @@ impl Subscriptions {
             budget: Budget::new(subscriptions, 10_000_000, 1024 * MIB),
             backlog: Budget::new(backlog, 20_000_000, 128 * MIB),
             held_bytes: Arc::default(),
-            dropped: 0,
+            dropped: Dropped::default(),
+            numbering,
         }
     }
 
@@ -136,17 +146,22 @@ impl Subscriptions {
         let allowance = if self.backlog().is_exceeded() { Allowance::CROWDED } else { Allowance::USUAL };
         self.sequence += 1;
         message.sequence_id = self.sequence;
-        let message = SharedMessage::new(self.sequence, encoded(&message), self.held_bytes.clone());
+        let channel = message.channel_type;
+        let entity =
+            (Plane::of(channel) == Some(Plane::Control)).then(|| Topic { channel, key: message.key_id.clone() });
+        let message =
+            SharedMessage::new(self.sequence, self.numbering.write(&message), entity, self.held_bytes.clone());
 
         for id in audiences.flatten() {
             let subscriber = self.subscribers.get_mut(id).expect("a topic lists only subscribers");
             if subscriber.mailbox.newest() == Some(self.sequence) {
                 continue;
             }
-            let lost = subscriber.mailbox.push(message.clone(), allowance);
-            self.backlog.entries = self.backlog.entries + 1 - lost;
-            self.dropped += lost as u64;
-            subscriber.has_missed |= lost > 0;
+            let Shed { superseded, logs, states } = subscriber.mailbox.push(message.clone(), allowance);
+            self.backlog.entries = self.backlog.entries + 1 - superseded - logs - states;
+            self.dropped.logs += logs as u64;
+            self.dropped.states += states as u64;
+            subscriber.has_missed |= states > 0;
             if reach <= FEW {
                 subscriber.deliver_now_up_to = self.sequence;
                 subscriber.wake();

@@ -1,8 +1,17 @@
+use std::time::Duration;
+
+use bytes::Bytes;
+use muster_common::Time;
+use muster_gcs::machine::MIB;
+use muster_proto::ray::Command;
+use muster_proto::ray::command::CommandMessageOneOf;
 use muster_proto::ray::pub_message::InnerMessage;
 use prost::Message;
 
-use super::subscriptions::FEW;
+use super::numbering::Numbering;
+use super::subscriptions::{FEW, PollOutcome, Subscriptions, Topic};
 use super::*;
+use crate::ids::SubscriberId;
 use crate::wire::publication;
 
 const ACTORS: ChannelType = ChannelType::GcsActorChannel;
@@ -33,7 +42,7 @@ fn is_answered(poll: &mut PollOutcome) -> bool {
 
 #[test]
 fn a_message_reaches_its_key_and_its_channel_once_and_stays_until_acknowledged() {
-    let table = &mut Subscriptions::new("subscriptions", "backlog");
+    let table = &mut Subscriptions::new("subscriptions", "backlog", Numbering::default());
     let [both, other] = [&["", "a"][..], &["b"]].map(|keys| subscribed(table, keys));
     for key in ["a", "b", "c"] {
         table.post(message(key, 0));
@@ -47,7 +56,7 @@ fn a_message_reaches_its_key_and_its_channel_once_and_stays_until_acknowledged()
 
 #[test]
 fn a_broadcast_waits_for_a_release_unless_a_message_for_a_few_follows_it() {
-    let table = &mut Subscriptions::new("subscriptions", "backlog");
+    let table = &mut Subscriptions::new("subscriptions", "backlog", Numbering::default());
     let crowd = Vec::from_iter((0..FEW).map(|_| subscribed(table, &["all"])));
     let special = subscribed(table, &["all", "one"]);
     let [mut early, mut special_poll] = [crowd[0], special].map(|id| table.on_poll(id, None));
@@ -65,13 +74,24 @@ fn a_broadcast_waits_for_a_release_unless_a_message_for_a_few_follows_it() {
 }
 
 #[test]
-fn a_subscriber_that_lost_messages_or_was_forgotten_has_a_gap_once() {
-    let table = &mut Subscriptions::new("subscriptions", "backlog");
+fn a_stalled_subscriber_keeps_each_entitys_first_and_latest_state_and_a_forgotten_one_has_a_gap_once() {
+    let table = &mut Subscriptions::new("subscriptions", "backlog", Numbering::default());
     let stalled = subscribed(table, &[""]);
-    (0..40).for_each(|_| _ = table.post(message("a", MIB)));
-    assert_eq!(table.dropped as usize + keys_waiting_for(table, &stalled).len(), 40);
-    assert!(table.backlog().bytes < 34 * MIB);
-    assert_eq!([(); 2].map(|()| table.on_poll(stalled, Some(0)).has_gap), [true, false]);
+    table.subscribe(stalled, Topic { channel: ChannelType::RayLogChannel.into(), key: Bytes::new() });
+    table.post(message("quiet", 1));
+    for version in 0..200 {
+        table.post(message("busy", MIB + version));
+        table.post(publication(ChannelType::RayLogChannel, "log".into(), InnerMessage::LogBatchMessage(Bytes::new())));
+    }
+    let batch = table.mailbox(&stalled).unwrap().batch(usize::MAX, usize::MAX);
+    let states =
+        Vec::from_iter(batch.into_iter().filter_map(|it| match PubMessage::decode(it).unwrap().inner_message {
+            Some(InnerMessage::ActorMessage(state)) => Some(state.len()),
+            _ => None,
+        }));
+    assert_eq!((&states[..2], states.last()), (&[1, MIB][..], Some(&(MIB + 199))));
+    assert!(table.backlog().bytes < 34 * MIB && table.dropped.logs > 0 && table.dropped.states == 0);
+    assert!(!table.on_poll(stalled, Some(0)).has_gap);
 
     table.forget(stalled);
     assert_eq!([table.backlog().entries, table.backlog().bytes, table.budget.entries, table.budget.bytes], [0; 4]);
@@ -81,7 +101,7 @@ fn a_subscriber_that_lost_messages_or_was_forgotten_has_a_gap_once() {
 #[test]
 fn a_sweep_answers_a_silent_poll_and_gives_up_on_a_subscriber_that_has_none() {
     const TIMEOUT: Duration = Duration::from_secs(300);
-    let table = &mut Subscriptions::new("subscriptions", "backlog");
+    let table = &mut Subscriptions::new("subscriptions", "backlog", Numbering::default());
     let [polling, absent] = [(); 2].map(|()| subscribed(table, &[""]));
     let mut poll = table.on_poll(polling, None);
     assert_eq!(table.sweep(TIMEOUT, Time::now()), []);
@@ -89,10 +109,20 @@ fn a_sweep_answers_a_silent_poll_and_gives_up_on_a_subscriber_that_has_none() {
     assert_eq!(poll.woken.as_mut().unwrap().try_recv(), Err(tokio::sync::oneshot::error::TryRecvError::Closed));
 }
 
+#[test]
+fn an_older_release_has_the_channel_and_every_field_after_the_key_one_higher() {
+    let older = Numbering::of(crate::Release::OLDEST);
+    let message = PubMessage { sequence_id: 5, ..message("k", 1) };
+    let written = older.write(&message);
+    assert_eq!(written[..], [1 << 3, 3, 2 << 3 | 2, 1, b'k', 7 << 3 | 2, 1, 0, 15 << 3, 5]);
+    assert_eq!(older.read(written.clone()).unwrap(), message);
+    assert!(older.read(written.slice(..4)).is_err());
+}
+
 #[tokio::test]
 async fn a_full_table_refuses_subscribing_and_lets_subscribers_leave() {
-    let config = Config::new(String::new(), |_| None).unwrap();
-    let publisher = Publisher::start(Plane::Control, &config, Journal::in_memory(), &mut Contents::default());
+    let publisher =
+        Publisher::start(&[Plane::Control], &Config::default(), Journal::in_memory(), &mut Contents::default());
     let command = |id: SubscriberId, key: &'static str, action| {
         let command = Command { channel_type: ACTORS.into(), key_id: key.into(), command_message_one_of: Some(action) };
         let (subscriber_id, sender_id) = (id.bytes(), id.bytes());

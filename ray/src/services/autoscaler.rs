@@ -82,7 +82,13 @@ async fn report_state(
         listing::run(ray, nodes, |ray, _| cancel_infeasible_leases(ray)).await?;
     } else if has_new_infeasible {
         let session = ray.session_name.clone();
-        ray.publish(warning(session, JobId::NIL, "infeasible_resource_requests", WARNING.into(), Time::now()));
+        ray.publishers.publish(warning(
+            session,
+            JobId::NIL,
+            "infeasible_resource_requests",
+            WARNING.into(),
+            Time::now(),
+        ));
     }
     Ok(ReportAutoscalingStateReply {})
 }

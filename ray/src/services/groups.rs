@@ -11,6 +11,7 @@ use crate::error::{Code, Error};
 use crate::ids::GroupId;
 use crate::server::Ray;
 use crate::state::Snapshot;
+use crate::state::infer_gpu_domain;
 use crate::wire::decoded;
 
 pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
@@ -25,9 +26,11 @@ pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
 }
 
 async fn create(ray: Arc<Ray>, request: CreatePlacementGroupRequest) -> Reply<CreatePlacementGroupReply> {
-    ray.machine
-        .request(|state, turn| state.create_group(request.placement_group_spec.unwrap_or_default(), turn))
-        .await??;
+    let mut spec = request.placement_group_spec.unwrap_or_default();
+    if ray.config.release.infers_gpu_domain() {
+        infer_gpu_domain(&mut spec);
+    }
+    ray.machine.request(|state, turn| state.create_group(spec, turn)).await??;
     Ok(CreatePlacementGroupReply::default())
 }
 

@@ -14,7 +14,7 @@ use super::listing::{self, page};
 use crate::error::{Code, Error};
 use crate::ids::JobId;
 use crate::server::Ray;
-use crate::state::{Snapshot, WorkerAddress};
+use crate::state::{Snapshot, WorkerAddress, submission_id};
 
 const DRIVER_DEADLINE: Duration = Duration::from_secs(1);
 const DRIVERS_AT_ONCE: usize = 256;
@@ -82,10 +82,6 @@ async fn note_running_tasks(ray: &Ray, job: &mut JobTableData) {
         }
         Err(_) => None,
     };
-}
-
-fn submission_id(job: &JobTableData) -> Option<&String> {
-    job.config.as_ref()?.metadata.get("job_submission_id")
 }
 
 /// The dashboard keeps what it knows of a submitted job in the KV, as JSON.

@@ -8,7 +8,6 @@ use muster_proto::ray::{node_info_gcs_service as info, node_resource_info_gcs_se
 
 use super::Reply;
 use super::listing::{self, page};
-use crate::RAY_VERSION;
 use crate::error::Error;
 use crate::ids::NodeId;
 use crate::server::Ray;
@@ -123,7 +122,12 @@ async fn check_alive(ray: Arc<Ray>, request: CheckAliveRequest) -> Reply<CheckAl
     let nodes = &ray.machine.stored().nodes;
     let is_alive = |id: &[u8]| NodeId::parse(id).is_ok_and(|id| nodes.get(&id).is_some_and(RayNode::is_alive));
     let raylet_alive = request.node_ids.iter().map(|id| is_alive(id)).collect();
-    Ok(CheckAliveReply { status: None, ray_version: RAY_VERSION.into(), raylet_alive, is_leader: Some(true) })
+    Ok(CheckAliveReply {
+        status: None,
+        ray_version: ray.config.release.to_string(),
+        raylet_alive,
+        is_leader: Some(true),
+    })
 }
 
 fn available(ray: &Ray, stored: &Snapshot, _: GetAllAvailableResourcesRequest) -> GetAllAvailableResourcesReply {
@@ -144,12 +148,10 @@ fn total(ray: &Ray, stored: &Snapshot, _: GetAllTotalResourcesRequest) -> GetAll
     GetAllTotalResourcesReply { status: None, resources_list: resources.collect() }
 }
 
-fn draining(ray: &Ray, stored: &Snapshot, _: GetDrainingNodesRequest) -> GetDrainingNodesReply {
-    let members = ray.core.host.members();
-    let drains = stored.nodes.live().filter_map(|(node, _)| Some((node, members.live(node)?.drain?)));
-    let draining_nodes = drains.map(|(node, drain)| DrainingNode {
+fn draining(_: &Ray, stored: &Snapshot, _: GetDrainingNodesRequest) -> GetDrainingNodesReply {
+    let draining_nodes = stored.nodes.drain_deadlines().map(|(node, draining_deadline_timestamp_ms)| DrainingNode {
         node_id: node.bytes(),
-        draining_deadline_timestamp_ms: drain.deadline.deadline_ms() as i64,
+        draining_deadline_timestamp_ms,
     });
     GetDrainingNodesReply { status: None, draining_nodes: draining_nodes.collect() }
 }

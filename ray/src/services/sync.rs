@@ -17,6 +17,7 @@ use tonic::body::Body;
 use crate::ids::NodeId;
 use crate::server::Ray;
 use crate::state::REGISTRATION_VERSION;
+use crate::syncer::Framing;
 
 /// The id under which raylets know the GCS.
 const GCS_ID: &str = "00000000000000000000000000000000000000000000000000000000";
@@ -39,10 +40,12 @@ pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
 }
 
 async fn listen(ray: Arc<Ray>, node: NodeId, stream: u64, mut batches: Requests<RaySyncMessageBatch>) {
-    while let Ok(Some(batch)) = batches.next().await
+    let framing = Framing::of(ray.config.release);
+    while let Ok(Some(received)) = batches.next_encoded().await
+        && let Ok(messages) = framing.read(received)
         && ray.syncer.on_heard(&node, stream)
     {
-        for message in batch.messages {
+        for message in messages {
             receive(&ray, node, message);
         }
     }

@@ -29,7 +29,15 @@ impl RayState {
         if call.is_overdue {
             self.on_node_answered(call.node, turn);
         }
-        self.on_call_ended(call, answer, turn);
+        if !matches!(answer, Some(Answer::Unimplemented)) {
+            return self.on_call_ended(call, answer, turn);
+        }
+        // Work that is sent there would never start. This is never answered, so the work moves and no more comes.
+        if matches!(call.rpc, Rpc::Lease(..) | Rpc::Prepare { .. }) {
+            self.on_node_unanswered(call.node, "a request for a place, which its release of Ray lacks", turn);
+            self.deliver_events(turn);
+        }
+        self.on_call_ended(call, None, turn);
     }
 
     /// The call has been open for its [`Call::overdue_after`]. It stays open, and must come back marked as overdue.

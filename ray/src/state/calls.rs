@@ -98,6 +98,8 @@ pub enum Answer {
     Verdict(bool),
     Lease(Box<RequestWorkerLeaseReply>),
     Pushed(Box<PushTaskReply>),
+    /// The raylet does not have the call, so it is of no use to make it again.
+    Unimplemented,
 }
 
 impl Call {

@@ -1,4 +1,4 @@
-//! `muster why`, for actors and placement groups. It works on snapshots, and so holds up no turn.
+//! `muster why`, for jobs, actors and placement groups. It works on snapshots, and so holds up no turn.
 
 use muster_common::labels::Term;
 use muster_common::{Resources, Selector, text};
@@ -8,28 +8,44 @@ use muster_gcs::placement::{CapacityIndex, Demand, Request, Strategy};
 use muster_proto::ray::actor_table_data::ActorState;
 use muster_proto::ray::placement_group_table_data::PlacementGroupState as GroupState;
 use muster_proto::ray::scheduling_strategy::SchedulingStrategy;
-use muster_proto::ray::{ActorTableData, TaskSpec};
+use muster_proto::ray::{ActorTableData, JobTableData, ResourceDemand, TaskSpec};
 use muster_proto::v1::{Explanation, Verdict};
 
 use super::actors::{Actor, describe, display_name, terms};
 use super::groups::{Group, NodeFlags, as_ray_counts};
+use super::jobs::submission_id;
 use super::snapshot::{Observations, Snapshot};
-use crate::ids::{ActorId, GroupId, NODE_ID_LABEL, NodeId};
+use crate::ids::{ActorId, GroupId, JobId, NODE_ID_LABEL, NodeId, job_of};
+use crate::overview::queued;
 use crate::wire::decoded;
 
 /// How many of the groups in a deadlock are named.
 const MOST_NAMED: usize = 5;
+/// Of each kind, for a job.
+const MOST_PARTS: usize = 10;
 
 pub struct Explainer<'a> {
     pub stored: &'a Snapshot,
     pub seen: &'a Observations,
     pub members: &'a Members,
+    /// What is queued at raylets.
+    pub demand: &'a dyn Fn() -> Vec<ResourceDemand>,
 }
 
 impl Explainer<'_> {
     /// For what has `reference` as its name, or as the start of its id. More than one answer makes it ambiguous.
     pub fn explain(&self, reference: &str) -> Vec<Explanation> {
-        let Snapshot { actors, groups, .. } = self.stored;
+        let Snapshot { actors, groups, jobs, .. } = self.stored;
+        let id = JobId::from_hex(reference).ok();
+        let is_meant = |job: &JobTableData| {
+            id.is_some_and(|id| job.job_id == id.as_ref()) || submission_id(job).is_some_and(|it| it == reference)
+        };
+        let about_job = || jobs.all().find(is_meant).map(|job| self.about_job(&job));
+        if id.is_some()
+            && let Some(job) = about_job()
+        {
+            return vec![job];
+        }
         let (mut actor_ids, mut group_ids) = (matches(actors.find(reference)), matches(groups.find(reference)));
         // What has ended does not make a reference to something live ambiguous.
         let is_live_actor = |id: &ActorId| actors.get(id).is_some();
@@ -40,13 +56,52 @@ impl Explainer<'_> {
             _ => {}
         }
         let about_actors = actor_ids.iter().filter_map(|id| self.about_actor(id));
-        about_actors.chain(group_ids.iter().filter_map(|id| self.about_group(id))).collect()
+        let found = Vec::from_iter(about_actors.chain(group_ids.iter().filter_map(|id| self.about_group(id))));
+        if found.is_empty() { Vec::from_iter(about_job()) } else { found }
     }
 
     /// The ids of at most `limit` groups, and as many actors.
     pub fn waiting(&self, limit: usize) -> Vec<String> {
         let groups = self.stored.unsatisfied_groups(self.seen).take(limit).map(|(id, _)| id.to_string());
         groups.chain(self.stored.actors.waiting().take(limit).map(ToString::to_string)).collect()
+    }
+
+    fn about_job(&self, job: &JobTableData) -> Explanation {
+        let id = JobId::parse(&job.job_id).unwrap_or(JobId::NIL);
+        let groups = self.stored.unsatisfied_groups(self.seen).filter(|(_, it)| it.record.creator_job_id == job.job_id);
+        let groups = Vec::from_iter(groups.map(|(id, _)| id));
+        let actors = Vec::from_iter(self.stored.actors.waiting().filter(|actor| job_of(actor) == id));
+        let mut shapes = if job.is_dead { Vec::new() } else { (self.demand)() };
+        shapes.retain(|shape| queued(shape) > 0);
+        shapes.sort_by_key(|shape| std::cmp::Reverse(queued(shape)));
+
+        let mut parts = Vec::from_iter(groups.iter().take(MOST_PARTS).filter_map(|id| self.about_group(id)));
+        parts.extend(actors.iter().take(MOST_PARTS).filter_map(|id| self.about_actor(id)));
+        parts.extend(shapes.iter().take(MOST_PARTS).map(|shape| self.about_shape(shape)));
+        let state = if job.is_dead { "it has finished" } else { "its driver is running" };
+        let summary = match parts[..] {
+            [] => format!("{state}, and nothing of it waits for a node"),
+            _ => format!(
+                "{state}; it waits for {} and {}, and the cluster's raylets, which do not count by job, queue {}",
+                text::count(groups.len(), "placement group"),
+                text::count(actors.len(), "actor"),
+                text::count(shapes.iter().map(queued).fold(0, u64::saturating_add) as usize, "request"),
+            ),
+        };
+        let verdict = parts.iter().map(Explanation::verdict).max().unwrap_or(Verdict::NotWaiting);
+        let command = text::clipped(&job.entrypoint, 200).to_owned();
+        let name = submission_id(job).map_or("", String::as_str);
+        Explanation { parts, command, ..Explanation::plain(verdict, summary).about(id, "job", name) }
+    }
+
+    fn about_shape(&self, shape: &ResourceDemand) -> Explanation {
+        let selector = Selector(terms(shape.label_selectors.first()).collect());
+        let demand = [Demand { resources: Resources::nearest(as_ray_counts(&shape.shape)), selector }];
+        let mut why = self.index(&demand).explain(&Request::new(vec![&demand[0]], Strategy::Pack), self.members);
+        if why.verdict() == Verdict::Fits {
+            why.summary = "one fits; raylets are fetching arguments, or starting workers".into();
+        }
+        why.about("", &text::count(queued(shape) as usize, "request"), &format!("for {}", demand[0].resources))
     }
 
     fn about_actor(&self, id: &ActorId) -> Option<Explanation> {

@@ -77,7 +77,7 @@ impl RayState {
     }
 
     pub fn add_worker(&mut self, worker: WorkerTableData, turn: &mut Turn) -> Result<(), Error> {
-        self.workers.add(worker, &Step::new(turn, &mut self.events))
+        self.workers.add(worker, &mut Step::new(turn, &mut self.events))
     }
 
     pub fn update_worker(&mut self, id: &[u8], change: impl FnOnce(&mut WorkerTableData)) -> Result<(), Error> {

@@ -15,6 +15,7 @@ use super::packages::uris_of;
 use super::step::{Effect, Event, Step, Turn};
 use super::tables::{JOBS, take_records};
 use crate::error::{Code, Error};
+use crate::events::Record;
 use crate::ids::{JobId, NodeId, under};
 use crate::wire::{decoded, encoded};
 
@@ -43,6 +44,10 @@ impl JobRows {
     pub fn all(&self) -> impl Iterator<Item = JobTableData> {
         let live = self.rows.live(..).map(|(_, Job(record))| record.clone());
         live.chain(self.rows.ended(..).map(|(_, record)| decoded(record)))
+    }
+
+    pub fn running(&self) -> impl Iterator<Item = (&JobId, &JobTableData)> {
+        self.rows.live(..).map(|(id, Job(record))| (id, record)).filter(|(_, record)| !record.is_dead)
     }
 
     pub fn remembered(&self) -> usize {
@@ -216,6 +221,11 @@ impl Jobs {
     }
 }
 
+/// Of a job that was submitted through the dashboard.
+pub fn submission_id(job: &JobTableData) -> Option<&String> {
+    job.config.as_ref()?.metadata.get("job_submission_id")
+}
+
 fn delete_functions(job: JobId, turn: &mut Turn) {
     for kind in ["RemoteFunction", "ActorClass", "FunctionsToRun"] {
         turn.emit(Effect::DeleteKeys { namespace: "fun", key: format!("{kind}:{job}:"), matching: Match::Prefix });
@@ -226,12 +236,9 @@ impl Job {
     fn announce(&self, id: JobId, cause: &str, step: &mut Step) {
         step.publish(ChannelType::GcsJobChannel, id.bytes(), InnerMessage::JobMessage(self.encode()));
         let state = if self.0.is_dead { FINISHED } else { RUNNING };
-        step.log("job", || Transition {
-            id: id.to_string(),
-            state: state.into(),
-            cause: cause.into(),
-            ..Transition::default()
-        });
+        let (id, name) = (id.to_string(), submission_id(&self.0).cloned().unwrap_or_default());
+        step.tell("job", Transition { id, name, state: state.into(), cause: cause.into(), is_failure: false });
+        step.record(Record::Job(self.0.clone().into()));
     }
 
     fn packages(&self) -> Vec<String> {

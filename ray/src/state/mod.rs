@@ -28,10 +28,11 @@ use muster_common::Time;
 use muster_gcs::machine::Machine;
 use muster_gcs::nodes::Membership;
 
-pub use actors::Creation;
+pub use actors::{Creation, display_name};
 pub use calls::{Answer, Call, Rpc, WorkerAddress};
 pub use explain::Explainer;
-pub use groups::{Group, NodeResources};
+pub use groups::{Group, Level, NodeResources, infer_gpu_domain};
+pub use jobs::submission_id;
 pub use nodes::{Drainer, REGISTRATION_VERSION, RayNode, brief_of};
 pub use snapshot::{Observations, Snapshot};
 pub use step::{Effect, Turn};

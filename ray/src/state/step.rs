@@ -6,15 +6,18 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use muster_common::Address;
+use muster_common::{Address, text};
+use muster_gcs::machine::Transition;
 use muster_gcs::nodes::reports::Report;
 use muster_gcs::nodes::{Member, Membership};
 use muster_gcs::store::kv::Match;
 use muster_proto::ray::pub_message::InnerMessage;
 use muster_proto::ray::{ChannelType, CreateActorReply, NodeDeathInfo, PubMessage, WorkerTableData};
-use muster_proto::v1::NodeKind;
+use muster_proto::v1::event::Change;
+use muster_proto::v1::{NodeKind, RayWork};
 
 use super::calls::{Call, Rpc};
+use crate::events::Record;
 use crate::ids::{ActorId, GroupId, JobId, NodeId, WorkerId};
 use crate::wire::publication;
 
@@ -26,6 +29,7 @@ pub type Turn<'a> = muster_gcs::machine::Turn<'a, Effect>;
 #[derive(Debug)]
 pub enum Effect {
     Publish(PubMessage),
+    Record(Record),
     /// The outcome must come back through `RayState::on_answer`.
     Call(Call),
     /// The answer to every open `CreateActor` of this actor.
@@ -97,6 +101,20 @@ impl<'a, 't, Others> Step<'a, 't, Others> {
 
     pub fn publish(&mut self, channel: ChannelType, key: Bytes, inner: InnerMessage) {
         self.emit(Effect::Publish(publication(channel, key, inner)));
+    }
+
+    /// Shows the change of a job, an actor or a group to `muster watch`, and logs it.
+    pub fn tell(&mut self, kind: &'static str, transition: Transition) {
+        const MAX_TEXT_BYTES: usize = 512;
+        let Transition { id, name, state, cause, .. } = &transition;
+        let [name, detail] = [name, cause].map(|it| text::clipped(it, MAX_TEXT_BYTES).to_owned());
+        let work = RayWork { kind: kind.into(), id: id.clone(), name, state: state.clone(), detail, since_at_ms: 0 };
+        self.announce(Change::Ray(work));
+        self.log(kind, || transition);
+    }
+
+    pub fn record(&mut self, record: Record) {
+        self.emit(Effect::Record(record));
     }
 
     pub fn is_alive(&self, node: &NodeId) -> bool {

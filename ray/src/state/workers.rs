@@ -14,6 +14,7 @@ use super::calls::Rpc;
 use super::step::{Effect, Event, Step};
 use super::tables::{WORKERS, take_records};
 use crate::error::{Code, Error};
+use crate::events::Record;
 use crate::ids::{NodeId, WorkerId, under};
 use crate::wire::{decoded, encoded};
 
@@ -79,14 +80,18 @@ impl Workers {
     }
 
     /// News of a start that arrives after the news of the death adds its details, and brings nobody back.
-    pub fn add(&mut self, worker: WorkerTableData, step: &Step) -> Result<(), Error> {
+    pub fn add(&mut self, worker: WorkerTableData, step: &mut Step) -> Result<(), Error> {
         let id = id_of(&worker)?;
         self.table.budget.check_fits(worker.encoded_len())?;
         let worker = match self.table.get_ended(&id) {
             Some(death) => after_death(worker, &decoded(death)),
             None => WorkerTableData { is_alive: worker.is_alive && !step.is_dead(&node_of(&worker)), ..worker },
         };
+        let is_new = !self.table.knows(&id);
         self.put(id, &worker);
+        if is_new {
+            step.record(Record::Worker(worker.into()));
+        }
         Ok(())
     }
 
@@ -168,6 +173,9 @@ impl Workers {
 
     fn mark_dead(&mut self, id: WorkerId, report: &WorkerTableData, step: &mut Step) -> WorkerTableData {
         let worker = after_death(self.get(&id).unwrap_or_default(), report);
+        if !self.is_dead(&id) {
+            step.record(Record::Worker(worker.clone().into()));
+        }
         self.put(id, &worker);
         let cause = format!("{}: {}", worker.exit_type().as_str_name(), worker.exit_detail());
         step.emit(Effect::WorkerDown { worker: id, cause });

@@ -3,16 +3,13 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ops::{Bound, Range};
 
-use bytes::{Bytes, BytesMut};
-use muster_common::rpc::frame_header;
+use bytes::Bytes;
 use muster_gcs::machine::{Budget, Full, MIB};
-use muster_proto::ray::syncer::{MessageType, RaySyncMessage, RaySyncMessageBatch, ResourceViewSyncMessage};
-use prost::Message;
+use muster_proto::ray::syncer::{MessageType, RaySyncMessage};
 
+use super::Framing;
 use crate::ids::NodeId;
-use crate::wire::{decoded, encoded};
 
-const HEADER: usize = frame_header(0).len();
 /// Up to this size, one copy is cheaper than the further write that sharing around a gap needs.
 const WORTH_COPYING: usize = 32 << 10;
 
@@ -21,7 +18,7 @@ pub type Position = u64;
 
 struct Entry {
     origin: NodeId,
-    /// A `RaySyncMessageBatch` of this one message. Joined end to end, these make a larger batch.
+    /// As [`Framing::piece`] makes it.
     bytes: Bytes,
 }
 
@@ -41,12 +38,14 @@ pub struct ViewLog {
     last: Position,
     /// The latest release.
     batch: Batch,
+    framing: Framing,
     pub budget: Budget,
 }
 
 impl ViewLog {
-    pub fn new() -> Self {
+    pub fn new(framing: Framing) -> Self {
         Self {
+            framing,
             entries: BTreeMap::new(),
             newest: HashMap::new(),
             last: 0,
@@ -63,7 +62,7 @@ impl ViewLog {
     pub fn append(&mut self, origin: NodeId, message: RaySyncMessage) -> Result<(), Full> {
         let key = (origin, message.message_type());
         let version = message.version;
-        let bytes = encoded(&RaySyncMessageBatch { messages: vec![message] });
+        let bytes = self.framing.piece(message);
         self.remove(key);
         self.budget.check_fits(bytes.len())?;
         self.budget.add(bytes.len());
@@ -78,10 +77,10 @@ impl ViewLog {
         self.remove((node, MessageType::Commands));
     }
 
-    pub fn view_of(&self, node: NodeId) -> Option<ResourceViewSyncMessage> {
-        let (_, position) = self.newest.get(&(node, MessageType::ResourceView))?;
-        let message = decoded::<RaySyncMessageBatch>(&self.entries[position].bytes).messages.pop()?;
-        ResourceViewSyncMessage::decode(message.sync_message).ok()
+    /// The payload of the node's newest message of this type.
+    pub fn newest_of(&self, node: NodeId, kind: MessageType) -> Option<Bytes> {
+        let (_, position) = self.newest.get(&(node, kind))?;
+        Some(self.framing.message_in(&self.entries[position].bytes).sync_message)
     }
 
     /// The position up to which streams may send.
@@ -98,28 +97,28 @@ impl ViewLog {
     pub fn release(&mut self) -> usize {
         let covers = self.released()..self.last;
         let mut origins = Vec::new();
-        let mut end = HEADER;
+        let mut end = self.framing.header_bytes();
         for entry in self.after(covers.clone()) {
             origins.push((entry.origin, end..end + entry.bytes.len()));
             end += entry.bytes.len();
         }
         origins.sort_by_key(|(origin, _)| *origin);
-        let framed = join(self.after(covers.clone()).map(|entry| &entry.bytes[..]));
+        let framed = self.framing.join(self.after(covers.clone()).map(|entry| &entry.bytes[..]));
         self.batch = Batch { covers, framed, origins };
         end
     }
 
-    /// What takes `node` from `sent` to the latest release: nothing, or one gRPC message in a few pieces.
+    /// What takes `node` from `sent` to the latest release: nothing, or whole gRPC messages in a few pieces.
     pub fn catch_up(&self, node: NodeId, sent: Position) -> VecDeque<Bytes> {
         if sent == self.released() {
             return VecDeque::new();
         }
         if sent == self.batch.covers.start {
-            return self.batch.without(node);
+            return self.batch.without(node, self.framing);
         }
         let others = self.after(sent..self.released()).filter(|entry| entry.origin != node);
-        let framed = join(others.map(|entry| &entry.bytes[..]));
-        if framed.len() > HEADER { [framed].into() } else { VecDeque::new() }
+        let framed = self.framing.join(others.map(|entry| &entry.bytes[..]));
+        if framed.len() > self.framing.header_bytes() { [framed].into() } else { VecDeque::new() }
     }
 
     /// The entries after the range's start, up to and including its end.
@@ -135,10 +134,10 @@ impl ViewLog {
 }
 
 impl Batch {
-    fn without(&self, node: NodeId) -> VecDeque<Bytes> {
+    fn without(&self, node: NodeId, framing: Framing) -> VecDeque<Bytes> {
         let first = self.origins.partition_point(|(origin, _)| *origin < node);
         let mut pieces = VecDeque::new();
-        let mut start = HEADER;
+        let mut start = framing.header_bytes();
         for (_, gap) in self.origins[first..].iter().take_while(|(origin, _)| *origin == node) {
             pieces.push_back(self.framed.slice(start..gap.start));
             start = gap.end;
@@ -147,27 +146,21 @@ impl Batch {
         pieces.retain(|piece| !piece.is_empty());
         match pieces.iter().map(Bytes::len).sum() {
             0 => pieces,
-            _ if start == HEADER => [self.framed.clone()].into(),
-            1..=WORTH_COPYING => [join(pieces.iter().map(|piece| &piece[..]))].into(),
+            _ if start == framing.header_bytes() => [self.framed.clone()].into(),
+            1..=WORTH_COPYING => [framing.join(pieces.iter().map(|piece| &piece[..]))].into(),
             length => {
-                pieces.push_front(Bytes::copy_from_slice(&frame_header(length)));
+                framing.header(length).into_iter().for_each(|header| pieces.push_front(header.to_vec().into()));
                 pieces
             }
         }
     }
 }
 
-/// One gRPC message.
-fn join<'a>(pieces: impl Iterator<Item = &'a [u8]> + Clone) -> Bytes {
-    let length = pieces.clone().map(<[u8]>::len).sum();
-    let mut framed = BytesMut::with_capacity(HEADER + length);
-    framed.extend_from_slice(&frame_header(length));
-    pieces.for_each(|piece| framed.extend_from_slice(piece));
-    framed.freeze()
-}
-
 #[cfg(test)]
 mod tests {
+    use muster_proto::ray::syncer::RaySyncMessageBatch;
+    use prost::Message;
+
     use super::*;
 
     fn append(log: &mut ViewLog, origin: NodeId, version: i64, bytes: usize) {
@@ -177,17 +170,25 @@ mod tests {
 
     fn received(log: &ViewLog, node: NodeId, sent: Position) -> Vec<(NodeId, i64)> {
         let framed = Vec::from(log.catch_up(node, sent)).concat();
-        let Some((header, body)) = framed.split_at_checked(HEADER) else { return Vec::new() };
-        assert_eq!(header, frame_header(body.len()));
-        let messages = RaySyncMessageBatch::decode(body).unwrap().messages;
+        let (mut rest, mut messages) = (&framed[..], Vec::new());
+        while let Some(([0, length @ ..], after)) = rest.split_first_chunk::<5>() {
+            let body;
+            (body, rest) = after.split_at(u32::from_be_bytes(*length) as usize);
+            match log.framing {
+                Framing::Batches => messages.extend(RaySyncMessageBatch::decode(body).unwrap().messages),
+                Framing::Singles => messages.push(RaySyncMessage::decode(body).unwrap()),
+            }
+        }
+        assert!(rest.is_empty());
         messages.iter().map(|message| (NodeId::parse(&message.node_id).unwrap(), message.version)).collect()
     }
 
     #[test]
     fn a_stream_gets_the_newest_of_every_other_node_however_far_behind_it_is() {
         let [a, b, c, quiet] = [(); 4].map(|()| NodeId::random());
-        for bytes in [10, WORTH_COPYING] {
-            let mut log = ViewLog::new();
+        let framings = [Framing::Batches, Framing::Singles];
+        for (framing, bytes) in framings.into_iter().flat_map(|it| [(it, 10), (it, WORTH_COPYING)]) {
+            let mut log = ViewLog::new(framing);
             append(&mut log, a, 0, bytes);
             log.release();
             assert_eq!(received(&log, a, 0), []);

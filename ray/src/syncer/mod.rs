@@ -7,6 +7,7 @@
 //! After a release comes a pause in proportion to the work that it caused. A small or quiet cluster therefore never
 //! waits, and a busy fleet gets fewer and larger batches for a steady share of a core.
 
+mod framing;
 mod log;
 mod outbound;
 
@@ -18,9 +19,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use muster_common::Time;
 use muster_gcs::machine::Budget;
-use muster_proto::ray::syncer::{RaySyncMessage, ResourceViewSyncMessage};
+use muster_proto::ray::syncer::{CommandsSyncMessage, MessageType, RaySyncMessage, ResourceViewSyncMessage};
 use parking_lot::Mutex;
+use prost::Message;
 use tokio::sync::Notify;
+
+pub use framing::Framing;
 
 use self::log::{Position, ViewLog};
 use self::outbound::Outbound;
@@ -55,8 +59,9 @@ pub struct Syncer {
 }
 
 impl Syncer {
-    pub fn start() -> Arc<Self> {
-        let state = SyncState { log: ViewLog::new(), quiet_until: Time::default(), streams: HashMap::new(), opened: 0 };
+    pub fn start(framing: Framing) -> Arc<Self> {
+        let state =
+            SyncState { log: ViewLog::new(framing), quiet_until: Time::default(), streams: HashMap::new(), opened: 0 };
         let syncer = Arc::new(Self { state: Mutex::new(state), unreleased: Notify::new() });
         tokio::spawn(syncer.clone().keep_releasing());
         syncer
@@ -122,7 +127,11 @@ impl Syncer {
     }
 
     pub fn view_of(&self, node: NodeId) -> Option<ResourceViewSyncMessage> {
-        self.state.lock().log.view_of(node)
+        Message::decode(self.state.lock().log.newest_of(node, MessageType::ResourceView)?).ok()
+    }
+
+    pub fn commands_of(&self, node: NodeId) -> Option<CommandsSyncMessage> {
+        Message::decode(self.state.lock().log.newest_of(node, MessageType::Commands)?).ok()
     }
 
     pub fn budget(&self) -> Budget {

@@ -45,7 +45,7 @@ struct World {
 }
 
 fn machine(seed: u64) -> RayState {
-    RayState::new(Config::new(String::new(), |_| None).unwrap(), seed)
+    RayState::new(Config::default(), seed)
 }
 
 fn cpus(count: u64) -> BTreeMap<String, f64> {

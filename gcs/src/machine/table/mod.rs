@@ -63,6 +63,8 @@ pub struct Rows<K: Key, V, H = V> {
     names: OrdSet<Name<K>>,
     pub budget: Budget,
     pub history: Budget,
+    /// How many have made way for others since the start.
+    crowded_out: usize,
 }
 
 /// In order, a name's ended rows come before its live ones, and older before newer.
@@ -117,6 +119,11 @@ impl<K: Key, V: Row, H: Row> Rows<K, V, H> {
 
     pub fn ended(&self, keys: impl RangeBounds<K>) -> impl Iterator<Item = (&K, &H)> {
         self.ended.range(keys).map(|(key, (row, _))| (key, &**row))
+    }
+
+    /// Those in history, and those that it has had no room for.
+    pub fn ever_ended(&self) -> usize {
+        self.history.entries + self.crowded_out
     }
 
     pub fn budgets(&self) -> [Budget; 2] {
@@ -202,7 +209,8 @@ impl<K: Key, V, H> AsRef<Self> for Rows<K, V, H> {
 
 impl<K: Key, V: Row, H: Row> Table<K, V, H> {
     pub fn new(stored_in: Option<store::Table>, budget: Budget, history: Budget) -> Self {
-        let rows = Rows { live: OrdMap::new(), ended: OrdMap::new(), names: OrdSet::new(), budget, history };
+        let rows =
+            Rows { live: OrdMap::new(), ended: OrdMap::new(), names: OrdSet::new(), budget, history, crowded_out: 0 };
         Self { rows, stored_in, by_rank: BTreeSet::new(), dirty: BTreeSet::new() }
     }
 
@@ -261,6 +269,7 @@ impl<K: Key, V: Row, H: Row> Table<K, V, H> {
         while self.rows.history.is_exceeded()
             && let Some(&(_, lowest)) = self.by_rank.first()
         {
+            self.rows.crowded_out += 1;
             forgotten.push((lowest, self.unlink_ended(&lowest).expect("a rank has a row")));
             self.dirty.insert(lowest);
         }
@@ -291,7 +300,7 @@ impl<K: Key, V: Row, H: Row> Table<K, V, H> {
     }
 
     pub fn check_invariants(&self) {
-        let Rows { live, ended, names, budget, history } = &self.rows;
+        let Rows { live, ended, names, budget, history, .. } = &self.rows;
         assert_eq!((budget.entries, budget.bytes), (live.len(), live.values().map(|(_, bytes)| bytes).sum()));
         let history_bytes = self.ended(..).map(|(_, row)| Self::history_bytes(row)).sum();
         assert_eq!((history.entries, history.bytes), (ended.len(), history_bytes));

@@ -23,6 +23,7 @@ pub fn route(routes: &mut Routes, gcs: &Arc<Gcs>) {
         .unary(cluster::UNDRAIN_NODE, gcs, undrain)
         .unary(cluster::REMOVE_NODE, gcs, remove)
         .unary(cluster::SWITCH_REPORTING, gcs, switch_reporting)
+        .unary(cluster::LIST_RAY_WORK, gcs, list_ray_work)
         .unary(cluster::EXPLAIN, gcs, async |gcs, request| run_blocking(move || gcs.explain(&request.id)).await?)
         .stream(cluster::WATCH, gcs, watch)
         .stream(cluster::EXPORT_STORE, gcs, export_store);
@@ -30,6 +31,12 @@ pub fn route(routes: &mut Routes, gcs: &Arc<Gcs>) {
 
 async fn list_nodes(gcs: Arc<Gcs>, request: ListNodesRequest) -> Result<Encoded<ListNodesReply>, Status> {
     run_blocking(move || gcs.list_nodes(&request).map(|reply| Encoded::new(&reply))).await?
+}
+
+async fn list_ray_work(gcs: Arc<Gcs>, request: ListRayWorkRequest) -> Result<ListRayWorkReply, Status> {
+    const MOST: usize = 10_000;
+    let limit = if request.limit == 0 { MOST } else { MOST.min(request.limit as usize) };
+    run_blocking(move || ListRayWorkReply { work: gcs.provider.iter().flat_map(|it| it.work(limit)).collect() }).await
 }
 
 /// The node, and its provider if it is not one of Muster's own.

@@ -2,7 +2,7 @@
 
 use http::HeaderMap;
 use http::header::AUTHORIZATION;
-use muster_common::rpc::{Authenticator, TokenAuthenticator};
+use muster_common::rpc::{Admission, Authenticator, TokenAuthenticator};
 use muster_common::{Address, Token};
 use tonic::Status;
 
@@ -44,10 +44,10 @@ impl Authenticator for PageAuthenticator {
         self.cluster.is_public(path) || Self::is_asset(path)
     }
 
-    fn check(&self, path: &str, headers: &HeaderMap) -> Result<(), Status> {
+    fn check(&self, path: &str, headers: &HeaderMap) -> Result<Admission, Status> {
         let has_key =
             Self::is_page_data(path) && headers.get(AUTHORIZATION).is_some_and(|header| self.key.is_in(header));
-        if has_key { Ok(()) } else { self.cluster.check(path, headers) }
+        if has_key { Ok(Admission::Granted) } else { self.cluster.check(path, headers) }
     }
 
     fn tokens(&self) -> Vec<Token> {

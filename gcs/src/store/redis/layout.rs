@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
-use redis::{Commands, Connection, RedisResult};
+use redis::{Commands, RedisResult};
 
+use super::link::Link;
 use crate::store::{Contents, JOB_COUNTER};
 
 const WRITER: &str = "MusterWriter";
@@ -29,12 +30,13 @@ impl Layout {
         format!("{}{table}", self.prefix)
     }
 
-    /// Where a table is put together, before it replaces the one in use.
+    /// Where a table is put together, before it replaces the one in use. The braces put both in one slot of a Redis
+    /// Cluster, outside which it cannot be renamed.
     pub fn draft(&self, term: u64, table: &str) -> String {
-        format!("{}{DRAFT}{term}:{table}", self.prefix)
+        format!("{}{DRAFT}{term}:{{{}}}", self.prefix, self.table(table))
     }
 
-    pub fn find_tables(&self, redis: &mut Connection) -> RedisResult<BTreeSet<String>> {
+    pub fn find_tables(&self, redis: &mut Link) -> RedisResult<BTreeSet<String>> {
         let mut names = self.find(redis, "")?;
         // With an `@`, it is a table of a namespace whose name starts as this one's does.
         names.retain(|name| name != WRITER && !name.starts_with(DRAFT) && !name.contains('@'));
@@ -42,16 +44,16 @@ impl Layout {
     }
 
     /// Removes what a refill that was cut short has left.
-    pub fn delete_drafts(&self, redis: &mut Connection) -> RedisResult<()> {
+    pub fn delete_drafts(&self, redis: &mut Link) -> RedisResult<()> {
         self.find(redis, DRAFT)?.iter().try_for_each(|name| redis.del(self.table(name)))
     }
 
-    pub fn load_small(&self, redis: &mut Connection, table: &str) -> RedisResult<BTreeMap<Bytes, Bytes>> {
+    pub fn load_small(&self, redis: &mut Link, table: &str) -> RedisResult<BTreeMap<Bytes, Bytes>> {
         let rows: Vec<(Vec<u8>, Vec<u8>)> = redis.hgetall(self.table(table))?;
         Ok(rows.into_iter().map(|(key, value)| (key.into(), value.into())).collect())
     }
 
-    pub fn load(&self, redis: &mut Connection) -> RedisResult<Contents> {
+    pub fn load(&self, redis: &mut Link) -> RedisResult<Contents> {
         let mut contents = Contents::default();
         for table in self.find_tables(redis)? {
             let rows = if table == JOB_COUNTER {
@@ -68,7 +70,7 @@ impl Layout {
     }
 
     /// The names that start with `start`, without the namespace.
-    fn find(&self, redis: &mut Connection, start: &str) -> RedisResult<BTreeSet<String>> {
+    fn find(&self, redis: &mut Link, start: &str) -> RedisResult<BTreeSet<String>> {
         let pattern = String::from_iter(self.table(start).chars().flat_map(|letter| ['\\', letter]).chain(['*']));
         let mut scan = redis::cmd("SCAN");
         scan.cursor_arg(0).arg("MATCH").arg(pattern).arg("COUNT").arg(SCAN_COUNT);

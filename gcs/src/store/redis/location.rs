@@ -1,14 +1,16 @@
-//! Where Redis is, and how to connect to it.
+//! Where Redis is, and how to find its primary from there.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::io;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail};
-use redis::{
-    Client, ClientTlsConfig, ConnectionAddr, ConnectionInfo, IntoConnectionInfo, RedisResult, TlsCertificates,
-};
+use anyhow::{Context, anyhow, bail, ensure};
+use muster_common::tls::RedisTls;
+use muster_common::{Address, Time};
+use redis::{ConnectionAddr, IntoConnectionInfo, RedisError, RedisResult, cmd};
 
+use super::layout::Layout;
+use super::link::Link;
 use crate::store::Fenced;
 
 /// For connecting, and for the answer to a small command.
@@ -17,86 +19,113 @@ const SLOWEST_BYTES_PER_SECOND: usize = 4 << 20;
 
 #[derive(Clone)]
 pub struct RedisLocation {
-    info: ConnectionInfo,
+    pub address: Address,
+    /// `None` for plain text.
+    pub tls: Option<RedisTls>,
+    /// Either may be empty.
+    pub username: String,
+    pub password: String,
+    pub database: i64,
     pub namespace: String,
-    /// For `rediss://`. `None`: the system's authorities.
-    pub authority: Option<PathBuf>,
-    /// A client certificate and its key.
-    pub identity: Option<(PathBuf, PathBuf)>,
 }
 
+/// A failure that waiting may mend.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct NotUp(String);
+
 impl RedisLocation {
-    /// Errors never quote the URL, which may hold a password.
-    pub fn parse(url: &str, namespace: &str) -> anyhow::Result<Self> {
-        let info = url.trim().into_connection_info().ok();
-        let info = info.context("--store must read redis://[USER:PASSWORD@]HOST[:PORT][/DB], or rediss:// for TLS")?;
-        Ok(Self { info, namespace: namespace.to_owned(), authority: None, identity: None })
-    }
-
-    pub fn with_login(mut self, username: &str, password: &str) -> Self {
-        let mut login = self.info.redis_settings().clone();
-        if !username.is_empty() {
-            login = login.set_username(username);
-        }
-        if !password.is_empty() {
-            login = login.set_password(password);
-        }
-        self.info = self.info.set_redis_settings(login);
-        self
-    }
-
-    /// Follows a Sentinel to its primary.
-    fn connect(&self) -> anyhow::Result<redis::Connection> {
-        // A Sentinel has no databases, so none is selected until it is known that this is not one.
-        let login = self.info.redis_settings().clone();
-        let mut connection = self.connect_to(self.info.clone().set_redis_settings(login.clone().set_db(0)))?;
-        let primaries =
-            match redis::cmd("SENTINEL").arg("MASTERS").query::<Vec<HashMap<String, String>>>(&mut connection) {
-                Ok(primaries) => primaries,
-                Err(error) if error.is_io_error() => return Err(in_plain_words(error)),
-                Err(_) if login.db() == 0 => return Ok(connection),
-                Err(_) => return self.connect_to(self.info.clone()),
-            };
-        let [primary] = &primaries[..] else { bail!("the Sentinel must watch exactly one primary") };
-        let mut address = self.info.addr().clone();
-        if let ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } = &mut address {
-            let (ip, number) = primary.get("ip").zip(primary.get("port")).context("the Sentinel gave no address")?;
-            *host = ip.clone();
-            *port = number.parse()?;
-        }
-        self.connect_to(self.info.clone().set_addr(address))
-    }
-
-    fn connect_to(&self, info: ConnectionInfo) -> anyhow::Result<redis::Connection> {
-        let client = match info.addr() {
-            ConnectionAddr::TcpTls { .. } => Client::build_with_tls(info, self.certificates()?),
-            _ => Client::open(info),
+    /// `tls` is for a `rediss://`. Errors never quote the URL, which may hold a password.
+    pub fn parse(url: &str, namespace: &str, tls: RedisTls) -> anyhow::Result<Self> {
+        let url = url.trim();
+        let secure =
+            url.split_once("://").filter(|(scheme, _)| ["rediss", "valkeys"].contains(&&*scheme.to_lowercase()));
+        let parse = || {
+            let info = secure.map_or(url.into(), |(_, rest)| format!("redis://{rest}")).into_connection_info().ok()?;
+            let (ConnectionAddr::Tcp(host, port), login) = (info.addr(), info.redis_settings()) else { return None };
+            Some(Self {
+                address: Address::new(host, *port).ok()?,
+                tls: secure.and(Some(tls)),
+                username: login.username().unwrap_or_default().into(),
+                password: login.password().unwrap_or_default().into(),
+                database: login.db(),
+                namespace: namespace.to_owned(),
+            })
         };
-        let mut connection =
-            client.and_then(|client| client.get_connection_with_timeout(TIMEOUT)).map_err(in_plain_words)?;
-        set_timeout(&connection, TIMEOUT)?;
-        match redis::cmd("PING").exec(&mut connection) {
-            Err(error) if error.code() == Some("NOAUTH") => bail!("it needs a password: write redis://:PASSWORD@HOST"),
-            Err(error) if error.is_io_error() => Err(in_plain_words(error)),
-            _ => Ok(connection),
+        parse().context("--store must read redis://[USER:PASSWORD@]HOST[:PORT][/DB], or rediss:// for TLS")
+    }
+
+    /// Returns once it answers, or refuses for a reason that will not pass, or `patience` has run out. It blocks.
+    pub fn wait_until_up(&self, patience: Duration) {
+        let (deadline, mut is_first) = (Time::now() + patience, true);
+        while let Err(error) = self.connect()
+            && error.is::<NotUp>()
+            && Time::now() < deadline
+        {
+            if std::mem::take(&mut is_first) {
+                tracing::warn!(store = %self, "waiting for Redis: {error}");
+            }
+            std::thread::sleep(Duration::from_millis(200));
         }
     }
 
-    fn certificates(&self) -> anyhow::Result<TlsCertificates> {
-        let read = |path: &PathBuf| std::fs::read(path).with_context(|| format!("cannot read {}", path.display()));
-        let identity =
-            |(chain, key): &_| anyhow::Ok(ClientTlsConfig { client_cert: read(chain)?, client_key: read(key)? });
-        Ok(TlsCertificates {
-            client_tls: self.identity.as_ref().map(identity).transpose()?,
-            root_cert: self.authority.as_ref().map(read).transpose()?,
-        })
+    /// The address may be that of a Sentinel, or of any node of a Redis Cluster with one shard.
+    ///
+    /// The redis crate's client for Sentinel is not used, since it waits without limit for a primary that hangs.
+    fn connect(&self) -> anyhow::Result<Link> {
+        let mut link = self.log_in(&self.address)?;
+        if let Some(primary) = primary_of_sentinel(&mut link)? {
+            link = self.log_in(&primary)?;
+        }
+        if self.database != 0 {
+            cmd("SELECT").arg(self.database).exec(&mut link).map_err(in_plain_words)?;
+        }
+        if let Some(about) = if_known::<String>(cmd("CLUSTER").arg("INFO").query(&mut link))? {
+            let shards = about.lines().find_map(|line| line.strip_prefix("cluster_size:")).unwrap_or("1").trim();
+            ensure!(["0", "1"].contains(&shards), "it is a Redis Cluster of {shards} shards, and must have one");
+        }
+        let Err(error) = cmd("EXISTS").arg(Layout::new(&self.namespace).writer()).exec(&mut link) else {
+            return Ok(link);
+        };
+        let Some((primary, _)) = error.redirect_node() else { return Err(in_plain_words(error)) };
+        let (host, port) = primary.rsplit_once(':').context("it redirects to no address")?;
+        self.log_in(&Address::new(if host.is_empty() { self.address.host() } else { host }, port.parse()?)?)
+    }
+
+    fn log_in(&self, address: &Address) -> anyhow::Result<Link> {
+        let opened = Link::open(address.host(), address.port(), self.tls.as_ref(), TIMEOUT);
+        let mut link = opened
+            .map_err(|error| error.downcast::<io::Error>().map_or_else(|it| it, |it| in_plain_words(it.into())))?;
+        if !self.password.is_empty() {
+            let username = Some(&self.username).filter(|name| !name.is_empty());
+            cmd("AUTH").arg(username).arg(&self.password).exec(&mut link).map_err(in_plain_words)?;
+        }
+        Ok(link)
+    }
+}
+
+/// `None` if it is not one.
+fn primary_of_sentinel(link: &mut Link) -> anyhow::Result<Option<Address>> {
+    let Some(primaries) = if_known::<Vec<HashMap<String, String>>>(cmd("SENTINEL").arg("MASTERS").query(link))? else {
+        return Ok(None);
+    };
+    let [primary] = &primaries[..] else { bail!("the Sentinel must watch exactly one primary") };
+    let (host, port) = primary.get("ip").zip(primary.get("port")).context("the Sentinel gave no address")?;
+    Ok(Some(Address::new(host, port.parse()?)?))
+}
+
+/// `None` if Redis lacks the command, or an ACL forbids it.
+fn if_known<T>(answer: RedisResult<T>) -> anyhow::Result<Option<T>> {
+    match answer {
+        Err(error) if matches!(error.code(), Some("ERR" | "NOPERM")) => Ok(None),
+        answer => answer.map(Some).map_err(in_plain_words),
     }
 }
 
 /// Connects when first used, and again after any error.
 pub(super) struct Connection {
     location: RedisLocation,
-    open: Option<redis::Connection>,
+    open: Option<Link>,
     timeout: Duration,
 }
 
@@ -106,16 +135,12 @@ impl Connection {
     }
 
     /// `bytes` is the most that one of its commands moves, which says how long to wait for an answer.
-    pub fn run<T>(
-        &mut self,
-        bytes: usize,
-        work: impl FnOnce(&mut redis::Connection) -> RedisResult<T>,
-    ) -> anyhow::Result<T> {
+    pub fn run<T>(&mut self, bytes: usize, work: impl FnOnce(&mut Link) -> RedisResult<T>) -> anyhow::Result<T> {
         let timeout = TIMEOUT + Duration::from_secs((bytes / SLOWEST_BYTES_PER_SECOND) as u64);
         let is_set = self.open.is_some() && self.timeout == timeout;
         let mut redis = self.open.take().map_or_else(|| self.location.connect(), Ok)?;
         if !is_set {
-            set_timeout(&redis, timeout)?;
+            redis.set_timeout(timeout)?;
             self.timeout = timeout;
         }
         let result = work(&mut redis).map_err(in_plain_words)?;
@@ -124,31 +149,29 @@ impl Connection {
     }
 }
 
-fn set_timeout(connection: &redis::Connection, timeout: Duration) -> RedisResult<()> {
-    connection.set_read_timeout(Some(timeout))?;
-    connection.set_write_timeout(Some(timeout))
-}
-
-fn in_plain_words(error: redis::RedisError) -> anyhow::Error {
-    if error.code() == Some("FENCED") {
-        Fenced.into()
-    } else if error.is_timeout() {
-        anyhow!("Redis does not answer")
-    } else if error.is_connection_refusal() {
-        anyhow!("Redis is not running there: the connection was refused")
-    } else {
+fn in_plain_words(error: RedisError) -> anyhow::Error {
+    let cause = std::error::Error::source(&error).and_then(|cause| cause.downcast_ref::<io::Error>());
+    let is_bad_tls = cause.is_some_and(|cause| cause.kind() == io::ErrorKind::InvalidData);
+    match error.code() {
+        Some("FENCED") => Fenced.into(),
+        Some("NOAUTH") => anyhow!("it needs a password: write redis://:PASSWORD@HOST"),
+        Some("WRONGPASS") => anyhow!("it refused the user name or the password"),
+        Some("LOADING" | "CLUSTERDOWN" | "MASTERDOWN") => NotUp(error.to_string()).into(),
+        _ if error.is_timeout() => NotUp("Redis does not answer".into()).into(),
+        _ if error.is_connection_refusal() => {
+            NotUp("Redis is not running there: the connection was refused".into()).into()
+        }
+        _ if error.is_io_error() && !is_bad_tls => NotUp(error.to_string()).into(),
         // Without its source, which it already quotes.
-        anyhow!("{error}")
+        _ => anyhow!("{error}"),
     }
 }
 
 impl std::fmt::Display for RedisLocation {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let scheme = if matches!(self.info.addr(), ConnectionAddr::TcpTls { .. }) { "rediss" } else { "redis" };
-        write!(f, "{scheme}://{}", self.info.addr())?;
-        match self.info.redis_settings().db() {
-            0 => {}
-            database => write!(f, "/{database}")?,
+        write!(f, "{}://{}", if self.tls.is_some() { "rediss" } else { "redis" }, self.address)?;
+        if self.database != 0 {
+            write!(f, "/{}", self.database)?;
         }
         write!(f, " (namespace {})", self.namespace)
     }

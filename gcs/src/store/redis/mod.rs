@@ -10,6 +10,7 @@
 //! A [`Standby`] takes over only once the lease has ended by itself.
 
 mod layout;
+mod link;
 mod location;
 mod mirror;
 mod scripts;
@@ -26,6 +27,7 @@ pub use location::RedisLocation;
 pub use standby::Standby;
 
 use self::layout::Layout;
+use self::link::Link;
 use self::location::Connection;
 use self::mirror::Mirror;
 use self::scripts::{Holder, Outcome, Term, Transaction, commands};
@@ -169,7 +171,7 @@ fn rehearse_if(
     if is_in_use { rehearse(copy) } else { Ok(()) }
 }
 
-fn pipeline(redis: &mut redis::Connection, commands: Vec<Vec<Bytes>>) -> RedisResult<()> {
+fn pipeline(redis: &mut Link, commands: Vec<Vec<Bytes>>) -> RedisResult<()> {
     let mut pipeline = redis::pipe();
     for words in commands {
         let mut command = redis::Cmd::new();

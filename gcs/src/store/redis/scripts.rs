@@ -6,9 +6,10 @@ use std::sync::LazyLock;
 use bytes::Bytes;
 use muster_common::Time;
 use muster_common::id::Id;
-use redis::{Connection, RedisResult, Script, ScriptInvocation};
+use redis::{RedisResult, Script, ScriptInvocation};
 
 use super::layout::Layout;
+use super::link::Link;
 use crate::store::{JOB_COUNTER, Leader, Write};
 
 static BEGIN_TERM: LazyLock<Script> =
@@ -24,7 +25,7 @@ const ROWS_PER_COMMAND: usize = 1000;
 pub struct Holder([Option<String>; 7]);
 
 impl Holder {
-    pub fn read(redis: &mut Connection, layout: &Layout) -> RedisResult<Self> {
+    pub fn read(redis: &mut Link, layout: &Layout) -> RedisResult<Self> {
         let fields = ["term", "owner", "applied", "renewals", "id", "batch", "address"];
         redis::cmd("HMGET").arg(layout.writer()).arg(&fields).query(redis).map(Self)
     }
@@ -94,12 +95,12 @@ impl Term {
     }
 
     /// Says that the tables are at the batch `applied`. Returns what it replaced.
-    pub fn begin(&self, redis: &mut Connection, layout: &Layout, applied: i64) -> RedisResult<Holder> {
+    pub fn begin(&self, redis: &mut Link, layout: &Layout, applied: i64) -> RedisResult<Holder> {
         self.beginning(layout, applied).invoke(redis).map(Holder)
     }
 
     /// Begins only if the holder is still the one `seen`, and has renewed nothing since. Returns whether it did.
-    pub fn succeed(&self, redis: &mut Connection, layout: &Layout, seen: &Holder) -> RedisResult<bool> {
+    pub fn succeed(&self, redis: &mut Link, layout: &Layout, seen: &Holder) -> RedisResult<bool> {
         let fields = Vec::from_iter(seen.0.iter().map(|field| field.as_deref().unwrap_or_default()));
         Ok(self.beginning(layout, 0).arg(fields).invoke::<Option<[Option<String>; 7]>>(redis)?.is_some())
     }
@@ -110,7 +111,7 @@ impl Term {
         call
     }
 
-    pub fn commit(&self, redis: &mut Connection, layout: &Layout, transaction: &Transaction) -> RedisResult<Outcome> {
+    pub fn commit(&self, redis: &mut Link, layout: &Layout, transaction: &Transaction) -> RedisResult<Outcome> {
         let Transaction { previous, batch, sizes, commands } = transaction;
         let mut call = COMMIT.key(layout.writer());
         call.arg(self.number).arg(&self.owner).arg(previous).arg(batch).arg(sizes.len());

@@ -8,7 +8,7 @@ use super::actor::{CreationTask, Placement};
 use super::causes::OwnerLoss;
 use super::record::Creation;
 use super::rows::record_of;
-use super::{Actors, Step, log, publish};
+use super::{Actors, Step, publish, tell};
 use crate::error::{Code, Error};
 use crate::ids::{ActorId, JobId, WorkerId, job_of};
 use crate::state::calls::{Rpc, WorkerAddress};
@@ -38,7 +38,7 @@ impl Actors {
             warn_of_anonymous_namespace(job_of(&id), &actor.record.ray_namespace, step);
         }
         publish(id, &actor.record, step);
-        log(id, &actor.record, || format!("worker {:.12} registered it", actor.owner.id), step);
+        tell(id, &actor.record, None, format!("worker {:.12} registered it", actor.owner.id), step);
         let is_owner_dead = step.others.workers.is_dead(&actor.owner.id) || step.is_dead(&actor.owner.node);
         self.index(id, &actor, step);
         self.table.insert(id, actor);
@@ -63,7 +63,7 @@ impl Actors {
                 // Resolving has put the arguments' values in the task.
                 self.actor_mut(&id).task_bytes = task.len();
                 self.tasks.insert(id, CreationTask { spec: task, attempt: None });
-                self.set_state(id, ActorState::PendingCreation, || "its arguments are ready".into(), step);
+                self.set_state(id, ActorState::PendingCreation, "its arguments are ready".into(), step);
                 self.find_worker(id, step);
             }
             ActorState::Alive => self.answer_created(id, None, step),
@@ -93,7 +93,7 @@ impl Actors {
         record.preempted = false;
         record.repr_name = reply.actor_repr_name.unwrap_or_default();
         let pid = record.pid;
-        let cause = || format!("its constructor has run, in process {pid} of node {:.12}", worker.node);
+        let cause = format!("its constructor has run, in process {pid} of node {:.12}", worker.node);
         self.set_state(id, ActorState::Alive, cause, step);
         self.move_to(id, Placement::Running { worker });
         let status = reply.is_application_error.then(|| Code::CreationTaskError.status(reply.task_execution_error));

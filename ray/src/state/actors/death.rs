@@ -60,7 +60,7 @@ impl Actors {
         record.num_restarts_due_to_lineage_reconstruction = lineage_restarts;
         record.death_cause = None;
         record.end_time = 0;
-        self.restart(id, || "a lost object needs it again".into(), step);
+        self.restart(id, "a lost object needs it again".into(), step);
         Ok(())
     }
 
@@ -125,7 +125,7 @@ impl Actors {
         step.raise(Event::ActorStopped(id));
         let record = &self.actor(&id).record;
         if may_restart && is_fate_known && record::has_restarts_left(record) {
-            self.restart(id, || causes::describe(&cause), step);
+            self.restart(id, causes::describe(&cause), step);
         } else if record.is_detached {
             self.destroy(id, cause, true, step);
         } else {
@@ -170,7 +170,7 @@ impl Actors {
         }
     }
 
-    fn restart(&mut self, id: ActorId, cause: impl FnOnce() -> String, step: &mut Step) {
+    fn restart(&mut self, id: ActorId, cause: String, step: &mut Step) {
         let record = &mut self.actor_mut(&id).record;
         let old_address = record.address.replace(Address::default());
         if let Some(Address { worker_id, node_id, .. }) =
@@ -196,7 +196,7 @@ impl Actors {
         }
         record.timestamp = step.now.unix_ms() as f64;
         record.death_cause = Some(ActorDeathCause { context: Some(cause.clone()) });
-        self.set_state(id, ActorState::Dead, || causes::describe(&cause), step);
+        self.set_state(id, ActorState::Dead, causes::describe(&cause), step);
         answer_cancelled(id, &self.actor(&id).record, step);
     }
 }

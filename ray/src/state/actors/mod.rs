@@ -5,6 +5,7 @@
 
 mod actor;
 mod causes;
+mod classes;
 mod creation;
 mod death;
 mod killing;
@@ -31,6 +32,7 @@ pub use record::{Creation, display_name, terms};
 pub use rows::ActorRows;
 
 use self::actor::{CreationTask, Lease, Placement};
+use self::classes::ClassCounts;
 use self::killing::Exiting;
 use super::groups::Groups;
 use super::jobs::Jobs;
@@ -41,6 +43,7 @@ use super::tables::{
 };
 use super::workers::Workers;
 use crate::config::Config;
+use crate::events::Record;
 use crate::ids::{ActorId, GroupId, LeaseId, NodeId, WorkerId};
 use crate::wire::encoded;
 
@@ -64,6 +67,7 @@ pub struct Actors {
     unconfirmed: Table<ActorId, Bytes>,
 
     counts: StateCounts,
+    classes: ClassCounts,
     names: OrdMap<QualifiedName, ActorId>,
     /// Those that have been created and have no worker.
     waiting: OrdSet<ActorId>,
@@ -97,6 +101,7 @@ impl Actors {
             leases: dependent_table(LEASES),
             unconfirmed: dependent_table(UNCONFIRMED_ACTORS),
             counts: StateCounts::default(),
+            classes: ClassCounts::default(),
             names: OrdMap::new(),
             waiting: OrdSet::new(),
             by_owner: BTreeSet::new(),
@@ -116,8 +121,15 @@ impl Actors {
     }
 
     pub fn snapshot(&self) -> ActorRows {
-        let (names, waiting) = (self.names.clone(), self.waiting.clone());
-        ActorRows { rows: self.table.snapshot(), tasks: self.tasks.snapshot(), counts: self.counts, names, waiting }
+        let (names, waiting, classes) = (self.names.clone(), self.waiting.clone(), self.classes.clone());
+        ActorRows {
+            rows: self.table.snapshot(),
+            tasks: self.tasks.snapshot(),
+            counts: self.counts,
+            classes,
+            names,
+            waiting,
+        }
     }
 
     pub fn is_registered(&self, id: &ActorId) -> bool {
@@ -201,12 +213,13 @@ impl Actors {
     }
 
     /// Every change of a registered actor's state goes through here, after those to the rest of its record.
-    fn set_state(&mut self, id: ActorId, state: ActorState, cause: impl FnOnce() -> String, step: &mut Step) {
-        let record = &mut self.actor_mut(&id).record;
+    fn set_state(&mut self, id: ActorId, state: ActorState, cause: String, step: &mut Step) {
+        let record = &mut self.table.get_mut(&id).expect("the caller has checked that it is registered").record;
         let old = record.state();
         record.set_state(state);
         publish(id, record, step);
-        log(id, record, cause, step);
+        tell(id, record, Some(old), cause, step);
+        self.classes.count(record, Some(old));
         self.counts.remove(old);
         self.counts.add(state);
         self.index_waiting(id);
@@ -250,6 +263,7 @@ impl Actors {
     /// For an actor that is about to go in the table, and is nowhere.
     fn index(&mut self, id: ActorId, actor: &Actor, step: &mut Step) {
         self.counts.add(actor.record.state());
+        self.classes.count(&actor.record, None);
         if let Some(name) = actor.qualified_name() {
             self.names.insert(name, id);
         }
@@ -290,13 +304,18 @@ fn publish(id: ActorId, record: &ActorTableData, step: &mut Step) {
     step.publish(ChannelType::GcsActorChannel, id.bytes(), InnerMessage::ActorMessage(message));
 }
 
-fn log(id: ActorId, record: &ActorTableData, cause: impl FnOnce() -> String, step: &mut Step) {
+fn tell(id: ActorId, record: &ActorTableData, was: Option<ActorState>, cause: String, step: &mut Step) {
+    step.record(Record::Actor { record: record.clone().into(), was });
     let death = record.death_cause.as_ref().and_then(|cause| cause.context.as_ref());
-    step.log("actor", || Transition {
-        id: id.to_string(),
-        name: record::display_name(record).into(),
-        state: record.state().as_str_name().into(),
-        cause: cause(),
-        is_failure: record.state() == ActorState::Restarting || death.is_some_and(|death| !causes::is_intended(death)),
-    });
+    step.tell(
+        "actor",
+        Transition {
+            id: id.to_string(),
+            name: record::display_name(record).into(),
+            state: record.state().as_str_name().into(),
+            cause,
+            is_failure: record.state() == ActorState::Restarting
+                || death.is_some_and(|death| !causes::is_intended(death)),
+        },
+    );
 }

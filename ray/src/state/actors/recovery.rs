@@ -29,9 +29,11 @@ impl Actors {
             if !is_over && let Some(task) = tasks.remove(id.as_ref()) {
                 self.load_registered(id, record, task, step)?;
             } else if is_dead {
+                self.classes.count(&record, None);
                 self.table.load_ended(id, record::ended(&record), died_at);
             } else {
                 let record = ActorTableData { state: ActorState::Dead.into(), ..record };
+                self.classes.count(&record, None);
                 self.table.archive(id, record::ended(&record), died_at);
             }
         }

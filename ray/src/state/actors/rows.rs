@@ -9,6 +9,7 @@ use muster_proto::ray::ActorTableData;
 use muster_proto::ray::actor_table_data::ActorState;
 
 use super::actor::{Actor, CreationTask};
+use super::classes::ClassCounts;
 use crate::ids::ActorId;
 use crate::state::tables::{Ended, QualifiedName, StateCounts};
 use crate::wire::decoded;
@@ -17,6 +18,7 @@ pub struct ActorRows {
     pub(super) rows: Rows<ActorId, Actor, Ended>,
     pub(super) tasks: Rows<ActorId, CreationTask>,
     pub(super) counts: StateCounts,
+    pub(super) classes: ClassCounts,
     pub(super) names: OrdMap<QualifiedName, ActorId>,
     pub(super) waiting: OrdSet<ActorId>,
 }
@@ -58,7 +60,7 @@ impl ActorRows {
     }
 
     /// Those that have been created and have no worker.
-    pub fn waiting(&self) -> impl Iterator<Item = &ActorId> {
+    pub fn waiting(&self) -> impl ExactSizeIterator<Item = &ActorId> {
         self.waiting.iter()
     }
 
@@ -73,7 +75,11 @@ impl ActorRows {
     }
 
     pub fn counts(&self) -> impl Iterator<Item = (ActorState, usize)> {
-        self.counts.with_history(ActorState::Dead, self.rows.history.entries)
+        self.counts.with_history(ActorState::Dead, self.rows.ever_ended())
+    }
+
+    pub fn by_class(&self) -> impl Iterator<Item = (&str, ActorState, usize)> {
+        self.classes.iter()
     }
 
     pub fn budgets(&self) -> [Budget; 2] {

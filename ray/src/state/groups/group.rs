@@ -13,7 +13,8 @@ use muster_proto::ray::placement_group_table_data::PlacementGroupState as GroupS
 use muster_proto::ray::{Bundle, PlacementGroupStats, PlacementGroupTableData, PlacementStrategy};
 use prost::Message;
 
-use crate::ids::{ActorId, JobId, NODE_ID_LABEL, NodeId};
+use super::topology;
+use crate::ids::{ActorId, JobId, NodeId};
 use crate::state::tables::{Ended, QualifiedName};
 use crate::wire::encoded;
 
@@ -29,6 +30,7 @@ pub struct Group {
     pub record: PlacementGroupTableData,
     /// By bundle.
     pub demands: Arc<[Demand]>,
+    topology_label: Option<String>,
 }
 
 impl Group {
@@ -36,10 +38,7 @@ impl Group {
     pub(super) fn admit(record: PlacementGroupTableData) -> Result<Self, Invalid> {
         require!(PlacementStrategy::try_from(record.strategy).is_ok(), "there is no strategy {}", record.strategy);
         require!((1..=MAX_BUNDLES).contains(&record.bundles.len()), "a group has from 1 to {MAX_BUNDLES} bundles");
-        let further = Vec::from_iter(record.topology_strategy.iter().filter(|(label, _)| *label != NODE_ID_LABEL));
-        let is_supported = further.len() <= 1
-            && further.iter().all(|(_, strategy)| **strategy == PlacementStrategy::StrictPack as i32);
-        require!(is_supported, "a topology strategy can have one label beside the node's, and only STRICT_PACK on it");
+        topology::check(&record.topology_strategy)?;
         let demand = |bundle: &Bundle| {
             Ok(Demand {
                 resources: Resources::parse(as_ray_counts(&bundle.unit_resources))?,
@@ -47,7 +46,7 @@ impl Group {
             })
         };
         let demands = record.bundles.iter().map(demand).collect::<Result<_, Invalid>>()?;
-        Ok(Self { record, demands })
+        Ok(Self { topology_label: topology::label(&record.topology_strategy), record, demands })
     }
 
     /// For a stored group, which is never refused. An expression that cannot be read is taken as a plain value.
@@ -59,12 +58,13 @@ impl Group {
             resources: Resources::nearest(as_ray_counts(&bundle.unit_resources)),
             selector: Selector(bundle.label_selector.iter().map(term).collect()),
         };
-        Self { demands: record.bundles.iter().map(demand).collect(), record }
+        let topology_label = topology::label(&record.topology_strategy);
+        Self { demands: record.bundles.iter().map(demand).collect(), topology_label, record }
     }
 
-    /// The label whose value all bundles share. A strategy for the node's own id only repeats the group's.
+    /// The label whose value all bundles share.
     pub fn topology_label(&self) -> Option<&String> {
-        self.record.topology_strategy.keys().find(|label| *label != NODE_ID_LABEL)
+        self.topology_label.as_ref()
     }
 
     pub fn placed(&self) -> BundlesByNode {

@@ -12,6 +12,7 @@ mod progress;
 mod recovery;
 mod rounds;
 mod rows;
+mod topology;
 mod views;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -28,6 +29,7 @@ use muster_proto::ray::placement_group_table_data::PlacementGroupState as GroupS
 pub use group::{Group, as_ray_counts};
 pub use rounds::Prepared;
 pub use rows::{GroupObservations, GroupRows};
+pub use topology::{Level, infer_gpu_domain};
 pub use views::{NodeFlags, NodeResources};
 
 use self::plan::GroupShape;
@@ -259,11 +261,14 @@ impl Groups {
 
 fn log(id: GroupId, group: &Group, cause: &str, step: &mut Step) {
     let state = group.record.state();
-    step.log("group", || Transition {
-        id: id.to_string(),
-        name: group.record.name.clone(),
-        state: state.as_str_name().into(),
-        cause: cause.into(),
-        is_failure: state == GroupState::Rescheduling,
-    });
+    step.tell(
+        "group",
+        Transition {
+            id: id.to_string(),
+            name: group.record.name.clone(),
+            state: state.as_str_name().into(),
+            cause: cause.into(),
+            is_failure: state == GroupState::Rescheduling,
+        },
+    );
 }

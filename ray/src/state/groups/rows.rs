@@ -61,7 +61,7 @@ impl GroupRows {
     }
 
     pub fn counts(&self) -> impl Iterator<Item = (GroupState, usize)> {
-        self.counts.with_history(GroupState::Removed, self.rows.history.entries)
+        self.counts.with_history(GroupState::Removed, self.rows.ever_ended())
     }
 
     pub fn budgets(&self) -> [Budget; 2] {

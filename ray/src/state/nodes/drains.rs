@@ -8,6 +8,7 @@ use muster_proto::ray::autoscaler::{DrainNodeReason, DrainNodeRequest};
 use prost::Message;
 
 use super::Nodes;
+use crate::events::Record;
 use crate::ids::NodeId;
 use crate::state::step::{Event, ITEMS_PER_TURN, Step};
 use crate::state::tables::{DRAINS, take_records};
@@ -31,7 +32,7 @@ pub(super) struct DrainRecord {
     #[prost(string, tag = "3")]
     reason_message: String,
     #[prost(int64, tag = "4")]
-    deadline_timestamp_ms: i64,
+    pub deadline_timestamp_ms: i64,
     /// Absent in format 1.
     #[prost(bool, optional, tag = "1000")]
     is_enforced: Option<bool>,
@@ -65,6 +66,9 @@ impl Nodes {
         let DrainNodeRequest { reason, reason_message, deadline_timestamp_ms, .. } = request;
         let is_enforced = Some(by == Drainer::Operator);
         let record = DrainRecord { node_id: id.bytes(), reason, reason_message, deadline_timestamp_ms, is_enforced };
+        if let Some(node) = self.records.get(&id).filter(|_| !step.membership.is_draining(&id)) {
+            step.record(Record::NodeDraining(node.info.clone().into()));
+        }
         self.set_drain(id, record.drain(), step);
         self.drains.insert(id, record);
     }
@@ -80,8 +84,11 @@ impl Nodes {
     pub fn on_clock_step(&mut self, membership: &Membership) {
         for id in Vec::from_iter(self.drains.live(..).map(|(id, _)| *id)) {
             let drain = membership.live(&id).and_then(|member| member.drain).expect("a record is of a drain");
-            let record = self.drains.get_mut(&id).expect("it was just listed");
-            record.deadline_timestamp_ms = drain.deadline.deadline_ms() as i64;
+            // Any other is a client's forecast, and reads back as it was given.
+            if drain.is_enforced {
+                let record = self.drains.get_mut(&id).expect("it was just listed");
+                record.deadline_timestamp_ms = drain.deadline.deadline_ms() as i64;
+            }
         }
     }
 

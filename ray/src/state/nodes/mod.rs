@@ -36,8 +36,9 @@ use super::calls::Rpc;
 use super::step::{Effect, Event, Step, is_rays};
 use super::tables::{DRAINS, NODES, dependent_table};
 use crate::error::Error;
+use crate::events::Record;
 use crate::ids::{JobId, NodeId};
-use crate::wire::{encoded, warning};
+use crate::wire::{encoded, missed_heartbeats, warning};
 
 /// Of the report that is made from a node's registration. Its views, which Ray numbers from 0, come after.
 pub const REGISTRATION_VERSION: u64 = 1;
@@ -58,6 +59,7 @@ pub struct Nodes {
 
 pub struct NodeRows {
     records: Rows<NodeId, RayNode>,
+    drains: Rows<NodeId, DrainRecord>,
     head: Option<NodeId>,
 }
 
@@ -79,6 +81,11 @@ impl NodeRows {
         self.live().chain(self.records.live(..).filter(|(_, node)| !node.is_alive()))
     }
 
+    /// In Unix ms, as each was given.
+    pub fn drain_deadlines(&self) -> impl Iterator<Item = (&NodeId, i64)> {
+        self.drains.live(..).map(|(id, drain)| (id, drain.deadline_timestamp_ms))
+    }
+
     pub fn remembered(&self) -> usize {
         self.records.remembered()
     }
@@ -98,7 +105,11 @@ impl Nodes {
     }
 
     pub fn snapshot(&self) -> NodeRows {
-        NodeRows { records: self.records.snapshot(), head: self.heads.get_min().copied() }
+        NodeRows {
+            records: self.records.snapshot(),
+            drains: self.drains.snapshot(),
+            head: self.heads.get_min().copied(),
+        }
     }
 
     /// Empty if the node is alive, or forgotten.
@@ -123,6 +134,7 @@ impl Nodes {
             }
         }
         self.open(&member, info.is_head_node, step);
+        step.record(Record::Node(info.clone().into()));
         let node = RayNode::new(info);
         publish(id, &node.info, node.brief.clone(), step);
         self.records.insert(id, node);
@@ -142,11 +154,8 @@ impl Nodes {
     pub fn on_failed(&mut self, id: NodeId, death: Death, step: &mut Step) {
         let cause = match self.overdue_preemption(&id, step) {
             Some(message) => death_info(Reason::AutoscalerDrainPreempted, message),
-            // Ray's users, and its tests, search for the first words.
-            None => death_info(
-                Reason::UnexpectedTermination,
-                &format!("health check failed due to missing too many heartbeats; {}", death.message),
-            ),
+            // Programs compare this with stock's. The evidence is in the membership table.
+            None => death_info(Reason::UnexpectedTermination, "health check failed due to missing too many heartbeats"),
         };
         self.mark_dead(id, cause, death, step);
     }
@@ -203,6 +212,7 @@ impl Nodes {
         if !step.is_alive(&id) {
             return;
         }
+        let evidence = death.message.clone();
         let (member, forgotten) = step.membership.mark_dead(&id, death).expect("it is alive");
         self.heads.remove(&id);
         self.responsive.remove(&id);
@@ -219,13 +229,13 @@ impl Nodes {
         };
         let RayNode { info, .. } = self.records.remove(&id).expect("a member has a record");
         if cause.reason() == Reason::UnexpectedTermination {
-            let GcsNodeInfo { node_name, node_manager_address: host, .. } = &info;
-            let text = format!("Node {id} ({node_name} at {host}) has been marked dead: {}", cause.reason_message);
+            let text = format!("{} What the GCS saw: {evidence}.", missed_heartbeats(id, &info));
             let warning = warning(id.to_string(), JobId::NIL, "node_removed", text, step.now);
             step.emit(Effect::Publish(warning));
         }
         let info =
             GcsNodeInfo { state: news.state, end_time_ms: news.end_time_ms, death_info: Some(cause.clone()), ..info };
+        step.record(Record::Node(info.clone().into()));
         self.records.insert(id, RayNode::new(info));
         self.forget(forgotten);
 

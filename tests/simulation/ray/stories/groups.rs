@@ -106,11 +106,12 @@ fn bundles_share_one_value_of_the_topology_label_and_fractions_fit_as_in_ray() {
         node
     });
     let id = GroupId::drawn_from(&mut world.rng);
+    let by_rack = muster_ray::state::Level { label: "rack".into(), strategy: PlacementStrategy::StrictPack.into() };
     let spec = PlacementGroupSpec {
         placement_group_id: id.bytes(),
         creator_job_id: JOB.bytes(),
         bundles: vec![Bundle { unit_resources: [("GPU".into(), 1.0 / 6.0)].into(), ..Default::default() }; 12],
-        topology_strategy: [("rack".into(), PlacementStrategy::StrictPack.into())].into(),
+        topology_strategy: vec![prost::Message::encode_to_vec(&by_rack).into()],
         ..Default::default()
     };
     world.gcs.turn(|state, turn| state.create_group(spec, turn)).unwrap();

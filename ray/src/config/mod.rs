@@ -1,12 +1,52 @@
-//! Ray's settings: the JSON of `_system_config` beats the variable `RAY_<name>`, which beats the default.
+//! Ray's settings, with each release's own defaults.
+
+mod access;
+mod outputs;
+mod source;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, bail};
 use muster_common::tls::TlsFiles;
 use muster_gcs::nodes::poller::{Policy, Rule};
-use serde_json::{Map, Value};
+
+pub use access::{Auth, KubernetesAuth, RedisConfig};
+pub use outputs::{EventsConfig, LogConfig};
+pub use source::Variables;
+
+use self::source::Source;
+use crate::Release;
+
+/// Stock's GCS acts on these, and this one has no use for them.
+const IGNORED_SETTINGS: [&str; 26] = [
+    "emit_event_to_log_file",
+    "gcs_actor_scheduling_enabled",
+    "gcs_actor_table_min_duration_ms",
+    "gcs_create_placement_group_retry_max_interval_ms",
+    "gcs_create_placement_group_retry_min_interval_ms",
+    "gcs_create_placement_group_retry_multiplier",
+    "gcs_max_active_rpcs_per_handler",
+    "gcs_redis_heartbeat_interval_milliseconds",
+    "gcs_redis_payload_metrics_enabled",
+    "gcs_redis_storage_metrics_enabled",
+    "gcs_resource_broadcast_max_batch_delay_ms",
+    "gcs_resource_broadcast_max_batch_size",
+    "gcs_rocksdb_io_pool_size",
+    "gcs_rocksdb_strand_buckets",
+    "gcs_server_rpc_client_thread_num",
+    "gcs_server_rpc_server_thread_num",
+    "maximum_gcs_deletion_batch_size",
+    "maximum_gcs_storage_operation_batch_size",
+    "num_redis_request_retries",
+    "publisher_entity_buffer_max_bytes",
+    "redis_db_probe_timeout_milliseconds",
+    "redis_retry_base_ms",
+    "redis_retry_max_ms",
+    "redis_tcp_keepalive_interval_seconds",
+    "redis_tcp_keepalive_probes",
+    "task_events_max_dropped_task_attempts_tracked_per_job_in_gcs",
+];
 
 const HEALTH_SETTINGS: [&str; 4] = [
     "health_check_initial_delay_ms",
@@ -17,6 +57,7 @@ const HEALTH_SETTINGS: [&str; 4] = [
 
 #[derive(Clone)]
 pub struct Config {
+    pub release: Release,
     /// As it arrived. Raylets load it, and abort on a key that they do not know.
     pub json: String,
     pub health: Policy,
@@ -40,69 +81,21 @@ pub struct Config {
     pub infeasible_early_exit: bool,
     /// Whether Ray's own processes expect that this GCS may be passive.
     pub leader_election: bool,
-    pub token_auth: bool,
+    pub auth: Auth,
     pub cluster_auth: bool,
     pub tls: Option<TlsFiles>,
     /// The directory that stands in for RocksDB's.
     pub embedded_store: Option<PathBuf>,
-    pub redis_namespace: String,
-    pub redis_authority: Option<PathBuf>,
-    pub redis_identity: Option<(PathBuf, PathBuf)>,
-}
-
-struct Source<V> {
-    json: Map<String, Value>,
-    variable: V,
-}
-
-impl<V: Fn(&str) -> Option<String>> Source<V> {
-    fn text(&self, name: &str) -> Option<String> {
-        let text = match self.json.get(name) {
-            Some(Value::String(text)) => Some(text.clone()),
-            Some(other) => Some(other.to_string()),
-            None => (self.variable)(&format!("RAY_{name}")),
-        };
-        text.map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
-    }
-
-    fn path(&self, name: &str) -> Option<PathBuf> {
-        self.text(name).map(Into::into)
-    }
-
-    fn flag(&self, name: &str, default: bool) -> bool {
-        self.text(name).map_or(default, |text| text == "1" || text.eq_ignore_ascii_case("true"))
-    }
-
-    /// `None` for a negative number, which to Ray means "no limit".
-    fn number(&self, name: &str, default: u32) -> anyhow::Result<Option<u32>> {
-        let Some(text) = self.text(name) else { return Ok(Some(default)) };
-        let number = text.parse::<f64>().ok().filter(|number| !number.is_nan());
-        let number = number.with_context(|| format!("Ray's setting {name} must be a number, not {text:?}"))?;
-        Ok((number >= 0.0).then_some(number as u32))
-    }
-
-    fn count(&self, name: &str, default: u32) -> anyhow::Result<usize> {
-        Ok(self.number(name, default)?.unwrap_or(u32::MAX) as usize)
-    }
-
-    fn millis(&self, name: &str, default: u32) -> anyhow::Result<Duration> {
-        Ok(Duration::from_millis(self.count(name, default)? as u64))
-    }
-
-    fn period(&self, name: &str, default: u32) -> anyhow::Result<Duration> {
-        Ok(self.millis(name, default)?.max(Duration::from_millis(1)))
-    }
+    pub redis: RedisConfig,
+    pub log: LogConfig,
+    pub events: EventsConfig,
+    /// The settings that were given, and have no effect.
+    pub ignored: Vec<&'static str>,
 }
 
 impl Config {
-    pub fn new(json: String, variable: impl Fn(&str) -> Option<String>) -> anyhow::Result<Self> {
-        let parsed = if json.is_empty() { Ok(Map::new()) } else { serde_json::from_str(&json) };
-        let source = Source { json: parsed.context("--config_list is not a JSON object")?, variable };
-        ensure!(
-            !source.flag("ENABLE_K8S_TOKEN_AUTH", false),
-            "Muster cannot check tokens with Kubernetes: unset RAY_ENABLE_K8S_TOKEN_AUTH, or run `muster ray uninstall`"
-        );
-
+    pub fn new(release: Release, json: String, variables: &Variables) -> anyhow::Result<Self> {
+        let source = Source::new(&json, variables)?;
         let [delay, period, timeout, threshold] = HEALTH_SETTINGS;
         let strikes = source.count(threshold, 5)?.clamp(1, 1 << 24) as u32;
         let is_tuned = HEALTH_SETTINGS.iter().any(|name| source.text(name).is_some());
@@ -122,12 +115,7 @@ impl Config {
             rule: Rule::Never,
         };
 
-        let required = |name: &str| source.path(name).with_context(|| format!("RAY_USE_TLS needs RAY_{name}"));
-        let tls = source.flag("USE_TLS", false).then(|| {
-            let identity = Some((required("TLS_SERVER_CERT")?, required("TLS_SERVER_KEY")?));
-            anyhow::Ok(TlsFiles { authority: required("TLS_CA_CERT")?, identity, mutual: true })
-        });
-        let embedded_store = match source.text("gcs_storage").map(|kind| kind.to_lowercase()).as_deref() {
+        let embedded_store = match source.word("gcs_storage").as_deref() {
             None | Some("memory" | "redis") => None,
             Some("rocksdb") => {
                 Some(source.path("gcs_storage_path").context("gcs_storage=rocksdb needs gcs_storage_path")?)
@@ -136,6 +124,7 @@ impl Config {
         };
         let metrics_period = source.period("metrics_report_interval_ms", 10_000)?;
         Ok(Self {
+            release,
             health,
             load,
             lease_retry: source.period("gcs_lease_worker_retry_interval_ms", 200)?,
@@ -143,7 +132,7 @@ impl Config {
             graceful_shutdown: source
                 .number("actor_graceful_shutdown_timeout_ms", 30_000)?
                 .filter(|ms| *ms > 0)
-                .map(|ms| Duration::from_millis(ms.into())),
+                .map(|ms| Duration::from_millis(ms.min(u32::MAX.into()))),
             subscriber_timeout: source.period("subscriber_timeout_ms", 300_000)?,
             publish_batch: source.count("publish_batch_size", 5000)?.max(1),
             largest_message: source.count("max_grpc_message_size", 512 << 20)?,
@@ -160,15 +149,22 @@ impl Config {
             autoscaler_v2: source.flag("enable_autoscaler_v2", false),
             infeasible_early_exit: source.flag("enable_infeasible_task_early_exit", false),
             leader_election: source.flag("ENABLE_GCS_LEADER_ELECTION", false),
-            token_auth: source.text("AUTH_MODE").is_none_or(|mode| !mode.eq_ignore_ascii_case("disabled")),
+            auth: Auth::read(&source, variables, release)?,
             cluster_auth: source.flag("enable_cluster_auth", true),
-            tls: tls.transpose()?,
+            tls: access::read_tls(&source)?,
             embedded_store,
-            redis_namespace: source.text("external_storage_namespace").unwrap_or_else(|| "default".into()),
-            redis_authority: source.path("REDIS_CA_CERT"),
-            redis_identity: source.path("REDIS_CLIENT_CERT").zip(source.path("REDIS_CLIENT_KEY")),
+            redis: RedisConfig::read(&source)?,
+            log: LogConfig::read(&source)?,
+            events: EventsConfig::read(&source)?,
+            ignored: IGNORED_SETTINGS.into_iter().filter(|name| source.text(name).is_some()).collect(),
             json,
         })
+    }
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self::new(Release::NEWEST, String::new(), &Variables::new()).expect("the defaults are valid")
     }
 }
 
@@ -176,13 +172,26 @@ impl Config {
 mod tests {
     use super::*;
 
+    fn config(release: &str, json: &str, variables: &[(&str, &str)]) -> anyhow::Result<Config> {
+        let variables = variables.iter().map(|(name, value)| (name.to_string(), value.to_string()));
+        Config::new(release.parse()?, json.into(), &variables.collect())
+    }
+
     #[test]
     fn the_json_beats_the_variable_and_any_health_setting_makes_the_rule_exact() {
-        let variable =
-            |name: &str| ["RAY_health_check_period_ms", "RAY_publish_batch_size"].contains(&name).then(|| "7".into());
-        let config = Config::new(r#"{"health_check_period_ms": 300}"#.into(), variable).unwrap();
+        let variables = [("RAY_health_check_period_ms", "7"), ("RAY_publish_batch_size", "7")];
+        let config = config("2.61.0", r#"{"health_check_period_ms": 300}"#, &variables).unwrap();
         assert_eq!((config.health.period, config.publish_batch), (Duration::from_millis(300), 7));
         assert_eq!(config.health.rule, Rule::ExactFailureThreshold(5));
-        assert_eq!(Config::new("{}".into(), |_| None).unwrap().health.rule, Rule::FailureThreshold(5));
+        assert_eq!(Config::default().health.rule, Rule::FailureThreshold(5));
+    }
+
+    #[test]
+    fn authentication_follows_each_releases_own_default_and_words() {
+        let auth = |release, mode| config(release, "", &[("RAY_AUTH_MODE", mode)]).map(|config| config.auth);
+        assert!(matches!([auth("2.60.1", ""), auth("2.61.0", "Disabled")], [Ok(Auth::Disabled), Ok(Auth::Disabled)]));
+        assert!(matches!([auth("2.52.0", "TOKEN"), auth("2.61.0", "")], [Ok(Auth::Token), Ok(Auth::Token)]));
+        assert!(auth("2.53.0", "k8s").is_err_and(|error| error.to_string().contains("KUBERNETES_SERVICE")));
+        assert!(auth("2.54.1", "k8s").is_err_and(|error| error.to_string().contains("no RAY_AUTH_MODE=k8s")));
     }
 }

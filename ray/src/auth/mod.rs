@@ -1,17 +1,21 @@
 //! Who may call a GCS that Ray started: whoever Ray's settings let in.
 
+mod kubernetes;
+
 use std::net::IpAddr;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use http::header::{AUTHORIZATION, HOST};
 use http::{HeaderMap, HeaderValue};
 use muster_common::rate::RateLimit;
-use muster_common::rpc::{Authenticator, REALM_HEADER};
-use muster_common::{Address, Time, Token, text};
+use muster_common::rpc::{Admission, Authenticator, REALM_HEADER};
+use muster_common::{Address, Time, Token, TokenFile, text};
 use muster_gcs::PageAuthenticator;
 use parking_lot::Mutex;
 use tonic::Status;
 
+use self::kubernetes::Reviewer;
+use crate::config::Auth;
 use crate::ids::ClusterId;
 
 // Ray's clients look for these words.
@@ -20,20 +24,27 @@ const WRONG_CLUSTER: &str =
     "WrongClusterID: the client belongs to another cluster, or to this one before it lost its state";
 
 pub struct RayAuthenticator {
-    /// `None` with authentication disabled.
+    /// `None` if the cluster has no token of its own.
     token: Option<PageAuthenticator>,
+    reviewer: Option<Arc<Reviewer>>,
+    /// What Kubernetes has given this GCS to show, where the cluster has no token.
+    pub own_token: Option<Arc<TokenFile>>,
     /// In hex. Unset if it is not checked, or while this GCS leaves that to the leader.
     cluster_id: OnceLock<String>,
     refusals_logged: Mutex<RateLimit>,
 }
 
 impl RayAuthenticator {
-    pub fn new(token: Option<Token>) -> Self {
-        Self {
+    pub fn new(auth: &Auth, token: Option<Token>) -> anyhow::Result<Self> {
+        let kubernetes = if let Auth::Kubernetes(config) = auth { Some(&**config) } else { None };
+        let own_token = kubernetes.filter(|_| token.is_none()).map(|config| TokenFile::open(config.own_token.clone()));
+        Ok(Self {
             token: token.map(PageAuthenticator::new),
+            reviewer: kubernetes.cloned().map(Reviewer::new).transpose()?,
+            own_token: own_token.transpose()?.map(Arc::new),
             cluster_id: OnceLock::new(),
             refusals_logged: Mutex::new(RateLimit::new(1, 100)),
-        }
+        })
     }
 
     pub fn require_cluster(&self, id: ClusterId) {
@@ -58,19 +69,34 @@ impl RayAuthenticator {
         }
     }
 
+    fn check_token(&self, path: &str, headers: &HeaderMap) -> Result<Admission, Status> {
+        if let Some(Ok(admission)) = self.token.as_ref().map(|token| token.check(path, headers)) {
+            return Ok(admission);
+        }
+        // A listing runs nothing, and is empty anyway.
+        let is_for_commands = path.starts_with("/muster.v1.Membership/")
+            || (path.starts_with("/muster.v1.Runs/") && !path.ends_with("/ListRuns"));
+        if is_for_commands && self.token.is_none() {
+            let cause =
+                if self.reviewer.is_some() { "the cluster has no token" } else { "Ray's authentication is disabled" };
+            return Err(Status::permission_denied(format!(
+                "{cause}, so this GCS runs no commands and takes no Muster raylets"
+            )));
+        }
+        match (&self.reviewer, &self.token) {
+            (Some(reviewer), _) => {
+                reviewer.check(headers.get(AUTHORIZATION).and_then(Token::in_header).ok_or_else(bad_token)?)
+            }
+            (None, Some(_)) => Err(bad_token()),
+            (None, None) => Self::check_without_token(path, headers).map(|()| Admission::Granted),
+        }
+    }
+
     fn check_without_token(path: &str, headers: &HeaderMap) -> Result<(), Status> {
         if path.starts_with("/ray.") && headers.contains_key(AUTHORIZATION) {
             return Err(Status::unauthenticated(format!(
                 "{BAD_TOKEN}: this cluster has token authentication disabled"
             )));
-        }
-        // A listing runs nothing, and is empty anyway.
-        if (path.starts_with("/muster.v1.Runs/") && !path.ends_with("/ListRuns"))
-            || path.starts_with("/muster.v1.Membership/")
-        {
-            return Err(Status::permission_denied(
-                "Ray's authentication is disabled, so this GCS runs no commands and takes no Muster raylets",
-            ));
         }
         // Another site could otherwise point its own name at this address, and read the page's data as its own.
         let host = headers.get(HOST).and_then(|host| Address::parse_or_port(host.to_str().ok()?, 0).ok());
@@ -85,30 +111,32 @@ impl RayAuthenticator {
     }
 }
 
+fn bad_token() -> Status {
+    let mut refusal = Status::unauthenticated(BAD_TOKEN);
+    refusal.metadata_mut().insert(REALM_HEADER, tonic::metadata::MetadataValue::from_static("ray"));
+    refusal
+}
+
 impl Authenticator for RayAuthenticator {
     fn is_public(&self, path: &str) -> bool {
         path == "/healthz" || path.starts_with("/grpc.health.") || PageAuthenticator::is_asset(path)
     }
 
     fn tokens(&self) -> Vec<Token> {
-        self.token.iter().flat_map(Authenticator::tokens).collect()
+        let own = self.own_token.iter().map(|file| file.current());
+        self.token.iter().flat_map(Authenticator::tokens).chain(own).collect()
     }
 
-    fn check(&self, path: &str, headers: &HeaderMap) -> Result<(), Status> {
-        match &self.token {
-            Some(token) => token.check(path, headers).map_err(|_| {
-                let mut refusal = Status::unauthenticated(BAD_TOKEN);
-                refusal.metadata_mut().insert(REALM_HEADER, tonic::metadata::MetadataValue::from_static("ray"));
-                refusal
-            })?,
-            None => Self::check_without_token(path, headers)?,
-        }
-        let Some((ours, theirs)) = self.cluster_id.get().zip(headers.get("ray_cluster_id")) else { return Ok(()) };
+    fn check(&self, path: &str, headers: &HeaderMap) -> Result<Admission, Status> {
+        let admission = self.check_token(path, headers)?;
+        let Some((ours, theirs)) = self.cluster_id.get().zip(headers.get("ray_cluster_id")) else {
+            return Ok(admission);
+        };
         // A client asks for the id only while it has none, which it says with the nil id.
         let is_nil = theirs.as_bytes().iter().all(|digit| *digit == b'f');
         let is_expected = if path.ends_with("/GetClusterId") { is_nil } else { theirs == ours };
         if is_expected {
-            return Ok(());
+            return Ok(admission);
         }
         if theirs != ours && !is_nil {
             self.log_wrong_cluster(path, ours, theirs);

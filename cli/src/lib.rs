@@ -66,7 +66,7 @@ pub fn start(main: fn(Vec<OsString>) -> Outcome) -> ExitCode {
 /// show the same secrets.
 #[allow(unsafe_code, reason = "see `secrets`")]
 fn hide_secrets(arguments: &[OsString]) {
-    if Launch::recognise(arguments).is_none() {
+    if Launch::recognise(arguments, []).is_none() {
         // SAFETY: `main` has started no thread yet.
         unsafe { secrets::hide(arguments) }
     }

@@ -36,7 +36,7 @@ impl RedisTls {
     /// The files are read each time, so a renewed one applies from the next connection.
     pub fn wrap(
         &self,
-        socket: TcpStream,
+        mut socket: TcpStream,
         host: &str,
     ) -> anyhow::Result<rustls::StreamOwned<ClientConnection, TcpStream>> {
         let authorities = self.authorities()?;
@@ -57,7 +57,9 @@ impl RedisTls {
             None => builder.with_no_client_auth(),
         };
         let name = ServerName::try_from(self.server_name.as_deref().unwrap_or(host).to_owned())?;
-        Ok(rustls::StreamOwned::new(ClientConnection::new(config.into(), name)?, socket))
+        let mut session = ClientConnection::new(config.into(), name)?;
+        session.complete_io(&mut socket)?;
+        Ok(rustls::StreamOwned::new(session, socket))
     }
 
     fn authorities(&self) -> anyhow::Result<Vec<CertificateDer<'static>>> {

@@ -26,19 +26,22 @@ impl Link {
         }
         let socket = socket?;
         socket.set_nodelay(true)?;
+        set_timeout(&socket, timeout)?;
         let stream: Box<dyn Stream> = match tls {
             Some(tls) => Box::new(tls.wrap(socket.try_clone()?, host)?),
             None => Box::new(socket.try_clone()?),
         };
-        let link = Self { stream, socket, parser: Parser::new() };
-        link.set_timeout(timeout)?;
-        Ok(link)
+        Ok(Self { stream, socket, parser: Parser::new() })
     }
 
     pub fn set_timeout(&self, timeout: Duration) -> io::Result<()> {
-        self.socket.set_read_timeout(Some(timeout))?;
-        self.socket.set_write_timeout(Some(timeout))
+        set_timeout(&self.socket, timeout)
     }
+}
+
+fn set_timeout(socket: &TcpStream, timeout: Duration) -> io::Result<()> {
+    socket.set_read_timeout(Some(timeout))?;
+    socket.set_write_timeout(Some(timeout))
 }
 
 impl ConnectionLike for Link {

@@ -93,9 +93,12 @@ impl RedisLocation {
     }
 
     fn log_in(&self, address: &Address) -> anyhow::Result<Link> {
-        let opened = Link::open(address.host(), address.port(), self.tls.as_ref(), TIMEOUT);
-        let mut link = opened
-            .map_err(|error| error.downcast::<io::Error>().map_or_else(|it| it, |it| in_plain_words(it.into())))?;
+        let explain = |error: anyhow::Error| match error.downcast::<io::Error>() {
+            Ok(error) if error.kind() == io::ErrorKind::InvalidData => anyhow!("TLS failed: {error}"),
+            Ok(error) => in_plain_words(error.into()),
+            Err(other) => other,
+        };
+        let mut link = Link::open(address.host(), address.port(), self.tls.as_ref(), TIMEOUT).map_err(explain)?;
         if !self.password.is_empty() {
             let username = Some(&self.username).filter(|name| !name.is_empty());
             cmd("AUTH").arg(username).arg(&self.password).exec(&mut link).map_err(in_plain_words)?;
@@ -150,8 +153,6 @@ impl Connection {
 }
 
 fn in_plain_words(error: RedisError) -> anyhow::Error {
-    let cause = std::error::Error::source(&error).and_then(|cause| cause.downcast_ref::<io::Error>());
-    let is_bad_tls = cause.is_some_and(|cause| cause.kind() == io::ErrorKind::InvalidData);
     match error.code() {
         Some("FENCED") => Fenced.into(),
         Some("NOAUTH") => anyhow!("it needs a password: write redis://:PASSWORD@HOST"),
@@ -161,7 +162,7 @@ fn in_plain_words(error: RedisError) -> anyhow::Error {
         _ if error.is_connection_refusal() => {
             NotUp("Redis is not running there: the connection was refused".into()).into()
         }
-        _ if error.is_io_error() && !is_bad_tls => NotUp(error.to_string()).into(),
+        _ if error.is_io_error() => NotUp(error.to_string()).into(),
         // Without its source, which it already quotes.
         _ => anyhow!("{error}"),
     }

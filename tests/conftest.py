@@ -1,5 +1,6 @@
 """Fixtures that the tests of Muster's own nodes and of Ray's share."""
 
+import importlib
 import os
 import shutil
 import subprocess
@@ -55,10 +56,9 @@ def api(tmp_path_factory):
     protoc = [sys.executable, "-m", "grpc_tools.protoc", "-I.", f"--python_out={out}", f"--grpc_python_out={out}"]
     subprocess.run([*protoc, *files], cwd=ROOT / "proto", check=True)
     sys.path.append(str(out))
-    from muster import v1
-    from muster.v1 import cluster_pb2_grpc, failover_pb2_grpc, kv_pb2_grpc, node_pb2_grpc, runs_pb2_grpc  # noqa: F401
-
-    return v1
+    for file in files:
+        importlib.import_module(f"muster.v1.{file.stem}_pb2_grpc")
+    return importlib.import_module("muster.v1")
 
 
 @pytest.fixture

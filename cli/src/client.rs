@@ -162,6 +162,9 @@ impl Client {
             Code::Unauthenticated if self.dialer.token.is_none() => {
                 anyhow!("the GCS at {gcs} needs its token: set MUSTER_TOKEN, or pass --token-file")
             }
+            Code::Unauthenticated if self.dialer.token.as_ref().is_some_and(Token::is_named) => {
+                anyhow!("the GCS at {gcs} refused the token: it has been revoked, or is of another cluster")
+            }
             Code::Unauthenticated => {
                 anyhow!("the GCS at {gcs} refused the token: set MUSTER_TOKEN, or --token-file, to this cluster's")
             }

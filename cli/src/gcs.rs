@@ -13,6 +13,8 @@ use muster_ray::launch::{Launch, ray_timestamp};
 use crate::reload::Successor;
 use crate::{Failure, Outcome, block_on, parse, terminal};
 
+pub(crate) const NODE_TOKEN_COMMAND: &str = "muster token create --user NODE --role node";
+
 const EXAMPLES: &str = "\
 Examples:
   gcs                                          listen on loopback, with the embedded store
@@ -52,7 +54,7 @@ pub fn main(arguments: Vec<OsString>) -> Outcome {
         };
         tracing::info!(address = %gcs.bound(), store = gcs.describe_store(), "the GCS is serving");
         if let Some(command) = gcs.join_command() {
-            tracing::info!("to add a node, give it the token and run: {command}");
+            tracing::info!("to add a node, give it a token from `{NODE_TOKEN_COMMAND}` and run: {command}");
         }
         gcs.serve(stop).await
     })?;

@@ -12,6 +12,7 @@ use crate::{Invalid, require};
 pub struct Id<const LEN: usize, const KIND: char>(pub [u8; LEN]);
 
 pub type NodeId = Id<28, 'n'>;
+pub type NodeSecret = Id<16, 's'>;
 pub type RunId = Id<8, 'r'>;
 
 impl<const LEN: usize, const KIND: char> Id<LEN, KIND> {
@@ -57,6 +58,13 @@ impl<const LEN: usize, const KIND: char> Id<LEN, KIND> {
 
     pub fn bytes(&self) -> Bytes {
         Bytes::copy_from_slice(&self.0)
+    }
+}
+
+impl NodeId {
+    /// Only whoever has the secret can speak for the node.
+    pub fn of_secret(secret: &[u8]) -> Self {
+        Self(*ring::digest::digest(&ring::digest::SHA256, secret).as_ref().first_chunk().expect("it has 32 bytes"))
     }
 }
 

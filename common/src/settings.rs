@@ -27,11 +27,13 @@ type FileSettings = BTreeMap<String, Vec<String>>;
 /// Prints help or the version, and exits, when asked to.
 ///
 /// Subcommands may share a file, each taking the keys that it knows, except for `daemons`: like the programs that they
-/// stand for, they refuse a key that they would ignore.
+/// stand for, they refuse a key that they would ignore. All others read `~/.muster/config.toml` unless given a file.
 pub fn parse<T: Parser>(arguments: impl IntoIterator<Item = OsString>, daemons: &[&str]) -> anyhow::Result<T> {
     let arguments = Vec::from_iter(arguments);
     let matches = command::<T>().try_get_matches_from(&arguments).map_err(one_line)?;
-    let Some(path) = matches.get_one::<PathBuf>("config") else {
+    let is_client = matches.subcommand_name().is_some_and(|name| !daemons.contains(&name));
+    let default = Some(files::home().join("config.toml")).filter(|path| is_client && path.exists());
+    let Some(path) = matches.get_one::<PathBuf>("config").or(default.as_ref()) else {
         return T::from_arg_matches(&matches).map_err(one_line);
     };
     let with_file = || {

@@ -1,4 +1,4 @@
-//! The cluster's shared secret.
+//! The secret that a caller shows: the cluster's own, or one with a name and a role.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -6,14 +6,18 @@ use std::{env, fs};
 
 use anyhow::{Context, ensure};
 use http::HeaderValue;
+use muster_proto::Word;
+use muster_proto::v1::Role;
 use parking_lot::Mutex;
 use ring::hmac;
 use subtle::ConstantTimeEq;
 
 use crate::id::Id;
+use crate::tls::Proof;
 use crate::{Time, files};
 
 const SCHEME: &str = "Bearer ";
+const NAMED_PREFIX: &str = "muster_";
 
 /// Held as the `authorization` header that carries it. It has no `Debug` or `Display`, so it cannot be logged by
 /// accident.
@@ -30,6 +34,17 @@ impl Token {
 
     pub fn random() -> Self {
         Self::new(&Id::<32, 't'>::random().to_string()).expect("hex is ASCII")
+    }
+
+    /// It starts with its role, so that a person, or a scanner for leaks, can tell what it is.
+    pub fn named(role: Role) -> Self {
+        Self::new(&format!("{NAMED_PREFIX}{}_{}", role.word(), Self::random().secret())).expect("it is ASCII")
+    }
+
+    /// Whether it has the form that [`Token::named`] gives.
+    pub fn is_named(&self) -> bool {
+        let parts = self.secret().strip_prefix(NAMED_PREFIX).and_then(|rest| rest.split_once('_'));
+        parts.is_some_and(|(_, random)| random.len() == 64)
     }
 
     pub fn default_file() -> PathBuf {
@@ -82,6 +97,11 @@ impl Token {
     pub fn in_header(header: &HeaderValue) -> Option<Self> {
         let (scheme, secret) = header.to_str().ok()?.split_at_checked(SCHEME.len())?;
         Self::new(secret).ok().filter(|_| scheme.eq_ignore_ascii_case(SCHEME))
+    }
+
+    /// `None` unless a client that asks for the proof `name` holds this token.
+    pub fn proof(&self, name: &str) -> Option<Proof> {
+        Some(Proof::of(self)).filter(|proof| proof.is_named(name))
     }
 
     /// What it can be looked up by, in a table that must not give it away.

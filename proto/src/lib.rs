@@ -51,6 +51,9 @@ pub mod v1 {
     /// The most that the `lines` of an [`Array`] may have.
     pub const MAX_LINES_BYTES: usize = 128 << 20;
 
+    /// The most that one [`Input`] carries.
+    pub const MAX_INPUT_BYTES: usize = 512 << 10;
+
     /// The largest value that `Kv.Put` takes.
     pub const MAX_VALUE_BYTES: usize = 16 << 20;
 

@@ -60,7 +60,7 @@ pub async fn run(
     let node = Node::new(offer.ledger(), Lineage::load(&directory.path), Some(launcher.clone()));
     take_over(&node, &launcher).await?;
     let service = Service::new(node.clone(), uplink.token.clone());
-    let mut endpoint = Endpoint::open(&uplink, &offer.name, service.clone(), settings, &discovery.security).await?;
+    let mut endpoint = Endpoint::open(&uplink, &offer.name, service, settings, &discovery.security).await?;
 
     let mut chores = JoinSet::new();
     chores.spawn(launcher.shims.clone().keep_one_spare());
@@ -68,11 +68,11 @@ pub async fn run(
     let measured = node.clone();
     chores.spawn(offer.meter.clone().keep_measuring(move |usage| measured.ledger().measure(usage)));
 
-    let mut membership = Membership::new(uplink.gcs, endpoint.registration.subscribe());
+    let mut membership = Membership::new(uplink.gcs, uplink.token, endpoint.registration.subscribe());
     let stay = async {
         while membership.join_and_stay(&node).await? == State::Dead && !node.is_closing() {
             tracing::warn!("the GCS has declared this node dead, or does not know it; it joins again under a new id");
-            service.take_new_id();
+            node.take_new_id();
         }
         anyhow::Ok(())
     };

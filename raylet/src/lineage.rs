@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use muster_common::{NodeId, files};
+use muster_common::files;
+use muster_common::id::NodeSecret;
 use serde::{Deserialize, Serialize};
 
 const MAX_IDS: usize = 64;
@@ -12,8 +13,8 @@ pub struct Lineage {
     /// `None` for a simulated node.
     #[serde(skip)]
     path: Option<PathBuf>,
-    /// Oldest first. A GCS that is restored from a backup may know only an old one.
-    ids: Vec<String>,
+    /// Of its ids, oldest first. A GCS that is restored from a backup may know only an old one.
+    secrets: Vec<String>,
     /// It stays among them, however many try to join after it.
     last_joined: String,
     pub cluster_id: String,
@@ -29,20 +30,20 @@ impl Lineage {
         Self { path: Some(path), ..stored.unwrap_or_default() }
     }
 
-    /// Comes before the GCS hears of `id`. Returns the predecessors.
-    pub fn before_joining(&mut self, id: NodeId) -> Vec<NodeId> {
-        if !self.ids.contains(&id.to_string()) {
-            if self.ids.len() == MAX_IDS {
-                self.ids.remove(usize::from(self.ids[0] == self.last_joined));
+    /// Comes before the GCS hears of the id that has this `secret`. Returns the secrets of its predecessors.
+    pub fn before_joining(&mut self, secret: NodeSecret) -> Vec<NodeSecret> {
+        if !self.secrets.contains(&secret.to_string()) {
+            if self.secrets.len() == MAX_IDS {
+                self.secrets.remove(usize::from(self.secrets[0] == self.last_joined));
             }
-            self.ids.push(id.to_string());
+            self.secrets.push(secret.to_string());
             self.save();
         }
-        self.ids.iter().filter_map(|known| NodeId::from_hex(known).ok()).filter(|known| *known != id).collect()
+        self.secrets.iter().filter_map(|known| NodeSecret::from_hex(known).ok()).filter(|it| *it != secret).collect()
     }
 
-    pub fn on_joined(&mut self, id: NodeId, cluster_id: &str) {
-        (self.last_joined, self.cluster_id, self.was_reloaded) = (id.to_string(), cluster_id.into(), false);
+    pub fn on_joined(&mut self, secret: NodeSecret, cluster_id: &str) {
+        (self.last_joined, self.cluster_id, self.was_reloaded) = (secret.to_string(), cluster_id.into(), false);
         self.save();
     }
 

@@ -10,7 +10,7 @@ use anyhow::{Context, bail};
 use muster_common::rpc::Channel;
 use muster_common::time::backoff;
 use muster_common::tls::{JoiningKey, Tls};
-use muster_common::{Address, NodeId, Time, process};
+use muster_common::{Address, NodeId, Time, Token, process};
 use muster_proto::v1::standing::State;
 use muster_proto::v1::*;
 use tokio::sync::watch;
@@ -37,14 +37,15 @@ pub struct Registration {
 
 pub struct Membership {
     gcs: Channel,
+    token: Token,
     /// It changes with the node's address.
     registration: watch::Receiver<Registration>,
     has_ever_joined: bool,
 }
 
 impl Membership {
-    pub fn new(gcs: Channel, registration: watch::Receiver<Registration>) -> Self {
-        Self { gcs, registration, has_ever_joined: false }
+    pub fn new(gcs: Channel, token: Token, registration: watch::Receiver<Registration>) -> Self {
+        Self { gcs, token, registration, has_ever_joined: false }
     }
 
     /// Returns how the membership ended.
@@ -74,7 +75,11 @@ impl Membership {
 
     /// Returns whether the GCS has the last report. If not, it finds the port closed.
     pub(crate) async fn leave(&self, node: &Node) -> bool {
-        let request = PushResourceReportRequest { node_id: node.id().bytes(), report: Some(node.ledger().report()) };
+        let request = PushResourceReportRequest {
+            node_id: node.id().bytes(),
+            secret: node.secret().bytes(),
+            report: Some(node.ledger().report()),
+        };
         let reply = self.gcs.call_within(DEADLINE, membership::LEAVE, &request).await;
         reply.is_ok_and(|standing| standing.cluster_id == node.lineage.lock().cluster_id)
     }
@@ -95,7 +100,9 @@ impl Membership {
                     if let Some(cause) = self.why_no_token_helps().await {
                         bail!("cannot join {gcs}: {cause}");
                     }
-                    bail!("the GCS at {gcs} refused the token: set MUSTER_TOKEN, or --token-file, to the cluster's")
+                    bail!(
+                        "the GCS at {gcs} refused the token: set MUSTER_TOKEN, or --token-file, to one from `muster token create --role node`"
+                    )
                 }
                 Code::InvalidArgument | Code::FailedPrecondition | Code::PermissionDenied | Code::OutOfRange => {
                     bail!("cannot join {gcs}: {cause}")
@@ -118,8 +125,18 @@ impl Membership {
         refusal.err().filter(|status| status.code() == Code::PermissionDenied).map(|status| status.message().into())
     }
 
+    /// The token that the GCS will call this node with.
+    async fn enroll(&self, node: &Node) -> Result<Token, Status> {
+        if !self.token.is_named() {
+            return Ok(self.token.for_node(&node.id()));
+        }
+        let reply = self.gcs.call_within(JOIN_DEADLINE, membership::ENROLL, &identity(node)).await?;
+        Token::new(&reply.token).map_err(|error| Status::failed_precondition(format!("it gave a bad token: {error}")))
+    }
+
     async fn register(&self, node: &Node, registration: &Registration, key: Option<&JoiningKey>) -> Result<(), Status> {
         let Registration { name, address, gcs_ip, tls, issued } = registration;
+        node.token.store(Some(self.enroll(node).await?.into()));
         if let Some((key, serving)) = key.zip(issued.as_ref()) {
             let request = IssueCertificateRequest { public_key_pem: key.public_pem() };
             let chain =
@@ -132,11 +149,12 @@ impl Membership {
         let is_bound = node.standing.borrow().state() == State::Member || node.ledger().has_work();
         let (predecessors, was_reloaded, cluster_id) = {
             let mut lineage = node.lineage.lock();
-            (lineage.before_joining(node.id()), lineage.was_reloaded, lineage.cluster_id.clone())
+            (lineage.before_joining(node.secret()), lineage.was_reloaded, lineage.cluster_id.clone())
         };
         let request = RegisterRequest {
             cluster_id: if is_bound { cluster_id } else { String::new() },
-            predecessors: predecessors.iter().map(NodeId::bytes).collect(),
+            predecessors: predecessors.iter().map(|secret| NodeId::of_secret(&secret.0).bytes()).collect(),
+            secrets: predecessors.iter().chain([&node.secret()]).map(|secret| secret.bytes()).collect(),
             was_reloaded,
             version: VERSION.into(),
             node_id: node.id().bytes(),
@@ -160,7 +178,7 @@ impl Membership {
         match standing.state() {
             State::Unspecified => return Err(Status::unavailable("it is of another cluster")),
             State::Member => {
-                node.lineage.lock().on_joined(node.id(), &standing.cluster_id);
+                node.lineage.lock().on_joined(node.secret(), &standing.cluster_id);
                 node.vouch(sent_at);
             }
             State::Dead | State::Removed => {}
@@ -183,7 +201,8 @@ impl Membership {
             let report = node.report_unless(acknowledged);
             if report.is_some() || last_sent.elapsed() + period > idle_period {
                 let version = report.as_ref().map_or(acknowledged, |report| report.version);
-                let request = PushResourceReportRequest { node_id: node.id().bytes(), report };
+                let request =
+                    PushResourceReportRequest { node_id: node.id().bytes(), secret: node.secret().bytes(), report };
                 last_sent = Instant::now();
                 let sent_at = process::time_since_boot();
                 match self.gcs.call_within(DEADLINE, membership::PUSH_RESOURCE_REPORT, &request).await {
@@ -226,14 +245,17 @@ impl Membership {
             }
             asked += 1;
             node.on_gcs_away();
-            let request = NodeIdentity { node_id: node.id().bytes() };
-            match self.gcs.call_within(DEADLINE, membership::CHECK_IN, &request).await {
+            match self.gcs.call_within(DEADLINE, membership::CHECK_IN, &identity(node)).await {
                 Ok(standing) => node.on_standing(standing),
                 Err(status) if asked == 1 => tracing::warn!(cause = status.message(), "the GCS is away; work goes on"),
                 Err(_) => {}
             }
         }
     }
+}
+
+fn identity(node: &Node) -> NodeIdentity {
+    NodeIdentity { node_id: node.id().bytes(), secret: node.secret().bytes() }
 }
 
 fn jittered(pause: Duration) -> Duration {

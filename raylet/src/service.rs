@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use arc_swap::ArcSwap;
 use axum::http::HeaderMap;
 use axum::http::header::AUTHORIZATION;
 use futures_util::{Stream, StreamExt, stream};
 use muster_common::metrics::Scrape;
 use muster_common::rpc::{Admission, Authenticator, LARGEST_MESSAGE, Routes, TokenAuthenticator};
+use muster_common::tls::Proof;
 use muster_common::{Time, Token, process, require, time};
 use muster_proto::v1::held_lease::State;
 use muster_proto::v1::*;
@@ -19,21 +19,14 @@ use crate::node::Node;
 
 pub struct Service {
     pub node: Arc<Node>,
-    /// What the GCS shows to this node alone.
-    node_token: ArcSwap<Token>,
-    cluster: TokenAuthenticator,
+    /// The raylet's own.
+    own: TokenAuthenticator,
     report_requests: AtomicU64,
 }
 
 impl Service {
     pub fn new(node: Arc<Node>, token: Token) -> Arc<Self> {
-        let node_token = ArcSwap::from_pointee(token.for_node(&node.id()));
-        Arc::new(Self { node, node_token, cluster: TokenAuthenticator(token), report_requests: AtomicU64::new(0) })
-    }
-
-    pub(crate) fn take_new_id(&self) {
-        self.node.take_new_id();
-        self.node_token.store(self.cluster.0.for_node(&self.node.id()).into());
+        Arc::new(Self { node, own: TokenAuthenticator(token), report_requests: AtomicU64::new(0) })
     }
 
     pub fn routes(self: &Arc<Self>) -> Routes {
@@ -53,6 +46,7 @@ impl Service {
             .stream(raylet::AWAIT_NEWS, self, await_news)
             .unary(raylet::NOTIFY, self, notify)
             .stream(raylet::READ_LEASE_OUTPUT, self, read_output)
+            .unary(raylet::WRITE_LEASE_INPUT, self, write_input)
             .limit_requests(LARGEST_MESSAGE)
             .unary(raylet::SET_LEASES, self, set_leases);
         routes
@@ -85,16 +79,24 @@ impl Service {
 
 impl Authenticator for Service {
     fn is_public(&self, path: &str) -> bool {
-        self.cluster.is_public(path)
+        self.own.is_public(path)
     }
 
     fn check(&self, path: &str, headers: &HeaderMap) -> Result<Admission, Status> {
-        let is_the_gcs = headers.get(AUTHORIZATION).is_some_and(|header| self.node_token.load().is_in(header));
-        if is_the_gcs { Ok(Admission::Granted) } else { self.cluster.check(path, headers) }
+        let shown = self.node.token.load();
+        if headers.get(AUTHORIZATION).zip(shown.as_ref()).is_some_and(|(header, token)| token.is_in(header)) {
+            return Ok(Admission::Granted);
+        }
+        let admission = self.own.check(path, headers)?;
+        // Other nodes may have the same token, and commands can read it.
+        if self.own.0.is_named() && path.starts_with("/muster.") {
+            return Err(Status::permission_denied("only the GCS may call a raylet"));
+        }
+        Ok(admission)
     }
 
-    fn tokens(&self) -> Vec<Token> {
-        vec![(**self.node_token.load()).clone(), self.cluster.0.clone()]
+    fn proof(&self, name: &str) -> Option<Proof> {
+        self.node.token.load().as_ref().and_then(|token| token.proof(name)).or_else(|| self.own.proof(name))
     }
 }
 
@@ -136,6 +138,18 @@ async fn set_leases(service: Arc<Service>, request: SetLeasesRequest) -> Result<
     node.check_epoch(request.sequence.unwrap_or_default().epoch)?;
     node.set_leases(request);
     Ok(reply(node, 0))
+}
+
+async fn write_input(service: Arc<Service>, request: WriteLeaseInputRequest) -> Result<WriteInputReply, Status> {
+    let node = service.addressed(&request.node_id)?;
+    let input = request.input.unwrap_or_default();
+    match crate::shim::input::write(request.lease_id, &input).await {
+        Ok(reply) => Ok(reply),
+        Err(_) if node.ledger().state_of(request.lease_id) == Some(State::Ended) => {
+            Ok(WriteInputReply { taken: input.offset, closed: true })
+        }
+        Err(_) => Err(Status::failed_precondition("the command is not running")),
+    }
 }
 
 async fn read_output(

@@ -60,7 +60,7 @@ def test_rays_events_reach_a_collector_through_the_heads_agent():
     assert states("actorLifecycleEvent") == LIFE
     assert states("nodeLifecycleEvent")[:3] == ["ALIVE", "ALIVE", "DEAD"]
     assert [(it["name"], it["className"]) for it in of("actorDefinitionEvent")] == [("phoenix", "Tally")]
-    assert len(of("nodeDefinitionEvent")) == 2 and '"A": "b"' in str(of("driverJobDefinitionEvent"))
+    assert len(of("nodeDefinitionEvent")) == 2 and "env_vars" in str(of("driverJobDefinitionEvent"))
     assert set(states("workerLifecycleEvent")) == ({"ALIVE", "DEAD"} if MINOR >= 58 else set())
 
 

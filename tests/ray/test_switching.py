@@ -8,7 +8,7 @@ import psutil
 import pytest
 from bare import SERVER
 from harness import BIN, Redis, eventually, free_port, one_line
-from testbed import OBJECT_STORE_BYTES
+from testbed import MINOR, OBJECT_STORE_BYTES
 
 PYTHON = ["--python", sys.executable]
 CALL = """
@@ -29,6 +29,9 @@ def site(home):
     (home.directory / "ray_bootstrap_config.yaml").write_text("{}")
     home.env.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="1", PYTHONUNBUFFERED="1")
     home.env.update(PYTHONPATH=str(Path(__file__).parent), PYTHONDONTWRITEBYTECODE="1")
+    if MINOR >= 61:
+        (home.directory / ".ray").mkdir()
+        (home.directory / ".ray/auth_token").write_text("Ray-asks-for-one-by-default")
     home.muster("ray", "uninstall", *PYTHON)
     yield home
     for process in psutil.process_iter(["environ"]):

@@ -69,9 +69,14 @@ impl Gcs {
 
     /// A few at a time, and in order.
     async fn submit(&self, copies: usize, spec: &RunSpec) -> anyhow::Result<Vec<Run>> {
-        let request = SubmitRunRequest { spec: Some(spec.clone()), id: String::new() };
-        let calls = stream::iter(0..copies).map(|_| self.channel.call(runs::SUBMIT_RUN, &request));
-        Ok(calls.buffered(16).try_collect().await?)
+        self.submit_each(std::iter::repeat_n(spec.clone(), copies)).await
+    }
+
+    async fn submit_each(&self, specs: impl Iterator<Item = RunSpec>) -> anyhow::Result<Vec<Run>> {
+        let submit = |spec| async move {
+            self.channel.call(runs::SUBMIT_RUN, &SubmitRunRequest { spec: Some(spec), id: String::new() }).await
+        };
+        Ok(stream::iter(specs).map(submit).buffered(16).try_collect().await?)
     }
 
     async fn until_succeeded(&self, run: &Run) -> anyhow::Result<Run> {

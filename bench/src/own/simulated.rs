@@ -55,7 +55,8 @@ impl Raylet {
             tls,
             issued: listener.tls.clone(),
         };
-        let mut membership = Membership::new(dialer(token).channel(gcs.clone()), watch::channel(registration).1);
+        let mut membership =
+            Membership::new(dialer(token).channel(gcs.clone()), token.clone(), watch::channel(registration).1);
         let member = node.clone();
         let mut tasks = JoinSet::new();
         tasks.spawn(async { listener.serve(service.grpc_routes(), service).await });

@@ -73,6 +73,10 @@ pub struct Tasks {
     /// How many times each load is run on each
     #[arg(long, default_value_t = 3, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pairs: u32,
+
+    /// How many owners share each of Muster's loads; each has an array of their own
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=160))]
+    owners: u8,
 }
 
 impl Tasks {
@@ -81,7 +85,7 @@ impl Tasks {
         let progress = Progress::new(LOADS.len() * self.pairs as usize);
         for load in (0..self.pairs).flat_map(|_| &LOADS) {
             progress.begin(load.name.into());
-            let ours = load.rate(async |directory| load.on_muster(gcs, directory).await).await?;
+            let ours = load.rate(async |directory| load.on_muster(gcs, self.owners.into(), directory).await).await?;
             let mut compare = |measure, theirs, target| {
                 report.add(load.name, measure, 0, theirs, target);
                 report.add(load.name, measure, 1, ours, target);
@@ -113,7 +117,7 @@ impl Load {
         Ok(self.tasks as f64 / seconds)
     }
 
-    async fn on_muster(&self, program: &Path, directory: &Path) -> anyhow::Result<f64> {
+    async fn on_muster(&self, program: &Path, owners: usize, directory: &Path) -> anyhow::Result<f64> {
         let gcs = Gcs::start_on_defaults(program).await?;
         let _raylet = Server::start(&program.with_file_name("raylet"), |command, port, _, _| {
             command
@@ -127,21 +131,24 @@ impl Load {
         gcs.until_succeeded(&gcs.submit(1, &warm_up).await?[0]).await?;
 
         let command = Vec::from_iter(self.command.iter().map(|word| word.to_string()));
-        let (copies, spec) = match self.is_array {
-            true => (1, array_of(self.tasks, command)),
-            false => (self.tasks, RunSpec { command, ..RunSpec::default() }),
+        let spec = |index: usize| {
+            let work = match self.is_array {
+                true => array_of((self.tasks + index) / owners, command.clone()),
+                false => RunSpec { command: command.clone(), ..RunSpec::default() },
+            };
+            RunSpec { owner: format!("owner-{}", index % owners), cwd: directory.display().to_string(), ..work }
         };
         let start = Instant::now();
-        let runs = gcs.submit(copies, &RunSpec { cwd: directory.display().to_string(), ..spec }).await?;
-        // Those that are submitted last end last, give or take a few.
-        for run in runs.iter().rev().take(64) {
-            gcs.until_succeeded(run).await?;
+        let runs = gcs.submit_each((0..if self.is_array { owners } else { self.tasks }).map(spec)).await?;
+        // Each owner's last ends last, give or take a few.
+        let mut succeeded = 0;
+        for run in runs.iter().rev().take(owners + 64) {
+            succeeded += gcs.until_succeeded(run).await?.tasks.get("succeeded").unwrap_or(&0);
         }
         let seconds = start.elapsed().as_secs_f64();
-        let succeeded = match self.is_array {
-            true => gcs.until_succeeded(&runs[0]).await?.tasks["succeeded"],
-            false => gcs.status().await?.runs["succeeded"] - 1,
-        };
+        if !self.is_array {
+            succeeded = gcs.status().await?.runs["succeeded"] - 1;
+        }
         ensure!(succeeded == self.tasks as u64, "{succeeded} of {} tasks succeeded", self.tasks);
         Ok(seconds)
     }

@@ -55,8 +55,13 @@ impl<'a> Follower<'a> {
         Self { narrates: false, bar: None, ..self }
     }
 
-    /// As the run's submitter: a signal, or a reader that goes away, cancels it. A second signal stops the waiting.
-    pub async fn follow_or_cancel(self, interrupted: impl Future) -> anyhow::Result<Outcome> {
+    /// As the run's submitter: a signal, a reader that goes away, or a failure of `feeding` cancels it. A second
+    /// signal stops the waiting.
+    pub async fn follow_or_cancel(
+        self,
+        interrupted: impl Future,
+        feeding: impl Future<Output = anyhow::Result<()>>,
+    ) -> anyhow::Result<Outcome> {
         let client = self.client;
         let run = RunRef { id: self.run.id.clone() };
         let cancel = async || {
@@ -71,6 +76,7 @@ impl<'a> Follower<'a> {
                 Ok(outcome) => return Ok(outcome),
                 Err(error) => Some(error),
             },
+            Err(error) = feeding => Some(error),
             _ = interrupted => None,
         };
         let wind_up = async {
@@ -145,7 +151,7 @@ impl<'a> Follower<'a> {
 }
 
 /// The run after each change, without end.
-fn updates(client: Client, id: String) -> BoxStream<'static, anyhow::Result<Run>> {
+pub fn updates(client: Client, id: String) -> BoxStream<'static, anyhow::Result<Run>> {
     let next = |(client, run, mut open): (Client, RunRef, Option<muster_common::rpc::Replies<Run>>)| async move {
         let mut is_away = false;
         loop {

@@ -4,6 +4,7 @@ mod arrays;
 mod bench;
 mod follow;
 mod forward;
+mod input;
 mod kv;
 mod logs;
 mod members;
@@ -17,7 +18,9 @@ mod runs;
 mod show;
 mod status;
 mod store;
+mod token;
 mod up;
+mod usage;
 mod watch;
 mod why;
 
@@ -95,6 +98,7 @@ enum Remote {
     Cancel(runs::Targets),
     Release(runs::Release),
     Why(why::Why),
+    Usage(usage::Usage),
     Watch(watch::Watch),
     Drain(nodes::Drain),
     /// Let a drained node take work again
@@ -107,6 +111,9 @@ enum Remote {
     /// Read and write the cluster's key-value store
     #[command(subcommand, after_help = kv::EXAMPLES)]
     Kv(kv::Kv),
+    /// Give people and nodes tokens of their own
+    #[command(subcommand, after_help = token::EXAMPLES)]
+    Token(token::Token),
 }
 
 pub fn main(arguments: Vec<OsString>) -> Outcome {
@@ -149,6 +156,8 @@ impl Remote {
             Self::Undrain(target) => target.undrain(client).await?,
             Self::Remove(target) => target.remove(client).await?,
             Self::Reporting(reporting) => reporting.run(client).await?,
+            Self::Usage(usage) => usage.run(client).await?,
+            Self::Token(token) => token.run(client).await?,
             Self::Kv(kv) => kv.run(client).await?,
         }
         Ok(0)
@@ -175,7 +184,7 @@ fn complete(shell: clap_complete::Shell, program: &str) -> std::io::Result<()> {
 
 /// For commands that list.
 #[derive(clap::Args)]
-struct Format {
+pub struct Format {
     /// Print JSON
     #[arg(long)]
     json: bool,

@@ -28,7 +28,7 @@ pub struct Ps {
     limit: Option<usize>,
 
     /// List only Ray's jobs, and its actors and groups that wait; with --json, they are otherwise left out
-    #[arg(long, conflicts_with_all = ["all", "any_of", "name", "node"], help_heading = SELECTORS)]
+    #[arg(long, conflicts_with_all = ["all", "any_of", "name", "node", "owner"], help_heading = SELECTORS)]
     ray: bool,
 
     #[command(flatten)]
@@ -40,6 +40,10 @@ pub struct Ps {
     /// Only runs of this name
     #[arg(long, help_heading = SELECTORS)]
     name: Option<String>,
+
+    /// Only the runs of this owner
+    #[arg(long, value_name = "NAME", help_heading = SELECTORS)]
+    owner: Option<String>,
 
     /// Only runs that are, or were, on the node of this name
     #[arg(long, value_name = "NAME", help_heading = SELECTORS)]
@@ -66,7 +70,8 @@ impl Ps {
             None | Some(0) => usize::MAX,
             Some(limit) => limit,
         };
-        let is_filtered = !self.states.any_of.is_empty() || self.name.is_some() || self.node.is_some();
+        let is_filtered =
+            !self.states.any_of.is_empty() || [&self.name, &self.node, &self.owner].iter().any(|it| it.is_some());
         let mut of_ray = Vec::new();
         if self.ray || !(self.format.json || is_filtered) {
             let request = ListRayWorkRequest { limit: limit.try_into().unwrap_or(0) };
@@ -81,6 +86,7 @@ impl Ps {
             states: self.states.any_of.into_iter().map(Into::into).collect(),
             name: self.name.unwrap_or_default(),
             node: self.node.unwrap_or_default(),
+            owner: self.owner.unwrap_or_default(),
             // One more than the limit shows whether there are more.
             page_size: limit.saturating_add(1).min(PAGE_SIZE as usize) as u32,
             page_token: String::new(),
@@ -123,11 +129,11 @@ fn table_of_ray(work: Vec<RayWork>) -> std::io::Result<()> {
 }
 
 pub fn table(runs: Vec<Run>) -> std::io::Result<()> {
-    let headings = ["ID", "NAME", "STATE", "EXIT", "AGE", "TIME", "TASKS", "NODES", "RESOURCES", "COMMAND"];
+    let headings = ["ID", "NAME", "STATE", "EXIT", "AGE", "TIME", "TASKS", "OWNER", "NODES", "RESOURCES", "COMMAND"];
     terminal::table(headings, runs.into_iter().map(row))
 }
 
-fn row(run: Run) -> [String; 10] {
+fn row(run: Run) -> [String; 11] {
     let spec = run.spec.clone().unwrap_or_default();
     [
         short(&run.id).into(),
@@ -137,6 +143,7 @@ fn row(run: Run) -> [String; 10] {
         terminal::ago(run.submitted_at_ms),
         run_time(&run).map(text::span).unwrap_or_default(),
         arrays::Counts::of(&run).map(|counts| counts.to_string()).unwrap_or_default(),
+        shortened(run.owner.clone(), 24),
         shortened(run.node_names.join(","), 32),
         describe_resources(&spec),
         shortened(terminal::quoted(&spec.command), 60),

@@ -3,7 +3,7 @@
 use muster_common::RunId;
 use muster_proto::v1::{RerunRequest, runs};
 
-use super::run::{explain_submission, parse_variable};
+use super::run::{explain_submission, login_name, parse_variable};
 use crate::client::Client;
 use crate::terminal::line;
 
@@ -42,6 +42,7 @@ impl Rerun {
             failed_only: self.failed,
             env: self.env.into_iter().collect(),
             after: self.after,
+            owner: login_name(),
         };
         let run = client.try_call(runs::RERUN, &request).await;
         Ok(line(run.map_err(|status| explain_submission(client, status, &request.new_id))?.id)?)

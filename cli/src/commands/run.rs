@@ -7,15 +7,18 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use clap::builder::NonEmptyStringValueParser;
+use futures_util::FutureExt;
+use futures_util::future::OptionFuture;
 use muster_common::resources::{self, CPU, GPU, MEMORY};
+use muster_common::settings::SELECTORS;
 use muster_common::{Labels, Quantity, RunId, process, text, time};
 use muster_proto::v1::*;
 
-use super::arrays;
 use super::follow::{self, Follower};
 use super::relay::Selection;
+use super::{arrays, input};
 use crate::client::Client;
-use crate::terminal::line;
+use crate::terminal::{line, note};
 
 const HELP: &str = "\
 Examples:
@@ -24,12 +27,16 @@ Examples:
   muster run --label 'zone=in(a,b)' --deadline 5m --detach -- ./report.sh
   muster run --replicas 4 --strategy strict-spread --gpus 1 -- python ddp.py
   muster run --array 1-1000 --max-parallel 50 -- ./trial.sh
+  muster run --tty --node gpu-7 -- bash
   muster run --each-line inputs.txt --after prepare -- ./convert.sh
 
 Exit codes: the command's own, or for an array that of its first task that failed; otherwise
   124  a deadline or time limit passed       126  the command cannot be started
   125  its node was lost, output is missing, 127  it is not found
        or Muster itself failed               130  the run was cancelled";
+
+/// Programs that, given no argument, only read their input.
+const INTERACTIVE: [&str; 10] = ["bash", "sh", "zsh", "fish", "dash", "python", "python3", "ipython", "node", "cat"];
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Arrangement {
@@ -68,6 +75,14 @@ pub struct Run {
     /// Select nodes: k=v, k=!v, k=in(a,b) or k=!in(a,b); may be repeated
     #[arg(long, value_name = "K=V", value_parser = text::parse_pair)]
     label: Vec<(String, String)>,
+
+    /// Run on the node of this name
+    #[arg(long, value_name = "NAME", help_heading = SELECTORS)]
+    node: Option<String>,
+
+    /// Go before runs of a lower priority; nothing that is running is stopped
+    #[arg(long, default_value_t = 0, value_name = "N")]
+    priority: i32,
 
     /// Start this many copies together, each with RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT
     #[arg(long, value_name = "N")]
@@ -125,6 +140,14 @@ pub struct Run {
     #[arg(long, value_name = "PATH")]
     output: Option<String>,
 
+    /// Pass this command's input on, byte for byte
+    #[arg(long, short = 'i')]
+    stdin: bool,
+
+    /// Give the command a terminal, as for a shell
+    #[arg(long, short)]
+    tty: bool,
+
     /// Print the run's id, and return at once
     #[arg(long, short)]
     detach: bool,
@@ -150,6 +173,14 @@ pub fn parse_variable(entry: &str) -> anyhow::Result<(String, String)> {
             },
         ),
     })
+}
+
+/// The owner of what is run under the cluster's token. A container's user may have only a number.
+pub fn login_name() -> String {
+    let given = ["LOGNAME", "USER"].into_iter().find_map(|name| std::env::var(name).ok().filter(|it| !it.is_empty()));
+    given
+        .or_else(|| whoami::fallible::username().ok())
+        .unwrap_or_else(|| rustix::process::getuid().as_raw().to_string())
 }
 
 /// As the shell has it, since the target of a symbolic link may be another path on another machine.
@@ -180,7 +211,13 @@ pub fn explain_submission(client: &Client, status: tonic::Status, id: &str) -> a
 
 impl Run {
     pub async fn run(self, client: &Client) -> anyhow::Result<u8> {
-        let (detach, quiet) = (self.detach, self.quiet);
+        let Self { detach, quiet, stdin, tty, .. } = self;
+        if let [program] = &self.command[..]
+            && !(stdin || tty)
+            && INTERACTIVE.contains(&program.rsplit('/').next().unwrap_or_default())
+        {
+            note(format_args!("muster: {program} gets no input and will exit: pass --tty to type, or --stdin to pipe"));
+        }
         let request = SubmitRunRequest { spec: Some(self.spec()?), id: RunId::random().to_string() };
         let interrupted = process::stop_signal();
         let run = client.try_call(runs::SUBMIT_RUN, &request).await;
@@ -196,9 +233,11 @@ impl Run {
             return Ok(0);
         }
         let cursor = OutputCursor { follow: true, attach: true, ..OutputCursor::default() };
+        let feeding = (stdin || tty).then(|| input::feed(client.apart(), run.id.clone(), tty));
+        let feeding = OptionFuture::from(feeding).map(|fed| fed.unwrap_or(Ok(())));
         let follower =
             Follower::new(client, run).printing(Selection { rank: None, attempt: None, cursor }).with_progress();
-        let outcome = if quiet { follower.quiet() } else { follower }.follow_or_cancel(interrupted).await?;
+        let outcome = if quiet { follower.quiet() } else { follower }.follow_or_cancel(interrupted, feeding).await?;
         if !quiet {
             arrays::say_it_succeeded(&outcome.run);
         }
@@ -206,6 +245,8 @@ impl Run {
     }
 
     fn spec(self) -> anyhow::Result<RunSpec> {
+        let is_array = self.array.is_some() || self.each_line.is_some();
+        ensure!(!(is_array && (self.stdin || self.tty)), "--stdin and --tty feed one command, not an array");
         let array = Array { max_parallel: self.max_parallel.unwrap_or_default(), ..Array::default() };
         let array = match (self.array, &self.each_line) {
             (Some(indexes), _) => Some(Array { indexes, ..array }),
@@ -245,6 +286,11 @@ impl Run {
             lost_after_ms: self.lost_after.map(time::millis),
             output: self.output.unwrap_or_default(),
             after: self.after,
+            owner: login_name(),
+            priority: self.priority,
+            node: self.node.unwrap_or_default(),
+            stdin: self.stdin,
+            terminal: self.tty.then(input::own_terminal).transpose()?,
         })
     }
 }

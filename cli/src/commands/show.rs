@@ -100,12 +100,14 @@ fn outcome(run: &Run, why_it_waits: Option<String>) -> [(&'static str, String); 
     ]
 }
 
-fn request(run: &Run) -> [(&'static str, String); 15] {
+fn request(run: &Run) -> [(&'static str, String); 18] {
     let spec = run.spec.clone().unwrap_or_default();
     let array = spec.array.clone().unwrap_or_default();
     let span = |ms: Option<u64>| ms.map(|ms| text::span(Duration::from_millis(ms))).unwrap_or_default();
     [
         ("name", spec.name.clone()),
+        ("owner", spec.owner.clone()),
+        ("priority", if spec.priority == 0 { String::new() } else { spec.priority.to_string() }),
         ("command", terminal::quoted(&spec.command)),
         (
             "directory",
@@ -115,6 +117,7 @@ fn request(run: &Run) -> [(&'static str, String); 15] {
         ("resources", ps::describe_resources(&spec)),
         ("strategy", spec.replicas.map(|_| spec.strategy().word()).unwrap_or_default()),
         ("labels", listed(spec.labels.iter().map(|(key, value)| format!("{key}={value}")))),
+        ("only on", spec.node.clone()),
         ("indexes", array.indexes),
         ("max parallel", unless_zero(array.max_parallel)),
         ("after", listed(spec.after.iter().map(|id| short(id).to_owned()))),

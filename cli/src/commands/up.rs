@@ -171,7 +171,13 @@ async fn greet(
         ("Look around", format!("muster{flag} status")),
         ("Status page", link.clone()),
     ];
-    next.extend(join.iter().map(|command| ("Add a machine", format!("MUSTER_TOKEN=… {command}"))));
+    if let Some(command) = join {
+        next.push((
+            "Make a node's token",
+            crate::gcs::NODE_TOKEN_COMMAND.replacen("muster", &format!("muster{flag}"), 1),
+        ));
+        next.push(("Add a machine", format!("MUSTER_TOKEN=… {command}")));
+    }
     next.push(("Stop", "Ctrl-C".into()));
     Ok(terminal::pairs(next)?)
 }

@@ -40,6 +40,12 @@ impl Why {
 
 fn details(why: &Explanation) -> Vec<(String, String)> {
     let mut rows = Vec::new();
+    if why.place > 0 {
+        rows.push(("place in line".into(), why.place.to_string()));
+    }
+    if why.starts_by_at_ms > 0 {
+        rows.push(("starts by".into(), terminal::timestamp(why.starts_by_at_ms)));
+    }
     for (reason, count) in &why.nodes_by_reason {
         rows.push((reason.replace('_', " "), text::count(*count as usize, "node")));
     }

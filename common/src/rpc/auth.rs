@@ -15,9 +15,11 @@ use tonic::Status;
 use tonic::body::Body;
 use tower::{Layer, Service};
 
+use super::caller::{NamedToken, Revocable, revoked};
 use super::limits::ConnectionState;
 use super::routes::{Answer, Request, Response};
 use crate::rate::RateLimit;
+use crate::tls::Proof;
 use crate::{Time, Token};
 
 /// On a refusal by a GCS that Ray started, this header reads `ray`: a client should try Ray's token.
@@ -25,6 +27,8 @@ pub const REALM_HEADER: &str = "muster-realm";
 
 pub enum Admission {
     Granted,
+    /// For as long as this is not revoked. Handlers are told of it.
+    As(Arc<NamedToken>),
     /// Someone else must be asked first.
     Pending(BoxFuture<'static, Result<(), Status>>),
 }
@@ -35,8 +39,8 @@ pub trait Authenticator: Send + Sync {
 
     fn check(&self, path: &str, headers: &HeaderMap) -> Result<Admission, Status>;
 
-    /// Those that a client may ask this server to prove that it holds.
-    fn tokens(&self) -> Vec<Token>;
+    /// The one that a client asks for by `name`, if this server knows its token.
+    fn proof(&self, name: &str) -> Option<Proof>;
 }
 
 /// Asks for the token everywhere but at `/healthz`.
@@ -55,8 +59,8 @@ impl Authenticator for TokenAuthenticator {
         }
     }
 
-    fn tokens(&self) -> Vec<Token> {
-        vec![self.0.clone()]
+    fn proof(&self, name: &str) -> Option<Proof> {
+        self.0.proof(name)
     }
 }
 
@@ -93,7 +97,7 @@ where
         self.inner.poll_ready(context)
     }
 
-    fn call(&mut self, request: Request) -> Self::Future {
+    fn call(&mut self, mut request: Request) -> Self::Future {
         let AuthLayer { authenticator, connection } = &self.layer;
         if authenticator.is_public(request.uri().path()) {
             return Either::Left(self.inner.call(request));
@@ -103,6 +107,18 @@ where
                 connection.on_authenticated();
                 return Either::Left(self.inner.call(request));
             }
+            Ok(Admission::As(token)) => {
+                connection.on_authenticated();
+                request.extensions_mut().insert(token.clone());
+                let (is_grpc, answer) = (is_grpc(request.headers()), self.inner.call(request));
+                let answer = async move {
+                    match token.revoked.run_until_cancelled(answer).await {
+                        Some(Ok(response)) => Ok(response.map(|body| Revocable::wrap(body, &token))),
+                        None => Ok(refusal(is_grpc, revoked())),
+                    }
+                };
+                return Either::Right(answer.boxed());
+            }
             Ok(Admission::Pending(verdict)) => verdict,
             Err(status) => ready(Err(status)).boxed(),
         };
@@ -110,7 +126,7 @@ where
         let answer = async move {
             if let Err(status) = verdict.await {
                 log_refusal(connection.peer, status.message());
-                return Ok(refusal(request.headers(), status));
+                return Ok(refusal(is_grpc(request.headers()), status));
             }
             connection.on_authenticated();
             inner.call(request).await
@@ -129,13 +145,17 @@ pub(super) fn log_refusal(peer: SocketAddr, cause: &str) {
     }
 }
 
-/// In the protocol that the request came in.
-fn refusal(request: &HeaderMap, status: Status) -> Response {
-    if request.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc")) {
+pub fn is_grpc(request: &HeaderMap) -> bool {
+    request.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"))
+}
+
+fn refusal(is_grpc: bool, status: Status) -> Response {
+    if is_grpc {
         return status.into_http();
     }
     let mut response = Response::new(Body::new(format!("{}\n", status.message())));
-    *response.status_mut() = StatusCode::UNAUTHORIZED;
+    *response.status_mut() =
+        if status.code() == tonic::Code::PermissionDenied { StatusCode::FORBIDDEN } else { StatusCode::UNAUTHORIZED };
     response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
     response
 }

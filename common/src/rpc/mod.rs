@@ -5,6 +5,7 @@
 //! `limits` and `auth`.
 
 mod auth;
+mod caller;
 mod channel;
 mod codec;
 mod dial;
@@ -23,7 +24,8 @@ use std::time::Duration;
 
 use tokio::net::TcpStream;
 
-pub use auth::{Admission, Authenticator, REALM_HEADER, TokenAuthenticator};
+pub use auth::{Admission, Authenticator, REALM_HEADER, TokenAuthenticator, is_grpc};
+pub use caller::{Caller, NamedToken, revoked};
 pub use channel::{Channel, Replies};
 pub use codec::{frame, frame_header};
 pub use dial::Dialer;

@@ -18,13 +18,14 @@ use tonic::body::Body;
 use tonic::server::{Grpc, NamedService};
 use tower::{Service, ServiceExt};
 
+use super::Caller;
 use super::codec::{Erased, Outgoing, decode};
 
 pub type Request = http::Request<Body>;
 pub type Response = http::Response<Body>;
 pub type Answer = BoxFuture<'static, Result<Response, Infallible>>;
 type Handler = Arc<dyn Fn(Request) -> Answer + Send + Sync>;
-type ErasedHandler<Reply> = Arc<dyn Fn(Bytes) -> BoxFuture<'static, Result<Reply, Status>> + Send + Sync>;
+type ErasedHandler<Reply> = Arc<dyn Fn(Caller, Bytes) -> BoxFuture<'static, Result<Reply, Status>> + Send + Sync>;
 type ErasedStream = BoxStream<'static, Result<Box<dyn Outgoing>, Status>>;
 
 /// The path of the handler that takes every request that no other method does.
@@ -73,6 +74,22 @@ impl Routes {
         Out: Message + 'static,
         F: Future<Output = Result<Out, Status>> + Send + 'static,
     {
+        self.unary_by(method, state, move |state, _, request| handler(state, request))
+    }
+
+    /// Like [`Routes::unary`], for a handler that must know who calls.
+    pub fn unary_by<S, In, Out, F>(
+        &mut self,
+        method: Method<In, Out>,
+        state: &Arc<S>,
+        handler: impl Fn(Arc<S>, Caller, In) -> F + Send + Sync + 'static,
+    ) -> &mut Self
+    where
+        S: Send + Sync + 'static,
+        In: Message + Default,
+        Out: Message + 'static,
+        F: Future<Output = Result<Out, Status>> + Send + 'static,
+    {
         let handler = erase(state, handler, |reply| Box::new(reply) as Box<dyn Outgoing>);
         self.erased_unary(method.path, handler)
     }
@@ -83,6 +100,23 @@ impl Routes {
         method: Method<In, Out>,
         state: &Arc<S>,
         handler: impl Fn(Arc<S>, In) -> F + Send + Sync + 'static,
+    ) -> &mut Self
+    where
+        S: Send + Sync + 'static,
+        In: Message + Default,
+        Out: Message + 'static,
+        F: Future<Output = Result<Replies, Status>> + Send + 'static,
+        Replies: Stream<Item = Result<Out, Status>> + Send + 'static,
+    {
+        self.stream_by(method, state, move |state, _, request| handler(state, request))
+    }
+
+    /// Like [`Routes::stream`], for a handler that must know who calls.
+    pub fn stream_by<S, In, Out, F, Replies>(
+        &mut self,
+        method: Method<In, Out>,
+        state: &Arc<S>,
+        handler: impl Fn(Arc<S>, Caller, In) -> F + Send + Sync + 'static,
     ) -> &mut Self
     where
         S: Send + Sync + 'static,
@@ -196,7 +230,7 @@ impl Routes {
 
 fn erase<S, In, Out, Reply, F>(
     state: &Arc<S>,
-    handler: impl Fn(Arc<S>, In) -> F + Send + Sync + 'static,
+    handler: impl Fn(Arc<S>, Caller, In) -> F + Send + Sync + 'static,
     wrap: fn(Out) -> Reply,
 ) -> ErasedHandler<Reply>
 where
@@ -207,8 +241,8 @@ where
     F: Future<Output = Result<Out, Status>> + Send + 'static,
 {
     let state = state.clone();
-    Arc::new(move |bytes| match decode(bytes) {
-        Ok(request) => handler(state.clone(), request).map_ok(wrap).boxed(),
+    Arc::new(move |caller, bytes| match decode(bytes) {
+        Ok(request) => handler(state.clone(), caller, request).map_ok(wrap).boxed(),
         Err(status) => ready(Err(status)).boxed(),
     })
 }
@@ -216,7 +250,9 @@ where
 fn as_service<Reply>(
     handler: ErasedHandler<Reply>,
 ) -> impl Service<tonic::Request<Bytes>, Response = tonic::Response<Reply>, Error = Status, Future: Send> {
-    tower::service_fn(move |request: tonic::Request<Bytes>| handler(request.into_inner()).map_ok(tonic::Response::new))
+    tower::service_fn(move |mut request: tonic::Request<Bytes>| {
+        handler(request.extensions_mut().remove(), request.into_inner()).map_ok(tonic::Response::new)
+    })
 }
 
 /// The messages that the caller of a [`Routes::raw`] method streams.

@@ -216,17 +216,16 @@ impl Server {
             let config = self.tls.as_ref().and_then(|tls| tls.server());
             return config.ok_or_else(|| io::Error::other("there is no certificate"));
         };
-        let mut provable = Vec::from_iter(self.member_token.clone());
-        if self.plaintext.allows(&peer) {
-            provable.extend(self.authenticator.tokens());
-        } else if provable.is_empty() {
+        let may_do_without = self.plaintext.allows(&peer);
+        if !may_do_without && self.member_token.is_none() {
             return Err(io::Error::other("TLS with a certificate is required"));
         }
-        let token = proof::find(name, provable);
-        if token.is_none() {
+        let of_members = self.member_token.as_ref().and_then(|token| token.proof(name));
+        let found = of_members.or_else(|| self.authenticator.proof(name).filter(|_| may_do_without));
+        if found.is_none() {
             log_refusal(peer, "the token is wrong");
         }
-        Ok(proof::server(token.as_ref()))
+        Ok(proof::server(found.as_ref()))
     }
 
     async fn serve_connection(

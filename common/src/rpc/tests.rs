@@ -67,7 +67,10 @@ async fn each_way_of_failing_can_be_told_apart() {
 #[tokio::test]
 async fn a_server_with_another_key_is_sent_nothing() {
     let (address, impostor) = once(async |socket| {
-        tokio_rustls::TlsAcceptor::from(proof::server(Some(&Token::random()))).accept(socket).await.is_ok()
+        tokio_rustls::TlsAcceptor::from(proof::server(Some(&proof::Proof::of(&Token::random()))))
+            .accept(socket)
+            .await
+            .is_ok()
     })
     .await;
     let refusal = get(&dialer(&Token::random()).channel(address), KEY).await.unwrap_err();

@@ -23,6 +23,7 @@ use rustls::{ClientConfig, ServerConfig};
 pub use authority::{Authority, JoiningKey};
 pub use files::TlsFiles;
 pub use pin::Pin;
+pub use proof::Proof;
 pub use redis::RedisTls;
 use trust::Trust;
 

@@ -24,21 +24,51 @@ const NAME_SUFFIX: &str = ".token.muster";
 /// What PKCS #8 puts before the 32 bytes of an Ed25519 key (RFC 8410).
 const PKCS8_PREFIX: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
 
-fn name_of(token: &Token) -> String {
-    format!("{}{NAME_SUFFIX}", hex::encode(&token.derive_bytes("server name")[..16]))
+/// What a server needs to prove that it knows a token. The token cannot be worked out from it.
+#[derive(Clone)]
+pub struct Proof {
+    name: [u8; 16],
+    key: [u8; 32],
 }
 
-fn key_of(token: &Token) -> CertifiedKey {
-    let private = PrivatePkcs8KeyDer::from([PKCS8_PREFIX, &token.derive_bytes("server key")].concat());
-    let key = provider().key_provider.load_private_key(private.into()).expect("any 32 bytes are an Ed25519 key");
-    let public = key.public_key().expect("it follows from the private key").to_vec();
-    CertifiedKey::new(vec![public.into()], key)
+impl Proof {
+    pub fn of(token: &Token) -> Self {
+        let name = *token.derive_bytes("server name").first_chunk().expect("it has 32 bytes");
+        Self { name, key: token.derive_bytes("server key") }
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        [&self.name[..], &self.key].concat()
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let (name, key) = bytes.split_first_chunk()?;
+        Some(Self { name: *name, key: key.try_into().ok()? })
+    }
+
+    /// What a client asks for it by. Only one that knows this is shown the key, so others get nothing to test guesses
+    /// of the token against.
+    pub fn name(&self) -> String {
+        format!("{}{NAME_SUFFIX}", hex::encode(self.name))
+    }
+
+    pub fn is_named(&self, name: &str) -> bool {
+        self.name().as_bytes().ct_eq(name.as_bytes()).into()
+    }
+
+    fn key(&self) -> CertifiedKey {
+        let private = PrivatePkcs8KeyDer::from([PKCS8_PREFIX, &self.key].concat());
+        let key = provider().key_provider.load_private_key(private.into()).expect("any 32 bytes are an Ed25519 key");
+        let public = key.public_key().expect("it follows from the private key").to_vec();
+        CertifiedKey::new(vec![public.into()], key)
+    }
 }
 
 pub fn connector(token: &Token) -> (TlsConnector, ServerName<'static>) {
-    let mut config = client_builder(ExpectedKey(key_of(token).cert.remove(0))).with_no_client_auth();
+    let proof = Proof::of(token);
+    let mut config = client_builder(ExpectedKey(proof.key().cert.remove(0))).with_no_client_auth();
     config.resumption = Resumption::disabled();
-    (for_grpc(config).into(), name_of(token).try_into().expect("hex makes a host name"))
+    (for_grpc(config).into(), proof.name().try_into().expect("hex makes a host name"))
 }
 
 /// Whether a handshake failed because the server says that it holds another token.
@@ -52,16 +82,11 @@ pub fn requested<'a>(hello: &'a ClientHello) -> Option<&'a str> {
     hello.server_name().filter(|name| name.ends_with(NAME_SUFFIX))
 }
 
-/// Only a client that knows the name is shown the key, so others get nothing to test guesses of the token against.
-pub fn find(name: &str, tokens: Vec<Token>) -> Option<Token> {
-    tokens.into_iter().find(|token| name_of(token).as_bytes().ct_eq(name.as_bytes()).into())
-}
-
-/// With no token, the handshake ends as [`was_declined`] expects.
-pub fn server(token: Option<&Token>) -> Arc<ServerConfig> {
+/// With no proof, the handshake ends as [`was_declined`] expects.
+pub fn server(proof: Option<&Proof>) -> Arc<ServerConfig> {
     let builder = ServerConfig::builder_with_provider(provider());
     let builder = builder.with_protocol_versions(&[&rustls::version::TLS13]).expect("ring supports TLS 1.3");
-    let key = OfferedKey(token.map(|token| Arc::new(key_of(token))));
+    let key = OfferedKey(proof.map(|proof| Arc::new(proof.key())));
     let mut config = builder.with_no_client_auth().with_cert_resolver(Arc::new(key));
     config.alpn_protocols = vec![b"h2".to_vec()];
     config.session_storage = Arc::new(NoServerSessionStorage {});

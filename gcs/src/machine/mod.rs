@@ -71,6 +71,14 @@ pub struct Writes {
 }
 
 impl Writes {
+    pub fn is_durable(&self) -> bool {
+        self.is_durable
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.batch.is_empty()
+    }
+
     pub fn put<V: Into<Bytes>>(&mut self, table: store::Table, key: impl AsRef<[u8]>, value: impl FnOnce() -> V) {
         if self.is_durable || is_cold(table) {
             self.batch.push(Write::put(table, key.as_ref().to_vec(), value()));

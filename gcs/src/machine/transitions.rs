@@ -14,6 +14,8 @@ pub struct Transition {
     pub id: String,
     /// May be empty.
     pub name: String,
+    /// Only a run has one.
+    pub owner: Option<String>,
     /// The state that it has entered, as its listing shows it.
     pub state: String,
     pub cause: String,
@@ -50,12 +52,12 @@ impl TransitionLog {
 
 impl Transition {
     pub(super) fn write(&self, kind: &str) {
-        let Self { id, name, state, cause, is_failure } = self;
+        let Self { id, name, owner, state, cause, is_failure } = self;
         let cause = text::clipped(cause, MAX_CAUSE_BYTES);
         if *is_failure {
-            tracing::warn!(kind, id, name, state, cause, "{kind} is {state}");
+            tracing::warn!(kind, id, name, owner, state, cause, "{kind} is {state}");
         } else {
-            tracing::info!(kind, id, name, state, cause, "{kind} is {state}");
+            tracing::info!(kind, id, name, owner, state, cause, "{kind} is {state}");
         }
     }
 }

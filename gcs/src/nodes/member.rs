@@ -36,6 +36,8 @@ pub struct Member {
     pub tls: bool,
     /// Where it reaches the GCS's machine, if it is on another.
     pub gcs_ip: Option<IpAddr>,
+    /// Of the token that it joined with. Empty for the cluster's.
+    pub token_id: String,
     /// As at joining; reports have the current figures.
     pub total: Resources,
     pub labels: Labels,
@@ -55,6 +57,7 @@ impl Member {
             address,
             tls: false,
             gcs_ip: None,
+            token_id: String::new(),
             total: report.total.clone(),
             labels: report.labels.clone(),
             joined_at_ms: now.unix_ms(),
@@ -130,11 +133,18 @@ impl Member {
         };
         let is_expected = |death: &Death| matches!(death.cause(), DeathCause::Left | DeathCause::Removed);
         let is_failure = self.death.as_ref().is_some_and(|death| !is_expected(death));
-        Transition { id: self.id.to_string(), name: self.name.clone(), state: self.state().word(), cause, is_failure }
+        Transition {
+            id: self.id.to_string(),
+            name: self.name.clone(),
+            state: self.state().word(),
+            cause,
+            owner: None,
+            is_failure,
+        }
     }
 
     /// The inverse of [`Row::encode`].
-    pub fn restore(NodeRecord { node, tls, gcs_ip, drained }: NodeRecord) -> anyhow::Result<Self> {
+    pub fn restore(NodeRecord { node, tls, gcs_ip, drained, token_id }: NodeRecord) -> anyhow::Result<Self> {
         let node = node.unwrap_or_default();
         let deadline = Time::from_deadline_ms(node.drain_deadline_at_ms);
         Ok(Self {
@@ -143,6 +153,7 @@ impl Member {
             address: node.address.parse()?,
             tls,
             gcs_ip: gcs_ip.parse().ok(),
+            token_id,
             joined_at_ms: node.joined_at_ms,
             drain: (drained || node.state() == NodeState::Draining).then_some(Drain::by_operator(deadline)),
             name: node.name,
@@ -156,7 +167,13 @@ impl Member {
 impl Row for Member {
     fn encode(&self) -> Bytes {
         let gcs_ip = self.gcs_ip.map(|ip| ip.to_string()).unwrap_or_default();
-        let record = NodeRecord { node: Some(self.describe()), tls: self.tls, gcs_ip, drained: self.drain.is_some() };
+        let record = NodeRecord {
+            node: Some(self.describe()),
+            tls: self.tls,
+            gcs_ip,
+            drained: self.drain.is_some(),
+            token_id: self.token_id.clone(),
+        };
         record.encode_to_vec().into()
     }
 

@@ -91,6 +91,10 @@ impl Capacity {
         !self.draining && self.free.slots > 0
     }
 
+    pub fn has_free_gpu(&self) -> bool {
+        self.free.resources.get(GPU) > Quantity::ZERO
+    }
+
     pub fn fits_now(&self, demand: &Demand) -> bool {
         !self.draining && self.free.fits(&demand.resources) && demand.selector.matches(&self.labels)
     }

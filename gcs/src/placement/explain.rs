@@ -27,7 +27,7 @@ impl Obstacle {
     fn words(self) -> (&'static str, &'static str) {
         match self {
             Self::None => ("has_room", "able to take a part of it"),
-            Self::Reserved => ("held", "reserved for older work"),
+            Self::Reserved => ("held", "reserved for other work"),
             Self::Fragments => ("gpu_fragments", "with only fragments of GPUs free"),
             Self::Busy => ("resource", "busy"),
             Self::Unavailable => ("unavailable", "not taking leases"),
@@ -52,7 +52,7 @@ impl Obstacle {
             Self::Busy
         } else if !free.has_devices_for(need) {
             Self::Fragments
-        } else if (request.veto)(node, free, need) {
+        } else if (request.veto)(node, free) {
             Self::Reserved
         } else {
             Self::None

@@ -6,13 +6,16 @@ use std::ops::RangeBounds;
 use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet};
-use muster_common::resources::CPU;
+use itertools::Itertools;
+use muster_common::resources::{CPU, GPU};
 use muster_common::{Labels, NodeId, Quantity, Resources};
 
 use super::{Basis, Capacity, Demand};
 
 /// A label that at most this many nodes have is a better place to start than any resource.
 const RARE_LABEL: usize = 64;
+
+static NOTHING: Resources = Resources::NONE;
 
 /// For each resource, the nodes that have some, by how much.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -24,6 +27,8 @@ pub struct CapacityIndex {
     nodes: OrdMap<NodeId, Arc<Capacity>>,
     /// Only of nodes that take work.
     by_free: ByAmount,
+    /// Likewise, and apart from them, of the nodes that have a GPU free.
+    by_free_with_gpu: ByAmount,
     by_total: ByAmount,
     by_label: OrdMap<(String, String), OrdSet<NodeId>>,
     /// Nodes that may fit something that they did not fit before. Only they can unblock waiting work.
@@ -38,6 +43,7 @@ impl CapacityIndex {
         Self {
             nodes: self.nodes.clone(),
             by_free: self.by_free.clone(),
+            by_free_with_gpu: self.by_free_with_gpu.clone(),
             by_total: self.by_total.clone(),
             by_label: self.by_label.clone(),
             grown: BTreeSet::new(),
@@ -85,7 +91,8 @@ impl CapacityIndex {
         let Some(capacity) = self.nodes.get_mut(&node).map(Arc::make_mut) else { return };
         let before = offered(capacity).clone();
         capacity.free.take(demand, devices);
-        self.by_free.update(node, &before, offered(capacity));
+        let after = offered(capacity).clone();
+        self.reindex_free(node, &before, &after);
     }
 
     /// For nodes that something other than their capacity was keeping work from.
@@ -107,18 +114,25 @@ impl CapacityIndex {
 
     /// The most of a resource that any one node has.
     pub fn most(&self, name: &str, basis: Basis) -> Quantity {
-        let amounts = self.by_amount(basis).0.get(name);
-        amounts.and_then(OrdSet::get_max).map_or(Quantity::ZERO, |(amount, _)| *amount)
+        let amounts = self.by_amount(basis, false).filter_map(|index| index.0.get(name)?.get_max());
+        amounts.map(|(amount, _)| *amount).max().unwrap_or_default()
     }
 
     /// Every node that might fit `demand`, those with the most of its scarcest resource first.
-    pub(super) fn candidates<'a>(&'a self, demand: &Demand, basis: Basis) -> Box<dyn Iterator<Item = NodeId> + 'a> {
+    pub(super) fn candidates<'a>(
+        &'a self,
+        demand: &Demand,
+        basis: Basis,
+        spares_gpus: bool,
+    ) -> Box<dyn Iterator<Item = NodeId> + 'a> {
         if demand.resources.iter().any(|(name, need)| self.most(name, basis) < need) {
             return Box::new(std::iter::empty());
         }
-        let index = &self.by_amount(basis).0;
+        let having =
+            |name: &str| Vec::from_iter(self.by_amount(basis, spares_gpus).filter_map(|index| index.0.get(name)));
+        let count = |name| having(name).into_iter().map(OrdSet::len).sum::<usize>();
         // CPUs settle a tie, since every node has them and most work needs them.
-        let scarcest = demand.resources.iter().min_by_key(|(name, _)| (index[*name].len(), *name != CPU));
+        let scarcest = demand.resources.iter().min_by_key(|(name, _)| (count(name), *name != CPU));
         if let Some(mut few) = self.with_rare_label(demand) {
             if let Some((name, _)) = scarcest {
                 few.sort_by_key(|node| Reverse((self.nodes[node].available(basis).resources.get(name), *node)));
@@ -126,7 +140,8 @@ impl CapacityIndex {
             return Box::new(few.into_iter());
         }
         let Some((name, need)) = scarcest else { return Box::new(self.nodes.keys().copied()) };
-        Box::new(index[name].range((need, NodeId::MIN)..).rev().map(|(_, node)| *node))
+        let enough = having(name).into_iter().map(|nodes| nodes.range((need, NodeId::MIN)..).rev());
+        Box::new(enough.kmerge_by(|a, b| a > b).map(|(_, node)| *node))
     }
 
     fn with_rare_label(&self, demand: &Demand) -> Option<Vec<NodeId>> {
@@ -138,12 +153,24 @@ impl CapacityIndex {
         })
     }
 
-    fn by_amount(&self, basis: Basis) -> &ByAmount {
-        if basis == Basis::Free { &self.by_free } else { &self.by_total }
+    fn by_amount(&self, basis: Basis, spares_gpus: bool) -> impl Iterator<Item = &ByAmount> {
+        let (first, second) = match basis {
+            Basis::Free => (&self.by_free, (!spares_gpus).then_some(&self.by_free_with_gpu)),
+            Basis::Total => (&self.by_total, None),
+        };
+        std::iter::once(first).chain(second)
+    }
+
+    fn reindex_free(&mut self, node: NodeId, old: &Resources, new: &Resources) {
+        for (index, with_gpu) in [(&mut self.by_free, false), (&mut self.by_free_with_gpu, true)] {
+            let [old, new] =
+                [old, new].map(|free| if (free.get(GPU) > Quantity::ZERO) == with_gpu { free } else { &NOTHING });
+            index.update(node, old, new);
+        }
     }
 
     fn reindex(&mut self, node: NodeId, old: &Capacity, new: &Capacity) {
-        self.by_free.update(node, offered(old), offered(new));
+        self.reindex_free(node, offered(old), offered(new));
         self.by_total.update(node, &old.total.resources, &new.total.resources);
         if old.labels != new.labels {
             self.relabel(node, &old.labels, &new.labels);
@@ -167,13 +194,12 @@ impl CapacityIndex {
         let mut rebuilt = Self::default();
         self.iter().for_each(|(node, capacity)| rebuilt.set(*node, capacity.clone()));
         assert_eq!((rebuilt.by_free, rebuilt.by_total), (self.by_free.clone(), self.by_total.clone()));
-        assert_eq!(rebuilt.by_label, self.by_label);
+        assert_eq!((&rebuilt.by_free_with_gpu, &rebuilt.by_label), (&self.by_free_with_gpu, &self.by_label));
         assert!(self.grown.iter().all(|node| self.nodes.contains_key(node)));
     }
 }
 
 fn offered(capacity: &Capacity) -> &Resources {
-    static NOTHING: Resources = Resources::NONE;
     if capacity.takes_work() { &capacity.free.resources } else { &NOTHING }
 }
 

@@ -23,8 +23,8 @@ pub struct Demand {
     pub selector: Selector,
 }
 
-/// Says whether these resources must not be taken from what a node has available, though they fit.
-pub type Veto<'a> = &'a dyn Fn(&NodeId, &Available, &Resources) -> bool;
+/// Says whether a request must not have what a node has available, though it fits.
+pub type Veto<'a> = &'a dyn Fn(&NodeId, &Available) -> bool;
 
 /// Demands that are placed all together or not at all.
 #[derive(Clone)]
@@ -36,11 +36,13 @@ pub struct Request<'a> {
     /// Tried first, when everything can go on one node.
     pub preferred: Option<NodeId>,
     pub veto: Veto<'a>,
+    /// Leaves out the nodes that have a GPU free.
+    pub spares_gpus: bool,
 }
 
 impl<'a> Request<'a> {
     pub fn new(demands: Vec<&'a Demand>, strategy: Strategy) -> Self {
-        Self { demands, strategy, occupied: &[], preferred: None, veto: &|_, _, _| false }
+        Self { demands, strategy, occupied: &[], preferred: None, veto: &|_, _| false, spares_gpus: false }
     }
 }
 

@@ -39,7 +39,9 @@ impl CapacityIndex {
         };
         let mut favourites = request.occupied.first().into_iter().chain(&request.preferred).copied();
         match favourites.find_map(place_on) {
-            None if request.occupied.is_empty() => self.candidates(&whole, basis).find_map(place_on),
+            None if request.occupied.is_empty() => {
+                self.candidates(&whole, basis, request.spares_gpus).find_map(place_on)
+            }
             outcome => outcome,
         }
     }
@@ -51,8 +53,11 @@ impl CapacityIndex {
         let mut assignments = BTreeMap::new();
         for equals in order.chunk_by(|a, b| request.demands[*a] == request.demands[*b]) {
             let demand = request.demands[equals[0]];
-            let mut choice =
-                Choice { demand, unused: self.candidates(demand, basis), used: draft.left.keys().copied().collect() };
+            let mut choice = Choice {
+                demand,
+                unused: self.candidates(demand, basis, request.spares_gpus),
+                used: draft.left.keys().copied().collect(),
+            };
             for index in equals {
                 let node = choice.next(request.strategy, &draft)?;
                 assignments.insert(*index, draft.take(node, demand));
@@ -134,7 +139,8 @@ impl<'a> Draft<'a> {
     fn fits(&self, node: NodeId, demand: &Demand) -> bool {
         let Some(capacity) = self.nodes.get(&node) else { return false };
         let available = self.left.get(&node).unwrap_or(capacity.available(self.basis));
-        let is_open = || !capacity.draining && !(self.request.veto)(&node, available, &demand.resources);
+        let is_spared = self.request.spares_gpus && capacity.has_free_gpu();
+        let is_open = || !capacity.draining && !is_spared && !(self.request.veto)(&node, available);
         available.fits(&demand.resources)
             && demand.selector.matches(&capacity.labels)
             && (self.basis == Basis::Total || is_open())

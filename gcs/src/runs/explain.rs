@@ -1,6 +1,6 @@
 //! `muster why`, for a run.
 
-use muster_common::text;
+use muster_common::{Time, text};
 use muster_proto::Word;
 use muster_proto::v1::{Explanation, Verdict};
 
@@ -10,21 +10,23 @@ use crate::machine::Driver;
 use crate::nodes::Members;
 
 /// `run` is as it is stored. Only the copying of its wait holds up a turn.
-pub fn explain(run: &Run, machine: &Driver<Runs>, members: &Members) -> Explanation {
+pub fn explain(run: &Run, machine: &Driver<Runs>, members: &Members, now: Time) -> Explanation {
     let settled = |summary: String| Explanation::plain(Verdict::NotWaiting, summary);
     let wait = || {
         let runs = machine.latest();
         let is_queued = runs.runs.get(&run.id).is_some_and(|latest| runs.is_queued(latest));
-        is_queued.then(|| runs.scheduler.wait_of(run.seq, &run.shape))
+        is_queued.then(|| runs.scheduler.wait_of(run.seq, &run.shape, &runs.fleet, now))
     };
+    let stored = machine.stored();
+    let name = |id| stored.runs.rows.get_any(&id).map_or_else(|| format!("run {id:.8}"), Run::mention);
     let explanation = match run.stage {
         Stage::Running if !run.out_of_touch.is_empty() => settled(format!("it was running, but {}", run.out_of_touch)),
         Stage::Waiting if !run.waiting_for.is_empty() => Explanation::plain(Verdict::Busy, run.cause()),
-        Stage::Waiting => wait().map_or_else(Explanation::reserving, |wait| wait.explain(members)),
+        Stage::Waiting => wait().map_or_else(Explanation::reserving, |wait| wait.explain(members, name)),
         Stage::Running if run.array.is_some() && !run.is_stuck => {
             let running = run.array().progress.running;
             let is_running = format!("it is running {}", text::count(running as usize, "task"));
-            match wait().map(|wait| wait.explain(members)) {
+            match wait().map(|wait| wait.explain(members, name)) {
                 Some(next) => settled(format!("{is_running}; for the next, {}", next.summary)),
                 None if run.max_parallel() == Some(running) => settled(format!("{is_running}, its --max-parallel")),
                 None => settled(is_running),

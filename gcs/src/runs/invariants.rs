@@ -16,7 +16,9 @@ impl Runs {
         self.ended_ranks.check_invariants();
         let unfinished = || self.runs.live(..).map(|(_, run)| run);
         let queued = unfinished().filter(|run| self.is_queued(run));
-        self.scheduler.check_invariants(queued.map(|run| (run.seq, run.id)).collect());
+        self.scheduler.check_invariants(queued.map(|run| (run.seq, (run.id, &run.shape))).collect());
+        let leases = self.fleet.iter().flat_map(|(_, leases)| leases.wanted().values());
+        self.fleet.accounts.check_invariants(leases.map(|lease| &lease.shape.lane.owner));
         assert_eq!(self.held, unfinished().filter(|run| run.stage == Stage::Held).map(|run| run.id).collect());
         assert!(self.ended_ranks.live(..).all(|(run, _)| self.runs.unfinished(run).placement.is_some()));
 

@@ -26,6 +26,8 @@ impl Run {
             caller_dir: self.spec.caller_dir.clone(),
             time_limit_ms: self.spec.time_limit_ms,
             attached: self.spec.attached,
+            stdin: self.spec.stdin,
+            terminal: self.spec.terminal.clone(),
             tasks: Vec::new(),
             lost_after_ms: time::millis(self.lost_after),
             pause_after_ms: self.is_pausable().then(|| time::millis(self.lost_after.mul_f64(PAUSE_SHARE))),

@@ -7,12 +7,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use muster_common::resources::GPU;
-use muster_common::{Gpus, NodeId, RunId};
+use muster_common::{Gpus, NodeId, Resources, RunId, Time};
 use muster_proto::v1::held_lease::State;
 use muster_proto::v1::{Goal, Grant, Launch, MAX_LEASES, Sequence, SetLeasesRequest, WantedLease};
 use prost::Message;
 
-use super::spec::RunShape;
+use super::spec::{NAME_LABEL, RunShape};
+use crate::nodes::Member;
 use crate::nodes::reports::Report;
 use crate::placement::{Available, Capacity};
 
@@ -33,6 +34,7 @@ pub(super) struct Lease {
     pub shape: Arc<RunShape>,
     pub gpus: Vec<u32>,
     pub needs_port: bool,
+    pub began: Time,
     pub goal: Goal,
     /// The furthest state that the node has reported to this start of the GCS.
     pub seen: State,
@@ -47,6 +49,9 @@ pub(super) struct Holder {
 }
 
 pub(super) struct NodeLeases {
+    name: String,
+    /// When it joined.
+    pub offered: Resources,
     wanted: BTreeMap<u64, Lease>,
     pub report: Arc<Report>,
     /// Of this start of the GCS.
@@ -63,10 +68,12 @@ pub(super) struct NodeLeases {
 }
 
 impl NodeLeases {
-    pub fn new(report: Arc<Report>, epoch: u64) -> Self {
+    pub fn new(member: &Member, epoch: u64) -> Self {
         Self {
+            name: member.name.clone(),
+            offered: member.total.clone(),
             wanted: BTreeMap::new(),
-            report,
+            report: member.unheard().into(),
             epoch,
             version: 0,
             sent_version: 0,
@@ -99,10 +106,10 @@ impl NodeLeases {
         }
     }
 
-    pub fn release(&mut self, id: u64) {
-        if self.wanted.remove(&id).is_some() {
-            self.version += 1;
-        }
+    pub fn release(&mut self, id: u64) -> Option<Lease> {
+        let lease = self.wanted.remove(&id)?;
+        self.version += 1;
+        Some(lease)
     }
 
     /// Returns the state that was seen before.
@@ -171,7 +178,9 @@ impl NodeLeases {
         }
         let devices = Gpus::idle((total.get(GPU).as_f64() as usize).min(Gpus::MAX_DEVICES), gpus.slices);
         let total = Available { resources: total.clone(), gpus: Some(devices), slots: MAX_LEASES };
-        Capacity { total, free, labels: labels.clone(), draining, fault: fault.clone() }
+        let mut labels = labels.clone();
+        labels.insert(NAME_LABEL.into(), self.name.clone());
+        Capacity { total, free, labels, draining, fault: fault.clone() }
     }
 
     fn applied_version(&self) -> u64 {
@@ -181,6 +190,11 @@ impl NodeLeases {
 }
 
 impl Lease {
+    /// By its time limit, and so perhaps [`Time::NEVER`].
+    pub fn ends_by(&self) -> Time {
+        self.shape.time_limit.map_or(Time::NEVER, |limit| self.began + limit)
+    }
+
     fn grant(&self) -> Grant {
         Grant {
             run_id: self.run.to_string(),

@@ -28,6 +28,7 @@ impl Runs {
             lost_after.max(if spec.shown.retries > 0 { self.config.shortest_pause } else { Duration::ZERO });
         let run = Run { version: 1, waiting_for, lost_after, ..Run::new(id, self.last_seq + 1, spec, turn.now) };
         self.runs.budget.check_fits(run.bytes())?;
+        self.scheduler.check_has_lane_for(&run.shape)?;
         self.last_seq = run.seq;
         announce(&run, turn);
         let described = run.describe();

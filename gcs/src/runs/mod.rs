@@ -5,8 +5,8 @@
 //! `arrays` and `dependencies` add their own steps to that path, and what has ended goes to the `history`.
 //! `dispatch` carries the machine's effects out, and brings the nodes' answers in.
 
+mod accounts;
 mod arrays;
-mod backfill;
 mod dependencies;
 pub(crate) mod dispatch;
 mod ending;
@@ -48,6 +48,7 @@ use crate::machine::{Alarms, Budget, Machine, Table};
 use crate::nodes::reports::Report;
 use crate::nodes::{Member, Membership};
 use crate::placement::{Pass, Seq};
+use accounts::{Amounts, Usage};
 use arrays::{Arrays, OpenTasks};
 use dependencies::Dependencies;
 use fleet::Fleet;
@@ -116,6 +117,13 @@ pub struct Snapshot {
     pub runs: RunList,
     pub history: HistoryRecord,
     open_tasks: OpenTasks,
+    usage: (Usage, Amounts),
+}
+
+impl Snapshot {
+    pub fn usage(&self, now: Time) -> Vec<v1::OwnerUsage> {
+        self.usage.0.describe(self.usage.1, now)
+    }
 }
 
 pub struct Runs {
@@ -157,7 +165,7 @@ impl Runs {
         }
     }
 
-    /// The first of each shape of waiting run, oldest first.
+    /// The first of each shape of waiting run.
     pub fn waiting(&self) -> impl Iterator<Item = RunId> {
         self.scheduler.heads()
     }
@@ -179,7 +187,7 @@ impl Runs {
 
     fn place_waiting(&mut self, turn: &mut Turn) {
         let mut pass = Pass::default();
-        while let Some((run, assignments)) = self.scheduler.place_next(&mut pass) {
+        while let Some((run, assignments)) = self.scheduler.place_next(&mut pass, &self.fleet, turn.now) {
             self.reserve(run, assignments, turn);
         }
     }
@@ -197,7 +205,8 @@ impl Machine for Runs {
     type Snapshot = Snapshot;
 
     fn snapshot(&self) -> Snapshot {
-        Snapshot { runs: self.runs.snapshot(), history: self.history.totals, open_tasks: self.arrays.snapshot() }
+        let usage = (self.fleet.accounts.usage.clone(), self.fleet.total);
+        Snapshot { runs: self.runs.snapshot(), history: self.history.totals, open_tasks: self.arrays.snapshot(), usage }
     }
 
     fn next_time(&self) -> Time {
@@ -210,7 +219,7 @@ impl Machine for Runs {
     fn on_time(&mut self, turn: &mut Turn) {
         self.tell_dependents(turn);
         let waiting_since = |run: &RunId| self.runs.unfinished(run).queued_at.max(self.arrays.last_placed(run));
-        self.scheduler.review_reservations(waiting_since, turn.now);
+        self.scheduler.review_reservations(&self.fleet, waiting_since, turn.now);
         // Placing comes first, so that a run that fits is not failed by a deadline that passed a moment ago.
         self.place_waiting(turn);
         for _ in 0..ALARMS_PER_TURN {
@@ -240,6 +249,7 @@ impl Machine for Runs {
         self.ended_ranks.flush(&mut turn.writes);
         self.dependencies.flush(&mut turn.writes);
         self.history.flush(&mut turn.writes);
+        self.fleet.accounts.settle(turn.now, &mut turn.writes);
         let launch = |id, lease: &leases::Lease| {
             let run = self.runs.unfinished(&lease.run);
             match lease.part {

@@ -71,11 +71,11 @@ impl Runs {
             }
             Part::Batch => relocate(self.arrays.place_mut(id, lease)),
         };
-        self.want_lease(id, part, &place, self.goal_of(self.runs.unfinished(&id), lease));
+        self.want_started_lease(id, part, &place);
     }
 
     pub(super) fn add_node(&mut self, member: &Member) {
-        self.fleet.insert(member.id, NodeLeases::new(member.unheard().into(), self.config.epoch));
+        self.fleet.insert(member.id, NodeLeases::new(member, self.config.epoch));
         self.alarms.set(member.end_of_drain(), Alarm::EndDrain(member.id));
     }
 

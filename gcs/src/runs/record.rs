@@ -95,6 +95,7 @@ impl Row for Run {
                 exit_code: self.exit_code,
                 nodes: Vec::new(),
                 tasks: BTreeMap::new(),
+                owner: String::new(),
                 ..self.describe()
             }),
             seq: self.seq,

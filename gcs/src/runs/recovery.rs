@@ -40,6 +40,7 @@ impl Runs {
         let has_history = history.is_some();
         self.history = history.unwrap_or_default();
         self.last_seq = self.history.totals.last_seq;
+        self.fleet.accounts.load(contents, is_backup, turn.now)?;
         self.arrays.load(contents)?;
         self.dependencies.load(contents)?;
         let mut environments = contents.take(RUN_ENV);
@@ -118,9 +119,9 @@ impl Runs {
 
     /// Wants the leases that the run had.
     fn resume(&mut self, id: RunId, ended: EndedRanks, now: Time) {
-        for (part, place, goal) in self.stored_leases(self.runs.unfinished(&id), &ended) {
+        for (part, place, _) in self.stored_leases(self.runs.unfinished(&id), &ended) {
             if self.fleet.get(&place.node).is_some() {
-                self.want_lease(id, part, &place, goal);
+                self.want_started_lease(id, part, &place);
             } else {
                 self.await_return(place.node, Holder { lease: place.lease, run: id, part }, now);
             }

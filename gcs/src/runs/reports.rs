@@ -110,6 +110,7 @@ fn log_fault(node: NodeId, fault: &str, turn: &mut Turn) {
         name,
         state: state.into(),
         cause: cause.into(),
+        owner: None,
         is_failure,
     });
 }

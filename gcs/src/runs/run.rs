@@ -215,7 +215,17 @@ impl Run {
             run_time_ms: self.used().run_time_ms,
             peak_memory: self.used().peak_memory,
             cpu_seconds: self.used().cpu_seconds(),
+            owner: self.spec.owner.clone(),
+            priority: self.spec.priority,
         }
+    }
+
+    /// For a sentence about another run.
+    pub(super) fn mention(&self) -> String {
+        let name =
+            if self.spec.name.is_empty() { String::new() } else { format!(" {}", text::excerpt(&self.spec.name)) };
+        let owner = if self.spec.owner.is_empty() { String::new() } else { format!("{}'s ", self.spec.owner) };
+        format!("{owner}run {:.8}{name}", self.id)
     }
 
     /// Why it is in its state, in a few words.
@@ -252,6 +262,7 @@ impl Run {
             name: self.spec.name.clone(),
             state: if self.out_of_touch.is_empty() { self.state().word() } else { "out of touch".into() },
             cause: self.cause(),
+            owner: Some(self.spec.owner.clone()),
             is_failure: self.state() == RunState::Lost || !self.out_of_touch.is_empty(),
         }
     }

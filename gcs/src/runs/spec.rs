@@ -2,19 +2,26 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
+use muster_common::labels::Term;
 use muster_common::resources::{CPU, GPU};
-use muster_common::{Gpus, Invalid, Resources, Selector, require, text};
+use muster_common::{Gpus, Invalid, Quantity, Resources, Selector, require, text};
 use muster_proto::v1::{RunSpec, Strategy};
 use prost::Message;
 
 use super::arrays::{Input, shortened};
 use super::dependencies::Dependency;
+use super::scheduler::Lane;
 use crate::placement::{Demand, Request, Shape, Veto};
 
 const MAX_SPEC_BYTES: usize = 256 << 10;
 const MAX_REPLICAS: u32 = 4096;
 const MAX_DEPENDENCIES: usize = 1000;
+const MAX_PRIORITY: i32 = 1_000_000;
+
+/// To the scheduler, a node's name is one more label.
+pub(super) const NAME_LABEL: &str = "--node";
 
 /// A request with its defaults filled in.
 pub struct Spec {
@@ -26,21 +33,33 @@ pub struct Spec {
     pub(super) dependencies: Vec<Dependency>,
 }
 
-/// What decides where a run fits.
+/// What decides where and when a run is placed.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RunShape {
     pub demand: Demand,
     pub replicas: usize,
     pub strategy: Strategy,
+    pub time_limit: Option<Duration>,
+    pub lane: Lane,
 }
 
 impl Shape for RunShape {
+    type Lane = Lane;
+
+    fn lane(&self) -> &Lane {
+        &self.lane
+    }
+
     fn demands(&self) -> impl Iterator<Item = &Demand> {
         std::iter::once(&self.demand)
     }
 }
 
 impl RunShape {
+    pub fn needs_gpus(&self) -> bool {
+        self.demand.resources.get(GPU) > Quantity::ZERO
+    }
+
     pub fn request<'a>(&'a self, veto: Veto<'a>) -> Request<'a> {
         Request { veto, ..Request::new(vec![&self.demand; self.replicas], self.strategy) }
     }
@@ -76,6 +95,7 @@ impl Spec {
             .iter()
             .chain(variables)
             .chain([&spec.cwd, &spec.caller_dir, &spec.output])
+            .chain(spec.terminal.as_ref().map(|terminal| &terminal.kind))
             .any(|text| text.contains('\0'));
         require!(!has_nul, "a command and its environment cannot hold a NUL");
         let is_variable = |name: &String| !name.is_empty() && !name.contains('=');
@@ -85,9 +105,18 @@ impl Spec {
             "CUDA_VISIBLE_DEVICES names the GPUs that the run is granted, so it cannot be set: ask with --gpus"
         );
         check_output(&spec.output, input.is_some())?;
-        if !spec.name.is_empty() {
-            text::check_name("a run's name", &spec.name)?;
+        for (what, name) in
+            [("a run's name", &spec.name), ("an owner's name", &spec.owner), ("a node's name", &spec.node)]
+        {
+            if !name.is_empty() {
+                text::check_name(what, name)?;
+            }
         }
+        require!(
+            spec.priority.abs_diff(0) <= MAX_PRIORITY as u32,
+            "a priority is from -{MAX_PRIORITY} to {MAX_PRIORITY}"
+        );
+        check_input(&spec, input.is_some())?;
         let replicas = spec.replicas.unwrap_or(1);
         require!((1..=MAX_REPLICAS).contains(&replicas), "a run has from 1 to {MAX_REPLICAS} replicas, not {replicas}");
         require!(Strategy::try_from(spec.strategy).is_ok(), "there is no strategy {}", spec.strategy);
@@ -115,11 +144,35 @@ impl Spec {
 
     /// Cannot fail: what some release admitted is not judged again.
     pub(super) fn admitted(mut spec: RunSpec) -> Self {
-        let demand =
-            Demand { resources: Resources::nearest(spec.resources.clone()), selector: Selector::read(&spec.labels) };
-        let shape = RunShape { demand, replicas: spec.replicas.unwrap_or(1) as usize, strategy: spec.strategy() };
+        let mut selector = Selector::read(&spec.labels);
+        if !spec.node.is_empty() {
+            selector.0.push(Term::equal(NAME_LABEL.into(), spec.node.clone()));
+        }
+        let shape = RunShape {
+            demand: Demand { resources: Resources::nearest(spec.resources.clone()), selector },
+            replicas: spec.replicas.unwrap_or(1) as usize,
+            strategy: spec.strategy(),
+            time_limit: spec.time_limit_ms.map(Duration::from_millis),
+            lane: Lane { priority: spec.priority, owner: spec.owner.as_str().into() },
+        };
         Self { env: std::mem::take(&mut spec.env), shown: Arc::new(spec), shape, input: None, dependencies: Vec::new() }
     }
+}
+
+fn check_input(spec: &RunSpec, is_array: bool) -> Result<(), Invalid> {
+    let flag = match (spec.stdin, &spec.terminal) {
+        (_, Some(_)) => "--tty",
+        (true, None) => "--stdin",
+        (false, None) => return Ok(()),
+    };
+    require!(
+        !is_array && spec.replicas.is_none_or(|count| count == 1),
+        "{flag} feeds one command, not an array or a gang"
+    );
+    require!(spec.retries == 0, "{flag} cannot go with --retries, since input cannot be read twice");
+    require!(spec.attached, "{flag} needs a client that stays attached, so the run can be neither detached nor rerun");
+    require!(spec.terminal.is_none() || spec.output.is_empty(), "--tty cannot go with --output");
+    Ok(())
 }
 
 /// A placeholder that is not filled in would have all runs share one file.

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use muster_common::RunId;
+use muster_common::{RunId, Time};
 use muster_proto::v1::Goal;
 use muster_proto::v1::held_lease::State;
 
@@ -48,12 +48,19 @@ impl Runs {
         }
         self.alarms.cancel(run.expiry(), Alarm::Expire(id));
         for (rank, replica) in replicas.iter().enumerate() {
-            self.want_lease(id, Part::Rank(rank), replica, Goal::Reserve);
+            self.want_lease(id, Part::Rank(rank), replica, Goal::Reserve, turn.now);
         }
         self.reserving.insert(id, Reserving { replicas, confirmed: 0, master_port: 0 });
     }
 
-    pub(super) fn want_lease(&mut self, id: RunId, part: Part, replica: &Replica, goal: Goal) {
+    /// For one that the store has, or that a node brings back.
+    pub(super) fn want_started_lease(&mut self, id: RunId, part: Part, place: &Replica) {
+        let run = self.runs.unfinished(&id);
+        let began_ms = self.arrays.batch(id, place.lease).map_or(run.started_at_ms, |batch| batch.started_at_ms);
+        self.want_lease(id, part, place, self.goal_of(run, place.lease), Time::from_unix_ms(began_ms));
+    }
+
+    pub(super) fn want_lease(&mut self, id: RunId, part: Part, replica: &Replica, goal: Goal, began: Time) {
         let run = self.runs.unfinished(&id);
         let lease = Lease {
             run: id,
@@ -61,10 +68,11 @@ impl Runs {
             shape: run.shape.clone(),
             gpus: replica.gpus.clone(),
             needs_port: part == Part::Rank(0) && run.spec.replicas.is_some(),
+            began,
             goal,
             seen: State::Unspecified,
         };
-        self.fleet.get_mut(&replica.node).expect("a node's death ends its replicas").want(replica.lease, lease);
+        self.fleet.want(replica, lease);
     }
 
     /// Once for each replica.

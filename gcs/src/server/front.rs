@@ -8,24 +8,23 @@ use std::time::Duration;
 
 use axum::response::IntoResponse;
 use futures_util::FutureExt;
-use http::header::CONTENT_TYPE;
-use http::{HeaderMap, HeaderValue, StatusCode};
-use muster_common::Token;
+use http::{HeaderValue, StatusCode};
 use muster_common::metrics::Scrape;
 use muster_common::rpc::leader::ELECTION_PATIENCE;
 use muster_common::rpc::{self, Answer, Authenticator, Channel, Dialer, OTHERWISE, Request, Response, Routes};
-use muster_common::rpc::{Admission, Listener, Serving, TokenAuthenticator};
+use muster_common::rpc::{Listener, Serving};
 use muster_proto::v1::{AwaitLeaderRequest, failover};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore, watch};
 use tonic::Status;
 use tonic::body::Body;
 
+use super::access::{FrontAuthenticator, Tokens};
 use super::{Gcs, api, lease};
 use crate::store::group::Group;
-use crate::store::{Contents, Election, Fenced, Journal, Leader};
+use crate::store::{Contents, Election, Fenced, Journal, Leader, TOKENS};
 
-const READINESS: &str = "/readyz";
+pub(super) const READINESS: &str = "/readyz";
 /// Counts the GCSs that a call has passed through. During a handover that can be two.
 const HOPS_HEADER: &str = "muster-hops";
 const MAX_HOPS: usize = 2;
@@ -34,6 +33,9 @@ const MAX_HELD_CALLS: usize = 16_384;
 const PROMOTION_PATIENCE: Duration = Duration::from_secs(60);
 /// How long calls that are under way get, when this GCS or the one that it relays to stops leading.
 const GRACE: Duration = Duration::from_millis(300);
+const TOKENS_PERIOD: Duration = Duration::from_millis(200);
+/// By then, a GCS that is in touch knows of a token that the leader has stored.
+pub(super) const TOKENS_REACH_FOLLOWERS: Duration = Duration::from_millis(600);
 
 #[derive(Clone)]
 pub(super) enum Role {
@@ -65,6 +67,7 @@ pub struct Front {
     pub(super) election: Option<Arc<dyn Election>>,
     pub(super) role: watch::Sender<Role>,
     pub(super) step_down: Notify,
+    pub(super) tokens: Arc<Tokens>,
     /// For the other GCSs.
     dialer: Dialer,
     held: Semaphore,
@@ -77,6 +80,7 @@ impl Front {
             election,
             role: watch::Sender::new(Role::Waiting),
             step_down: Notify::new(),
+            tokens: Arc::default(),
             dialer,
             held: Semaphore::new(MAX_HELD_CALLS),
             serving: Mutex::default(),
@@ -99,7 +103,17 @@ impl Front {
         if self.dialer.expects_member {
             listener.members_of = self.dialer.token.clone();
         }
-        let authenticator = FrontAuthenticator { clients, members: listener.members_of.clone() };
+        if let Some(election) = &self.election {
+            self.follow_tokens(&**election);
+            let (front, election) = (self.clone(), election.clone());
+            tokio::spawn(async move {
+                while front.follow_tokens(&*election) {
+                    tokio::time::sleep(TOKENS_PERIOD).await;
+                }
+            });
+        }
+        let named = self.dialer.token.is_some().then(|| self.tokens.clone());
+        let authenticator = FrontAuthenticator { others: clients, members: listener.members_of.clone(), named };
         *self.serving.lock() = Some(listener.spawn(self.routes(), Arc::new(authenticator)));
         if let Some(election) = &self.election {
             tokio::spawn(self.clone().keep_following(election.leader()));
@@ -161,6 +175,16 @@ impl Front {
         if let Some(serving) = serving {
             serving.close(if self.election.is_some() { GRACE } else { Duration::ZERO }).await;
         }
+    }
+
+    /// Returns false once this GCS has won, and so keeps the tokens itself.
+    fn follow_tokens(&self, election: &dyn Election) -> bool {
+        let role = self.role.borrow();
+        let is_following = matches!(*role, Role::Waiting | Role::Following(..));
+        if is_following {
+            self.tokens.load(election.credentials(TOKENS));
+        }
+        is_following
     }
 
     async fn keep_following(self: Arc<Self>, mut leaders: watch::Receiver<Option<Leader>>) {
@@ -239,8 +263,7 @@ impl Front {
     }
 
     async fn hold(self: Arc<Self>, mut request: Request) -> Response {
-        let is_grpc =
-            request.headers().get(CONTENT_TYPE).is_some_and(|it| it.as_bytes().starts_with(b"application/grpc"));
+        let is_grpc = rpc::is_grpc(request.headers());
         let may_relay = request.headers().get_all(HOPS_HEADER).iter().count() < MAX_HOPS;
         let can_serve =
             |role: &Role| matches!(role, Role::Leading(..)) || (may_relay && matches!(role, Role::Following(..)));
@@ -285,29 +308,4 @@ impl Front {
 
 fn plainly(answer: impl IntoResponse) -> Answer {
     std::future::ready(Ok(answer.into_response().map(Body::new))).boxed()
-}
-
-/// Lets anyone ask for readiness, and only the cluster's own token speak as a member.
-struct FrontAuthenticator {
-    clients: Arc<dyn Authenticator>,
-    members: Option<Token>,
-}
-
-impl Authenticator for FrontAuthenticator {
-    fn is_public(&self, path: &str) -> bool {
-        matches!(path.strip_prefix(READINESS), Some("" | "/leader")) || self.clients.is_public(path)
-    }
-
-    fn check(&self, path: &str, headers: &HeaderMap) -> Result<Admission, Status> {
-        match &self.members {
-            Some(token) if path.starts_with(Group::PEER_SERVICE) => {
-                TokenAuthenticator(token.clone()).check(path, headers)
-            }
-            _ => self.clients.check(path, headers),
-        }
-    }
-
-    fn tokens(&self) -> Vec<Token> {
-        self.clients.tokens()
-    }
 }

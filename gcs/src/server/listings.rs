@@ -51,6 +51,7 @@ impl Gcs {
         let describe = |run: &Cow<Run>| {
             let matches = (request.states.is_empty() || request.states().any(|state| state == run.state()))
                 && name.is_none_or(|name| name == run.spec.name)
+                && (request.owner.is_empty() || request.owner == run.spec.owner)
                 && (request.node.is_empty() || catalog.is_on(run, &request.node));
             matches.then(|| catalog.describe(run, &self.core.reports))
         };

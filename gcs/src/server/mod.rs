@@ -1,5 +1,6 @@
 //! The GCS put together, and served on its one port.
 
+mod access;
 mod api;
 mod front;
 mod lease;
@@ -16,15 +17,15 @@ use std::sync::Arc;
 
 use muster_common::rpc::{Dialer, Routes};
 use muster_common::tls::Authority;
-use muster_common::{Address, Time};
+use muster_common::{Address, Time, Token};
 
 use crate::Core;
 use crate::machine::Driver;
 use crate::runs::dispatch::Dispatcher;
 use crate::runs::{Catalog, Runs};
-use crate::store::{Contents, Election, Leader};
+use crate::store::{Contents, Election, Leader, TOKENS};
+pub use access::{PageAuthenticator, sign_in_link};
 pub use front::{Departure, Front};
-pub use page::{PageAuthenticator, sign_in_link};
 pub use provider::NodeProvider;
 pub use settings::{Mode, Settings, StoreSettings};
 pub use standalone::Standalone;
@@ -32,6 +33,9 @@ pub use standalone::Standalone;
 pub struct Gcs {
     pub core: Arc<Core>,
     pub(crate) dispatcher: Arc<Dispatcher>,
+    /// The cluster's own. Under Ray there may be none.
+    pub(crate) token: Option<Token>,
+    pub(crate) tokens: Arc<access::Tokens>,
     /// `None` where the operator, or Ray, supplies the certificates.
     pub(crate) authority: Option<Authority>,
     pub(crate) provider: Option<Arc<dyn NodeProvider>>,
@@ -55,6 +59,8 @@ impl Gcs {
         provider: Option<Arc<dyn NodeProvider>>,
         mut contents: Contents,
     ) -> anyhow::Result<Arc<Self>> {
+        let (token, tokens) = (dialer.token.clone(), front.tokens.clone());
+        tokens.load(contents.take(TOKENS));
         let dispatcher = Dispatcher::start(core.clone(), settings, dialer, &mut contents)?;
         core.journal.flush_at_start().await?;
         let election = front.election.clone();
@@ -63,7 +69,18 @@ impl Gcs {
             term: election.as_ref().and_then(|election| election.term()).unwrap_or(core.epoch),
         };
         let (started_at, exporting) = (Time::now(), Arc::default());
-        Ok(Arc::new(Self { core, dispatcher, authority, provider, seat, election, started_at, exporting }))
+        Ok(Arc::new(Self {
+            core,
+            dispatcher,
+            token,
+            tokens,
+            authority,
+            provider,
+            seat,
+            election,
+            started_at,
+            exporting,
+        }))
     }
 
     pub fn routes(self: &Arc<Self>) -> Routes {

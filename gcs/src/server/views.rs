@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use muster_common::{NodeId, process, text, time};
+use muster_common::{NodeId, Time, process, text, time};
 use muster_proto::Word;
 use muster_proto::v1::{self, Explanation, Node, NodeKind, NodeState, PollerStatus, Verdict};
 use tonic::{Code, Status};
@@ -23,8 +23,10 @@ impl Gcs {
     }
 
     pub(crate) fn explain(&self, reference: &str) -> Result<Explanation, Status> {
-        let of_run =
-            self.catalog().find(reference).map(|run| runs::explain(&run, self.runs(), &self.core.host.members()));
+        let of_run = self
+            .catalog()
+            .find(reference)
+            .map(|run| runs::explain(&run, self.runs(), &self.core.host.members(), Time::now()));
         let mut found = self.provider.as_ref().map(|provider| provider.explain(reference)).unwrap_or_default();
         let shown = text::excerpt(reference);
         match of_run {

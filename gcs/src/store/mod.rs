@@ -33,6 +33,7 @@ pub const NODES: Table = "MUSTER_NODE";
 pub const RUNS: Table = "MUSTER_RUN";
 /// What runs pass with `--env`, apart from their records. These are secrets: once deleted they must be unreadable.
 pub const RUN_ENV: Table = "MUSTER_RUN_ENV";
+pub const TOKENS: Table = "MUSTER_TOKEN";
 pub const KV: Table = "KV";
 /// See [`events`].
 const EVENTS: Table = "MUSTER_EVENT";
@@ -42,7 +43,7 @@ const GROUP: Table = "MUSTER_GROUP";
 pub const JOB_COUNTER: Table = "JobCounter";
 
 /// What a GCS needs to let callers in, whether it leads or not.
-const CREDENTIALS: [Table; 1] = [META];
+const CREDENTIALS: [Table; 2] = [META, TOKENS];
 
 /// In [`META`], from the import of a backup until the first start on it.
 pub const RESTORED_KEY: &str = "restored";

@@ -9,6 +9,7 @@ use http::header::{AUTHORIZATION, HOST};
 use http::{HeaderMap, HeaderValue};
 use muster_common::rate::RateLimit;
 use muster_common::rpc::{Admission, Authenticator, REALM_HEADER};
+use muster_common::tls::Proof;
 use muster_common::{Address, Time, Token, TokenFile, text};
 use muster_gcs::PageAuthenticator;
 use parking_lot::Mutex;
@@ -75,12 +76,13 @@ impl RayAuthenticator {
         }
         // A listing runs nothing, and is empty anyway.
         let is_for_commands = path.starts_with("/muster.v1.Membership/")
+            || path.starts_with("/muster.v1.Tokens/")
             || (path.starts_with("/muster.v1.Runs/") && !path.ends_with("/ListRuns"));
         if is_for_commands && self.token.is_none() {
             let cause =
                 if self.reviewer.is_some() { "the cluster has no token" } else { "Ray's authentication is disabled" };
             return Err(Status::permission_denied(format!(
-                "{cause}, so this GCS runs no commands and takes no Muster raylets"
+                "{cause}, so this GCS runs no commands, makes no tokens and takes no Muster raylets"
             )));
         }
         match (&self.reviewer, &self.token) {
@@ -122,9 +124,9 @@ impl Authenticator for RayAuthenticator {
         path == "/healthz" || path.starts_with("/grpc.health.") || PageAuthenticator::is_asset(path)
     }
 
-    fn tokens(&self) -> Vec<Token> {
-        let own = self.own_token.iter().map(|file| file.current());
-        self.token.iter().flat_map(Authenticator::tokens).chain(own).collect()
+    fn proof(&self, name: &str) -> Option<Proof> {
+        let of_cluster = self.token.as_ref().and_then(|token| token.proof(name));
+        of_cluster.or_else(|| self.own_token.as_ref()?.current().proof(name))
     }
 
     fn check(&self, path: &str, headers: &HeaderMap) -> Result<Admission, Status> {

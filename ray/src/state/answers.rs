@@ -37,6 +37,9 @@ impl RayState {
             self.on_node_unanswered(call.node, "a request for a place, which its release of Ray lacks", turn);
             self.deliver_events(turn);
         }
+        if let Rpc::Prepare { group, round, .. } = call.rpc {
+            self.with_groups(turn, |groups, step| groups.on_prepare_overdue(group, round, call.node, step));
+        }
         self.on_call_ended(call, None, turn);
     }
 

@@ -149,7 +149,7 @@ impl Explainer<'_> {
         }
         let nodes = self.index(&group.demands);
         let plans = group.plans(&nodes, None);
-        let ways = plans.map(|plan| nodes.explain(&plan.request(&|_, _, _| false), self.members));
+        let ways = plans.map(|plan| nodes.explain(&plan.request(&|_, _| false), self.members));
         let why = ways.min_by_key(Explanation::verdict).unwrap_or_default();
         if why.verdict() == Verdict::Busy
             && let holders @ [_, ..] = &self.stored.groups.deadlocked_with(id, &nodes)[..]

@@ -237,7 +237,10 @@ impl Job {
         step.publish(ChannelType::GcsJobChannel, id.bytes(), InnerMessage::JobMessage(self.encode()));
         let state = if self.0.is_dead { FINISHED } else { RUNNING };
         let (id, name) = (id.to_string(), submission_id(&self.0).cloned().unwrap_or_default());
-        step.tell("job", Transition { id, name, state: state.into(), cause: cause.into(), is_failure: false });
+        step.tell(
+            "job",
+            Transition { id, name, state: state.into(), cause: cause.into(), owner: None, is_failure: false },
+        );
         step.record(Record::Job(self.0.clone().into()));
     }
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use muster_common::process;
-use muster_proto::v1::{Grant, Launch, TaskInput};
+use muster_proto::v1::{Grant, Launch, TaskInput, Terminal};
 use tokio::net::unix::pipe;
 
 pub use self::adoption::Adopted;
@@ -17,7 +17,7 @@ pub use self::shims::{Shim, Shims};
 use crate::cgroups::Limits;
 use crate::detect::Device;
 use crate::output::{LeaseOutput, Outputs, Recorder, Recording};
-use crate::shim::protocol::{self, ExecSpec, Memo, Order};
+use crate::shim::protocol::{self, ExecSpec, Memo, Order, Stdin};
 
 pub struct Launcher {
     pub outputs: Arc<Outputs>,
@@ -47,6 +47,14 @@ impl Launcher {
             // Indexes are NVML's. CUDA's own order puts the fastest device first.
             env.insert("CUDA_DEVICE_ORDER".into(), "PCI_BUS_ID".into());
         }
+        let stdin = match launch.terminal {
+            Some(Terminal { rows, columns, kind }) => {
+                env.entry("TERM".into()).or_insert(if kind.is_empty() { "xterm".into() } else { kind });
+                Stdin::Terminal { rows, columns }
+            }
+            None if launch.stdin => Stdin::Pipe,
+            None => Stdin::Null,
+        };
         let limits = Limits::of(&grant.resources);
         let memo = Memo {
             lease,
@@ -65,6 +73,7 @@ impl Launcher {
             cwd: launch.cwd,
             caller_dir: launch.caller_dir,
             output: launch.output,
+            stdin,
             limits,
             time_limit: launch.time_limit_ms.map(Duration::from_millis),
             grace: self.grace,

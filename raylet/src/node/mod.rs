@@ -8,8 +8,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use arc_swap::ArcSwapOption;
+use muster_common::id::NodeSecret;
 use muster_common::rate::RateLimit;
-use muster_common::{NodeId, Time, wait};
+use muster_common::{NodeId, Time, Token, wait};
 use muster_proto::v1::held_lease::State;
 use muster_proto::v1::{ResourceReport, Sequence, SetLeasesRequest, Standing, standing};
 use parking_lot::{Mutex, MutexGuard};
@@ -25,7 +27,9 @@ use crate::output::Outputs;
 
 pub struct Node {
     /// It changes only under the ledger's lock.
-    id: Mutex<NodeId>,
+    identity: Mutex<(NodeId, NodeSecret)>,
+    /// What the GCS shows to this node alone, under its present id. `None` until that is known.
+    pub(crate) token: ArcSwapOption<Token>,
     pub(crate) lineage: Mutex<Lineage>,
     ledger: Mutex<Ledger>,
     leases_changed: Notify,
@@ -57,7 +61,8 @@ impl Node {
 
     pub(crate) fn new(ledger: Ledger, lineage: Lineage, launcher: Option<Arc<Launcher>>) -> Arc<Self> {
         Arc::new(Self {
-            id: Mutex::new(NodeId::random()),
+            identity: Mutex::new(new_identity()),
+            token: ArcSwapOption::empty(),
             lineage: Mutex::new(lineage),
             vouched_at: watch::Sender::default(),
             ledger: Mutex::new(ledger),
@@ -76,13 +81,17 @@ impl Node {
     }
 
     pub fn id(&self) -> NodeId {
-        *self.id.lock()
+        self.identity.lock().0
+    }
+
+    pub(crate) fn secret(&self) -> NodeSecret {
+        self.identity.lock().1
     }
 
     /// For when the old one is dead. The work goes on, until the GCS has said what it still wants.
     pub(crate) fn take_new_id(&self) {
         let mut ledger = self.ledger();
-        *self.id.lock() = NodeId::random();
+        *self.identity.lock() = new_identity();
         ledger.on_new_id();
         self.epoch.store(0, Relaxed);
         self.standing.send_replace(Standing::default());
@@ -207,6 +216,11 @@ impl Node {
             launcher.outputs.extend_holds();
         }
     }
+}
+
+fn new_identity() -> (NodeId, NodeSecret) {
+    let secret = NodeSecret::random();
+    (NodeId::of_secret(&secret.0), secret)
 }
 
 struct ThisHost<'a> {

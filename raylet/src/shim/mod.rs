@@ -4,13 +4,17 @@
 //! reports the exit only when it has no child left. It keeps that, and the command's pipes, until the GCS has them, so
 //! a raylet can die and be replaced at any moment. Only then is it given another lease.
 
+pub(crate) mod input;
 mod meter;
 mod output_file;
 mod permit;
 pub(crate) mod protocol;
 mod spawn;
+mod terminal;
 mod tree;
 mod uplink;
+
+use std::time::Duration;
 
 use anyhow::Context;
 use rustix::process::{self as sys};
@@ -18,12 +22,16 @@ use rustix::process::{self as sys};
 use self::meter::Meter;
 use self::permit::Permit;
 use self::protocol::{ExecSpec, Exit, NAME_VARIABLE, News, Order, Pipes, Setup};
+use self::spawn::Started;
 use self::tree::{ProcessTree, Signals};
 use self::uplink::{Event, Uplink};
 use crate::cgroups::Cgroup;
 
 /// The name under which a binary acts as a shim.
 pub const NAME: &str = "muster-shim";
+
+const SHORTEST_WAIT_FOR_INPUT: Duration = Duration::from_secs(60);
+const LONGEST_WAIT_FOR_A_READER: Duration = Duration::from_secs(10);
 
 /// Its stdin is the socket to the raylet, and its stdout the one over which each command's pipes come.
 pub fn main() -> anyhow::Result<()> {
@@ -100,13 +108,22 @@ impl Shim {
             return News::NeverStarted(format!("cannot set the limits of its cgroup: {error:#}"));
         }
         let meter = Meter::start(self.cgroup.as_ref().map(Cgroup::group), spec.limits.memory);
-        let (command, copying) = match spawn::spawn(spec, &pipes) {
+        let Started { command, to_file, feed, from_terminal } = match spawn::spawn(spec, &pipes) {
             Ok(started) => started,
             Err(news) => return news,
         };
         let tree = ProcessTree::new(command, spec, pipes, permit, meter);
-        let exit = tree.supervise(&mut self.uplink, &mut self.signals).await;
-        News::Exited(match copying {
+        let deserted = async {
+            match feed {
+                Some(feed) => feed.serve_until_deserted(spec.lost_after.max(SHORTEST_WAIT_FOR_INPUT)).await,
+                None => std::future::pending().await,
+            }
+        };
+        let exit = tree.supervise(&mut self.uplink, &mut self.signals, deserted).await;
+        if let Some(copying) = from_terminal {
+            let _ = tokio::time::timeout(LONGEST_WAIT_FOR_A_READER, copying).await;
+        }
+        News::Exited(match to_file {
             Some(copying) => copying.finish(exit).await,
             None => exit,
         })

@@ -57,6 +57,7 @@ pub struct ExecSpec {
     pub caller_dir: String,
     /// The user's file. Empty if output goes to the pipes.
     pub output: String,
+    pub stdin: Stdin,
     pub limits: Limits,
     pub time_limit: Option<Duration>,
     pub grace: Duration,
@@ -66,6 +67,13 @@ pub struct ExecSpec {
     pub vouched_at: Duration,
     /// The soft limit that the raylet was started with, before it raised its own.
     pub descriptor_limit: Option<u64>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Stdin {
+    Null,
+    Pipe,
+    Terminal { rows: u32, columns: u32 },
 }
 
 /// What another raylet would need in order to take a command over.

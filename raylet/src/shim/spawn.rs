@@ -13,9 +13,12 @@ use muster_common::{files, process, text};
 use rustix::fs::{Access, access};
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, set_parent_process_death_signal};
+use tokio_util::task::AbortOnDropHandle;
 
+use super::input::{self, Feed};
 use super::output_file::Copying;
-use super::protocol::{ExecSpec, Exit, News, Pipes};
+use super::protocol::{ExecSpec, Exit, News, Pipes, Stdin};
+use super::terminal;
 
 const CANNOT_START_CODE: i32 = 126;
 const NOT_FOUND_CODE: i32 = 127;
@@ -39,7 +42,14 @@ pub fn shed_inherited_state() -> io::Result<()> {
     Ok(())
 }
 
-pub fn spawn(spec: &ExecSpec, [stdout, stderr]: &Pipes) -> Result<(Pid, Option<Copying>), News> {
+pub struct Started {
+    pub command: Pid,
+    pub to_file: Option<Copying>,
+    pub feed: Option<Feed>,
+    pub from_terminal: Option<AbortOnDropHandle<io::Result<()>>>,
+}
+
+pub fn spawn(spec: &ExecSpec, [stdout, stderr]: &Pipes) -> Result<Started, News> {
     let fail = |code, message: String| News::Exited(Exit::new(code, message));
     let never_started = |error: io::Error| News::NeverStarted(error.to_string());
     let Some((program, arguments)) = spec.command.split_first() else {
@@ -55,7 +65,7 @@ pub fn spawn(spec: &ExecSpec, [stdout, stderr]: &Pipes) -> Result<(Pid, Option<C
     let to_file = to_file.transpose().map_err(|error| {
         fail(CANNOT_START_CODE, format!("cannot open {} for its output: {error}", text::excerpt(&spec.output)))
     })?;
-    let (copying, file_pipe) = to_file.unzip();
+    let (to_file, file_pipe) = to_file.unzip();
     let [stdout, stderr] = [stdout, stderr].map(|pipe| file_pipe.as_ref().map_or(pipe.as_fd(), AsFd::as_fd));
     process::set_descriptor_limit(spec.descriptor_limit);
 
@@ -68,9 +78,22 @@ pub fn spawn(spec: &ExecSpec, [stdout, stderr]: &Pipes) -> Result<(Pid, Option<C
     if spec.memo.pause_after.is_some() {
         end_with_the_shim(&mut command);
     }
-    // In a group of its own, so that a script's `kill 0` spares the shim.
-    let error = match as_first_victim(|| command.process_group(0).spawn()) {
-        Ok(child) => return Ok((Pid::from_child(&child), copying)),
+    let mut connect_input = || {
+        if let Stdin::Terminal { rows, columns } = spec.stdin {
+            let master = input::watch(terminal::attach(&mut command, rows, columns)?)?;
+            let copying = tokio::spawn(terminal::copy_output(master.clone(), stdout.try_clone_to_owned()?));
+            return Ok((Some(Feed::open(spec.memo.lease, master, true)?), Some(AbortOnDropHandle::new(copying))));
+        }
+        // In a group of its own, so that a script's `kill 0` spares the shim.
+        command.process_group(0);
+        let Stdin::Pipe = spec.stdin else { return Ok((None, None)) };
+        let (reader, writer) = io::pipe()?;
+        command.stdin(reader);
+        Ok((Some(Feed::open(spec.memo.lease, input::watch(writer.into())?, false)?), None))
+    };
+    let (feed, from_terminal) = connect_input().map_err(never_started)?;
+    let error = match as_first_victim(|| command.spawn()) {
+        Ok(child) => return Ok(Started { command: Pid::from_child(&child), to_file, feed, from_terminal }),
         Err(error) => error,
     };
     let exists = program.contains('/') && directory.join(program).exists();

@@ -2,9 +2,11 @@
 
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::process::ExitStatusExt;
+use std::pin::pin;
 use std::process::ExitStatus;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use muster_common::{process, text};
 use rustix::io::Errno;
 use rustix::process::{self as sys, Pid, Signal};
@@ -87,7 +89,9 @@ impl ProcessTree {
         }
     }
 
-    pub async fn supervise(mut self, uplink: &mut Uplink, signals: &mut Signals) -> Exit {
+    /// `deserted` resolves if the client that feeds the command's input has gone.
+    pub async fn supervise(mut self, uplink: &mut Uplink, signals: &mut Signals, deserted: impl Future) -> Exit {
+        let mut deserted = pin!(deserted.fuse());
         let mut was_told_to_stop = false;
         let mut sample_at = Instant::now() + SAMPLE_PERIOD / 4;
         while self.reap() {
@@ -100,6 +104,10 @@ impl ProcessTree {
             tokio::select! {
                 _ = signals.child_ended.recv() => {}
                 _ = signals.terminated.recv() => self.terminate(),
+                _ = &mut deserted => {
+                    self.exit.get_or_insert(Exit::killed("the client that fed its input went away"));
+                    self.terminate();
+                }
                 event = uplink.next() => match event {
                     Event::Order(Order::Vouch(at)) => self.permit.renew(at),
                     Event::Order(Order::Stop) | Event::Abandoned => {

@@ -6,7 +6,9 @@ mod faults;
 mod node;
 mod returns;
 mod scheduling;
+mod sharing;
 mod stories;
+mod week;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -212,7 +214,7 @@ impl World {
     }
 
     fn why(&self, run: RunId) -> v1::Explanation {
-        runs::explain(&self.run(run), &self.gcs.driver, &self.gcs.members())
+        runs::explain(&self.run(run), &self.gcs.driver, &self.gcs.members(), self.gcs.now())
     }
 
     fn report_of(&self, node: NodeId) -> Arc<Report> {
@@ -265,11 +267,16 @@ impl World {
 
     /// With a faultless network, until nothing more happens at this moment.
     fn settle(&mut self) {
+        self.come_to_rest();
+        self.check();
+    }
+
+    fn come_to_rest(&mut self) {
         self.end_processes(|process| process.is_stopping.then_some(143));
         Vec::from_iter(self.nodes.keys().copied()).into_iter().for_each(|node| self.poll(node));
         for _ in 0..1000 {
             if self.network.is_empty() && self.outboxes.is_empty() && self.gcs.is_at_rest() {
-                return self.check();
+                return;
             }
             self.gcs.pass(Duration::ZERO);
             self.commit(usize::MAX);

@@ -25,6 +25,20 @@ pub enum Blocker {
 /// A blocker for each of a head's demands, with the least of it that is of use.
 pub type Blockers = Vec<(Blocker, Quantity)>;
 
+/// The blockers that a node lifts, each up to an amount.
+#[derive(Default)]
+pub struct Offers(Vec<(Blocker, Quantity)>);
+
+impl Offers {
+    pub fn of(node: &Capacity) -> Self {
+        let resources =
+            node.free.resources.iter().map(|(name, _)| (Blocker::Resource(name.into()), node.free.largest_grant(name)));
+        let labels =
+            node.labels.clone().into_iter().map(|(key, value)| (Blocker::Label { key, value }, Quantity::ZERO));
+        Self(resources.chain(labels).chain([(Blocker::Other, Quantity::ZERO)]).collect())
+    }
+}
+
 #[derive(Default)]
 pub struct Blocked {
     by_head: BTreeMap<Seq, Blockers>,
@@ -78,13 +92,8 @@ impl Blocked {
     }
 
     /// The oldest head, from `from` on, that has a blocker which the node lifts.
-    pub fn first_helped_by(&self, node: &Capacity, from: Seq) -> Option<Seq> {
-        let resources =
-            node.free.resources.iter().map(|(name, _)| (Blocker::Resource(name.into()), node.free.largest_grant(name)));
-        let labels =
-            node.labels.clone().into_iter().map(|(key, value)| (Blocker::Label { key, value }, Quantity::ZERO));
-        let offers = resources.chain(labels).chain([(Blocker::Other, Quantity::ZERO)]);
-        offers.filter_map(|(blocker, amount)| self.by_blocker.get(&blocker)?.first_within(amount, from)).min()
+    pub fn first_helped_by(&self, node: &Offers, from: Seq) -> Option<Seq> {
+        node.0.iter().filter_map(|(blocker, amount)| self.by_blocker.get(blocker)?.first_within(*amount, from)).min()
     }
 
     pub fn heads(&self) -> impl Iterator<Item = &Seq> {

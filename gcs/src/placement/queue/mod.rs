@@ -1,33 +1,39 @@
-//! The order in which waiting work is tried: first come, first served.
+//! The order in which waiting work is tried: by the rank of its lane, which may change at any time, and then by arrival.
 //!
 //! Work of one shape waits together, and only its head is ever tried. A new head is tried on the whole fleet. If it does
 //! not fit it is *blocked*, and from then on only a node that has grown can help it. Each such node is swept once,
-//! from the oldest blocked head to the newest, and [`Blocked`] skips those that lack something that the node lacks too.
-//! So the cost of placing depends neither on the fleet's size, nor on the queue's length, nor on its variety.
+//! through the blocked heads in order, skipping those that lack something that the node lacks too. So the cost of
+//! placing depends on the number of lanes, and neither on the fleet's size, nor on the queue's length, nor on its variety.
 //!
 //! The invariant: a blocked head fits no node, unless that node is marked as grown or its sweep has yet to reach it.
 
 mod blocked;
+mod lane;
 #[cfg(test)]
 mod tests;
 mod thresholds;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use muster_common::NodeId;
 
-use self::blocked::Blocked;
+use self::blocked::Offers;
+use self::lane::Lane;
 use super::{CapacityIndex, Demand};
 
 /// Keeps one turn short.
 const ATTEMPTS_PER_PASS: usize = 256;
 
-/// A place in the order. Lower goes first.
+/// A place in the order of arrival. Lower is earlier.
 pub type Seq = u64;
 
-/// What a piece of work asks for. Pieces of equal shape must fit in exactly the same places.
+/// What a piece of work asks for. Pieces of equal shape must fit in exactly the same places, and be in the same lane.
 pub trait Shape: Ord {
+    type Lane: Ord + Clone;
+
+    fn lane(&self) -> &Self::Lane;
+
     /// Each different demand in it. A node that can take none of them cannot help it.
     fn demands(&self) -> impl Iterator<Item = &Demand>;
 }
@@ -47,143 +53,145 @@ pub struct Pass {
     attempts: usize,
 }
 
-pub struct Queue<Id, S> {
-    by_shape: BTreeMap<Arc<S>, BTreeMap<Seq, Id>>,
-    /// Each is either untried or blocked.
-    heads: BTreeMap<Seq, Arc<S>>,
-    untried: BTreeSet<Seq>,
-    blocked: Blocked,
-    sweep: Option<Sweep>,
+pub struct Queue<Id, S: Shape> {
+    /// None is empty.
+    lanes: BTreeMap<S::Lane, Lane<Id, S>>,
+    /// The node that is being swept.
+    sweep: Option<NodeId>,
+    sweeps: u64,
 }
 
-#[derive(Clone, Copy)]
-struct Sweep {
-    node: NodeId,
-    /// The heads before this have had their chance at the node.
-    next: Seq,
-}
-
-impl<Id, S> Default for Queue<Id, S> {
+impl<Id, S: Shape> Default for Queue<Id, S> {
     fn default() -> Self {
-        let (by_shape, heads, untried) = Default::default();
-        Self { by_shape, heads, untried, blocked: Blocked::default(), sweep: None }
+        Self { lanes: BTreeMap::new(), sweep: None, sweeps: 0 }
     }
 }
 
 impl<Id: Copy, S: Shape> Queue<Id, S> {
     /// Returns the queue's own copy of the shape, for the caller to share.
     pub fn push(&mut self, seq: Seq, id: Id, shape: &Arc<S>) -> Arc<S> {
-        let shape = self.by_shape.get_key_value(shape).map_or(shape, |(shared, _)| shared).clone();
-        let waiting = self.by_shape.entry(shape.clone()).or_default();
-        let old_head = waiting.keys().next().copied();
-        waiting.insert(seq, id);
-        if old_head.is_some_and(|old| old < seq) {
-            return shape;
-        }
-        if let Some(old) = old_head {
-            self.heads.remove(&old);
-            self.untried.remove(&old);
-            self.blocked.remove(old);
-        }
-        self.heads.insert(seq, shape.clone());
-        self.untried.insert(seq);
-        shape
+        self.lanes.entry(shape.lane().clone()).or_default().push(seq, id, shape)
     }
 
-    /// Changes nothing if it is not there.
-    pub fn remove(&mut self, seq: Seq, shape: &Arc<S>) {
-        let Some(waiting) = self.by_shape.get_mut(shape) else { return };
-        waiting.remove(&seq);
-        let successor = waiting.keys().next().copied();
-        if successor.is_none() {
-            self.by_shape.remove(shape);
+    /// Returns whether it was there.
+    pub fn remove(&mut self, seq: Seq, shape: &Arc<S>) -> bool {
+        let Some(lane) = self.lanes.get_mut(shape.lane()) else { return false };
+        let was_there = lane.remove(seq, shape);
+        if lane.waiting.is_empty() {
+            self.lanes.remove(shape.lane());
         }
-        let Some(shape) = self.heads.remove(&seq) else { return };
-        let was_untried = self.untried.remove(&seq);
-        let blockers = self.blocked.remove(seq);
-        let Some(successor) = successor else { return };
-        // What was known of the old head is true of its equal.
-        self.heads.insert(successor, shape);
-        if was_untried {
-            self.untried.insert(successor);
-        } else {
-            self.blocked.insert(successor, blockers);
-        }
+        was_there
     }
 
     /// Removes a candidate that has been placed.
     pub fn take(&mut self, candidate: &Candidate<Id, S>) {
         if candidate.grown.is_none() {
             // The fleet had a place for one, and may have more.
-            self.blocked.remove(candidate.seq);
-            self.untried.insert(candidate.seq);
+            let lane = self.lane_mut(candidate.shape.lane());
+            lane.blocked.remove(candidate.seq);
+            lane.untried.insert(candidate.seq);
         }
         self.remove(candidate.seq, &candidate.shape);
     }
 
     pub fn is_empty(&self) -> bool {
-        self.heads.is_empty()
+        self.lanes.is_empty()
     }
 
     /// Whether [`Queue::next_candidate`] has anything to do.
     pub fn has_work(&self, nodes: &CapacityIndex) -> bool {
-        !self.untried.is_empty() || (!self.is_empty() && (self.sweep.is_some() || nodes.has_grown()))
+        let has_node_to_sweep = self.sweep.is_some() || nodes.has_grown();
+        self.lanes.values().any(|lane| has_node_to_sweep || !lane.untried.is_empty())
     }
 
-    /// `None` when there is nothing more to try, or the pass has had its attempts.
-    pub fn next_candidate(&mut self, nodes: &mut CapacityIndex, pass: &mut Pass) -> Option<Candidate<Id, S>> {
+    /// Lanes of lower `rank` go first. `None` when there is nothing more to try, or the pass has had its attempts.
+    pub fn next_candidate<R: Ord + Copy>(
+        &mut self,
+        nodes: &mut CapacityIndex,
+        pass: &mut Pass,
+        rank: impl Fn(&S::Lane) -> R,
+    ) -> Option<Candidate<Id, S>> {
         while pass.attempts < ATTEMPTS_PER_PASS && self.has_work(nodes) {
             pass.attempts += 1;
             if self.sweep.is_none() {
-                self.sweep = self.begin_sweep(nodes);
+                self.begin_sweep(nodes);
             }
-            let oldest_untried = self.untried.first().copied();
-            let Some(Sweep { node, next }) = self.sweep else { return Some(self.first_try(oldest_untried?, nodes)) };
+            let untried = self.first(&rank, |lane| lane.untried.first().copied());
+            let Some(node) = self.sweep else {
+                let ((_, seq), key) = untried?;
+                return Some(self.first_try(&key, seq, nodes));
+            };
             let capacity = nodes.get(&node).filter(|capacity| capacity.takes_work());
-            let Some((capacity, seq)) = capacity.and_then(|it| Some((it, self.blocked.first_helped_by(it, next)?)))
-            else {
+            let offers = capacity.map(Offers::of).unwrap_or_default();
+            let from = |lane: &Lane<Id, S>| if lane.swept.0 == self.sweeps { lane.swept.1 } else { 0 };
+            let helped = self.first(&rank, |lane| lane.blocked.first_helped_by(&offers, from(lane)));
+            let Some((capacity, (place @ (_, seq), key))) = capacity.zip(helped) else {
                 self.sweep = None;
                 continue;
             };
-            if let Some(older) = oldest_untried.filter(|untried| *untried < seq) {
-                return Some(self.first_try(older, nodes));
+            if let Some(((_, earlier), key)) = untried.filter(|(other, _)| *other < place) {
+                return Some(self.first_try(&key, earlier, nodes));
             }
-            self.sweep = Some(Sweep { node, next: seq + 1 });
-            let shape = &self.heads[&seq];
+            let swept = (self.sweeps, seq + 1);
+            let lane = self.lane_mut(&key);
+            lane.swept = swept;
+            let shape = lane.heads[&seq].clone();
             if shape.demands().any(|demand| capacity.fits_now(demand)) {
-                return Some(self.candidate(seq, Some(node)));
+                return Some(Candidate { seq, id: lane.waiting[&seq], shape, grown: Some(node) });
             }
-            self.blocked.block_on_node(seq, shape.demands(), capacity);
+            lane.blocked.block_on_node(seq, shape.demands(), capacity);
         }
         None
     }
 
-    /// The first of each shape, in order, from `seq` on.
-    pub fn heads(&self, from: Seq) -> impl Iterator<Item = (Seq, Id, &Arc<S>)> {
-        self.heads.range(from..).map(|(seq, shape)| (*seq, self.by_shape[shape][seq], shape))
+    pub fn lanes(&self) -> impl ExactSizeIterator<Item = &S::Lane> {
+        self.lanes.keys()
     }
 
-    /// How many of the same shape are ahead, counting no further than `most`.
-    pub fn ahead_of(&self, seq: Seq, shape: &Arc<S>, most: usize) -> usize {
-        self.by_shape.get(shape).map_or(0, |waiting| waiting.range(..seq).take(most).count())
+    /// All that waits in a lane, in order.
+    pub fn waiting(&self, lane: &S::Lane) -> Option<&BTreeMap<Seq, Id>> {
+        self.lanes.get(lane).map(|lane| &lane.waiting)
     }
 
-    fn begin_sweep(&self, nodes: &mut CapacityIndex) -> Option<Sweep> {
-        if self.untried.len() == self.heads.len() {
+    /// The first of each shape in a lane, in order, from `seq` on.
+    pub fn heads<'a>(
+        &'a self,
+        lane: &S::Lane,
+        from: Seq,
+    ) -> impl Iterator<Item = (Seq, Id, &'a Arc<S>)> + use<'a, Id, S> {
+        let heads =
+            move |lane: &'a Lane<Id, S>| lane.heads.range(from..).map(|(seq, shape)| (*seq, lane.waiting[seq], shape));
+        self.lanes.get(lane).into_iter().flat_map(heads)
+    }
+
+    /// Of the heads that `pick` finds, one in each lane at most, the first in the order.
+    fn first<R: Ord + Copy>(
+        &self,
+        rank: impl Fn(&S::Lane) -> R,
+        pick: impl Fn(&Lane<Id, S>) -> Option<Seq>,
+    ) -> Option<((R, Seq), S::Lane)> {
+        let picked = self.lanes.iter().filter_map(|(key, lane)| pick(lane).map(|seq| ((rank(key), seq), key)));
+        picked.min_by_key(|(place, _)| *place).map(|(place, key)| (place, key.clone()))
+    }
+
+    fn lane_mut(&mut self, key: &S::Lane) -> &mut Lane<Id, S> {
+        self.lanes.get_mut(key).expect("something waits in it")
+    }
+
+    fn begin_sweep(&mut self, nodes: &mut CapacityIndex) {
+        if self.lanes.values().all(|lane| lane.untried.len() == lane.heads.len()) {
             nodes.take_grown();
         }
-        nodes.pop_grown().map(|node| Sweep { node, next: 0 })
+        self.sweep = nodes.pop_grown();
+        self.sweeps += 1;
     }
 
-    fn first_try(&mut self, seq: Seq, nodes: &CapacityIndex) -> Candidate<Id, S> {
-        self.untried.remove(&seq);
-        self.blocked.block_on_fleet(seq, self.heads[&seq].demands(), nodes);
-        self.candidate(seq, None)
-    }
-
-    fn candidate(&self, seq: Seq, grown: Option<NodeId>) -> Candidate<Id, S> {
-        let shape = self.heads[&seq].clone();
-        Candidate { seq, id: self.by_shape[&shape][&seq], shape, grown }
+    fn first_try(&mut self, key: &S::Lane, seq: Seq, nodes: &CapacityIndex) -> Candidate<Id, S> {
+        let lane = self.lane_mut(key);
+        let shape = lane.heads[&seq].clone();
+        lane.untried.remove(&seq);
+        lane.blocked.block_on_fleet(seq, shape.demands(), nodes);
+        Candidate { seq, id: lane.waiting[&seq], shape, grown: None }
     }
 
     /// `expected` is everything that should be waiting.
@@ -191,11 +199,10 @@ impl<Id: Copy, S: Shape> Queue<Id, S> {
     where
         Id: PartialEq + std::fmt::Debug,
     {
-        assert_eq!(BTreeMap::from_iter(self.by_shape.values().flatten().map(|(seq, id)| (*seq, *id))), expected);
-        let heads = self.by_shape.values().map(|waiting| waiting.keys().next().expect("no shape is without work"));
-        assert!(BTreeSet::from_iter(heads).into_iter().eq(self.heads.keys()));
-        let mut untried_or_blocked = Vec::from_iter(self.untried.iter().chain(self.blocked.heads()));
-        untried_or_blocked.sort();
-        assert!(untried_or_blocked.into_iter().eq(self.heads.keys()));
+        assert_eq!(BTreeMap::from_iter(self.lanes.values().flat_map(|lane| lane.waiting.clone())), expected);
+        for (key, lane) in &self.lanes {
+            lane.check_invariants();
+            assert!(!lane.heads.is_empty() && lane.heads.values().all(|shape| shape.lane() == key));
+        }
     }
 }

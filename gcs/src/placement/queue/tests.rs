@@ -6,6 +6,12 @@ use crate::placement::tests::{node_id, random_demand, random_node};
 use crate::placement::{Available, Basis, Capacity, Request, Strategy};
 
 impl Shape for Demand {
+    type Lane = ();
+
+    fn lane(&self) -> &() {
+        &()
+    }
+
     fn demands(&self) -> impl Iterator<Item = &Demand> {
         std::iter::once(self)
     }
@@ -29,7 +35,7 @@ impl Rig {
         let mut placed = Vec::new();
         while self.queue.has_work(&self.nodes) {
             let mut pass = Pass::default();
-            while let Some(candidate) = self.queue.next_candidate(&mut self.nodes, &mut pass) {
+            while let Some(candidate) = self.queue.next_candidate(&mut self.nodes, &mut pass, |()| ()) {
                 let request = Request::new(vec![&*candidate.shape], Strategy::Pack);
                 let Some(places) = self.nodes.place(&Request { preferred: candidate.grown, ..request }, Basis::Free)
                 else {

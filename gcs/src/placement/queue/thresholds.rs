@@ -36,7 +36,9 @@ impl Thresholds {
 
     /// The lowest number, from `from` on, whose threshold is at most `amount`.
     pub fn first_within(&self, amount: Quantity, from: Seq) -> Option<Seq> {
-        self.search(LEVELS - 1, 0, amount, from)
+        // Most often the very first will do, which is far quicker to find.
+        let ((_, first), threshold) = self.0.range((0, from)..(1, 0)).next()?;
+        if *threshold <= amount { Some(*first) } else { self.search(LEVELS - 1, 0, amount, from) }
     }
 
     fn search(&self, level: u32, parent: Seq, amount: Quantity, from: Seq) -> Option<Seq> {

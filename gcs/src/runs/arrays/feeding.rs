@@ -121,7 +121,7 @@ impl Runs {
 
     /// The scheduler has taken the array out of the queue, and found it this place.
     pub(in crate::runs) fn reserve_batch(&mut self, id: RunId, place: Replica, now: Time) {
-        self.want_lease(id, Part::Batch, &place, Goal::Reserve);
+        self.want_lease(id, Part::Batch, &place, Goal::Reserve, now);
         let feed = self.arrays.feed(id);
         feed.is_queued = false;
         feed.placed_at = now;

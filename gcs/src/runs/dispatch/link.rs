@@ -115,7 +115,9 @@ impl Link {
         }
         let (node, channel, core) = (self.node, state.channel.clone(), dispatcher.core.clone());
         state.doorbell = Some(AbortOnDropHandle::new(tokio::spawn(async move {
-            let mut rings = channel.stream(raylet::AWAIT_NEWS, &NodeIdentity { node_id: node.bytes() }).await?;
+            let mut rings = channel
+                .stream(raylet::AWAIT_NEWS, &NodeIdentity { node_id: node.bytes(), ..NodeIdentity::default() })
+                .await?;
             while rings.next().await?.is_some() {
                 core.poller.poke(node);
             }

@@ -11,8 +11,7 @@ use crate::runs::arrays::Input;
 use crate::runs::{Run, Spec};
 
 impl Catalog {
-    pub fn spec_for_rerun(&self, request: RerunRequest) -> Result<Spec, Status> {
-        let old = self.find(&request.id)?;
+    pub fn spec_for_rerun(&self, old: Run, request: RerunRequest) -> Result<Spec, Status> {
         if request.failed_only && !old.state().is_final() {
             let refusal =
                 format!("run {:.8} has not ended, so more of it may yet fail: wait for it, or cancel it", old.id);
@@ -34,7 +33,8 @@ impl Catalog {
             )));
         }
         let after = if request.after.is_empty() { self.still_awaited(&old)? } else { request.after };
-        Ok(Spec::with_input(RunSpec { env, after, attached: false, ..(*old.spec).clone() }, input)?)
+        let owner = if request.owner.is_empty() { old.spec.owner.clone() } else { request.owner };
+        Ok(Spec::with_input(RunSpec { env, after, owner, attached: false, ..(*old.spec).clone() }, input)?)
     }
 
     fn unsuccessful_tasks(&self, run: &Run) -> Result<Input, Status> {

@@ -2,51 +2,56 @@
 
 use std::sync::Arc;
 
-use muster_common::rpc::Routes;
+use muster_common::rpc::{Caller, Routes};
 use muster_common::{Invalid, require, text};
 use muster_proto::v1::*;
 use tonic::Status;
 
-use crate::Core;
+use crate::Gcs;
 use crate::machine::MIB;
+use crate::server::access::limited;
 use crate::store::kv::{Key, Match};
 
 const MAX_PAGE_BYTES: usize = MIB;
 
-pub fn route(routes: &mut Routes, core: &Arc<Core>) {
+pub fn route(routes: &mut Routes, gcs: &Arc<Gcs>) {
     routes
         // Room above the largest value, so that one a little too large gets a message that says so.
         .limit_requests(MAX_VALUE_BYTES + MIB)
-        .unary(kv::GET, core, get)
-        .unary(kv::PUT, core, put)
-        .unary(kv::DELETE, core, delete)
-        .unary(kv::LIST, core, list);
+        .unary_by(kv::GET, gcs, get)
+        .unary_by(kv::PUT, gcs, put)
+        .unary_by(kv::DELETE, gcs, delete)
+        .unary_by(kv::LIST, gcs, list);
 }
 
-async fn get(core: Arc<Core>, request: GetRequest) -> Result<GetReply, Status> {
+async fn get(gcs: Arc<Gcs>, caller: Caller, request: GetRequest) -> Result<GetReply, Status> {
+    check_reader(&gcs, &caller)?;
     let missing =
         || Status::not_found(format!("there is no key {}", text::clipped(&String::from_utf8_lossy(&request.key), 200)));
-    Ok(GetReply { value: core.kv.get(&key(&request.namespace, &request.key)?).ok_or_else(missing)? })
+    Ok(GetReply { value: gcs.core.kv.get(&key(&request.namespace, &request.key)?).ok_or_else(missing)? })
 }
 
-async fn put(core: Arc<Core>, request: PutRequest) -> Result<PutReply, Status> {
+async fn put(gcs: Arc<Gcs>, caller: Caller, request: PutRequest) -> Result<PutReply, Status> {
+    check_writer(&gcs, &caller, &request.key)?;
     require!(!request.key.is_empty(), "a key cannot be empty");
     require!(request.value.len() <= MAX_VALUE_BYTES, "a value can have at most {}", text::size(MAX_VALUE_BYTES as u64));
     let key = key(&request.namespace, &request.key)?;
-    Ok(PutReply { added: core.kv.put(key, request.value, !request.if_absent).await?? })
+    Ok(PutReply { added: gcs.core.kv.put(key, request.value, !request.if_absent).await?? })
 }
 
-async fn delete(core: Arc<Core>, request: DeleteRequest) -> Result<DeleteReply, Status> {
+async fn delete(gcs: Arc<Gcs>, caller: Caller, request: DeleteRequest) -> Result<DeleteReply, Status> {
+    check_writer(&gcs, &caller, &request.key)?;
     require!(!request.key.is_empty(), "a key or a prefix cannot be empty: an empty prefix would delete every key");
     let matching = if request.prefix { Match::Prefix } else { Match::Exact };
-    Ok(DeleteReply { deleted: core.kv.delete(&key(&request.namespace, &request.key)?, matching).await? as u64 })
+    Ok(DeleteReply { deleted: gcs.core.kv.delete(&key(&request.namespace, &request.key)?, matching).await? as u64 })
 }
 
-async fn list(core: Arc<Core>, request: ListRequest) -> Result<ListReply, Status> {
+async fn list(gcs: Arc<Gcs>, caller: Caller, request: ListRequest) -> Result<ListReply, Status> {
+    check_reader(&gcs, &caller)?;
     let prefix = key(&request.namespace, &request.prefix)?;
-    let mut reply = ListReply { revision: core.events.revision(), ..ListReply::default() };
+    let mut reply = ListReply { revision: gcs.core.events.revision(), ..ListReply::default() };
     let mut bytes = 0;
-    for key in core.kv.snapshot().keys(&prefix, &request.page_token) {
+    for key in gcs.core.kv.snapshot().keys(&prefix, &request.page_token) {
         let is_paged = request.page_size > 0;
         if is_paged && (reply.keys.len() == request.page_size as usize || bytes >= MAX_PAGE_BYTES) {
             reply.next_page_token = key;
@@ -56,6 +61,25 @@ async fn list(core: Arc<Core>, request: ListRequest) -> Result<ListReply, Status
         reply.keys.push(key);
     }
     Ok(reply)
+}
+
+fn check_reader(gcs: &Gcs, caller: &Caller) -> Result<(), Status> {
+    if gcs.provider.is_some() && limited(caller).is_some() {
+        return Err(Status::permission_denied(
+            "Ray keeps its code and secrets among the keys, so only admins use them",
+        ));
+    }
+    Ok(())
+}
+
+fn check_writer(gcs: &Gcs, caller: &Caller, key: &[u8]) -> Result<(), Status> {
+    check_reader(gcs, caller)?;
+    match limited(caller).map(|token| format!("{}/", token.user)) {
+        Some(own) if !key.starts_with(own.as_bytes()) => {
+            Err(Status::permission_denied(format!("this token may change only the keys that start with {own}")))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Ray's layout joins a namespace and a key with a colon, so with one in the namespace two pairs would share a value.

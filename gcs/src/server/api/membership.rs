@@ -3,7 +3,8 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use muster_common::rpc::Routes;
+use bytes::Bytes;
+use muster_common::rpc::{self, Caller, Routes};
 use muster_common::{NodeId, Time, require, text};
 use muster_proto::v1::*;
 use tonic::Status;
@@ -12,17 +13,34 @@ use crate::Gcs;
 use crate::nodes::reports::{MAX_REPORT_BYTES, Report};
 use crate::nodes::{Member, death};
 use crate::runs::Predecessors;
+use crate::server::access::limited;
 
 const MAX_PREDECESSORS: usize = 64;
 
 pub fn route(routes: &mut Routes, gcs: &Arc<Gcs>) {
     routes
         .limit_requests(MAX_REPORT_BYTES)
+        .unary_by(membership::ENROLL, gcs, enroll)
         .unary(membership::ISSUE_CERTIFICATE, gcs, issue_certificate)
-        .unary(membership::REGISTER, gcs, register)
-        .unary(membership::CHECK_IN, gcs, check_in)
-        .unary(membership::PUSH_RESOURCE_REPORT, gcs, push)
-        .unary(membership::LEAVE, gcs, leave);
+        .unary_by(membership::REGISTER, gcs, register)
+        .unary_by(membership::CHECK_IN, gcs, check_in)
+        .unary_by(membership::PUSH_RESOURCE_REPORT, gcs, push)
+        .unary_by(membership::LEAVE, gcs, leave);
+}
+
+/// With a node's token, an id comes with its secret.
+fn own_id(caller: &Caller, id: &[u8], secrets: &[Bytes]) -> Result<NodeId, Status> {
+    let id = NodeId::parse(id)?;
+    if limited(caller).is_some() && !secrets.iter().any(|secret| NodeId::of_secret(secret) == id) {
+        return Err(Status::permission_denied(format!("only its own raylet may speak for node {id:.8}")));
+    }
+    Ok(id)
+}
+
+async fn enroll(gcs: Arc<Gcs>, caller: Caller, request: NodeIdentity) -> Result<EnrollReply, Status> {
+    let node = own_id(&caller, &request.node_id, &[request.secret])?;
+    let cluster = gcs.token.as_ref().ok_or_else(|| Status::failed_precondition("the cluster has no token"))?;
+    Ok(EnrollReply { token: cluster.for_node(&node).secret().into() })
 }
 
 async fn issue_certificate(gcs: Arc<Gcs>, request: IssueCertificateRequest) -> Result<IssueCertificateReply, Status> {
@@ -37,9 +55,13 @@ async fn issue_certificate(gcs: Arc<Gcs>, request: IssueCertificateRequest) -> R
     })
 }
 
-async fn register(gcs: Arc<Gcs>, request: RegisterRequest) -> Result<Standing, Status> {
+async fn register(gcs: Arc<Gcs>, caller: Caller, request: RegisterRequest) -> Result<Standing, Status> {
     text::check_name("a node's name", &request.name)?;
-    let id = NodeId::parse(&request.node_id)?;
+    require!(
+        request.predecessors.len() <= MAX_PREDECESSORS && request.secrets.len() <= MAX_PREDECESSORS + 1,
+        "a node can name at most {MAX_PREDECESSORS} predecessors"
+    );
+    let id = own_id(&caller, &request.node_id, &request.secrets)?;
     if !request.cluster_id.is_empty() && request.cluster_id != gcs.core.cluster_id {
         return Ok(gcs.dispatcher.standing(&id));
     }
@@ -51,34 +73,46 @@ async fn register(gcs: Arc<Gcs>, request: RegisterRequest) -> Result<Standing, S
         return Err(Status::failed_precondition(refusal));
     }
     let report = Report::parse(report)?;
-    require!(request.predecessors.len() <= MAX_PREDECESSORS, "a node can name at most {MAX_PREDECESSORS} predecessors");
-    let ids = request.predecessors.iter().map(|id| NodeId::parse(id)).collect::<Result<_, _>>()?;
+    let ids = request.predecessors.iter().map(|id| own_id(&caller, id, &request.secrets)).collect::<Result<_, _>>()?;
     let predecessors = Predecessors { ids, was_reloaded: request.was_reloaded };
     let gcs_ip = request.gcs_ip.parse::<IpAddr>().ok().filter(|ip| !ip.to_canonical().is_loopback());
     let member = Member {
         tls: request.tls,
         gcs_ip,
+        token_id: caller.as_ref().map(|token| token.info.id.clone()).unwrap_or_default(),
         ..Member::joining(id, request.name, request.address.parse()?, &report, Time::now())
     };
-    gcs.runs().request(|runs, turn| runs.join(member, Arc::new(report), predecessors, turn)).await??;
+    let joining = gcs.runs().request(|runs, turn| {
+        if caller.as_ref().is_some_and(|token| token.revoked.is_cancelled()) {
+            return Err(rpc::revoked());
+        }
+        let is_anothers = |other: &Member| other.token_id != member.token_id && !predecessors.ids.contains(&other.id);
+        if limited(&caller).is_some() && turn.membership.live_named(&member.name).any(is_anothers) {
+            let refusal =
+                format!("a node that joined with another token is named {}: pass another --name", member.name);
+            return Err(Status::permission_denied(refusal));
+        }
+        Ok(runs.join(member, Arc::new(report), predecessors, turn)?)
+    });
+    joining.await??;
     gcs.dispatcher.vouching_standing(&id)
 }
 
 /// A node that can call is worth another try, however many others are failing too.
-async fn check_in(gcs: Arc<Gcs>, request: NodeIdentity) -> Result<Standing, Status> {
-    let node = NodeId::parse(&request.node_id)?;
+async fn check_in(gcs: Arc<Gcs>, caller: Caller, request: NodeIdentity) -> Result<Standing, Status> {
+    let node = own_id(&caller, &request.node_id, &[request.secret])?;
     gcs.core.poller.favour(node);
     Ok(gcs.dispatcher.standing(&node))
 }
 
-async fn push(gcs: Arc<Gcs>, request: PushResourceReportRequest) -> Result<Standing, Status> {
-    let node = NodeId::parse(&request.node_id)?;
+async fn push(gcs: Arc<Gcs>, caller: Caller, request: PushResourceReportRequest) -> Result<Standing, Status> {
+    let node = own_id(&caller, &request.node_id, &[request.secret])?;
     gcs.dispatcher.receive(node, request.report)?;
     gcs.dispatcher.vouching_standing(&node)
 }
 
-async fn leave(gcs: Arc<Gcs>, request: PushResourceReportRequest) -> Result<Standing, Status> {
-    let node = NodeId::parse(&request.node_id)?;
+async fn leave(gcs: Arc<Gcs>, caller: Caller, request: PushResourceReportRequest) -> Result<Standing, Status> {
+    let node = own_id(&caller, &request.node_id, &[request.secret])?;
     let last_report = request.report.map(Report::parse).transpose()?;
     let leaving = gcs.runs().request(|runs, turn| {
         if let Some(report) = last_report {

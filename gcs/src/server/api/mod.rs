@@ -2,10 +2,12 @@
 
 mod cluster;
 pub mod failover;
+mod input;
 mod kv;
 mod membership;
-mod output;
+pub mod output;
 mod runs;
+mod tokens;
 
 use std::sync::Arc;
 
@@ -17,5 +19,6 @@ pub fn route(routes: &mut Routes, gcs: &Arc<Gcs>) {
     cluster::route(routes, gcs);
     runs::route(routes, gcs);
     membership::route(routes, gcs);
-    kv::route(routes, &gcs.core);
+    tokens::route(routes, gcs);
+    kv::route(routes, gcs);
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
-use muster_common::rpc::{self, Channel, Replies};
+use muster_common::rpc::{self, Caller, Channel, Replies};
 use muster_common::{NodeId, Time, require};
 use muster_proto::v1::*;
 use tonic::{Code, Status};
@@ -13,6 +13,7 @@ use crate::Gcs;
 use crate::machine::look_up;
 use crate::nodes::Member;
 use crate::runs::{Run, Whereabouts};
+use crate::server::access::require_owner;
 
 /// How many nodes of one name are asked.
 const MAX_NAMESAKES: usize = 16;
@@ -25,8 +26,13 @@ struct Source {
 
 pub async fn read(
     gcs: Arc<Gcs>,
+    caller: Caller,
     request: ReadOutputRequest,
 ) -> Result<impl Stream<Item = Result<OutputChunk, Status>>, Status> {
+    // An attached reader sets the command's pace.
+    if caller.is_some() && request.cursor.is_some_and(|cursor| cursor.attach) {
+        require_owner(&caller, &gcs.catalog().fetch(&request.id).await?)?;
+    }
     let source = match find(&gcs, &request).await {
         // The run may have moved on since it was looked up.
         Err(status) if status.code() == Code::DataLoss => find(&gcs, &request).await?,

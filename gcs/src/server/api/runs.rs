@@ -1,44 +1,51 @@
-//! The `Runs` service, but for output.
+//! The `Runs` service, but for input and output.
 
 use std::sync::Arc;
 
 use futures_util::{Stream, StreamExt};
 use itertools::Either;
-use muster_common::RunId;
-use muster_common::rpc::Routes;
+use muster_common::rpc::{Caller, Routes};
+use muster_common::{RunId, Time};
 use muster_proto::Encoded;
 use muster_proto::v1::release_runs_request::Runs as Which;
 use muster_proto::v1::*;
 use tonic::Status;
 
-use super::output;
+use super::{input, output};
 use crate::Gcs;
 use crate::machine::{MIB, run_blocking};
 use crate::runs::Spec;
+use crate::server::access::{limited, require_owner};
 
 pub fn route(routes: &mut Routes, gcs: &Arc<Gcs>) {
     routes
-        .unary(runs::RERUN, gcs, rerun)
+        .unary_by(runs::RERUN, gcs, rerun)
         .unary(runs::GET_RUN, gcs, get)
         .unary(runs::LIST_RUNS.pre_encoded(), gcs, list)
         .unary(runs::LIST_TASKS.pre_encoded(), gcs, list_tasks)
-        .unary(runs::RELEASE_RUNS, gcs, release)
+        .unary_by(runs::RELEASE_RUNS, gcs, release)
         .stream(runs::FOLLOW_RUN, gcs, follow)
-        .unary(runs::CANCEL_RUN, gcs, cancel)
-        .stream(runs::READ_OUTPUT, gcs, output::read)
+        .unary_by(runs::CANCEL_RUN, gcs, cancel)
+        .stream_by(runs::READ_OUTPUT, gcs, output::read)
+        .unary_by(runs::WRITE_INPUT, gcs, input::write)
+        .unary(runs::GET_USAGE, gcs, usage)
         .limit_requests(MAX_LINES_BYTES + MIB)
-        .unary(runs::SUBMIT_RUN, gcs, submit);
+        .unary_by(runs::SUBMIT_RUN, gcs, submit);
 }
 
-async fn submit(gcs: Arc<Gcs>, request: SubmitRunRequest) -> Result<Run, Status> {
-    let spec = match request.spec.unwrap_or_default() {
+async fn submit(gcs: Arc<Gcs>, caller: Caller, request: SubmitRunRequest) -> Result<Run, Status> {
+    let mut spec = request.spec.unwrap_or_default();
+    if let Some(token) = caller {
+        spec.owner = token.info.user.clone();
+    }
+    let spec = match spec {
         array @ RunSpec { array: Some(_), .. } => run_blocking(move || Spec::parse(array)).await??,
         spec => Spec::parse(spec)?,
     };
     queue(&gcs, &request.id, spec).await
 }
 
-async fn rerun(gcs: Arc<Gcs>, mut request: RerunRequest) -> Result<Run, Status> {
+async fn rerun(gcs: Arc<Gcs>, caller: Caller, mut request: RerunRequest) -> Result<Run, Status> {
     let (id, catalog) = (std::mem::take(&mut request.new_id), gcs.catalog());
     // By now the old run's name may mean the new one.
     if let Ok(repeat) = catalog.fetch(&id).await
@@ -46,7 +53,13 @@ async fn rerun(gcs: Arc<Gcs>, mut request: RerunRequest) -> Result<Run, Status> 
     {
         return Ok(repeat.describe());
     }
-    let spec = run_blocking(move || catalog.spec_for_rerun(request)).await??;
+    let old = catalog.fetch(&request.id).await?;
+    // The new run would be given the old one's variables.
+    require_owner(&caller, &old)?;
+    if let Some(token) = caller {
+        request.owner = token.info.user.clone();
+    }
+    let spec = run_blocking(move || catalog.spec_for_rerun(old, request)).await??;
     queue(&gcs, &id, spec).await
 }
 
@@ -63,8 +76,9 @@ async fn get(gcs: Arc<Gcs>, run: RunRef) -> Result<Run, Status> {
     Ok(catalog.describe(&catalog.fetch(&run.id).await?, &gcs.core.reports))
 }
 
-async fn cancel(gcs: Arc<Gcs>, run: RunRef) -> Result<Run, Status> {
+async fn cancel(gcs: Arc<Gcs>, caller: Caller, run: RunRef) -> Result<Run, Status> {
     let run = gcs.catalog().fetch(&run.id).await?;
+    require_owner(&caller, &run)?;
     let cancelled = gcs.runs().request(|runs, turn| runs.cancel(run.id, turn)).await?;
     Ok(cancelled.unwrap_or_else(|| run.describe()))
 }
@@ -86,12 +100,16 @@ async fn follow(gcs: Arc<Gcs>, run: RunRef) -> Result<impl Stream<Item = Result<
     Ok(states.map(Ok))
 }
 
-async fn release(gcs: Arc<Gcs>, request: ReleaseRunsRequest) -> Result<ReleaseRunsReply, Status> {
+async fn release(gcs: Arc<Gcs>, caller: Caller, request: ReleaseRunsRequest) -> Result<ReleaseRunsReply, Status> {
     let mut released = 0;
     match request.runs {
         Some(Which::Id(reference)) => {
-            let id = gcs.catalog().fetch(&reference).await?.id;
-            released = gcs.runs().request(|runs, turn| runs.release(Some(id), turn)).await??;
+            let run = gcs.catalog().fetch(&reference).await?;
+            require_owner(&caller, &run)?;
+            released = gcs.runs().request(|runs, turn| runs.release(Some(run.id), turn)).await??;
+        }
+        Some(Which::All(true)) if limited(&caller).is_some() => {
+            return Err(Status::permission_denied("only an admin may release every run: name your own"));
         }
         Some(Which::All(true)) => {
             while let more @ 1.. = gcs.runs().request(|runs, turn| runs.release(None, turn)).await?? {
@@ -101,4 +119,8 @@ async fn release(gcs: Arc<Gcs>, request: ReleaseRunsRequest) -> Result<ReleaseRu
         _ => return Err(Status::invalid_argument("name a run, or ask for all")),
     }
     Ok(ReleaseRunsReply { released: released as u64 })
+}
+
+async fn usage(gcs: Arc<Gcs>, _: GetUsageRequest) -> Result<GetUsageReply, Status> {
+    Ok(GetUsageReply { owners: gcs.runs().stored().usage(Time::now()) })
 }

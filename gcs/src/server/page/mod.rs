@@ -1,7 +1,5 @@
 //! The status page: its assets, and the JSON that it reads.
 
-mod access;
-
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,13 +15,11 @@ use muster_proto::v1::ListNodesRequest;
 use parking_lot::Mutex;
 use serde::Serialize;
 
-pub use access::{PageAuthenticator, sign_in_link};
-
 use crate::Gcs;
 use crate::machine::run_blocking;
 
 /// These hold no data, so they are public.
-const ASSETS: [(&str, &str, &str); 5] = [
+pub const ASSETS: [(&str, &str, &str); 5] = [
     ("/", "text/html; charset=utf-8", include_str!("index.html")),
     ("/page.css", "text/css", include_str!("page.css")),
     ("/dom.js", "text/javascript", include_str!("dom.js")),

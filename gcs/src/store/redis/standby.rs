@@ -21,7 +21,7 @@ use super::{NO_BATCH, OTHERS_LEASE, Redis, RedisLocation, rehearse_if};
 use crate::store::{CREDENTIALS, Contents, Election, Fenced, Journal, Leader, Table, format};
 
 const LOOK_PERIOD: Duration = Duration::from_millis(50);
-const CREDENTIALS_PERIOD: Duration = Duration::from_millis(500);
+const CREDENTIALS_PERIOD: Duration = Duration::from_millis(250);
 /// A look that takes longer shows that Redis was busy, and may have kept a renewal waiting too.
 const SLOW: Duration = Duration::from_millis(500);
 

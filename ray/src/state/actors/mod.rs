@@ -314,6 +314,7 @@ fn tell(id: ActorId, record: &ActorTableData, was: Option<ActorState>, cause: St
             name: record::display_name(record).into(),
             state: record.state().as_str_name().into(),
             cause,
+            owner: None,
             is_failure: record.state() == ActorState::Restarting
                 || death.is_some_and(|death| !causes::is_intended(death)),
         },

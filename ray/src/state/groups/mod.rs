@@ -268,6 +268,7 @@ fn log(id: GroupId, group: &Group, cause: &str, step: &mut Step) {
             name: group.record.name.clone(),
             state: state.as_str_name().into(),
             cause: cause.into(),
+            owner: None,
             is_failure: state == GroupState::Rescheduling,
         },
     );

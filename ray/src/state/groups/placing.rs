@@ -58,7 +58,7 @@ impl Groups {
             return;
         }
         let mut pass = Pass::default();
-        while let Some(candidate) = self.queue.next_candidate(&mut self.capacities.index, &mut pass) {
+        while let Some(candidate) = self.queue.next_candidate(&mut self.capacities.index, &mut pass, |()| ()) {
             self.try_to_place(&candidate, step);
         }
         if !self.queue.has_work(&self.capacities.index) {
@@ -93,7 +93,7 @@ impl Groups {
         scheduling.last_attempt_at = Some(step.now);
 
         let group = self.group(&id);
-        let has_open_call = |node: &NodeId, _: &_, _: &_| self.open_calls.contains_key(&(id, *node));
+        let has_open_call = |node: &NodeId, _: &_| self.open_calls.contains_key(&(id, *node));
         let Some(Placement { assignments, topology_value }) =
             group.place(&self.capacities.index, Basis::Free, candidate.grown, &has_open_call)
         else {

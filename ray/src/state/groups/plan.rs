@@ -21,6 +21,12 @@ pub(super) struct GroupShape {
 }
 
 impl Shape for GroupShape {
+    type Lane = ();
+
+    fn lane(&self) -> &() {
+        &()
+    }
+
     fn demands(&self) -> impl Iterator<Item = &Demand> {
         self.demands.keys()
     }
@@ -45,7 +51,7 @@ pub(super) struct Placement {
 impl Plan {
     pub fn request<'a>(&'a self, veto: Veto<'a>) -> Request<'a> {
         let Self { demands, strategy, occupied, preferred, .. } = self;
-        Request { demands: demands.iter().collect(), strategy: *strategy, occupied, preferred: *preferred, veto }
+        Request { occupied, preferred: *preferred, veto, ..Request::new(demands.iter().collect(), *strategy) }
     }
 }
 
@@ -89,7 +95,7 @@ impl Group {
     }
 
     pub(super) fn fits(&self, nodes: &CapacityIndex, basis: Basis) -> bool {
-        self.place(nodes, basis, None, &|_, _, _| false).is_some()
+        self.place(nodes, basis, None, &|_, _| false).is_some()
     }
 
     /// A value is chosen anew only when every bundle is lost. There is always one, so that there is a plan to explain.

@@ -94,7 +94,7 @@ impl Nodes {
 
     fn transition(&self, id: NodeId, state: &str, cause: String) -> Transition {
         let name = self.records.get(&id).map(|node| node.name().to_owned()).unwrap_or_default();
-        Transition { id: id.to_string(), name, state: state.into(), cause, is_failure: false }
+        Transition { id: id.to_string(), name, state: state.into(), cause, owner: None, is_failure: false }
     }
 }
 

@@ -66,6 +66,7 @@ pub(super) fn member_of(id: NodeId, info: &GcsNodeInfo) -> Member {
         address: stored_address(&info.node_manager_address, info.node_manager_port),
         tls: false,
         gcs_ip: None,
+        token_id: String::new(),
         total: Resources::nearest(info.resources_total.clone()),
         labels: info.labels.clone(),
         joined_at_ms: info.start_time_ms,

@@ -64,7 +64,8 @@ impl World {
 
     fn why(&self, id: impl ToString) -> String {
         let (stored, seen) = (self.gcs.driver.stored(), self.gcs.machine().observations());
-        let explainer = Explainer { stored: &stored, seen: &seen, members: &self.gcs.host.members() };
+        let explainer =
+            Explainer { stored: &stored, seen: &seen, members: &self.gcs.host.members(), demand: &Vec::new };
         explainer.explain(&id.to_string()).remove(0).summary
     }
 

@@ -3,13 +3,14 @@
 use http::HeaderMap;
 use http::header::AUTHORIZATION;
 use muster_common::rpc::{Admission, Authenticator, TokenAuthenticator};
+use muster_common::tls::Proof;
 use muster_common::{Address, Token};
 use tonic::Status;
 
-use super::ASSETS;
+use crate::server::page::ASSETS;
 
 /// The browser gets a key that opens the page alone, so a link that leaks cannot run a command.
-fn page_key(token: &Token) -> Token {
+pub(super) fn page_key(token: &Token) -> Token {
     token.derive("status page")
 }
 
@@ -34,6 +35,11 @@ impl PageAuthenticator {
         path.starts_with("/api/")
     }
 
+    /// What commands print may be secret, so the page shows that only to a token.
+    pub(super) fn is_open_to_key(path: &str) -> bool {
+        Self::is_page_data(path) && path != "/api/output"
+    }
+
     pub fn is_asset(path: &str) -> bool {
         ASSETS.iter().any(|(asset, ..)| *asset == path)
     }
@@ -46,11 +52,11 @@ impl Authenticator for PageAuthenticator {
 
     fn check(&self, path: &str, headers: &HeaderMap) -> Result<Admission, Status> {
         let has_key =
-            Self::is_page_data(path) && headers.get(AUTHORIZATION).is_some_and(|header| self.key.is_in(header));
+            Self::is_open_to_key(path) && headers.get(AUTHORIZATION).is_some_and(|header| self.key.is_in(header));
         if has_key { Ok(Admission::Granted) } else { self.cluster.check(path, headers) }
     }
 
-    fn tokens(&self) -> Vec<Token> {
-        self.cluster.tokens()
+    fn proof(&self, name: &str) -> Option<Proof> {
+        self.cluster.proof(name)
     }
 }

@@ -1,0 +1,80 @@
+//! Work that goes first come, first served.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::blocked::Blocked;
+use super::{Seq, Shape};
+
+pub struct Lane<Id, S> {
+    pub waiting: BTreeMap<Seq, Id>,
+    by_shape: BTreeMap<Arc<S>, BTreeSet<Seq>>,
+    /// The first of each shape. Each is either untried or blocked.
+    pub heads: BTreeMap<Seq, Arc<S>>,
+    pub untried: BTreeSet<Seq>,
+    pub blocked: Blocked,
+    /// In the sweep of this number, the heads before this place have had their chance.
+    pub swept: (u64, Seq),
+}
+
+impl<Id, S> Default for Lane<Id, S> {
+    fn default() -> Self {
+        let (waiting, by_shape, heads, untried, blocked, swept) = Default::default();
+        Self { waiting, by_shape, heads, untried, blocked, swept }
+    }
+}
+
+impl<Id, S: Shape> Lane<Id, S> {
+    pub fn push(&mut self, seq: Seq, id: Id, shape: &Arc<S>) -> Arc<S> {
+        self.waiting.insert(seq, id);
+        let shape = self.by_shape.get_key_value(shape).map_or(shape, |(shared, _)| shared).clone();
+        let equals = self.by_shape.entry(shape.clone()).or_default();
+        let old_head = equals.first().copied();
+        equals.insert(seq);
+        if old_head.is_some_and(|old| old < seq) {
+            return shape;
+        }
+        if let Some(old) = old_head {
+            self.heads.remove(&old);
+            self.untried.remove(&old);
+            self.blocked.remove(old);
+        }
+        self.heads.insert(seq, shape.clone());
+        self.untried.insert(seq);
+        shape
+    }
+
+    /// Returns whether it was there.
+    pub fn remove(&mut self, seq: Seq, shape: &Arc<S>) -> bool {
+        if self.waiting.remove(&seq).is_none() {
+            return false;
+        }
+        let equals = self.by_shape.get_mut(shape).expect("it was waiting");
+        equals.remove(&seq);
+        let successor = equals.first().copied();
+        if successor.is_none() {
+            self.by_shape.remove(shape);
+        }
+        let Some(shape) = self.heads.remove(&seq) else { return true };
+        let was_untried = self.untried.remove(&seq);
+        let blockers = self.blocked.remove(seq);
+        let Some(successor) = successor else { return true };
+        // What was known of the old head is true of its equal.
+        self.heads.insert(successor, shape);
+        if was_untried {
+            self.untried.insert(successor);
+        } else {
+            self.blocked.insert(successor, blockers);
+        }
+        true
+    }
+
+    pub fn check_invariants(&self) {
+        assert!(BTreeSet::from_iter(self.by_shape.values().flatten()).into_iter().eq(self.waiting.keys()));
+        let heads = self.by_shape.values().map(|equals| equals.first().expect("no shape is without work"));
+        assert!(BTreeSet::from_iter(heads).into_iter().eq(self.heads.keys()));
+        let mut untried_or_blocked = Vec::from_iter(self.untried.iter().chain(self.blocked.heads()));
+        untried_or_blocked.sort();
+        assert!(untried_or_blocked.into_iter().eq(self.heads.keys()));
+    }
+}

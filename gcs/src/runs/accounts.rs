@@ -1,0 +1,181 @@
+//! What each owner's leases hold and have held, which `muster usage` shows and by which owners take turns.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use imbl::OrdMap;
+use muster_common::resources::{CPU, GPU, MEMORY};
+use muster_common::{Resources, Time};
+use muster_proto::store::AccountRecord;
+use muster_proto::v1::OwnerUsage;
+use prost::Message;
+
+use crate::machine::Writes;
+use crate::store::{self, Contents};
+
+const ACCOUNTS: store::Table = "MUSTER_ACCOUNT";
+/// Beyond this, the one that has been idle for longest is forgotten.
+const MAX_ACCOUNTS: usize = 10_000;
+
+/// How long it takes for past use to count half as much.
+pub const HALF_LIFE: Duration = Duration::from_mins(15);
+/// What is held counts as if it had been for a minute already. Otherwise one owner would get all that is free at once.
+const WEIGHT_OF_HELD: f64 = 0.05;
+
+/// Of CPUs, memory and GPUs.
+pub type Amounts = [f64; 3];
+
+pub type Owner = Arc<str>;
+
+pub fn amounts(resources: &Resources) -> Amounts {
+    [CPU, MEMORY, GPU].map(|name| resources.get(name).as_f64())
+}
+
+/// How much of what was so at `then` still counts.
+pub fn decay(then: Time, now: Time) -> f64 {
+    (-(now - then).div_duration_f64(HALF_LIFE)).exp2()
+}
+
+#[derive(Clone, Copy, Default)]
+struct Account {
+    leases: usize,
+    held: Amounts,
+    as_of: Time,
+    /// What it has held since then. It differs from `held` only within a turn.
+    rate: Amounts,
+    /// Each amount times the seconds for which it was held, until then.
+    total: Amounts,
+    /// The moving average of what it held, until then.
+    recent: Amounts,
+}
+
+impl Account {
+    fn at(&self, now: Time) -> Self {
+        let (seconds, left) = ((now - self.as_of).as_secs_f64(), decay(self.as_of, now));
+        Self {
+            as_of: now.max(self.as_of),
+            total: std::array::from_fn(|kind| self.total[kind] + self.rate[kind] * seconds),
+            recent: std::array::from_fn(|kind| self.rate[kind] + (self.recent[kind] - self.rate[kind]) * left),
+            ..*self
+        }
+    }
+
+    /// Of the resource that it has had the most of.
+    fn share(&self, fleet: Amounts) -> f64 {
+        let share = |kind: usize| (self.recent[kind] + self.held[kind] * WEIGHT_OF_HELD) / fleet[kind];
+        (0..fleet.len()).filter(|kind| fleet[*kind] > 0.0).map(share).fold(0.0, f64::max)
+    }
+}
+
+/// For readers. A copy takes constant time.
+#[derive(Clone, Default)]
+pub struct Usage(OrdMap<Owner, Account>);
+
+impl Usage {
+    /// The part of a `fleet` that the owner has lately had.
+    pub fn share(&self, owner: &str, fleet: Amounts, now: Time) -> f64 {
+        self.0.get(owner).map_or(0.0, |account| account.at(now).share(fleet))
+    }
+
+    pub fn describe(&self, fleet: Amounts, now: Time) -> Vec<OwnerUsage> {
+        let describe = |(owner, account): (&Owner, &Account)| {
+            let account @ Account { total: [cpu_seconds, memory_byte_seconds, gpu_seconds], held, .. } =
+                account.at(now);
+            OwnerUsage {
+                owner: owner.to_string(),
+                cpu_seconds,
+                memory_byte_seconds,
+                gpu_seconds,
+                held: [CPU, MEMORY, GPU].map(String::from).into_iter().zip(held).filter(|(_, it)| *it > 0.0).collect(),
+                recent_share: account.share(fleet).min(1.0),
+            }
+        };
+        self.0.iter().map(describe).collect()
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Accounts {
+    pub usage: Usage,
+    /// In this turn.
+    changed: BTreeSet<Owner>,
+    unstored: BTreeSet<Owner>,
+}
+
+impl Accounts {
+    pub fn on_lease_wanted(&mut self, owner: &Owner, resources: &Resources) {
+        let account = self.change(owner);
+        account.leases += 1;
+        account.held.iter_mut().zip(amounts(resources)).for_each(|(held, more)| *held += more);
+    }
+
+    pub fn on_lease_released(&mut self, owner: &Owner, resources: &Resources) {
+        let account = self.change(owner);
+        account.leases -= 1;
+        account.held.iter_mut().zip(amounts(resources)).for_each(|(held, less)| *held = (*held - less).max(0.0));
+        if account.leases == 0 {
+            // Sums of fractions leave crumbs.
+            account.held = Amounts::default();
+        }
+    }
+
+    /// Commands went on while no GCS ran, so that time counts, unless the store is a backup of any age.
+    pub fn load(&mut self, contents: &mut Contents, is_backup: bool, now: Time) -> anyhow::Result<()> {
+        for (owner, row) in contents.take(ACCOUNTS) {
+            let record = AccountRecord::decode(row).context("a stored account is damaged")?;
+            let [rate, total, recent] =
+                [record.held, record.total, record.recent].map(|it| it.try_into().unwrap_or_default());
+            let as_of = if is_backup { now } else { Time::from_unix_ms(record.as_of_ms).min(now) };
+            *self.change(&String::from_utf8_lossy(&owner).into()) =
+                Account { as_of, rate, total, recent, ..Account::default() };
+        }
+        Ok(())
+    }
+
+    /// A turn that stores nothing else is not made to wait for the store. What it changed goes with the next that does.
+    pub fn settle(&mut self, now: Time, writes: &mut Writes) {
+        for owner in std::mem::take(&mut self.changed) {
+            let account = self.usage.0.get_mut(&owner).expect("it was changed");
+            let is_news = account.rate != account.held;
+            *account = Account { rate: account.held, ..account.at(now) };
+            if is_news {
+                self.unstored.insert(owner);
+            }
+        }
+        if writes.is_durable() && writes.is_empty() {
+            return;
+        }
+        for owner in std::mem::take(&mut self.unstored) {
+            let Account { as_of, rate, total, recent, .. } = self.usage.0[&owner];
+            let record = || AccountRecord {
+                as_of_ms: as_of.unix_ms(),
+                held: rate.into(),
+                total: total.into(),
+                recent: recent.into(),
+            };
+            writes.put(ACCOUNTS, owner.as_bytes(), || record().encode_to_vec());
+        }
+        while self.usage.0.len() > MAX_ACCOUNTS
+            && let Some((owner, _)) =
+                self.usage.0.iter().filter(|(_, it)| it.leases == 0).min_by_key(|(_, it)| it.as_of)
+        {
+            writes.delete(ACCOUNTS, owner.as_bytes());
+            self.usage.0.remove(&owner.clone());
+        }
+    }
+
+    /// `owners` has the owner of each lease.
+    pub fn check_invariants<'a>(&self, owners: impl Iterator<Item = &'a Owner>) {
+        let mut expected = Vec::from_iter(owners);
+        expected.sort();
+        let counted = self.usage.0.iter().flat_map(|(owner, account)| std::iter::repeat_n(owner, account.leases));
+        assert!(counted.eq(expected));
+    }
+
+    fn change(&mut self, owner: &Owner) -> &mut Account {
+        self.changed.insert(owner.clone());
+        self.usage.0.entry(owner.clone()).or_default()
+    }
+}

@@ -1,0 +1,46 @@
+//! Who goes first: the higher priority, then the owner who has lately had less, then the earlier run.
+
+use std::cmp::Reverse;
+
+use muster_common::Time;
+
+use crate::runs::accounts::{Amounts, Owner, Usage, decay};
+
+/// The runs of one owner at one priority.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Lane {
+    pub priority: i32,
+    pub owner: Owner,
+}
+
+/// Lower goes first. Equals go by arrival.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rank {
+    priority: Reverse<i32>,
+    /// In billionths of the fleet. Old use rounds down to none, so nobody stays behind newcomers for ever.
+    share: u64,
+}
+
+impl Rank {
+    /// As it would be now, had its owner been given nothing since `then`.
+    pub fn aged(self, then: Time, now: Time) -> Self {
+        Self { share: (self.share as f64 * decay(then, now)) as u64, ..self }
+    }
+}
+
+/// The order at one moment.
+#[derive(Clone, Copy)]
+pub struct Order<'a> {
+    pub usage: &'a Usage,
+    pub fleet: Amounts,
+    pub now: Time,
+}
+
+impl Order<'_> {
+    pub fn rank(&self, lane: &Lane) -> Rank {
+        Rank {
+            priority: Reverse(lane.priority),
+            share: (self.usage.share(&lane.owner, self.fleet, self.now) * 1e9) as u64,
+        }
+    }
+}

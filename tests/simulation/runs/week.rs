@@ -1,0 +1,73 @@
+//! A week of a small team's work on 160 CPUs and 8 GPUs. `--nocapture` prints the figures of docs/performance.md.
+
+use super::scheduling::single;
+use super::*;
+
+const WEEK: u32 = 7 * 24 * 60;
+const CPUS: f64 = 160.0;
+
+/// Times are in minutes.
+struct Job {
+    kind: &'static str,
+    submitted: u32,
+    length: u32,
+}
+
+/// What arrives in one minute, each with its kind and its length. Seven in ten submissions have a time limit.
+fn arrivals(rng: &mut fastrand::Rng) -> Vec<(&'static str, RunSpec, u32)> {
+    let mut arrivals = Vec::new();
+    for (kind, every, copies, spec, lengths) in [
+        ("sweep point", 150, rng.u32(100..300), single(rng.u8(1..=2).into(), 0.0), 20..60),
+        ("gang", 300, 1, spec(16.0, 0.0, rng.u32(2..=6), Strategy::StrictSpread), 60..240),
+        ("GPU run", 60, 1, single(4.0, rng.u8(1..=2).into()), 60..300),
+        ("short run", 20, 1, single(1.0, 0.0), 1..5),
+    ] {
+        if rng.u32(..every) == 0 {
+            let owner = rng.choice(["ann", "bob", "cy", "di", "ed"]).unwrap().into();
+            let time_limit_ms = (rng.u8(..10) < 7).then_some(u64::from(lengths.end) * 60_000);
+            let spec = RunSpec { owner, time_limit_ms, ..spec };
+            arrivals.extend((0..copies).map(|_| (kind, spec.clone(), rng.u32(lengths.clone()))));
+        }
+    }
+    arrivals
+}
+
+#[test]
+fn nine_tenths_of_the_cpus_are_busy_while_work_waits() {
+    let seed = std::env::var("SEED").map_or(0, |seed| seed.parse().unwrap());
+    let (mut world, mut rng) = (World::new(seed), fastrand::Rng::with_seed(seed));
+    for gpus in [0, 0, 0, 0, 0, 0, 0, 0, 4, 4] {
+        world.add_node(16, gpus, "a");
+    }
+    let (mut waiting, mut ends) = (BTreeMap::<RunId, Job>::new(), BTreeMap::new());
+    let (mut waits, mut busy) = (BTreeMap::<_, Vec<u32>>::new(), Vec::new());
+    for minute in 0..WEEK {
+        world.end_processes(|process| (ends[&process.run] <= minute).then_some(0));
+        for (kind, spec, length) in arrivals(&mut rng) {
+            waiting.insert(world.submit(spec), Job { kind, submitted: minute, length });
+        }
+        world.come_to_rest();
+        let processes = Vec::from_iter(world.nodes.values().flat_map(|node| node.processes.values()));
+        for process in &processes {
+            if let Some(job) = waiting.remove(&process.run) {
+                ends.insert(process.run, minute + job.length);
+                waits.entry(job.kind).or_default().push(minute - job.submitted);
+            }
+        }
+        // A GPU run that waits for a GPU has no use for free CPUs.
+        if waiting.values().any(|job| job.kind != "GPU run") {
+            busy.push(processes.iter().map(|process| process.grant.resources[CPU]).sum::<f64>() / CPUS);
+        }
+        world.gcs.pass(Duration::from_mins(1));
+    }
+
+    waiting.values().for_each(|job| waits.entry(job.kind).or_default().push(WEEK - job.submitted));
+    for (kind, mut waits) in waits {
+        waits.sort();
+        let [median, tail, most] = [50, 95, 100].map(|percent| waits[(waits.len() - 1) * percent / 100]);
+        println!("{} × {kind}: waited {median} min in the median, {tail} at p95, {most} at most", waits.len());
+    }
+    let share = busy.iter().sum::<f64>() / busy.len() as f64;
+    println!("{:.1}% of CPUs were busy in the {} minutes in which work waited", 100.0 * share, busy.len());
+    assert!(busy.len() > WEEK as usize / 3 && share >= 0.9);
+}

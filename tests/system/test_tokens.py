@@ -1,0 +1,140 @@
+"""Tokens with a name and a role, and the owners of runs."""
+
+import hashlib
+import json
+
+import grpc
+import pytest
+from clients import connect, refusal
+from harness import eventually, http_get, is_running, one_line
+from test_api import services
+
+# Beside an admin, who may call each RPC of the GCS.
+ALSO_ALLOWED = {
+    "viewer user node": "Failover.AwaitLeader",
+    "viewer user": """Cluster.GetStatus Cluster.ListNodes Cluster.ListRayWork Cluster.Explain Cluster.Watch Runs.GetRun
+        Runs.ListRuns Runs.ListTasks Runs.FollowRun Runs.ReadOutput Runs.GetUsage Kv.Get Kv.List Failover.ListMembers""",
+    "user": "Runs.SubmitRun Runs.Rerun Runs.CancelRun Runs.ReleaseRuns Runs.WriteInput Kv.Put Kv.Delete",
+    "node": """Membership.Enroll Membership.IssueCertificate Membership.Register Membership.CheckIn
+        Membership.PushResourceReport Membership.Leave""",
+    "": """Cluster.DrainNode Cluster.UndrainNode Cluster.RemoveNode Cluster.SwitchReporting Cluster.ExportStore
+        Failover.AddMember Failover.RemoveMember Failover.HandOver Tokens.CreateToken Tokens.ListTokens
+        Tokens.RevokeToken Raylet.RequestResourceReport Raylet.AwaitNews Raylet.Notify Raylet.SetLeases
+        Raylet.ReadLeaseOutput Raylet.WriteLeaseInput""",
+}
+REFUSED = {grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.UNAUTHENTICATED}
+
+
+def make(cluster, user, role="user"):
+    return cluster.muster("token", "create", "--user", user, "--role", role).strip()
+
+
+def holding(token):
+    return {"env": {"MUSTER_TOKEN": token}}
+
+
+def is_let_in(address, token, rpc):
+    """The request cannot be decoded, so only a caller who is let in hears that, and nothing changes."""
+    with connect(address, token) as channel:
+        return refusal(channel.unary_unary("/muster.v1." + rpc.replace(".", "/")), b"\xff").code() not in REFUSED
+
+
+def test_every_rpc_of_both_daemons_with_every_role(site, api):
+    table = {rpc: {"admin", *roles.split()} for roles, rpcs in ALSO_ALLOWED.items() for rpc in rpcs.split()}
+    assert set(table) == {f"{name}.{rpc.name}" for name, service in services(api).items() for rpc in service.methods}
+    tokens = {role: make(site, role, role) for role in ("admin", "user", "viewer", "node")}
+    site.add_node("b", **holding(tokens["node"]))
+    raylets = [site.node(name)["address"] for name in "ab"]
+    for rpc, allowed in table.items():
+        assert {role for role, token in tokens.items() if is_let_in(site.address, token, rpc)} == allowed, rpc
+        assert is_let_in(site.address, site.token, rpc)
+        assert not any(is_let_in(raylet, token, rpc) for raylet in raylets for token in tokens.values()), rpc
+    for path in ("metrics", "api/overview"):
+        statuses = {role: http_get(f"http://{site.address}/{path}", token)[0] for role, token in tokens.items()}
+        assert statuses == {"admin": 200, "user": 200, "viewer": 200, "node": 403}
+
+
+def test_a_user_changes_only_their_own(site):
+    ann, bob = holding(make(site, "ann")), holding(make(site, "bob"))
+    hers = site.muster("run", "-d", "--env", "KEY=secret", "--", "sleep", "600", **ann).strip()
+    assert site.reaches(hers, "running")["owner"] == "ann"
+    for command in ("cancel", "rerun"):
+        one_line(site.try_muster(command, hers, **bob), "belongs to ann")
+    one_line(site.try_muster("release", "--all", **bob), "only an admin")
+    one_line(site.try_muster("drain", "a", **bob), "role user", "DrainNode")
+    one_line(site.try_muster("kv", "put", "ann/x", "1", **bob), "start with bob/")
+    site.muster("kv", "put", "bob/x", "1", **bob)
+    assert [run["state"] for run in site.json("ps", "--all", "--owner", "ann")] == ["running"]
+    assert "ann" in site.muster("ps", **bob)
+    site.muster("cancel", hers, **ann)
+
+    site.muster("run", "--", "true", env={"LOGNAME": "cy"})
+    site.gcs.says('owner="cy"')
+    site.restart_gcs()
+    usage = {row["owner"]: row for row in json.loads(site.muster("usage", "--json", **bob))}
+    assert set(usage) == {"ann", "cy"} and usage["ann"]["cpu_seconds"] > 0 == usage["ann"]["gpu_seconds"]
+
+
+def test_a_token_is_stored_hashed_and_its_revocation_ends_open_streams(site):
+    token = make(site, "ann", "Viewer")
+    watch = site.spawn("muster", "watch", **holding(token))
+    eventually(lambda: site.muster("kv", "put", "ping", "1") is None or "ping" in watch.output)
+    site.muster("store", "export", "backup")
+    assert token[-64:].encode() not in (site.directory / "backup").read_bytes() + site.gcs.log.read_bytes()
+
+    (listed,) = site.json("token", "list")
+    assert (listed["user"], listed["role"]) == ("ann", "viewer")
+    site.muster("token", "revoke", listed["id"])
+    assert watch.wait() == 1 and "revoked" in watch.output
+    site.restart_gcs()
+    one_line(site.try_muster("ps", **holding(token)), "revoked")
+    one_line(site.try_muster("token", "revoke", "ann"), "no token")
+    one_line(site.try_muster("token", "create", "--user", "x", "--role", "root"), "root", "viewer")
+    assert site.json("token", "list") == []
+
+
+@pytest.mark.parametrize("reporting", ["pull", "push"])
+def test_a_node_works_with_its_own_token_until_that_is_revoked(home, reporting):
+    home.start_gcs("--resource-reporting", reporting)
+    own = holding(make(home, "rack-1", "node"))
+    raylet = home.add_node("b", "--stop-grace", "1s", **own)
+    run, pid = home.start_sleeper()
+    raylet.kill()
+    raylet = home.add_node("b", "--stop-grace", "1s", **own)
+    home.restart_gcs()
+    assert home.muster("run", "--cpus", "0", "--", "echo", "hi") == "hi\n" and home.run(run)["state"] == "running"
+
+    home.muster("token", "revoke", "rack-1")
+    assert home.node("b")["death"]["message"] == "its token was revoked"
+    assert raylet.wait() == 0 and not is_running(pid)
+
+
+def test_a_node_cannot_speak_for_another(site, api):
+    token = make(site, "rack-1", "node")
+    site.add_node("b", **holding(token))
+    stub, pb = api.node_pb2_grpc.MembershipStub(connect(site.address, token)), api.node_pb2
+    other, secret = bytes.fromhex(site.node("b")["id"]), b"its own secret"
+    own = hashlib.sha256(secret).digest()[:28]
+    joining = {"address": "127.0.0.1:1", "report": {"version": 1, "protocol": 1}, "secrets": [secret]}
+    for call, request in [
+        (stub.Enroll, pb.NodeIdentity(node_id=other, secret=secret)),
+        (stub.CheckIn, pb.NodeIdentity(node_id=other, secret=secret)),
+        (stub.Leave, pb.PushResourceReportRequest(node_id=other, secret=secret)),
+        (stub.PushResourceReport, pb.PushResourceReportRequest(node_id=other, secret=secret)),
+        (stub.Register, pb.RegisterRequest(node_id=other, name="c", **joining)),
+        (stub.Register, pb.RegisterRequest(node_id=own, name="c", predecessors=[other], **joining)),
+        (stub.Register, pb.RegisterRequest(node_id=own, name="a", **joining)),
+    ]:
+        assert refusal(call, request).code() == grpc.StatusCode.PERMISSION_DENIED, request
+    assert [(node["name"], node["state"]) for node in site.json("nodes")] == [("a", "alive"), ("b", "alive")]
+
+
+def test_a_colleague_sets_the_address_once(site):
+    home = site.directory / "ann"
+    (home / ".muster").mkdir(parents=True)
+    (home / ".muster/token").write_text(make(site, "ann") + "\r\n")
+    (home / ".muster/config.toml").write_text(f'gcs = "{site.address}"\r\n')
+    env = {"HOME": str(home), "MUSTER_GCS": ""}
+    assert site.muster("run", "--", "echo", "hi", env=env) == "hi\n"
+    key = site.muster("ui", env=env).strip().split("#key=")[1]
+    assert [http_get(f"http://{site.address}/{path}", key)[0] for path in ("api/overview", "metrics")] == [200, 401]

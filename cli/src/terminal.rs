@@ -81,13 +81,3 @@ pub fn short(id: &str) -> &str {
 pub fn shortened(whole: String, width: usize) -> String {
     if whole.len() > width { format!("{}…", text::clipped(&whole, width)) } else { whole }
 }
-
-/// A command as a shell would need it typed.
-pub fn quoted(command: &[String]) -> String {
-    let is_plain = |word: &str| {
-        !word.is_empty() && word.chars().all(|letter| letter.is_alphanumeric() || "-_./:=,+@%".contains(letter))
-    };
-    let quote =
-        |word: &String| if is_plain(word) { word.clone() } else { format!("'{}'", word.replace('\'', r"'\''")) };
-    Vec::from_iter(command.iter().map(quote)).join(" ")
-}

@@ -101,6 +101,16 @@ pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
+/// A command as a shell would need it typed.
+pub fn quoted(command: &[String]) -> String {
+    let is_plain = |word: &str| {
+        !word.is_empty() && word.chars().all(|letter| letter.is_alphanumeric() || "-_./:=,+@%".contains(letter))
+    };
+    let quote =
+        |word: &String| if is_plain(word) { word.clone() } else { format!("'{}'", word.replace('\'', r"'\''")) };
+    Vec::from_iter(command.iter().map(quote)).join(" ")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -114,6 +114,9 @@ def test_both_pages_and_rays_metrics_show_the_cluster(bed, muster, browser):
     page = browser.new_page()
     page.goto(muster.muster("ui").strip())
     expect(page.locator("#nodes")).to_contain_text("head")
+    _waiting = Tally.options(name="too-large", num_cpus=999).remote(), ray.util.placement_group([{"GPU": 9}], name="g9")
+    expect(page.locator("#ray tr", has_text="too-large")).to_contain_text("999 CPU")
+    expect(page.locator("#ray tr", has_text="g9")).to_contain_text("PENDING")
 
     page = browser.new_context(extra_http_headers={"Authorization": f"Bearer {token()}"}).new_page()
     job = ray.get_runtime_context().get_job_id()

@@ -146,7 +146,7 @@ fn row(run: Run) -> [String; 11] {
         shortened(run.owner.clone(), 24),
         shortened(run.node_names.join(","), 32),
         describe_resources(&spec),
-        shortened(terminal::quoted(&spec.command), 60),
+        shortened(text::quoted(&spec.command), 60),
     ]
 }
 

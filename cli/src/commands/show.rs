@@ -108,7 +108,7 @@ fn request(run: &Run) -> [(&'static str, String); 18] {
         ("name", spec.name.clone()),
         ("owner", spec.owner.clone()),
         ("priority", if spec.priority == 0 { String::new() } else { spec.priority.to_string() }),
-        ("command", terminal::quoted(&spec.command)),
+        ("command", text::quoted(&spec.command)),
         (
             "directory",
             std::path::Path::new(&spec.caller_dir).join(&spec.cwd).components().as_path().display().to_string(),

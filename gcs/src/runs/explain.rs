@@ -37,6 +37,6 @@ pub fn explain(run: &Run, machine: &Driver<Runs>, members: &Members, now: Time) 
         Stage::Running | Stage::Stopping(_) => settled(format!("it is being stopped: {}", run.cause())),
         Stage::Finished(state) => settled(format!("it has ended: {}; {}", state.word(), run.cause())),
     };
-    let command = text::clipped(&run.spec.command.join(" "), 200).to_owned();
+    let command = text::clipped(&text::quoted(&run.spec.command), 200).to_owned();
     Explanation { command, ..explanation.about(run.id, "run", &run.spec.name) }
 }

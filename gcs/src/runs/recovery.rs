@@ -17,6 +17,7 @@ use super::ranks::{ENDED_RANKS, EndedRanks};
 use super::run::{Replica, Stage};
 use super::{Alarm, Effect, Run, Runs, Turn};
 use crate::nodes::Member;
+use crate::nodes::reports::Report;
 use crate::store::{Contents, META, NODES, RESTORED_KEY, RUN_ENV, RUNS};
 
 const HELD: &str = "it may have run since the backup that it was restored from; `muster release` lets it start";
@@ -28,7 +29,6 @@ impl Runs {
             let member = Member::restore(record)?;
             if member.death.is_none() {
                 self.add_node(&member);
-                turn.emit(Effect::Joined(Box::new(member.clone()), member.unheard().into()));
             }
             turn.membership.load(member);
         }
@@ -82,7 +82,20 @@ impl Runs {
             }
         }
         environments.keys().for_each(|orphan| turn.delete(RUN_ENV, orphan));
+        self.connect_restored_nodes(turn);
         Ok(())
+    }
+
+    /// Until a node reports, readers are shown what its leases leave of it. The scheduler is offered nothing.
+    fn connect_restored_nodes(&self, turn: &mut Turn) {
+        let with_leases =
+            turn.membership.all().filter_map(|member| Some((member.clone(), self.fleet.get(&member.id)?)));
+        for (member, leases) in Vec::from_iter(with_leases) {
+            let mut available = member.total.clone();
+            leases.wanted().values().for_each(|lease| available.subtract(&lease.shape.demand.resources));
+            let presumed = Report { available, ..member.unheard() };
+            turn.emit(Effect::Joined(Box::new(member), presumed.into()));
+        }
     }
 
     /// Lets one held run start, or with no `id`, some of them all. Returns how many.

@@ -26,6 +26,15 @@ type NodeOrder<'a> = (bool, &'a str, u64, NodeId);
 
 impl Gcs {
     pub(crate) fn list_runs(&self, request: &ListRunsRequest) -> Result<ListRunsReply, Status> {
+        self.search_runs(request, |_| true)
+    }
+
+    /// Those of the listing that are also `wanted`.
+    pub(crate) fn search_runs(
+        &self,
+        request: &ListRunsRequest,
+        wanted: impl Fn(&Run) -> bool,
+    ) -> Result<ListRunsReply, Status> {
         // Read first: a change between the two is then replayed, not missed.
         let revision = self.core.events.revision();
         let catalog = self.catalog();
@@ -52,6 +61,7 @@ impl Gcs {
             let matches = (request.states.is_empty() || request.states().any(|state| state == run.state()))
                 && name.is_none_or(|name| name == run.spec.name)
                 && (request.owner.is_empty() || request.owner == run.spec.owner)
+                && wanted(run)
                 && (request.node.is_empty() || catalog.is_on(run, &request.node));
             matches.then(|| catalog.describe(run, &self.core.reports))
         };

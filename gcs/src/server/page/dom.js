@@ -8,19 +8,37 @@ export function element(tag, properties, ...children) {
   return made;
 }
 
-/** Gives `parent` these children, reusing the ones that it has, so that a redraw keeps focus, clicks and selections. */
-export function update(parent, ...children) {
+/**
+ * Gives `parent` these children, reusing the ones that it has, so that a redraw keeps focus, clicks and selections. One
+ * that has a `key` reuses only the one with the same key, so the focus stays with its subject when others come and go.
+ */
+export function update(parent, ...wanted) {
+  const children = wanted.map((child) => (child instanceof Node ? child : new Text(child)));
+  const keys = new Set(children.map((child) => child.key));
+  [...parent.childNodes].filter((old) => old.key && !keys.has(old.key)).forEach((old) => old.remove());
   children.forEach((child, index) => {
-    const old = parent.childNodes[index];
-    if (!old) parent.append(child);
-    else if (old.nodeName !== child.nodeName) old.replaceWith(child);
-    else if (old instanceof Element) update(Object.assign(old, { className: child.className, onclick: child.onclick }), ...child.childNodes);
-    else if (old.data !== child.data) old.data = child.data;
+    const here = parent.childNodes[index];
+    const old = child.key ? [...parent.childNodes].find(({ key }) => key === child.key) : here;
+    if (!old) return parent.insertBefore(child, here ?? null);
+    if (old !== here) parent.insertBefore(old, here);
+    if (old.nodeName !== child.nodeName) old.replaceWith(child);
+    else if (old instanceof Element) {
+      old.getAttributeNames().filter((name) => !child.hasAttribute(name)).forEach((name) => old.removeAttribute(name));
+      [...child.attributes].forEach(({ name, value }) => old.getAttribute(name) === value || old.setAttribute(name, value));
+      update(old, ...child.childNodes);
+    } else if (old.data !== child.data) old.data = child.data;
   });
   while (parent.childNodes.length > children.length) parent.lastChild.remove();
 }
 
-export const row = (cells) => element("tr", {}, ...cells.map((cell) => element("td", {}, cell)));
+/** The browser gives a modal dialog the focus, closes it on Escape, and gives the focus back. */
+export function showDialog(dialog, isOpen) {
+  if (isOpen && !dialog.open) dialog.showModal();
+  if (!isOpen && dialog.open) dialog.close();
+}
+
+/** `cells` may have a `key`. */
+export const row = (cells) => element("tr", { key: cells.key }, ...cells.map((cell) => element("td", {}, cell)));
 
 export function table(headings, rows) {
   const head = element("tr", {}, ...headings.map((heading) => element("th", {}, heading)));
@@ -40,7 +58,7 @@ export function size(bytes) {
   return `${+(bytes / 1024 ** power).toFixed(1)} ${["B", "KiB", "MiB", "GiB", "TiB", "PiB"][power]}`;
 }
 
-export const amount = (resource, value) => (resource.endsWith("memory") ? size(value) : number(value));
+export const amount = (resource, value) => (["memory", "object_store_memory"].includes(resource) ? size(value) : number(value));
 
 export function span(ms) {
   const [length, unit] = [[864e5, "d"], [36e5, "h"], [6e4, "min"], [1e3, "s"]].find(([length]) => ms >= length) ?? [1, "ms"];
@@ -49,4 +67,12 @@ export function span(ms) {
 
 export function counts(byState) {
   return Object.entries(byState).filter(([, count]) => count).map(([state, count]) => `${number(count)} ${state}`).join(", ");
+}
+
+export const time = (ms) => new Date(ms).toLocaleString();
+
+/** A command as a shell would need it typed. */
+export function quoted(command, longest = 120) {
+  const text = command.map((word) => (/^[\p{L}\p{N}_./:=,+@%-]+$/u.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`)).join(" ");
+  return text.length > longest ? `${text.slice(0, longest)}…` : text;
 }

@@ -1,7 +1,9 @@
 // The map of the fleet, its table, and one node's detail. The map is a canvas and the table is cut short, so
 // 10,000 nodes cost the browser no more elements than 100.
 
-import { $, amount, element, facts, number, row, size, span, update } from "./dom.js";
+import { $, amount, counts, element, facts, number, row, showDialog, size, span, time, update } from "./dom.js";
+import { go, keep, link, place, read } from "./link.js";
+import { runLink } from "./runs.js";
 
 const MOST_ROWS = 100;
 const MAP_HEIGHT = 260;
@@ -16,7 +18,7 @@ const labels = (node) => Object.entries(node.labels).map((pair) => pair.join("="
 
 /** A heading, what it sorts by, and what it shows. */
 const COLUMNS = [
-  ["Name", (node) => node.name, (node) => element("button", { onclick: () => select(node.id) }, node.name)],
+  ["Name", (node) => node.name, (node) => link({ node: node.id, run: null }, node.name)],
   ["State", state, (node) => element("span", { className: state(node) }, state(node))],
   ["Kind", (node) => node.kind],
   ["Address", (node) => node.address],
@@ -27,28 +29,23 @@ const COLUMNS = [
 ];
 
 const collator = new Intl.Collator("en", { numeric: true });
-const view = { nodes: [], now: 0, selected: null, column: 0, descending: false, cell: 1, columns: 1 };
+const view = { nodes: [], runs: null, column: 0, descending: false, cell: 1, columns: 1 };
+const selected = () => view.nodes.find(({ id }) => id === place().node);
 
-export function showFleet(nodes, now) {
-  // By name, so that a node keeps its square when it dies.
-  Object.assign(view, { nodes: nodes.sort((a, b) => collator.compare(a.name, b.name)), now });
-  $("no-nodes").hidden = nodes.length > 0;
-  $("fleet").hidden = nodes.length === 0;
-  draw();
-}
-
-function select(id) {
-  view.selected = id;
-  draw();
+/** `key=value` is one label, exactly. An id is not on show, so only a good part of its start finds it. */
+function matches(node, word) {
+  const lower = (texts) => texts.map((text) => text.toLowerCase());
+  if (word.includes("=")) return lower(labels(node)).some((label) => (word.endsWith("=") ? label.startsWith(word) : label === word));
+  const texts = lower([node.name, node.address, state(node), node.kind, ...labels(node)]);
+  return texts.some((text) => text.includes(word)) || (word.length >= 8 && node.id.startsWith(word));
 }
 
 function draw() {
   const words = $("search").value.toLowerCase().split(/\s+/).filter(Boolean);
-  const text = (node) => [node.name, node.id, node.address, node.state, state(node), node.kind, ...labels(node)].join(" ").toLowerCase();
-  const matching = view.nodes.filter((node) => words.every((word) => text(node).includes(word)));
+  const matching = view.nodes.filter((node) => words.every((word) => matches(node, word)));
   drawMap(new Set(matching));
   drawTable(matching);
-  drawDetail(view.nodes.find((node) => node.id === view.selected));
+  drawDetail(selected());
 }
 
 function drawMap(matching) {
@@ -63,6 +60,7 @@ function drawMap(matching) {
   // The legend's swatches have the colours of the present theme.
   const swatch = (name) => [name, getComputedStyle(document.querySelector(`.legend .${name}`), "::before").backgroundColor];
   const tones = Object.fromEntries(["idle", "busy", "draining", "silent", "dead"].map(swatch));
+  const chosen = selected();
   const side = cell - (cell > 12 ? 3 : 1);
   view.nodes.forEach((node, index) => {
     const [x, y] = [(index % columns) * cell, Math.floor(index / columns) * cell];
@@ -72,7 +70,7 @@ function drawMap(matching) {
     };
     paint(tones[state(node)] ?? tones.idle, 1);
     if (state(node) === "alive") paint(tones.busy, share(node, "CPU"));
-    if (node.id === view.selected) {
+    if (node === chosen) {
       Object.assign(pen, { strokeStyle: getComputedStyle(canvas).color, globalAlpha: 1, lineWidth: 2 });
       pen.strokeRect(x + 1, y + 1, side - 2, side - 2);
     }
@@ -83,7 +81,8 @@ function drawTable(matching) {
   const key = COLUMNS[view.column][1];
   const order = (a, b) => (typeof key(a) === "string" ? collator.compare(key(a), key(b)) : key(a) - key(b) || 0);
   const shown = matching.toSorted((a, b) => (view.descending ? order(b, a) : order(a, b))).slice(0, MOST_ROWS);
-  update($("nodes").tBodies[0], ...shown.map((node) => row(COLUMNS.map(([, value, show = value]) => show(node)))));
+  const cells = (node) => COLUMNS.map(([, value, show = value]) => show(node));
+  update($("nodes").tBodies[0], ...shown.map((node) => row(Object.assign(cells(node), { key: node.id }))));
   $("nodes").querySelectorAll("th").forEach((heading, index) => {
     heading.ariaSort = index !== view.column ? null : view.descending ? "descending" : "ascending";
   });
@@ -92,13 +91,12 @@ function drawTable(matching) {
 }
 
 function drawDetail(node) {
-  $("detail").hidden = !node;
-  if (!node) return;
-  const time = (ms) => new Date(ms).toLocaleString();
+  showDialog($("detail"), place().node);
+  if (!node) return update($("node-facts"), element("p", {}, "The GCS does not know this node."));
+  const runs = view.runs?.node === node.name ? view.runs.runs.map(runLink) : [];
   const resources = Object.keys(node.total).map((name) => `${name}: ${node.death ? amount(name, node.total[name]) : `${use(node, name)} taken`}`);
   update(
-    $("detail"),
-    element("button", { onclick: () => select(null) }, "Close"),
+    $("node-facts"),
     element("h3", {}, node.name, element("small", { className: state(node) }, state(node))),
     facts([
       ["Id", element("code", {}, node.id)],
@@ -107,9 +105,10 @@ function drawDetail(node) {
       ["Measured", node.usage && `${number(node.usage.cpu)} cores, ${size(node.usage.memory_bytes)}`],
       ["Labels", labels(node).join("\n")],
       ["Report age", !node.death && span(node.report_age_ms)],
-      ["Leases", node.leases.length && `runs ${node.leases.map((run) => run.slice(0, 8)).join(", ")}`],
+      ["Runs", node.kind === "muster" && element("span", { className: "links" }, ...runs, link({ on: node.name, node: null, page: null }, "All, with those that ended"))],
+      ["Takes no work", node.fault],
       ["Drain ends", node.drain_deadline_at_ms && time(node.drain_deadline_at_ms)],
-      ["Died", node.death && `${span(Math.max(0, view.now - node.death.died_at_ms))} ago: ${node.death.message}`],
+      ["Died", node.death && `${time(node.death.died_at_ms)}: ${node.death.message}`],
       ["Failed polls", (node.death?.evidence ?? node.failed_polls).map((poll) => `${time(poll.failed_at_ms)}  ${poll.error}`).join("\n")],
     ]),
   );
@@ -127,10 +126,31 @@ $("nodes").tHead.rows[0].append(...COLUMNS.map(([heading], index) => {
   };
   return element("th", {}, element("button", { onclick: sort }, heading));
 }));
-$("map").onclick = (event) => select(nodeAt(event)?.id);
+$("map").onclick = (event) => go({ node: nodeAt(event)?.id });
 $("map").onmousemove = (event) => {
   const node = nodeAt(event);
   $("hover").textContent = node ? `${node.name}: ${state(node)}` : "";
 };
 $("search").oninput = draw;
-addEventListener("resize", draw);
+new ResizeObserver(draw).observe($("fleet-title"));
+addEventListener("hashchange", draw);
+$("detail").onclose = () => go({ node: null });
+
+keep(async () => {
+  // By name, so that a node keeps its square when it dies.
+  view.nodes = (await read("nodes")).sort((a, b) => collator.compare(a.name, b.name));
+  const byState = Object.groupBy(view.nodes, state);
+  $("fleet-counts").textContent = counts(Object.fromEntries(["alive", "draining", "silent", "dead"].map((it) => [it, byState[it]?.length])));
+  $("no-nodes").hidden = view.nodes.length > 0;
+  $("fleet").hidden = view.nodes.length === 0;
+  draw();
+  // Listing a fleet costs the GCS in proportion to its size.
+  return view.nodes.length / 2;
+}, { follows: false });
+
+keep(async () => {
+  const node = selected();
+  if (!node) return;
+  view.runs = { node: node.name, ...(await read("runs", { node: node.name, state: "unfinished" })) };
+  drawDetail(selected());
+});

@@ -1,29 +1,14 @@
-// Signing in, staying current, and every panel but the fleet's.
+// The state of the connection, and every panel but those of the fleet and of runs.
 
 import { $, amount, counts, element, facts, number, size, span, table, update } from "./dom.js";
-import { showFleet } from "./fleet.js";
+import "./fleet.js";
+import { SignedOut, keep, link, read } from "./link.js";
+import "./run.js";
 
 const VERDICTS = { never: "no node fits", busy: "busy now", fits: "being placed" };
 const HISTORY_MS = 15 * 60_000;
-
-class SignedOut extends Error {}
-
-// The key leaves the address bar at once, and is sent only as a header, which no other site can cause.
-function takeKey() {
-  const key = new URLSearchParams(location.hash.slice(1)).get("key");
-  if (key) {
-    sessionStorage.setItem("key", key);
-    history.replaceState(null, "", location.pathname);
-  }
-}
-
-async function read(path) {
-  const key = sessionStorage.getItem("key");
-  const reply = await fetch(path, { headers: key ? { authorization: `Bearer ${key}` } : {}, signal: AbortSignal.timeout(10_000) });
-  if (reply.status === 401) throw new SignedOut();
-  if (!reply.ok) throw new Error(reply.statusText);
-  return reply.json();
-}
+/** With the second between two readings, a GCS that hangs is shown within three. */
+const PATIENCE_MS = 1500;
 
 function chart(history, index, now) {
   const shape = (tag, attributes) => {
@@ -51,15 +36,25 @@ function showCapacity({ status, history, now_ms }) {
 }
 
 function showWaiting({ status, waiting }) {
-  $("run-counts").textContent = counts(status.runs) && `runs: ${counts(status.runs)}`;
-  const rows = waiting.map(({ id, subject, command, verdict, summary }) => [
-    element("code", {}, id.slice(0, 8)),
-    element("span", {}, subject, element("code", { className: "command" }, command)),
-    element("span", { className: verdict }, VERDICTS[verdict] ?? verdict),
-    summary,
+  $("run-counts").textContent = counts(status.runs).replace("pending", "waiting");
+  const items = waiting.map(({ id, subject, command, verdict, summary }) => {
+    const name = subject.startsWith("run") ? link({ run: id, part: null, node: null }, subject) : subject;
+    const heading = [name, " ", element("code", {}, id.slice(0, 8)), element("small", { className: verdict }, VERDICTS[verdict] ?? verdict)];
+    return element("li", { key: id }, ...heading, element("code", { className: "command" }, command), summary);
+  });
+  const total = status.runs.pending ?? 0;
+  const all = link({ state: "pending", words: null, page: null, on: null }, `List all ${number(total)} waiting runs`);
+  const more = total > items.length ? element("p", {}, "These are the first of each kind. ", all) : "";
+  update($("waiting"), items.length || total ? element("ul", {}, ...items) : element("p", { className: "empty" }, "Nothing is waiting."), more);
+}
+
+function showRay({ ray, now_ms }) {
+  $("ray").parentNode.hidden = !ray;
+  const rows = (ray ?? []).map(({ kind, id, name, state, since_at_ms, detail }) => [
+    kind, element("code", {}, id.slice(0, 8)), name, state, span(Math.max(0, now_ms - since_at_ms)), detail,
   ]);
-  const nothing = element("p", { className: "empty" }, "Nothing is waiting.");
-  update($("waiting"), rows.length ? table(["Id", "First of its kind", "Verdict", "Why"], rows) : nothing);
+  const nothing = element("p", { className: "empty" }, "No job runs, and no actor or group waits.");
+  update($("ray"), rows.length ? table(["Kind", "Id", "Name", "State", "Age", "Runs or asks for"], rows) : nothing);
 }
 
 function showHealth({ status: { poller, store, tables, ...status }, now_ms }) {
@@ -83,26 +78,9 @@ function showHealth({ status: { poller, store, tables, ...status }, now_ms }) {
   update($("tables"), table(["Table", "Entries", "Bytes", "Of its limit"], rows));
 }
 
-let [lastSeen, nodesDue] = [null, 0];
+let lastSeen = null;
 
-async function refresh() {
-  takeKey();
-  let failure = null;
-  try {
-    const overview = await read("api/overview");
-    // A large fleet is fetched less often: listing it costs the GCS in proportion.
-    if (Date.now() >= nodesDue) {
-      const nodes = await read("api/nodes");
-      document.querySelector("main").hidden = false;
-      showFleet(nodes, overview.now_ms);
-      nodesDue = Date.now() + nodes.length / 2;
-    }
-    $("fleet-counts").textContent = counts(overview.status.nodes);
-    [showCapacity, showWaiting, showHealth].forEach((show) => show(overview));
-    lastSeen = new Date();
-  } catch (error) {
-    failure = error;
-  }
+function showConnection(failure) {
   const signedOut = failure instanceof SignedOut;
   const since = lastSeen ? ` since ${lastSeen.toLocaleTimeString()}` : "";
   $("connection").textContent = signedOut ? "Signed out" : failure ? `Disconnected${since}; retrying` : "Live";
@@ -111,7 +89,24 @@ async function refresh() {
   document.body.classList.toggle("disconnected", Boolean(failure));
 }
 
-for (;;) {
-  if (!document.hidden) await refresh();
-  await new Promise((resume) => setTimeout(resume, 1000));
-}
+keep(async () => {
+  const alarm = setTimeout(showConnection, PATIENCE_MS, new Error("no answer"));
+  const overview = await read("overview").catch(showConnection);
+  clearTimeout(alarm);
+  if (overview) {
+    lastSeen = new Date();
+    [showCapacity, showWaiting, showRay, showHealth].forEach((show) => show(overview));
+    showConnection(null);
+  }
+  return 0;
+}, { follows: false });
+
+keep(async () => {
+  const members = await read("members");
+  $("members").parentNode.hidden = !members.length;
+  const rows = members.map(({ address, role, lag, version, error }) => [
+    address, element("span", { className: role }, role), error || `${number(lag ?? 0)} behind`, version,
+  ]);
+  update($("members"), table(["Address", "Role", "Log", "Version"], rows));
+  return 3000;
+}, { follows: false });

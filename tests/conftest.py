@@ -4,7 +4,6 @@ import importlib
 import os
 import shutil
 import subprocess
-import sys
 
 import pytest
 
@@ -49,14 +48,9 @@ def disk(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def api(tmp_path_factory):
-    """`muster.v1`, as generated from the .proto files by protoc."""
-    out = tmp_path_factory.mktemp("api")
-    files = [path.relative_to(ROOT / "proto") for path in (ROOT / "proto/muster/v1").glob("*.proto")]
-    protoc = [sys.executable, "-m", "grpc_tools.protoc", "-I.", f"--python_out={out}", f"--grpc_python_out={out}"]
-    subprocess.run([*protoc, *files], cwd=ROOT / "proto", check=True)
-    sys.path.append(str(out))
-    for file in files:
+def api():
+    """`muster.v1`, as protoc has generated it for the Python package."""
+    for file in (ROOT / "proto/muster/v1").glob("*.proto"):
         importlib.import_module(f"muster.v1.{file.stem}_pb2_grpc")
     return importlib.import_module("muster.v1")
 

@@ -5,6 +5,7 @@ metadata:
   name: muster
 spec:
   rayVersion: 2.61.0
+  authOptions: {mode: token, secretName: ray-token}
   gcsFaultToleranceOptions:
     redisAddress: muster-redis:6379
     redisPassword:
@@ -18,12 +19,6 @@ spec:
         containers:
           - name: ray-head
             image: muster-ray:0.2.0
-            env: &auth
-              - name: RAY_AUTH_MODE
-                value: token
-              - name: RAY_AUTH_TOKEN
-                valueFrom:
-                  secretKeyRef: {name: ray-token, key: token}
             resources:
               limits: {cpu: "2", memory: 4Gi}
   workerGroupSpecs:
@@ -37,6 +32,5 @@ spec:
           containers:
             - name: ray-worker
               image: rayproject/ray:2.61.0
-              env: *auth
               resources:
                 limits: {cpu: "4", memory: 8Gi}

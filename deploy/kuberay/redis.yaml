@@ -1,6 +1,6 @@
 # Where the head's state outlives the head. First make the two secrets:
 #   kubectl create secret generic muster-redis --from-literal=password=$(openssl rand -hex 32)
-#   kubectl create secret generic ray-token --from-literal=token=$(openssl rand -hex 32)
+#   kubectl create secret generic ray-token --from-literal=auth_token=$(openssl rand -hex 32)
 apiVersion: v1
 kind: Service
 metadata:

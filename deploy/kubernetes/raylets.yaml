@@ -1,5 +1,7 @@
-# A raylet on every node. Once the GCS runs, give them its pin:
-#   kubectl create configmap muster-pin --from-literal=pin=$(kubectl logs muster-gcs-0 | grep -om1 'sha256:[0-9a-f]*')
+# A raylet on every node. Once the GCS runs, give them its pin and a token of their own:
+#   muster() { kubectl exec muster-gcs-0 -- muster "$@"; }
+#   kubectl create configmap muster-pin --from-literal=pin=$(muster status --json | grep -o 'sha256:[0-9a-f]*')
+#   kubectl create secret generic muster-node-token --from-literal=token=$(muster token create --user k8s --role node)
 # As it is here, commands get no cgroups, and one that uses too much memory ends the whole pod. See cgroups.patch.
 apiVersion: apps/v1
 kind: DaemonSet
@@ -22,14 +24,16 @@ spec:
       containers:
         - name: raylet
           image: muster:0.2.0
-          command: [raylet, --gcs, "muster-gcs:7379", --listen, "0.0.0.0:7380", --log-format, json]
+          command: [raylet, --listen, "0.0.0.0:7380", --log-format, json]
           env:
+            - name: MUSTER_GCS
+              value: muster-gcs-0.muster-members,muster-gcs-1.muster-members,muster-gcs-2.muster-members
             - name: MUSTER_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
             - name: MUSTER_TOKEN
               valueFrom:
-                secretKeyRef: {name: muster-token, key: token}
+                secretKeyRef: {name: muster-node-token, key: token}
             - name: MUSTER_PIN
               valueFrom:
                 configMapKeyRef: {name: muster-pin, key: pin}

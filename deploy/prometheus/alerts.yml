@@ -2,7 +2,7 @@ groups:
   - name: muster
     rules:
       - alert: MusterGcsDown
-        expr: up{job="muster-gcs"} == 0
+        expr: up{job=~"muster-gcs.*"} == 0
         for: 1m
         labels: {severity: critical}
         annotations:
@@ -95,6 +95,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Table {{ $labels.table }} holds live state, and refuses new work when it is full."
+
+      - alert: MusterRunsWaitLong
+        expr: histogram_quantile(0.5, sum by (job, le) (rate(muster_run_queue_seconds_bucket[1h]))) > 3600
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Most runs wait over an hour. `muster usage` says who has the cluster, and `muster why` what is in the way."
 
       - alert: MusterSubscriberFellBehind
         expr: increase(muster_ray_control_messages_dropped_total[10m]) > 0

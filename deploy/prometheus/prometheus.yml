@@ -1,4 +1,7 @@
-# Beside this file, put the cluster's token as `token`, and `ca.crt` from the GCS's data directory.
+# Beside this file put a token and the cluster's authority, and list every member as a target:
+#   muster token create --user prometheus --role viewer >token
+#   cp ~/.muster/gcs/ca.crt .        # from a GCS's data directory
+# Keep the job that matches your cluster.
 rule_files:
   - alerts.yml
 
@@ -14,3 +17,11 @@ scrape_configs:
       server_name: gcs.muster
     static_configs:
       - targets: ["head:7379"]
+
+  # Under Ray the port has no TLS unless RAY_USE_TLS is set.
+  - job_name: muster-gcs-under-ray
+    scrape_interval: 15s
+    authorization:
+      credentials_file: token
+    static_configs:
+      - targets: ["ray-head:6379"]

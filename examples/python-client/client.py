@@ -1,6 +1,7 @@
 """Lists the nodes, starts a run, watches the cluster until the run has ended, and prints its output.
 
-./generate.sh
+It uses `muster.v1` directly, as a client in any language would. The wheel has these stubs; without it, run generate.sh.
+
 MUSTER_TOKEN=$(cat ~/.muster/token) python client.py uname -a
 """
 
@@ -9,6 +10,7 @@ import secrets
 import sys
 
 import grpc
+
 from muster.v1 import cluster_pb2, cluster_pb2_grpc, runs_pb2, runs_pb2_grpc
 
 UNFINISHED = (runs_pb2.RUN_STATE_PENDING, runs_pb2.RUN_STATE_RUNNING)

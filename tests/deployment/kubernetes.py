@@ -25,6 +25,7 @@ class ApiServer:
             shutil.which("kube-apiserver"),
             *(f"--etcd-servers={etcd}", f"--secure-port={self.port}", "--bind-address=127.0.0.1"),
             *("--advertise-address=10.0.0.1", "--service-cluster-ip-range=10.1.0.0/16", "--authorization-mode=RBAC"),
+            "--allow-privileged",
             *(f"--tls-cert-file={files}/node.crt", f"--tls-private-key-file={files}/node.key"),
             *(f"--token-auth-file={files}/tokens", "--service-account-issuer=https://kubernetes.default.svc"),
             *(f"--service-account-{kind}-file={files}/signing.key" for kind in ("key", "signing-key")),
@@ -34,7 +35,9 @@ class ApiServer:
     def ask(self, path, body=None):
         """Returns the status and the reply."""
         headers = {"Authorization": f"Bearer {ADMIN}", "Content-Type": "application/json"}
-        request = urllib.request.Request(f"https://127.0.0.1:{self.port}{path}", body and json.dumps(body).encode(), headers)
+        request = urllib.request.Request(
+            f"https://127.0.0.1:{self.port}{path}", body and json.dumps(body).encode(), headers
+        )
         try:
             with urllib.request.urlopen(request, context=ssl.create_default_context(cafile=self.authority)) as reply:
                 return reply.status, json.load(reply)
@@ -54,5 +57,7 @@ class ApiServer:
         self.create(accounts, name)
         self.create(f"{rbac}/clusterroles", name, rules=rules)
         subject = {"kind": "ServiceAccount", "name": name, "namespace": "default"}
-        self.create(f"{rbac}/clusterrolebindings", name, subjects=[subject], roleRef={"kind": "ClusterRole", "name": name})
+        self.create(
+            f"{rbac}/clusterrolebindings", name, subjects=[subject], roleRef={"kind": "ClusterRole", "name": name}
+        )
         return self.create(f"{accounts}/{name}/token", name, spec={})["status"]["token"]

@@ -155,7 +155,11 @@ def test_the_other_head_takes_over_with_actors_serve_the_dashboard_and_jobs(home
     dashboard = f"http://{standby.ip}:8265"
 
     def states():
-        return {it["ip"]: it["raylet"]["state"] for it in json.loads(ask(f"{dashboard}/nodes?view=summary"))["data"]["summary"] if "ip" in it}
+        return {
+            it["ip"]: it["raylet"]["state"]
+            for it in json.loads(ask(f"{dashboard}/nodes?view=summary"))["data"]["summary"]
+            if "ip" in it
+        }
 
     eventually(lambda: {standby.ip: "ALIVE", worker.ip: "ALIVE"}.items() <= states().items())
     job = json.loads(eventually(lambda: ask(f"{dashboard}/api/jobs/", {"entrypoint": "echo done"})))["submission_id"]

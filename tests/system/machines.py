@@ -32,7 +32,9 @@ class Machine:
         holder = cluster.spawn(shutil.which("unshare"), "--net", "sh", "-c", "echo ready; exec sleep 86400")
         pid = holder.says("ready").process.pid
         self.prefix = ["nsenter", f"--target={pid}", "--net"]
-        shell(f"ip link add {self.cable} type veth peer name eth0 netns {pid}; ip link set {self.cable} master switch up")
+        shell(
+            f"ip link add {self.cable} type veth peer name eth0 netns {pid}; ip link set {self.cable} master switch up"
+        )
         shell(f"ip link set lo up; ip addr add {self.ip}/24 dev eth0; ip link set eth0 up", self.prefix)
 
     def unplug(self):

@@ -96,7 +96,10 @@ def inflict(fault, victim, group, seconds):
         "unplug": (victim.machine.unplug, victim.machine.plug_in),
         "partition": (lambda: victim.machine.cut_off_from(others), victim.machine.mend),
         "half a partition": (lambda: victim.machine.cut_off_from(others[:1]), victim.machine.mend),
-        "kill all": (lambda: [it.daemon.kill() for it in group.members], lambda: [it.restart() for it in group.members]),
+        "kill all": (
+            lambda: [it.daemon.kill() for it in group.members],
+            lambda: [it.restart() for it in group.members],
+        ),
     }[fault]
     begin()
     time.sleep(seconds)
@@ -113,7 +116,9 @@ def test_no_acknowledged_write_is_lost_no_read_is_stale_and_no_task_starts_twice
     faults = ["partition", "kill", "pause", "unplug", "half a partition", "kill all"]
     deadline, leaders = time.monotonic() + SECONDS, set()
     with ThreadPoolExecutor(7) as pool:
-        callers = [pool.submit(traffic.call_one_member, it.address, writes) for it in group.members for writes in (0, 1)]
+        callers = [
+            pool.submit(traffic.call_one_member, it.address, writes) for it in group.members for writes in (0, 1)
+        ]
         callers.append(pool.submit(traffic.submit_runs))
         try:
             for fault in itertools.chain(faults, iter(lambda: rng.choice(faults), None)):

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import yaml
 from harness import BIN, ROOT, eventually, http_get
+from members import Group
 
 DEPLOY = ROOT / "deploy"
 
@@ -25,16 +26,33 @@ def check(*argv, **options):
 
 def containers(path):
     documents = yaml.safe_load_all((DEPLOY / path).read_text())
-    return [
-        document["spec"]["template"]["spec"]["containers"][0] for document in documents if document["kind"] != "Service"
-    ]
+    return [it["spec"]["template"]["spec"]["containers"][0] for it in documents if "template" in it["spec"]]
+
+
+def kuberay_manifests():
+    """With a pod for each template of a RayCluster, which only its operator would understand."""
+    for path in sorted((DEPLOY / "kuberay").iterdir()):
+        for document in yaml.safe_load_all(path.read_text()):
+            if document["kind"] != "RayCluster":
+                yield document
+                continue
+            for role, group in (
+                ("head", document["spec"]["headGroupSpec"]),
+                ("worker", *document["spec"]["workerGroupSpecs"]),
+            ):
+                yield {
+                    "apiVersion": "v1",
+                    "kind": "Pod",
+                    "metadata": {"name": f"{path.stem}-{role}"},
+                    **group["template"],
+                }
 
 
 def form_a_cluster(home, gcs_argv, raylet_argv):
     """Runs the two command lines as they are, but for the GCS's host name, and a command on the result."""
     home.env.update(MUSTER_TOKEN="from-a-secret", MUSTER_GCS="127.0.0.1:7379")
     pin = re.search("sha256:[0-9a-f]*", home.spawn(*gcs_argv).says("sha256:").output)[0]
-    raylet_argv = [re.sub(r"^[a-z-]+:7379$", "localhost:7379", argument) for argument in raylet_argv]
+    raylet_argv = [re.sub(r"^gcs,.*", "localhost:7379", argument) for argument in raylet_argv]
     home.spawn(*raylet_argv, env={"MUSTER_PIN": pin}).says("joined the cluster")
     assert home.muster("run", "--", "echo", "hi") == "hi\n"
 
@@ -49,21 +67,17 @@ def test_compose(home):
 
 
 def test_kubernetes(home):
-    cluster = yaml.safe_load((DEPLOY / "kuberay/cluster.yaml").read_text())["spec"]
     pods = home.directory / "pods.yaml"
-    templates = [cluster["headGroupSpec"]["template"], cluster["workerGroupSpecs"][0]["template"]]
-    pods.write_text(
-        yaml.safe_dump_all({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "ray"}, **pod} for pod in templates)
-    )
-    manifests = [*(DEPLOY / "kubernetes").glob("*.yaml"), DEPLOY / "kuberay/redis.yaml", pods]
-    assert check(Path(sys.executable).with_name("kubernetes-validate"), "--strict", *manifests).count("passed") == 7
+    pods.write_text(yaml.safe_dump_all(kuberay_manifests()))
+    manifests = [*(DEPLOY / "kubernetes").glob("*.yaml"), pods]
+    assert check(Path(sys.executable).with_name("kubernetes-validate"), "--strict", *manifests).count("passed") == 13
 
     (gcs,), (raylet,) = containers("kubernetes/gcs.yaml"), containers("kubernetes/raylets.yaml")
     patch = yaml.safe_load((DEPLOY / "kubernetes/cgroups.patch").read_text())
     (patched,) = patch["spec"]["template"]["spec"]["containers"]
     assert ["raylet", *patched["args"]] == raylet["command"] and check("sh", "-nc", patched["command"][2]) == ""
     form_a_cluster(home, gcs["command"], raylet["command"])
-    probe = f"https://127.0.0.1:{gcs['ports'][0]['containerPort']}{gcs['livenessProbe']['httpGet']['path']}"
+    probe = f"https://127.0.0.1:{gcs['ports'][0]['containerPort']}{gcs['readinessProbe']['httpGet']['path']}"
     assert urllib.request.urlopen(probe, context=ssl._create_unverified_context()).status == 200
     (redis,) = containers("kuberay/redis.yaml")
     home.spawn(shutil.which("redis-server"), *redis["command"][1:]).says("Ready to accept")
@@ -80,35 +94,45 @@ def test_systemd(home):
     form_a_cluster(home, *command_lines)
 
 
-def test_prometheus_scrapes_over_tls_and_every_alert_and_panel_names_real_metrics(home):
-    home.start_gcs("--listen", f"0.0.0.0:{home.port}")
-    home.add_node("a")
-    folder = shutil.copytree(DEPLOY / "prometheus", home.directory / "prometheus")
-    shutil.copy(home.directory / ".muster/token", folder)
-    shutil.copy(home.directory / ".muster/gcs/ca.crt", folder)
+def start_prometheus(home, gcs, token):
+    """`gcs` has an address for the target of one of its jobs. Returns a function that evaluates a query."""
+    folder = shutil.copytree(DEPLOY / "prometheus", home.directory / "prometheus", dirs_exist_ok=True)
+    (folder / "token").write_text(token)
     config = folder / "prometheus.yml"
-    config.write_text(config.read_text().replace("head:7379", home.address).replace("15s", "1s"))
+    config.write_text(
+        re.sub(
+            r'"([a-z-]+):\d+"',
+            lambda it: gcs.get(it[1], "127.0.0.1:1").join('""'),
+            config.read_text().replace("15s", "1s"),
+        )
+    )
     check("promtool", "check", "config", config)
+    flags = f"--config.file={config}", "--web.listen-address=127.0.0.1:9090", "--storage.tsdb.path=tsdb"
+    home.spawn(shutil.which("prometheus"), *flags).says("ready")
+    return lambda query: check("promtool", "query", "instant", "http://127.0.0.1:9090", query)
 
-    exposed = http_get(f"http://{home.address}/metrics", home.token)[1]
+
+def test_prometheus_scrapes_over_tls_and_every_alert_and_panel_names_real_metrics(home):
+    leader = Group(home).start().leader
+    home.add_node("a")
+    (home.directory / "prometheus").mkdir()
+    with urllib.request.urlopen(f"https://{leader.address}/ca.crt", context=ssl._create_unverified_context()) as reply:
+        (home.directory / "prometheus/ca.crt").write_bytes(reply.read())
+    ask = start_prometheus(home, {"head": leader.address}, home.muster("token", "create", "--user=p", "--role=viewer"))
+
+    exposed = http_get(f"http://{leader.address}/metrics", home.token)[1]
     panels = json.loads((DEPLOY / "grafana/muster.json").read_text())["panels"]
     queries = [target["expr"].replace("$instance", ".*") for panel in panels for target in panel["targets"]]
-    queries += [rule["expr"] for rule in yaml.safe_load((folder / "alerts.yml").read_text())["groups"][0]["rules"]]
+    queries += [
+        rule["expr"] for rule in yaml.safe_load((DEPLOY / "prometheus/alerts.yml").read_text())["groups"][0]["rules"]
+    ]
     # tests/ray/test_muster_commands.py finds Ray's metrics on a GCS that Ray started.
     for name in set(re.findall(r"\b(?:muster|process)_(?!ray_)\w+", " ".join(queries))):
         assert re.search(rf"^{name}\b", exposed, re.M), name
 
-    home.spawn(
-        shutil.which("prometheus"),
-        f"--config.file={config}",
-        "--web.listen-address=127.0.0.1:9090",
-        "--storage.tsdb.path=tsdb",
-    ).says("ready")
-    eventually(
-        lambda: "=> 1 " in check("promtool", "query", "instant", "http://127.0.0.1:9090", 'muster_nodes{state="alive"}')
-    )
+    eventually(lambda: "=> 1 " in ask('muster_nodes{state="alive"}'))
     for query in queries:
-        check("promtool", "query", "instant", "http://127.0.0.1:9090", query)
+        ask(query)
 
 
 def test_a_fleet_that_dies_raises_alerts_and_a_healthy_one_raises_none(home):

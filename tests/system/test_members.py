@@ -60,7 +60,9 @@ def test_any_member_serves_any_client_and_says_who_is_ready(home, group, api):
     stranger = api.kv_pb2_grpc.KvStub(connect(follower.address, "wrong"))
     assert refusal(stranger.Get, api.kv_pb2.GetRequest(key=b"large")).code() == grpc.StatusCode.UNAUTHENTICATED
     assert home.muster("run", "--gcs", other.address, "--", "echo", "hello") == "hello\n"
-    assert json.loads(http_get(f"http://{follower.address}/api/overview", home.token)[1])["status"]["nodes"]["alive"] == 1
+    assert (
+        json.loads(http_get(f"http://{follower.address}/api/overview", home.token)[1])["status"]["nodes"]["alive"] == 1
+    )
 
     def ready(member):
         return [http_get(f"http://{member.address}/readyz{only}")[0] for only in ("", "/leader")]
@@ -241,7 +243,9 @@ def test_members_on_other_machines_need_only_the_token_and_a_forwarder_follows_t
     home.add_node("a")
     home.spawn("muster", "forward", "--listen", home.address, env={"MUSTER_PIN": ""}).says("found the leader")
     assert home.muster("run", "--gcs", group.settled().followers[0].address, "--", "echo", "hi") == "hi\n"
-    attached = home.spawn("muster", "run", "--gcs", home.address, "--", "sh", "-c", "echo on; until [ -e go ]; do sleep 0.02; done")
+    attached = home.spawn(
+        "muster", "run", "--gcs", home.address, "--", "sh", "-c", "echo on; until [ -e go ]; do sleep 0.02; done"
+    )
     attached.says("on")
 
     old = group.leader

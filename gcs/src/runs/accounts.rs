@@ -18,6 +18,7 @@ use crate::store::{self, Contents};
 const ACCOUNTS: store::Table = "MUSTER_ACCOUNT";
 /// Beyond this, the one that has been idle for longest is forgotten.
 const MAX_ACCOUNTS: usize = 10_000;
+const STORED_WITHIN: Duration = Duration::from_secs(1);
 
 /// How long it takes for past use to count half as much.
 pub const HALF_LIFE: Duration = Duration::from_mins(15);
@@ -102,6 +103,8 @@ pub(super) struct Accounts {
     /// In this turn.
     changed: BTreeSet<Owner>,
     unstored: BTreeSet<Owner>,
+    /// When those are stored.
+    pub due_at: Option<Time>,
 }
 
 impl Accounts {
@@ -134,17 +137,20 @@ impl Accounts {
         Ok(())
     }
 
-    /// A turn that stores nothing else is not made to wait for the store. What it changed goes with the next that does.
+    /// A busy owner's account changes with every lease, so it is stored a little later, or when the last lease ends.
     pub fn settle(&mut self, now: Time, writes: &mut Writes) {
+        let mut has_fallen_idle = false;
         for owner in std::mem::take(&mut self.changed) {
             let account = self.usage.0.get_mut(&owner).expect("it was changed");
             let is_news = account.rate != account.held;
             *account = Account { rate: account.held, ..account.at(now) };
             if is_news {
+                has_fallen_idle |= account.leases == 0;
                 self.unstored.insert(owner);
+                self.due_at.get_or_insert(now + STORED_WITHIN);
             }
         }
-        if writes.is_durable() && writes.is_empty() {
+        if self.due_at.take_if(|due_at| *due_at <= now || (has_fallen_idle && !writes.is_empty())).is_none() {
             return;
         }
         for owner in std::mem::take(&mut self.unstored) {

@@ -213,7 +213,7 @@ impl Machine for Runs {
         if self.dependencies.has_untold() {
             return Time::default();
         }
-        self.scheduler.next_time().min(self.alarms.next_time())
+        self.scheduler.next_time().min(self.fleet.accounts.due_at.unwrap_or(Time::NEVER)).min(self.alarms.next_time())
     }
 
     fn on_time(&mut self, turn: &mut Turn) {

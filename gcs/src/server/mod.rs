@@ -30,6 +30,9 @@ pub use provider::NodeProvider;
 pub use settings::{Mode, Settings, StoreSettings};
 pub use standalone::Standalone;
 
+/// Where a client that has only the pin fetches the authority's certificate.
+const AUTHORITY: &str = "/ca.crt";
+
 pub struct Gcs {
     pub core: Arc<Core>,
     pub(crate) dispatcher: Arc<Dispatcher>,
@@ -86,6 +89,9 @@ impl Gcs {
     pub fn routes(self: &Arc<Self>) -> Routes {
         let mut routes = Routes::default();
         api::route(&mut routes, self);
+        if let Some(certificate) = self.authority.as_ref().map(|authority| authority.certificate_pem.clone()) {
+            routes.http(axum::Router::new().route(AUTHORITY, axum::routing::get(async move || certificate)));
+        }
         routes.http(metrics::router(self)).http(page::router(self)).standard_services();
         routes
     }

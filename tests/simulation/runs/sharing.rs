@@ -144,7 +144,7 @@ fn no_owner_starves_however_much_others_submit() {
 fn the_run_that_why_puts_first_is_the_next_to_start() {
     for_each_seed(|seed| {
         let mut world = World::new(seed);
-        world.add_node(1, 0, "a");
+        let node = world.add_node(1, 0, "a");
         let mut running = world.start(single(1.0, 0.0));
         let mut waiting = Vec::new();
         for _ in 0..12 {
@@ -155,9 +155,13 @@ fn the_run_that_why_puts_first_is_the_next_to_start() {
             let time = Duration::from_secs(world.rng.u64(1..200));
             world.gcs.pass(time);
             world.come_to_rest();
+            // The end of a run changes its owner's share, so the order is read between that and the next start.
+            world.gcs.turn(|runs, turn| runs.drain(node, Some(Time::NEVER), turn));
+            world.finish(running);
             waiting.sort_by_cached_key(|run| world.why(*run).place);
             assert!(waiting.iter().map(|run| world.why(*run).place).eq(1..=waiting.len() as u64));
-            world.finish(running);
+            world.gcs.turn(|runs, turn| runs.drain(node, None, turn));
+            world.come_to_rest();
             running = waiting.remove(0);
             assert!(world.is_running(running), "{}", world.why(running).summary);
         }

@@ -101,7 +101,7 @@ fn what_a_broken_node_fails_to_start_goes_elsewhere_and_uses_no_retry() {
         assert_eq!((world.state_of(run), world.run(run).attempt), (RunState::Succeeded, replicas - 1));
 
         let large = world.start(single(8.0, 0.0));
-        assert!(world.why(large).summary.ends_with("it cannot start commands: it is broken"));
+        assert!(world.why(large).summary.contains("it cannot start commands: it is broken"));
     }
 }
 

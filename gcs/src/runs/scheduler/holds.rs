@@ -12,7 +12,7 @@ use imbl::{OrdMap, OrdSet};
 use muster_common::resources::GPU;
 use muster_common::{NodeId, Quantity, Resources, RunId, Time};
 
-use super::order::Rank;
+use super::order::{Order, Rank};
 use crate::placement::{Available, Capacity, Seq};
 use crate::runs::accounts::HALF_LIFE;
 use crate::runs::spec::RunShape;
@@ -51,7 +51,7 @@ pub struct Contender<'a> {
     pub seq: Seq,
     pub shape: &'a RunShape,
     pub rank: Rank,
-    pub now: Time,
+    pub order: Order<'a>,
 }
 
 pub enum Holder {
@@ -65,13 +65,13 @@ impl Holds {
         let own = self.reservations.get(&it.seq);
         let yields_to_gpu_work = !it.shape.needs_gpus()
             && available.resources.get(GPU) > Quantity::ZERO
-            && own.is_none_or(|own| own.gives_way_to_gpu_work(it.now));
+            && own.is_none_or(|own| own.gives_way_to_gpu_work(it.order.now));
         let is_bound_by = |seq: Seq, other: &Reservation| match (other.shape.needs_gpus(), own) {
             (true, _) if yields_to_gpu_work => true,
-            (false, _) if it.shape.needs_gpus() && other.gives_way_to_gpu_work(it.now) => false,
-            (_, Some(own)) => (other.rank(it.now), seq) < (own.rank(it.now), it.seq),
+            (false, _) if it.shape.needs_gpus() && other.gives_way_to_gpu_work(it.order.now) => false,
+            (_, Some(own)) => (other.rank(it.order), seq) < (own.rank(it.order), it.seq),
             (_, None) if other.shape.lane == it.shape.lane => seq < it.seq,
-            (_, None) => (other.rank(it.now), seq) < (it.rank, it.seq),
+            (_, None) => (other.rank(it.order), seq) < (it.rank, it.seq),
         };
         let demand = &it.shape.demand.resources;
         let reserved = self.reservations.iter().find(|(seq, other)| {
@@ -94,8 +94,9 @@ impl Holds {
 }
 
 impl Reservation {
-    pub fn rank(&self, now: Time) -> Rank {
-        self.first_held.0.aged(self.first_held.1, now)
+    /// What its owner's other runs are given meanwhile does not count against it, or it might never start.
+    pub fn rank(&self, order: Order) -> Rank {
+        self.first_held.0.aged(self.first_held.1, order.now).min(order.rank(&self.shape.lane))
     }
 
     fn gives_way_to_gpu_work(&self, now: Time) -> bool {
@@ -103,7 +104,7 @@ impl Reservation {
     }
 
     fn lends_to(&self, it: &Contender) -> bool {
-        let longest = if self.start == Time::NEVER { self.longest_loan } else { self.start - it.now };
+        let longest = if self.start == Time::NEVER { self.longest_loan } else { self.start - it.order.now };
         it.shape.time_limit.is_some_and(|limit| limit <= longest)
     }
 }

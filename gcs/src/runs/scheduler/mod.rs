@@ -122,7 +122,7 @@ impl Scheduler {
     fn place(&mut self, candidate: &Candidate<RunId, RunShape>, order: Order) -> Option<Vec<Assignment>> {
         let Self { nodes, holds, kept_for_gpu_work, .. } = self;
         let (shape, kept) = (&*candidate.shape, RefCell::new(kept_for_gpu_work));
-        let contender = Contender { seq: candidate.seq, shape, rank: order.rank(&shape.lane), now: order.now };
+        let contender = Contender { seq: candidate.seq, shape, rank: order.rank(&shape.lane), order };
         let veto = |node: &NodeId, available: &Available| {
             let holder = nodes.get(node).and_then(|capacity| holds.holder(&contender, node, capacity, available));
             if let Some(Holder::GpuWork) = holder {

@@ -187,8 +187,12 @@ impl Review {
         let first_held = *overdue.first_held.get_or_insert((scene.order.rank(&shape.lane), now));
         scene.reserve(seq, Reservation { run: overdue.run, shape, first_held, nodes, start, longest_loan: a_while });
         if scene.holds.reservations.len() > MAX_RESERVATIONS {
-            let last =
-                scene.holds.reservations.iter().max_by_key(|(seq, it)| (it.rank(now), **seq)).map(|(seq, _)| *seq);
+            let last = scene
+                .holds
+                .reservations
+                .iter()
+                .max_by_key(|(seq, it)| (it.rank(scene.order), **seq))
+                .map(|(seq, _)| *seq);
             last.into_iter().for_each(|last| self.forget(last, scene.holds, scene.nodes));
         }
     }
@@ -211,7 +215,7 @@ impl Scene<'_> {
         let place = (self.order.rank(lane), seq);
         all().any(|(other, it)| *other >= seq && it.shape.lane == *lane)
             || (all().filter(|(_, it)| it.shape.lane == *lane).count() < MAX_RESERVATIONS_OF_A_LANE
-                && all().filter(|(other, it)| (it.rank(self.order.now), **other) < place).count() < MAX_RESERVATIONS)
+                && all().filter(|(other, it)| (it.rank(self.order), **other) < place).count() < MAX_RESERVATIONS)
     }
 
     /// Its nodes are swept again, since who may use them has changed.

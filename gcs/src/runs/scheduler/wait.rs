@@ -10,9 +10,10 @@ use muster_proto::v1::{Explanation, Verdict};
 use super::Scheduler;
 use super::forecast::{Forecaster, Search};
 use super::holds::{Contender, Holder, Holds};
-use super::order::Rank;
+use super::order::{Order, Rank};
 use crate::nodes::Members;
 use crate::placement::{Available, CapacityIndex, Seq};
+use crate::runs::accounts::{Amounts, Usage};
 use crate::runs::fleet::Fleet;
 use crate::runs::spec::RunShape;
 
@@ -25,6 +26,7 @@ pub struct Wait {
     seq: Seq,
     shape: Arc<RunShape>,
     rank: Rank,
+    usage: (Usage, Amounts),
     now: Time,
     nodes: CapacityIndex,
     holds: Holds,
@@ -41,12 +43,13 @@ enum Precedence {
     Priority,
     Share,
     Arrival,
+    Reservation,
 }
 
 impl Scheduler {
     pub fn wait_of(&self, seq: Seq, shape: &Arc<RunShape>, fleet: &Fleet, now: Time) -> Wait {
         let order = self.order(fleet, now);
-        let rank = order.rank(&shape.lane);
+        let rank = self.holds.reservations.get(&seq).map_or(order.rank(&shape.lane), |own| own.rank(order));
         let (mut ahead, mut countable, mut first) = (0, MOST_COUNTED, None);
         for lane in self.queue.lanes() {
             let (waiting, its_rank) = (self.queue.waiting(lane).expect("it was listed"), order.rank(lane));
@@ -66,6 +69,14 @@ impl Scheduler {
                 first = Some(((its_rank, *head), (*run, precedence)));
             }
         }
+        for (other, reservation) in self.holds.reservations.iter().filter(|(other, _)| **other != seq) {
+            let [place, in_lane] =
+                [reservation.rank(order), order.rank(&reservation.shape.lane)].map(|it| (it, *other));
+            ahead += usize::from(place < (rank, seq) && in_lane > (rank, seq));
+            if place < first.map_or((rank, seq), |(place, _)| place) {
+                first = Some((place, (reservation.run, Precedence::Reservation)));
+            }
+        }
         let forecaster = Forecaster { fleet, nodes: &self.nodes, lasting_since: None, now };
         let mut search = Search::new(shape.clone());
         let is_known =
@@ -74,6 +85,7 @@ impl Scheduler {
             seq,
             shape: shape.clone(),
             rank,
+            usage: (order.usage.clone(), order.fleet),
             now,
             nodes: self.nodes.snapshot(),
             holds: self.holds.clone(),
@@ -89,7 +101,7 @@ impl Scheduler {
 impl Wait {
     /// `name` says which run an id is.
     pub fn explain(&self, members: &Members, name: impl Fn(RunId) -> String) -> Explanation {
-        let contender = Contender { seq: self.seq, shape: &self.shape, rank: self.rank, now: self.now };
+        let contender = Contender { seq: self.seq, shape: &self.shape, rank: self.rank, order: self.order() };
         let holder = Cell::new(None);
         let veto = |node: &NodeId, available: &Available| {
             let found =
@@ -119,6 +131,7 @@ impl Wait {
                 Precedence::Priority => "has a higher priority",
                 Precedence::Share => "is of an owner who has lately had less",
                 Precedence::Arrival => "came earlier",
+                Precedence::Reservation => "has waited long enough for a reservation",
             };
             let at_least = if self.is_count_whole { "" } else { "at least " };
             remarks.push(format!(
@@ -129,6 +142,10 @@ impl Wait {
         }
         remarks.extend(self.outlook(&mut why.starts_by_at_ms));
         Explanation { summary: remarks.join("; "), ..why }
+    }
+
+    fn order(&self) -> Order<'_> {
+        Order { usage: &self.usage.0, fleet: self.usage.1, now: self.now }
     }
 
     fn outlook(&self, starts_by_at_ms: &mut u64) -> Option<String> {
@@ -146,7 +163,7 @@ impl Wait {
         };
         let reserved = format!("it has a reservation on {}", text::count(own.nodes.len(), "node"));
         let is_shared = self.holds.reservations.iter().any(|(seq, other)| {
-            (other.rank(self.now), *seq) < (own.rank(self.now), self.seq)
+            (other.rank(self.order()), *seq) < (own.rank(self.order()), self.seq)
                 && own.nodes.keys().any(|it| other.nodes.contains_key(it))
         });
         Some(match own.start {

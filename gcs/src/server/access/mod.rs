@@ -17,10 +17,11 @@ pub use page::{PageAuthenticator, sign_in_link};
 pub use roles::{limited, require_owner};
 pub use tokens::Tokens;
 
+use super::AUTHORITY;
 use super::front::READINESS;
 use crate::store::group::Group;
 
-/// Lets anyone ask for readiness, only the cluster's own token speak as a member, and a named token do what its role
+/// Lets anyone ask for readiness or the authority, only the cluster's own token speak as a member, and a named token do what its role
 /// allows. `others` decides the rest.
 pub(super) struct FrontAuthenticator {
     pub others: Arc<dyn Authenticator>,
@@ -31,7 +32,7 @@ pub(super) struct FrontAuthenticator {
 
 impl Authenticator for FrontAuthenticator {
     fn is_public(&self, path: &str) -> bool {
-        matches!(path.strip_prefix(READINESS), Some("" | "/leader")) || self.others.is_public(path)
+        matches!(path.strip_prefix(READINESS), Some("" | "/leader")) || path == AUTHORITY || self.others.is_public(path)
     }
 
     fn check(&self, path: &str, headers: &HeaderMap) -> Result<Admission, Status> {

@@ -39,7 +39,7 @@ function showWaiting({ status, waiting }) {
   $("run-counts").textContent = counts(status.runs).replace("pending", "waiting");
   const items = waiting.map(({ id, subject, command, verdict, summary }) => {
     const name = subject.startsWith("run") ? link({ run: id, part: null, node: null }, subject) : subject;
-    const heading = [name, " ", element("code", {}, id.slice(0, 8)), element("small", { className: verdict }, VERDICTS[verdict] ?? verdict)];
+    const heading = [name, " ", element("code", {}, id.slice(0, 8)), " ", element("small", { className: verdict }, VERDICTS[verdict] ?? verdict)];
     return element("li", { key: id }, ...heading, element("code", { className: "command" }, command), summary);
   });
   const total = status.runs.pending ?? 0;

@@ -1,0 +1,109 @@
+"""The way in."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from muster import _discovery
+from muster._connection import Connection
+from muster._kv import Kv
+from muster._run import Run
+from muster._spec import RunOptions, join_lines, make_spec
+from muster.v1 import cluster_pb2, runs_pb2
+
+if TYPE_CHECKING:
+    from typing import Unpack
+
+_PAGE_SIZE = 5000
+
+
+def connect(
+    gcs: str | Sequence[str] | None = None,
+    *,
+    token: str | None = None,
+    pin: str | None = None,
+    tls_ca: str | Path | None = None,
+    plaintext: bool = False,
+    patience: float = 300,
+) -> Cluster:
+    """What is not given is found as the `muster` command finds it.
+
+    It fails at once if there is no GCS. Later calls wait `patience` seconds for one that has gone away.
+    """
+    return Cluster(Connection(_discovery.find(gcs, token, pin, tls_ca, plaintext), patience))
+
+
+class Cluster:
+    """Made by `connect`. Threads may share it."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self.kv = Kv(connection)
+
+    def __enter__(self) -> Cluster:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def run(self, command: Sequence[str | os.PathLike[str]], **options: Unpack[RunOptions]) -> Run:
+        """Returns once the run is stored."""
+        return self._submit(make_spec(command, options))
+
+    def map(
+        self,
+        command: Sequence[str | os.PathLike[str]],
+        inputs: Iterable[object],
+        *,
+        max_parallel: int = 0,
+        **options: Unpack[RunOptions],
+    ) -> Run:
+        """Runs a task for each input, which it finds as text in MUSTER_LINE. Tasks count from 1."""
+        spec = make_spec(command, options)
+        spec.array.lines, spec.array.max_parallel = join_lines(inputs), max_parallel
+        return self._submit(spec)
+
+    def get(self, reference: str) -> Run:
+        """By its id, the start of that, or its name."""
+        return Run(self._connection, self._connection.call("Runs/GetRun", runs_pb2.RunRef(id=reference), runs_pb2.Run))
+
+    def runs(self, *, finished: bool = False, name: str = "", owner: str = "") -> Iterator[Run]:
+        """Those that wait or run, and the `finished` too if asked, newest first."""
+        request = runs_pb2.ListRunsRequest(
+            include_finished=finished, name=name, owner=owner, newest_first=True, page_size=_PAGE_SIZE
+        )
+        while True:
+            page = self._connection.call("Runs/ListRuns", request, runs_pb2.ListRunsReply)
+            yield from (Run(self._connection, info) for info in page.runs)
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
+    def nodes(self) -> list[cluster_pb2.Node]:
+        return list(self._list_nodes(page_size=0).nodes)
+
+    def watch(self, after_revision: int | None = None) -> Iterator[cluster_pb2.Event]:
+        """Each change to a node, a run or a key from now on, with no gap or repeat. May raise EventsMissed."""
+        start = self._list_nodes(page_size=1).revision if after_revision is None else after_revision
+        return self._events(cluster_pb2.WatchRequest(after_revision=start))
+
+    def _events(self, request: cluster_pb2.WatchRequest) -> Iterator[cluster_pb2.Event]:
+        for event in self._connection.stream("Cluster/Watch", lambda: request, cluster_pb2.Event):
+            request.after_revision = event.revision
+            yield event
+
+    def _list_nodes(self, page_size: int) -> cluster_pb2.ListNodesReply:
+        request = cluster_pb2.ListNodesRequest(page_size=page_size)
+        return self._connection.call("Cluster/ListNodes", request, cluster_pb2.ListNodesReply)
+
+    def _submit(self, spec: runs_pb2.RunSpec) -> Run:
+        # With an id of its own, the request is safe to repeat.
+        request = runs_pb2.SubmitRunRequest(spec=spec, id=secrets.token_hex(8))
+        return Run(self._connection, self._connection.call("Runs/SubmitRun", request, runs_pb2.Run))

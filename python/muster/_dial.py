@@ -1,0 +1,67 @@
+"""Opening a channel to one GCS."""
+
+from __future__ import annotations
+
+import hashlib
+import http.client
+import ipaddress
+import ssl
+
+import grpc
+
+from muster._discovery import Target
+from muster._errors import AuthenticationError, InvalidRequest, Unavailable
+
+_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_http_proxy", 0),
+    # A machine that has vanished resets no connection.
+    ("grpc.keepalive_time_ms", 5000),
+    ("grpc.keepalive_timeout_ms", 5000),
+    ("grpc.http2.ping_timeout_ms", 5000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+_MAX_CERTIFICATE_BYTES = 1 << 16
+
+
+def dial(target: Target, address: str) -> grpc.Channel:
+    if target.tls_ca:
+        return grpc.secure_channel(address, grpc.ssl_channel_credentials(target.tls_ca.read_bytes()), _OPTIONS)
+    if target.pin:
+        credentials = grpc.ssl_channel_credentials(_fetch_authority(address, target.pin))
+        return grpc.secure_channel(address, credentials, [*_OPTIONS, ("grpc.ssl_target_name_override", "gcs.muster")])
+    if target.plaintext or _is_loopback(address.rpartition(":")[0].strip("[]")):
+        return grpc.insecure_channel(address, _OPTIONS)
+    raise InvalidRequest(f"{address} is not on loopback, so it needs TLS: pass the pin that the GCS printed")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _fetch_authority(address: str, pin: str) -> bytes:
+    """The server is not trusted yet and is sent nothing. The pin vouches for what it returns."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    connection = http.client.HTTPSConnection(address, timeout=6, context=context)
+    try:
+        connection.request("GET", "/ca.crt")
+        reply = connection.getresponse()
+        text = reply.read(_MAX_CERTIFICATE_BYTES).decode("ascii", "replace")
+    except (OSError, http.client.HTTPException) as error:
+        raise Unavailable(str(error)) from None
+    finally:
+        connection.close()
+    if reply.status == http.client.SERVICE_UNAVAILABLE:
+        raise Unavailable(text.strip())
+    try:
+        certificate = ssl.PEM_cert_to_DER_cert(text)
+    except ValueError:
+        raise AuthenticationError(f"{address} has no authority of its own: pass tls_ca in place of the pin") from None
+    if hashlib.sha256(certificate).hexdigest() != pin.strip().lower().removeprefix("sha256:").replace(":", ""):
+        raise AuthenticationError(f"the authority of {address} is not the one in the pin")
+    return ssl.DER_cert_to_PEM_cert(certificate).encode()

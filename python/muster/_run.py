@@ -1,0 +1,98 @@
+"""One run, or one array of tasks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from muster._connection import Connection
+from muster._errors import OutputLost, RunFailed, state_word
+from muster.v1 import cluster_pb2, runs_pb2
+
+_UNFINISHED = (runs_pb2.RUN_STATE_PENDING, runs_pb2.RUN_STATE_RUNNING)
+_READS_AT_ONCE = 8
+
+
+class Run:
+    """It goes on when this program ends. `info` is its record, as of the last call that fetched that."""
+
+    def __init__(self, connection: Connection, info: runs_pb2.Run) -> None:
+        self._connection, self.info = connection, info
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id} {self.state}>"
+
+    @property
+    def id(self) -> str:
+        return self.info.id
+
+    @property
+    def state(self) -> str:
+        """pending, running, succeeded, failed, cancelled, expired or lost."""
+        return state_word(self.info.state)
+
+    @property
+    def exit_code(self) -> int | None:
+        return self.info.exit_code if self.info.HasField("exit_code") else None
+
+    def refresh(self) -> Run:
+        self.info = self._connection.call("Runs/GetRun", runs_pb2.RunRef(id=self.id), runs_pb2.Run)
+        return self
+
+    def wait(self, timeout: float | None = None, *, check: bool = True) -> Run:
+        """Raises RunFailed unless it succeeds or `check` is false, and TimeoutError after `timeout` seconds."""
+        reference = runs_pb2.RunRef(id=self.id)
+        while self.info.state in _UNFINISHED:
+            for info in self._connection.stream("Runs/FollowRun", lambda: reference, runs_pb2.Run, timeout):
+                self.info = info
+                if info.state not in _UNFINISHED:
+                    break
+        if check and self.info.state != runs_pb2.RUN_STATE_SUCCEEDED:
+            raise RunFailed(self.info)
+        return self
+
+    def cancel(self) -> Run:
+        """Returns once its processes are gone."""
+        self.info = self._connection.call("Runs/CancelRun", runs_pb2.RunRef(id=self.id), runs_pb2.Run)
+        return self.wait(check=False)
+
+    def why(self) -> str:
+        """Why it is not running."""
+        request = cluster_pb2.ExplainRequest(id=self.id)
+        return self._connection.call("Cluster/Explain", request, cluster_pb2.Explanation).summary
+
+    def tasks(self) -> Iterator[runs_pb2.Task]:
+        """An array's, in order."""
+        request = runs_pb2.ListTasksRequest(id=self.id, page_size=5000)
+        while True:
+            page = self._connection.call("Runs/ListTasks", request, runs_pb2.ListTasksReply)
+            yield from page.tasks
+            if not page.HasField("next"):
+                return
+            request.first = page.next
+
+    def output(self, *, task: int | None = None, rank: int = 0, stderr: bool = False) -> bytes:
+        """All that it has printed so far. Raises OutputLost if its node has kept only the end."""
+        whole = bytearray()
+        for chunk in self.chunks(task=task, rank=rank):
+            if chunk.is_stderr == stderr:
+                if chunk.offset != len(whole):
+                    raise OutputLost("the node has kept only the end: read that with chunks(), or pass `output`")
+                whole += chunk.data
+        return bytes(whole)
+
+    def outputs(self) -> list[bytes]:
+        """The stdout of each of an array's tasks, in order."""
+        with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
+            return list(pool.map(lambda task: self.output(task=task.index) if task.has_output else b"", self.tasks()))
+
+    def chunks(self, *, task: int | None = None, rank: int = 0, follow: bool = False) -> Iterator[runs_pb2.OutputChunk]:
+        """Its stdout and stderr as they were printed, with `follow` until it ends. It must have started."""
+        request = runs_pb2.ReadOutputRequest(id=self.id, task=task, rank=rank, cursor={"follow": follow})
+        if task is None:
+            # So that reading never resumes in another attempt's output.
+            request.attempt = (self.refresh() if self.info.state in _UNFINISHED else self).info.attempt
+        for chunk in self._connection.stream("Runs/ReadOutput", lambda: request, runs_pb2.OutputChunk):
+            field = "stderr_offset" if chunk.is_stderr else "stdout_offset"
+            setattr(request.cursor, field, chunk.offset + len(chunk.data))
+            yield chunk

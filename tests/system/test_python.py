@@ -1,0 +1,100 @@
+"""The Python package."""
+
+import os
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from harness import ROOT, eventually
+from members import Group
+
+import muster
+
+
+@pytest.fixture(autouse=True)
+def as_its_user(home, monkeypatch):
+    monkeypatch.setattr(os, "environ", home.env)
+
+
+def test_runs_succeed_fail_wait_and_are_cancelled(site):
+    site.env["LOGNAME"] = "ann"
+    with muster.connect() as cluster:
+        run = cluster.run(["sh", "-c", "echo $A; echo e >&2"], env={"A": "é"}, memory="0.5 GiB", name="first").wait()
+        assert (run.output(), run.output(stderr=True), run.exit_code) == ("é\n".encode(), b"e\n", 0)
+        assert (run.info.owner, run.info.spec.resources["memory"], cluster.get("first").id) == ("ann", 2**29, run.id)
+        with pytest.raises(muster.RunFailed, match="failed: exit code 127.*not found"):
+            cluster.run(["missing"], after=[run]).wait()
+
+        large = cluster.run(["true"], cpus=9)
+        with pytest.raises(TimeoutError):
+            large.wait(0.05)
+        assert "could ever fit" in large.why() and [it.id for it in cluster.runs()] == [large.id]
+        assert large.cancel().state == "cancelled" and len(list(cluster.runs(finished=True, owner="ann"))) == 3
+        assert [node.name for node in cluster.nodes()] == ["a"]
+
+
+def test_map_keeps_each_input_with_its_result(site):
+    inputs = [" padded ", "ü", 3, "fails", *range(40)]
+    with muster.connect() as cluster:
+        sweep = cluster.map(["sh", "-c", 'printf %s "$MUSTER_LINE"; [ "$MUSTER_LINE" != fails ]'], inputs)
+        assert sweep.wait(check=False).outputs() == [str(it).encode() for it in inputs]
+        assert [task.line for task in sweep.tasks() if task.exit_code] == ["fails"]
+
+
+def test_the_kv_is_a_dict_whose_changes_can_be_watched(site):
+    with muster.connect() as cluster:
+        events, kv = cluster.watch(), cluster.kv
+        kv.update({"a/1": b"\xff", "a/2": "text", "b": b""})
+        del kv["a/2"]
+        assert dict(kv) == {"a/1": b"\xff", "b": b""} and list(kv.with_prefix("a/")) == ["a/1"]
+        assert kv.get("a/2") is None and not kv.put("b", "other", if_absent=True)
+        assert [next(events).key.key for _ in range(4)] == [b"a/1", b"a/2", b"b", b"a/2"]
+        with pytest.raises(muster.EventsMissed):
+            next(cluster.watch(after_revision=1))
+
+
+def test_errors_name_their_cause(site):
+    cluster = muster.connect()
+    viewer = muster.connect(token=site.muster("token", "create", "--user", "vi", "--role", "viewer"))
+    for error, cause, call in [
+        (muster.Unavailable, "cannot reach the GCS at 127.0.0.1:1", lambda: muster.connect("127.0.0.1:1")),
+        (muster.InvalidRequest, "needs TLS", lambda: muster.connect("192.0.2.1")),
+        (muster.AuthenticationError, "token is wrong", lambda: muster.connect(token="other")),
+        (muster.AuthenticationError, "not the one in the pin", lambda: muster.connect(pin="sha256:" + "0" * 64)),
+        (muster.PermissionDenied, "role viewer", lambda: viewer.run(["true"])),
+        (muster.NotFound, "no run", lambda: cluster.get("nothing")),
+        (muster.InvalidRequest, "list of words", lambda: cluster.run("echo hi")),
+        (muster.InvalidRequest, "no option cpu;", lambda: cluster.run(["true"], cpu=1)),
+        (muster.InvalidRequest, "expected a size", lambda: cluster.run(["true"], memory="512")),
+        (muster.InvalidRequest, "input 2 is blank", lambda: cluster.map(["true"], ["a", " "])),
+        (muster.InvalidRequest, "priority", lambda: cluster.run(["true"], priority=10**7)),
+    ]:
+        with pytest.raises(error, match=cause):
+            call()
+    assert list(cluster.runs(finished=True)) == []
+
+
+def test_with_a_pin_from_the_config_file_it_goes_on_through_a_failover(home):
+    group = Group(home).start()
+    home.add_node("a")
+    addresses = home.env.pop("MUSTER_GCS")
+    pin = home.json("status", "--gcs", addresses)["pin"]
+    (home.directory / ".muster/config.toml").write_text(f'GCS = "{addresses}"\r\npin = "{pin.upper()}"\r\n')
+    with muster.connect() as cluster, ThreadPoolExecutor() as pool:
+        run = cluster.run(["sh", "-c", "echo one; until [ -e go ]; do sleep 0.02; done; echo two"], cwd=home.directory)
+        eventually(lambda: run.refresh().state == "running")
+        events, chunks, waiting = cluster.watch(), run.chunks(follow=True), pool.submit(run.wait)
+        assert next(chunks).data == b"one\n"
+        group.leader.daemon.kill()
+        cluster.kv["after"] = "1"
+        (home.directory / "go").touch()
+        assert [chunk.data for chunk in chunks] == [b"two\n"] and waiting.result().state == "succeeded"
+        assert next(event for event in events if event.HasField("key")).key.key == b"after"
+
+
+def test_the_sweep_finds_a_running_muster_up(home):
+    del home.env["MUSTER_GCS"]
+    home.spawn("muster", "up", "--listen", home.address).says("Ctrl-C")
+    result = home.execute(sys.executable, ROOT / "examples/sweep/sweep.py", env={"PYTHONPATH": str(ROOT / "python")})
+    assert re.match(rb"the best of 12 trials is \{'rate': 0.5.*loss of 0.0", result.stdout), result

@@ -17,9 +17,9 @@ def make(home, role):
 
 
 def test_only_the_clusters_token_reaches_rays_services_and_only_admins_its_keys(home):
-    Head(home)
+    address = Head(home).call.address
     for role in ("admin", "user", "viewer", "node"):
-        channel = connect(home.address, token := make(home, role))
+        channel = connect(address, token := make(home, role))
         for path in ("rpc.InternalKVGcsService/InternalKVGet", "rpc.syncer.RaySyncer/StartSync", "rpc.New/Method"):
             error = refusal(channel.unary_unary(f"/ray.{path}"), b"")
             assert (error.code(), "cluster's own token" in error.details()) == (grpc.StatusCode.PERMISSION_DENIED, True)
@@ -29,7 +29,7 @@ def test_only_the_clusters_token_reaches_rays_services_and_only_admins_its_keys(
 
 
 def test_prometheus_scrapes_it_with_a_viewers_token(home):
-    Head(home)
+    address = Head(home).call.address
     make_certificates(home.directory / "prometheus")
-    ask = start_prometheus(home, {"ray-head": home.address}, make(home, "viewer"))
+    ask = start_prometheus(home, {"ray-head": address}, make(home, "viewer"))
     eventually(lambda: "muster-gcs-under-ray" in ask("muster_ray_actors"))

@@ -57,7 +57,10 @@ class Connection:
         ends_at = time.monotonic() + (float("inf") if timeout is None else timeout)
         give_up_at = time.monotonic() + self._patience
         while True:
-            channel, began = self._connect(min(give_up_at, ends_at)), time.monotonic()
+            try:
+                channel, began = self._connect(min(give_up_at, ends_at)), time.monotonic()
+            except Unavailable as error:
+                raise (TimeoutError(str(error)) if ends_at < give_up_at else error) from None
             time_left = None if timeout is None else ends_at - began
             rpc = channel.unary_stream(f"/muster.v1.{method}", response_deserializer=reply.FromString)
             replies = rpc(resume().SerializeToString(), timeout=time_left, metadata=self._metadata)
@@ -85,15 +88,15 @@ class Connection:
         time.sleep(_PAUSE)
 
     def _connect(self, give_up_at: float) -> grpc.Channel:
-        with self._lock:
-            while not self._is_closed:
-                try:
+        while not self._is_closed:
+            try:
+                with self._lock:
                     self._channel = self._channel or self._find_leader()
                     return self._channel
-                except Unavailable:
-                    if time.monotonic() > give_up_at:
-                        raise
-                time.sleep(_PAUSE)
+            except Unavailable:
+                if time.monotonic() > give_up_at:
+                    raise
+            time.sleep(_PAUSE)
         raise MusterError("the connection is closed")
 
     def _find_leader(self) -> grpc.Channel:

@@ -50,6 +50,8 @@ def find(
     if token and not re.fullmatch("[ -~]+", token := token.strip()):
         raise AuthenticationError("the token must be one line of ASCII")
     authority = tls_ca or settings.get("tls_ca")
+    if authority and not Path(authority).expanduser().is_file():
+        raise InvalidRequest(f"tls_ca names {authority}, which is no file")
     return Target(
         addresses or [f"127.0.0.1:{DEFAULT_PORT}"],
         token,

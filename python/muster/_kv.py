@@ -36,7 +36,7 @@ class Kv(MutableMapping[str, bytes]):
 
     def put(self, key: str, value: bytes | str, *, if_absent: bool = False) -> bool:
         """Returns whether the key was new."""
-        data = value.encode() if isinstance(value, str) else value
+        data = value.encode() if isinstance(value, str) else memoryview(value).tobytes()
         request = kv_pb2.PutRequest(key=_encode(key), value=data, if_absent=if_absent)
         return self._connection.call("Kv/Put", request, kv_pb2.PutReply).added
 

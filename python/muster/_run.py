@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from muster._connection import Connection
-from muster._errors import OutputLost, RunFailed, state_word
+from muster._errors import InvalidRequest, OutputLost, RunFailed, state_word
 from muster.v1 import cluster_pb2, runs_pb2
 
 _UNFINISHED = (runs_pb2.RUN_STATE_PENDING, runs_pb2.RUN_STATE_RUNNING)
@@ -41,12 +41,7 @@ class Run:
 
     def wait(self, timeout: float | None = None, *, check: bool = True) -> Run:
         """Raises RunFailed unless it succeeds or `check` is false, and TimeoutError after `timeout` seconds."""
-        reference = runs_pb2.RunRef(id=self.id)
-        while self.info.state in _UNFINISHED:
-            for info in self._connection.stream("Runs/FollowRun", lambda: reference, runs_pb2.Run, timeout):
-                self.info = info
-                if info.state not in _UNFINISHED:
-                    break
+        self._follow_while(_UNFINISHED, timeout)
         if check and self.info.state != runs_pb2.RUN_STATE_SUCCEEDED:
             raise RunFailed(self.info)
         return self
@@ -82,12 +77,17 @@ class Run:
         return bytes(whole)
 
     def outputs(self) -> list[bytes]:
-        """The stdout of each of an array's tasks, in order."""
+        """The stdout of each of an array's tasks, in order, once all have ended."""
+        self._check_keeps_output()
+        self._follow_while(_UNFINISHED)
         with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
             return list(pool.map(lambda task: self.output(task=task.index) if task.has_output else b"", self.tasks()))
 
     def chunks(self, *, task: int | None = None, rank: int = 0, follow: bool = False) -> Iterator[runs_pb2.OutputChunk]:
-        """Its stdout and stderr as they were printed, with `follow` until it ends. It must have started."""
+        """Its stdout and stderr as they were printed, with `follow` from its start until its end."""
+        self._check_keeps_output()
+        if follow:
+            self._follow_while((runs_pb2.RUN_STATE_PENDING,))
         request = runs_pb2.ReadOutputRequest(id=self.id, task=task, rank=rank, cursor={"follow": follow})
         if task is None:
             # So that reading never resumes in another attempt's output.
@@ -96,3 +96,15 @@ class Run:
             field = "stderr_offset" if chunk.is_stderr else "stdout_offset"
             setattr(request.cursor, field, chunk.offset + len(chunk.data))
             yield chunk
+
+    def _follow_while(self, states: tuple[int, ...], timeout: float | None = None) -> None:
+        reference = runs_pb2.RunRef(id=self.id)
+        while self.info.state in states:
+            for info in self._connection.stream("Runs/FollowRun", lambda: reference, runs_pb2.Run, timeout):
+                self.info = info
+                if info.state not in states:
+                    break
+
+    def _check_keeps_output(self) -> None:
+        if self.info.spec.output:
+            raise InvalidRequest(f"the run writes its output to {self.info.spec.output} on its node")

@@ -6,8 +6,8 @@ import contextlib
 import getpass
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal, TypedDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from muster._errors import InvalidRequest
 from muster.v1 import runs_pb2
@@ -29,49 +29,63 @@ class RunOptions(TypedDict, total=False):
     priority: int
     replicas: int
     strategy: Literal["pack", "spread", "strict-pack", "strict-spread"]
-    after: Sequence[Run | str]
+    after: Run | str | Sequence[Run | str]
     env: Mapping[str, str]
     cwd: str | os.PathLike[str]
-    output: str
+    output: str | os.PathLike[str]
     deadline: float
     time_limit: float
     lost_after: float
     retries: int
 
 
+# A smaller number without a unit was probably meant as megabytes.
+_SURELY_BYTES = 16 << 20
+
+_FIELDS_OF: dict[str, Callable[[Any], dict[str, Any]]] = {
+    "command": lambda it: {"command": [os.fspath(word) for word in it]},
+    "name": lambda it: {"name": it},
+    "cpus": lambda it: {"resources": {"CPU": it}},
+    "memory": lambda it: {"resources": {"memory": _parse_size(it)}},
+    "gpus": lambda it: {"resources": {"GPU": it}},
+    "resources": lambda it: {"resources": it},
+    "labels": lambda it: {"labels": it},
+    "node": lambda it: {"node": it},
+    "priority": lambda it: {"priority": it},
+    "replicas": lambda it: {"replicas": it},
+    "strategy": lambda it: {"strategy": "STRATEGY_" + it.upper().replace("-", "_")},
+    "after": lambda it: {"after": _ids(it)},
+    "env": lambda it: {"env": it},
+    "cwd": lambda it: {"cwd": os.fspath(it)},
+    "output": lambda it: {"output": os.fspath(it)},
+    "deadline": lambda it: {"deadline_ms": _to_ms(it)},
+    "time_limit": lambda it: {"time_limit_ms": _to_ms(it, least=1)},
+    "lost_after": lambda it: {"lost_after_ms": _to_ms(it)},
+    "retries": lambda it: {"retries": it},
+}
+
+
 def make_spec(command: Sequence[str | os.PathLike[str]], options: RunOptions) -> runs_pb2.RunSpec:
     if isinstance(command, str):
         raise InvalidRequest('a command is a list of words, and no shell reads it: write ["sh", "-c", "…"]')
-    if unknown := set(options) - set(RunOptions.__annotations__):
-        raise InvalidRequest(f"there is no option {min(unknown)}; they are {', '.join(RunOptions.__annotations__)}")
-    built_in = {"CPU": options.get("cpus"), "GPU": options.get("gpus"), "memory": _parse_size(options.get("memory"))}
-    return runs_pb2.RunSpec(
-        command=[os.fspath(word) for word in command],
-        name=options.get("name"),
-        resources={**options.get("resources", {}), **{name: it for name, it in built_in.items() if it is not None}},
-        labels=options.get("labels"),
-        node=options.get("node"),
-        priority=options.get("priority"),
-        replicas=options.get("replicas"),
-        strategy="STRATEGY_" + options.get("strategy", "pack").upper().replace("-", "_"),
-        after=[run if isinstance(run, str) else run.id for run in options.get("after", [])],
-        env=options.get("env"),
-        cwd=os.fspath(options.get("cwd", "")),
-        caller_dir=os.getcwd(),
-        output=options.get("output"),
-        deadline_ms=_to_ms(options.get("deadline")),
-        time_limit_ms=_to_ms(options.get("time_limit")),
-        lost_after_ms=_to_ms(options.get("lost_after")),
-        retries=options.get("retries"),
-        owner=_login_name(),
-    )
+    spec = runs_pb2.RunSpec(caller_dir=os.getcwd(), owner=_login_name())
+    for name, value in {"command": command, **options}.items():
+        if name not in _FIELDS_OF:
+            raise InvalidRequest(f"there is no option {name}; they are {', '.join(RunOptions.__annotations__)}")
+        try:
+            if value is not None:
+                spec.MergeFrom(runs_pb2.RunSpec(**_FIELDS_OF[name](value)))
+        except (TypeError, ValueError, AttributeError) as error:
+            raise InvalidRequest(f"bad value for {name}; see muster.RunOptions: {error}") from None
+    return spec
 
 
 def join_lines(inputs: Iterable[object]) -> str:
     """The GCS skips blank lines, so these refusals keep each input with its task."""
-    if isinstance(inputs, str):
+    if isinstance(inputs, (str, bytes)):
         raise InvalidRequest("the inputs are one string: pass a list")
-    lines = list(map(str, inputs))
+    texts = (it.decode() if isinstance(it, bytes) else str(it) for it in inputs)
+    lines = [text.removesuffix("\n").removesuffix("\r") for text in texts]
     for number, line in enumerate(lines, 1):
         if not line.strip() or "\n" in line or "\r" in line:
             raise InvalidRequest(f"input {number} is blank or has a line break: encode it, as with json.dumps")
@@ -80,18 +94,22 @@ def join_lines(inputs: Iterable[object]) -> str:
     return "\n".join(lines)
 
 
-def _parse_size(size: int | str | None) -> float | None:
-    if not isinstance(size, str):
-        return size
-    match = re.fullmatch(r"(\d+\.?\d*) *(?:([kmgtp])(i?)b?|b)", size.strip().lower())
-    if not match:
-        raise InvalidRequest(f"expected a size, such as 512MiB or 4G, not {size!r}")
-    power = " kmgtp".index(match[2] or " ")
-    return float(int(float(match[1]) * (1024 if match[3] else 1000) ** power))
+def _parse_size(size: int | str) -> int:
+    match = re.fullmatch(r"(\d+\.?\d*) *(([kmgtp]?)(i?)b?)", str(size).strip().lower())
+    if not match or (not match[2] and 0 < float(match[1]) < _SURELY_BYTES):
+        raise ValueError(f"expected a size with a unit, such as 512MiB or 4G, not {size!r}")
+    return int(float(match[1]) * (1024 if match[4] else 1000) ** " kmgtp".index(match[3] or " "))
 
 
-def _to_ms(seconds: float | None) -> int | None:
-    return None if seconds is None else round(seconds * 1000)
+def _ids(runs: Run | str | Sequence[Run | str]) -> list[str]:
+    several = runs if isinstance(runs, Sequence) and not isinstance(runs, str) else [runs]
+    return [run if isinstance(run, str) else run.id for run in several]
+
+
+def _to_ms(seconds: float, least: int = 0) -> int:
+    if (ms := round(float(seconds) * 1000)) < least:
+        raise ValueError(f"{seconds} seconds is too short")
+    return ms
 
 
 def _login_name() -> str:

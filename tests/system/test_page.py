@@ -116,7 +116,7 @@ def test_redrawing_keeps_focus_and_selections_and_long_names_fit(home, browser):
 
 
 def open_page(cluster, browser, **options):
-    page = browser.new_page(**options)
+    page = browser.new_context(**options).new_page()
     page.goto(cluster.muster("ui").strip())
     return page
 
@@ -130,6 +130,10 @@ def test_a_failed_run_has_its_cause_and_shows_its_output_only_to_a_token(site, b
     page.get_by_role("link", name="broken").click()
     expect(page.locator("#run")).to_contain_text("of the 64 MiB asked for")
     expect(page.locator("#unlock")).to_be_visible()
+    page.fill("#token", "typo")
+    page.keyboard.press("Enter")
+    expect(page.locator("#refused")).to_be_visible()
+    expect(page.locator("#connection")).to_have_text("Live")
     page.fill("#token", site.muster("token", "create", "--user", "vi", "--role", "viewer").strip())
     page.keyboard.press("Enter")
     expect(page.locator("#output")).to_have_text("<b>last words")
@@ -138,9 +142,12 @@ def test_a_failed_run_has_its_cause_and_shows_its_output_only_to_a_token(site, b
     assert shared.endswith(f"#run={run}")
     page.locator("#run").get_by_role("link", name="a", exact=True).click()
     expect(page.locator("#detail h3")).to_have_text("aalive")
-    page.goto("about:blank")
+    page = page.context.new_page()
     page.goto(shared)
     expect(page.locator("#run h3")).to_have_text("brokenfailed")
+    page.goto(f"http://{site.address}/#run=sweep")
+    page.locator("#run table").get_by_role("link", name="a", exact=True).click()
+    expect(page.locator("#detail h3")).to_have_text("aalive")
 
 
 def test_every_waiting_run_can_be_found(site, browser):

@@ -34,6 +34,20 @@ def test_runs_succeed_fail_wait_and_are_cancelled(site):
         assert [node.name for node in cluster.nodes()] == ["a"]
 
 
+def test_output_is_waited_for_and_never_taken_for_empty(site):
+    with muster.connect() as cluster:
+        first = cluster.run(["sleep", "0.3"], name="first")
+        sweep = cluster.map(["printenv", "MUSTER_LINE"], ["a\r\n", b"b"], after=first)
+        assert [chunk.data for chunk in cluster.run(["echo"], after="first").chunks(follow=True)] == [b"\n"]
+        assert sweep.outputs() == [b"a\n", b"b\n"]
+        with pytest.raises(muster.InvalidRequest, match="writes its output to"):
+            cluster.run(["echo"], output=site.directory / "out").wait().output()
+        waiting = cluster.run(["true"], cpus=9)
+        site.gcs.kill()
+        with pytest.raises(TimeoutError):
+            waiting.wait(0.2)
+
+
 def test_map_keeps_each_input_with_its_result(site):
     inputs = [" padded ", "ü", 3, "fails", *range(40)]
     with muster.connect() as cluster:
@@ -67,6 +81,9 @@ def test_errors_name_their_cause(site):
         (muster.InvalidRequest, "list of words", lambda: cluster.run("echo hi")),
         (muster.InvalidRequest, "no option cpu;", lambda: cluster.run(["true"], cpu=1)),
         (muster.InvalidRequest, "expected a size", lambda: cluster.run(["true"], memory="512")),
+        (muster.InvalidRequest, "with a unit", lambda: cluster.run(["true"], memory=4096)),
+        (muster.InvalidRequest, "time_limit.*too short", lambda: cluster.run(["true"], time_limit=0)),
+        (muster.InvalidRequest, "bad value for env", lambda: cluster.run(["true"], env={"A": 1})),
         (muster.InvalidRequest, "input 2 is blank", lambda: cluster.map(["true"], ["a", " "])),
         (muster.InvalidRequest, "priority", lambda: cluster.run(["true"], priority=10**7)),
     ]:

@@ -71,8 +71,10 @@ export function counts(byState) {
 
 export const time = (ms) => new Date(ms).toLocaleString();
 
+export const shortened = (text, longest) => (text.length > longest ? `${text.slice(0, longest)}…` : text);
+
 /** A command as a shell would need it typed. */
 export function quoted(command, longest = 120) {
   const text = command.map((word) => (/^[\p{L}\p{N}_./:=,+@%-]+$/u.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`)).join(" ");
-  return text.length > longest ? `${text.slice(0, longest)}…` : text;
+  return shortened(text, longest);
 }

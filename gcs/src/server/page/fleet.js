@@ -30,7 +30,12 @@ const COLUMNS = [
 
 const collator = new Intl.Collator("en", { numeric: true });
 const view = { nodes: [], runs: null, column: 0, descending: false, cell: 1, columns: 1 };
-const selected = () => view.nodes.find(({ id }) => id === place().node);
+
+/** An address names a node by its id, or by its name for the latest that had it. */
+function selected() {
+  const { node } = place();
+  return view.nodes.filter(({ id, name }) => node === id || node === name).sort((a, b) => b.joined_at_ms - a.joined_at_ms)[0];
+}
 
 /** `key=value` is one label, exactly. An id is not on show, so only a good part of its start finds it. */
 function matches(node, word) {

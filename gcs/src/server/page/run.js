@@ -1,7 +1,7 @@
 // One run in full, with the end of its output.
 
 import { $, amount, element, facts, number, quoted, showDialog, size, span, table, time, update } from "./dom.js";
-import { Refused, SignedOut, go, keep, link, place, read, signIn } from "./link.js";
+import { Refused, SignedOut, go, keep, link, place, read, useToken } from "./link.js";
 import { cause, progress, runState, runTime } from "./runs.js";
 
 const MOST_NODES = 16;
@@ -18,15 +18,15 @@ function use(run) {
   ];
 }
 
-function show({ run, why, failures }) {
-  const nodes = [...new Map(run.nodes.map((id, rank) => [id, run.node_names[rank]]))];
+function show({ run, why, failures, task_nodes }) {
+  const nodes = [...new Map([...run.nodes.map((id, rank) => [id, run.node_names[rank]]), ...task_nodes.map((name) => [name, name])])];
   const nodeLinks = nodes.slice(0, MOST_NODES).map(([id, name]) => link({ node: id, run: null, part: null }, name));
-  const failure = (task) => [link({ part: task.index }, `task ${task.index}`), task.node_name, cause(task)];
+  const failure = (task) => [link({ part: task.index }, `task ${task.index}`), link({ node: task.node_name, run: null, part: null }, task.node_name), cause(task)];
   update(
     $("run-facts"),
     element("h3", {}, run.spec.name || run.id.slice(0, 8), element("small", {}, runState(run))),
     facts([
-      ["Waits, since", why?.summary],
+      ["Why it waits", why?.summary],
       ["Cause", cause(run)],
       ["Progress", progress(run)],
       ["Command", element("code", {}, quoted(run.spec.command, Infinity))],
@@ -36,7 +36,7 @@ function show({ run, why, failures }) {
       ["Asks for", Object.entries(run.spec.resources).map(([name, value]) => `${amount(name, value)} ${name}`).join(", ")],
       ["Replicas", run.spec.replicas > 1 && number(run.spec.replicas)],
       ...use(run),
-      ["Nodes", nodes.length && element("span", { className: "links" }, ...nodeLinks, nodes.length > MOST_NODES ? "…" : "")],
+      [run.spec.array ? "Its first tasks' nodes" : "Nodes", nodes.length && element("span", { className: "links" }, ...nodeLinks, nodes.length > MOST_NODES ? "…" : "")],
       ["Submitted", time(run.submitted_at_ms)],
       ["Run time", runTime(run)],
     ]),
@@ -52,7 +52,11 @@ async function showOutput(id, part) {
   const text = await read("output", { id, part }).catch((error) => error);
   $("unlock").hidden = !(text instanceof SignedOut);
   $("output").hidden = text instanceof SignedOut;
-  update($("output"), new Text(text instanceof Error ? `(${text.message})` : text || "(it has printed nothing)"));
+  $("refused").hidden = !sessionStorage.getItem("token");
+  const box = $("output");
+  const isAtTheEnd = box.scrollTop + box.clientHeight >= box.scrollHeight - 2;
+  update(box, text instanceof Error ? `(${text.message})` : text || "(it has printed nothing)");
+  if (isAtTheEnd) box.scrollTop = box.scrollHeight;
 }
 
 let shown = null;
@@ -64,9 +68,10 @@ keep(async () => {
   if (!id) return;
   try {
     const firstPart = show(await read("run", { id }));
-    await showOutput(id, part ?? firstPart);
+    await showOutput(id, /^\d{1,9}$/.test(part) ? part : firstPart);
   } catch (error) {
-    if (error instanceof Refused) update($("run-facts"), element("p", {}, error.message));
+    if (error instanceof SignedOut) update($("run-facts"), element("p", {}, $("signed-out").textContent));
+    else if (error instanceof Refused) update($("run-facts"), element("p", {}, error.message));
   }
 });
 
@@ -74,6 +79,6 @@ $("run").onclose = () => go({ run: null, part: null });
 $("part").onchange = () => go({ part: $("part").value });
 $("unlock").onsubmit = (event) => {
   event.preventDefault();
-  signIn($("token").value);
+  useToken($("token").value);
   $("token").value = "";
 };

@@ -1,9 +1,9 @@
 // The list of runs. The GCS searches and pages it, so the browser holds one page whatever the history's size.
 
-import { $, element, number, quoted, span, table, update } from "./dom.js";
+import { $, counts, element, number, quoted, shortened, span, table, update } from "./dom.js";
 import { go, goWithoutHistory, keep, link, place, read } from "./link.js";
 
-export const runLink = (run) => link({ run: run.id, part: null, node: null }, run.spec.name || run.id.slice(0, 8));
+export const runLink = (run) => link({ run: run.id, part: null, node: null }, shortened(run.spec.name, 60) || run.id.slice(0, 8));
 
 export function runState(run) {
   const word = run.out_of_touch ? "out of touch" : run.state === "pending" ? "waiting" : run.state;
@@ -17,8 +17,9 @@ export function cause({ out_of_touch, message, exit_code }) {
 export function progress({ tasks }) {
   const all = Object.values(tasks).reduce((sum, count) => sum + count, 0);
   if (!all) return "";
-  const [ended, failed] = [all - tasks.pending - tasks.running, tasks.failed + tasks.lost];
-  const text = `${number(ended)} of ${number(all)} tasks${failed ? `, ${number(failed)} failed` : ""}`;
+  const [ended, failed] = [tasks.succeeded + tasks.failed + tasks.lost, tasks.failed + tasks.lost];
+  const remarks = counts({ failed, cancelled: tasks.cancelled, expired: tasks.expired });
+  const text = `${number(ended)} of ${number(all)} tasks${remarks && `, ${remarks}`}`;
   return element("span", {}, element("progress", { max: all, value: ended }), text);
 }
 

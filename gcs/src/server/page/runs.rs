@@ -1,5 +1,6 @@
 //! The page's data about runs.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use axum::Router;
@@ -71,7 +72,7 @@ fn matches(run: &Run, word: &str) -> bool {
     match word.strip_prefix("owner=") {
         Some(wanted) => owner == wanted,
         None => {
-            name.contains(word) || owner.contains(word) || (word.len() >= 4 && run.id.to_string().starts_with(word))
+            name.contains(word) || owner.contains(word) || (word.len() >= 3 && run.id.to_string().starts_with(word))
         }
     }
 }
@@ -85,7 +86,10 @@ async fn one(State(gcs): State<Arc<Gcs>>, Query(Part { id, .. }): Query<Part>) -
             unsuccessful.iter().any(|state| run.tasks.get(&state.word()).is_some_and(|count| *count > 0));
         let states = unsuccessful.map(Into::into).into();
         let failures = ListTasksRequest { id: run.id.clone(), states, page_size: PAGE_SIZE, ..Default::default() };
+        let first = ListTasksRequest { id: run.id.clone(), placed_only: true, ..Default::default() };
+        let placed = (!run.tasks.is_empty()).then(|| catalog.list_tasks(&first)).transpose()?.unwrap_or_default();
         Ok(serde_json::json!({
+            "task_nodes": BTreeSet::from_iter(placed.tasks.iter().map(|task| &task.node_name).filter(|it| !it.is_empty())),
             "why": (run.state() == RunState::Pending).then(|| gcs.explain(&run.id)).transpose()?,
             "failures": has_failures.then(|| catalog.list_tasks(&failures)).transpose()?.unwrap_or_default().tasks,
             "run": run,

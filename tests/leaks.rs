@@ -76,7 +76,8 @@ fn runs_that_miss_their_deadline_leave_nothing_but_history() {
         (driver.stored().runs.rows.budgets().map(|table| table.entries), disk.take(RUNS).len(), runs.next_time()),
         ([0, 1000], 1000, Time::NEVER)
     );
-    assert!(levels[99] < levels[9] + (256 << 10), "live bytes grew from {} to {}", levels[9], levels[99]);
+    // By then the history of events is full.
+    assert!(levels[99] < levels[29] + (256 << 10), "live bytes grew from {} to {}", levels[29], levels[99]);
 }
 
 /// A disk that commits one batch for each permit.

@@ -157,7 +157,9 @@ impl Client {
                 anyhow!("there is no GCS at {gcs}: start one with `muster up`, or pass --gcs")
             }
             _ if rpc::was_refused(&status) => {
-                anyhow!("there is no GCS at {gcs}: check --gcs or MUSTER_GCS, and that the GCS there is running")
+                anyhow!(
+                    "there is no GCS at {gcs}: check --gcs, MUSTER_GCS or ~/.muster/config.toml, and that the GCS there is running"
+                )
             }
             Code::Unauthenticated if self.dialer.token.is_none() => {
                 anyhow!("the GCS at {gcs} needs its token: set MUSTER_TOKEN, or pass --token-file")

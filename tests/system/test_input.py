@@ -98,4 +98,4 @@ def test_a_run_goes_to_the_node_that_it_names(site):
     site.add_node("b")
     for name in "abba":
         assert site.reaches(site.detach("true", "--node", name), "succeeded")["node_names"] == [name]
-    assert "--node" in site.muster("why", site.detach("true", "--node", "c"))
+    assert "no live node is named c" in site.muster("why", site.detach("true", "--node", "c"))

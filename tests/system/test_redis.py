@@ -106,6 +106,20 @@ def test_a_standby_takes_over_no_redis_that_has_forgotten_or_was_frozen(home, re
     assert "is serving" not in standby.output
 
 
+def test_a_standby_leaves_the_lead_alone_after_a_refill_and_one_with_another_token_is_refused(home, redis):
+    leader = home.start_gcs("--store", redis.url)
+    stand_by = "gcs", "--store", redis.url, "--listen"
+    one_line(
+        home.execute(*stand_by, "127.0.0.1:0", env={"MUSTER_TOKEN": "other", "RUST_LOG": "error"}), "another token"
+    )
+    standby = home.spawn(*stand_by, f"127.0.0.1:{free_port()}").says("standing by")
+    with leader.paused():
+        ask(redis, "flushall")
+        standby.says("has lost writes")
+    leader.says("works again")
+    assert home.json("status")["leader"] == home.address and "is serving" not in standby.output
+
+
 @pytest.mark.parametrize(
     "damage", [["del", "RAYdefault@KV"], ["set", "RAYdefault@KV", "x"], ["del", "RAYdefault@MusterWriter"]]
 )

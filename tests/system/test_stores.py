@@ -160,7 +160,7 @@ def test_redis_with_a_password_and_tls(home):
     wrong = home.execute(
         "gcs", "--listen", home.address, "--store", f"rediss://:guess@127.0.0.1:{port}", "--store-ca", tls / "ca.crt"
     )
-    one_line(wrong, "cannot open the store", "WRONGPASS")
+    one_line(wrong, "cannot open the store", "refused the user name or the password")
     home.start_gcs("--store", f"rediss://:s3cret@127.0.0.1:{port}", "--store-ca", tls / "ca.crt")
     home.muster("kv", "put", "key", "value")
     assert "s3cret" not in home.restart_gcs().output + home.muster("status")

@@ -57,7 +57,7 @@ def test_every_rpc_of_both_daemons_with_every_role(site, api):
 
 def test_a_user_changes_only_their_own(site):
     ann, bob = holding(make(site, "ann")), holding(make(site, "bob"))
-    hers = site.muster("run", "-d", "--env", "KEY=secret", "--", "sleep", "600", **ann).strip()
+    hers = site.muster("run", "-d", "--name", "job", "--env", "KEY=secret", "--", "sleep", "600", **ann).strip()
     assert site.reaches(hers, "running")["owner"] == "ann"
     for command in ("cancel", "rerun"):
         one_line(site.try_muster(command, hers, **bob), "belongs to ann")
@@ -67,7 +67,9 @@ def test_a_user_changes_only_their_own(site):
     site.muster("kv", "put", "bob/x", "1", **bob)
     assert [run["state"] for run in site.json("ps", "--all", "--owner", "ann")] == ["running"]
     assert "ann" in site.muster("ps", **bob)
-    site.muster("cancel", hers, **ann)
+    his = site.muster("run", "-d", "--name", "job", "--", "true", **bob).strip()
+    assert his[:8] in site.muster("cancel", "job", **bob)
+    assert hers[:8] in site.muster("cancel", "job", **ann)
 
     site.muster("run", "--", "true", env={"LOGNAME": "cy"})
     site.gcs.says('owner="cy"')

@@ -77,7 +77,7 @@ pub struct Run {
     label: Vec<(String, String)>,
 
     /// Run on the node of this name
-    #[arg(long, value_name = "NAME", help_heading = SELECTORS)]
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new(), help_heading = SELECTORS)]
     node: Option<String>,
 
     /// Go before runs of a lower priority; nothing that is running is stopped

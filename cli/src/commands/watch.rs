@@ -32,7 +32,15 @@ impl Watch {
         }
         loop {
             let request = WatchRequest { after_revision: self.after };
-            let mut events = client.stream(cluster::WATCH, &request).await.map_err(|status| client.failure(status))?;
+            let mut events = match client.stream(cluster::WATCH, &request).await {
+                Ok(events) => events,
+                // A GCS is there, and waits for a leader.
+                Err(status) if muster_common::rpc::is_explained(&status) => {
+                    client.ride_out(status).await?;
+                    continue;
+                }
+                Err(status) => return Err(client.failure(status)),
+            };
             loop {
                 match events.next().await {
                     Ok(Some(event)) => self.print(event)?,

@@ -22,6 +22,10 @@ pub fn explain(run: &Run, machine: &Driver<Runs>, members: &Members, now: Time) 
     let explanation = match run.stage {
         Stage::Running if !run.out_of_touch.is_empty() => settled(format!("it was running, but {}", run.out_of_touch)),
         Stage::Waiting if !run.waiting_for.is_empty() => Explanation::plain(Verdict::Busy, run.cause()),
+        Stage::Waiting if !run.spec.node.is_empty() && members.live_named(&run.spec.node).next().is_none() => {
+            let summary = format!("no live node is named {}; `muster nodes` lists the names for --node", run.spec.node);
+            Explanation::plain(Verdict::Never, summary)
+        }
         Stage::Waiting => wait().map_or_else(Explanation::reserving, |wait| wait.explain(members, name)),
         Stage::Running if run.array.is_some() && !run.is_stuck => {
             let running = run.array().progress.running;

@@ -16,8 +16,9 @@ use muster_common::rpc::{Listener, Serving};
 use muster_proto::v1::{AwaitLeaderRequest, failover};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore, watch};
-use tonic::Status;
+use tokio_util::sync::CancellationToken;
 use tonic::body::Body;
+use tonic::{Code, Status};
 
 use super::access::{FrontAuthenticator, Tokens};
 use super::{Gcs, api, lease};
@@ -72,6 +73,8 @@ pub struct Front {
     dialer: Dialer,
     held: Semaphore,
     serving: Mutex<Option<Serving>>,
+    /// A standby that the leader refuses must not take over, since no node would let it in.
+    refused: CancellationToken,
 }
 
 impl Front {
@@ -84,6 +87,7 @@ impl Front {
             dialer,
             held: Semaphore::new(MAX_HELD_CALLS),
             serving: Mutex::default(),
+            refused: CancellationToken::new(),
         })
     }
 
@@ -166,7 +170,10 @@ impl Front {
     async fn failure(&self) -> anyhow::Error {
         match self.group() {
             Some(group) => group.failure().await,
-            None => std::future::pending().await,
+            None => {
+                self.refused.cancelled().await;
+                anyhow::anyhow!("the GCS that leads on this Redis holds another token: give both the same one")
+            }
         }
     }
 
@@ -220,6 +227,7 @@ impl Front {
                 .await
             {
                 Ok(leadership) => break leadership.term,
+                Err(status) if status.code() == Code::Unauthenticated => self.refused.cancel(),
                 Err(status) => tracing::debug!(cause = status.message(), "the leader does not serve yet"),
             }
             tokio::time::sleep(GRACE / 3).await;

@@ -37,7 +37,7 @@ impl Gcs {
     ) -> Result<ListRunsReply, Status> {
         // Read first: a change between the two is then replayed, not missed.
         let revision = self.core.events.revision();
-        let catalog = self.catalog();
+        let catalog = self.catalog(&None);
         let last = match &*request.page_token {
             "" => Unbounded,
             token => Excluded(token.parse::<Seq>().map_err(|_| bad_token())?),

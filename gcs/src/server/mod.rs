@@ -15,7 +15,7 @@ mod views;
 
 use std::sync::Arc;
 
-use muster_common::rpc::{Dialer, Routes};
+use muster_common::rpc::{Caller, Dialer, Routes};
 use muster_common::tls::Authority;
 use muster_common::{Address, Time, Token};
 
@@ -100,7 +100,7 @@ impl Gcs {
         &self.dispatcher.machine
     }
 
-    pub(crate) fn catalog(&self) -> Catalog {
-        self.dispatcher.catalog()
+    pub(crate) fn catalog(&self, caller: &Caller) -> Catalog {
+        self.dispatcher.catalog().for_caller(caller)
     }
 }

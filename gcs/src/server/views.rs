@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 
+use muster_common::rpc::Caller;
 use muster_common::{NodeId, Time, process, text, time};
 use muster_proto::Word;
 use muster_proto::v1::{self, Explanation, Node, NodeKind, NodeState, PollerStatus, Verdict};
@@ -22,9 +23,9 @@ impl Gcs {
         described.ok_or_else(|| Status::not_found("the node is gone"))
     }
 
-    pub(crate) fn explain(&self, reference: &str) -> Result<Explanation, Status> {
+    pub(crate) fn explain(&self, caller: &Caller, reference: &str) -> Result<Explanation, Status> {
         let of_run = self
-            .catalog()
+            .catalog(caller)
             .find(reference)
             .map(|run| runs::explain(&run, self.runs(), &self.core.host.members(), Time::now()));
         let mut found = self.provider.as_ref().map(|provider| provider.explain(reference)).unwrap_or_default();
@@ -56,7 +57,7 @@ impl Gcs {
     pub(crate) fn explain_waiting(&self, limit: usize) -> Vec<Explanation> {
         let mut ids = Vec::from_iter(self.runs().latest().waiting().take(limit).map(|id| id.to_string()));
         ids.extend(self.provider.iter().flat_map(|provider| provider.waiting(limit)));
-        ids.iter().filter_map(|id| self.explain(id).ok()).collect()
+        ids.iter().filter_map(|id| self.explain(&None, id).ok()).collect()
     }
 
     pub(crate) fn status(&self) -> v1::Status {

@@ -47,7 +47,10 @@ impl Launch {
         if let Location::Redis(redis) = store.clone() {
             let (is_up, up) = tokio::sync::oneshot::channel();
             let patience = config.redis.patience;
-            std::thread::spawn(move || is_up.send(redis.wait_until_up(patience)));
+            std::thread::spawn(move || {
+                redis.wait_until_up(patience);
+                is_up.send(())
+            });
             tokio::select! {
                 _ = up => {}
                 _ = &mut stop => return Ok(Departure::Stopped),

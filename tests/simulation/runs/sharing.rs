@@ -63,6 +63,17 @@ fn work_without_gpus_takes_their_nodes_last_and_never_ahead_of_gpu_work() {
 }
 
 #[test]
+fn gpu_work_keeps_a_node_whose_gpus_are_partly_free() {
+    let mut world = World::new(0);
+    world.add_node(4, 2, "a");
+    let [first, large, sweep] =
+        [(1.0, 1.0), (4.0, 2.0), (1.0, 0.0)].map(|(cpus, gpus)| world.start(single(cpus, gpus)));
+    assert!(!world.is_running(sweep));
+    world.finish(first);
+    assert!(world.is_running(large));
+}
+
+#[test]
 fn nodes_are_not_held_idle_behind_a_run_that_may_never_end() {
     let mut world = World::new(0);
     world.add_node(8, 0, "a");
@@ -102,7 +113,8 @@ fn backfill_never_delays_the_start_that_why_foresees() {
         while !world.is_running(large) {
             assert!(world.gcs.now().unix_ms() < foreseen, "it is late: {}", world.why(large).summary);
             let spec = if world.rng.bool() { small(&mut world.rng) } else { single(1.0, 0.0) };
-            later.push(world.submit(spec));
+            let owner = world.rng.choice(["", "bob", "cy"]).unwrap();
+            later.push(world.submit(of(owner, spec)));
             world.pass_with_limits(MINUTE);
         }
         backfilled.update(|count| count + later.iter().filter(|run| world.state_of(**run).is_final()).count());

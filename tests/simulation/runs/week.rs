@@ -33,14 +33,15 @@ fn arrivals(rng: &mut fastrand::Rng) -> Vec<(&'static str, RunSpec, u32)> {
 }
 
 #[test]
-fn nine_tenths_of_the_cpus_are_busy_while_work_waits() {
+fn nine_tenths_of_the_cpus_are_busy_while_work_that_fits_waits() {
     let seed = std::env::var("SEED").map_or(0, |seed| seed.parse().unwrap());
     let (mut world, mut rng) = (World::new(seed), fastrand::Rng::with_seed(seed));
     for gpus in [0, 0, 0, 0, 0, 0, 0, 0, 4, 4] {
         world.add_node(16, gpus, "a");
     }
     let (mut waiting, mut ends) = (BTreeMap::<RunId, Job>::new(), BTreeMap::new());
-    let (mut waits, mut busy) = (BTreeMap::<_, Vec<u32>>::new(), Vec::new());
+    let (mut waits, mut while_work_fits, mut while_any_waits) =
+        (BTreeMap::<_, Vec<u32>>::new(), Vec::new(), Vec::new());
     for minute in 0..WEEK {
         world.end_processes(|process| (ends[&process.run] <= minute).then_some(0));
         for (kind, spec, length) in arrivals(&mut rng) {
@@ -54,11 +55,20 @@ fn nine_tenths_of_the_cpus_are_busy_while_work_waits() {
                 waits.entry(job.kind).or_default().push(minute - job.submitted);
             }
         }
-        // A GPU run that waits for a GPU has no use for free CPUs.
-        if waiting.values().any(|job| job.kind != "GPU run") {
-            busy.push(processes.iter().map(|process| process.grant.resources[CPU]).sum::<f64>() / CPUS);
+        let busy = processes.iter().map(|process| process.grant.resources[CPU]).sum::<f64>() / CPUS;
+        let empty_nodes = world.nodes.values().filter(|node| node.processes.is_empty()).count() as u32;
+        // No order could give free CPUs to a run that lacks a GPU, or to a gang that lacks whole nodes.
+        let fits = |(id, job): (&RunId, &Job)| match job.kind {
+            "GPU run" => false,
+            "gang" => world.specs[id].replicas <= Some(empty_nodes),
+            _ => true,
+        };
+        while_work_fits.extend(waiting.iter().any(fits).then_some(busy));
+        while_any_waits.extend((!waiting.is_empty()).then_some(busy));
+        // The review of reservations takes a few short steps.
+        for milliseconds in [31_000, 5, 5, 5, 28_985] {
+            world.gcs.pass(Duration::from_millis(milliseconds));
         }
-        world.gcs.pass(Duration::from_mins(1));
     }
 
     waiting.values().for_each(|job| waits.entry(job.kind).or_default().push(WEEK - job.submitted));
@@ -67,7 +77,13 @@ fn nine_tenths_of_the_cpus_are_busy_while_work_waits() {
         let [median, tail, most] = [50, 95, 100].map(|percent| waits[(waits.len() - 1) * percent / 100]);
         println!("{} × {kind}: waited {median} min in the median, {tail} at p95, {most} at most", waits.len());
     }
-    let share = busy.iter().sum::<f64>() / busy.len() as f64;
-    println!("{:.1}% of CPUs were busy in the {} minutes in which work waited", 100.0 * share, busy.len());
-    assert!(busy.len() > WEEK as usize / 3 && share >= 0.9);
+    let mean = |shares: &[f64]| shares.iter().sum::<f64>() / shares.len() as f64;
+    for (when, shares) in [("work that fits", &while_work_fits), ("any work", &while_any_waits)] {
+        println!(
+            "{:.1}% of CPUs were busy in the {} minutes in which {when} waited",
+            100.0 * mean(shares),
+            shares.len()
+        );
+    }
+    assert!(while_work_fits.len() > WEEK as usize / 3 && mean(&while_work_fits) >= 0.9);
 }

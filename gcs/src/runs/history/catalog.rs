@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use itertools::{Either, EitherOrBoth, Itertools};
+use muster_common::rpc::Caller;
 use muster_common::{RunId, rpc, text};
 use muster_proto::store::RunRecord;
 use prost::Message;
@@ -24,11 +25,17 @@ use crate::store::cold::{Cold, Direction, in_direction};
 pub struct Catalog {
     pub(super) hot: Arc<Snapshot>,
     pub(super) cold: Cold,
+    caller: Caller,
 }
 
 impl Catalog {
     pub fn new(stored: Arc<Snapshot>, journal: &Journal) -> Self {
-        Self { hot: stored, cold: journal.cold() }
+        Self { hot: stored, cold: journal.cold(), caller: None }
+    }
+
+    /// A name then means the caller's own run, if they have a recent one of that name.
+    pub fn for_caller(self, caller: &Caller) -> Self {
+        Self { caller: caller.clone(), ..self }
     }
 
     pub fn in_memory(&self) -> &RunList {
@@ -119,13 +126,26 @@ impl Catalog {
     /// By a whole id or a name, which nothing in the store can outrank.
     fn find_exactly_in_memory(&self, reference: &str) -> Option<Result<&Run, Status>> {
         let rows = &self.hot.runs.rows;
-        match rows.find(reference) {
+        match self.find_callers_own(reference).unwrap_or_else(|| rows.find(reference)) {
             Found::One(id) => {
                 let run = rows.get_any(&id)?;
                 (run.spec.name == reference || RunId::from_hex(reference) == Ok(id)).then_some(Ok(run))
             }
             shared @ Found::SharedName(..) => the_one(shared, reference).err().map(Err),
             Found::SharedPrefix(..) | Found::Nothing => None,
+        }
+    }
+
+    fn find_callers_own(&self, name: &str) -> Option<Found<RunId>> {
+        let (rows, owner) = (&self.hot.runs.rows, &self.caller.as_ref()?.info.user);
+        if RunId::from_hex(name).is_ok() {
+            return None;
+        }
+        let is_own = |id: &RunId| rows.get_any(id).is_some_and(|run| run.spec.owner == *owner);
+        let mut unfinished = rows.named(name, true).filter(is_own);
+        match (unfinished.next(), unfinished.next()) {
+            (Some(one), Some(other)) => Some(Found::SharedName(one, other)),
+            (one, _) => one.or_else(|| rows.named(name, false).find(is_own)).map(Found::One),
         }
     }
 

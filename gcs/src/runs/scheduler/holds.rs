@@ -32,6 +32,8 @@ pub struct Reservation {
     pub nodes: BTreeMap<NodeId, u32>,
     /// When time limits will have freed the nodes. [`Time::NEVER`] if something in the way has none.
     pub start: Time,
+    /// It needs more than any one run on its nodes will give back, so resources stand idle for it.
+    pub is_large: bool,
     /// While the start cannot be foreseen: the longest time limit of a run that may use the nodes.
     pub longest_loan: Duration,
 }
@@ -42,6 +44,8 @@ pub struct Holds {
     pub reservations: OrdMap<Seq, Arc<Reservation>>,
     /// How many runs of each shape wait that need GPUs on one node.
     pub gpu_work: OrdMap<Arc<RunShape>, usize>,
+    /// Those shapes that have had their chance of a reservation. Others keep nodes whose GPUs are only partly free, too.
+    pub overdue_gpu_work: OrdSet<Arc<RunShape>>,
     /// Those shapes that cannot start though their GPUs are free, until something with no time limit ends.
     pub stalled_gpu_work: OrdSet<Arc<RunShape>>,
 }
@@ -83,7 +87,7 @@ impl Holds {
             return Some(Holder::Run(other.run));
         }
         let could_use_the_gpus = |shape: &&Arc<RunShape>| {
-            available.largest_grant(GPU) >= shape.demand.resources.get(GPU)
+            (available.largest_grant(GPU) >= shape.demand.resources.get(GPU) || !self.overdue_gpu_work.contains(*shape))
                 && capacity.total.fits(&shape.demand.resources)
                 && shape.demand.selector.matches(&capacity.labels)
                 && !self.stalled_gpu_work.contains(*shape)
@@ -94,8 +98,12 @@ impl Holds {
 }
 
 impl Reservation {
-    /// What its owner's other runs are given meanwhile does not count against it, or it might never start.
+    /// What its owner's other runs are given meanwhile does not count against it, or it might never start. And
+    /// once resources are held idle for a start that is foreseen, a smaller run of another owner must not undo that.
     pub fn rank(&self, order: Order) -> Rank {
+        if self.is_large && self.start != Time::NEVER {
+            return self.first_held.0.foremost();
+        }
         self.first_held.0.aged(self.first_held.1, order.now).min(order.rank(&self.shape.lane))
     }
 

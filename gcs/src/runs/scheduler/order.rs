@@ -17,14 +17,19 @@ pub struct Lane {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
     priority: Reverse<i32>,
-    /// In billionths of the fleet. Old use rounds down to none, so nobody stays behind newcomers for ever.
+    /// In billionths of the fleet, from 1. Old use rounds down to none, so nobody stays behind newcomers for ever.
     share: u64,
 }
 
 impl Rank {
+    /// Before all others of its priority.
+    pub fn foremost(self) -> Self {
+        Self { share: 0, ..self }
+    }
+
     /// As it would be now, had its owner been given nothing since `then`.
     pub fn aged(self, then: Time, now: Time) -> Self {
-        Self { share: (self.share as f64 * decay(then, now)) as u64, ..self }
+        Self { share: ((self.share as f64 * decay(then, now)) as u64).max(1), ..self }
     }
 }
 
@@ -40,7 +45,7 @@ impl Order<'_> {
     pub fn rank(&self, lane: &Lane) -> Rank {
         Rank {
             priority: Reverse(lane.priority),
-            share: (self.usage.share(&lane.owner, self.fleet, self.now) * 1e9) as u64,
+            share: (self.usage.share(&lane.owner, self.fleet, self.now) * 1e9).max(1.0) as u64,
         }
     }
 }

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use muster_common::resources::GPU;
-use muster_common::{RunId, Time};
+use muster_common::{NodeId, RunId, Time};
 
 use super::forecast::{Forecaster, Search};
 use super::holds::{Holds, Reservation};
@@ -80,6 +80,7 @@ impl Review {
         if let Some(overdue) = self.overdue.remove(&seq) {
             self.search.take_if(|(searching, _)| *searching == seq);
             holds.stalled_gpu_work.remove(&overdue.shape);
+            holds.overdue_gpu_work.remove(&overdue.shape);
             release(seq, holds, nodes);
         }
     }
@@ -173,6 +174,9 @@ impl Review {
             (None, None) => NextSearch::AfterChange(scene.nodes.generation),
             _ => NextSearch::At(now + a_while),
         };
+        if shape.needs_gpus() {
+            scene.holds.overdue_gpu_work.insert(shape.clone());
+        }
         let gpus = shape.demand.resources.get(GPU);
         if best.is_none() && shape.needs_gpus() && gpus <= scene.nodes.most(GPU, Basis::Free) {
             scene.holds.stalled_gpu_work.insert(shape.clone());
@@ -185,7 +189,12 @@ impl Review {
         };
         overdue.held_since.get_or_insert(now);
         let first_held = *overdue.first_held.get_or_insert((scene.order.rank(&shape.lane), now));
-        scene.reserve(seq, Reservation { run: overdue.run, shape, first_held, nodes, start, longest_loan: a_while });
+        let was_large = scene.holds.reservations.get(&seq).is_some_and(|old| old.is_large);
+        let is_large = was_large || (now < start && !scene.has_run_as_large_as(&shape, &nodes));
+        scene.reserve(
+            seq,
+            Reservation { run: overdue.run, shape, first_held, nodes, start, is_large, longest_loan: a_while },
+        );
         if scene.holds.reservations.len() > MAX_RESERVATIONS {
             let last = scene
                 .holds
@@ -207,6 +216,13 @@ impl Review {
 impl Scene<'_> {
     fn forecaster(&self, overdue: &Overdue) -> Forecaster<'_> {
         Forecaster { fleet: self.fleet, nodes: self.nodes, lasting_since: overdue.lasting_since, now: self.order.now }
+    }
+
+    fn has_run_as_large_as(&self, shape: &RunShape, nodes: &BTreeMap<NodeId, u32>) -> bool {
+        let mut leases =
+            nodes.keys().take(1).filter_map(|node| self.fleet.get(node)).flat_map(|it| it.wanted().values());
+        leases
+            .any(|it| it.shape.replicas >= shape.replicas && it.shape.demand.resources.covers(&shape.demand.resources))
     }
 
     /// If not, nor is there for any later head of the lane that has no reservation yet.

@@ -152,7 +152,7 @@ impl Wait {
         let within = |time: Time| text::span(std::time::Duration::from_secs((time - self.now).as_secs() + 1));
         let Some(own) = self.holds.reservations.get(&self.seq) else {
             return match self.room_at {
-                Some(time) if time != Time::NEVER => {
+                Some(time) if time != Time::NEVER && self.ahead == 0 => {
                     Some(format!("time limits free enough within {}, unless other work takes it first", within(time)))
                 }
                 _ if self.has_let_go => {
@@ -167,7 +167,9 @@ impl Wait {
                 && own.nodes.keys().any(|it| other.nodes.contains_key(it))
         });
         Some(match own.start {
-            _ if is_shared => format!("{reserved}, after another run's"),
+            _ if is_shared || (self.ahead > 0 && !own.is_large) => {
+                format!("{reserved}, but another run may get there first")
+            }
             Time::NEVER => format!("{reserved}, where a run with no time limit is in its way"),
             start => {
                 *starts_by_at_ms = start.max(self.now).unix_ms();

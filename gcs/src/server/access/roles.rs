@@ -54,6 +54,9 @@ pub(super) fn check(token: &TokenInfo, path: &str) -> Result<(), Status> {
     if is_allowed {
         return Ok(());
     }
+    if token.role() == Role::Node {
+        return Err(Status::permission_denied("this token has the role node, which is only for a raylet to join with"));
+    }
     let (role, method) = (token.role().word(), text::excerpt(path.rsplit('/').next().unwrap_or_default()));
     Err(Status::permission_denied(format!(
         "the token of {} has the role {role}, which may not call {method}",

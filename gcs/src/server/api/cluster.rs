@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{Stream, stream};
-use muster_common::rpc::Routes;
+use muster_common::rpc::{Caller, Routes};
 use muster_common::{NodeId, Time};
 use muster_proto::Encoded;
 use muster_proto::v1::*;
@@ -24,13 +24,17 @@ pub fn route(routes: &mut Routes, gcs: &Arc<Gcs>) {
         .unary(cluster::REMOVE_NODE, gcs, remove)
         .unary(cluster::SWITCH_REPORTING, gcs, switch_reporting)
         .unary(cluster::LIST_RAY_WORK, gcs, list_ray_work)
-        .unary(cluster::EXPLAIN, gcs, async |gcs, request| run_blocking(move || gcs.explain(&request.id)).await?)
+        .unary_by(cluster::EXPLAIN, gcs, explain)
         .stream(cluster::WATCH, gcs, watch)
         .stream(cluster::EXPORT_STORE, gcs, export_store);
 }
 
 async fn list_nodes(gcs: Arc<Gcs>, request: ListNodesRequest) -> Result<Encoded<ListNodesReply>, Status> {
     run_blocking(move || gcs.list_nodes(&request).map(|reply| Encoded::new(&reply))).await?
+}
+
+async fn explain(gcs: Arc<Gcs>, caller: Caller, request: ExplainRequest) -> Result<Explanation, Status> {
+    run_blocking(move || gcs.explain(&caller, &request.id)).await?
 }
 
 async fn list_ray_work(gcs: Arc<Gcs>, request: ListRayWorkRequest) -> Result<ListRayWorkReply, Status> {

@@ -14,7 +14,7 @@ use crate::server::access::require_owner;
 const DEADLINE: Duration = Duration::from_secs(5);
 
 pub async fn write(gcs: Arc<Gcs>, caller: Caller, request: WriteInputRequest) -> Result<WriteInputReply, Status> {
-    let run = gcs.catalog().fetch(&request.id).await?;
+    let run = gcs.catalog(&caller).fetch(&request.id).await?;
     require_owner(&caller, &run)?;
     require!(run.spec.stdin || run.spec.terminal.is_some(), "the run was started with neither --stdin nor --tty");
     let input = request.input.unwrap_or_default();

@@ -31,11 +31,11 @@ pub async fn read(
 ) -> Result<impl Stream<Item = Result<OutputChunk, Status>>, Status> {
     // An attached reader sets the command's pace.
     if caller.is_some() && request.cursor.is_some_and(|cursor| cursor.attach) {
-        require_owner(&caller, &gcs.catalog().fetch(&request.id).await?)?;
+        require_owner(&caller, &gcs.catalog(&caller).fetch(&request.id).await?)?;
     }
-    let source = match find(&gcs, &request).await {
+    let source = match find(&gcs, &caller, &request).await {
         // The run may have moved on since it was looked up.
-        Err(status) if status.code() == Code::DataLoss => find(&gcs, &request).await?,
+        Err(status) if status.code() == Code::DataLoss => find(&gcs, &caller, &request).await?,
         found => found?,
     };
     let chunks = stream::try_unfold((gcs, source), async |(gcs, source)| {
@@ -50,8 +50,8 @@ pub async fn read(
 }
 
 /// `None` if there is known to be no output.
-async fn find(gcs: &Gcs, request: &ReadOutputRequest) -> Result<Option<Source>, Status> {
-    let catalog = gcs.catalog();
+async fn find(gcs: &Gcs, caller: &Caller, request: &ReadOutputRequest) -> Result<Option<Source>, Status> {
+    let catalog = gcs.catalog(caller);
     let run = catalog.fetch(&request.id).await?;
     let whereabouts = match request.task {
         Some(task) => {

@@ -20,11 +20,11 @@ use crate::server::access::{limited, require_owner};
 pub fn route(routes: &mut Routes, gcs: &Arc<Gcs>) {
     routes
         .unary_by(runs::RERUN, gcs, rerun)
-        .unary(runs::GET_RUN, gcs, get)
+        .unary_by(runs::GET_RUN, gcs, get)
         .unary(runs::LIST_RUNS.pre_encoded(), gcs, list)
-        .unary(runs::LIST_TASKS.pre_encoded(), gcs, list_tasks)
+        .unary_by(runs::LIST_TASKS.pre_encoded(), gcs, list_tasks)
         .unary_by(runs::RELEASE_RUNS, gcs, release)
-        .stream(runs::FOLLOW_RUN, gcs, follow)
+        .stream_by(runs::FOLLOW_RUN, gcs, follow)
         .unary_by(runs::CANCEL_RUN, gcs, cancel)
         .stream_by(runs::READ_OUTPUT, gcs, output::read)
         .unary_by(runs::WRITE_INPUT, gcs, input::write)
@@ -35,18 +35,18 @@ pub fn route(routes: &mut Routes, gcs: &Arc<Gcs>) {
 
 async fn submit(gcs: Arc<Gcs>, caller: Caller, request: SubmitRunRequest) -> Result<Run, Status> {
     let mut spec = request.spec.unwrap_or_default();
-    if let Some(token) = caller {
+    if let Some(token) = &caller {
         spec.owner = token.info.user.clone();
     }
     let spec = match spec {
         array @ RunSpec { array: Some(_), .. } => run_blocking(move || Spec::parse(array)).await??,
         spec => Spec::parse(spec)?,
     };
-    queue(&gcs, &request.id, spec).await
+    queue(&gcs, &caller, &request.id, spec).await
 }
 
 async fn rerun(gcs: Arc<Gcs>, caller: Caller, mut request: RerunRequest) -> Result<Run, Status> {
-    let (id, catalog) = (std::mem::take(&mut request.new_id), gcs.catalog());
+    let (id, catalog) = (std::mem::take(&mut request.new_id), gcs.catalog(&caller));
     // By now the old run's name may mean the new one.
     if let Ok(repeat) = catalog.fetch(&id).await
         && RunId::from_hex(&id) == Ok(repeat.id)
@@ -56,28 +56,28 @@ async fn rerun(gcs: Arc<Gcs>, caller: Caller, mut request: RerunRequest) -> Resu
     let old = catalog.fetch(&request.id).await?;
     // The new run would be given the old one's variables.
     require_owner(&caller, &old)?;
-    if let Some(token) = caller {
+    if let Some(token) = &caller {
         request.owner = token.info.user.clone();
     }
     let spec = run_blocking(move || catalog.spec_for_rerun(old, request)).await??;
-    queue(&gcs, &id, spec).await
+    queue(&gcs, &caller, &id, spec).await
 }
 
-async fn queue(gcs: &Gcs, id: &str, spec: Spec) -> Result<Run, Status> {
+async fn queue(gcs: &Gcs, caller: &Caller, id: &str, spec: Spec) -> Result<Run, Status> {
     let id = if id.is_empty() { RunId::random() } else { RunId::from_hex(id)? };
-    match gcs.catalog().vet(id, spec).await? {
+    match gcs.catalog(caller).vet(id, spec).await? {
         Either::Left(repeat) => Ok(repeat.describe()),
         Either::Right(spec) => gcs.runs().request(|runs, turn| runs.submit(id, spec, turn)).await?,
     }
 }
 
-async fn get(gcs: Arc<Gcs>, run: RunRef) -> Result<Run, Status> {
-    let catalog = gcs.catalog();
+async fn get(gcs: Arc<Gcs>, caller: Caller, run: RunRef) -> Result<Run, Status> {
+    let catalog = gcs.catalog(&caller);
     Ok(catalog.describe(&catalog.fetch(&run.id).await?, &gcs.core.reports))
 }
 
 async fn cancel(gcs: Arc<Gcs>, caller: Caller, run: RunRef) -> Result<Run, Status> {
-    let run = gcs.catalog().fetch(&run.id).await?;
+    let run = gcs.catalog(&caller).fetch(&run.id).await?;
     require_owner(&caller, &run)?;
     let cancelled = gcs.runs().request(|runs, turn| runs.cancel(run.id, turn)).await?;
     Ok(cancelled.unwrap_or_else(|| run.describe()))
@@ -87,15 +87,19 @@ async fn list(gcs: Arc<Gcs>, request: ListRunsRequest) -> Result<Encoded<ListRun
     run_blocking(move || gcs.list_runs(&request).map(|reply| Encoded::new(&reply))).await?
 }
 
-async fn list_tasks(gcs: Arc<Gcs>, request: ListTasksRequest) -> Result<Encoded<ListTasksReply>, Status> {
-    run_blocking(move || gcs.catalog().list_tasks(&request).map(|reply| Encoded::new(&reply))).await?
+async fn list_tasks(
+    gcs: Arc<Gcs>,
+    caller: Caller,
+    request: ListTasksRequest,
+) -> Result<Encoded<ListTasksReply>, Status> {
+    run_blocking(move || gcs.catalog(&caller).list_tasks(&request).map(|reply| Encoded::new(&reply))).await?
 }
 
-async fn follow(gcs: Arc<Gcs>, run: RunRef) -> Result<impl Stream<Item = Result<Run, Status>>, Status> {
-    let run = gcs.catalog().fetch(&run.id).await?.describe();
+async fn follow(gcs: Arc<Gcs>, caller: Caller, run: RunRef) -> Result<impl Stream<Item = Result<Run, Status>>, Status> {
+    let run = gcs.catalog(&caller).fetch(&run.id).await?.describe();
     let states = gcs.dispatcher.followers.follow(run.clone());
     if !run.state().is_final() {
-        gcs.dispatcher.followers.tell(&gcs.catalog().fetch(&run.id).await?.describe());
+        gcs.dispatcher.followers.tell(&gcs.catalog(&caller).fetch(&run.id).await?.describe());
     }
     Ok(states.map(Ok))
 }
@@ -104,7 +108,7 @@ async fn release(gcs: Arc<Gcs>, caller: Caller, request: ReleaseRunsRequest) -> 
     let mut released = 0;
     match request.runs {
         Some(Which::Id(reference)) => {
-            let run = gcs.catalog().fetch(&reference).await?;
+            let run = gcs.catalog(&caller).fetch(&reference).await?;
             require_owner(&caller, &run)?;
             released = gcs.runs().request(|runs, turn| runs.release(Some(run.id), turn)).await??;
         }

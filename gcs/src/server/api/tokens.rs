@@ -21,6 +21,7 @@ pub fn route(routes: &mut Routes, gcs: &Arc<Gcs>) {
 
 async fn create(gcs: Arc<Gcs>, request: CreateTokenRequest) -> Result<CreateTokenReply, Status> {
     text::check_name("a user's name", &request.user)?;
+    require!(request.user.trim() == request.user, "a user's name cannot start or end with a space");
     require!(!request.user.contains('/'), "a user's name cannot hold a slash, which ends it in their keys");
     let role = match Role::try_from(request.role) {
         Ok(Role::Unspecified) => Role::User,

@@ -79,7 +79,7 @@ fn matches(run: &Run, word: &str) -> bool {
 
 async fn one(State(gcs): State<Arc<Gcs>>, Query(Part { id, .. }): Query<Part>) -> Response {
     json(move || {
-        let catalog = gcs.catalog();
+        let catalog = gcs.catalog(&None);
         let run = catalog.describe(&catalog.find(&id)?, &gcs.core.reports);
         let unsuccessful = [RunState::Failed, RunState::Lost];
         let has_failures =
@@ -90,7 +90,7 @@ async fn one(State(gcs): State<Arc<Gcs>>, Query(Part { id, .. }): Query<Part>) -
         let placed = (!run.tasks.is_empty()).then(|| catalog.list_tasks(&first)).transpose()?.unwrap_or_default();
         Ok(serde_json::json!({
             "task_nodes": BTreeSet::from_iter(placed.tasks.iter().map(|task| &task.node_name).filter(|it| !it.is_empty())),
-            "why": (run.state() == RunState::Pending).then(|| gcs.explain(&run.id)).transpose()?,
+            "why": (run.state() == RunState::Pending).then(|| gcs.explain(&None, &run.id)).transpose()?,
             "failures": has_failures.then(|| catalog.list_tasks(&failures)).transpose()?.unwrap_or_default().tasks,
             "run": run,
         }))
@@ -100,7 +100,7 @@ async fn one(State(gcs): State<Arc<Gcs>>, Query(Part { id, .. }): Query<Part>) -
 
 async fn tail(State(gcs): State<Arc<Gcs>>, Query(Part { id, part }): Query<Part>) -> Response {
     let read = async {
-        let task = gcs.catalog().fetch(&id).await?.spec.array.as_ref().map(|_| part);
+        let task = gcs.catalog(&None).fetch(&id).await?.spec.array.as_ref().map(|_| part);
         let cursor = Some(OutputCursor { tail_lines: Some(TAIL_LINES), ..OutputCursor::default() });
         let request = ReadOutputRequest { id, task, rank: task.map_or(part, |_| 0), cursor, ..Default::default() };
         let keep_the_end = async |mut text: Vec<u8>, chunk: OutputChunk| {

@@ -85,6 +85,7 @@ impl Member {
                 Step::Join => break,
                 Step::Found(members) => {
                     let voters = vec![Voters { ids: members.iter().map(|member| member.id).collect() }];
+                    let members = members.into_iter().map(|member| (member.id, member)).collect();
                     let members = members_of(MembersRecord { members, voters })?;
                     let group_id = Id::<8, 'g'>::random().to_string();
                     self.replica.blocking(|replica| replica.found(group_id, members)).await?;

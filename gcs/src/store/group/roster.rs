@@ -24,18 +24,32 @@ const CHANGE_DEADLINE: Duration = Duration::from_secs(5);
 impl Group {
     pub async fn list(&self) -> Vec<GcsMember> {
         let Survey(answers) = self.0.survey(self.0.known_addresses()).await;
-        let group_id = self.0.replica.group_id();
+        let introductions = answers.iter().flat_map(|(_, answer)| answer);
+        let mut group_ids = [self.0.replica.group_id()].into_iter().chain(introductions.map(|it| it.group_id.clone()));
+        let group_id = group_ids.find(|id| !id.is_empty()).unwrap_or_default();
         let voters = BTreeSet::from_iter(self.0.metrics().iter().flat_map(|it| it.membership_config.voter_ids()));
         let of_group = || answers.iter().flat_map(|(_, answer)| answer).filter(|it| it.group_id == group_id);
         let furthest = of_group().map(|it| it.applied).max().unwrap_or_default();
         let latest_term = of_group().map(|it| it.leads_term).max().filter(|term| *term > 0);
+        // This GCS may not have been added yet, or may have been removed. The leader knows.
+        let leader = of_group().find(|it| Some(it.leads_term) == latest_term);
+        let is_in = |it: &Introduction| match (leader, &it.member) {
+            (Some(leader), Some(member)) => leader.member_ids.contains(&member.id),
+            _ => !it.group_id.is_empty(),
+        };
+        let votes =
+            |it: &Introduction| voters.is_empty() || it.member.as_ref().is_some_and(|it| voters.contains(&it.id));
 
         let describe = |address: &Address, answer: Result<&Introduction, &str>| {
             let member = GcsMember { address: address.to_string(), ..GcsMember::default() };
             let role = match answer {
                 Err(error) => return GcsMember { role: MemberRole::Unreachable.into(), error: error.into(), ..member },
                 Ok(it) if Some(it.leads_term) == latest_term => MemberRole::Leader,
-                Ok(it) if it.member.as_ref().is_some_and(|it| voters.contains(&it.id)) => MemberRole::Follower,
+                Ok(it) if !is_in(it) => {
+                    let error = "it is not in the group; its log says why".into();
+                    return GcsMember { role: MemberRole::Learner.into(), error, ..member };
+                }
+                Ok(it) if votes(it) => MemberRole::Follower,
                 Ok(_) => MemberRole::Learner,
             };
             let (lag, version) =

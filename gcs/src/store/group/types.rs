@@ -1,8 +1,6 @@
 //! openraft's types as Muster fills them in, and their conversion to and from Muster's own records. Only those are
 //! stored and sent, so a new release of openraft changes no format.
 
-use std::collections::BTreeMap;
-
 use anyhow::Context;
 use muster_proto::store as record;
 use muster_proto::store::log_entry::Payload;
@@ -64,14 +62,13 @@ pub fn id_of(EntryId { leader, index }: EntryId) -> LogId {
 
 fn members_record(members: &Members) -> MembersRecord {
     MembersRecord {
-        members: members.nodes().map(|(id, member)| MemberRecord { id: *id, ..member.clone() }).collect(),
+        members: members.nodes().map(|(id, member)| (*id, member.clone())).collect(),
         voters: members.get_joint_config().iter().map(|ids| Voters { ids: ids.iter().copied().collect() }).collect(),
     }
 }
 
 pub fn members_of(MembersRecord { members, voters }: MembersRecord) -> anyhow::Result<Members> {
     let voters = voters.into_iter().map(|voters| voters.ids.into_iter().collect()).collect();
-    let members = BTreeMap::from_iter(members.into_iter().map(|member| (member.id, member)));
     Members::new(voters, members).context("a voter is not among the members")
 }
 

@@ -20,6 +20,10 @@ impl Backend for Scripted {
         let gate = self.export_gate.take().unwrap();
         Ok(Box::new(move || Ok(gate.recv().map(|()| Contents::default())?)))
     }
+
+    fn may_fail_over(&self) -> bool {
+        true
+    }
 }
 
 fn scripted() -> (Journal, mpsc::SyncSender<anyhow::Result<Receipt>>) {
@@ -89,7 +93,7 @@ async fn a_write_that_is_fenced_before_its_caller_waits_is_refused() {
     let durable = submit(&journal, &["key"]);
     journal.fenced().await;
     let refusal = journal.wait(durable).await.unwrap_err();
-    assert!(refusal.message().contains("another GCS"), "{refusal}");
+    assert!(rpc::is_failover(&refusal), "{refusal}");
 }
 
 #[tokio::test]

@@ -67,7 +67,7 @@ impl Standby {
         let this = Arc::downgrade(&standby);
         std::thread::Builder::new()
             .name("standby".into())
-            .spawn(move || watcher.run(&this).map(|won| report.send(won)))?;
+            .spawn(move || watcher.run(&this).map(|won| drop(report.send(won))))?;
         Ok(standby)
     }
 }
@@ -132,7 +132,8 @@ impl Watcher {
                 // Another standby was quicker.
                 Err(error) if error.is::<Fenced>() => {}
                 Err(error) => {
-                    self.unchanged_since = Time::now();
+                    // A leader that must fill Redis again renews nothing for a lease's length afterwards.
+                    self.unchanged_since = Time::now() + OTHERS_LEASE;
                     let complaint = format!("{error:#}");
                     if complaints.allows(Time::now()) || complaint != last_complaint {
                         tracing::error!("this standby cannot take over: {complaint}");
@@ -155,7 +156,7 @@ impl Watcher {
             self.loaded = None;
         }
         if holder != self.seen || Time::now() - asked_at > SLOW {
-            self.unchanged_since = Time::now();
+            self.unchanged_since = self.unchanged_since.max(Time::now());
         }
         let progress @ (_, applied) = holder.progress();
         let has_gone_back = progress < self.furthest || (applied == NO_BATCH && self.loaded.is_none());

@@ -11,7 +11,7 @@ function use(run) {
   const { CPU: cpus = 0, memory } = run.spec.resources;
   const seconds = ((run.ended_at_ms || Date.now()) - run.started_at_ms) / 1000;
   const isOneCommand = !run.spec.array && run.nodes.length === 1 && seconds > 0;
-  const average = isOneCommand ? `, or ${+(run.cpu_seconds / seconds).toFixed(2)} of the ${number(cpus)} CPUs asked for` : "";
+  const average = isOneCommand ? `, or ${+(run.cpu_seconds / seconds).toFixed(2)} CPUs of the ${number(cpus)} asked for` : "";
   return [
     ["CPU time", span(1000 * run.cpu_seconds) + average],
     ["Peak memory", size(run.peak_memory) + (memory ? ` of the ${size(memory)} asked for` : "; none was asked for")],

@@ -80,6 +80,11 @@ impl RunningGcs {
             }
             Storage::Directory | Storage::Redis => {}
         }
+        ensure!(
+            from_muster || !self.is_watched(),
+            "stock's GCS may have to be killed, and `ray start --block` would then stop the head: restart the head \
+             instead, which takes the cluster over from its store"
+        );
         let has_other_heads = self.launch.config()?.leader_election;
         ensure!(!has_other_heads, "this head has a standby, which would take over: restart Ray on one head at a time");
         if from_muster && !to_muster {
@@ -141,7 +146,7 @@ async fn settle(gcs: &Channel, before: &Census) -> anyhow::Result<Census> {
     }
 }
 
-/// `ray start --block` takes any other end than by SIGTERM for a crash, and stops the whole head.
+/// Stock's often hangs on its way out.
 fn stop(pid: i32) -> anyhow::Result<()> {
     let process = pidfd_open(Pid::from_raw(pid).context("no such process")?, PidfdFlags::empty())?;
     for (signal, patience) in [(Signal::TERM, Some(STOP_PATIENCE.try_into()?)), (Signal::KILL, None)] {

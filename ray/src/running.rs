@@ -77,6 +77,16 @@ impl RunningGcs {
         is_muster(&self.executable())
     }
 
+    /// Whether its parent is `ray start --block`, which stops the whole head unless it ends by SIGTERM.
+    pub(crate) fn is_watched(&self) -> bool {
+        let parents_arguments = || {
+            let status = fs::read_to_string(file_of(self.pid, "status")).ok()?;
+            let parent = status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()?;
+            strings_in(&file_of(parent, "cmdline"))
+        };
+        parents_arguments().is_some_and(|arguments| arguments.iter().any(|argument| argument == "--block"))
+    }
+
     /// Whether a restart would run the same file.
     pub fn is_current(&self) -> bool {
         let identity = |path: &Path| fs::metadata(path).map(|file| (file.dev(), file.ino())).ok();

@@ -53,6 +53,7 @@ class Site:
             RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="1",
             RAY_USAGE_STATS_ENABLED="0",
             RAY_enable_metrics_collection="0",
+            RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S="60",
             PYTHONUNBUFFERED="1",
         )
         (home.directory / "ray_bootstrap_config.yaml").write_text("{}")

@@ -160,10 +160,12 @@ def test_stock_and_ours_give_the_same_answers(home):
 
 
 def test_every_declared_rpc_of_the_gcs_has_a_route(home, tmp_path):
-    served_by_others = {"NodeManagerService", "CoreWorkerService", "MetricsService"}
+    served_by_others = {"NodeManagerService", "CoreWorkerService", "MetricsService", "EventAggregatorService"}
+    of_older_releases = "InternalPubSubGcsService/", "JobInfoGcsService/ReportJobError"
     _, files = compile_ours(ROOT / "proto", tmp_path / "descriptors")
     services = [each for file in files for name, each in file.services_by_name.items() if name not in served_by_others]
     paths = [f"/{service.full_name}/{method.name}" for service in services for method in service.methods]
+    paths = [path for path in paths if not any(old in path for old in of_older_releases)]
     planted = f"/{services[0].full_name}/Undeclared"
     channel = Client(launch(home)).channel
     # No message starts so, and a method that has a route says that it cannot read it.

@@ -25,7 +25,7 @@ def test_only_the_clusters_token_reaches_rays_services_and_only_admins_its_keys(
             assert (error.code(), "cluster's own token" in error.details()) == (grpc.StatusCode.PERMISSION_DENIED, True)
         assert (muster(home, "status", token=token).returncode == 0) == (role != "node")
         if role in ("user", "viewer"):
-            one_line(muster(home, "kv", "list", token=token), "only admins")
+            one_line(muster(home, "kv", "ls", token=token), "only admins")
 
 
 def test_prometheus_scrapes_it_with_a_viewers_token(home):

@@ -41,14 +41,14 @@ def site(home):
 
 
 def ray_start(site, ip, *flags, env=None):
-    flags = ["--block", f"--node-ip-address={ip}", f"--object-store-memory={OBJECT_STORE_BYTES}", *flags]
+    flags = [f"--node-ip-address={ip}", f"--object-store-memory={OBJECT_STORE_BYTES}", *flags]
     flags += ["--min-worker-port=0", "--max-worker-port=0", f"--dashboard-agent-listen-port={free_port()}"]
     return site.spawn(sys.executable, "-m", "ray.scripts.scripts", "start", *flags, env=env).says("Ray runtime started")
 
 
-def start_head(site, **env):
+def start_head(site, *flags, **env):
     port, directory = free_port(), f"--temp-dir={site.directory.parents[1]}/ray"
-    flags = "--head", f"--port={port}", "--include-dashboard=false", "--num-cpus=0", directory
+    flags = *flags, "--head", f"--port={port}", "--include-dashboard=false", "--num-cpus=0", directory
     return ray_start(site, "127.0.0.2", *flags, env=env), f"127.0.0.2:{port}"
 
 
@@ -56,8 +56,9 @@ def start_head(site, **env):
 def test_a_live_cluster_goes_from_stock_to_muster_and_back_and_survives_a_gcs_that_cannot_start(site):
     # Only the head's own environment says where the cluster is.
     store = {"RAY_REDIS_ADDRESS": f"127.0.0.1:{Redis(site).port}", "RAY_external_storage_namespace": "its-own"}
-    head, address = start_head(site, **store)
-    nodes = [head, ray_start(site, "127.0.0.3", f"--address={address}", '--resources={"worker": 10}', "--num-cpus=1")]
+    _, address = start_head(site, **store)
+    join = "--block", f"--address={address}"
+    workers = [ray_start(site, "127.0.0.3", *join, '--resources={"worker": 10}', "--num-cpus=1")]
 
     def count():
         driver = site.spawn(sys.executable, "-c", CALL, address)
@@ -68,7 +69,7 @@ def test_a_live_cluster_goes_from_stock_to_muster_and_back_and_survives_a_gcs_th
     assert "`muster ray restart` switches" in site.muster("ray", "install", *PYTHON)
     assert site.muster("ray", "restart").startswith("Muster's GCS now serves")
     assert count() == 2
-    nodes.append(ray_start(site, "127.0.0.4", f"--address={address}", "--num-cpus=0"))
+    workers.append(ray_start(site, "127.0.0.4", *join, "--num-cpus=0"))
     eventually(lambda: site.json("status")["nodes"]["alive"] == 3)
     assert "Muster's GCS is running" in (status := site.muster("ray", "status", *PYTHON)) and "Redis" in status
 
@@ -83,7 +84,7 @@ def test_a_live_cluster_goes_from_stock_to_muster_and_back_and_survives_a_gcs_th
     restarted = site.muster("ray", "restart")
     assert restarted.startswith("Ray's own gcs_server now serves") and "3 nodes and 1 actor" in restarted
     assert count() == 3
-    assert [node.process.poll() for node in nodes] == [None] * 3
+    assert [worker.process.poll() for worker in workers] == [None] * 2
     assert [path.name for path in SERVER.parent.iterdir()] == ["gcs_server"]
 
 
@@ -94,3 +95,10 @@ def test_a_restart_that_would_lose_the_cluster_is_refused(site):
     one_line(site.try_muster("ray", "restart"), "only in memory")
     one_line(site.try_muster("status"), "runs Ray's own GCS")
     assert site.muster("ray", "status", *PYTHON) == before
+
+
+def test_a_restart_that_would_stop_the_head_is_refused(site):
+    head, _ = start_head(site, "--block", RAY_REDIS_ADDRESS=f"127.0.0.1:{Redis(site).port}")
+    site.muster("ray", "install", *PYTHON)
+    one_line(site.try_muster("ray", "restart"), "`ray start --block`", "restart the head")
+    assert head.process.poll() is None

@@ -1,6 +1,6 @@
 """The status page, in a real browser."""
 
-from harness import http_get
+from harness import eventually, http_get
 from members import Group
 from playwright.sync_api import expect
 
@@ -194,6 +194,7 @@ def test_nodes_that_are_not_heard_from_count_as_silent_and_not_as_full(home, bro
     home.start_sleeper("--cpus", 3, "--node", "b")
     with quiet.paused():
         home.restart_gcs()
+        eventually(lambda: home.json("status")["poller"]["unheard_nodes"] == 1)
         page = open_page(home, browser)
         expect(page.locator("#fleet-counts")).to_have_text("1 alive, 1 silent")
         expect(page.locator("#capacity")).to_contain_text("3 taken of 24")

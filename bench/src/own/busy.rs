@@ -92,8 +92,7 @@ async fn restart(program: &Path, nodes: usize, report: &mut Report) -> anyhow::R
     gcs.server.restart().await?;
     until("the GCS serves", async || Ok(gcs.status().await.is_ok())).await?;
     let mut latencies = Vec::new();
-    // A node that has not been heard from has nothing available.
-    while gcs.status().await?.available[CPU] < CPUS_LEFT * nodes as f64 {
+    while gcs.status().await?.poller.unwrap_or_default().unheard_nodes > 0 {
         ensure!(start.elapsed() < Duration::from_secs(120), "the GCS has not heard from every node");
         latencies.extend(reporting::probe(&gcs, Duration::from_millis(200)).await?);
     }
@@ -101,6 +100,10 @@ async fn restart(program: &Path, nodes: usize, report: &mut Report) -> anyhow::R
     report.add(&load, "seconds until all are current", 1, start.elapsed().as_secs_f64(), Target::AtMost(10.0));
     report.add(&load, "KV p99 meanwhile, ms", 1, quantile(&mut latencies, 0.99), Target::AtMost(50.0));
     gcs.check_view(&mut fleet, 0).await?;
-    ensure!(gcs.status().await?.runs["running"] == nodes as u64, "a run was lost");
+    let status = gcs.status().await?;
+    ensure!(
+        (status.runs["running"], status.available[CPU]) == (nodes as u64, CPUS_LEFT * nodes as f64),
+        "a run was lost"
+    );
     Ok(())
 }

@@ -87,6 +87,7 @@ pub struct Summary {
     pub total: BTreeMap<String, f64>,
     pub available: BTreeMap<String, f64>,
     pub bytes: usize,
+    pub unheard_nodes: u64,
 }
 
 impl Reports {
@@ -140,6 +141,7 @@ impl Reports {
         for latest in &self.0 {
             add(&mut summary.total, &latest.report.total);
             add(&mut summary.available, &latest.report.available);
+            summary.unheard_nodes += u64::from(latest.report.version == 0);
             summary.bytes += latest.report.bytes();
         }
         for (name, total) in &mut summary.total {

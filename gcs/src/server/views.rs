@@ -78,7 +78,11 @@ impl Gcs {
             runs: by_word(self.runs().stored().runs.counts()),
             total: reports.total,
             available: reports.available,
-            poller: Some(PollerStatus { oldest_report_age_ms, ..core.poller.status() }),
+            poller: Some(PollerStatus {
+                oldest_report_age_ms,
+                unheard_nodes: reports.unheard_nodes,
+                ..core.poller.status()
+            }),
             store: Some(core.journal.status()),
             tables: self.budgets(reports.bytes).iter().map(Budget::report).collect(),
             resident_bytes: process::Usage::of(std::process::id()).unwrap_or_default().resident_bytes,

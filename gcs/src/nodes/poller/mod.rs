@@ -153,7 +153,7 @@ impl Poller {
             silent_nodes: state.schedule.silent() as u32,
             deaths_slowed: state.schedule.deaths_are_slowed(),
             latency_ms: state.mean_latency.as_secs_f64() * 1e3,
-            oldest_report_age_ms: 0,
+            ..PollerStatus::default()
         }
     }
 

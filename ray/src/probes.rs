@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use muster_common::Address;
-use muster_common::rpc::Channel;
+use muster_common::rpc::PollChannel;
 use muster_gcs::nodes::poller::{Failure, Outcome, Policy, Probe, Purpose};
 use muster_proto::Method;
 use muster_proto::ray::{GetResourceLoadRequest, node_manager_service};
@@ -24,25 +24,24 @@ const CHECK: Method<HealthCheckRequest, HealthCheckResponse> = Method::at("/grpc
 const TIMEOUTS_OF_A_STUCK_RAYLET: u32 = 2;
 
 /// The two share a connection, apart from the one for leases: a missed deadline drops it.
-#[derive(Clone)]
 struct Raylet {
     ray: Weak<Ray>,
     node: NodeId,
-    channel: Channel,
+    channel: PollChannel,
 }
 
-struct Health(Raylet);
+struct Health(Arc<Raylet>);
 
 /// A raylet answers health checks on a thread of their own, and this on the one that does its work. So this is what
 /// finds one that is alive and stuck.
 struct Load {
-    raylet: Raylet,
+    raylet: Arc<Raylet>,
     /// Since the last answer.
     timeouts: AtomicU32,
 }
 
 pub fn of(ray: &Arc<Ray>, node: NodeId, address: Address) -> [(Purpose, Policy, Arc<dyn Probe>); 2] {
-    let raylet = Raylet { ray: Arc::downgrade(ray), node, channel: ray.peers.dialer.channel(address) };
+    let raylet = Arc::new(Raylet { ray: Arc::downgrade(ray), node, channel: ray.peers.dialer.poll_channel(address) });
     [
         (Purpose::Liveness, ray.config.health, Arc::new(Health(raylet.clone()))),
         (Purpose::Load, ray.config.load, Arc::new(Load { raylet, timeouts: AtomicU32::new(0) })),
@@ -51,7 +50,7 @@ pub fn of(ray: &Arc<Ray>, node: NodeId, address: Address) -> [(Purpose, Policy, 
 
 impl Probe for Health {
     fn poll(self: Arc<Self>, deadline: Duration) -> BoxFuture<'static, Outcome> {
-        let Raylet { ray, node, .. } = &self.0;
+        let Raylet { ray, node, .. } = &*self.0;
         let recently =
             ray.upgrade().and_then(|ray| ray.syncer.silence_of(node).filter(|ago| *ago < ray.config.health.period));
         if let Some(ago) = recently {
@@ -81,7 +80,7 @@ impl Probe for Health {
 impl Probe for Load {
     fn poll(self: Arc<Self>, deadline: Duration) -> BoxFuture<'static, Outcome> {
         async move {
-            let Raylet { ray, node, channel } = &self.raylet;
+            let Raylet { ray, node, channel } = &*self.raylet;
             let Some(ray) = ray.upgrade() else { return Outcome::NotSent };
             match channel
                 .call_within(deadline, node_manager_service::GET_RESOURCE_LOAD, &GetResourceLoadRequest {})

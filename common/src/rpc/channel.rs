@@ -3,19 +3,16 @@
 //! It sits directly on h2: a GCS holds one for every node, and tonic's own channel adds a queue, two tasks and a
 //! hop through each of them to every call.
 
-use std::marker::PhantomData;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use base64::Engine;
-use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
 use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use h2::client::{ResponseFuture, SendRequest};
-use http::header::{AUTHORIZATION, CONTENT_TYPE, TE};
-use http::uri::{PathAndQuery, Scheme};
-use http::{HeaderMap, HeaderValue, Uri};
+use http::HeaderMap;
 use http_body::Frame;
 use muster_proto::Method;
 use parking_lot::Mutex;
@@ -23,10 +20,10 @@ use prost::Message;
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};
 
-use super::codec::{Erased, decode, frame};
+use super::codec::frame;
 use super::dial::{Connection, Dialer};
-use super::leader;
-use super::status::{broken, is_explained, was_refused};
+use super::status::{broken, is_explained, no_answer, was_refused};
+use super::{Replies, leader};
 use crate::{Address, Addresses};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -83,10 +80,7 @@ impl Channel {
         method: Method<In, Out>,
         request: &In,
     ) -> Result<Out, Status> {
-        let mut replies = self.stream(method, request).await?;
-        let reply = replies.next().await?.ok_or_else(|| Status::unavailable("the call ended without a reply"))?;
-        replies.messages.trailers().await?;
-        Ok(reply)
+        self.stream(method, request).await?.only().await
     }
 
     /// The deadline covers connecting. Missing it drops the connection: after a partition, a new one recovers at
@@ -99,7 +93,7 @@ impl Channel {
     ) -> Result<Out, Status> {
         tokio::time::timeout(deadline, self.call(method, request)).await.unwrap_or_else(|_| {
             self.disconnect();
-            Err(Status::deadline_exceeded(format!("no answer in {}", crate::text::span(deadline))))
+            Err(no_answer(deadline))
         })
     }
 
@@ -145,36 +139,21 @@ impl Channel {
     async fn begin(
         &self,
         path: &'static str,
-        mut headers: HeaderMap,
+        headers: HeaderMap,
     ) -> Result<(Arc<Connection>, ResponseFuture, h2::SendStream<Bytes>), Status> {
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
-        headers.insert(TE, HeaderValue::from_static("trailers"));
-        if let Some(file) = &self.0.dialer.token_file {
-            headers.insert(AUTHORIZATION, file.current().header());
-        } else if let Some(token) = &self.0.dialer.token {
-            headers.insert(AUTHORIZATION, token.header());
-        }
-        self.send_head(http::Method::POST, PathAndQuery::from_static(path), headers).await
+        self.send_head(self.0.dialer.head_of_call(path, headers)).await
     }
 
     pub(super) async fn send_head(
         &self,
-        method: http::Method,
-        path: PathAndQuery,
-        headers: HeaderMap,
+        head: http::Request<()>,
     ) -> Result<(Arc<Connection>, ResponseFuture, h2::SendStream<Bytes>), Status> {
         let (connection, mut sender) = match self.live_connection().await {
             Some(live) => live,
-            // Boxed, or every call would be as large as a TLS handshake.
-            None => Box::pin(self.connect()).await?,
+            None => self.connect().await?,
         };
-        let scheme = if self.0.dialer.tls.is_some() { Scheme::HTTPS } else { Scheme::HTTP };
-        let uri = Uri::builder().scheme(scheme).authority(connection.address.authority());
-        let mut request = http::Request::new(());
-        *request.method_mut() = method;
-        *request.uri_mut() = uri.path_and_query(path).build().expect("all parts are valid");
-        *request.headers_mut() = headers;
-        let (response, body) = sender.send_request(request, false).map_err(broken)?;
+        let head = self.0.dialer.addressed(head, &connection.address);
+        let (response, body) = sender.send_request(head, false).map_err(broken)?;
         Ok((connection, response, body))
     }
 
@@ -183,18 +162,8 @@ impl Channel {
         connection: Arc<Connection>,
         response: ResponseFuture,
     ) -> Result<Replies<Out>, Status> {
-        let (head, stream) = response.await.map_err(broken)?.into_parts();
-        if let Some(status) = Status::from_header_map(&defused(head.headers))
-            && status.code() != Code::Ok
-        {
-            return Err(status);
-        }
-        let body = Incoming { stream, _connection: connection };
-        let limit = Some(self.0.dialer.reply_limit);
-        Ok(Replies {
-            messages: tonic::Streaming::new_response(Erased, body, head.status, None, limit),
-            of: PhantomData,
-        })
+        let response = response.await.map_err(broken)?;
+        Replies::of(response.map(|stream| Incoming { stream, _connection: connection }), self.0.dialer.reply_limit)
     }
 
     async fn live_connection(&self) -> Option<(Arc<Connection>, SendRequest<Bytes>)> {
@@ -203,14 +172,15 @@ impl Channel {
         Some((connection, sender))
     }
 
-    pub(super) async fn connect(&self) -> Result<(Arc<Connection>, SendRequest<Bytes>), Status> {
+    /// Boxed, or every call would be as large as a TLS handshake.
+    pub(super) fn connect(&self) -> BoxFuture<'_, Result<(Arc<Connection>, SendRequest<Bytes>), Status>> {
         let connect = async {
             let _turn = self.0.connecting.lock().await;
             if let Some(live) = self.live_connection().await {
                 return Ok(live);
             }
             let connection = Arc::new(match &*self.0.addresses {
-                [only] => self.0.dialer.dial(only).await?,
+                [only] => Connection::over(self.0.dialer.dial(only).await?, only).await?,
                 members => leader::dial(members.iter().map(|it| self.0.dialer.channel(it.clone())).collect()).await?,
             });
             let mut slot = self.0.connection.lock();
@@ -220,39 +190,16 @@ impl Channel {
             *slot = Some(connection.clone());
             Ok((connection.clone(), connection.sender.clone()))
         };
-        let in_time = self.0.closed.run_until_cancelled(tokio::time::timeout(CONNECT_TIMEOUT, connect)).await;
-        in_time.ok_or_else(closed)?.map_err(|_| Status::unavailable("connecting timed out"))?
+        self.0
+            .closed
+            .run_until_cancelled(tokio::time::timeout(CONNECT_TIMEOUT, connect))
+            .map(|in_time| in_time.ok_or_else(closed)?.map_err(|_| Status::unavailable("connecting timed out"))?)
+            .boxed()
     }
-}
-
-/// tonic panics on status details that are not base64.
-fn defused(mut headers: HeaderMap) -> HeaderMap {
-    if let Some(details) = headers.remove(Status::GRPC_STATUS_DETAILS)
-        && (STANDARD_NO_PAD.decode(&details).is_ok() || STANDARD.decode(&details).is_ok())
-    {
-        headers.insert(Status::GRPC_STATUS_DETAILS, details);
-    }
-    headers
 }
 
 fn closed() -> Status {
     Status::unavailable("the peer is gone")
-}
-
-/// Dropping it cancels the call.
-pub struct Replies<M> {
-    messages: tonic::Streaming<Bytes>,
-    of: PhantomData<fn() -> M>,
-}
-
-impl<M: Message + Default> Replies<M> {
-    pub async fn next(&mut self) -> Result<Option<M>, Status> {
-        self.next_encoded().await?.map(decode).transpose()
-    }
-
-    pub async fn next_encoded(&mut self) -> Result<Option<Bytes>, Status> {
-        self.messages.message().await
-    }
 }
 
 /// A response's body, which keeps its connection open.
@@ -270,9 +217,6 @@ impl http_body::Body for Incoming {
             self.stream.flow_control().release_capacity(data.len()).map_err(broken)?;
             return Poll::Ready(Some(Ok(Frame::data(data))));
         }
-        self.stream
-            .poll_trailers(context)
-            .map(|trailers| trailers.map_err(broken).transpose())
-            .map_ok(|trailers| Frame::trailers(defused(trailers)))
+        self.stream.poll_trailers(context).map(|trailers| trailers.map_err(broken).transpose()).map_ok(Frame::trailers)
     }
 }

@@ -9,13 +9,17 @@ use bytes::Bytes;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use h2::client::SendRequest;
-use tokio::io::{AsyncRead, AsyncWrite};
+use http::header::{AUTHORIZATION, CONTENT_TYPE, TE};
+use http::uri::{PathAndQuery, Scheme};
+use http::{HeaderMap, HeaderValue, Uri};
 use tokio::net::TcpStream;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
 
 use super::status::{broken, unproven, unreachable};
-use super::{CLIENT_WINDOW, Channel, LARGEST_MESSAGE, Plaintext, STREAM_WINDOW, tune};
+use super::{
+    CLIENT_WINDOW, Channel, LARGEST_HEADERS, LARGEST_MESSAGE, Plaintext, PollChannel, STREAM_WINDOW, Socket, tune,
+};
 use crate::tls::{Tls, proof};
 use crate::{Address, Addresses, Token, TokenFile};
 
@@ -47,7 +51,35 @@ impl Dialer {
         Channel::new(addresses.into(), self.clone())
     }
 
-    pub(super) async fn dial(&self, address: &Address) -> Result<Connection, Status> {
+    pub fn poll_channel(&self, address: Address) -> PollChannel {
+        PollChannel::new(address, self.clone())
+    }
+
+    /// With the token, and yet to be [`addressed`](Self::addressed).
+    pub(super) fn head_of_call(&self, path: &'static str, mut headers: HeaderMap) -> http::Request<()> {
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+        headers.insert(TE, HeaderValue::from_static("trailers"));
+        if let Some(file) = &self.token_file {
+            headers.insert(AUTHORIZATION, file.current().header());
+        } else if let Some(token) = &self.token {
+            headers.insert(AUTHORIZATION, token.header());
+        }
+        let mut head = http::Request::new(());
+        *head.method_mut() = http::Method::POST;
+        *head.uri_mut() = PathAndQuery::from_static(path).into();
+        *head.headers_mut() = headers;
+        head
+    }
+
+    pub(super) fn addressed(&self, mut head: http::Request<()>, to: &Address) -> http::Request<()> {
+        let scheme = if self.tls.is_some() { Scheme::HTTPS } else { Scheme::HTTP };
+        let path = head.uri().path_and_query().cloned().unwrap_or(PathAndQuery::from_static("/"));
+        let uri = Uri::builder().scheme(scheme).authority(to.authority()).path_and_query(path);
+        *head.uri_mut() = uri.build().expect("all parts are valid");
+        head
+    }
+
+    pub(super) async fn dial(&self, address: &Address) -> Result<Box<dyn Socket>, Status> {
         let mut candidates = address.resolve().await.map_err(unreachable)?;
         candidates.retain(|candidate| self.expects_member || self.tls.is_some() || self.plaintext.allows(candidate));
         if candidates.is_empty() {
@@ -81,9 +113,9 @@ impl Dialer {
                     _ => unreachable(error),
                 })?
             }
-            (None, None) => return Connection::over(socket, address).await,
+            (None, None) => return Ok(Box::new(socket)),
         };
-        Connection::over(session, address).await
+        Ok(Box::new(session))
     }
 }
 
@@ -95,15 +127,15 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    async fn over(io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, address: &Address) -> Result<Self, Status> {
+    pub async fn over(socket: Box<dyn Socket>, address: &Address) -> Result<Self, Status> {
         let (sender, connection) = h2::client::Builder::new()
             .initial_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CLIENT_WINDOW)
             // As gRPC's C++ clients do; a large reply then costs the server one write, not one for each 16 KiB.
             .max_frame_size(STREAM_WINDOW)
-            .max_header_list_size(64 << 10)
+            .max_header_list_size(LARGEST_HEADERS)
             .enable_push(false)
-            .handshake(io)
+            .handshake(socket)
             .await
             .map_err(broken)?;
         Ok(Self { sender, address: address.clone(), task: AbortOnDropHandle::new(tokio::spawn(connection.map(drop))) })

@@ -12,8 +12,11 @@ mod dial;
 pub mod leader;
 mod limits;
 pub(crate) mod metrics;
+mod poll_channel;
 mod relay;
+mod replies;
 mod routes;
+mod serial;
 mod server;
 mod status;
 #[cfg(test)]
@@ -22,13 +25,16 @@ mod trace;
 
 use std::time::Duration;
 
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 
 pub use auth::{Admission, Authenticator, REALM_HEADER, TokenAuthenticator, is_grpc};
 pub use caller::{Caller, NamedToken, revoked};
-pub use channel::{Channel, Replies};
+pub use channel::Channel;
 pub use codec::{frame, frame_header};
 pub use dial::Dialer;
+pub use poll_channel::PollChannel;
+pub use replies::Replies;
 pub use routes::{Answer, OTHERWISE, Request, Requests, Response, Routes, requests};
 pub use server::{Listener, Plaintext, Serving};
 pub use status::{
@@ -38,11 +44,17 @@ pub use status::{
 /// Ray sends functions and whole working directories as KV values.
 pub const LARGEST_MESSAGE: usize = 512 << 20;
 
+const LARGEST_HEADERS: u32 = 64 << 10;
 const STREAM_WINDOW: u32 = 1 << 20;
 /// Several stream windows, so that one unread stream does not stall its neighbours.
 const SERVER_WINDOW: u32 = 8 << 20;
 /// A client has only the streams that it opened, and a relay opens one for each reader, however many stall.
 const CLIENT_WINDOW: u32 = 1 << 30;
+
+/// With TLS or without. It is used boxed, so that HTTP/2 is compiled once for both.
+trait Socket: AsyncRead + AsyncWrite + Unpin + Send {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin + Send> Socket for T {}
 
 pub fn tune(socket: &TcpStream) -> std::io::Result<()> {
     // Without this, every small call waits 40 ms for a delayed acknowledgement.

@@ -7,7 +7,6 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use h2::{Reason, SendStream};
 use http::header::{CONNECTION, TE, TRANSFER_ENCODING, UPGRADE};
-use http::uri::PathAndQuery;
 use http::{HeaderMap, HeaderValue};
 use http_body::{Body as _, Frame};
 use tokio_util::task::AbortOnDropHandle;
@@ -29,8 +28,8 @@ impl Channel {
             head.headers.remove(name);
         }
         head.headers.insert(TE, HeaderValue::from_static("trailers"));
-        let path = head.uri.path_and_query().cloned().unwrap_or(PathAndQuery::from_static("/"));
-        let (connection, response, upstream) = self.send_head(head.method, path, head.headers).await?;
+        head.version = http::Version::HTTP_2;
+        let (connection, response, upstream) = self.send_head(http::Request::from_parts(head, ())).await?;
         let sending = AbortOnDropHandle::new(tokio::spawn(send(body, upstream)));
         let response = response.await.map_err(broken)?;
         let relayed =

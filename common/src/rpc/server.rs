@@ -12,7 +12,6 @@ use hyper_util::server::conn::auto;
 use hyper_util::service::TowerToHyperService;
 use rustls::ServerConfig;
 use rustls::server::{Acceptor, ClientHello};
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinSet;
 use tokio_rustls::LazyConfigAcceptor;
@@ -25,7 +24,7 @@ use super::auth::{AuthLayer, log_refusal};
 use super::limits::{ConnectionState, UnauthenticatedConnections};
 use super::metrics::MetricsLayer;
 use super::trace::TraceLayer;
-use super::{Authenticator, Routes, SERVER_WINDOW, STREAM_WINDOW, tune};
+use super::{Authenticator, Routes, SERVER_WINDOW, STREAM_WINDOW, Socket, tune};
 use crate::Token;
 use crate::address::{Address, is_loopback};
 use crate::tls::{Tls, proof};
@@ -185,29 +184,21 @@ impl Server {
         };
         let mut first = [0];
         socket.peek(&mut first).await?;
-        if first == [TLS_HANDSHAKE_RECORD] {
-            // Boxed, or every plain connection would be as large as a TLS session.
-            Box::pin(self.serve_tls(socket, routes, connection)).await
+        let socket: Box<dyn Socket> = if first == [TLS_HANDSHAKE_RECORD] {
+            // Boxed, or every plain connection would be as large as a TLS handshake.
+            Box::pin(self.accept_tls(socket, connection.peer)).await?
         } else if self.plaintext.allows(&connection.peer) {
-            self.serve_connection(socket, routes, connection).await
+            Box::new(socket)
         } else {
-            Err(io::Error::other("TLS is required"))
-        }
+            return Err(io::Error::other("TLS is required"));
+        };
+        self.serve_connection(socket, routes, connection).await
     }
 
-    async fn serve_tls(
-        &self,
-        socket: TcpStream,
-        routes: Arc<Routes>,
-        connection: &Arc<ConnectionState>,
-    ) -> io::Result<()> {
-        let handshake = async {
-            let start = LazyConfigAcceptor::new(Acceptor::default(), socket).await?;
-            let config = self.tls_config(&start.client_hello(), connection.peer)?;
-            start.into_stream(config).await
-        };
-        let session = Box::pin(handshake).await?;
-        self.serve_connection(session, routes, connection).await
+    async fn accept_tls(&self, socket: TcpStream, peer: SocketAddr) -> io::Result<Box<dyn Socket>> {
+        let start = LazyConfigAcceptor::new(Acceptor::default(), socket).await?;
+        let config = self.tls_config(&start.client_hello(), peer)?;
+        Ok(Box::new(start.into_stream(config).await?))
     }
 
     /// Except between members, a proof stands in only for plain text, so that it is no way round a demand for certificates.
@@ -230,7 +221,7 @@ impl Server {
 
     async fn serve_connection(
         &self,
-        io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        socket: Box<dyn Socket>,
         routes: Arc<Routes>,
         connection: &Arc<ConnectionState>,
     ) -> io::Result<()> {
@@ -253,7 +244,7 @@ impl Server {
             .max_concurrent_streams(None)
             // By default 20 cancelled calls in a burst close the connection, with every other call on it.
             .max_pending_accept_reset_streams(16_384);
-        let mut serving = pin!(builder.serve_connection(TokioIo::new(io), TowerToHyperService::new(service)));
+        let mut serving = pin!(builder.serve_connection(TokioIo::new(socket), TowerToHyperService::new(service)));
         // A token of its own, or every connection would take the same lock whenever it wakes.
         let closing = self.closing.child_token();
         tokio::select! {

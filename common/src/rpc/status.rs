@@ -3,12 +3,13 @@
 use std::error::Error;
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::io::Errno;
 use tonic::metadata::MetadataValue;
 use tonic::{Code, Status};
 
-use crate::Address;
+use crate::{Address, text};
 
 /// Marks a status whose message is the server's own account of why it cannot serve.
 const EXPLAINED_HEADER: &str = "muster-explained";
@@ -75,6 +76,10 @@ pub(super) fn unreachable(error: io::Error) -> Status {
 
 pub(super) fn broken(error: h2::Error) -> Status {
     Status::unavailable(format!("the connection broke: {error}"))
+}
+
+pub(super) fn no_answer(deadline: Duration) -> Status {
+    Status::deadline_exceeded(format!("no answer in {}", text::span(deadline)))
 }
 
 fn caused_by(code: Code, error: impl Error + Send + Sync + 'static) -> Status {

@@ -31,9 +31,12 @@ struct Known {
     constraint: Option<Arc<ClusterResourceConstraint>>,
 }
 
-/// The latest answer to `GetResourceLoad`.
+/// What is used of the latest answer to `GetResourceLoad`. A map would take three times the memory of these lists.
 struct NodeLoad {
-    data: ResourcesData,
+    total: Vec<(String, f64)>,
+    available: Resources,
+    queued: Option<ResourceLoad>,
+    idle_ms: i64,
     heard_at: Time,
 }
 
@@ -47,10 +50,17 @@ pub struct Sources<'a> {
 
 impl Autoscaler {
     pub fn on_load(&self, node: NodeId, load: ResourcesData, live: &Reports) {
+        let load = Arc::new(NodeLoad {
+            total: Vec::from_iter(load.resources_total),
+            available: Resources::nearest(load.resources_available),
+            queued: load.resource_load_by_shape,
+            idle_ms: load.idle_duration_ms,
+            heard_at: Time::now(),
+        });
         let mut known = self.0.lock();
         // Under the lock, so that an answer that races with the node's death cannot stay behind.
         if live.get(&node).is_some() {
-            known.loads.insert(node, Arc::new(NodeLoad { data: load, heard_at: Time::now() }));
+            known.loads.insert(node, load);
         }
     }
 
@@ -99,7 +109,7 @@ impl Autoscaler {
                 node_id: id.bytes(),
                 resources_available: available.to_map(),
                 resources_total: total.to_map(),
-                resource_load_by_shape: known.loads.get(id).and_then(|load| load.data.resource_load_by_shape.clone()),
+                resource_load_by_shape: known.loads.get(id).and_then(|load| load.queued.clone()),
                 node_manager_address: info.node_manager_address.clone(),
                 idle_duration_ms: view.idle_duration_ms,
                 is_draining: view.is_draining,
@@ -186,7 +196,7 @@ impl Known {
     fn node_state(&self, id: &NodeId, node: &RayNode, is_draining: bool) -> NodeState {
         let info = &node.info;
         let load = self.loads.get(id);
-        let idle_ms = load.map_or(0, |load| load.idle_ms());
+        let idle_ms = load.map_or(0, |load| load.idle_ms_by_now());
         let status = if !node.is_alive() {
             NodeStatus::Dead
         } else if is_draining {
@@ -196,8 +206,8 @@ impl Known {
         } else {
             NodeStatus::Running
         };
-        let (total, available) = match load.map(|load| &load.data) {
-            Some(data) => (data.resources_total.clone(), Resources::nearest(data.resources_available.clone()).to_map()),
+        let (total, available) = match load {
+            Some(load) => (BTreeMap::from_iter(load.total.clone()), load.available.to_map()),
             None if node.is_alive() => (info.resources_total.clone(), info.resources_total.clone()),
             None => Default::default(),
         };
@@ -219,9 +229,9 @@ impl Known {
 }
 
 impl NodeLoad {
-    /// By now, if it was idle when it answered.
-    fn idle_ms(&self) -> i64 {
-        match self.data.idle_duration_ms {
+    /// 0 unless it was idle when it answered.
+    fn idle_ms_by_now(&self) -> i64 {
+        match self.idle_ms {
             ..=0 => 0,
             reported => reported.saturating_add_unsigned(time::millis(Time::now() - self.heard_at)),
         }
@@ -229,5 +239,5 @@ impl NodeLoad {
 }
 
 fn demands(load: &NodeLoad) -> impl Iterator<Item = &ResourceDemand> {
-    load.data.resource_load_by_shape.iter().flat_map(|load| &load.resource_demands)
+    load.queued.iter().flat_map(|load| &load.resource_demands)
 }

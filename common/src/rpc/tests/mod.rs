@@ -1,3 +1,5 @@
+mod polling;
+
 use std::net::SocketAddr;
 use std::sync::Arc;
 

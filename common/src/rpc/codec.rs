@@ -19,8 +19,11 @@ impl<M: Message> Outgoing for M {
 /// Encodes any message, and leaves decoding to whoever knows the type.
 pub(super) struct Erased;
 
-/// Buffers start small and grow to fit. Decoded fields are slices of the buffer, so with tonic's 8 KiB every
-/// stored 64-byte value would keep 8 KiB alive.
+/// Decoded fields are slices of their message, and keep all of its allocation alive. tonic's buffer can be twice as large
+/// as the message, so up to this size it is copied out. Beyond it the spare part is never touched, and costs nothing.
+const LARGEST_COPIED: usize = 64 << 10;
+
+/// They start small and grow to fit: with tonic's 8 KiB, that much would be held for every call that waits.
 fn buffers() -> BufferSettings {
     BufferSettings::new(64, 32 << 10)
 }
@@ -58,7 +61,13 @@ impl Decoder for Erased {
     type Error = Status;
 
     fn decode(&mut self, input: &mut DecodeBuf<'_>) -> Result<Option<Bytes>, Status> {
-        Ok(Some(input.copy_to_bytes(input.remaining())))
+        let length = input.remaining();
+        if length > LARGEST_COPIED {
+            return Ok(Some(input.copy_to_bytes(length)));
+        }
+        let mut message = Vec::with_capacity(length);
+        message.put(input);
+        Ok(Some(message.into()))
     }
 
     fn buffer_settings(&self) -> BufferSettings {

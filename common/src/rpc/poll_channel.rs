@@ -42,29 +42,30 @@ impl PollChannel {
         method: Method<In, Out>,
         request: &In,
     ) -> Result<Out, Status> {
-        let in_time = timeout(deadline, self.exchange(method.path, frame(request))).await;
+        // Boxed first, or each future that it is moved into would copy it.
+        let in_time = timeout(deadline, self.exchange(method.path, frame(request)).boxed()).await;
         Replies::of(in_time.map_err(|_| no_answer(deadline))??, self.dialer.reply_limit)?.only().await
     }
 
     async fn exchange(&self, path: &'static str, body: Bytes) -> Result<WholeResponse, Status> {
-        let exchange_on = async |connection: &mut SerialConnection| {
-            let head = self.dialer.addressed(self.dialer.head_of_call(path, HeaderMap::new()), &self.address);
-            connection.exchange(head.map(|()| body.clone()), self.dialer.reply_limit).await
-        };
         let (mut turn, mut own) = (timeout(PATIENCE, self.idle.lock()).await, None);
         let idle = turn.as_deref_mut().unwrap_or(&mut own);
-
-        // Nothing reads an idle connection, so this is where one that its peer has closed is found out.
-        if let Some(mut connection) = idle.take().filter(SerialConnection::is_reusable)
-            && let Ok(response) = exchange_on(&mut connection).await
-        {
-            *idle = Some(connection);
-            return Ok(response);
+        loop {
+            let (mut connection, is_new) = match idle.take() {
+                Some(connection) if connection.is_reusable() => (connection, false),
+                _ => (self.connect().await?, true),
+            };
+            let head = self.dialer.addressed(self.dialer.head_of_call(path, HeaderMap::new()), &self.address);
+            match connection.exchange(head.map(|()| body.clone()), self.dialer.reply_limit).await {
+                Ok(response) => {
+                    *idle = Some(connection);
+                    return Ok(response);
+                }
+                Err(error) if is_new => return Err(broken(error)),
+                // Nothing reads an idle connection, so this is where one that its peer has closed is found out.
+                Err(_) => {}
+            }
         }
-        let mut connection = self.connect().await?;
-        let response = exchange_on(&mut connection).await.map_err(broken)?;
-        *idle = Some(connection);
-        Ok(response)
     }
 
     /// Boxed, or every call would be as large as a TLS handshake.

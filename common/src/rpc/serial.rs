@@ -1,14 +1,14 @@
 //! An HTTP/2 connection that carries one request at a time, and has no buffers in between.
 //!
-//! h2's codec reads and writes the frames, but each exchange has a new one. For that, nothing of a codec may matter
-//! after its exchange: HPACK's tables are off in both directions, and it is handed no byte beyond the frame it asks for.
+//! h2's codec reads and writes the frames, but is made anew whenever there are some. For that, nothing of a codec may
+//! outlast it: HPACK's tables are off in both directions, and it is handed no byte beyond the frame it asks for.
 
 use bytes::{Bytes, BytesMut};
 use futures_util::{SinkExt, StreamExt, stream};
 use h2::frame::{self, Data, Frame, Headers, Ping, Pseudo, Settings, StreamId, WindowUpdate};
 use h2::{Codec, Reason};
 use http_body_util::StreamBody;
-use tokio::io::{AsyncWriteExt, ReadHalf, WriteHalf};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
 use tokio_util::io::StreamReader;
 use tonic::Status;
@@ -18,7 +18,7 @@ use super::{LARGEST_HEADERS, STREAM_WINDOW, Socket};
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 const LARGEST_FRAME: u32 = STREAM_WINDOW;
 /// Most responses take one read of this size.
-const READ_BYTES: usize = 4 << 10;
+const READ_BYTES: usize = 2 << 10;
 
 /// The most that HTTP/2 allows. It is granted once, and the connection is retired when half of it may have been used.
 const RECEIVE_WINDOW: u32 = i32::MAX as u32;
@@ -98,32 +98,39 @@ impl SerialConnection {
     /// The request's body must fit one frame. The response's is cut off soon after `limit` bytes. If this fails or is
     /// dropped, the connection is of no further use.
     pub async fn exchange(&mut self, request: http::Request<Bytes>, limit: usize) -> Result<WholeResponse, h2::Error> {
-        self.frames.read_buffer_mut().reserve(READ_BYTES);
-        let socket = tokio::io::join(StreamReader::new(&mut self.frames), &mut self.writer);
-        let mut codec = Codec::with_max_recv_frame_size(socket, LARGEST_FRAME as usize);
-        codec.set_send_header_table_size(0);
-        codec.set_max_recv_header_list_size(LARGEST_HEADERS as usize);
-
         let (head, body) = request.into_parts();
         let mut exchange = Exchange::new(&mut self.state, body);
-        codec
-            .feed(Headers::new(exchange.stream, Pseudo::request(head.method, head.uri, None), head.headers).into())
-            .await?;
+        self.frames.read_buffer_mut().reserve(READ_BYTES);
+        let mut socket = tokio::io::join(StreamReader::new(&mut self.frames), &mut self.writer);
+
+        let mut codec = codec_on(&mut socket);
+        let pseudo = Pseudo::request(head.method, head.uri, None);
+        codec.feed(Headers::new(exchange.stream, pseudo, head.headers).into()).await?;
+        exchange.send(&mut codec).await?;
+        // Many connections wait at once, so they wait without a codec's buffers.
+        drop(codec);
+        socket.fill_buf().await.map_err(h2::SendError::from)?;
+
+        let mut codec = codec_on(&mut socket);
         while !exchange.has_ended && exchange.body.len() <= limit.saturating_add(READ_BYTES) {
-            if let Some(data) = exchange.sendable() {
-                codec.feed(data.into()).await?;
-            }
-            SinkExt::flush(&mut codec).await?;
             let hung_up = || h2::proto::Error::from(std::io::ErrorKind::UnexpectedEof);
             if let Some(answer) = exchange.on_frame(codec.next().await.ok_or_else(hung_up)??)? {
                 codec.feed(answer).await?;
             }
+            exchange.send(&mut codec).await?;
         }
         drop(codec);
         let unread = self.frames.read_buffer_mut();
         *unread = BytesMut::from(&unread[..]);
         exchange.into_response()
     }
+}
+
+fn codec_on<S: Socket>(socket: S) -> Codec<S, Bytes> {
+    let mut codec = Codec::with_max_recv_frame_size(socket, LARGEST_FRAME as usize);
+    codec.set_send_header_table_size(0);
+    codec.set_max_recv_header_list_size(LARGEST_HEADERS as usize);
+    codec
 }
 
 impl<'a> Exchange<'a> {
@@ -134,14 +141,16 @@ impl<'a> Exchange<'a> {
         Self { connection, stream, granted: 0, unsent, head: None, body, trailers: None, has_ended: false }
     }
 
-    /// The request's body, once both windows have room for it.
-    fn sendable(&mut self) -> Option<Data> {
+    /// Writes what the codec holds, and the request's body once both windows have room for it.
+    async fn send(&mut self, codec: &mut Codec<impl Socket, Bytes>) -> Result<(), h2::SendError> {
         let room = self.connection.send_window.min(self.connection.initial_stream_window + self.granted);
-        let body = self.unsent.take_if(|body| body.len() as i64 <= room)?;
-        self.connection.send_window -= body.len() as i64;
-        let mut data = Data::new(self.stream, body);
-        data.set_end_stream(true);
-        Some(data)
+        if let Some(body) = self.unsent.take_if(|body| body.len() as i64 <= room) {
+            self.connection.send_window -= body.len() as i64;
+            let mut data = Data::new(self.stream, body);
+            data.set_end_stream(true);
+            codec.feed(data.into()).await?;
+        }
+        SinkExt::flush(codec).await
     }
 
     /// Returns the frame that the peer is owed for it.

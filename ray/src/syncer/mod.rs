@@ -32,7 +32,7 @@ use crate::ids::NodeId;
 
 /// The pause for each stream that a release wakes, and for each KiB that it sends to each. They are several times
 /// what the write costs, which holds the relay to a fraction of one core.
-const PAUSE_PER_STREAM: Duration = Duration::from_micros(60);
+const PAUSE_PER_STREAM: Duration = Duration::from_micros(100);
 const PAUSE_PER_KIB: Duration = Duration::from_nanos(800);
 /// A timer cannot wait for less.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);

@@ -35,8 +35,7 @@ pub struct Dispatcher {
     pub machine: Arc<Driver<Runs>>,
     pub followers: Arc<Followers>,
     pub retention: Retention,
-    /// For reading output. A reader that stalls must not hold up the node's polls, or another reader.
-    pub idle_channels: Pool,
+    idle_channels: Pool,
     /// The nodes whose joining, and not yet their death, is durable.
     links: DashMap<NodeId, Arc<Link>>,
     reporting: Mutex<Reporting>,
@@ -144,8 +143,18 @@ impl Dispatcher {
         Ok(report.usage != previous.usage)
     }
 
+    /// For a command's input or output. A client that stalls must not hold up the node's polls, or another client.
+    pub fn borrow_channel(&self, member: &Member) -> Channel {
+        self.idle_channels.take(member.id).unwrap_or_else(|| self.channel_to(member))
+    }
+
+    /// Once no call is open on it.
+    pub fn return_channel(&self, node: NodeId, channel: Channel) {
+        self.idle_channels.give_back(node, channel);
+    }
+
     /// A connection of its own.
-    pub fn channel_to(&self, member: &Member) -> Channel {
+    fn channel_to(&self, member: &Member) -> Channel {
         let token = self.dialer.token.as_ref().map(|token| token.for_node(&member.id));
         let dialer =
             Dialer { token, tls: if member.tls { self.dialer.tls.clone() } else { None }, ..self.dialer.clone() };

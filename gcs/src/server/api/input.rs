@@ -25,10 +25,10 @@ pub async fn write(gcs: Arc<Gcs>, caller: Caller, request: WriteInputRequest) ->
     let place = run.output_of(0, run.attempt).ok_or_else(|| Status::failed_precondition("the run has not started"))?;
     let (node, members) = (place.node, gcs.core.host.members());
     let member = members.live(&node).ok_or_else(|| rpc::unavailable("the run's node is out of touch"))?;
-    let channel = gcs.dispatcher.idle_channels.take(node).unwrap_or_else(|| gcs.dispatcher.channel_to(member));
+    let channel = gcs.dispatcher.borrow_channel(member);
     let of_lease = WriteLeaseInputRequest { node_id: node.bytes(), lease_id: place.lease, input: Some(input) };
     let reply = channel.call_within(DEADLINE, raylet::WRITE_LEASE_INPUT, &of_lease).await;
-    gcs.dispatcher.idle_channels.give_back(node, channel);
+    gcs.dispatcher.return_channel(node, channel);
     reply.map_err(
         |status| if rpc::was_another_process(&status) { rpc::unavailable("its raylet is restarting") } else { status },
     )

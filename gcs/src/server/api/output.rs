@@ -29,10 +29,6 @@ pub async fn read(
     caller: Caller,
     request: ReadOutputRequest,
 ) -> Result<impl Stream<Item = Result<OutputChunk, Status>>, Status> {
-    // An attached reader sets the command's pace.
-    if caller.is_some() && request.cursor.is_some_and(|cursor| cursor.attach) {
-        require_owner(&caller, &gcs.catalog(&caller).fetch(&request.id).await?)?;
-    }
     let source = match find(&gcs, &caller, &request).await {
         // The run may have moved on since it was looked up.
         Err(status) if status.code() == Code::DataLoss => find(&gcs, &caller, &request).await?,
@@ -41,7 +37,7 @@ pub async fn read(
     let chunks = stream::try_unfold((gcs, source), async |(gcs, source)| {
         let Some(mut source) = source else { return Ok(None) };
         let Some(chunk) = while_alive(&gcs, source.node, source.chunks.next()).await? else {
-            gcs.dispatcher.idle_channels.give_back(source.node, source.channel);
+            gcs.dispatcher.return_channel(source.node, source.channel);
             return Ok(None);
         };
         Ok(Some((chunk, (gcs, Some(source)))))
@@ -53,6 +49,10 @@ pub async fn read(
 async fn find(gcs: &Gcs, caller: &Caller, request: &ReadOutputRequest) -> Result<Option<Source>, Status> {
     let catalog = gcs.catalog(caller);
     let run = catalog.fetch(&request.id).await?;
+    // An attached reader sets the command's pace.
+    if request.cursor.is_some_and(|cursor| cursor.attach) {
+        require_owner(caller, &run)?;
+    }
     let whereabouts = match request.task {
         Some(task) => {
             let (run, attempt) = (run.clone(), request.attempt);
@@ -73,7 +73,7 @@ async fn find(gcs: &Gcs, caller: &Caller, request: &ReadOutputRequest) -> Result
         if is_awaited || !run.out_of_touch.is_empty() { rpc::unavailable(away) } else { Status::data_loss(away) };
     for member in candidates {
         let node = member.id;
-        let channel = gcs.dispatcher.idle_channels.take(node).unwrap_or_else(|| gcs.dispatcher.channel_to(member));
+        let channel = gcs.dispatcher.borrow_channel(member);
         let of_lease = ReadLeaseOutputRequest {
             node_id: node.bytes(),
             lease_id: lease,

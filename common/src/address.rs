@@ -1,6 +1,6 @@
 //! A host and a port, where the host is a name or an IPv4 or IPv6 address; and a list of them.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 
 use http::uri::Authority;
@@ -16,8 +16,8 @@ pub struct Address(Authority);
 
 impl Address {
     pub fn new(host: &str, port: u16) -> Result<Self, Invalid> {
-        match host.parse::<IpAddr>() {
-            Ok(ip) => SocketAddr::new(ip, port).to_string().parse(),
+        match host.parse::<Ipv6Addr>() {
+            Ok(ip) => format!("[{ip}]:{port}").parse(),
             Err(_) => format!("{host}:{port}").parse(),
         }
     }

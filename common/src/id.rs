@@ -77,7 +77,9 @@ impl<const LEN: usize, const KIND: char> AsRef<[u8]> for Id<LEN, KIND> {
 /// Honours a precision: `{id:.8}` is the short form.
 impl<const LEN: usize, const KIND: char> std::fmt::Display for Id<LEN, KIND> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.pad(&hex::encode(self.0))
+        let mut digits = [[0; 2]; LEN];
+        hex::encode_to_slice(self.0, digits.as_flattened_mut()).expect("there are two digits for each byte");
+        f.pad(str::from_utf8(digits.as_flattened()).expect("digits are ASCII"))
     }
 }
 

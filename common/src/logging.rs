@@ -1,7 +1,7 @@
 //! Logs go to stderr, filtered by `RUST_LOG`. A thread of their own writes them, so a reader that stalls costs lines,
 //! which are counted, and holds up nothing else.
 
-use std::fmt::Debug;
+use std::fmt::{self, Debug};
 use std::io::{self, IsTerminal, Write};
 use std::sync::{OnceLock, mpsc};
 use std::time::Duration;
@@ -94,13 +94,27 @@ fn filter(default_level: &str) -> EnvFilter {
 /// Any field may hold a user's text, which must neither start a line of its own nor act on a terminal.
 fn printable_fields() -> impl for<'writer> FormatFields<'writer> {
     let write = |line: &mut Writer<'_>, field: &Field, value: &dyn Debug| {
-        let value = text::printable(text::clipped(&format!("{value:?}"), MAX_FIELD_BYTES));
-        match field.name() {
-            "message" => line.write_str(&value),
-            name => write!(line, "{name}={value}"),
+        if field.name() != "message" {
+            line.write_str(field.name())?;
+            line.write_char('=')?;
         }
+        fmt::write(&mut FieldValue { line: line.by_ref(), room: MAX_FIELD_BYTES }, format_args!("{value:?}"))
     };
     debug_fn(write).delimited(" ")
+}
+
+/// Passes on as much as there is room for, made printable.
+struct FieldValue<'a> {
+    line: Writer<'a>,
+    room: usize,
+}
+
+impl fmt::Write for FieldValue<'_> {
+    fn write_str(&mut self, piece: &str) -> fmt::Result {
+        let shown = text::clipped(piece, self.room);
+        self.room = self.room.saturating_sub(piece.len());
+        if text::is_plain(shown) { self.line.write_str(shown) } else { self.line.write_str(&text::printable(shown)) }
+    }
 }
 
 fn in_background(stream: impl Write + Send + 'static) -> NonBlocking {

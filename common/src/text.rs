@@ -25,6 +25,12 @@ pub fn check_distinct<'a>(what: &str, names: impl IntoIterator<Item = &'a str>) 
     repeated.map_or(Ok(()), |name| Err(Invalid(format!("{what} {} is given twice", excerpt(name)))))
 }
 
+/// Whether it is all visible ASCII and spaces. Much quicker than finding out through [`printable`].
+pub fn is_plain(text: &str) -> bool {
+    // Without an early exit, the compiler takes many bytes at a time.
+    text.bytes().fold(true, |is_plain, byte| is_plain & matches!(byte, b' '..=b'~'))
+}
+
 /// Escapes whatever a terminal or a log reader would act on instead of showing.
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());

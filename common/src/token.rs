@@ -116,7 +116,7 @@ impl Token {
     /// Takes the same time wherever the two differ.
     pub fn is_in(&self, header: &HeaderValue) -> bool {
         header.as_bytes().split_at_checked(SCHEME.len()).is_some_and(|(scheme, secret)| {
-            scheme.eq_ignore_ascii_case(SCHEME.as_bytes()) && secret.ct_eq(self.secret().as_bytes()).into()
+            scheme.eq_ignore_ascii_case(SCHEME.as_bytes()) && secret.ct_eq(&self.0.as_bytes()[SCHEME.len()..]).into()
         })
     }
 

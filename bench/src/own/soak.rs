@@ -30,7 +30,8 @@ pub struct Soak {
 impl Soak {
     pub async fn run(self, program: &Path) -> anyhow::Result<Report> {
         let progress = Progress::new(self.rounds as usize);
-        let gcs = Gcs::start(program, &["--report-period=10ms", "--node-timeout=4s", "--max-dead-nodes=40"]).await?;
+        let flags = ["--report-period=10ms", "--node-timeout=4s", "--max-dead-nodes=40", "--max-finished-runs=10000"];
+        let gcs = Gcs::start(program, &flags).await?;
         let mut fleet = Fleet::start(&gcs.server, NODES).await?;
         fleet.change(Duration::from_millis(10), 1.0).await?;
         let mut resident = Vec::new();

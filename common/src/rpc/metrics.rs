@@ -2,7 +2,7 @@
 //!
 //! A method is a label only if it has a route, so no caller can add a series. A stream counts when it opens.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::pin::Pin;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -14,7 +14,7 @@ use http::StatusCode;
 use tonic::{Code, Status};
 use tower::{Layer, Service};
 
-use super::routes::{Request, Response};
+use super::routes::{ByPath, Request, Response};
 use crate::metrics::{Histogram, Scrape, exponential_buckets};
 
 /// Plain HTTP, gRPC health and reflection, and paths that lead nowhere.
@@ -22,7 +22,7 @@ const OTHER: &str = "other";
 const CODES: usize = Code::Unauthenticated as usize + 1;
 
 /// Of all the servers in this process, by path. A GCS gains routes when it is elected.
-static ROUTED: LazyLock<ArcSwap<HashMap<&'static str, &'static MethodMetrics>>> = LazyLock::new(ArcSwap::default);
+static ROUTED: LazyLock<ArcSwap<ByPath<&'static MethodMetrics>>> = LazyLock::new(ArcSwap::default);
 static UNROUTED: LazyLock<MethodMetrics> = LazyLock::new(MethodMetrics::new);
 
 struct MethodMetrics {
@@ -40,7 +40,7 @@ pub(super) fn register(path: &'static str) {
     if !ROUTED.load().contains_key(path) {
         let metrics = &*Box::leak(Box::new(MethodMetrics::new()));
         ROUTED.rcu(|routed| {
-            let mut routed = HashMap::clone(routed);
+            let mut routed = ByPath::clone(routed);
             routed.entry(path).or_insert(metrics);
             routed
         });
@@ -50,7 +50,7 @@ pub(super) fn register(path: &'static str) {
 /// Leaves out what has never happened.
 pub(crate) fn scrape(scrape: &mut Scrape) {
     let (mut counts, mut latencies) = (Vec::new(), Vec::new());
-    let mut methods = BTreeMap::from_iter(HashMap::clone(&ROUTED.load()));
+    let mut methods = BTreeMap::from_iter(ByPath::clone(&ROUTED.load()));
     methods.insert(OTHER, &UNROUTED);
     for (path, metrics) in methods {
         let method = ("method", path.trim_start_matches('/').to_owned());

@@ -1,10 +1,9 @@
 //! The table from a path to its handler: gRPC methods first, then plain HTTP.
 
-use std::collections::HashMap;
 use std::convert::Infallible;
 use std::future::ready;
 use std::marker::PhantomData;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use axum::response::IntoResponse;
 use bytes::Bytes;
@@ -24,6 +23,8 @@ use super::codec::{Erased, Outgoing, decode};
 pub type Request = http::Request<Body>;
 pub type Response = http::Response<Body>;
 pub type Answer = BoxFuture<'static, Result<Response, Infallible>>;
+/// Only the program adds keys, so a quick hash is safe.
+pub(super) type ByPath<T> = foldhash::HashMap<&'static str, T>;
 type Handler = Arc<dyn Fn(Request) -> Answer + Send + Sync>;
 type ErasedHandler<Reply> = Arc<dyn Fn(Caller, Bytes) -> BoxFuture<'static, Result<Reply, Status>> + Send + Sync>;
 type ErasedStream = BoxStream<'static, Result<Box<dyn Outgoing>, Status>>;
@@ -37,7 +38,7 @@ const STANDARD_REQUEST_LIMIT: usize = 4 << 10;
 
 #[derive(Clone)]
 pub struct Routes {
-    methods: Arc<HashMap<&'static str, Handler>>,
+    methods: Arc<ByPath<Handler>>,
     http: axum::Router,
     health: Arc<dyn Fn() -> &'static str + Send + Sync>,
     request_limit: usize,
@@ -168,19 +169,19 @@ impl Routes {
 
     /// Adds gRPC health, of the server and of each service added so far, and reflection of `muster.v1`.
     pub fn standard_services(&mut self) -> &mut Self {
-        let reflection = || {
+        fn reflection() -> tonic_reflection::server::Builder<'static> {
             tonic_reflection::server::Builder::configure()
                 .register_encoded_file_descriptor_set(muster_proto::v1::DESCRIPTORS)
                 .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
-        };
+        }
         let (reporter, health) = tonic_health::server::health_reporter();
         for service in self.methods.keys().filter_map(|path| path.split('/').nth(1)) {
             let marking = reporter.set_service_status(service, tonic_health::ServingStatus::Serving);
             tokio::task::unconstrained(marking).now_or_never().expect("nothing else holds the reporter's lock");
         }
-        self.service(health.max_decoding_message_size(STANDARD_REQUEST_LIMIT))
-            .service(reflection().build_v1().expect("the descriptors were made by the build"))
-            .service(reflection().build_v1alpha().expect("the descriptors were made by the build"))
+        self.service(|| health.max_decoding_message_size(STANDARD_REQUEST_LIMIT))
+            .service(|| reflection().build_v1().expect("the descriptors were made by the build"))
+            .service(|| reflection().build_v1alpha().expect("the descriptors were made by the build"))
     }
 
     pub fn answer(&self, request: Request) -> Answer {
@@ -192,11 +193,14 @@ impl Routes {
         }
     }
 
-    fn service<S>(&mut self, service: S) -> &mut Self
+    /// It is made at its first call, which to most of them never comes.
+    fn service<S>(&mut self, make: impl FnOnce() -> S + Send + 'static) -> &mut Self
     where
         S: Service<axum::extract::Request, Response = Response, Error = Infallible, Future: Send>,
         S: NamedService + Clone + Send + Sync + 'static,
     {
+        let made = Arc::new(LazyLock::new(make));
+        let service = tower::service_fn(move |request: axum::extract::Request| S::clone(&made).oneshot(request));
         self.http(axum::Router::new().route_service(&format!("/{}/{{method}}", S::NAME), service))
     }
 

@@ -228,7 +228,7 @@ impl Server {
         let service = ServiceBuilder::new()
             .map_request(|request: http::Request<_>| request.map(Body::new))
             .layer(MetricsLayer)
-            .layer(TraceLayer { peer: connection.peer })
+            .layer(TraceLayer::new(connection.peer))
             .layer(connection.clone().request_limit())
             .layer(AuthLayer { authenticator: self.authenticator.clone(), connection: connection.clone() })
             .service_fn(move |request| routes.answer(request));

@@ -1,6 +1,7 @@
 //! The tower layer that runs each request in a span, so that what it logs says who asked for what.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use tower::{Layer, Service};
@@ -19,22 +20,30 @@ const HOT_PATHS: [&str; 5] = [
     "/grpc.health.",
 ];
 
-#[derive(Clone, Copy)]
+/// For one connection.
+#[derive(Clone)]
 pub(super) struct TraceLayer {
-    pub peer: SocketAddr,
+    /// As text, which would otherwise be made for every request.
+    peer: Arc<str>,
+}
+
+impl TraceLayer {
+    pub fn new(peer: SocketAddr) -> Self {
+        Self { peer: peer.to_string().into() }
+    }
 }
 
 #[derive(Clone)]
 pub(super) struct TraceService<S> {
     inner: S,
-    peer: SocketAddr,
+    peer: Arc<str>,
 }
 
 impl<S> Layer<S> for TraceLayer {
     type Service = TraceService<S>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        TraceService { inner, peer: self.peer }
+        TraceService { inner, peer: self.peer.clone() }
     }
 }
 

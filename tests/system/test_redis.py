@@ -1,5 +1,6 @@
 """A store in Redis: several GCSs on one, and a Redis that forgets, refuses, freezes or is full."""
 
+import itertools
 import shutil
 import signal
 import subprocess
@@ -104,6 +105,18 @@ def test_a_standby_takes_over_no_redis_that_has_forgotten_or_was_frozen(home, re
     leader.says("filled again")
     assert eventually(lambda: home.muster("kv", "get", "key")) == "acknowledged"
     assert "is serving" not in standby.output
+
+
+def test_a_standby_does_not_read_tokens_that_have_not_changed(home, redis):
+    home.start_gcs("--store", redis.url)
+    home.muster("token", "create", "--user", "ann")
+    home.spawn("gcs", "--listen", f"127.0.0.1:{free_port()}", "--store", redis.url).says("standing by")
+    with subprocess.Popen(
+        ["redis-cli", "-p", str(redis.port), "monitor"], stdout=subprocess.PIPE, text=True
+    ) as monitor:
+        reads = list(itertools.islice((line for line in monitor.stdout if "HGETALL" in line), 10))
+        monitor.kill()
+    assert len(reads) == 10 and all("MUSTER_META" in read for read in reads[2:])
 
 
 def test_a_standby_leaves_the_lead_alone_after_a_refill_and_one_with_another_token_is_refused(home, redis):

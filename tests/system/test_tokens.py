@@ -6,7 +6,8 @@ import json
 import grpc
 import pytest
 from clients import connect, refusal
-from harness import eventually, http_get, is_running, one_line
+from harness import Redis, eventually, free_port, http_get, is_running, one_line
+from members import Group
 from test_api import services
 
 # Beside an admin, who may call each RPC of the GCS.
@@ -81,7 +82,12 @@ def test_a_user_changes_only_their_own(site):
 def test_a_token_is_stored_hashed_and_its_revocation_ends_open_streams(site):
     token = make(site, "ann", "Viewer")
     watch = site.spawn("muster", "watch", **holding(token))
-    eventually(lambda: site.muster("kv", "put", "ping", "1") is None or "ping" in watch.output)
+
+    def is_watching():
+        site.muster("kv", "put", "ping", "1")
+        return "ping" in watch.output
+
+    eventually(is_watching)
     site.muster("store", "export", "backup")
     assert token[-64:].encode() not in (site.directory / "backup").read_bytes() + site.gcs.log.read_bytes()
 
@@ -94,6 +100,26 @@ def test_a_token_is_stored_hashed_and_its_revocation_ends_open_streams(site):
     one_line(site.try_muster("token", "revoke", "ann"), "no token")
     one_line(site.try_muster("token", "create", "--user", "x", "--role", "root"), "root", "viewer")
     assert site.json("token", "list") == []
+
+
+@pytest.mark.parametrize("store", ["members", "redis"])
+def test_a_gcs_that_follows_learns_of_each_token_and_each_revocation(home, store):
+    if store == "members":
+        follower = Group(home).start().followers[0].address
+    else:
+        follower, url = f"127.0.0.1:{free_port()}", Redis(home).url
+        home.start_gcs("--store", url)
+        home.spawn("gcs", "--listen", follower, "--store", url).says("standing by")
+
+    # A follower answers this call itself.
+    def is_known(token):
+        return is_let_in(follower, token, "Failover.ListMembers")
+
+    ann, bob = make(home, "ann"), make(home, "bob")
+    eventually(lambda: is_known(ann) and is_known(bob))
+    home.muster("token", "revoke", "ann")
+    eventually(lambda: not is_known(ann))
+    assert is_known(bob)
 
 
 @pytest.mark.parametrize("reporting", ["pull", "push"])

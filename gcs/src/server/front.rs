@@ -23,7 +23,7 @@ use tonic::{Code, Status};
 use super::access::{FrontAuthenticator, Tokens};
 use super::{Gcs, api, lease};
 use crate::store::group::Group;
-use crate::store::{Contents, Election, Fenced, Journal, Leader, TOKENS};
+use crate::store::{Contents, Election, Fenced, Journal, Leader};
 
 pub(super) const READINESS: &str = "/readyz";
 /// Counts the GCSs that a call has passed through. During a handover that can be two.
@@ -34,9 +34,9 @@ const MAX_HELD_CALLS: usize = 16_384;
 const PROMOTION_PATIENCE: Duration = Duration::from_secs(60);
 /// How long calls that are under way get, when this GCS or the one that it relays to stops leading.
 const GRACE: Duration = Duration::from_millis(300);
-const TOKENS_PERIOD: Duration = Duration::from_millis(200);
+const TOKENS_PERIOD: Duration = Duration::from_millis(50);
 /// By then, a GCS that is in touch knows of a token that the leader has stored.
-pub(super) const TOKENS_REACH_FOLLOWERS: Duration = Duration::from_millis(600);
+pub(super) const TOKENS_REACH_FOLLOWERS: Duration = Duration::from_millis(400);
 
 #[derive(Clone)]
 pub(super) enum Role {
@@ -189,7 +189,7 @@ impl Front {
         let role = self.role.borrow();
         let is_following = matches!(*role, Role::Waiting | Role::Following(..));
         if is_following {
-            self.tokens.load(election.credentials(TOKENS));
+            self.tokens.follow(election);
         }
         is_following
     }

@@ -20,7 +20,7 @@ pub trait Election: Send + Sync {
     /// Another GCS that seems to lead. Only that GCS can say whether it still does.
     fn leader(&self) -> watch::Receiver<Option<Leader>>;
 
-    /// One of the tables that say who may call, as this GCS last saw it.
+    /// `META` or `TOKENS`, which say who may call, as this GCS last saw it.
     fn credentials(&self, table: Table) -> BTreeMap<Bytes, Bytes>;
 
     /// Resolves once this GCS leads, which it does at most once. Its journal is fenced when it no longer does.

@@ -42,8 +42,8 @@ const GROUP: Table = "MUSTER_GROUP";
 /// One decimal number, under the empty key.
 pub const JOB_COUNTER: Table = "JobCounter";
 
-/// What a GCS needs to let callers in, whether it leads or not.
-const CREDENTIALS: [Table; 2] = [META, TOKENS];
+/// In [`META`]. It changes whenever [`TOKENS`] does, so that a GCS that follows need not read that table to find out.
+pub const TOKENS_VERSION_KEY: &str = "tokens_version";
 
 /// In [`META`], from the import of a backup until the first start on it.
 pub const RESTORED_KEY: &str = "restored";

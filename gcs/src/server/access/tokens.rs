@@ -16,7 +16,7 @@ use tonic::Status;
 
 use super::page::{PageAuthenticator, page_key};
 use crate::machine::Writes;
-use crate::store::TOKENS;
+use crate::store::{Election, META, TOKENS, TOKENS_VERSION_KEY};
 
 /// One for each node of the largest fleet.
 const MAX_TOKENS: usize = 100_000;
@@ -30,6 +30,8 @@ struct Index {
     by_page_key: HashMap<Bytes, Arc<NamedToken>>,
     /// By name.
     proofs: HashMap<String, Proof>,
+    /// Of the rows that were last followed.
+    version: Option<Bytes>,
 }
 
 impl Tokens {
@@ -77,6 +79,7 @@ impl Tokens {
             page_key_digest: page_key(&token).digest().to_vec().into(),
         };
         writes.put(TOKENS, token.digest(), || record.encode_to_vec());
+        mark_changed(writes);
         index.insert(token.digest().to_vec().into(), record);
         Ok((info, token))
     }
@@ -87,7 +90,17 @@ impl Tokens {
             |_: &Bytes, token: &TokenInfo| token.id.eq_ignore_ascii_case(reference) || token.user == reference;
         let revoked = self.0.write().revoke_if(is_meant);
         revoked.iter().for_each(|(digest, _)| writes.delete(TOKENS, digest));
+        mark_changed(writes);
         revoked.into_iter().map(|(_, token)| token).collect()
+    }
+
+    /// For a GCS that does not lead. It costs little unless the tokens have changed.
+    pub fn follow(&self, election: &dyn Election) {
+        let version = election.credentials(META).remove(TOKENS_VERSION_KEY.as_bytes());
+        if version.is_none() || version != self.0.read().version {
+            self.load(election.credentials(TOKENS));
+            self.0.write().version = version;
+        }
     }
 
     /// Makes it match the stored table. A damaged row lets nobody in.
@@ -102,6 +115,10 @@ impl Tokens {
             }
         }
     }
+}
+
+fn mark_changed(writes: &mut Writes) {
+    writes.put(META, TOKENS_VERSION_KEY, || fastrand::u64(..).to_string());
 }
 
 impl Index {

@@ -48,7 +48,7 @@ impl Layout {
         self.find(redis, DRAFT)?.iter().try_for_each(|name| redis.del(self.table(name)))
     }
 
-    pub fn load_small(&self, redis: &mut Link, table: &str) -> RedisResult<BTreeMap<Bytes, Bytes>> {
+    pub fn load_whole(&self, redis: &mut Link, table: &str) -> RedisResult<BTreeMap<Bytes, Bytes>> {
         let rows: Vec<(Vec<u8>, Vec<u8>)> = redis.hgetall(self.table(table))?;
         Ok(rows.into_iter().map(|(key, value)| (key.into(), value.into())).collect())
     }

@@ -18,10 +18,9 @@ use tokio::sync::{oneshot, watch};
 
 use super::scripts::{Holder, Term};
 use super::{NO_BATCH, OTHERS_LEASE, Redis, RedisLocation, rehearse_if};
-use crate::store::{CREDENTIALS, Contents, Election, Fenced, Journal, Leader, Table, format};
+use crate::store::{Contents, Election, Fenced, Journal, Leader, META, TOKENS, TOKENS_VERSION_KEY, Table, format};
 
 const LOOK_PERIOD: Duration = Duration::from_millis(50);
-const CREDENTIALS_PERIOD: Duration = Duration::from_millis(250);
 /// A look that takes longer shows that Redis was busy, and may have kept a renewal waiting too.
 const SLOW: Duration = Duration::from_millis(500);
 
@@ -116,17 +115,9 @@ impl Watcher {
     fn run(mut self, standby: &Weak<Standby>) -> Option<Won> {
         let mut complaints = RateLimit::every(Duration::from_secs(30));
         let mut last_complaint = String::new();
-        let mut credentials_due = Time::default();
         loop {
             let standby = standby.upgrade()?;
-            let mut step = || {
-                if credentials_due <= Time::now() {
-                    credentials_due = Time::now() + CREDENTIALS_PERIOD;
-                    *standby.credentials.lock() = self.read_credentials()?;
-                }
-                self.look(&standby)
-            };
-            match step() {
+            match self.copy_credentials(&standby).and_then(|()| self.look(&standby)) {
                 Ok(true) => break,
                 Ok(false) => {}
                 // Another standby was quicker.
@@ -174,10 +165,16 @@ impl Watcher {
         connection.run(0, |redis| term.succeed(redis, layout, &self.seen))
     }
 
-    fn read_credentials(&mut self) -> anyhow::Result<Contents> {
+    fn copy_credentials(&mut self, standby: &Standby) -> anyhow::Result<()> {
         let Redis { connection, layout, .. } = &mut self.store;
-        let tables =
-            CREDENTIALS.map(|table| Ok((table.to_owned(), connection.run(0, |it| layout.load_small(it, table))?)));
-        tables.into_iter().collect::<anyhow::Result<_>>().map(Contents)
+        let mut read =
+            |table: Table| anyhow::Ok((table.to_owned(), connection.run(0, |it| layout.load_whole(it, table))?));
+        let mut copy = Contents([read(META)?].into());
+        let version = copy.get(META, TOKENS_VERSION_KEY);
+        if version.is_none() || version != standby.credentials.lock().get(META, TOKENS_VERSION_KEY) {
+            copy.0.extend([read(TOKENS)?]);
+        }
+        standby.credentials.lock().0.append(&mut copy.0);
+        Ok(())
     }
 }

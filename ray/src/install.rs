@@ -13,7 +13,7 @@ use crate::Release;
 
 const SERVER: &str = "core/src/ray/gcs/gcs_server";
 /// How many steps up from the server Ray's package is.
-pub(crate) const DEPTH: usize = 5;
+const DEPTH: usize = 5;
 
 /// Any release of Muster's binary holds this text, and stock's does not.
 const MARK: &str = "Muster's GCS for Ray";
@@ -24,10 +24,22 @@ pub(crate) fn signature() -> String {
     format!("{}, version {}", std::hint::black_box(MARK), env!("CARGO_PKG_VERSION"))
 }
 
-/// Read without importing Ray, which is slow and has effects.
-pub(crate) fn version_of(package: &Path) -> Option<String> {
-    let source = fs::read_to_string(package.join("_version.py")).ok()?;
-    source.lines().find_map(|line| Some(line.strip_prefix("version = ")?.trim().trim_matches(['"', '\'']).to_owned()))
+/// What an installed Ray says that it is.
+pub(crate) struct Package {
+    pub version: String,
+    pub commit: Option<String>,
+}
+
+impl Package {
+    /// The one that `server` is part of. It is read without importing Ray, which is slow and has effects.
+    pub fn around(server: &Path) -> Option<Self> {
+        let source = fs::read_to_string(server.ancestors().nth(DEPTH)?.join("_version.py")).ok()?;
+        let value_of = |name: &str| {
+            let value = source.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(" = "))?;
+            Some(value.trim().trim_matches(['"', '\'']).to_owned())
+        };
+        Some(Self { version: value_of("version")?, commit: value_of("commit") })
+    }
 }
 
 pub struct Installation {
@@ -48,7 +60,9 @@ impl Installation {
         })?;
         let server = package.join(SERVER);
         ensure!(server.is_file(), "{} is missing: install Ray again", server.display());
-        Ok(Self { version: version_of(&package).unwrap_or_else(|| "of an unknown version".into()), server })
+        let version =
+            Package::around(&server).map_or_else(|| "of an unknown version".into(), |package| package.version);
+        Ok(Self { version, server })
     }
 
     pub fn has_muster(&self) -> anyhow::Result<bool> {

@@ -49,6 +49,7 @@ pub struct Restarted {
 
 impl RunningGcs {
     pub async fn restart(&self) -> anyhow::Result<Restarted> {
+        self.check_ray_is_unchanged()?;
         // Stock's cannot prove that it holds the token. But it is this user's own process, and was read from it.
         let gcs = Dialer { plaintext: Plaintext::Anywhere, ..self.dialer()? }.channel(self.address.clone());
         self.check_nothing_is_lost(&gcs).await?;

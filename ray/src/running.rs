@@ -6,13 +6,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use muster_common::rpc::{Dialer, LARGEST_MESSAGE, Plaintext};
 use muster_common::tls::Tls;
 use muster_common::{Address, Token};
 
 use crate::config::Auth;
-use crate::install::is_muster;
+use crate::install::{Package, is_muster};
 use crate::launch::Launch;
 
 pub struct RunningGcs {
@@ -78,7 +78,7 @@ impl RunningGcs {
     }
 
     /// Whether its parent is `ray start --block`, which stops the whole head unless it ends by SIGTERM.
-    pub(crate) fn is_watched(&self) -> bool {
+    pub fn is_watched(&self) -> bool {
         let parents_arguments = || {
             let status = fs::read_to_string(file_of(self.pid, "status")).ok()?;
             let parent = status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()?;
@@ -91,6 +91,19 @@ impl RunningGcs {
     pub fn is_current(&self) -> bool {
         let identity = |path: &Path| fs::metadata(path).map(|file| (file.dev(), file.ino())).ok();
         identity(&self.executable()) == identity(self.program())
+    }
+
+    /// Fails if Ray itself has been upgraded since the cluster started. Its raylets could not work with that Ray's GCS.
+    pub fn check_ray_is_unchanged(&self) -> anyhow::Result<()> {
+        let Some(installed) = Package::around(self.program()).filter(|it| self.launch.predates(it)) else {
+            return Ok(());
+        };
+        let running = self.launch.release().map_or("another Ray".into(), |release| format!("Ray {release}"));
+        bail!(
+            "the cluster runs {running}, but Ray {} has been installed since, and a cluster cannot mix the two: \
+             restart Ray on every node",
+            installed.version
+        )
     }
 
     pub fn storage(&self) -> anyhow::Result<Storage> {

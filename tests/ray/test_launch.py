@@ -7,6 +7,7 @@ import signal
 import sys
 
 import pytest
+import ray
 from bare import SERVER, STOCK, TOKEN, Client, launch, node
 from harness import BIN, eventually, listening, one_line
 
@@ -131,3 +132,18 @@ def test_the_log_follows_rays_level_form_and_rotation_and_names_a_setting_that_i
 def test_a_head_that_is_not_on_loopback_listens_in_both_ip_families(home, address):
     port = int(Client(launch(home, SERVER, f"--node-ip-address={address}")).address.split(":")[1])
     assert listening(port, "127.0.0.1") and listening(port, "::1")
+
+
+def test_once_ray_is_upgraded_under_a_cluster_its_gcs_is_not_switched_and_restarts_as_the_old_release(home):
+    server = fake_ray(home, ray.__version__)
+    shutil.copy(BIN / "gcs", server)
+    store = {"gcs_storage": "rocksdb", "gcs_storage_path": str(home.directory / "store")}
+    client = Client(gcs := launch(home, server, config=store))
+    (server.parents[4] / "_version.py").write_text(f'commit = "{"0" * 40}"\nversion = "2.53.9"\n')
+
+    del home.env["MUSTER_GCS"]
+    one_line(home.try_muster("ray", "restart"), f"runs Ray {ray.__version__}", "Ray 2.53.9 has been installed")
+    assert "cannot be switched" in home.muster("ray", "status", "--python", sys.executable)
+    assert client("CheckAlive").ray_version == ray.__version__
+    gcs.kill()
+    assert Client(launch(home, server, config=store))("CheckAlive").ray_version == ray.__version__

@@ -10,7 +10,7 @@ use muster_ray::install::Installation;
 use muster_ray::restart::Restarted;
 use muster_ray::running::{RunningGcs, Storage};
 
-use crate::terminal::line;
+use crate::terminal::{line, note};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -79,7 +79,9 @@ fn describe(gcs: &RunningGcs) -> anyhow::Result<()> {
         Err(_) => "",
     };
     line(format_args!("{} is running at {}, as process {}{storage}.", name_of(gcs)?, gcs.address, gcs.pid))?;
-    if !gcs.is_current() {
+    if let Err(mismatch) = gcs.check_ray_is_unchanged() {
+        line(format_args!("  It cannot be switched: {mismatch}."))?;
+    } else if !gcs.is_current() {
         line("  Another has been installed since it started. `muster ray restart` switches to that.")?;
     }
     Ok(())
@@ -99,7 +101,11 @@ async fn restart(discovery: &Discovery) -> anyhow::Result<()> {
     let [old] = &running[..] else { bail!("several heads are running here: choose one with --gcs") };
     // To stop halfway would leave the cluster without a GCS.
     let _is_ignored = muster_common::process::stop_signal();
+    let was_watched = old.is_watched();
     let Restarted { pid, census } = old.restart().await?;
+    if was_watched {
+        note(format_args!("`ray start --block` does not know the new GCS: when you stop the head, also `kill {pid}`."));
+    }
     let (nodes, actors) =
         (text::count(census.live_nodes.len(), "node"), text::count(census.live_actors.len(), "actor"));
     let new = RunningGcs::all().into_iter().find(|gcs| gcs.pid as u32 == pid);

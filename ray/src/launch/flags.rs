@@ -12,8 +12,9 @@ use muster_common::Address;
 use muster_gcs::Settings;
 use muster_gcs::store::{Location, RedisLocation};
 
+use crate::Release;
 use crate::config::{Config, Variables};
-use crate::{Release, install};
+use crate::install::Package;
 
 /// Ray's command line and environment. Flags that this release does not know are ignored, so that another release of Ray is told
 /// of the version, and not of a flag.
@@ -55,12 +56,22 @@ impl Launch {
     }
 
     /// Ray passes only its commit, but the version is in a file nearby.
-    fn release(&self) -> anyhow::Result<Release> {
-        match (self.program.ancestors().nth(install::DEPTH).and_then(install::version_of), self.flag("ray_commit")) {
-            (Some(version), _) => version.parse(),
-            (None, Some(commit)) if commit.len() == Release::NEWEST.commit().len() => Release::of_commit(commit),
-            (None, _) => Ok(Release::NEWEST),
+    pub(crate) fn release(&self) -> anyhow::Result<Release> {
+        match (Package::around(&self.program).filter(|package| !self.predates(package)), self.commit()) {
+            (Some(package), _) => package.version.parse(),
+            (None, Some(commit)) => Release::of_commit(commit),
+            (None, None) => Ok(Release::NEWEST),
         }
+    }
+
+    /// Whether another Ray has been installed since this command line was made.
+    pub(crate) fn predates(&self, package: &Package) -> bool {
+        self.commit().zip(package.commit.as_deref()).is_some_and(|(running, installed)| running != installed)
+    }
+
+    /// A Ray that was built from source passes a placeholder.
+    fn commit(&self) -> Option<&str> {
+        self.flag("ray_commit").filter(|commit| commit.len() == Release::NEWEST.commit().len())
     }
 
     /// Zero if any will do.

@@ -78,6 +78,9 @@ def test_plain_commands_find_the_local_head_and_show_its_jobs_and_what_waits(bed
     ray.kill(doomed)
     watch.says("doomed is DEAD")
     assert "ray.kill" in home.muster("why", "doomed")
+    for key in ("__autoscaling_status", "after-it"):
+        home.muster("kv", "put", key, "")
+    assert "__autoscaling_status" not in watch.says("after-it").output
 
     _waiting = Tally.options(name="huge", num_cpus=9).remote(), locate.options(num_gpus=1).remote()
     placement_group([{"CPU": 3}] * 2, name="wide")
@@ -93,6 +96,20 @@ def test_plain_commands_find_the_local_head_and_show_its_jobs_and_what_waits(bed
     assert [line.split()[0] for line in home.muster("ps").splitlines()[1:]] == ["job", "actor", "group"]
     assert home.json("ps") == [] and [it["name"] for it in home.json("ps", "--ray")] == ["", "huge", "wide"]
     home.spawn("muster", "run", "--", "true").says("only Ray's nodes").process.terminate()
+
+
+def test_why_gives_a_constructors_exception_and_tells_namesakes_apart(bed, muster):
+    @ray.remote(num_cpus=0)
+    class Broken:
+        def __init__(self):
+            raise ValueError("boom")
+
+    _broken = Broken.options(name="broken").remote()
+    eventually(lambda: "Its constructor raised an exception. ValueError: boom" in muster.muster("why", "broken"))
+
+    _twins = [Tally.options(name="twin", namespace=f"of-{cpus}", num_cpus=cpus).remote() for cpus in (0, 9)]
+    states = "(it is running)", "(no node could ever"
+    eventually(lambda: all(state in muster.try_muster("why", "twin").stderr.decode() for state in states))
 
 
 def test_an_actor_that_waits_on_a_removed_group_dies_with_a_cause(bed, muster):

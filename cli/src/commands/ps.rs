@@ -123,7 +123,8 @@ impl Ps {
 
 fn table_of_ray(work: Vec<RayWork>) -> std::io::Result<()> {
     let row = |RayWork { kind, id, name, state, detail, since_at_ms }| {
-        [kind, short(&id).into(), shortened(name, 40), state, terminal::ago(since_at_ms), shortened(detail, 60)]
+        let age = if since_at_ms == 0 { "-".into() } else { terminal::ago(since_at_ms) };
+        [kind, short(&id).into(), shortened(name, 40), state, age, shortened(detail, 60)]
     };
     terminal::table(["KIND", "ID", "NAME", "STATE", "AGE", "RUNS OR ASKS FOR"], work.into_iter().map(row))
 }

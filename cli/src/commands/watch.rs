@@ -56,11 +56,16 @@ impl Watch {
         self.after = Some(event.revision);
         if self.json {
             writeln!(std::io::stdout(), "{}", serde_json::to_string(&event)?)?;
-        } else {
+        } else if !is_routine(&event) {
             terminal::line(describe(event))?;
         }
         Ok(())
     }
+}
+
+/// Ray's autoscaler rewrites its status every few seconds, which would bury all else.
+fn is_routine(event: &Event) -> bool {
+    matches!(&event.change, Some(Change::Key(change)) if change.key.starts_with(b"__autoscaling_status"))
 }
 
 fn describe(event: Event) -> String {

@@ -43,7 +43,8 @@ impl Gcs {
             [] => Err(Status::not_found(format!("there is no run, job, actor or placement group {shown}"))),
             [only] => Ok(Explanation { report_age_ms: time::millis(self.core.reports.oldest()), ..only.clone() }),
             [a, b, ..] => {
-                Err(Status::invalid_argument(format!("{shown} is ambiguous: it matches both {} and {}", a.id, b.id)))
+                let [a, b] = [a, b].map(|it| format!("{} ({})", it.id, text::excerpt(&it.summary)));
+                Err(Status::invalid_argument(format!("{shown} is ambiguous: it matches both {a} and {b}")))
             }
         }
     }

@@ -82,7 +82,8 @@ impl RayAuthenticator {
             let cause =
                 if self.reviewer.is_some() { "the cluster has no token" } else { "Ray's authentication is disabled" };
             return Err(Status::permission_denied(format!(
-                "{cause}, so this GCS runs no commands, makes no tokens and takes no Muster raylets"
+                "{cause}, so this GCS runs no commands, makes no tokens and takes no Muster raylets; for Ray's own work, \
+                 use `ray job` and `ray logs`"
             )));
         }
         match (&self.reviewer, &self.token) {

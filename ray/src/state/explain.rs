@@ -79,15 +79,18 @@ impl Explainer<'_> {
         parts.extend(actors.iter().take(MOST_PARTS).filter_map(|id| self.about_actor(id)));
         parts.extend(shapes.iter().take(MOST_PARTS).map(|shape| self.about_shape(shape)));
         let state = if job.is_dead { "it has finished" } else { "its driver is running" };
-        let summary = match parts[..] {
-            [] => format!("{state}, and nothing of it waits for a node"),
-            _ => format!(
-                "{state}; it waits for {} and {}, and the cluster's raylets, which do not count by job, queue {}",
-                text::count(groups.len(), "placement group"),
-                text::count(actors.len(), "actor"),
-                text::count(shapes.iter().map(queued).fold(0, u64::saturating_add) as usize, "request"),
-            ),
-        };
+        let mut summary = state.to_owned();
+        let own =
+            [(groups.len(), "placement group"), (actors.len(), "actor")].into_iter().filter(|(count, _)| *count > 0);
+        match &Vec::from_iter(own.map(|(count, kind)| text::count(count, kind)))[..] {
+            [] if shapes.is_empty() => summary += ", and nothing of it waits for a node",
+            [] => {}
+            own => summary += &format!("; it waits for {}", own.join(" and ")),
+        }
+        if let requests @ 1.. = shapes.iter().map(queued).fold(0, u64::saturating_add) as usize {
+            let requests = text::count(requests, "request");
+            summary += &format!("; the cluster's raylets, which do not count by job, queue {requests}");
+        }
         let verdict = parts.iter().map(Explanation::verdict).max().unwrap_or(Verdict::NotWaiting);
         let command = text::clipped(&job.entrypoint, 200).to_owned();
         let name = submission_id(job).map_or("", String::as_str);

@@ -51,7 +51,7 @@ function showWaiting({ status, waiting }) {
 function showRay({ ray, now_ms }) {
   $("ray").parentNode.hidden = !ray;
   const rows = (ray ?? []).map(({ kind, id, name, state, since_at_ms, detail }) => [
-    kind, element("code", {}, id.slice(0, 8)), name, state, span(Math.max(0, now_ms - since_at_ms)), detail,
+    kind, element("code", {}, id.slice(0, 8)), name, state, since_at_ms ? span(Math.max(0, now_ms - since_at_ms)) : "-", detail,
   ]);
   const nothing = element("p", { className: "empty" }, "No job runs, and no actor or group waits.");
   update($("ray"), rows.length ? table(["Kind", "Id", "Name", "State", "Age", "Runs or asks for"], rows) : nothing);

@@ -10,6 +10,7 @@ use muster_proto::ray::actor_table_data::ActorState;
 use muster_proto::ray::node_death_info::Reason as NodeReason;
 use muster_proto::ray::request_worker_lease_reply::SchedulingFailureType as Failure;
 use muster_proto::ray::*;
+use prost::Message;
 
 use super::actor::Actor;
 use crate::ids::NodeId;
@@ -127,13 +128,19 @@ pub fn is_intended(cause: &Context) -> bool {
 /// In one line.
 pub fn describe(cause: &Context) -> String {
     let message = match cause {
-        Context::CreationTaskFailureContext(_) => "Its constructor raised an exception.",
+        Context::CreationTaskFailureContext(exception) => &describe_raised(exception),
         Context::RuntimeEnvFailedContext(failure) => &failure.error_message,
         Context::ActorDiedErrorContext(death) => &death.error_message,
         Context::ActorUnschedulableContext(failure) => &failure.error_message,
         Context::OomContext(death) => &death.error_message,
     };
     Vec::from_iter(text::clipped(message, MAX_DESCRIPTION_BYTES).split_whitespace()).join(" ")
+}
+
+/// Python's traceback ends with the exception itself.
+fn describe_raised(exception: &[u8]) -> String {
+    let traceback = RayException::decode(exception).unwrap_or_default().formatted_exception_string;
+    format!("Its constructor raised an exception. {}", traceback.trim_end().lines().last().unwrap_or_default())
 }
 
 fn unschedulable(error_message: String) -> Context {

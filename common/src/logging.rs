@@ -17,6 +17,8 @@ use tracing_subscriber::fmt::{FormatFields, SubscriberBuilder};
 use crate::{process, text};
 
 const MAX_WAITING_LINES: usize = 4096;
+/// The writer's pause once it has caught up. Without one, every line of a burst would cost its thread a wake-up.
+const GATHERING: Duration = Duration::from_millis(2);
 pub const MAX_FIELD_BYTES: usize = 8 << 10;
 /// How long a process that is ending waits for the log's reader.
 const LAST_WRITE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -159,7 +161,9 @@ impl<W: Write> Write for Sink<W> {
             self.reported += lines;
             tracing::warn!(lines, "the log was not read in time, so lines were dropped");
         }
-        self.stream.flush()
+        self.stream.flush()?;
+        std::thread::sleep(GATHERING);
+        Ok(())
     }
 }
 

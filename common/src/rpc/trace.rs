@@ -12,9 +12,10 @@ use super::routes::Request;
 use crate::text;
 
 /// These log nothing, and are so cheap and frequent that a span would show in their cost. Theirs are at debug level.
-const HOT_PATHS: [&str; 5] = [
+const HOT_PATHS: [&str; 6] = [
     "/muster.v1.Kv/",
     "/ray.rpc.InternalKVGcsService/",
+    "/ray.rpc.ControlPlanePubSubGcsService/",
     "/muster.v1.Raylet/RequestResourceReport",
     "/muster.v1.Membership/PushResourceReport",
     "/grpc.health.",

@@ -44,6 +44,10 @@ impl LogConfig {
 }
 
 impl EventsConfig {
+    pub fn has_actors(&self) -> bool {
+        self.aggregate_every.is_some() || self.exported.contains(&"EXPORT_ACTOR")
+    }
+
     pub(super) fn read(source: &Source) -> anyhow::Result<Self> {
         let aggregates = source.flag("enable_ray_event", false);
         let period = source.period("ray_events_report_interval_ms", 1000)?;

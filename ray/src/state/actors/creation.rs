@@ -10,6 +10,7 @@ use super::record::Creation;
 use super::rows::record_of;
 use super::{Actors, Step, publish, tell};
 use crate::error::{Code, Error};
+use crate::events::Record;
 use crate::ids::{ActorId, JobId, WorkerId, job_of};
 use crate::state::calls::{Rpc, WorkerAddress};
 use crate::state::step::{Effect, Turn};
@@ -38,7 +39,10 @@ impl Actors {
             warn_of_anonymous_namespace(job_of(&id), &actor.record.ray_namespace, step);
         }
         publish(id, &actor.record, step);
-        tell(id, &actor.record, None, format!("worker {:.12} registered it", actor.owner.id), step);
+        tell(id, &actor.record, format!("worker {:.12} registered it", actor.owner.id), step);
+        if self.records_events {
+            step.record(Record::Actor { record: actor.record.clone().into(), was: None });
+        }
         let is_owner_dead = step.others.workers.is_dead(&actor.owner.id) || step.is_dead(&actor.owner.node);
         self.index(id, &actor, step);
         self.table.insert(id, actor);

@@ -88,6 +88,8 @@ pub struct Actors {
 
     lease_retry: Duration,
     graceful_shutdown: Option<Duration>,
+    /// By default nothing reads them, and each is a copy of a large record.
+    records_events: bool,
     rng: fastrand::Rng,
 }
 
@@ -116,6 +118,7 @@ impl Actors {
             force_kills: Alarms::default(),
             lease_retry: config.lease_retry,
             graceful_shutdown: config.graceful_shutdown,
+            records_events: config.events.has_actors(),
             rng: fastrand::Rng::with_seed(seed),
         }
     }
@@ -218,7 +221,10 @@ impl Actors {
         let old = record.state();
         record.set_state(state);
         publish(id, record, step);
-        tell(id, record, Some(old), cause, step);
+        tell(id, record, cause, step);
+        if self.records_events {
+            step.record(Record::Actor { record: record.clone().into(), was: Some(old) });
+        }
         self.classes.count(record, Some(old));
         self.counts.remove(old);
         self.counts.add(state);
@@ -304,8 +310,7 @@ fn publish(id: ActorId, record: &ActorTableData, step: &mut Step) {
     step.publish(ChannelType::GcsActorChannel, id.bytes(), InnerMessage::ActorMessage(message));
 }
 
-fn tell(id: ActorId, record: &ActorTableData, was: Option<ActorState>, cause: String, step: &mut Step) {
-    step.record(Record::Actor { record: record.clone().into(), was });
+fn tell(id: ActorId, record: &ActorTableData, cause: String, step: &mut Step) {
     let death = record.death_cause.as_ref().and_then(|cause| cause.context.as_ref());
     step.tell(
         "actor",

@@ -147,3 +147,10 @@ def test_once_ray_is_upgraded_under_a_cluster_its_gcs_is_not_switched_and_restar
     assert client("CheckAlive").ray_version == ray.__version__
     gcs.kill()
     assert Client(launch(home, server, config=store))("CheckAlive").ray_version == ray.__version__
+
+
+def test_the_head_is_listed_first_so_that_an_older_rays_driver_joins_it(home):
+    client = Client(launch(home))
+    for number in (1, 2, 3):
+        client("RegisterNode", node_info=node(number, node_name=str(number), is_head_node=number == 2))
+    assert [it.node_name for it in client("GetAllNodeInfo").node_info_list] == ["2", "1", "3"]

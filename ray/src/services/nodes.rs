@@ -92,7 +92,7 @@ fn list(ray: &Ray, stored: &Snapshot, request: GetAllNodeInfoRequest) -> GetAllN
         });
         GcsNodeInfo { state_snapshot, ..node.info.clone() }
     };
-    let page = page(stored.nodes.all(), request.limit.filter(|limit| *limit > 0), passes);
+    let page = page(stored.nodes.head_first(), request.limit.filter(|limit| *limit > 0), passes);
     GetAllNodeInfoReply {
         status: None,
         node_info_list: page.items.into_iter().map(with_snapshot).collect(),

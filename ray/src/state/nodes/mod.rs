@@ -72,6 +72,12 @@ impl NodeRows {
         self.get(self.head.as_ref()?)
     }
 
+    /// A driver of Ray 2.52 joins the first node that is listed at its address, and dies with that node.
+    pub fn head_first(&self) -> impl Iterator<Item = (&NodeId, &RayNode)> {
+        let others = self.all().filter(|(id, _)| Some(**id) != self.head);
+        self.head.as_ref().zip(self.head()).into_iter().chain(others)
+    }
+
     pub fn live(&self) -> impl Iterator<Item = (&NodeId, &RayNode)> {
         self.records.live(..).filter(|(_, node)| node.is_alive())
     }

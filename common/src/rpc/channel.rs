@@ -28,6 +28,9 @@ use crate::{Address, Addresses};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// A connection, and a handle on which to begin a call.
+type Connected = (Arc<Connection>, SendRequest<Bytes>);
+
 /// The connection runs on the runtime of the call that opens it, and closes with the last clone and call.
 #[derive(Clone)]
 pub struct Channel(Arc<Shared>);
@@ -166,14 +169,14 @@ impl Channel {
         Replies::of(response.map(|stream| Incoming { stream, _connection: connection }), self.0.dialer.reply_limit)
     }
 
-    async fn live_connection(&self) -> Option<(Arc<Connection>, SendRequest<Bytes>)> {
+    async fn live_connection(&self) -> Option<Connected> {
         let connection = self.0.connection.lock().clone()?;
         let sender = connection.sender.clone().ready().await.ok()?;
         Some((connection, sender))
     }
 
     /// Boxed, or every call would be as large as a TLS handshake.
-    pub(super) fn connect(&self) -> BoxFuture<'_, Result<(Arc<Connection>, SendRequest<Bytes>), Status>> {
+    pub(super) fn connect(&self) -> BoxFuture<'_, Result<Connected, Status>> {
         let connect = async {
             let _turn = self.0.connecting.lock().await;
             if let Some(live) = self.live_connection().await {

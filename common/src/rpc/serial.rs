@@ -191,7 +191,7 @@ impl<'a> Exchange<'a> {
             Frame::Ping(ping) if !ping.is_ack() => return Ok(Some(Ping::pong(ping.into_payload()).into())),
             _ => {}
         }
-        // Only a peer that breaks the protocol gets this far, and going on would let the sums above overflow.
+        // No peer that keeps to the protocol sends this much, and the limit keeps the sums above from overflowing.
         if self.connection.received > RECEIVE_WINDOW as usize {
             return Err(Reason::FLOW_CONTROL_ERROR.into());
         }

@@ -26,6 +26,8 @@ use crate::server::Ray;
 /// Under the 4 MiB that a gRPC server takes by default.
 const BYTES_PER_CALL: usize = MIB;
 const DEADLINE: Duration = Duration::from_secs(10);
+/// An agent opens its port before it has added its services, and meanwhile answers that it lacks the call.
+const TRIES_WHILE_STARTING: u32 = 30;
 
 /// An entity as it is after a change.
 #[derive(Clone, Debug)]
@@ -144,9 +146,18 @@ impl Ray {
             let origin = aggregated::Origin { session_name: self.session_name.clone(), node: head };
             let events = records.into_iter().flat_map(|(record, time)| origin.events_of(record, time)).collect();
             let request = AddEventsRequest { events_data: Some(RayEventsData { events, task_events_metadata: None }) };
+            let mut unimplemented = 0;
             while let Err(status) = agent.call(&self, DEADLINE, event_aggregator_service::ADD_EVENTS, &request).await {
                 tracing::debug!(%status, "the head's agent has not taken Ray's events");
-                if !matches!(status.code(), tonic::Code::Unavailable | tonic::Code::DeadlineExceeded) {
+                let may_pass = match status.code() {
+                    tonic::Code::Unavailable | tonic::Code::DeadlineExceeded => true,
+                    tonic::Code::Unimplemented => {
+                        unimplemented += 1;
+                        unimplemented < TRIES_WHILE_STARTING
+                    }
+                    _ => false,
+                };
+                if !may_pass {
                     tracing::warn!(cause = status.message(), "the head's agent refused some of Ray's events");
                     break;
                 }

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).parents[2]
-BIN = Path(os.environ.get("MUSTER_TEST_BIN", ROOT / "target" / "release"))
+BIN = Path(os.environ.get("MUSTER_TEST_BIN", ROOT / "target" / "debug"))
 TIMEOUT = 40  # seconds; only a failing test waits this long
 
 # A program whose other ranks each send their number to rank 0.

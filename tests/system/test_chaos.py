@@ -17,7 +17,7 @@ from members import Group
 
 SECONDS = float(os.environ.get("CHAOS_SECONDS", 25))
 SEED = int(os.environ.get("CHAOS_SEED", 1))
-CHECKER = ROOT / "target/release/examples/linearizable"
+CHECKER = ROOT / "target/debug/examples/linearizable"
 NEVER = 2**63
 KEY_SECONDS = 3  # then the callers move to new keys, which keeps each key's history short enough to check
 

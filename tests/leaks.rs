@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
 use muster_common::{NodeId, RunId, Time};
-use muster_gcs::machine::MIB;
+use muster_gcs::budget::MIB;
 use muster_gcs::machine::{Driver, Host, Machine};
 use muster_gcs::nodes::poller::{Action, Failure, Limits, Outcome, Policy, Purpose, Rule, Schedule};
 use muster_gcs::nodes::reports::{Report, Reports};

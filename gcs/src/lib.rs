@@ -3,11 +3,14 @@
 //! A request enters through `server`, and is decided by the state machine in [`runs`], which chooses among [`nodes`]
 //! with [`placement`]. [`machine`] runs it, and tells nobody of the outcome until it is in the [`store`].
 
+pub mod blocking;
+pub mod budget;
 pub mod machine;
 pub mod nodes;
 pub mod placement;
 pub mod runs;
 mod server;
+mod settings;
 pub mod store;
 
 use std::sync::Arc;
@@ -15,9 +18,8 @@ use std::sync::Arc;
 use muster_common::id::Id;
 use muster_common::{NodeId, Time};
 
-pub use server::{
-    Departure, Front, Gcs, Mode, NodeProvider, PageAuthenticator, Settings, Standalone, StoreSettings, sign_in_link,
-};
+pub use server::{Departure, Front, Gcs, NodeProvider, PageAuthenticator, Standalone, sign_in_link};
+pub use settings::{Mode, Settings, StoreSettings};
 
 use machine::Host;
 use nodes::poller::{Policy, Poller, Probe, Purpose};

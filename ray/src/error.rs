@@ -1,7 +1,7 @@
 //! Ray's own status codes, and how a request is turned down.
 
 use muster_common::Invalid;
-use muster_gcs::machine::Full;
+use muster_gcs::budget::Full;
 use muster_proto::ray::GcsStatus;
 use tonic::Status;
 

@@ -6,7 +6,6 @@
 mod agent;
 mod auth;
 mod autoscaler;
-mod blocking;
 pub mod config;
 mod drain;
 mod effects;

@@ -8,7 +8,7 @@ use futures_util::future::BoxFuture;
 use muster_common::Time;
 use muster_common::metrics::Scrape;
 use muster_gcs::NodeProvider;
-use muster_gcs::machine::Budget;
+use muster_gcs::budget::Budget;
 use muster_proto::ray::autoscaler::{DrainNodeReason, DrainNodeRequest};
 use muster_proto::ray::{ShutdownRayletRequest, node_manager_service};
 use muster_proto::v1::{Death, Explanation, RayStatus, RayWork};

@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use muster_common::rpc::Dialer;
 use muster_gcs::Core;
-use muster_gcs::machine::{Budget, Driver, while_alive};
+use muster_gcs::blocking::BlockingQueue;
+use muster_gcs::budget::Budget;
+use muster_gcs::machine::{Driver, while_alive};
 use muster_gcs::store::Contents;
 use muster_proto::ray::CreateActorReply;
 
 use crate::autoscaler::Autoscaler;
-use crate::blocking::BlockingQueue;
 use crate::config::Config;
 use crate::events::Recorder;
 use crate::ids::{ActorId, ClusterId, GroupId};
@@ -61,7 +62,7 @@ impl Ray {
             syncer: Syncer::start(Framing::of(config.release)),
             tasks: TaskEvents::start(&config),
             autoscaler: Autoscaler::default(),
-            listings: BlockingQueue::new(Budget::new("ray_listing_calls", 16_384, usize::MAX)),
+            listings: BlockingQueue::new(1, Budget::new("ray_listing_calls", 16_384, usize::MAX)),
             creations: Waiters::new(),
             group_waits: Waiters::new(),
             core,

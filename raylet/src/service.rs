@@ -8,7 +8,7 @@ use axum::http::HeaderMap;
 use axum::http::header::AUTHORIZATION;
 use futures_util::{Stream, StreamExt, stream};
 use muster_common::metrics::Scrape;
-use muster_common::rpc::{Admission, Authenticator, LARGEST_MESSAGE, Routes, TokenAuthenticator};
+use muster_common::rpc::{Admission, Authenticator, Caller, LARGEST_MESSAGE, Routes, TokenAuthenticator};
 use muster_common::tls::Proof;
 use muster_common::{Time, Token, process, require, time};
 use muster_proto::v1::held_lease::State;
@@ -85,7 +85,7 @@ impl Authenticator for Service {
     fn check(&self, path: &str, headers: &HeaderMap) -> Result<Admission, Status> {
         let shown = self.node.token.load();
         if headers.get(AUTHORIZATION).zip(shown.as_ref()).is_some_and(|(header, token)| token.is_in(header)) {
-            return Ok(Admission::Granted);
+            return Ok(Admission::Granted(Caller::Cluster));
         }
         let admission = self.own.check(path, headers)?;
         // Other nodes may have the same token, and commands can read it.

@@ -15,7 +15,7 @@ use tonic::Status;
 use tonic::body::Body;
 use tower::{Layer, Service};
 
-use super::caller::{NamedToken, Revocable, revoked};
+use super::caller::{Caller, Revocable, revoked};
 use super::limits::ConnectionState;
 use super::routes::{Answer, Request, Response};
 use crate::rate::RateLimit;
@@ -26,11 +26,10 @@ use crate::{Time, Token};
 pub const REALM_HEADER: &str = "muster-realm";
 
 pub enum Admission {
-    Granted,
-    /// For as long as this is not revoked. Handlers are told of it.
-    As(Arc<NamedToken>),
+    /// Handlers are told who calls. A named token is let in for as long as it is not revoked.
+    Granted(Caller),
     /// Someone else must be asked first.
-    Pending(BoxFuture<'static, Result<(), Status>>),
+    Pending(BoxFuture<'static, Result<Caller, Status>>),
 }
 
 pub trait Authenticator: Send + Sync {
@@ -41,6 +40,11 @@ pub trait Authenticator: Send + Sync {
 
     /// The one that a client asks for by `name`, if this server knows its token.
     fn proof(&self, name: &str) -> Option<Proof>;
+
+    /// For a server that learns of tokens from another. Resolves once it has done its best to know all that exist.
+    fn catch_up(&self) -> BoxFuture<'_, ()> {
+        ready(()).boxed()
+    }
 }
 
 /// Asks for the token everywhere but at `/healthz`.
@@ -53,7 +57,7 @@ impl Authenticator for TokenAuthenticator {
 
     fn check(&self, _: &str, headers: &HeaderMap) -> Result<Admission, Status> {
         match headers.get(AUTHORIZATION) {
-            Some(header) if self.0.is_in(header) => Ok(Admission::Granted),
+            Some(header) if self.0.is_in(header) => Ok(Admission::Granted(Caller::Cluster)),
             Some(_) => Err(Status::unauthenticated("the token is wrong")),
             None => Err(Status::unauthenticated("the token is missing: send `authorization: Bearer <token>`")),
         }
@@ -97,42 +101,50 @@ where
         self.inner.poll_ready(context)
     }
 
-    fn call(&mut self, mut request: Request) -> Self::Future {
+    fn call(&mut self, request: Request) -> Self::Future {
         let AuthLayer { authenticator, connection } = &self.layer;
         if authenticator.is_public(request.uri().path()) {
             return Either::Left(self.inner.call(request));
         }
         let verdict = match authenticator.check(request.uri().path(), request.headers()) {
-            Ok(Admission::Granted) => {
-                connection.on_authenticated();
-                return Either::Left(self.inner.call(request));
-            }
-            Ok(Admission::As(token)) => {
-                connection.on_authenticated();
-                request.extensions_mut().insert(token.clone());
-                let (is_grpc, answer) = (is_grpc(request.headers()), self.inner.call(request));
-                let answer = async move {
-                    match token.revoked.run_until_cancelled(answer).await {
-                        Some(Ok(response)) => Ok(response.map(|body| Revocable::wrap(body, &token))),
-                        None => Ok(refusal(is_grpc, revoked())),
-                    }
-                };
-                return Either::Right(answer.boxed());
-            }
+            Ok(Admission::Granted(caller)) => return serve(&mut self.inner, connection, caller, request),
             Ok(Admission::Pending(verdict)) => verdict,
             Err(status) => ready(Err(status)).boxed(),
         };
         let (mut inner, connection) = (self.inner.clone(), connection.clone());
         let answer = async move {
-            if let Err(status) = verdict.await {
-                log_refusal(connection.peer, status.message());
-                return Ok(refusal(is_grpc(request.headers()), status));
+            match verdict.await {
+                Ok(caller) => serve(&mut inner, &connection, caller, request).await,
+                Err(status) => {
+                    log_refusal(connection.peer, status.message());
+                    Ok(refusal(is_grpc(request.headers()), status))
+                }
             }
-            connection.on_authenticated();
-            inner.call(request).await
         };
         Either::Right(answer.boxed())
     }
+}
+
+fn serve<S>(
+    inner: &mut S,
+    connection: &ConnectionState,
+    caller: Caller,
+    mut request: Request,
+) -> Either<S::Future, Answer>
+where
+    S: Service<Request, Response = Response, Error = Infallible, Future: Send> + 'static,
+{
+    connection.on_authenticated();
+    request.extensions_mut().insert(caller.clone());
+    let Caller::Named(token) = caller else { return Either::Left(inner.call(request)) };
+    let (is_grpc, answer) = (is_grpc(request.headers()), inner.call(request));
+    let answer = async move {
+        match token.revoked.run_until_cancelled(answer).await {
+            Some(Ok(response)) => Ok(response.map(|body| Revocable::wrap(body, &token))),
+            None => Ok(refusal(is_grpc, revoked())),
+        }
+    };
+    Either::Right(answer.boxed())
 }
 
 /// Anyone who reaches the port can cause these lines, so each also counts those that the limit left out before it.

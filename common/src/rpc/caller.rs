@@ -1,4 +1,4 @@
-//! A caller whose token has a name, and the end of its calls when that is revoked.
+//! Who makes a call, and the end of its calls when its token is revoked.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use http::HeaderMap;
 use http_body::{Frame, SizeHint};
-use muster_proto::v1::TokenInfo;
+use muster_proto::v1::{Role, TokenInfo};
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 use tonic::Status;
 use tonic::body::Body;
@@ -17,8 +17,34 @@ pub struct NamedToken {
     pub revoked: CancellationToken,
 }
 
-/// Who makes a call. `None` is whoever holds the cluster's own token.
-pub type Caller = Option<Arc<NamedToken>>;
+#[derive(Clone, Default)]
+pub enum Caller {
+    /// Has shown nothing, and so reaches only what is public.
+    #[default]
+    Anonymous,
+    /// Holds the cluster's own token, or whatever Ray's settings take in its place.
+    Cluster,
+    /// Holds the key to the status page.
+    Page,
+    Named(Arc<NamedToken>),
+}
+
+impl Caller {
+    pub fn token(&self) -> Option<&NamedToken> {
+        match self {
+            Self::Named(token) => Some(token),
+            Self::Anonymous | Self::Cluster | Self::Page => None,
+        }
+    }
+
+    pub fn is_admin(&self) -> bool {
+        match self {
+            Self::Cluster => true,
+            Self::Named(token) => token.info.role() == Role::Admin,
+            Self::Anonymous | Self::Page => false,
+        }
+    }
+}
 
 pub fn revoked() -> Status {
     Status::unauthenticated("the token has been revoked")

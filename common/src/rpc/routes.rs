@@ -255,7 +255,8 @@ fn as_service<Reply>(
     handler: ErasedHandler<Reply>,
 ) -> impl Service<tonic::Request<Bytes>, Response = tonic::Response<Reply>, Error = Status, Future: Send> {
     tower::service_fn(move |mut request: tonic::Request<Bytes>| {
-        handler(request.extensions_mut().remove(), request.into_inner()).map_ok(tonic::Response::new)
+        handler(request.extensions_mut().remove().unwrap_or_default(), request.into_inner())
+            .map_ok(tonic::Response::new)
     })
 }
 

@@ -11,7 +11,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
 use hyper_util::service::TowerToHyperService;
 use rustls::ServerConfig;
-use rustls::server::{Acceptor, ClientHello};
+use rustls::server::Acceptor;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinSet;
 use tokio_rustls::LazyConfigAcceptor;
@@ -27,7 +27,7 @@ use super::trace::TraceLayer;
 use super::{Authenticator, Routes, SERVER_WINDOW, STREAM_WINDOW, Socket, tune};
 use crate::Token;
 use crate::address::{Address, is_loopback};
-use crate::tls::{Tls, proof};
+use crate::tls::{Proof, Tls, proof};
 
 /// A whole fleet reconnects at once after a restart. The kernel caps this at `somaxconn`.
 const BACKLOG: u32 = 16_384;
@@ -197,13 +197,14 @@ impl Server {
 
     async fn accept_tls(&self, socket: TcpStream, peer: SocketAddr) -> io::Result<Box<dyn Socket>> {
         let start = LazyConfigAcceptor::new(Acceptor::default(), socket).await?;
-        let config = self.tls_config(&start.client_hello(), peer)?;
+        let proof_name = proof::requested(&start.client_hello()).map(str::to_owned);
+        let config = self.tls_config(proof_name.as_deref(), peer).await?;
         Ok(Box::new(start.into_stream(config).await?))
     }
 
     /// Except between members, a proof stands in only for plain text, so that it is no way round a demand for certificates.
-    fn tls_config(&self, hello: &ClientHello, peer: SocketAddr) -> io::Result<Arc<ServerConfig>> {
-        let Some(name) = proof::requested(hello) else {
+    async fn tls_config(&self, proof_name: Option<&str>, peer: SocketAddr) -> io::Result<Arc<ServerConfig>> {
+        let Some(name) = proof_name else {
             let config = self.tls.as_ref().and_then(|tls| tls.server());
             return config.ok_or_else(|| io::Error::other("there is no certificate"));
         };
@@ -211,12 +212,22 @@ impl Server {
         if !may_do_without && self.member_token.is_none() {
             return Err(io::Error::other("TLS with a certificate is required"));
         }
-        let of_members = self.member_token.as_ref().and_then(|token| token.proof(name));
-        let found = of_members.or_else(|| self.authenticator.proof(name).filter(|_| may_do_without));
+        let mut found = self.member_token.as_ref().and_then(|token| token.proof(name));
+        if found.is_none() && may_do_without {
+            found = self.proof_for_client(name).await;
+        }
         if found.is_none() {
             log_refusal(peer, "the token is wrong");
         }
         Ok(proof::server(found.as_ref()))
+    }
+
+    async fn proof_for_client(&self, name: &str) -> Option<Proof> {
+        if let Some(known) = self.authenticator.proof(name) {
+            return Some(known);
+        }
+        self.authenticator.catch_up().await;
+        self.authenticator.proof(name)
     }
 
     async fn serve_connection(

@@ -4,10 +4,8 @@
 //! the turn's writes as one batch, and only then lets out its effects, its reply, and a snapshot for readers.
 
 mod alarms;
-mod budget;
 mod driver;
 mod host;
-mod readers;
 mod table;
 mod transitions;
 
@@ -16,10 +14,8 @@ use muster_common::Time;
 use muster_proto::v1::event::Change;
 
 pub use alarms::Alarms;
-pub use budget::{Budget, Full, MIB};
 pub use driver::{Driver, while_alive};
 pub use host::Host;
-pub use readers::{look_up, run_blocking};
 pub use table::{Found, Key, Row, Rows, Table};
 pub use transitions::Transition;
 

@@ -7,7 +7,8 @@ use muster_proto::v1::{Death, DeathCause, NodeKind};
 use tonic::Status;
 
 use super::{Drain, Member};
-use crate::machine::{Budget, Found, Full, MIB, Row, Rows, Table, Writes};
+use crate::budget::{Budget, Full, MIB};
+use crate::machine::{Found, Row, Rows, Table, Writes};
 use crate::store::NODES;
 
 /// The nodes at one moment. The two kinds are apart, so that a death of one never evicts a record of the other.

@@ -14,7 +14,8 @@ use muster_proto::v1::RunState;
 use super::ending::{Ending, Reason};
 use super::run::Stage;
 use super::{Run, Runs, Turn};
-use crate::machine::{Budget, Row, Table, Writes};
+use crate::budget::Budget;
+use crate::machine::{Row, Table, Writes};
 use crate::store::{self, Contents};
 
 const OUTCOMES: store::Table = "MUSTER_RUN_OUTCOME";

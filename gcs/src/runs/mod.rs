@@ -44,7 +44,8 @@ pub use run::Run;
 pub use spec::Spec;
 pub use table::RunList;
 
-use crate::machine::{Alarms, Budget, Machine, Table};
+use crate::budget::Budget;
+use crate::machine::{Alarms, Machine, Table};
 use crate::nodes::reports::Report;
 use crate::nodes::{Member, Membership};
 use crate::placement::{Pass, Seq};

@@ -9,7 +9,7 @@ use super::ending::{Ending, Reason};
 use super::leases::{Holder, NodeLeases, Part};
 use super::run::Replica;
 use super::{Alarm, Effect, Runs, Turn};
-use crate::machine::Full;
+use crate::budget::Full;
 use crate::nodes::reports::Report;
 use crate::nodes::{Drain, Member, death};
 

@@ -12,7 +12,8 @@ use prost::Message;
 
 use super::Run;
 use super::spec::RunShape;
-use crate::machine::{Budget, MIB, Rows, Table, Writes};
+use crate::budget::{Budget, MIB};
+use crate::machine::{Rows, Table, Writes};
 use crate::placement::Seq;
 use crate::store::{RUN_ENV, RUNS};
 

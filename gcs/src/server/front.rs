@@ -257,7 +257,7 @@ impl Front {
     /// `/readyz` says whether a call would be answered, and `/readyz/leader` whether by this GCS itself.
     fn readiness(&self, must_lead: bool) -> (StatusCode, &'static str) {
         match &*self.role.borrow() {
-            Role::Leading(.., journal) if journal.holds_lease() => (StatusCode::OK, "leader\n"),
+            Role::Leading(.., journal) if journal.holds_leader_lease() => (StatusCode::OK, "leader\n"),
             Role::Following(..) if must_lead => (StatusCode::SERVICE_UNAVAILABLE, "follower\n"),
             Role::Following(..) => (StatusCode::OK, "follower\n"),
             _ => (StatusCode::SERVICE_UNAVAILABLE, "no leader\n"),

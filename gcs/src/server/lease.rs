@@ -18,7 +18,7 @@ pub fn require(routes: &mut Routes, journal: &Journal) {
         return;
     }
     let watched = journal.clone();
-    routes.health(move || if watched.holds_lease() { "ok\n" } else { NO_LEASE });
+    routes.health(move || if watched.holds_leader_lease() { "ok\n" } else { NO_LEASE });
 
     let journal = journal.clone();
     routes.wrap_answers(move |path, answer| {
@@ -28,7 +28,7 @@ pub fn require(routes: &mut Routes, journal: &Journal) {
         let journal = journal.clone();
         let checked = async move {
             let response = answer.await?;
-            if journal.holds_lease() {
+            if journal.holds_leader_lease() {
                 return Ok(response);
             }
             let code = response.headers().get(Status::GRPC_STATUS).map(|code| Code::from_bytes(code.as_bytes()));
@@ -38,7 +38,7 @@ pub fn require(routes: &mut Routes, journal: &Journal) {
             }
             // A raylet pushes its next report only once this one is answered, and would seem to have fallen silent.
             let may_wait = path != membership::PUSH_RESOURCE_REPORT.path;
-            let confirmed = Box::pin(journal.confirm_lease(may_wait)).await;
+            let confirmed = Box::pin(journal.confirm_leader_lease(may_wait)).await;
             Ok(confirmed.map_or_else(Status::into_http, |()| response))
         };
         checked.boxed()

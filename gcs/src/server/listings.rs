@@ -4,13 +4,14 @@ use std::borrow::Cow;
 use std::ops::Bound::{Excluded, Unbounded};
 
 use itertools::{Either, Itertools};
+use muster_common::rpc::Caller;
 use muster_common::{Invalid, NodeId};
 use muster_proto::v1::{ListNodesReply, ListNodesRequest, ListRunsReply, ListRunsRequest};
 use prost::Message;
 use tonic::Status;
 
 use crate::Gcs;
-use crate::machine::MIB;
+use crate::budget::MIB;
 use crate::nodes::Member;
 use crate::placement::Seq;
 use crate::runs::Run;
@@ -37,7 +38,7 @@ impl Gcs {
     ) -> Result<ListRunsReply, Status> {
         // Read first: a change between the two is then replayed, not missed.
         let revision = self.core.events.revision();
-        let catalog = self.catalog(&None);
+        let catalog = self.catalog(&Caller::Anonymous);
         let last = match &*request.page_token {
             "" => Unbounded,
             token => Excluded(token.parse::<Seq>().map_err(|_| bad_token())?),

@@ -11,7 +11,7 @@ use muster_common::resources::{CPU, GPU, MEMORY};
 use muster_proto::v1::{ReportingMode, TableUse};
 
 use crate::Gcs;
-use crate::machine::run_blocking;
+use crate::blocking::run_blocking;
 use crate::store::Election;
 
 pub fn router(gcs: &Arc<Gcs>) -> Router {

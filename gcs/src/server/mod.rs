@@ -9,7 +9,6 @@ mod metrics;
 mod opening;
 mod page;
 mod provider;
-mod settings;
 mod standalone;
 mod views;
 
@@ -19,15 +18,14 @@ use muster_common::rpc::{Caller, Dialer, Routes};
 use muster_common::tls::Authority;
 use muster_common::{Address, Time, Token};
 
-use crate::Core;
 use crate::machine::Driver;
 use crate::runs::dispatch::Dispatcher;
 use crate::runs::{Catalog, Runs};
 use crate::store::{Contents, Election, Leader, TOKENS};
+use crate::{Core, Settings};
 pub use access::{PageAuthenticator, sign_in_link};
 pub use front::{Departure, Front};
 pub use provider::NodeProvider;
-pub use settings::{Mode, Settings, StoreSettings};
 pub use standalone::Standalone;
 
 /// Where a client that has only the pin fetches the authority's certificate.

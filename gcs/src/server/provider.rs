@@ -8,7 +8,7 @@ use muster_common::{NodeId, Time};
 use muster_proto::v1::{Death, Explanation, RayStatus, RayWork};
 use tonic::Status;
 
-use crate::machine::Budget;
+use crate::budget::Budget;
 
 /// Manages the nodes that are not Muster's own, and their work. It lets `muster.v1` speak for them too.
 ///

@@ -1,6 +1,6 @@
 //! The cluster as the API, the page and `/metrics` show it, both kinds of node together.
 //!
-//! All of it is read from stored snapshots. What looks at every node belongs in [`crate::machine::run_blocking`].
+//! All of it is read from stored snapshots. What looks at every node belongs in [`crate::blocking::run_blocking`].
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,7 @@ use muster_proto::Word;
 use muster_proto::v1::{self, Explanation, Node, NodeKind, NodeState, PollerStatus, Verdict};
 use tonic::{Code, Status};
 
-use crate::machine::Budget;
+use crate::budget::Budget;
 use crate::nodes::Member;
 use crate::nodes::reports::MAX_REPORT_BYTES;
 use crate::{Gcs, runs};
@@ -58,7 +58,7 @@ impl Gcs {
     pub(crate) fn explain_waiting(&self, limit: usize) -> Vec<Explanation> {
         let mut ids = Vec::from_iter(self.runs().latest().waiting().take(limit).map(|id| id.to_string()));
         ids.extend(self.provider.iter().flat_map(|provider| provider.waiting(limit)));
-        ids.iter().filter_map(|id| self.explain(&None, id).ok()).collect()
+        ids.iter().filter_map(|id| self.explain(&Caller::Anonymous, id).ok()).collect()
     }
 
     pub(crate) fn status(&self) -> v1::Status {

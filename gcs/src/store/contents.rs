@@ -10,7 +10,7 @@ use prost::Message;
 
 use super::Table;
 use super::cold::is_cold;
-use crate::machine::MIB;
+use crate::budget::MIB;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Write {

@@ -19,7 +19,7 @@ use tokio::sync::Notify;
 use tonic::Status;
 
 use super::{Contents, EVENTS, Journal, Write};
-use crate::machine::{Budget, MIB};
+use crate::budget::{Budget, MIB};
 
 /// An [`Event`] without its revision. Encoded, it takes a fraction of the memory.
 #[derive(Clone)]

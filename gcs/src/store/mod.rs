@@ -24,7 +24,7 @@ use self::redis::Redis;
 pub use self::redis::{RedisLocation, Standby};
 pub use contents::{Contents, Write};
 pub use election::{Election, Leader};
-pub use journal::{Batch, Journal};
+pub use journal::{Commit, Journal};
 
 pub type Table = &'static str;
 

@@ -8,7 +8,7 @@ use anyhow::{Context, ensure};
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
-use muster_common::rpc::{self, Admission, Channel, Dialer};
+use muster_common::rpc::{self, Admission, Caller, Channel, Dialer};
 use muster_common::tls::{Tls, TlsFiles};
 use muster_common::{Time, Token, TokenFile};
 use parking_lot::Mutex;
@@ -28,7 +28,7 @@ const MAX_TRUSTED: usize = 100_000;
 const MAX_DOUBTFUL: usize = 1024;
 const MAX_REPLY_BYTES: usize = 1 << 20;
 
-type Review = Shared<BoxFuture<'static, Result<(), Status>>>;
+type Review = Shared<BoxFuture<'static, Result<Caller, Status>>>;
 
 pub struct Reviewer {
     config: KubernetesAuth,
@@ -57,7 +57,7 @@ impl Reviewer {
         let (digest, now) = (token.digest(), Time::now());
         let Verdicts { trusted, doubtful } = &mut *self.verdicts.lock();
         if trusted.get(&digest).is_some_and(|until| now < *until) {
-            return Ok(Admission::Granted);
+            return Ok(Admission::Granted(Caller::Cluster));
         }
         doubtful.retain(|_, (_, until)| now < *until);
         if doubtful.len() >= MAX_DOUBTFUL && !doubtful.contains_key(&digest) {
@@ -67,7 +67,7 @@ impl Reviewer {
         Ok(Admission::Pending(doubtful.entry(digest).or_insert_with(begin).0.clone().boxed()))
     }
 
-    async fn review(self: Arc<Self>, token: Token) -> Result<(), Status> {
+    async fn review(self: Arc<Self>, token: Token) -> Result<Caller, Status> {
         let answer = tokio::time::timeout(DEADLINE, self.is_allowed(&token)).await;
         let answer = answer.context("no answer in time").flatten();
         let (digest, now) = (token.digest(), Time::now());
@@ -79,7 +79,7 @@ impl Reviewer {
                 if trusted.len() < MAX_TRUSTED {
                     trusted.insert(digest, now + TRUST_FOR);
                 }
-                Ok(())
+                Ok(Caller::Cluster)
             }
             Ok(false) => Err(super::bad_token()),
             // Ray's processes retry this, whereas a refusal would end them.

@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use http::header::{AUTHORIZATION, HOST};
 use http::{HeaderMap, HeaderValue};
 use muster_common::rate::RateLimit;
-use muster_common::rpc::{Admission, Authenticator, REALM_HEADER};
+use muster_common::rpc::{Admission, Authenticator, Caller, REALM_HEADER};
 use muster_common::tls::Proof;
 use muster_common::{Address, Time, Token, TokenFile, text};
 use muster_gcs::PageAuthenticator;
@@ -38,11 +38,14 @@ pub struct RayAuthenticator {
 impl RayAuthenticator {
     pub fn new(auth: &Auth, token: Option<Token>) -> anyhow::Result<Self> {
         let kubernetes = if let Auth::Kubernetes(config) = auth { Some(&**config) } else { None };
-        let own_token = kubernetes.filter(|_| token.is_none()).map(|config| TokenFile::open(config.own_token.clone()));
+        let own_token = match (kubernetes, &token) {
+            (Some(config), None) => Some(Arc::new(TokenFile::open(config.own_token.clone())?)),
+            _ => None,
+        };
         Ok(Self {
             token: token.map(PageAuthenticator::new),
             reviewer: kubernetes.cloned().map(Reviewer::new).transpose()?,
-            own_token: own_token.transpose()?.map(Arc::new),
+            own_token,
             cluster_id: OnceLock::new(),
             refusals_logged: Mutex::new(RateLimit::new(1, 100)),
         })
@@ -91,7 +94,7 @@ impl RayAuthenticator {
                 reviewer.check(headers.get(AUTHORIZATION).and_then(Token::in_header).ok_or_else(bad_token)?)
             }
             (None, Some(_)) => Err(bad_token()),
-            (None, None) => Self::check_without_token(path, headers).map(|()| Admission::Granted),
+            (None, None) => Self::check_without_token(path, headers).map(|()| Admission::Granted(Caller::Cluster)),
         }
     }
 

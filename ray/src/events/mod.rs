@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use muster_common::Time;
-use muster_gcs::machine::{Budget, MIB};
+use muster_gcs::budget::{Budget, MIB};
 use muster_proto::ray::actor_table_data::ActorState;
 use muster_proto::ray::events::{AddEventsRequest, RayEventsData, event_aggregator_service};
 use muster_proto::ray::{ActorTableData, GcsNodeInfo, JobTableData, WorkerTableData};

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use bytes::Bytes;
-use muster_gcs::machine::MIB;
+use muster_gcs::budget::MIB;
 
 use super::subscriptions::Topic;
 

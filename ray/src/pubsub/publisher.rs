@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use muster_common::{Time, require};
-use muster_gcs::machine::{Budget, MIB};
+use muster_gcs::budget::{Budget, MIB};
 use muster_gcs::store::{Contents, Journal, Table, Write};
 use muster_proto::ray::command::CommandMessageOneOf;
 use muster_proto::ray::{

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use muster_common::Time;
-use muster_gcs::machine::{Budget, MIB};
+use muster_gcs::budget::{Budget, MIB};
 use muster_proto::ray::PubMessage;
 use tokio::sync::oneshot;
 

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use muster_common::Time;
-use muster_gcs::machine::MIB;
+use muster_gcs::budget::MIB;
 use muster_proto::ray::Command;
 use muster_proto::ray::command::CommandMessageOneOf;
 use muster_proto::ray::pub_message::InnerMessage;

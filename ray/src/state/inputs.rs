@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use muster_common::Invalid;
 use muster_common::id::Id;
-use muster_gcs::machine::Full;
+use muster_gcs::budget::Full;
 use muster_gcs::nodes::reports::Report;
 use muster_proto::ray::autoscaler::DrainNodeRequest;
 use muster_proto::ray::{GcsNodeInfo, JobTableData, NodeDeathInfo, PlacementGroupSpec, WorkerTableData};

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Context;
 use bytes::Bytes;
-use muster_gcs::machine::{Budget, MIB, Row, Rows, Table, Transition, Writes};
+use muster_gcs::budget::{Budget, MIB};
+use muster_gcs::machine::{Row, Rows, Table, Transition, Writes};
 use muster_gcs::store::kv::Match;
 use muster_gcs::store::{Contents, JOB_COUNTER};
 use muster_proto::ray::pub_message::InnerMessage;

@@ -4,7 +4,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use muster_common::Time;
-use muster_gcs::machine::{Alarms, Budget, Full, MIB, Writes};
+use muster_gcs::budget::{Budget, Full, MIB};
+use muster_gcs::machine::{Alarms, Writes};
 use muster_gcs::store::kv::Match;
 use muster_gcs::store::{Contents, KV};
 use muster_proto::ray::RuntimeEnvInfo;

@@ -1,7 +1,7 @@
 //! What readers see. Both kinds of picture take constant time to make, and never change.
 
 use imbl::OrdMap;
-use muster_gcs::machine::Budget;
+use muster_gcs::budget::Budget;
 use muster_gcs::nodes::reports::Reports;
 
 use super::actors::ActorRows;

@@ -3,7 +3,8 @@
 use anyhow::Context;
 use bytes::Bytes;
 use muster_common::id::Id;
-use muster_gcs::machine::{Budget, Key, Row, Table};
+use muster_gcs::budget::Budget;
+use muster_gcs::machine::{Key, Row, Table};
 use muster_gcs::store::{self, Contents};
 use prost::Message;
 

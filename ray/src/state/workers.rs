@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use bytes::Bytes;
 use muster_common::{Invalid, Time};
-use muster_gcs::machine::{Budget, MIB, Row, Rows, Table, Writes};
+use muster_gcs::budget::{Budget, MIB};
+use muster_gcs::machine::{Row, Rows, Table, Writes};
 use muster_gcs::store::Contents;
 use muster_proto::ray::pub_message::InnerMessage;
 use muster_proto::ray::{self, ChannelType, WorkerDeltaData, WorkerExitType, WorkerTableData};

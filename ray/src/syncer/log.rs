@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ops::{Bound, Range};
 
 use bytes::Bytes;
-use muster_gcs::machine::{Budget, Full, MIB};
+use muster_gcs::budget::{Budget, Full, MIB};
 use muster_proto::ray::syncer::{MessageType, RaySyncMessage};
 
 use super::Framing;
@@ -23,7 +23,7 @@ struct Entry {
 }
 
 #[derive(Default)]
-struct Batch {
+struct FramedBatch {
     covers: Range<Position>,
     /// With its gRPC header.
     framed: Bytes,
@@ -37,7 +37,7 @@ pub struct ViewLog {
     newest: HashMap<(NodeId, MessageType), (i64, Position)>,
     last: Position,
     /// The latest release.
-    batch: Batch,
+    batch: FramedBatch,
     framing: Framing,
     pub budget: Budget,
 }
@@ -49,7 +49,7 @@ impl ViewLog {
             entries: BTreeMap::new(),
             newest: HashMap::new(),
             last: 0,
-            batch: Batch::default(),
+            batch: FramedBatch::default(),
             budget: Budget::new("ray_views", 200_000, 1024 * MIB),
         }
     }
@@ -104,7 +104,7 @@ impl ViewLog {
         }
         origins.sort_by_key(|(origin, _)| *origin);
         let framed = self.framing.join(self.after(covers.clone()).map(|entry| &entry.bytes[..]));
-        self.batch = Batch { covers, framed, origins };
+        self.batch = FramedBatch { covers, framed, origins };
         end
     }
 
@@ -133,7 +133,7 @@ impl ViewLog {
     }
 }
 
-impl Batch {
+impl FramedBatch {
     fn without(&self, node: NodeId, framing: Framing) -> VecDeque<Bytes> {
         let first = self.origins.partition_point(|(origin, _)| *origin < node);
         let mut pieces = VecDeque::new();

@@ -18,7 +18,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use muster_common::Time;
-use muster_gcs::machine::Budget;
+use muster_gcs::budget::Budget;
 use muster_proto::ray::syncer::{CommandsSyncMessage, MessageType, RaySyncMessage, ResourceViewSyncMessage};
 use parking_lot::Mutex;
 use prost::Message;

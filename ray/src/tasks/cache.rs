@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeBounds;
 
-use muster_gcs::machine::Budget;
+use muster_gcs::budget::Budget;
 
 pub struct RankedCache<K, V, Rank = u64> {
     entries: BTreeMap<K, Entry<V, Rank>>,

@@ -12,7 +12,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use muster_common::Time;
-use muster_gcs::machine::{Budget, MIB};
+use muster_gcs::blocking::BlockingQueue;
+use muster_gcs::budget::{Budget, MIB};
 use muster_proto::ray::{GetTaskEventsReply, GetTaskEventsRequest, TaskEventData};
 use parking_lot::Mutex;
 use prost::Message;
@@ -22,7 +23,6 @@ use tonic::Status;
 pub use convert::from_ray_events;
 
 use self::store::AttemptStore;
-use crate::blocking::BlockingQueue;
 use crate::config::Config;
 use crate::error::Error;
 use crate::ids::{JobId, WorkerId};
@@ -52,7 +52,7 @@ enum End {
 impl TaskEvents {
     pub fn start(config: &Config) -> Self {
         let store = AttemptStore::new(config);
-        let queue = BlockingQueue::new(Budget::new("ray_task_event_calls", 4096, 256 * MIB));
+        let queue = BlockingQueue::new(1, Budget::new("ray_task_event_calls", 4096, 256 * MIB));
         let shared = Arc::new(Shared { budgets: Mutex::new(store.budgets()), store: Mutex::new(store), queue });
         let [dead_workers, ended_jobs] = [config.fail_tasks_after_worker, config.fail_tasks_after_job].map(|delay| {
             let (sender, ends) = mpsc::channel(MOST_PENDING_ENDS);

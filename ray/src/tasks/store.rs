@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use bytes::Bytes;
 use muster_common::Time;
 use muster_common::id::Id;
-use muster_gcs::machine::{Budget, MIB};
+use muster_gcs::budget::{Budget, MIB};
 use muster_proto::ray::{
     self, ErrorType, RayErrorInfo, TaskEventData, TaskInfoEntry, TaskStateUpdate, TaskStatus, TaskType,
 };

@@ -12,7 +12,8 @@ use bytes::Bytes;
 use imbl::{OrdMap, OrdSet};
 use muster_common::id::Id;
 
-use super::{Budget, Writes};
+use super::Writes;
+use crate::budget::Budget;
 use crate::store;
 
 pub trait Key: Ord + Copy + Debug + Display + AsRef<[u8]> {

@@ -28,7 +28,8 @@ use self::feeding::Feed;
 pub(super) use self::input::{Input, shortened};
 use super::run::Replica;
 use super::{Effect, Run, Runs, Turn};
-use crate::machine::{Budget, Rows, Table, Writes};
+use crate::budget::Budget;
+use crate::machine::{Rows, Table, Writes};
 use crate::store::{self, Contents};
 
 const INPUTS: store::Table = "MUSTER_ARRAY";

@@ -6,7 +6,7 @@ use std::time::Duration;
 use muster_common::Time;
 
 use super::Dispatcher;
-use crate::machine::run_blocking;
+use crate::blocking::run_blocking;
 
 const PERIOD: Duration = Duration::from_secs(1);
 

@@ -94,7 +94,7 @@ impl Link {
         let reporting = dispatcher.reporting();
         // The rarer calls are boxed, or every poll would carry their size.
         match outbox {
-            Some(list) if dispatcher.core.journal.holds_lease() => {
+            Some(list) if dispatcher.core.journal.holds_leader_lease() => {
                 Box::pin(self.set_leases(dispatcher, list, deadline)).await
             }
             _ if reporting.mode() == ReportingMode::Push => {
@@ -141,7 +141,7 @@ impl Link {
     /// A GCS that may have been replaced cannot know that the node has not been found dead.
     fn vouch(&self, dispatcher: &Dispatcher) -> u64 {
         let clock_ms = self.state.lock().clock_ms;
-        if dispatcher.core.journal.holds_lease() { clock_ms } else { 0 }
+        if dispatcher.core.journal.holds_leader_lease() { clock_ms } else { 0 }
     }
 
     fn take(&self, reply: ResourceReportReply, dispatcher: &Dispatcher) -> Result<Outcome, Status> {

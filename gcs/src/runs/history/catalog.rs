@@ -13,7 +13,8 @@ use prost::Message;
 use tonic::Status;
 
 use super::{IDS, NAMES, RUNS, name_key, seq_key};
-use crate::machine::{Found, look_up};
+use crate::blocking::look_up;
+use crate::machine::Found;
 use crate::placement::Seq;
 use crate::runs::dependencies::Dependency;
 use crate::runs::{Run, RunList, Snapshot, Spec};
@@ -30,7 +31,7 @@ pub struct Catalog {
 
 impl Catalog {
     pub fn new(stored: Arc<Snapshot>, journal: &Journal) -> Self {
-        Self { hot: stored, cold: journal.cold(), caller: None }
+        Self { hot: stored, cold: journal.cold(), caller: Caller::Anonymous }
     }
 
     /// A name then means the caller's own run, if they have a recent one of that name.
@@ -137,7 +138,7 @@ impl Catalog {
     }
 
     fn find_callers_own(&self, name: &str) -> Option<Found<RunId>> {
-        let (rows, owner) = (&self.hot.runs.rows, &self.caller.as_ref()?.info.user);
+        let (rows, owner) = (&self.hot.runs.rows, &self.caller.token()?.info.user);
         if RunId::from_hex(name).is_ok() {
             return None;
         }

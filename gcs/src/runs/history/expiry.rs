@@ -13,7 +13,7 @@ use tonic::Status;
 
 use super::catalog::unreadable;
 use super::{AGES, Catalog, IDS, INPUTS, NAMES, RESULTS, RUNS, name_key, seq_key};
-use crate::machine::Budget;
+use crate::budget::Budget;
 use crate::runs::{Runs, Turn};
 use crate::store::Table;
 use crate::store::cold::Direction;

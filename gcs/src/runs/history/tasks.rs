@@ -12,7 +12,7 @@ use tonic::Status;
 
 use super::catalog::{no_such_run, unreadable};
 use super::{Catalog, INPUTS, RESULTS, results_key, seq_key};
-use crate::machine::MIB;
+use crate::budget::MIB;
 use crate::nodes::reports::Reports;
 use crate::runs::Run;
 use crate::runs::arrays::{Batch, Input, Stretch, keys_of};

@@ -24,7 +24,7 @@ use self::order::Order;
 use self::review::{Review, Scene};
 use super::fleet::Fleet;
 use super::spec::RunShape;
-use crate::machine::{Budget, Full};
+use crate::budget::{Budget, Full};
 use crate::placement::{Assignment, Available, Basis, Candidate, CapacityIndex, Pass, Queue, Request, Seq};
 
 /// Each placement looks at every lane.

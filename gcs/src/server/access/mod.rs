@@ -9,12 +9,12 @@ use std::sync::Arc;
 use http::HeaderMap;
 use http::header::AUTHORIZATION;
 use muster_common::Token;
-use muster_common::rpc::{Admission, Authenticator, TokenAuthenticator};
+use muster_common::rpc::{Admission, Authenticator, Caller, TokenAuthenticator};
 use muster_common::tls::Proof;
 use tonic::Status;
 
 pub use page::{PageAuthenticator, sign_in_link};
-pub use roles::{limited, require_owner};
+pub use roles::{require_owner, user_of};
 pub use tokens::Tokens;
 
 use super::AUTHORITY;
@@ -45,7 +45,7 @@ impl Authenticator for FrontAuthenticator {
             return self.others.check(path, headers);
         };
         roles::check(&token.info, path)?;
-        Ok(Admission::As(token))
+        Ok(Admission::Granted(Caller::Named(token)))
     }
 
     fn proof(&self, name: &str) -> Option<Proof> {

@@ -2,7 +2,7 @@
 
 use http::HeaderMap;
 use http::header::AUTHORIZATION;
-use muster_common::rpc::{Admission, Authenticator, TokenAuthenticator};
+use muster_common::rpc::{Admission, Authenticator, Caller, TokenAuthenticator};
 use muster_common::tls::Proof;
 use muster_common::{Address, Token};
 use tonic::Status;
@@ -53,7 +53,7 @@ impl Authenticator for PageAuthenticator {
     fn check(&self, path: &str, headers: &HeaderMap) -> Result<Admission, Status> {
         let has_key =
             Self::is_open_to_key(path) && headers.get(AUTHORIZATION).is_some_and(|header| self.key.is_in(header));
-        if has_key { Ok(Admission::Granted) } else { self.cluster.check(path, headers) }
+        if has_key { Ok(Admission::Granted(Caller::Page)) } else { self.cluster.check(path, headers) }
     }
 
     fn proof(&self, name: &str) -> Option<Proof> {

@@ -64,18 +64,16 @@ pub(super) fn check(token: &TokenInfo, path: &str) -> Result<(), Status> {
     )))
 }
 
-/// The caller's token, unless that is an admin's.
-pub fn limited(caller: &Caller) -> Option<&TokenInfo> {
-    caller.as_ref().map(|token| &token.info).filter(|token| token.role() != Role::Admin)
+/// Whose token it is, if it is a user's.
+pub fn user_of(caller: &Caller) -> Option<&str> {
+    caller.token().filter(|token| token.info.role() == Role::User).map(|token| &*token.info.user)
 }
 
 pub fn require_owner(caller: &Caller, run: &Run) -> Result<(), Status> {
-    let Some(token) = limited(caller).filter(|token| token.role() != Role::User || token.user != run.spec.owner) else {
+    if caller.is_admin() || user_of(caller) == Some(&*run.spec.owner) {
         return Ok(());
-    };
+    }
     let owner = if run.spec.owner.is_empty() { "an admin" } else { &run.spec.owner };
-    Err(Status::permission_denied(format!(
-        "run {:.8} belongs to {owner}, and this token of {} may only read it",
-        run.id, token.user
-    )))
+    let shown = caller.token().map_or("this key".into(), |token| format!("this token of {}", token.info.user));
+    Err(Status::permission_denied(format!("run {:.8} belongs to {owner}, and {shown} may only read it", run.id)))
 }

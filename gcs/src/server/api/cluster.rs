@@ -10,7 +10,8 @@ use muster_proto::Encoded;
 use muster_proto::v1::*;
 use tonic::Status;
 
-use crate::machine::{MIB, run_blocking};
+use crate::blocking::run_blocking;
+use crate::budget::MIB;
 use crate::nodes::death;
 use crate::store::backup;
 use crate::{Gcs, NodeProvider};

@@ -34,7 +34,7 @@ async fn await_leader(front: Arc<Front>, request: AwaitLeaderRequest) -> Result<
     loop {
         let role = front.await_role(patience, is_news).await?;
         match &role {
-            Role::Leading(.., journal) => journal.confirm_lease(true).await?,
+            Role::Leading(.., journal) => journal.confirm_leader_lease(true).await?,
             _ => tokio::time::sleep(LEADERS_HEAD_START).await,
         }
         if let Some(leader @ Leader { address, term }) = leader_of(&role)

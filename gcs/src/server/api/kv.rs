@@ -8,8 +8,8 @@ use muster_proto::v1::*;
 use tonic::Status;
 
 use crate::Gcs;
-use crate::machine::MIB;
-use crate::server::access::limited;
+use crate::budget::MIB;
+use crate::server::access::user_of;
 use crate::store::kv::{Key, Match};
 
 const MAX_PAGE_BYTES: usize = MIB;
@@ -64,7 +64,7 @@ async fn list(gcs: Arc<Gcs>, caller: Caller, request: ListRequest) -> Result<Lis
 }
 
 fn check_reader(gcs: &Gcs, caller: &Caller) -> Result<(), Status> {
-    if gcs.provider.is_some() && limited(caller).is_some() {
+    if gcs.provider.is_some() && !caller.is_admin() {
         return Err(Status::permission_denied(
             "Ray keeps its code and secrets among the keys, so only admins use them",
         ));
@@ -74,12 +74,15 @@ fn check_reader(gcs: &Gcs, caller: &Caller) -> Result<(), Status> {
 
 fn check_writer(gcs: &Gcs, caller: &Caller, key: &[u8]) -> Result<(), Status> {
     check_reader(gcs, caller)?;
-    match limited(caller).map(|token| format!("{}/", token.user)) {
-        Some(own) if !key.starts_with(own.as_bytes()) => {
-            Err(Status::permission_denied(format!("this token may change only the keys that start with {own}")))
-        }
-        _ => Ok(()),
+    if caller.is_admin() {
+        return Ok(());
     }
+    let user = user_of(caller).ok_or_else(|| Status::permission_denied("only users and admins change keys"))?;
+    let own = format!("{user}/");
+    if !key.starts_with(own.as_bytes()) {
+        return Err(Status::permission_denied(format!("this token may change only the keys that start with {own}")));
+    }
+    Ok(())
 }
 
 /// Ray's layout joins a namespace and a key with a colon, so with one in the namespace two pairs would share a value.

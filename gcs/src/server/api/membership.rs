@@ -13,7 +13,6 @@ use crate::Gcs;
 use crate::nodes::reports::{MAX_REPORT_BYTES, Report};
 use crate::nodes::{Member, death};
 use crate::runs::Predecessors;
-use crate::server::access::limited;
 
 const MAX_PREDECESSORS: usize = 64;
 
@@ -31,7 +30,7 @@ pub fn route(routes: &mut Routes, gcs: &Arc<Gcs>) {
 /// With a node's token, an id comes with its secret.
 fn own_id(caller: &Caller, id: &[u8], secrets: &[Bytes]) -> Result<NodeId, Status> {
     let id = NodeId::parse(id)?;
-    if limited(caller).is_some() && !secrets.iter().any(|secret| NodeId::of_secret(secret) == id) {
+    if !caller.is_admin() && !secrets.iter().any(|secret| NodeId::of_secret(secret) == id) {
         return Err(Status::permission_denied(format!("only its own raylet may speak for node {id:.8}")));
     }
     Ok(id)
@@ -79,15 +78,15 @@ async fn register(gcs: Arc<Gcs>, caller: Caller, request: RegisterRequest) -> Re
     let member = Member {
         tls: request.tls,
         gcs_ip,
-        token_id: caller.as_ref().map(|token| token.info.id.clone()).unwrap_or_default(),
+        token_id: caller.token().map(|token| token.info.id.clone()).unwrap_or_default(),
         ..Member::joining(id, request.name, request.address.parse()?, &report, Time::now())
     };
     let joining = gcs.runs().request(|runs, turn| {
-        if caller.as_ref().is_some_and(|token| token.revoked.is_cancelled()) {
+        if caller.token().is_some_and(|token| token.revoked.is_cancelled()) {
             return Err(rpc::revoked());
         }
         let is_anothers = |other: &Member| other.token_id != member.token_id && !predecessors.ids.contains(&other.id);
-        if limited(&caller).is_some() && turn.membership.live_named(&member.name).any(is_anothers) {
+        if !caller.is_admin() && turn.membership.live_named(&member.name).any(is_anothers) {
             let refusal =
                 format!("a node that joined with another token is named {}: pass another --name", member.name);
             return Err(Status::permission_denied(refusal));

@@ -10,7 +10,7 @@ use muster_proto::v1::*;
 use tonic::{Code, Status};
 
 use crate::Gcs;
-use crate::machine::look_up;
+use crate::blocking::look_up;
 use crate::nodes::Member;
 use crate::runs::{Run, Whereabouts};
 use crate::server::access::require_owner;

@@ -13,9 +13,10 @@ use tonic::Status;
 
 use super::{input, output};
 use crate::Gcs;
-use crate::machine::{MIB, run_blocking};
+use crate::blocking::run_blocking;
+use crate::budget::MIB;
 use crate::runs::Spec;
-use crate::server::access::{limited, require_owner};
+use crate::server::access::require_owner;
 
 pub fn route(routes: &mut Routes, gcs: &Arc<Gcs>) {
     routes
@@ -35,7 +36,7 @@ pub fn route(routes: &mut Routes, gcs: &Arc<Gcs>) {
 
 async fn submit(gcs: Arc<Gcs>, caller: Caller, request: SubmitRunRequest) -> Result<Run, Status> {
     let mut spec = request.spec.unwrap_or_default();
-    if let Some(token) = &caller {
+    if let Some(token) = caller.token() {
         spec.owner = token.info.user.clone();
     }
     let spec = match spec {
@@ -56,7 +57,7 @@ async fn rerun(gcs: Arc<Gcs>, caller: Caller, mut request: RerunRequest) -> Resu
     let old = catalog.fetch(&request.id).await?;
     // The new run would be given the old one's variables.
     require_owner(&caller, &old)?;
-    if let Some(token) = &caller {
+    if let Some(token) = caller.token() {
         request.owner = token.info.user.clone();
     }
     let spec = run_blocking(move || catalog.spec_for_rerun(old, request)).await??;
@@ -112,7 +113,7 @@ async fn release(gcs: Arc<Gcs>, caller: Caller, request: ReleaseRunsRequest) -> 
             require_owner(&caller, &run)?;
             released = gcs.runs().request(|runs, turn| runs.release(Some(run.id), turn)).await??;
         }
-        Some(Which::All(true)) if limited(&caller).is_some() => {
+        Some(Which::All(true)) if !caller.is_admin() => {
             return Err(Status::permission_denied("only an admin may release every run: name your own"));
         }
         Some(Which::All(true)) => {

@@ -20,7 +20,7 @@ use serde::Serialize;
 use tonic::{Code, Status};
 
 use crate::Gcs;
-use crate::machine::run_blocking;
+use crate::blocking::run_blocking;
 
 /// These hold no data, so they are public.
 pub const ASSETS: [(&str, &str, &str); 8] = [

@@ -19,7 +19,7 @@ use prost::Message;
 use tokio::sync::oneshot;
 
 use super::types::*;
-use crate::machine::MIB;
+use crate::budget::MIB;
 use crate::store::embedded::Embedded;
 use crate::store::{Backend, Contents, META, RUN_ENV, Table, Write};
 

@@ -22,7 +22,7 @@ use tokio::sync::RwLock;
 
 use super::replica::Replica;
 use super::types::*;
-use crate::machine::MIB;
+use crate::budget::MIB;
 use crate::store::{Snapshot, backup};
 
 /// Missing it drops the connection, which after a partition is quicker than waiting for TCP.

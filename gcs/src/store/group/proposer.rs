@@ -14,7 +14,7 @@ use prost::Message;
 
 use super::types::*;
 use super::{HEARTBEAT, Member, lease_end};
-use crate::machine::MIB;
+use crate::budget::MIB;
 use crate::store::cold::{ColdBase, is_cold};
 use crate::store::{Backend, Fenced, GROUP, RUN_ENV, Receipt, Snapshot, Write};
 

@@ -20,7 +20,7 @@ use parking_lot::Mutex;
 use prost::Message;
 
 use super::types::*;
-use crate::machine::MIB;
+use crate::budget::MIB;
 use crate::store::cold::{ColdBase, is_cold};
 use crate::store::embedded::Embedded;
 use crate::store::{Backend, Contents, GROUP, Snapshot, Table, Write, format};

@@ -12,7 +12,7 @@ use tonic::Status;
 
 use super::types::*;
 use super::{Group, Member};
-use crate::machine::MIB;
+use crate::budget::MIB;
 use crate::store::{Snapshot, backup};
 
 /// Above the limits of all tables together.

@@ -14,7 +14,7 @@ use tokio::time::sleep;
 use super::replica::Replica;
 use super::types::*;
 use super::{Group, HEARTBEAT, LEASE, Member, lease_end, roster};
-use crate::machine::MIB;
+use crate::budget::MIB;
 use crate::store::{Journal, Leader};
 
 const CHORES_PERIOD: Duration = Duration::from_millis(500);
@@ -52,7 +52,7 @@ impl Member {
     /// Apart from the journal's commits, one of which can take longer than a lease.
     pub async fn keep_lease(self: Arc<Self>, leader: LeaderId, journal: Journal) {
         while let Some(until) = self.while_leading(leader, lease_end) {
-            journal.extend_lease(until);
+            journal.extend_leader_lease(until);
             sleep(HEARTBEAT / 2).await;
         }
         journal.check_store_now();

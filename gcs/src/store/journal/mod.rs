@@ -2,7 +2,7 @@
 //! in order, once they are durable.
 //!
 //! A store that another GCS could take over grants a lease with each commit. Nothing that follows a submission runs,
-//! and [`Journal::confirm_lease`] lets no reply out, unless that lease still holds.
+//! and [`Journal::confirm_leader_lease`] lets no reply out, unless that lease still holds.
 
 #[cfg(test)]
 mod tests;
@@ -23,7 +23,7 @@ use tonic::Status;
 use super::cold::Cold;
 use super::events::{Announcement, Recorder};
 use super::{Contents, EVENTS, Fenced, Snapshot, Write};
-use crate::machine::{Budget, MIB};
+use crate::budget::{Budget, MIB};
 
 /// How long a write waits for the store before its caller is told to try again.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -42,7 +42,7 @@ struct Submission {
 }
 
 /// Submissions that are being committed together.
-pub struct Batch {
+pub struct Commit {
     pub writes: Vec<Write>,
     submitted_bytes: usize,
     on_commit: Vec<Box<dyn FnOnce() + Send>>,
@@ -168,14 +168,14 @@ impl Journal {
     }
 
     /// Whether no other GCS can have written to the store. If so, all that was read until now was current.
-    pub fn holds_lease(&self) -> bool {
-        self.0.state.lock().holds_lease()
+    pub fn holds_leader_lease(&self) -> bool {
+        self.0.state.lock().holds_leader_lease()
     }
 
     /// For when no other GCS can serve before `until`.
-    pub(super) fn extend_lease(&self, until: Time) {
+    pub(super) fn extend_leader_lease(&self, until: Time) {
         let mut state = self.0.state.lock();
-        let had_lapsed = !state.holds_lease();
+        let had_lapsed = !state.holds_leader_lease();
         state.lease_ends = state.lease_ends.map(|ends| ends.max(until));
         drop(state);
         if had_lapsed {
@@ -183,12 +183,12 @@ impl Journal {
         }
     }
 
-    /// Succeeds at a moment when [`Journal::holds_lease`]. With `may_wait`, it rides out a short lapse.
-    pub async fn confirm_lease(&self, may_wait: bool) -> Result<(), Status> {
+    /// Succeeds at a moment when [`Journal::holds_leader_lease`]. With `may_wait`, it rides out a short lapse.
+    pub async fn confirm_leader_lease(&self, may_wait: bool) -> Result<(), Status> {
         let lease_ends = self.0.state.lock().lease_ends.unwrap_or_default();
         let timeout = if may_wait { lease_ends + RENEWAL_TIMEOUT - Time::now() } else { Duration::ZERO };
-        self.wait_until(timeout, 0, |state| state.holds_lease() || state.lease_ends.is_none()).await;
-        if self.holds_lease() {
+        self.wait_until(timeout, 0, |state| state.holds_leader_lease() || state.lease_ends.is_none()).await;
+        if self.holds_leader_lease() {
             return Ok(());
         }
         if self.0.state.lock().lease_ends.is_none() {
@@ -214,7 +214,7 @@ impl Journal {
         if self.is_durable() {
             let mut state = self.0.state.lock();
             let has_data = !writes.is_empty() || !stored_events.is_empty();
-            let must_wait = has_data || state.pending.entries > 0 || !state.holds_lease();
+            let must_wait = has_data || state.pending.entries > 0 || !state.holds_leader_lease();
             if must_wait {
                 state.pending.add(writes.iter().map(Write::bytes).sum());
                 state.submissions.push_back(Submission {
@@ -232,7 +232,7 @@ impl Journal {
     }
 
     /// Takes up to `most` of the oldest submissions.
-    pub fn next_batch(&self, most: usize) -> Batch {
+    pub fn next_batch(&self, most: usize) -> Commit {
         let (mut writes, mut events, mut on_commit) = (Vec::new(), Vec::new(), Vec::new());
         let JournalState { submissions, recorder, .. } = &mut *self.0.state.lock();
         for submission in submissions.drain(..most.min(submissions.len())) {
@@ -244,7 +244,7 @@ impl Journal {
         if let Some(recorder) = recorder {
             recorder.record(events, &mut writes);
         }
-        Batch { writes, submitted_bytes, on_commit, journal: self.clone() }
+        Commit { writes, submitted_bytes, on_commit, journal: self.clone() }
     }
 
     /// Resolves once everything submitted so far is durable, and what follows it has run. It queues nothing.
@@ -325,7 +325,7 @@ impl Journal {
 
     pub fn scrape(&self, scrape: &mut Scrape) {
         scrape.gauge("muster_store_up", "0 while writes wait for the store", self.fault().is_none().into());
-        scrape.gauge("muster_store_lease_held", "0 while reads are refused too", self.holds_lease().into());
+        scrape.gauge("muster_store_lease_held", "0 while reads are refused too", self.holds_leader_lease().into());
         let help = "How long the store took to make a batch durable";
         scrape.histogram("muster_commit_duration_seconds", help, &self.0.commit_seconds);
     }
@@ -366,7 +366,7 @@ impl JournalState {
         self.error.is_none() && self.pending.check_fits(0).is_ok()
     }
 
-    fn holds_lease(&self) -> bool {
+    fn holds_leader_lease(&self) -> bool {
         self.lease_ends.is_some_and(|ends| ends == Time::NEVER || Time::now() < ends)
     }
 }
@@ -395,7 +395,7 @@ impl Drop for Waiter<'_> {
     }
 }
 
-impl Batch {
+impl Commit {
     /// For when the writes are durable.
     pub fn finish(self) {
         self.journal.0.cold.lock().apply(&self.writes);

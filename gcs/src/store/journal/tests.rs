@@ -105,13 +105,13 @@ async fn without_the_lease_nothing_is_told_until_it_is_renewed() {
         answer.send(ended()).unwrap();
     }
     assert!(told.iter_mut().all(|told| told.try_recv().is_err()));
-    assert!(journal.confirm_lease(false).await.is_err());
+    assert!(journal.confirm_leader_lease(false).await.is_err());
 
     drop(answer);
     for told in told {
         journal.wait(told).await.unwrap();
     }
-    journal.confirm_lease(false).await.unwrap();
+    journal.confirm_leader_lease(false).await.unwrap();
 }
 
 #[tokio::test]

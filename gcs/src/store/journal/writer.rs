@@ -83,7 +83,7 @@ impl Writer {
                 self.commit(&batch.writes)?;
             }
             // A lease counts from when its commit was sent, so a slow commit can outlast it.
-            while !self.journal.holds_lease() {
+            while !self.journal.holds_leader_lease() {
                 self.commit(&[])?;
             }
             batch.finish();
@@ -113,7 +113,7 @@ impl Writer {
                     state.is_full = receipt.is_full;
                     state.error = None;
                     drop(state);
-                    self.journal.extend_lease(receipt.lease_ends);
+                    self.journal.extend_leader_lease(receipt.lease_ends);
                     if receipt.has_caught_up {
                         shared.cold.lock().on_base_caught_up();
                     }

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tonic::Status;
 
-use crate::machine::{Budget, Full};
+use crate::budget::{Budget, Full};
 use crate::store::events::{Announcement, Events};
 use crate::store::{Journal, KV, Write};
 

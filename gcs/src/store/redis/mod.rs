@@ -32,7 +32,7 @@ use self::location::Connection;
 use self::mirror::Mirror;
 use self::scripts::{Holder, Outcome, Term, Transaction, commands};
 use super::{Backend, Contents, Receipt, Snapshot, Write, format};
-use crate::machine::MIB;
+use crate::budget::MIB;
 
 const LEASE: Duration = Duration::from_secs(2);
 /// Another GCS's lease, by a clock that may run a little slower than this one.

@@ -4,7 +4,8 @@ use std::ops::RangeInclusive;
 
 use bytes::Bytes;
 use imbl::{OrdMap, OrdSet};
-use muster_gcs::machine::{Budget, Found, Row, Rows};
+use muster_gcs::budget::Budget;
+use muster_gcs::machine::{Found, Row, Rows};
 use muster_proto::ray::ActorTableData;
 use muster_proto::ray::actor_table_data::ActorState;
 

@@ -20,7 +20,8 @@ use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet};
 use muster_common::Time;
-use muster_gcs::machine::{Alarms, Budget, MIB, Table, Transition, Writes};
+use muster_gcs::budget::{Budget, MIB};
+use muster_gcs::machine::{Alarms, Table, Transition, Writes};
 use muster_gcs::nodes::Membership;
 use muster_gcs::nodes::reports::Report;
 use muster_gcs::placement::Queue;

@@ -2,7 +2,8 @@
 
 use bytes::Bytes;
 use imbl::{OrdMap, OrdSet};
-use muster_gcs::machine::{Budget, Found, Rows};
+use muster_gcs::budget::Budget;
+use muster_gcs::machine::{Found, Rows};
 use muster_proto::ray::PlacementGroupTableData;
 use muster_proto::ray::placement_group_table_data::PlacementGroupState as GroupState;
 

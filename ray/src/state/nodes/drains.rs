@@ -66,7 +66,9 @@ impl Nodes {
         let DrainNodeRequest { reason, reason_message, deadline_timestamp_ms, .. } = request;
         let is_enforced = Some(by == Drainer::Operator);
         let record = DrainRecord { node_id: id.bytes(), reason, reason_message, deadline_timestamp_ms, is_enforced };
-        if let Some(node) = self.records.get(&id).filter(|_| !step.membership.is_draining(&id)) {
+        if !step.membership.is_draining(&id)
+            && let Some(node) = self.records.get(&id)
+        {
             step.record(Record::NodeDraining(node.info.clone().into()));
         }
         self.set_drain(id, record.drain(), step);

@@ -1,13 +1,31 @@
 //! Work that is too long for a serving thread, where every other call would wait behind it.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
-use muster_gcs::machine::Budget;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tonic::Status;
 
-/// Runs one piece of work at a time on a thread for blocking, so that together they take one core at most.
+use crate::budget::Budget;
+
+/// For a read whose cost grows with the cluster.
+pub async fn run_blocking<T: Send + 'static>(read: impl FnOnce() -> T + Send + 'static) -> Result<T, Status> {
+    /// More than one thread, so that a quick read need not wait for a long one, and few, to leave cores to turns.
+    static READS: LazyLock<BlockingQueue> = LazyLock::new(|| BlockingQueue::new(3, waiting_reads("long_reads")));
+    READS.run(0, read).await
+}
+
+/// For a short read that may wait for the disk. It has threads of its own, and so never waits behind a listing.
+pub async fn look_up<T: Send + 'static>(read: impl FnOnce() -> T + Send + 'static) -> Result<T, Status> {
+    static LOOK_UPS: LazyLock<BlockingQueue> = LazyLock::new(|| BlockingQueue::new(4, waiting_reads("look_ups")));
+    LOOK_UPS.run(0, read).await
+}
+
+fn waiting_reads(name: &'static str) -> Budget {
+    Budget::new(name, 65_536, usize::MAX)
+}
+
+/// Runs work on a few threads for blocking, which bounds the cores that it takes.
 pub struct BlockingQueue {
     running: Arc<Semaphore>,
     waiting: Mutex<Budget>,
@@ -21,8 +39,8 @@ struct Waiting<'a> {
 
 impl BlockingQueue {
     /// `waiting` limits the callers that wait, and what they hold meanwhile.
-    pub fn new(waiting: Budget) -> Self {
-        Self { running: Semaphore::new(1).into(), waiting: Mutex::new(waiting) }
+    pub fn new(threads: usize, waiting: Budget) -> Self {
+        Self { running: Semaphore::new(threads).into(), waiting: Mutex::new(waiting) }
     }
 
     /// How many requests are waiting or being worked on.
@@ -30,7 +48,7 @@ impl BlockingQueue {
         self.waiting.lock().entries
     }
 
-    /// For a request that holds `bytes`. While the queue is full it is refused with `UNAVAILABLE`, which Ray retries.
+    /// For a request that holds `bytes`. While the queue is full it is refused with `UNAVAILABLE`, which clients retry.
     pub async fn run<T: Send + 'static>(
         &self,
         bytes: usize,
@@ -79,7 +97,7 @@ mod tests {
 
     #[tokio::test]
     async fn callers_beyond_either_limit_are_refused_until_others_finish_or_give_up() {
-        let queue = BlockingQueue::new(Budget::new("test", 3, 100));
+        let queue = BlockingQueue::new(1, Budget::new("test", 3, 100));
         let (release, released) = std::sync::mpsc::channel();
         let mut first = Box::pin(queue.run(0, move || released.recv().unwrap()));
         assert!((&mut first).now_or_never().is_none());

@@ -7,7 +7,7 @@
 #   docker compose exec gcs muster run -- hostname
 # From the host the port is TLS too, so `muster` there needs MUSTER_TOKEN and MUSTER_PIN.
 x-member: &member
-  image: muster:0.2.0
+  image: muster:0.3.0
   command: [gcs, --listen, "0.0.0.0:7379"]
   environment:
     MUSTER_TOKEN: ${MUSTER_TOKEN:?set it to a long random secret}
@@ -33,7 +33,7 @@ services:
     volumes: ["gcs-3:/var/lib/muster"]
 
   raylet:
-    image: muster:0.2.0
+    image: muster:0.3.0
     command: [raylet, --gcs, "gcs,gcs-2,gcs-3", --cpus, "1", --memory, 1GiB]
     environment:
       MUSTER_TOKEN: ${MUSTER_NODE_TOKEN:-}

@@ -18,7 +18,7 @@ spec:
       spec:
         containers:
           - name: ray-head
-            image: muster-ray:0.2.0
+            image: muster-ray:0.3.0
             resources:
               limits: {cpu: "2", memory: 4Gi}
   workerGroupSpecs:

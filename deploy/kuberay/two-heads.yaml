@@ -20,7 +20,7 @@ spec:
       spec:
         containers:
           - name: ray-head
-            image: muster-ray:0.2.0
+            image: muster-ray:0.3.0
             env:
               - {name: RAY_ENABLE_GCS_LEADER_ELECTION, value: "1"}
             # The operator's own probes ask for a raylet that has joined, which a passive head's has not.
@@ -42,7 +42,7 @@ spec:
         spec:
           initContainers:
             - name: forwarder
-              image: muster:0.2.0
+              image: muster:0.3.0
               restartPolicy: Always
               command: [muster, forward, --listen, "127.0.0.2:6379", --gcs, "muster-head-svc:6379,muster-standby:6379"]
               env:
@@ -88,7 +88,7 @@ spec:
                 matchLabels: {ray.io/cluster: muster, ray.io/node-type: head}
       containers:
         - name: ray-head
-          image: muster-ray:0.2.0
+          image: muster-ray:0.3.0
           command: [ray, start, --head, --block, --num-cpus=0, --dashboard-host=0.0.0.0, --redis-password=$(REDIS_PASSWORD)]
           env:
             - {name: RAY_ENABLE_GCS_LEADER_ELECTION, value: "1"}

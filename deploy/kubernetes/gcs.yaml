@@ -69,7 +69,7 @@ spec:
                     app.kubernetes.io/name: muster-gcs
       containers:
         - name: gcs
-          image: muster:0.2.0
+          image: muster:0.3.0
           command: [gcs, --listen, "0.0.0.0:7379", --log-format, json]
           env:
             - name: MUSTER_MEMBERS

@@ -23,7 +23,7 @@ spec:
         fsGroup: 10001
       containers:
         - name: raylet
-          image: muster:0.2.0
+          image: muster:0.3.0
           command: [raylet, --listen, "0.0.0.0:7380", --log-format, json]
           env:
             - name: MUSTER_GCS

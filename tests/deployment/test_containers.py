@@ -47,7 +47,7 @@ class Compose:
 
 @pytest.fixture
 def compose(tmp_path):
-    build("muster", "muster:0.2.0")
+    build("muster", "muster:0.3.0")
     compose = Compose(tmp_path)
     yield compose
     print(compose("logs", "--no-color", "--tail=30"))
@@ -79,7 +79,7 @@ def test_compose_outlives_its_leader_and_a_restart_of_everything(compose):
 
 
 def test_rays_image_runs_ray_on_musters_gcs():
-    build("ray", "muster-ray:0.2.0")
+    build("ray", "muster-ray:0.3.0")
     # The settings of tests/loopback-only.
     quiet = [
         "--network=none",
@@ -87,4 +87,4 @@ def test_rays_image_runs_ray_on_musters_gcs():
         "-eRAY_USAGE_STATS_ENABLED=0",
         "-eRAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0",
     ]
-    assert "Muster's GCS is running" in check("docker", "run", "--rm", *quiet, "muster-ray:0.2.0", "python", "-c", RAY)
+    assert "Muster's GCS is running" in check("docker", "run", "--rm", *quiet, "muster-ray:0.3.0", "python", "-c", RAY)

@@ -1,4 +1,4 @@
-//! What the two clients on h2 buy over tonic's channel, for a caller that holds many connections, as the poller does.
+//! What the client on h2 buys over tonic's channel, for a caller that holds many connections, as the poller does.
 //!
 //!     cargo build --release && cargo run --release -p muster-bench --example client_cost target/release/gcs
 //!
@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use futures_util::future::try_join_all;
 use muster_common::process::{Usage, raise_descriptor_limit};
-use muster_common::rpc::{Channel, Dialer, Plaintext, PollChannel};
+use muster_common::rpc::{Channel, Dialer, Plaintext};
 use muster_common::{Address, Token};
 use muster_proto::v1::kv_client::KvClient;
 use muster_proto::v1::{GetRequest, PutRequest, kv};
@@ -24,7 +24,6 @@ const DEADLINE: Duration = Duration::from_secs(20);
 
 enum Client {
     H2(Channel),
-    Poll(Box<PollChannel>),
     Tonic(KvClient<tonic::transport::Channel>, AsciiMetadataValue),
 }
 
@@ -36,17 +35,13 @@ impl Client {
         }
         let plaintext = if kind == "h2-with-proof" { Plaintext::OnLoopback } else { Plaintext::Anywhere };
         let dialer = Dialer { token: Some(token.clone()), plaintext, reply_limit: 1024, ..Dialer::default() };
-        Ok(match kind {
-            "poll" => Self::Poll(dialer.poll_channel(address.clone()).into()),
-            _ => Self::H2(dialer.channel(address.clone())),
-        })
+        Ok(Self::H2(dialer.channel(address.clone())))
     }
 
     async fn get(&mut self) -> anyhow::Result<()> {
         let request = GetRequest { key: "key".into(), ..GetRequest::default() };
         let reply = match self {
             Self::H2(channel) => channel.call_within(DEADLINE, kv::GET, &request).await?,
-            Self::Poll(channel) => channel.call_within(DEADLINE, kv::GET, &request).await?,
             Self::Tonic(client, bearer) => {
                 let mut request = tonic::Request::new(request);
                 request.metadata_mut().insert("authorization", bearer.clone());
@@ -119,7 +114,7 @@ async fn main() -> anyhow::Result<()> {
     if let Some(kind) = std::env::args().nth(2) {
         return measure(&program, &kind).await;
     }
-    for kind in [["tonic", "h2", "h2-with-proof", "poll"]; ROUNDS].concat() {
+    for kind in [["tonic", "h2", "h2-with-proof"]; ROUNDS].concat() {
         ensure!(Command::new(std::env::current_exe()?).args([&program, kind]).status()?.success(), "{kind} failed");
     }
     Ok(())

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use muster_common::Address;
-use muster_common::rpc::PollChannel;
+use muster_common::rpc::Channel;
 use muster_gcs::nodes::poller::{Failure, Outcome, Policy, Probe, Purpose};
 use muster_proto::Method;
 use muster_proto::ray::{GetResourceLoadRequest, node_manager_service};
@@ -27,7 +27,7 @@ const TIMEOUTS_OF_A_STUCK_RAYLET: u32 = 2;
 struct Raylet {
     ray: Weak<Ray>,
     node: NodeId,
-    channel: PollChannel,
+    channel: Channel,
 }
 
 struct Health(Arc<Raylet>);
@@ -41,7 +41,7 @@ struct Load {
 }
 
 pub fn of(ray: &Arc<Ray>, node: NodeId, address: Address) -> [(Purpose, Policy, Arc<dyn Probe>); 2] {
-    let raylet = Arc::new(Raylet { ray: Arc::downgrade(ray), node, channel: ray.peers.dialer.poll_channel(address) });
+    let raylet = Arc::new(Raylet { ray: Arc::downgrade(ray), node, channel: ray.peers.dialer.channel(address) });
     [
         (Purpose::Liveness, ray.config.health, Arc::new(Health(raylet.clone()))),
         (Purpose::Load, ray.config.load, Arc::new(Load { raylet, timeouts: AtomicU32::new(0) })),

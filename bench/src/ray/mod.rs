@@ -157,7 +157,7 @@ pub(crate) fn launch_as_ray(command: &mut Command, port: u16, token: &Token, dir
 async fn idle(mut trial: Trial<'_>) -> anyhow::Result<()> {
     let server = trial.start(false).await?;
     tokio::time::sleep(Duration::from_secs(2)).await;
-    trial.add("idle, no nodes", "memory, MiB", server.resident_mib()?, Target::TimesLower(3.0));
+    trial.add("idle, no nodes", "memory, MiB", server.resident_mib()?, Target::TimesLower(2.0));
     Ok(())
 }
 

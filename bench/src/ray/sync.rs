@@ -54,7 +54,7 @@ pub async fn joining_fleet(mut trial: Trial<'_>) -> anyhow::Result<()> {
     let load = format!("those {JOINING}, idle");
     tokio::time::sleep(trial.duration).await;
     trial.add(&load, "CPU, cores", stopwatch.cores()?, Target::TimesLower(2.5));
-    trial.add(&load, "memory, MiB", server.resident_mib()?, Target::TimesLower(5.0));
+    trial.add(&load, "memory, MiB", server.resident_mib()?, Target::TimesLower(3.0));
     fleet.until_in_step().await
 }
 

@@ -18,7 +18,7 @@ use tonic::Status;
 
 use super::status::{broken, unproven, unreachable};
 use super::{
-    CLIENT_WINDOW, Channel, LARGEST_HEADERS, LARGEST_MESSAGE, Plaintext, PollChannel, STREAM_WINDOW, Socket, tune,
+    CLIENT_WINDOW, Channel, LARGEST_HEADERS, LARGEST_MESSAGE, Plaintext, STREAM_WINDOW, Socket, tune,
 };
 use crate::tls::{Tls, proof};
 use crate::{Address, Addresses, Token, TokenFile};
@@ -49,10 +49,6 @@ impl Dialer {
     /// Given several addresses, it leads to whichever is the leader's.
     pub fn channel(&self, addresses: impl Into<Addresses>) -> Channel {
         Channel::new(addresses.into(), self.clone())
-    }
-
-    pub fn poll_channel(&self, address: Address) -> PollChannel {
-        PollChannel::new(address, self.clone())
     }
 
     /// With the token, and yet to be [`addressed`](Self::addressed).

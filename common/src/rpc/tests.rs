@@ -1,5 +1,3 @@
-mod polling;
-
 use std::net::SocketAddr;
 use std::sync::Arc;
 

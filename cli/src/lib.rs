@@ -1,4 +1,4 @@
-//! The three programs: `muster`, `gcs` and `raylet`.
+//! The programs `muster`, `gcs` and `raylet`, and what `muster-bench` shares with them.
 
 mod client;
 pub mod commands;
@@ -6,7 +6,7 @@ pub mod gcs;
 pub mod raylet;
 mod reload;
 mod secrets;
-mod terminal;
+pub mod terminal;
 
 use std::ffi::OsString;
 use std::io;
@@ -81,7 +81,7 @@ fn parse<T: clap::Parser>(arguments: Vec<OsString>) -> Result<T, Failure> {
 }
 
 /// Runs `work` on `threads` threads, and returns without waiting for blocked reads or writes.
-fn block_on<T>(threads: usize, work: impl Future<Output = T>) -> io::Result<T> {
+pub fn block_on<T>(threads: usize, work: impl Future<Output = T>) -> io::Result<T> {
     let runtime = match threads {
         1 => Builder::new_current_thread().enable_all().build()?,
         _ => Builder::new_multi_thread().worker_threads(threads).thread_name("serve").enable_all().build()?,

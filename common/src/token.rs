@@ -96,7 +96,7 @@ impl Token {
     /// The one that an `authorization` header carries.
     pub fn in_header(header: &HeaderValue) -> Option<Self> {
         let (scheme, secret) = header.to_str().ok()?.split_at_checked(SCHEME.len())?;
-        Self::new(secret).ok().filter(|_| scheme.eq_ignore_ascii_case(SCHEME))
+        if scheme.eq_ignore_ascii_case(SCHEME) { Self::new(secret).ok() } else { None }
     }
 
     /// `None` unless a client that asks for the proof `name` holds this token.

@@ -44,7 +44,7 @@ def _is_loopback(host: str) -> bool:
 
 
 def _fetch_authority(address: str, pin: str) -> bytes:
-    """The server is not trusted yet and is sent nothing. The pin vouches for what it returns."""
+    """The server is not trusted yet and is sent nothing. What it returns is checked against the pin."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     connection = http.client.HTTPSConnection(address, timeout=6, context=context)

@@ -15,7 +15,7 @@ use muster_common::resources::{CPU, MEMORY};
 use rustix::fs::{Access, access};
 use serde::{Deserialize, Serialize};
 
-use crate::detect::{Cgroups, Group};
+use crate::detect::{CgroupDir, Cgroups};
 
 /// In v2 a cgroup that passes controllers on to its children cannot hold processes itself, so the raylet moves here.
 const RAYLET_LEAF: &str = "muster-raylet";
@@ -52,7 +52,7 @@ impl Parent {
         let cgroups = Cgroups::of_this_process(Path::new("/"));
         let own = |controller| cgroups.lineage(controller).into_iter().find(|group| !group.0.ends_with(RAYLET_LEAF));
         let memory = own("memory").context("no memory cgroup is mounted")?;
-        let is_writable = |group: &Group| access(&group.0, Access::WRITE_OK).is_ok();
+        let is_writable = |group: &CgroupDir| access(&group.0, Access::WRITE_OK).is_ok();
         ensure!(is_writable(&memory), "{} is not delegated to this process", memory.0.display());
         let Some(controllers) = memory.read("cgroup.controllers") else {
             let cpu = own("cpu").filter(|cpu| is_writable(cpu) && cpu.read("cpu.shares").is_some());
@@ -171,8 +171,8 @@ impl Cgroup {
     }
 
     /// For reading its figures.
-    pub(crate) fn group(&self) -> Group {
-        Group(self.memory.path().into())
+    pub(crate) fn group(&self) -> CgroupDir {
+        CgroupDir(self.memory.path().into())
     }
 
     pub fn processes(&self) -> impl Iterator<Item = u32> {

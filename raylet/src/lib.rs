@@ -2,10 +2,11 @@
 
 mod cgroups;
 mod claims;
+mod commands;
 pub mod detect;
 mod launch;
 pub mod ledger;
-mod lineage;
+pub mod lineage;
 pub mod membership;
 mod network;
 pub mod node;
@@ -15,7 +16,6 @@ mod settings;
 pub mod shim;
 
 use std::pin::pin;
-use std::sync::Arc;
 
 use muster_common::discovery::Discovery;
 use muster_proto::v1::standing::State;
@@ -24,13 +24,14 @@ use tokio::task::JoinSet;
 pub use settings::{Offer, Settings};
 
 use cgroups::Parent;
+use commands::Commands;
 use launch::{Launcher, Shims};
 use lineage::Lineage;
 use membership::Membership;
 use network::{Endpoint, Uplink};
 use node::Node;
 use output::Outputs;
-use service::Service;
+use service::{Service, WholeService};
 
 /// Why a raylet returns.
 #[derive(Clone, Copy, PartialEq)]
@@ -56,10 +57,11 @@ pub async fn run(
         ending = &mut stop => return Ok(ending),
     };
     let shims = Shims::new(uplink.token.clone(), &directory.path, settings.cgroups(Parent::prepared))?;
-    let launcher = Arc::new(Launcher { outputs, shims, gpus: offer.gpus.clone(), grace: settings.stop_grace });
-    let node = Node::new(offer.ledger(), Lineage::load(&directory.path), Some(launcher.clone()));
-    take_over(&node, &launcher).await?;
-    let service = Service::new(node.clone(), uplink.token.clone());
+    let commands = Commands::new(Launcher { outputs, shims, gpus: offer.gpus.clone(), grace: settings.stop_grace });
+    let launcher = &commands.launcher;
+    let node = Node::new(offer.ledger(), Lineage::load(&directory.path), commands.clone());
+    commands.take_over(&node).await?;
+    let service = WholeService::new(Service::new(node.clone(), uplink.token.clone()), launcher.outputs.clone());
     let mut endpoint = Endpoint::open(&uplink, &offer.name, service, settings, &discovery.security).await?;
 
     let mut chores = JoinSet::new();
@@ -104,19 +106,7 @@ pub async fn run(
             node.evict().await;
         }
     }
-    node.release_all().await;
+    node.forget_leases();
+    commands.until_all_released().await;
     Ok(Ending::Leave)
-}
-
-async fn take_over(node: &Arc<Node>, launcher: &Arc<Launcher>) -> std::io::Result<()> {
-    let adopted = launcher.shims.adopt().await;
-    launcher.outputs.take_stock(&Vec::from_iter(adopted.iter().map(|adopted| adopted.memo.lease)))?;
-    if !adopted.is_empty() {
-        tracing::info!(commands = adopted.len(), "took over from the raylet before this one");
-    }
-    adopted.into_iter().for_each(|adopted| node.adopt(launcher, adopted));
-    // A first shim shows whether cgroups work. If it cannot start, nor can the first command, which says so.
-    let _ = launcher.check().await;
-    node.ledger().set_why_no_cgroups(launcher.shims.why_no_cgroups());
-    Ok(())
 }

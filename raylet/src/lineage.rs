@@ -10,7 +10,7 @@ const MAX_IDS: usize = 64;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Lineage {
-    /// `None` for a simulated node.
+    /// `None` if it is kept only in memory.
     #[serde(skip)]
     path: Option<PathBuf>,
     /// Of its ids, oldest first. A GCS that is restored from a backup may know only an old one.

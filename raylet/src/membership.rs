@@ -179,7 +179,7 @@ impl Membership {
             State::Unspecified => return Err(Status::unavailable("it is of another cluster")),
             State::Member => {
                 node.lineage.lock().on_joined(node.secret(), &standing.cluster_id);
-                node.vouch(sent_at);
+                node.renew_permit(sent_at);
             }
             State::Dead | State::Removed => {}
         }
@@ -210,7 +210,7 @@ impl Membership {
                         acknowledged = version;
                         failures = 0;
                         if standing.state() == State::Member {
-                            node.vouch(sent_at);
+                            node.renew_permit(sent_at);
                         }
                         node.on_standing(standing);
                     }

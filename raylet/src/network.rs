@@ -16,7 +16,7 @@ use tokio::time::Instant;
 
 use crate::Settings;
 use crate::membership::Registration;
-use crate::service::Service;
+use crate::service::WholeService;
 
 const REPLY_LIMIT: usize = 64 << 10;
 const ROUTE_CHECK_PERIOD: Duration = Duration::from_secs(1);
@@ -59,7 +59,7 @@ impl Uplink {
 /// The raylet's port, and how it is described to the GCS.
 pub struct Endpoint<'a> {
     settings: &'a Settings,
-    service: Arc<Service>,
+    service: Arc<WholeService>,
     gcs: Addresses,
     route: Route,
     bound: SocketAddr,
@@ -74,7 +74,7 @@ impl<'a> Endpoint<'a> {
     pub async fn open(
         uplink: &Uplink,
         name: &str,
-        service: Arc<Service>,
+        service: Arc<WholeService>,
         settings: &'a Settings,
         security: &Security,
     ) -> anyhow::Result<Self> {
@@ -92,7 +92,7 @@ impl<'a> Endpoint<'a> {
         let registration =
             Registration { name: name.to_owned(), address, gcs_ip: route.gcs.ip(), tls: needs_tls, issued };
         Ok(Self {
-            server: listener.spawn(service.routes(), service.clone()),
+            server: listener.spawn(service.routes(), service.leases.clone()),
             gcs: uplink.gcs.addresses().clone(),
             registration: watch::Sender::new(registration),
             settings,
@@ -135,7 +135,7 @@ impl<'a> Endpoint<'a> {
             let mut listener = Listener::bind(&route.any_port()).await?;
             (listener.tls, listener.plaintext) = (self.tls.clone(), self.plaintext);
             self.bound = listener.address;
-            self.server = listener.spawn(self.service.routes(), self.service.clone());
+            self.server = listener.spawn(self.service.routes(), self.service.leases.clone());
         }
         self.route = route;
         let address = advertised(self.settings, self.bound, route)?;

@@ -1,7 +1,7 @@
 //! How soon a cluster takes writes again when its leader is lost, and what replication costs, beside etcd.
 
 mod etcd;
-mod group;
+mod servers;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -20,7 +20,7 @@ use muster_proto::v1::{RunSpec, SubmitRunRequest, runs};
 use rustix::process::Signal;
 
 use self::etcd::Etcd;
-use self::group::Group;
+use self::servers::Servers;
 use crate::own::{Fleet, array_of};
 use crate::ray::accepted;
 use crate::ray::actors::Workload;
@@ -102,7 +102,7 @@ impl Failover {
         report: &mut Report,
     ) -> anyhow::Result<()> {
         let of_etcd = Etcd::start(&self.etcd).await?.time_failover(fault).await?;
-        let of_muster = Group::of_three(program).await?.time_failover(fault).await?;
+        let of_muster = Servers::of_three(program).await?.time_failover(fault).await?;
         for (column, taken) in [of_etcd, of_muster].into_iter().enumerate() {
             report.add(load, UNTIL_WRITE, column, taken.as_secs_f64(), Target::TimesLower(times));
         }
@@ -115,12 +115,12 @@ impl Failover {
             let etcd = Etcd::start(&self.etcd).await?;
             report.add(&load, "puts a second", 0, rate(callers, || etcd.connect(), etcd::put).await?, target);
             drop(etcd);
-            let group = Group::of_three(program).await?;
+            let group = Servers::of_three(program).await?;
             report.add(
                 &load,
                 "puts a second",
                 1,
-                rate(callers, || group.servers[0].connect(), group::put).await?,
+                rate(callers, || group.all[0].connect(), servers::put).await?,
                 target,
             );
         }
@@ -133,7 +133,7 @@ impl Failover {
             command.args(["--port", &port.to_string()]).arg("--dir").arg(directory);
         });
         let redis = redis.await?;
-        let taken = Group::on_redis(program, &redis).await?.time_failover(Signal::STOP).await?;
+        let taken = Servers::on_redis(program, &redis).await?.time_failover(Signal::STOP).await?;
         report.add("a standby on Redis; the leader hangs", UNTIL_WRITE, 1, taken.as_secs_f64(), Target::AtMost(3.0));
         Ok(())
     }
@@ -165,8 +165,8 @@ async fn rate(
 }
 
 async fn busy_fleet(program: &Path, nodes: usize, report: &mut Report) -> anyhow::Result<()> {
-    let group = Group::of_three(program).await?;
-    let _fleet = Fleet::start(&group.servers[0], nodes).await?;
+    let group = Servers::of_three(program).await?;
+    let _fleet = Fleet::start(&group.all[0], nodes).await?;
     until("every node has joined", async || Ok(group.status().await?.nodes["alive"] == nodes as u64)).await?;
     let submit = async |spec: RunSpec| {
         let spec = RunSpec { resources: [(CPU.into(), 32.0)].into(), ..spec };
@@ -188,8 +188,8 @@ async fn busy_fleet(program: &Path, nodes: usize, report: &mut Report) -> anyhow
 }
 
 async fn many_actors(program: &Path, actors: usize, report: &mut Report) -> anyhow::Result<()> {
-    let group = Group::under_ray(program).await?;
-    let workload = Workload::start(&group.servers[0], 100).await?;
+    let group = Servers::under_ray(program).await?;
+    let workload = Workload::start(&group.all[0], 100).await?;
     workload.create(actors).await?;
     let load = format!("{actors} of Ray's actors; the leader hangs");
     report.add(&load, UNTIL_WRITE, 1, group.time_failover(Signal::STOP).await?.as_secs_f64(), Target::AtMost(3.0));
@@ -204,7 +204,7 @@ async fn many_actors(program: &Path, actors: usize, report: &mut Report) -> anyh
 
 /// Only Ray's KV takes so large a value.
 async fn saturated(program: &Path, duration: Duration, report: &mut Report) -> anyhow::Result<()> {
-    let group = Group::under_ray(program).await?;
+    let group = Servers::under_ray(program).await?;
     let term = group.leadership().await?.term;
     let spinning = Arc::new(());
     for _ in 0..2 * std::thread::available_parallelism()?.get() {
@@ -215,13 +215,13 @@ async fn saturated(program: &Path, duration: Duration, report: &mut Report) -> a
     let small_writes = async {
         while start.elapsed() < duration {
             // It may time out behind the large one.
-            let _ = group::put(&group.channel, "small".into(), Bytes::new()).await;
+            let _ = servers::put(&group.channel, "small".into(), Bytes::new()).await;
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
     };
     let large_write = async {
         tokio::time::sleep(duration / 4).await;
-        let (key, value, channel) = (Bytes::from("large"), Bytes::from(vec![7; 400 << 20]), group.servers[0].connect());
+        let (key, value, channel) = (Bytes::from("large"), Bytes::from(vec![7; 400 << 20]), group.all[0].connect());
         let request =
             InternalKvPutRequest { key: key.clone(), value: value.clone(), ..InternalKvPutRequest::default() };
         let start = Instant::now();

@@ -50,8 +50,7 @@ struct Process {
 impl Process {
     fn start() -> anyhow::Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
-        let mut child =
-            command.args(["bench", "fleet"]).stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true).spawn()?;
+        let mut child = command.arg("fleet").stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true).spawn()?;
         let (orders, answers) = child.stdin.take().zip(child.stdout.take()).context("both are piped")?;
         Ok(Self { child, orders, answers: BufReader::new(answers).lines() })
     }

@@ -8,13 +8,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use muster_common::resources::{CPU, MEMORY};
-use muster_common::rpc::Listener;
+use muster_common::rpc::{Listener, Routes};
 use muster_common::tls::Tls;
 use muster_common::{Addresses, Labels, Quantity, Resources, Token};
-use muster_proto::v1::Usage;
-use muster_raylet::ledger::Ledger;
+use muster_proto::v1::{TaskResult, Usage};
+use muster_raylet::ledger::{Action, Ledger};
+use muster_raylet::lineage::Lineage;
 use muster_raylet::membership::{Membership, Registration};
-use muster_raylet::node::Node;
+use muster_raylet::node::{Executor, Node};
 use muster_raylet::service::Service;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::sync::watch;
@@ -30,6 +31,28 @@ const MOST_HUNG: usize = 1000;
 /// as long to find a free port.
 const HOSTS: u8 = 64;
 
+/// A task ends at once, and any other command when it is stopped.
+struct NoProcesses;
+
+impl Executor for NoProcesses {
+    fn perform(self: Arc<Self>, node: &Arc<Node>, ledger: &mut Ledger, action: Action) {
+        match action {
+            Action::Start { task: None, .. } => {}
+            Action::Start { lease, .. } => drop(tokio::spawn(end_batch(node.clone(), lease))),
+            Action::Stop(lease) => ledger.on_exit(lease, 0, ""),
+        }
+    }
+
+    fn may_have_started(&self, _: u64) -> bool {
+        true
+    }
+}
+
+/// After the reply that shows the start, as on a real node.
+async fn end_batch(node: Arc<Node>, lease: u64) {
+    node.record(|ledger| while node.on_task_ended(ledger, lease, TaskResult::default()).is_some() {});
+}
+
 struct Raylet {
     node: Arc<Node>,
     address: SocketAddr,
@@ -41,8 +64,8 @@ struct Raylet {
 impl Raylet {
     async fn start(gcs: &Addresses, token: &Token, tls: bool) -> anyhow::Result<Self> {
         let total = Resources::from_iter([(CPU, Quantity::whole(32)), (MEMORY, Quantity::whole(128 << 30))]);
-        let node =
-            Node::simulated(Ledger::new(total, Labels::from([("zone".into(), format!("zone-{}", fastrand::u8(..4)))])));
+        let labels = Labels::from([("zone".into(), format!("zone-{}", fastrand::u8(..4)))]);
+        let node = Node::new(Ledger::new(total, labels), Lineage::default(), Arc::new(NoProcesses));
         let any_port = SocketAddr::from(([127, 0, 0, fastrand::u8(1..=HOSTS)], 0));
         let mut listener = Listener::bind(&any_port.into()).await?;
         listener.tls = tls.then(Tls::awaiting_identity);
@@ -57,10 +80,12 @@ impl Raylet {
         };
         let mut membership =
             Membership::new(dialer(token).channel(gcs.clone()), token.clone(), watch::channel(registration).1);
-        let member = node.clone();
+        let mut routes = Routes::default();
+        service.add_routes(&mut routes);
+        let joining = node.clone();
         let mut tasks = JoinSet::new();
-        tasks.spawn(async { listener.serve(service.grpc_routes(), service).await });
-        tasks.spawn(async move { _ = membership.join_and_stay(&member).await });
+        tasks.spawn(async { listener.serve(routes, service).await });
+        tasks.spawn(async move { _ = membership.join_and_stay(&joining).await });
         let mut raylet = Self { node, address, mark: 0, tasks };
         raylet.change();
         Ok(raylet)

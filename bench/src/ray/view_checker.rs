@@ -29,21 +29,21 @@ impl ViewChecker {
 
     /// Whether every node knows of every other, and holds its last view.
     pub fn are_in_step(&self) -> bool {
-        let is_current = |(holder, versions): (usize, &Vec<i32>)| {
+        let is_current = |(receiver, versions): (usize, &Vec<i32>)| {
             (0..versions.len())
-                .all(|origin| origin == holder || versions[origin] + 1 == self.sent_at[origin].len() as i32)
+                .all(|origin| origin == receiver || versions[origin] + 1 == self.sent_at[origin].len() as i32)
         };
         self.held.iter().enumerate().all(is_current) && self.known.iter().flatten().all(|is_known| *is_known)
     }
 
     /// Reads only each message's version and origin, and allocates nothing: a fleet receives millions a second.
-    pub fn receive(&mut self, holder: usize, mut batch: &[u8]) -> anyhow::Result<()> {
+    pub fn receive(&mut self, receiver: usize, mut batch: &[u8]) -> anyhow::Result<()> {
         let now = Instant::now();
         while !batch.is_empty() {
             decode_key(&mut batch)?;
             let mut message = delimited(&mut batch)?;
             let mut version = 0;
-            let mut origin = holder;
+            let mut origin = receiver;
             while !message.is_empty() {
                 match decode_key(&mut message)?.0 {
                     1 => version = decode_varint(&mut message)? as i32,
@@ -52,11 +52,11 @@ impl ViewChecker {
                     _ => anyhow::bail!("a message came that no node sent"),
                 }
             }
-            ensure!(origin != holder, "a view was echoed to its origin");
-            let before = std::mem::replace(&mut self.held[holder][origin], version);
+            ensure!(origin != receiver, "a view was echoed to its origin");
+            let before = std::mem::replace(&mut self.held[receiver][origin], version);
             ensure!(before < version, "a view came after a newer one");
             // Staleness is the time until a change, or a later one, is held. So skipped versions count too.
-            let is_observer = holder.is_multiple_of(self.held.len().div_ceil(OBSERVERS));
+            let is_observer = receiver.is_multiple_of(self.held.len().div_ceil(OBSERVERS));
             if is_observer && let Some((since, samples)) = &mut self.staleness {
                 let changes =
                     self.sent_at[origin][(before + 1) as usize..=version as usize].iter().filter(|sent| *sent >= since);

@@ -39,7 +39,7 @@ pub async fn feed(client: Client, id: String, is_terminal: bool) -> anyhow::Resu
     let (mut stdin, mut buffer) = (tokio::io::stdin(), vec![0; MAX_INPUT_BYTES]);
     let mut input = Input::default();
     loop {
-        input.resize = own_terminal().ok().filter(|_| is_terminal);
+        input.resize = if is_terminal { own_terminal().ok() } else { None };
         let request = WriteInputRequest { id: id.clone(), input: Some(input.clone()) };
         match client.try_call(runs::WRITE_INPUT, &request).await {
             Ok(WriteInputReply { closed: true, .. }) => return Ok(()),

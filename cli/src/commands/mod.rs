@@ -1,7 +1,7 @@
 //! The `muster` command.
 
 mod arrays;
-mod bench;
+pub mod bench;
 mod follow;
 mod forward;
 mod input;
@@ -48,16 +48,16 @@ Exit codes: 0 for success, 1 for a failure, 2 for a mistake in the command line.
 /// Muster, a cluster control plane
 #[derive(clap::Parser)]
 #[command(name = "muster", version, after_help = EXAMPLES)]
-struct Flags {
+struct Flags<Bench: clap::Args = bench::Unparsed> {
     #[command(subcommand)]
-    command: Command,
+    command: Command<Bench>,
 
     #[command(flatten)]
     discovery: Discovery,
 }
 
 #[derive(Subcommand)]
-enum Command {
+enum Command<Bench: clap::Args> {
     Up(Box<up::Up>),
     #[command(flatten)]
     Remote(Remote),
@@ -67,7 +67,7 @@ enum Command {
     Members(members::Members),
     Forward(forward::Forward),
     Ray(ray::Ray),
-    Bench(bench::Bench),
+    Bench(Bench),
     /// Print a script that completes these commands in your shell
     #[command(after_help = "Example:\n  source <(muster completions bash)")]
     Completions {
@@ -117,13 +117,13 @@ enum Remote {
 }
 
 pub fn main(arguments: Vec<OsString>) -> Outcome {
-    let Flags { command, discovery } = parse(arguments)?;
+    let Flags { command, discovery }: Flags = parse(arguments.clone())?;
     match command {
         Command::Up(up) => block_on(gcs::serving_threads(), up.run(&discovery))??,
         Command::Store(store) => block_on(1, store.run(&discovery))??,
         Command::Members(members) => block_on(1, members.run(&discovery))??,
         Command::Forward(forward) => block_on(1, forward.run(&discovery))??,
-        Command::Bench(bench) => block_on(1, bench.run())??,
+        Command::Bench(_) => bench::exec(arguments)?,
         Command::Ray(ray) => block_on(1, ray.run(&discovery))??,
         Command::Completions { shell, program } => complete(shell, &program)?,
         Command::Remote(remote) => {
@@ -164,11 +164,11 @@ impl Remote {
     }
 }
 
-/// The `gcs` that was built or installed with this program.
-fn gcs_binary() -> anyhow::Result<std::path::PathBuf> {
-    let gcs = std::env::current_exe()?.with_file_name("gcs");
-    anyhow::ensure!(gcs.exists(), "{} is missing: run `cargo build --release`, or install Muster", gcs.display());
-    Ok(gcs)
+/// One that was built or installed with this program.
+pub fn installed_program(name: &str) -> anyhow::Result<std::path::PathBuf> {
+    let path = std::env::current_exe()?.with_file_name(name);
+    anyhow::ensure!(path.exists(), "{} is missing: run `cargo build --release`, or install Muster", path.display());
+    Ok(path)
 }
 
 fn complete(shell: clap_complete::Shell, program: &str) -> std::io::Result<()> {
@@ -198,7 +198,7 @@ mod tests {
 
     #[test]
     fn every_command_has_examples_and_each_of_them_parses() {
-        for command in Flags::command().get_subcommands() {
+        for command in <Flags>::command().get_subcommands() {
             let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
             let examples =
                 Vec::from_iter(help.lines().filter_map(|line| line.strip_prefix("  ")?.split_once("muster ")));
@@ -206,7 +206,7 @@ mod tests {
             for (_, example) in examples {
                 let words = example.split(' ').take_while(|word| !["|", "<"].contains(word));
                 let words = words.map(|word| word.strip_suffix(')').unwrap_or(word).trim_matches('\''));
-                if let Err(error) = Flags::try_parse_from(["muster"].into_iter().chain(words)) {
+                if let Err(error) = <Flags>::try_parse_from(["muster"].into_iter().chain(words)) {
                     panic!("muster {example}: {error}");
                 }
             }

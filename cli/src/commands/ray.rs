@@ -51,7 +51,7 @@ impl Ray {
         let ray = Installation::of(&self.python.or(beside).unwrap_or_else(|| "python3".into()))?;
         let outcome = match self.action {
             Action::Install => {
-                ray.install(&super::gcs_binary()?)?;
+                ray.install(&super::installed_program("gcs")?)?;
                 "now starts Muster's GCS; `muster ray uninstall` undoes this"
             }
             Action::Uninstall if ray.uninstall()? => "starts its own gcs_server again",

@@ -1,6 +1,6 @@
 //! A directory that only one daemon uses at a time.
 //!
-//! A lock keeps out others on the same machine. On a shared file system locks may not reach further, so the holder
+//! A lock keeps out others on the same machine. On a shared file system locks may not reach further, so the daemon
 //! also keeps rewriting a stamp that names its machine. A daemon that finds another machine's stamp watches whether it
 //! still changes.
 

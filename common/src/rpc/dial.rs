@@ -17,9 +17,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
 
 use super::status::{broken, unproven, unreachable};
-use super::{
-    CLIENT_WINDOW, Channel, LARGEST_HEADERS, LARGEST_MESSAGE, Plaintext, STREAM_WINDOW, Socket, tune,
-};
+use super::{CLIENT_WINDOW, Channel, LARGEST_HEADERS, LARGEST_MESSAGE, Plaintext, STREAM_WINDOW, Socket, tune};
 use crate::tls::{Tls, proof};
 use crate::{Address, Addresses, Token, TokenFile};
 

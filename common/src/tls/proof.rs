@@ -1,4 +1,4 @@
-//! TLS in which the server proves that it holds the token, for where no certificate vouches for it.
+//! TLS in which the server proves that it holds the token, for where it has no certificate that the client trusts.
 //!
 //! Both sides derive an Ed25519 key from the token. The client asks for it by a name that is derived too, the server
 //! signs the handshake with it as a raw public key (RFC 7250), and only then does the token travel, inside the session.

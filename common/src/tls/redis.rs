@@ -95,14 +95,14 @@ fn has_signed(
 
 impl SignedBy {
     /// Whether it is current, and is one of the authorities or was signed by one directly.
-    fn vouches_for(&self, leaf: &CertificateDer<'_>) -> bool {
+    fn trusts(&self, leaf: &CertificateDer<'_>) -> bool {
         let Ok(parsed) = parse(leaf) else { return false };
         let is_issuer = |authority: X509Certificate| {
             let (signed, signature) = (parsed.tbs_certificate.as_ref(), &parsed.signature_value.data);
             authority.validity().is_valid() && has_signed(&authority, signed, signature, algorithms().all)
         };
-        let vouches = |authority: &CertificateDer| authority == leaf || parse(authority).is_ok_and(is_issuer);
-        parsed.validity().is_valid() && self.authorities.iter().any(vouches)
+        let certifies = |authority: &CertificateDer| authority == leaf || parse(authority).is_ok_and(is_issuer);
+        parsed.validity().is_valid() && self.authorities.iter().any(certifies)
     }
 }
 
@@ -115,7 +115,7 @@ impl ServerCertVerifier for SignedBy {
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        if !self.vouches_for(leaf) {
+        if !self.trusts(leaf) {
             let parsed = ParsedCertificate::try_from(leaf).map_err(|_| CertificateError::UnknownIssuer)?;
             verify_server_cert_signed_by_trust_anchor(&parsed, &self.roots, chain, now, algorithms().all)?;
         }

@@ -7,7 +7,7 @@ use super::Figure;
 
 /// One cgroup's directory.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Group(pub PathBuf);
+pub struct CgroupDir(pub PathBuf);
 
 pub struct Cgroups {
     root: PathBuf,
@@ -23,29 +23,29 @@ impl Cgroups {
     }
 
     pub fn cpu_limits(&self) -> Vec<Figure> {
-        let quotas = self.lineage("cpu").into_iter().flat_map(|group| {
-            let v2 = group.limit("cpu.max", |text| ratio(text.split_once(' ')?));
-            [v2, group.limit("cpu.cfs_quota_us", |quota| ratio((quota, &group.read("cpu.cfs_period_us")?)))]
+        let quotas = self.lineage("cpu").into_iter().flat_map(|cgroup| {
+            let v2 = cgroup.limit("cpu.max", |text| ratio(text.split_once(' ')?));
+            [v2, cgroup.limit("cpu.cfs_quota_us", |quota| ratio((quota, &cgroup.read("cpu.cfs_period_us")?)))]
         });
-        let sets = self.lineage("cpuset").into_iter().flat_map(|group| {
-            ["cpuset.cpus.effective", "cpuset.effective_cpus", "cpuset.cpus"].map(|file| group.limit(file, count_cpus))
+        let sets = self.lineage("cpuset").into_iter().flat_map(|cgroup| {
+            ["cpuset.cpus.effective", "cpuset.effective_cpus", "cpuset.cpus"].map(|file| cgroup.limit(file, count_cpus))
         });
         quotas.chain(sets).flatten().collect()
     }
 
     pub fn memory_limits(&self) -> Vec<Figure> {
-        let limits = self.lineage("memory").into_iter().flat_map(|group| {
+        let limits = self.lineage("memory").into_iter().flat_map(|cgroup| {
             // v1 also tells of parents that a container cannot see.
-            let inherited = group.limit("memory.stat", |stat| Some(field(stat, "hierarchical_memory_limit")? as f64));
+            let inherited = cgroup.limit("memory.stat", |stat| Some(field(stat, "hierarchical_memory_limit")? as f64));
             let [v2, v1] =
-                ["memory.max", "memory.limit_in_bytes"].map(|file| group.limit(file, |text| text.parse().ok()));
+                ["memory.max", "memory.limit_in_bytes"].map(|file| cgroup.limit(file, |text| text.parse().ok()));
             [v2, v1, inherited]
         });
         limits.flatten().collect()
     }
 
     /// The process's cgroup for `controller`, then its parents. On a hybrid host, v1 has the controllers it names.
-    pub fn lineage(&self, controller: &str) -> Vec<Group> {
+    pub fn lineage(&self, controller: &str) -> Vec<CgroupDir> {
         let names = |list: &str| list.split(',').any(|name| name == controller);
         let memberships = || self.memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
         let v1 = memberships().find(|(controllers, _)| names(controllers));
@@ -67,13 +67,13 @@ impl Cgroups {
             let top = self.root.join(mount_point.trim_start_matches('/'));
             // A container is often shown only its own cgroup, at the top of the mount.
             let below = Path::new(path).strip_prefix(mounted_from).ok();
-            Vec::from_iter(below.into_iter().flat_map(Path::ancestors).map(|relative| Group(top.join(relative))))
+            Vec::from_iter(below.into_iter().flat_map(Path::ancestors).map(|relative| CgroupDir(top.join(relative))))
         });
         lineages.collect()
     }
 }
 
-impl Group {
+impl CgroupDir {
     pub fn cpu_time(&self) -> Option<Duration> {
         let v2 = || Some(Duration::from_micros(field(&self.read("cpu.stat")?, "usage_usec")?));
         v2().or_else(|| Some(Duration::from_nanos(self.read("cpuacct.usage")?.parse().ok()?)))
@@ -108,7 +108,7 @@ impl Group {
     /// `max`, `-1` and an empty list all mean that there is no limit here.
     fn limit(&self, file: &str, parse: impl Fn(&str) -> Option<f64>) -> Option<Figure> {
         let value = parse(&self.read(file)?).filter(|value| *value > 0.0)?;
-        Some(Figure { value, source: self.0.join(file).display().to_string(), group: Some(self.clone()) })
+        Some(Figure { value, source: self.0.join(file).display().to_string(), cgroup: Some(self.clone()) })
     }
 }
 

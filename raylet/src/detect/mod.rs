@@ -10,7 +10,7 @@ use muster_common::resources::{CPU, GPU, MEMORY};
 use muster_common::{Quantity, Resources};
 use sysinfo::System;
 
-pub(crate) use cgroup::{Cgroups, Group};
+pub(crate) use cgroup::{CgroupDir, Cgroups};
 pub use gpu::{Device, Devices};
 pub use meter::Meter;
 
@@ -19,7 +19,7 @@ pub struct Figure {
     pub value: f64,
     pub source: String,
     /// The cgroup that sets it, if one does.
-    group: Option<Group>,
+    cgroup: Option<CgroupDir>,
 }
 
 pub struct Hardware {
@@ -41,10 +41,10 @@ impl Hardware {
 
     fn within(root: &Path, affinity: f64, host_memory: f64, gpus: Devices) -> Self {
         let cgroups = Cgroups::of_this_process(root);
-        let host = |value, source: &str| Figure { value, source: source.into(), group: None };
+        let host = |value, source: &str| Figure { value, source: source.into(), cgroup: None };
         let cpus = tightest(host(affinity, "the affinity mask"), cgroups.cpu_limits());
         let memory = tightest(host(host_memory, "the host"), cgroups.memory_limits());
-        Self { meter: Meter { cpu: cpus.group.clone(), memory: memory.group.clone() }, cpus, memory, gpus }
+        Self { meter: Meter { cpu: cpus.cgroup.clone(), memory: memory.cgroup.clone() }, cpus, memory, gpus }
     }
 
     pub fn total(&self) -> Resources {

@@ -41,13 +41,13 @@ impl Ledger {
         self.version += 1;
     }
 
-    pub fn vouch(&mut self, at: Duration) {
-        self.vouched_at = self.vouched_at.max(at);
+    pub fn renew_permit(&mut self, at: Duration) {
+        self.renewed_at = self.renewed_at.max(at);
     }
 
     /// `None` until the GCS has said which of the leases it still wants, since it may have retried the others.
-    pub fn vouched_at(&self) -> Option<Duration> {
-        (self.applied != Sequence::default()).then_some(self.vouched_at)
+    pub fn renewed_at(&self) -> Option<Duration> {
+        (self.applied != Sequence::default()).then_some(self.renewed_at)
     }
 
     /// Works out what is free from the leases themselves.

@@ -87,8 +87,8 @@ pub struct Ledger {
     /// Why the node cannot start commands. While it is not empty, nothing is granted.
     fault: String,
     why_no_cgroups: String,
-    /// The latest reading of this node's clock that the GCS has vouched for.
-    vouched_at: Duration,
+    /// The latest reading of this node's clock at which the GCS is known to have held the node alive.
+    renewed_at: Duration,
     /// Leases that were taken over need more than the node now offers.
     is_overcommitted: bool,
 }
@@ -107,7 +107,7 @@ impl Ledger {
             is_closing: false,
             fault: String::new(),
             why_no_cgroups: String::new(),
-            vouched_at: Duration::ZERO,
+            renewed_at: Duration::ZERO,
             is_overcommitted: false,
         }
     }

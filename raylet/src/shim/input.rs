@@ -70,8 +70,13 @@ impl Feed {
 
     /// It is safe to cancel.
     async fn pass_on(&mut self, Input { offset, data, ends, resize }: Input) -> io::Result<()> {
-        let Some(sink) = self.sink.as_ref().filter(|_| offset <= self.taken) else { return Ok(()) };
-        if let Some(size) = resize.filter(|_| self.is_terminal) {
+        let Some(sink) = &self.sink else { return Ok(()) };
+        if offset > self.taken {
+            return Ok(());
+        }
+        if self.is_terminal
+            && let Some(size) = resize
+        {
             terminal::resize(sink.get_ref(), size.rows, size.columns)?;
         }
         while let Some(rest @ [_, ..]) = data.get((self.taken - offset) as usize..) {

@@ -9,13 +9,13 @@ use muster_common::process;
 use rustix::process::Pid;
 
 use super::protocol::{Exit, Use};
-use crate::detect::Group;
+use crate::detect::CgroupDir;
 
 pub struct Meter {
     started_at: Instant,
     /// Its CPU time is that of the processes that have been waited for.
     used: Use,
-    cgroup: Option<Group>,
+    cgroup: Option<CgroupDir>,
     memory_limit: Option<u64>,
     oom_kills_before: Option<u64>,
     next_walk_at: Instant,
@@ -28,8 +28,8 @@ pub enum Reaped {
 }
 
 impl Meter {
-    pub fn start(cgroup: Option<Group>, memory_limit: Option<u64>) -> Self {
-        let oom_kills_before = cgroup.as_ref().and_then(Group::oom_kills);
+    pub fn start(cgroup: Option<CgroupDir>, memory_limit: Option<u64>) -> Self {
+        let oom_kills_before = cgroup.as_ref().and_then(CgroupDir::oom_kills);
         let now = Instant::now();
         Self { started_at: now, next_walk_at: now, used: Use::default(), cgroup, memory_limit, oom_kills_before }
     }
@@ -57,7 +57,8 @@ impl Meter {
         let pids = process::descendants(|_| true);
         let living = Vec::from_iter(pids.iter().copied().flat_map(process::Usage::of));
         let resident = living.iter().map(|usage| usage.resident_bytes).sum();
-        let held = self.cgroup.as_ref().and_then(Group::memory_held).unwrap_or_else(|| self.apportion(&pids, resident));
+        let held =
+            self.cgroup.as_ref().and_then(CgroupDir::memory_held).unwrap_or_else(|| self.apportion(&pids, resident));
         self.used.peak_memory = self.used.peak_memory.max(held);
         Use {
             cpu: self.used.cpu + living.iter().map(|usage| usage.cpu + usage.children_cpu).sum::<Duration>(),
@@ -81,7 +82,7 @@ impl Meter {
     }
 
     pub fn has_run_out_of_memory(&self) -> bool {
-        self.cgroup.as_ref().and_then(Group::oom_kills) > self.oom_kills_before
+        self.cgroup.as_ref().and_then(CgroupDir::oom_kills) > self.oom_kills_before
     }
 
     /// A command that has lost a process to the kernel has failed, whatever the others made of that.

@@ -61,8 +61,8 @@ impl Node {
     }
 
     pub fn vouch(&mut self, at: Duration) {
-        self.ledger.vouch(at);
-        self.vouched_at = self.vouched_at.max(self.ledger.vouched_at().unwrap_or_default());
+        self.ledger.renew_permit(at);
+        self.vouched_at = self.vouched_at.max(self.ledger.renewed_at().unwrap_or_default());
     }
 }
 

@@ -1,6 +1,6 @@
 //! What the client on h2 buys over tonic's channel, for a caller that holds many connections, as the poller does.
 //!
-//!     cargo build --release && cargo run --release -p muster-bench --example client_cost target/release/gcs
+//!     cargo build --release && cargo run --release -p muster-common --example client_cost target/release/gcs
 //!
 //! Each client is measured in a process of its own, so that its memory is its own.
 

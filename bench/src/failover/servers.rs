@@ -13,12 +13,12 @@ use crate::ray::launch_as_ray;
 use crate::server::Server;
 use crate::until;
 
-pub struct Group {
-    pub servers: Vec<Server>,
+pub struct Servers {
+    pub all: Vec<Server>,
     pub channel: Channel,
 }
 
-impl Group {
+impl Servers {
     pub async fn of_three(program: &Path) -> anyhow::Result<Self> {
         Self::ready(Server::start_group(program, 3, |command, port, token, _, members| {
             command.env("MUSTER_TOKEN", token.secret()).arg(format!("--members={members}"));
@@ -51,7 +51,7 @@ impl Group {
             until("each GCS can serve", async || Ok(channel.call(failover::AWAIT_LEADER, &request).await.is_ok()))
                 .await?;
         }
-        Ok(Self { channel: servers[0].connect(), servers })
+        Ok(Self { channel: servers[0].connect(), all: servers })
     }
 
     pub async fn leadership(&self) -> anyhow::Result<Leadership> {
@@ -65,7 +65,7 @@ impl Group {
     /// Until the next write is acknowledged, to a client that repeats a call that fails, as `muster` does.
     pub async fn time_failover(&self, fault: Signal) -> anyhow::Result<Duration> {
         let address = self.leadership().await?.address;
-        let leader = self.servers.iter().find(|it| it.address.to_string() == address).context("a stranger leads")?;
+        let leader = self.all.iter().find(|it| it.address.to_string() == address).context("a stranger leads")?;
         super::pause_at_random().await;
         put(&self.channel, "before".into(), "kept".into()).await?;
         leader.signal(fault)?;
@@ -81,7 +81,7 @@ impl Group {
         // The write may have gone through a follower, which the client then leaves for the new leader.
         until("another leads", async || Ok(self.leadership().await.is_ok_and(|it| it.address != address))).await?;
         let request = GetRequest { key: "before".into(), ..GetRequest::default() };
-        ensure!(self.servers[0].connect().call(kv::GET, &request).await?.value == "kept", "the last write was lost");
+        ensure!(self.all[0].connect().call(kv::GET, &request).await?.value == "kept", "the last write was lost");
         Ok(taken)
     }
 }

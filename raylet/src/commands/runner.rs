@@ -8,10 +8,11 @@ use muster_common::time;
 use muster_proto::v1::{ResourceUse, TaskResult};
 use tokio_util::sync::CancellationToken;
 
-use super::Node;
+use super::Commands;
 use crate::cgroups::Limits;
-use crate::launch::{Launcher, Prepared, Shim, Template};
+use crate::launch::{Prepared, Shim, Template};
 use crate::ledger::Ledger;
+use crate::node::Node;
 use crate::output::{LeaseOutput, Recording};
 use crate::shim::protocol::{Exit, Memo, News, Order};
 
@@ -24,17 +25,17 @@ const VOUCHES_PER_PERMIT: u32 = 10;
 
 pub(super) struct Runner {
     node: Arc<Node>,
-    launcher: Arc<Launcher>,
+    commands: Arc<Commands>,
     memo: Memo,
     stop: CancellationToken,
     shim: Option<Shim>,
 }
 
 impl Runner {
-    pub fn new(node: &Arc<Node>, launcher: &Arc<Launcher>, memo: Memo) -> Self {
+    pub fn new(node: &Arc<Node>, commands: &Arc<Commands>, memo: Memo) -> Self {
         let stop = CancellationToken::new();
-        node.commands.lock().insert(memo.lease, stop.clone());
-        Self { node: node.clone(), launcher: launcher.clone(), memo, stop, shim: None }
+        commands.stops.lock().insert(memo.lease, stop.clone());
+        Self { node: node.clone(), commands: commands.clone(), memo, stop, shim: None }
     }
 
     pub async fn start(mut self, template: Template, first: Prepared) {
@@ -42,7 +43,7 @@ impl Runner {
         let cut_when_overdue = async {
             tokio::time::sleep(LONGEST_BATCH).await;
             if node.ledger().cut(lease) {
-                node.ring();
+                node.notify_gcs();
             }
             std::future::pending().await
         };
@@ -65,9 +66,9 @@ impl Runner {
         while let Some(mut command) = next {
             let shim = match &mut self.shim {
                 Some(shim) => shim,
-                none => none.insert(self.launcher.shims.take().await?),
+                none => none.insert(self.commands.launcher.shims.take().await?),
             };
-            command.spec.vouched_at = *self.node.vouched_at.borrow();
+            command.spec.vouched_at = *self.node.permit_renewed_at.borrow();
             let recording = command.start_on(shim).await?;
             next = self.see_through(recording, Some(template)).await?;
         }
@@ -96,7 +97,7 @@ impl Runner {
         let next = node.on_task_ended(&mut ledger, lease, result).and_then(|task| Some(template?.prepare(Some(task))));
         drop(ledger);
         if next.is_none() {
-            node.ring();
+            node.notify_gcs();
         }
         Ok(next)
     }
@@ -124,7 +125,7 @@ impl Runner {
     async fn await_outcome(&mut self) -> Option<io::Result<Exit>> {
         let Self { node, memo: Memo { lease, pause_after, .. }, stop, shim, .. } = self;
         let connection = &mut shim.as_mut()?.connection;
-        let mut vouches = node.vouched_at.subscribe();
+        let mut vouches = node.permit_renewed_at.subscribe();
         let mut vouched_at = Duration::ZERO;
         let mut is_stopping = false;
         loop {
@@ -160,27 +161,27 @@ impl Runner {
         if self.memo.task.is_some() {
             output.record_end();
         }
-        self.node.ledger().set_why_no_cgroups(self.launcher.shims.why_no_cgroups());
+        self.node.ledger().set_why_no_cgroups(self.commands.launcher.shims.why_no_cgroups());
         if let Err(error) = outcome {
             if !self.node.ledger().is_faulty() {
                 tracing::error!(%error, "cannot start commands, so this node takes no work until it can");
-                tokio::spawn(await_recovery(self.node.clone(), self.launcher.clone()));
+                tokio::spawn(await_recovery(self.node.clone(), self.commands.clone()));
             }
             self.node.record(|ledger| ledger.on_launch_failed(lease, &error.to_string()));
         }
         self.node.until(|ledger| ledger.state_of(lease).is_none()).await;
         if let Some(shim) = self.shim.take() {
-            self.launcher.shims.release(shim).await;
+            self.commands.launcher.shims.release(shim).await;
         }
-        self.node.commands.lock().remove(&lease);
-        self.node.leases_changed.notify_waiters();
+        self.commands.stops.lock().remove(&lease);
+        self.commands.released.notify_waiters();
     }
 }
 
-async fn await_recovery(node: Arc<Node>, launcher: Arc<Launcher>) {
+async fn await_recovery(node: Arc<Node>, commands: Arc<Commands>) {
     while !node.is_closing() {
         tokio::time::sleep(RECOVERY_CHECK_PERIOD).await;
-        if launcher.check().await.is_ok() {
+        if commands.launcher.check().await.is_ok() {
             tracing::info!("commands can be started again");
             return node.record(Ledger::recover);
         }

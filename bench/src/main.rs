@@ -1,5 +1,6 @@
-//! The benchmarks. Each starts real servers as processes of their own, drives them over loopback with simulated
-//! nodes that speak the real protocols, and fails unless the answers were right. docs/performance.md has the figures.
+//! `muster-bench`, which `muster bench` starts. Each benchmark starts real servers as processes of their own, drives them
+//! over loopback with simulated nodes that speak the real protocols, and fails unless the answers were right.
+//! docs/performance.md has the figures.
 
 mod failover;
 mod own;
@@ -8,14 +9,30 @@ mod report;
 mod server;
 
 use std::path::Path;
+use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
+use muster::commands::{bench, installed_program};
+use muster::terminal;
+use muster_common::process;
 
-pub use report::Report;
+use self::report::Report;
+
+/// Measure the GCS under simulated fleets, on loopback
+#[derive(clap::Args)]
+#[command(after_help = bench::EXAMPLES)]
+struct Flags {
+    #[command(subcommand)]
+    scenario: Scenario,
+
+    /// Print JSON, with every sample
+    #[arg(long, global = true)]
+    json: bool,
+}
 
 #[derive(clap::Subcommand)]
-pub enum Scenario {
+enum Scenario {
     Tasks(own::Tasks),
     Busy(own::Busy),
     Reporting(own::Reporting),
@@ -28,9 +45,32 @@ pub enum Scenario {
     Fleet,
 }
 
+fn main() -> ExitCode {
+    muster::start(|arguments| {
+        muster::block_on(1, run(bench::parse_flags(arguments)?))??;
+        Ok(0)
+    })
+}
+
+async fn run(Flags { scenario, json }: Flags) -> anyhow::Result<()> {
+    process::raise_descriptor_limit();
+    let gcs = installed_program("gcs")?;
+    let report = tokio::select! {
+        report = scenario.run(&gcs) => report?,
+        // Dropping the scenario ends the processes that it started.
+        _ = process::stop_signal() => anyhow::bail!("interrupted"),
+    };
+    let Some(report) = report else { return Ok(()) };
+    if json {
+        return Ok(terminal::json(&report)?);
+    }
+    terminal::table(report.headings(), report.cells())?;
+    Ok(report.notes.iter().try_for_each(terminal::line)?)
+}
+
 impl Scenario {
     /// `gcs` is Muster's binary.
-    pub async fn run(self, gcs: &Path) -> anyhow::Result<Option<Report>> {
+    async fn run(self, gcs: &Path) -> anyhow::Result<Option<Report>> {
         Ok(Some(match self {
             Self::Tasks(scenario) => scenario.run(gcs).await?,
             Self::Busy(scenario) => scenario.run(gcs).await?,

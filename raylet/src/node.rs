@@ -1,7 +1,4 @@
-//! A raylet's ledger, its running commands, and what the GCS last said of it. All but the last outlast its id.
-
-mod commands;
-mod runner;
+//! A raylet's ledger, which outlasts its id, and what the GCS last said of the node.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -13,17 +10,29 @@ use muster_common::id::NodeSecret;
 use muster_common::rate::RateLimit;
 use muster_common::{NodeId, Time, Token, wait};
 use muster_proto::v1::held_lease::State;
-use muster_proto::v1::{ResourceReport, Sequence, SetLeasesRequest, Standing, standing};
+use muster_proto::v1::{ResourceReport, Sequence, SetLeasesRequest, Standing, TaskInput, TaskResult, standing};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{Notify, watch};
-use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use crate::claims::{self, Claim};
-use crate::launch::Launcher;
-use crate::ledger::{Host, Ledger};
+use crate::ledger::{Action, Host, Ledger};
 use crate::lineage::Lineage;
-use crate::output::Outputs;
+
+/// Carries out what the ledger decides.
+pub trait Executor: Send + Sync {
+    /// It is called under the ledger's lock, so that a stop cannot overtake the start that it is meant for, and a
+    /// command that is shown as started has its output.
+    fn perform(self: Arc<Self>, node: &Arc<Node>, ledger: &mut Ledger, action: Action);
+
+    /// As [`Host::may_have_started`].
+    fn may_have_started(&self, lease: u64) -> bool;
+
+    /// The GCS has named the leases that it wants, and so is told of any that an earlier raylet lost.
+    fn on_leases_set(&self) {}
+
+    fn on_gcs_away(&self) {}
+}
 
 pub struct Node {
     /// It changes only under the ledger's lock.
@@ -36,17 +45,15 @@ pub struct Node {
     /// Whether something has happened on the node since its last report. Its receivers hear only of it turning true.
     pub(crate) has_news: watch::Sender<bool>,
     /// The ledger's, for the commands that may be retried.
-    vouched_at: watch::Sender<Duration>,
+    pub(crate) permit_renewed_at: watch::Sender<Duration>,
     /// The latest epoch of a GCS that has called the node under its present id.
     epoch: AtomicU64,
     /// As the GCS last said.
     pub(crate) check_in_after_ms: AtomicU32,
     pub tasks_ended: AtomicU64,
-    /// By lease; cancelling one stops its command.
-    commands: Mutex<HashMap<u64, CancellationToken>>,
     /// By lease.
     ports: Mutex<HashMap<u64, Claim>>,
-    pub(crate) launcher: Option<Arc<Launcher>>,
+    executor: Arc<dyn Executor>,
     pub(crate) standing: watch::Sender<Standing>,
     complaints: Mutex<RateLimit>,
     /// `None` until the GCS first calls.
@@ -54,26 +61,20 @@ pub struct Node {
 }
 
 impl Node {
-    /// A node that speaks the whole protocol but starts no process, for benchmarks. Its tasks end at once.
-    pub fn simulated(ledger: Ledger) -> Arc<Self> {
-        Self::new(ledger, Lineage::default(), None)
-    }
-
-    pub(crate) fn new(ledger: Ledger, lineage: Lineage, launcher: Option<Arc<Launcher>>) -> Arc<Self> {
+    pub fn new(ledger: Ledger, lineage: Lineage, executor: Arc<dyn Executor>) -> Arc<Self> {
         Arc::new(Self {
             identity: Mutex::new(new_identity()),
             token: ArcSwapOption::empty(),
             lineage: Mutex::new(lineage),
-            vouched_at: watch::Sender::default(),
+            permit_renewed_at: watch::Sender::default(),
             ledger: Mutex::new(ledger),
             leases_changed: Notify::new(),
             has_news: watch::Sender::new(false),
             epoch: AtomicU64::new(0),
             check_in_after_ms: AtomicU32::new(0),
             tasks_ended: AtomicU64::new(0),
-            commands: Mutex::default(),
             ports: Mutex::default(),
-            launcher,
+            executor,
             standing: watch::Sender::default(),
             complaints: Mutex::new(RateLimit::every(Duration::from_secs(30))),
             last_called: Mutex::default(),
@@ -98,7 +99,7 @@ impl Node {
         *self.last_called.lock() = None;
     }
 
-    /// Refuses a GCS that another has replaced. It may not know yet, and must neither give orders nor vouch.
+    /// Refuses a GCS that another has replaced. It may not know yet, and must neither give orders nor renew a permit.
     pub(crate) fn check_epoch(&self, epoch: u64) -> Result<(), Status> {
         if epoch < self.epoch.fetch_max(epoch, Relaxed) {
             return Err(Status::aborted("the node has heard from a later GCS than this one"));
@@ -107,11 +108,11 @@ impl Node {
     }
 
     /// `at` is a time since boot at which the GCS had not yet found this node dead.
-    pub(crate) fn vouch(&self, at: Duration) {
+    pub(crate) fn renew_permit(&self, at: Duration) {
         let mut ledger = self.ledger();
-        ledger.vouch(at);
-        if let Some(at) = ledger.vouched_at() {
-            self.vouched_at.send_if_modified(|latest| std::mem::replace(latest, at) != at);
+        ledger.renew_permit(at);
+        if let Some(at) = ledger.renewed_at() {
+            self.permit_renewed_at.send_if_modified(|latest| std::mem::replace(latest, at) != at);
         }
     }
 
@@ -141,29 +142,25 @@ impl Node {
             }
             let mut ports = self.ports.lock();
             ports.retain(|lease, _| ledger.state_of(*lease).is_some_and(|state| state != State::Ended));
-            let outputs = self.launcher.as_ref().map(|launcher| &*launcher.outputs);
-            let actions =
-                ledger.set_leases(sequence.unwrap_or_default(), leases, &mut ThisHost { ports: &mut ports, outputs });
-            if let Some(outputs) = outputs {
-                outputs.starts.begin();
-            }
+            let mut host = ThisHost { ports: &mut ports, executor: &*self.executor };
+            let actions = ledger.set_leases(sequence.unwrap_or_default(), leases, &mut host);
+            self.executor.on_leases_set();
             actions
         });
         // After the stops, so that nothing that is no longer wanted resumes.
-        self.vouch(Duration::from_millis(vouched_at_ms));
+        self.renew_permit(Duration::from_millis(vouched_at_ms));
     }
 
     /// Returns once every command is gone.
     pub(crate) async fn evict(self: &Arc<Self>) {
         self.change(Ledger::close);
-        self.ring();
+        self.notify_gcs();
         self.until(|ledger| ledger.count(State::Running) == 0).await;
     }
 
-    /// For after [`Node::evict`], when no raylet is to follow. Returns once no shim holds anything.
-    pub(crate) async fn release_all(self: &Arc<Self>) {
+    /// For after [`Node::evict`], when no raylet is to follow.
+    pub(crate) fn forget_leases(self: &Arc<Self>) {
         self.change(|ledger| ledger.set_leases(Sequence { epoch: u64::MAX, number: u64::MAX }, Vec::new(), &mut ()));
-        wait::until(&self.leases_changed, || self.commands.lock().is_empty()).await;
     }
 
     pub(crate) async fn until(&self, condition: impl Fn(&Ledger) -> bool) {
@@ -200,21 +197,32 @@ impl Node {
     }
 
     /// For what happens on the node itself.
-    fn record(&self, event: impl FnOnce(&mut Ledger)) {
+    pub fn record(&self, event: impl FnOnce(&mut Ledger)) {
         event(&mut self.ledger());
-        self.ring();
+        self.notify_gcs();
     }
 
-    fn ring(&self) {
+    pub(crate) fn notify_gcs(&self) {
         self.leases_changed.notify_waiters();
         self.has_news.send_if_modified(|has_news| !std::mem::replace(has_news, true));
     }
 
-    /// Submitters cannot reach their output while the GCS is away, so that time is not held against them.
+    /// Returns the task to start next, as [`Ledger::on_task_ended`] does.
+    pub fn on_task_ended(&self, ledger: &mut Ledger, lease: u64, result: TaskResult) -> Option<TaskInput> {
+        self.tasks_ended.fetch_add(1, Relaxed);
+        ledger.on_task_ended(lease, result)
+    }
+
     pub(crate) fn on_gcs_away(&self) {
-        if let Some(launcher) = &self.launcher {
-            launcher.outputs.extend_holds();
+        self.executor.on_gcs_away();
+    }
+
+    fn change(self: &Arc<Self>, step: impl FnOnce(&mut Ledger) -> Vec<Action>) {
+        let mut ledger = self.ledger();
+        for action in step(&mut ledger) {
+            self.executor.clone().perform(self, &mut ledger, action);
         }
+        self.leases_changed.notify_waiters();
     }
 }
 
@@ -225,7 +233,7 @@ fn new_identity() -> (NodeId, NodeSecret) {
 
 struct ThisHost<'a> {
     ports: &'a mut HashMap<u64, Claim>,
-    outputs: Option<&'a Outputs>,
+    executor: &'a dyn Executor,
 }
 
 impl Host for ThisHost<'_> {
@@ -236,6 +244,6 @@ impl Host for ThisHost<'_> {
     }
 
     fn may_have_started(&self, lease: u64) -> bool {
-        self.outputs.is_none_or(|outputs| outputs.may_have_started(lease))
+        self.executor.may_have_started(lease)
     }
 }

@@ -1,4 +1,6 @@
-//! The `Raylet` service, and `/metrics`.
+//! The calls of the `Raylet` service through which the GCS polls a node and sets its leases.
+
+mod whole;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -6,15 +8,20 @@ use std::time::Duration;
 
 use axum::http::HeaderMap;
 use axum::http::header::AUTHORIZATION;
+<<<<<<< HEAD:raylet/src/service.rs
 use futures_util::{Stream, StreamExt, stream};
 use muster_common::metrics::Scrape;
 use muster_common::rpc::{Admission, Authenticator, Caller, LARGEST_MESSAGE, Routes, TokenAuthenticator};
+=======
+use futures_util::{Stream, stream};
+use muster_common::rpc::{Admission, Authenticator, LARGEST_MESSAGE, Routes, TokenAuthenticator};
+>>>>>>> bd4770e (Make the benchmarks a program of their own):raylet/src/service/mod.rs
 use muster_common::tls::Proof;
 use muster_common::{Time, Token, process, require, time};
-use muster_proto::v1::held_lease::State;
 use muster_proto::v1::*;
 use tonic::Status;
 
+pub(crate) use self::whole::WholeService;
 use crate::node::Node;
 
 pub struct Service {
@@ -29,27 +36,13 @@ impl Service {
         Arc::new(Self { node, own: TokenAuthenticator(token), report_requests: AtomicU64::new(0) })
     }
 
-    pub fn routes(self: &Arc<Self>) -> Routes {
-        let mut routes = self.grpc_routes();
-        let service = self.clone();
-        routes
-            .http(axum::Router::new().route("/metrics", axum::routing::get(async move || service.scrape())))
-            .standard_services();
-        routes
-    }
-
-    /// Only what the GCS calls.
-    pub fn grpc_routes(self: &Arc<Self>) -> Routes {
-        let mut routes = Routes::default();
+    pub fn add_routes(self: &Arc<Self>, routes: &mut Routes) {
         routes
             .unary(raylet::REQUEST_RESOURCE_REPORT, self, report)
             .stream(raylet::AWAIT_NEWS, self, await_news)
             .unary(raylet::NOTIFY, self, notify)
-            .stream(raylet::READ_LEASE_OUTPUT, self, read_output)
-            .unary(raylet::WRITE_LEASE_INPUT, self, write_input)
             .limit_requests(LARGEST_MESSAGE)
             .unary(raylet::SET_LEASES, self, set_leases);
-        routes
     }
 
     /// A raylet answers only for its own id, so a new process on an old address keeps no old node alive.
@@ -60,20 +53,6 @@ impl Service {
         }
         *node.last_called.lock() = Some(Time::now());
         Ok(node)
-    }
-
-    fn scrape(&self) -> Scrape {
-        let node = &self.node;
-        let mut scrape = Scrape::of_this_process();
-        scrape.counter("muster_raylet_report_requests", "Polls answered", self.report_requests.load(Relaxed));
-        scrape.counter("muster_raylet_tasks", "Tasks of arrays that have ended", node.tasks_ended.load(Relaxed));
-        let leases = [("reserved", State::Reserved), ("running", State::Running), ("ended", State::Ended)];
-        let leases = leases.into_iter().map(|(word, state)| (word, node.ledger().count(state) as f64));
-        scrape.gauges("muster_raylet_leases", "Leases, by state", "state", leases);
-        let (logs, bytes) = node.launcher.as_ref().map(|launcher| launcher.outputs.size()).unwrap_or_default();
-        scrape.gauge("muster_raylet_outputs", "Leases whose output is kept", logs as f64);
-        scrape.gauge("muster_raylet_output_bytes", "Output kept on disk", bytes as f64);
-        scrape
     }
 }
 
@@ -105,7 +84,7 @@ async fn report(service: Arc<Service>, request: ResourceReportRequest) -> Result
     node.check_epoch(request.epoch)?;
     service.report_requests.fetch_add(1, Relaxed);
     node.check_in_after_ms.store(request.check_in_after_ms, Relaxed);
-    node.vouch(Duration::from_millis(request.vouched_at_ms));
+    node.renew_permit(Duration::from_millis(request.vouched_at_ms));
     Ok(reply(node, request.known_version))
 }
 
@@ -138,50 +117,4 @@ async fn set_leases(service: Arc<Service>, request: SetLeasesRequest) -> Result<
     node.check_epoch(request.sequence.unwrap_or_default().epoch)?;
     node.set_leases(request);
     Ok(reply(node, 0))
-}
-
-async fn write_input(service: Arc<Service>, request: WriteLeaseInputRequest) -> Result<WriteInputReply, Status> {
-    let node = service.addressed(&request.node_id)?;
-    let input = request.input.unwrap_or_default();
-    match crate::shim::input::write(request.lease_id, &input).await {
-        Ok(reply) => Ok(reply),
-        Err(_) if node.ledger().state_of(request.lease_id) == Some(State::Ended) => {
-            Ok(WriteInputReply { taken: input.offset, closed: true })
-        }
-        Err(_) => Err(Status::failed_precondition("the command is not running")),
-    }
-}
-
-async fn read_output(
-    service: Arc<Service>,
-    request: ReadLeaseOutputRequest,
-) -> Result<impl Stream<Item = Result<OutputChunk, Status>>, Status> {
-    let node = service.addressed(&request.node_id)?;
-    let lease = request.lease_id;
-    let cursor = request.cursor.unwrap_or_default();
-    // A client can hear of the start a moment before this node does.
-    node.until(|ledger| !cursor.follow || ledger.state_of(lease) != Some(State::Reserved)).await;
-    let missing =
-        || Status::data_loss("the node does not have the output: newer output took its place, or it was deleted");
-    let outputs = &node.launcher.as_ref().ok_or_else(missing)?.outputs;
-    let (open, is_held) = {
-        let ledger = node.ledger();
-        if let Some(task) = request.task.filter(|task| ledger.has_not_started(lease, *task)) {
-            return Err(Status::failed_precondition(format!("task {task} has not started")));
-        }
-        (outputs.get(lease, request.task), ledger.state_of(lease).is_some())
-    };
-    let was_cut_short = open.is_none() && !is_held && outputs.was_cut_short(lease);
-    let warning =
-        was_cut_short.then(|| Err(Status::data_loss("its raylet was away when it ended, and missed its last output")));
-    let log = match open {
-        Some(log) => Some(log),
-        None => outputs.load(lease, request.task).await.ok(),
-    };
-    match log {
-        Some(log) => Ok(outputs.read(log, cursor).chain(stream::iter(warning)).left_stream()),
-        // It was never started.
-        None if is_held => Ok(stream::empty().right_stream()),
-        None => Err(missing()),
-    }
 }

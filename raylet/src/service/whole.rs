@@ -1,0 +1,96 @@
+//! All that a raylet's port serves: the leases, commands' input and output, and `/metrics`.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use futures_util::{Stream, StreamExt, stream};
+use muster_common::metrics::Scrape;
+use muster_common::rpc::Routes;
+use muster_proto::v1::held_lease::State;
+use muster_proto::v1::*;
+use tonic::Status;
+
+use super::Service;
+use crate::output::Outputs;
+
+pub struct WholeService {
+    pub leases: Arc<Service>,
+    outputs: Arc<Outputs>,
+}
+
+impl WholeService {
+    pub fn new(leases: Arc<Service>, outputs: Arc<Outputs>) -> Arc<Self> {
+        Arc::new(Self { leases, outputs })
+    }
+
+    pub fn routes(self: &Arc<Self>) -> Routes {
+        let mut routes = Routes::default();
+        routes.stream(raylet::READ_LEASE_OUTPUT, self, read_output).unary(raylet::WRITE_LEASE_INPUT, self, write_input);
+        self.leases.add_routes(&mut routes);
+        let service = self.clone();
+        routes
+            .http(axum::Router::new().route("/metrics", axum::routing::get(async move || service.scrape())))
+            .standard_services();
+        routes
+    }
+
+    fn scrape(&self) -> Scrape {
+        let Service { node, report_requests, .. } = &*self.leases;
+        let mut scrape = Scrape::of_this_process();
+        scrape.counter("muster_raylet_report_requests", "Polls answered", report_requests.load(Relaxed));
+        scrape.counter("muster_raylet_tasks", "Tasks of arrays that have ended", node.tasks_ended.load(Relaxed));
+        let leases = [("reserved", State::Reserved), ("running", State::Running), ("ended", State::Ended)];
+        let leases = leases.into_iter().map(|(word, state)| (word, node.ledger().count(state) as f64));
+        scrape.gauges("muster_raylet_leases", "Leases, by state", "state", leases);
+        let (logs, bytes) = self.outputs.size();
+        scrape.gauge("muster_raylet_outputs", "Leases whose output is kept", logs as f64);
+        scrape.gauge("muster_raylet_output_bytes", "Output kept on disk", bytes as f64);
+        scrape
+    }
+}
+
+async fn write_input(service: Arc<WholeService>, request: WriteLeaseInputRequest) -> Result<WriteInputReply, Status> {
+    let node = service.leases.addressed(&request.node_id)?;
+    let input = request.input.unwrap_or_default();
+    match crate::shim::input::write(request.lease_id, &input).await {
+        Ok(reply) => Ok(reply),
+        Err(_) if node.ledger().state_of(request.lease_id) == Some(State::Ended) => {
+            Ok(WriteInputReply { taken: input.offset, closed: true })
+        }
+        Err(_) => Err(Status::failed_precondition("the command is not running")),
+    }
+}
+
+async fn read_output(
+    service: Arc<WholeService>,
+    request: ReadLeaseOutputRequest,
+) -> Result<impl Stream<Item = Result<OutputChunk, Status>>, Status> {
+    let node = service.leases.addressed(&request.node_id)?;
+    let lease = request.lease_id;
+    let cursor = request.cursor.unwrap_or_default();
+    // A client can hear of the start a moment before this node does.
+    node.until(|ledger| !cursor.follow || ledger.state_of(lease) != Some(State::Reserved)).await;
+    let missing =
+        || Status::data_loss("the node does not have the output: newer output took its place, or it was deleted");
+    let outputs = &service.outputs;
+    let (open, is_held) = {
+        let ledger = node.ledger();
+        if let Some(task) = request.task.filter(|task| ledger.has_not_started(lease, *task)) {
+            return Err(Status::failed_precondition(format!("task {task} has not started")));
+        }
+        (outputs.get(lease, request.task), ledger.state_of(lease).is_some())
+    };
+    let was_cut_short = open.is_none() && !is_held && outputs.was_cut_short(lease);
+    let warning =
+        was_cut_short.then(|| Err(Status::data_loss("its raylet was away when it ended, and missed its last output")));
+    let log = match open {
+        Some(log) => Some(log),
+        None => outputs.load(lease, request.task).await.ok(),
+    };
+    match log {
+        Some(log) => Ok(outputs.read(log, cursor).chain(stream::iter(warning)).left_stream()),
+        // It was never started.
+        None if is_held => Ok(stream::empty().right_stream()),
+        None => Err(missing()),
+    }
+}

@@ -1,11 +1,6 @@
 # Build from the repository's root.
-<<<<<<< HEAD
-#   docker build -f deploy/Dockerfile -t muster:0.3.0 .                     Muster's three programs
+#   docker build -f deploy/Dockerfile -t muster:0.3.0 .                     Muster's programs
 #   docker build -f deploy/Dockerfile -t muster-ray:0.3.0 --target ray .    Ray, with Muster's GCS in it
-=======
-#   docker build -f deploy/Dockerfile -t muster:0.2.0 .                     Muster's programs
-#   docker build -f deploy/Dockerfile -t muster-ray:0.2.0 --target ray .    Ray, with Muster's GCS in it
->>>>>>> bd4770e (Make the benchmarks a program of their own)
 
 # Bullseye's glibc is older than that of either image that the programs are copied into.
 FROM rust:1.95-bullseye AS build

@@ -212,15 +212,10 @@ impl Server {
         if !may_do_without && self.member_token.is_none() {
             return Err(io::Error::other("TLS with a certificate is required"));
         }
-<<<<<<< HEAD
         let mut found = self.member_token.as_ref().and_then(|token| token.proof(name));
         if found.is_none() && may_do_without {
             found = self.proof_for_client(name).await;
         }
-=======
-        let of_members = self.member_token.as_ref().and_then(|token| token.proof(name));
-        let found = of_members.or_else(|| if may_do_without { self.authenticator.proof(name) } else { None });
->>>>>>> bd4770e (Make the benchmarks a program of their own)
         if found.is_none() {
             log_refusal(peer, "the token is wrong");
         }

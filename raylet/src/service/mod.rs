@@ -8,14 +8,8 @@ use std::time::Duration;
 
 use axum::http::HeaderMap;
 use axum::http::header::AUTHORIZATION;
-<<<<<<< HEAD:raylet/src/service.rs
-use futures_util::{Stream, StreamExt, stream};
-use muster_common::metrics::Scrape;
-use muster_common::rpc::{Admission, Authenticator, Caller, LARGEST_MESSAGE, Routes, TokenAuthenticator};
-=======
 use futures_util::{Stream, stream};
-use muster_common::rpc::{Admission, Authenticator, LARGEST_MESSAGE, Routes, TokenAuthenticator};
->>>>>>> bd4770e (Make the benchmarks a program of their own):raylet/src/service/mod.rs
+use muster_common::rpc::{Admission, Authenticator, Caller, LARGEST_MESSAGE, Routes, TokenAuthenticator};
 use muster_common::tls::Proof;
 use muster_common::{Time, Token, process, require, time};
 use muster_proto::v1::*;

@@ -32,6 +32,8 @@ fn wall_clock_us() -> u64 {
 }
 
 impl Time {
+    /// Earlier than any reading, so what is due then is due now.
+    pub const AT_ONCE: Self = Self(0);
     pub const NEVER: Self = Self(u64::MAX);
 
     pub fn now() -> Self {

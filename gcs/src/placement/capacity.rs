@@ -59,6 +59,15 @@ impl Available {
         }
     }
 
+    /// The inverse of [`Available::take`].
+    pub fn give_back(&mut self, demand: &Resources, devices: &[u32]) {
+        self.resources.add(demand);
+        self.slots += 1;
+        if let Some(gpus) = &mut self.gpus {
+            gpus.give_back(demand.get(GPU), devices);
+        }
+    }
+
     /// Whether it has more of anything than `old`.
     pub(super) fn exceeds(&self, old: &Self) -> bool {
         let free_before = |device: usize| old.devices().get(device).copied().unwrap_or_default();
@@ -85,6 +94,11 @@ pub struct Capacity {
 impl Capacity {
     pub fn available(&self, basis: Basis) -> &Available {
         if basis == Basis::Free { &self.free } else { &self.total }
+    }
+
+    /// Whether it takes no work until somebody acts, so that nothing can be planned on it.
+    pub fn is_set_aside(&self) -> bool {
+        self.draining || !self.fault.is_empty()
     }
 
     pub fn takes_work(&self) -> bool {

@@ -66,9 +66,9 @@ impl CapacityIndex {
     pub fn set(&mut self, node: NodeId, new: Capacity) {
         let new = Arc::new(new);
         let old = self.nodes.insert(node, new.clone());
-        let is_same_machine = old
-            .as_ref()
-            .is_some_and(|old| (&old.total, &old.labels, old.draining) == (&new.total, &new.labels, new.draining));
+        let is_same_machine = old.as_ref().is_some_and(|old| {
+            (&old.total, &old.labels, old.is_set_aside()) == (&new.total, &new.labels, new.is_set_aside())
+        });
         let old = old.unwrap_or_default();
         if !is_same_machine {
             self.generation += 1;

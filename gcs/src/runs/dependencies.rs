@@ -3,17 +3,15 @@
 //! One run can have any number waiting for it, so they are told of its end a few in each turn. Its outcome is stored
 //! until the last has been, since the history may forget it sooner.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 
 use anyhow::Context;
 use bytes::Bytes;
-use muster_common::RunId;
-use muster_proto::Word;
+use muster_common::{RunId, Time};
 use muster_proto::v1::RunState;
 
-use super::ending::{Ending, Reason};
-use super::run::Stage;
-use super::{Run, Runs, Turn};
+use super::lifecycle::Lifecycle;
+use super::run::{Dependency, Run};
 use crate::budget::Budget;
 use crate::machine::{Row, Table, Writes};
 use crate::store::{self, Contents};
@@ -21,19 +19,10 @@ use crate::store::{self, Contents};
 const OUTCOMES: store::Table = "MUSTER_RUN_OUTCOME";
 const TOLD_PER_TURN: usize = 256;
 
-/// A run that another must wait for, as it was when that one was submitted.
-#[derive(Clone, Copy)]
-pub struct Dependency {
-    pub id: RunId,
-    pub state: RunState,
-}
-
-impl Dependency {
-    /// How a run that waits for it must end, if it has ended without success.
-    pub(super) fn failure(self) -> Option<Ending> {
-        let message = format!("it did not start, since run {:.8} ended as {}", self.id, self.state.word());
-        (self.state.is_final() && self.state != RunState::Succeeded).then(|| Ending::new(Reason::Cancelled, message))
-    }
+/// A run that `dependent` waited for has ended.
+pub struct Event {
+    pub dependent: RunId,
+    pub ended: Dependency,
 }
 
 impl Row for RunState {
@@ -46,16 +35,22 @@ impl Row for RunState {
     }
 }
 
-pub(super) struct Dependencies {
+pub struct Dependencies {
     /// Each run that is waited for, paired with each that waits for it.
     edges: BTreeSet<(RunId, RunId)>,
     outcomes: Table<RunId, RunState>,
+    events: VecDeque<Event>,
 }
 
 impl Dependencies {
     pub fn new() -> Self {
         let bounded_by_runs = Budget::new("outcomes", usize::MAX, usize::MAX);
-        Self { edges: BTreeSet::new(), outcomes: Table::new(Some(OUTCOMES), bounded_by_runs, bounded_by_runs) }
+        let outcomes = Table::new(Some(OUTCOMES), bounded_by_runs, bounded_by_runs);
+        Self { edges: BTreeSet::new(), outcomes, events: VecDeque::new() }
+    }
+
+    pub fn next_event(&mut self) -> Option<Event> {
+        self.events.pop_front()
     }
 
     pub fn load(&mut self, contents: &mut Contents) -> anyhow::Result<()> {
@@ -79,44 +74,35 @@ impl Dependencies {
         }
     }
 
-    pub fn has_untold(&self) -> bool {
-        self.outcomes.budget.entries > 0
+    pub fn next_time(&self) -> Time {
+        if self.outcomes.budget.entries > 0 { Time::AT_ONCE } else { Time::NEVER }
+    }
+
+    pub fn on_time(&mut self) {
+        for _ in 0..TOLD_PER_TURN {
+            let Some((&id, &state)) = self.outcomes.live(..).next() else { return };
+            match self.first_waiting_for(id) {
+                Some(dependent) => {
+                    self.edges.remove(&(id, dependent));
+                    self.events.push_back(Event { dependent, ended: Dependency { id, state } });
+                }
+                None => _ = self.outcomes.remove(&id),
+            }
+        }
     }
 
     pub fn flush(&mut self, writes: &mut Writes) {
         self.outcomes.flush(writes);
     }
 
+    pub fn check_invariants(&self, runs: &Lifecycle) {
+        let expected = runs.live(..).flat_map(|(id, run)| run.waiting_for.iter().map(|awaited| (*awaited, *id)));
+        assert_eq!(self.edges, expected.collect());
+        assert!(self.edges.iter().all(|(awaited, _)| runs.get(awaited).is_some() || self.outcomes.knows(awaited)));
+        assert!(self.events.is_empty());
+    }
+
     fn first_waiting_for(&self, id: RunId) -> Option<RunId> {
         self.edges.range((id, RunId::MIN)..=(id, RunId::NIL)).next().map(|(_, waiting)| *waiting)
-    }
-}
-
-impl Runs {
-    pub(super) fn tell_dependents(&mut self, turn: &mut Turn) {
-        for _ in 0..TOLD_PER_TURN {
-            let Some((&ended, &state)) = self.dependencies.outcomes.live(..).next() else { return };
-            let Some(id) = self.dependencies.first_waiting_for(ended) else {
-                self.dependencies.outcomes.remove(&ended);
-                continue;
-            };
-            if let Some(failure) = (Dependency { id: ended, state }).failure() {
-                self.stop(id, failure, turn);
-                continue;
-            }
-            self.dependencies.edges.remove(&(ended, id));
-            let run = self.runs.update(&id, |run| {
-                run.waiting_for.retain(|awaited| *awaited != ended);
-                run.queued_at = turn.now;
-            });
-            if run.stage == Stage::Held { self.keep_held(id) } else { self.enqueue(id) }
-        }
-    }
-
-    pub(super) fn check_dependencies(&self) {
-        let Dependencies { edges, outcomes } = &self.dependencies;
-        let expected = self.runs.live(..).flat_map(|(id, run)| run.waiting_for.iter().map(|awaited| (*awaited, *id)));
-        assert_eq!(*edges, expected.collect());
-        assert!(edges.iter().all(|(awaited, _)| self.runs.get(awaited).is_some() || outcomes.knows(awaited)));
     }
 }

@@ -4,23 +4,19 @@ use muster_common::{Time, text};
 use muster_proto::Word;
 use muster_proto::v1::{Explanation, Verdict};
 
-use super::run::Stage;
-use super::{Run, Runs};
+use super::machine::Runs;
+use super::run::{Run, Stage};
 use crate::machine::Driver;
 use crate::nodes::Members;
 
 /// `run` is as it is stored. Only the copying of its wait holds up a turn.
 pub fn explain(run: &Run, machine: &Driver<Runs>, members: &Members, now: Time) -> Explanation {
     let settled = |summary: String| Explanation::plain(Verdict::NotWaiting, summary);
-    let wait = || {
-        let runs = machine.latest();
-        let is_queued = runs.runs.get(&run.id).is_some_and(|latest| runs.is_queued(latest));
-        is_queued.then(|| runs.scheduler.wait_of(run.seq, &run.shape, &runs.fleet, now))
-    };
+    let wait = || machine.latest().wait_of(&run.id, now);
     let stored = machine.stored();
     let name = |id| stored.runs.rows.get_any(&id).map_or_else(|| format!("run {id:.8}"), Run::mention);
     let explanation = match run.stage {
-        Stage::Running if !run.out_of_touch.is_empty() => settled(format!("it was running, but {}", run.out_of_touch)),
+        Stage::Running if run.out_of_touch.is_some() => settled(format!("it was running, but {}", run.cause())),
         Stage::Waiting if !run.waiting_for.is_empty() => Explanation::plain(Verdict::Busy, run.cause()),
         Stage::Waiting if !run.spec.node.is_empty() && members.live_named(&run.spec.node).next().is_none() => {
             let summary = format!("no live node is named {}; `muster nodes` lists the names for --node", run.spec.node);

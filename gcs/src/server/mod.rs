@@ -95,7 +95,7 @@ impl Gcs {
     }
 
     pub(crate) fn runs(&self) -> &Driver<Runs> {
-        &self.dispatcher.machine
+        self.dispatcher.machine()
     }
 
     pub(crate) fn catalog(&self, caller: &Caller) -> Catalog {

@@ -93,7 +93,7 @@ fn an_array_from_a_backup_starts_no_further_task_until_it_is_released() {
     world.restore(world.gcs.disk.clone());
     world.work(|_| Some(0));
     assert_eq!(world.starts_of(run), 1);
-    world.gcs.turn(|runs, turn| runs.release(Some(run), turn)).unwrap();
+    world.gcs.turn(|runs, turn| runs.release(run, turn)).unwrap();
     world.settle();
     world.work(|_| Some(0));
     assert_eq!(world.state_of(run), RunState::Succeeded);

@@ -1,25 +1,29 @@
-//! Lost, late and repeated messages, node deaths, pauses and crashes of the GCS; then healing.
+//! Lost, late and repeated messages, nodes that die, break or hang, and pauses and crashes of the GCS. Work must go on
+//! while the nodes' faults last, and nothing may be left over once they are healed.
 
 use muster_gcs::nodes::death;
 use muster_proto::v1::DeathCause;
 
+use super::scheduling::single;
 use super::*;
 use crate::{for_each_seed, pluck};
 
-impl Node {
-    fn mend(&mut self) {
-        self.is_broken = false;
-        self.ledger.recover();
-    }
-}
+/// A plan lasts as long again as its run has waited, which is a few minutes here, and several can follow each other.
+const LONGEST_HOLD_UP: Duration = Duration::from_hours(1);
 
 impl World {
     fn random_step(&mut self) {
         let node = self.rng.choice(self.nodes.keys().copied().collect::<Vec<_>>());
-        match (self.rng.u32(..205), node) {
+        match (self.rng.u32(..206), node) {
             (..12, _) => {
-                let deadline_ms = self.rng.choice([None, None, Some(0), Some(5000)]).unwrap();
-                let mut spec = RunSpec { retries: self.rng.u32(..3), deadline_ms, ..self.random_spec() };
+                let mut spec = RunSpec {
+                    owner: self.rng.choice(["ann", "bob", "cy"]).unwrap().into(),
+                    priority: self.rng.choice([0, 0, 0, -1, 1]).unwrap(),
+                    time_limit_ms: self.rng.choice([None, Some(2000), Some(100_000)]).unwrap(),
+                    deadline_ms: self.rng.choice([None, None, Some(0), Some(5000)]).unwrap(),
+                    retries: self.rng.u32(..3),
+                    ..self.random_spec()
+                };
                 if self.rng.u8(..3) == 0 {
                     let indexes = format!("3-{}:{}", self.rng.u32(3..60), self.rng.u32(1..3));
                     spec.array = Some(v1::Array { indexes, max_parallel: self.rng.u32(..4), ..Default::default() });
@@ -64,11 +68,11 @@ impl World {
             (191, Some(node)) => _ = self.nodes.remove(&node),
             // A verdict, right or wrong.
             (192, _) => self.mark_dead(|world, _| world.rng.u8(..4) == 0),
-            (193, Some(node)) => {
-                let deadline =
-                    self.rng.choice([None, Some(Time::NEVER), Some(self.gcs.now() + Duration::from_secs(2))]).unwrap();
-                self.gcs.turn(|runs, turn| runs.drain(node, deadline, turn));
-            }
+            (193, Some(node)) => match self.rng.u8(..3) {
+                0 => self.gcs.turn(|runs, turn| runs.undrain(node, turn)),
+                1 => self.gcs.turn(|runs, turn| runs.drain(node, Time::NEVER, turn)),
+                _ => self.gcs.turn(|runs, turn| runs.drain(node, turn.now + Duration::from_secs(2), turn)),
+            },
             (194 | 195, _) => self.crash(),
             (196 | 197, _) if self.nodes.len() < 6 => _ = self.add_random_node(),
             (198, Some(node)) => self.nodes.get_mut(&node).unwrap().is_broken = true,
@@ -76,6 +80,7 @@ impl World {
             (200, Some(node)) => _ = self.restart_raylet(node),
             (201, Some(node)) => _ = self.reboot(node),
             (202..205, Some(node)) if self.gcs.members().live(&node).is_none() => _ = self.come_back(node),
+            (205, Some(node)) => self.nodes.get_mut(&node).unwrap().is_wedged = true,
             _ => {}
         }
     }
@@ -116,12 +121,47 @@ impl World {
         }
     }
 
-    fn heal(&mut self) {
+    /// Only the network and the GCS are sound again. Whatever waits for the other nodes must not hold the sound ones:
+    /// each of those is asked for whole, by a run that goes after all others.
+    fn endure(&mut self) {
         self.mark_dead(|world, node| !world.nodes.contains_key(node));
+        // So that whatever waits is overdue before they come.
+        self.work_for(2 * OVERTAKE_FOR);
+        let members = self.gcs.members();
+        let sound =
+            self.nodes.iter().filter(|(_, node)| !node.is_broken && !node.is_wedged && !node.ledger.is_faulty());
+        let sound = sound.filter_map(|(id, _)| members.live(id)).filter(|node| node.drain.is_none());
+        let probes = Vec::from_iter(sound.map(|node| RunSpec {
+            node: node.name.clone(),
+            priority: -2,
+            ..single(node.total.get(CPU).as_f64(), 0.0)
+        }));
+        let probes = Vec::from_iter(probes.into_iter().map(|spec| self.submit(spec)));
+        for _ in 0..LONGEST_HOLD_UP.div_duration_f64(OVERTAKE_FOR) as u32 {
+            if probes.iter().all(|probe| self.state_of(*probe) == RunState::Succeeded) {
+                return;
+            }
+            self.work_for(OVERTAKE_FOR);
+        }
+        let stuck = probes.into_iter().filter(|probe| self.state_of(*probe) != RunState::Succeeded);
+        panic!("a sound node stands idle: {:?}", Vec::from_iter(stuck.map(|probe| self.why(probe).summary)));
+    }
+
+    /// Every command that can end does so at once.
+    fn work_for(&mut self, time: Duration) {
+        self.gcs.pass(time);
+        self.settle();
+        while self.nodes.values().any(|node| node.processes.values().any(|it| node.can_end(it, self.gcs.now()))) {
+            self.end_processes(|_| Some(0));
+            self.settle();
+        }
+    }
+
+    fn heal(&mut self) {
         for node in Vec::from_iter(self.nodes.keys().copied()) {
             let node = if self.gcs.members().live(&node).is_some() { node } else { self.come_back(node) };
             self.nodes.get_mut(&node).unwrap().mend();
-            self.gcs.turn(|runs, turn| runs.drain(node, None, turn));
+            self.gcs.turn(|runs, turn| runs.undrain(node, turn));
         }
         let mut quiet_rounds = 0;
         while quiet_rounds < 5 {
@@ -145,6 +185,7 @@ fn scenario(seed: u64, tells_before_storing: bool) {
         world.random_step();
         world.check();
     }
+    world.endure();
     world.heal();
     for run in world.gcs.driver.stored().runs.in_order(.., false) {
         let why = world.why(run.id);
@@ -167,7 +208,7 @@ fn scenario(seed: u64, tells_before_storing: bool) {
 }
 
 #[test]
-fn faults_lose_nothing_and_healing_frees_everything() {
+fn faults_lose_nothing_and_stop_no_sound_node_and_healing_frees_everything() {
     for_each_seed(|seed| scenario(seed, false));
 }
 

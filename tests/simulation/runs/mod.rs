@@ -130,6 +130,7 @@ impl World {
             processes: BTreeMap::new(),
             ended: BTreeMap::new(),
             is_broken: false,
+            is_wedged: false,
             started: Started::default(),
             clock_rate: 0.92 + self.rng.f64() / 5.0,
             vouched_at: Duration::ZERO,
@@ -249,7 +250,7 @@ impl World {
             }
             Message::Reply { node, report, life } if life == self.gcs.life => {
                 self.calling.remove(&node);
-                self.gcs.turn(|runs, _| runs.on_contact(node, report.is_some()));
+                self.gcs.turn(|runs, turn| runs.on_contact(node, report.is_some(), turn));
                 let Some(report) = report else { return };
                 if self.outboxes.get(&node).is_some_and(|list| list.sequence == Some(report.applied)) {
                     self.outboxes.remove(&node);

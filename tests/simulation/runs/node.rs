@@ -22,6 +22,8 @@ pub struct Node {
     pub processes: BTreeMap<u64, Process>,
     /// It fails to start whatever it is given.
     pub is_broken: bool,
+    /// None of its processes ends, even if it is killed.
+    pub is_wedged: bool,
     /// Those whose lease has ended, with the exit code, until the GCS is done with them.
     pub ended: BTreeMap<u64, (Process, i32)>,
     pub started: Started,
@@ -58,6 +60,15 @@ impl Node {
 
     pub fn is_paused(&self, process: &Process, now: Time) -> bool {
         process.is_killed || process.pause_after.is_some_and(|after| self.clock(now) >= self.vouched_at + after)
+    }
+
+    pub fn mend(&mut self) {
+        (self.is_broken, self.is_wedged) = (false, false);
+        self.ledger.recover();
+    }
+
+    pub fn can_end(&self, process: &Process, now: Time) -> bool {
+        !self.is_wedged && (process.is_stopping || !self.is_paused(process, now))
     }
 
     pub fn vouch(&mut self, at: Duration) {
@@ -112,7 +123,7 @@ impl World {
         let mut started = Vec::new();
         for node in self.nodes.values_mut() {
             for (lease, mut process) in std::mem::take(&mut node.processes) {
-                let can_end = process.is_stopping || !node.is_paused(&process, self.gcs.now());
+                let can_end = node.can_end(&process, self.gcs.now());
                 let Some(exit_code) = ends(&process).filter(|_| can_end) else {
                     node.processes.insert(lease, process);
                     continue;

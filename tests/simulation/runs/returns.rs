@@ -36,12 +36,12 @@ impl World {
         self.restart_raylet(id)
     }
 
-    fn cut_off(&mut self, node: NodeId) {
+    pub(super) fn cut_off(&mut self, node: NodeId) {
         self.gcs.turn(|runs, turn| runs.mark_dead(node, death(DeathCause::Silent, "silent", turn.now), turn));
         self.settle();
     }
 
-    fn wait(&mut self, time: Duration) {
+    pub(super) fn wait(&mut self, time: Duration) {
         self.gcs.pass(time);
         self.settle();
     }

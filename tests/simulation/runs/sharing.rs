@@ -91,6 +91,64 @@ fn nodes_are_not_held_idle_behind_a_run_that_may_never_end() {
 }
 
 #[test]
+fn a_node_that_cannot_start_commands_is_not_reserved_until_it_can() {
+    let mut world = World::new(0);
+    let broken = world.add_node(2, 0, "a");
+    world.nodes.get_mut(&broken).unwrap().is_broken = true;
+    let first = world.start(single(1.0, 0.0));
+    world.add_node(2, 0, "a");
+    let gang = world.start(spec(2.0, 0.0, 2, Strategy::StrictSpread));
+    world.pass_with_limits(OVERTAKE_FOR);
+    assert_eq!(world.why(gang).starts_by_at_ms, 0);
+    let passing = world.start(single(1.0, 0.0));
+    assert!(world.is_running(passing));
+
+    world.nodes.get_mut(&broken).unwrap().mend();
+    world.settle();
+    world.pass_with_limits(Duration::from_secs(1));
+    let late = world.start(single(1.0, 0.0));
+    assert_eq!(world.why(late).held_for, gang.to_string());
+    [first, passing].into_iter().for_each(|run| world.finish(run));
+    assert!(world.is_running(gang));
+}
+
+#[test]
+fn a_process_that_outlives_its_lease_is_waited_for_only_as_one_without_a_limit_is() {
+    let mut world = World::new(0);
+    let wedged = world.add_node(2, 0, "a");
+    let unkillable = world.start(within(MINUTE, single(1.0, 0.0)));
+    world.nodes.get_mut(&wedged).unwrap().is_wedged = true;
+    world.cut_off(wedged);
+    world.wait(LOST_AFTER);
+    assert_eq!(world.state_of(unkillable), RunState::Lost);
+    world.come_back(wedged);
+    world.add_node(2, 0, "a");
+    let gang = world.start(spec(2.0, 0.0, 2, Strategy::StrictSpread));
+    world.wait(OVERTAKE_FOR);
+    let passing = world.start(single(2.0, 0.0));
+    assert_eq!((world.why(gang).starts_by_at_ms, world.why(passing).held_for), (0, gang.to_string()));
+    world.wait(OVERTAKE_FOR);
+    assert!(world.is_running(passing));
+}
+
+#[test]
+fn a_reservation_outlasts_a_placement_that_a_node_fails_to_confirm() {
+    let mut world = World::new(0);
+    let nodes = [(); 2].map(|()| world.add_node(1, 0, "a"));
+    let first = world.start(within(10 * MINUTE, single(1.0, 0.0)));
+    let gang = world.start(spec(1.0, 0.0, 2, Strategy::StrictSpread));
+    world.wait(OVERTAKE_FOR);
+    let small = world.start(single(1.0, 0.0));
+    world.end_processes(|process| (process.run == first).then_some(0));
+    nodes.into_iter().for_each(|node| world.deliver(Message::Report(node, world.report_of(node))));
+    world.gcs.pass(Duration::ZERO);
+    world.gcs.turn(|runs, turn| runs.on_contact(nodes[0], false, turn));
+    world.gcs.pass(Duration::ZERO);
+    world.settle();
+    assert!(world.is_running(gang) && !world.is_running(small));
+}
+
+#[test]
 fn backfill_never_delays_the_start_that_why_foresees() {
     let backfilled = std::cell::Cell::new(0);
     for_each_seed(|seed| {
@@ -168,11 +226,11 @@ fn the_run_that_why_puts_first_is_the_next_to_start() {
             world.gcs.pass(time);
             world.come_to_rest();
             // The end of a run changes its owner's share, so the order is read between that and the next start.
-            world.gcs.turn(|runs, turn| runs.drain(node, Some(Time::NEVER), turn));
+            world.gcs.turn(|runs, turn| runs.drain(node, Time::NEVER, turn));
             world.finish(running);
             waiting.sort_by_cached_key(|run| world.why(*run).place);
             assert!(waiting.iter().map(|run| world.why(*run).place).eq(1..=waiting.len() as u64));
-            world.gcs.turn(|runs, turn| runs.drain(node, None, turn));
+            world.gcs.turn(|runs, turn| runs.undrain(node, turn));
             world.come_to_rest();
             running = waiting.remove(0);
             assert!(world.is_running(running), "{}", world.why(running).summary);

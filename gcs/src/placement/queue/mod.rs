@@ -1,4 +1,4 @@
-//! The order in which waiting work is tried: by the rank of its lane, which may change at any time, and then by arrival.
+//! The order in which waiting work is tried: by the precedence of its lane, which may change at any time, and then by arrival.
 //!
 //! Work of one shape waits together, and only its head is ever tried. A new head is tried on the whole fleet. If it does
 //! not fit it is *blocked*, and from then on only a node that has grown can help it. Each such node is swept once,
@@ -8,7 +8,7 @@
 //! The invariant: a blocked head fits no node, unless that node is marked as grown or its sweep has yet to reach it.
 
 mod blocked;
-mod lane;
+mod lines;
 #[cfg(test)]
 mod tests;
 mod thresholds;
@@ -19,7 +19,7 @@ use std::sync::Arc;
 use muster_common::NodeId;
 
 use self::blocked::Offers;
-use self::lane::Lane;
+use self::lines::Lines;
 use super::{CapacityIndex, Demand};
 
 /// Keeps one turn short.
@@ -55,7 +55,7 @@ pub struct Pass {
 
 pub struct Queue<Id, S: Shape> {
     /// None is empty.
-    lanes: BTreeMap<S::Lane, Lane<Id, S>>,
+    lanes: BTreeMap<S::Lane, Lines<Id, S>>,
     /// The node that is being swept.
     sweep: Option<NodeId>,
     sweeps: u64,
@@ -104,27 +104,27 @@ impl<Id: Copy, S: Shape> Queue<Id, S> {
         self.lanes.values().any(|lane| has_node_to_sweep || !lane.untried.is_empty())
     }
 
-    /// Lanes of lower `rank` go first. `None` when there is nothing more to try, or the pass has had its attempts.
+    /// Lanes of lower `precedence` go first. `None` when there is nothing more to try, or the pass has had its attempts.
     pub fn next_candidate<R: Ord + Copy>(
         &mut self,
         nodes: &mut CapacityIndex,
         pass: &mut Pass,
-        rank: impl Fn(&S::Lane) -> R,
+        precedence: impl Fn(&S::Lane) -> R,
     ) -> Option<Candidate<Id, S>> {
         while pass.attempts < ATTEMPTS_PER_PASS && self.has_work(nodes) {
             pass.attempts += 1;
             if self.sweep.is_none() {
                 self.begin_sweep(nodes);
             }
-            let untried = self.first(&rank, |lane| lane.untried.first().copied());
+            let untried = self.first(&precedence, |lane| lane.untried.first().copied());
             let Some(node) = self.sweep else {
                 let ((_, seq), key) = untried?;
                 return Some(self.first_try(&key, seq, nodes));
             };
             let capacity = nodes.get(&node).filter(|capacity| capacity.takes_work());
             let offers = capacity.map(Offers::of).unwrap_or_default();
-            let from = |lane: &Lane<Id, S>| if lane.swept.0 == self.sweeps { lane.swept.1 } else { 0 };
-            let helped = self.first(&rank, |lane| lane.blocked.first_helped_by(&offers, from(lane)));
+            let from = |lane: &Lines<Id, S>| if lane.swept.0 == self.sweeps { lane.swept.1 } else { 0 };
+            let helped = self.first(&precedence, |lane| lane.blocked.first_helped_by(&offers, from(lane)));
             let Some((capacity, (place @ (_, seq), key))) = capacity.zip(helped) else {
                 self.sweep = None;
                 continue;
@@ -153,6 +153,10 @@ impl<Id: Copy, S: Shape> Queue<Id, S> {
         self.lanes.get(lane).map(|lane| &lane.waiting)
     }
 
+    pub fn head_of(&self, shape: &S) -> Option<(Seq, Id)> {
+        self.lanes.get(shape.lane())?.head_of(shape)
+    }
+
     /// The first of each shape in a lane, in order, from `seq` on.
     pub fn heads<'a>(
         &'a self,
@@ -160,21 +164,21 @@ impl<Id: Copy, S: Shape> Queue<Id, S> {
         from: Seq,
     ) -> impl Iterator<Item = (Seq, Id, &'a Arc<S>)> + use<'a, Id, S> {
         let heads =
-            move |lane: &'a Lane<Id, S>| lane.heads.range(from..).map(|(seq, shape)| (*seq, lane.waiting[seq], shape));
+            move |lane: &'a Lines<Id, S>| lane.heads.range(from..).map(|(seq, shape)| (*seq, lane.waiting[seq], shape));
         self.lanes.get(lane).into_iter().flat_map(heads)
     }
 
     /// Of the heads that `pick` finds, one in each lane at most, the first in the order.
     fn first<R: Ord + Copy>(
         &self,
-        rank: impl Fn(&S::Lane) -> R,
-        pick: impl Fn(&Lane<Id, S>) -> Option<Seq>,
+        precedence: impl Fn(&S::Lane) -> R,
+        pick: impl Fn(&Lines<Id, S>) -> Option<Seq>,
     ) -> Option<((R, Seq), S::Lane)> {
-        let picked = self.lanes.iter().filter_map(|(key, lane)| pick(lane).map(|seq| ((rank(key), seq), key)));
+        let picked = self.lanes.iter().filter_map(|(key, lane)| pick(lane).map(|seq| ((precedence(key), seq), key)));
         picked.min_by_key(|(place, _)| *place).map(|(place, key)| (place, key.clone()))
     }
 
-    fn lane_mut(&mut self, key: &S::Lane) -> &mut Lane<Id, S> {
+    fn lane_mut(&mut self, key: &S::Lane) -> &mut Lines<Id, S> {
         self.lanes.get_mut(key).expect("something waits in it")
     }
 

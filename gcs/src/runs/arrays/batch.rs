@@ -4,13 +4,14 @@ use std::ops::RangeInclusive;
 
 use anyhow::Context;
 use bytes::Bytes;
+use muster_common::RunId;
 use muster_common::id::Id;
-use muster_common::{NodeId, RunId};
 use muster_proto::store::{BatchRecord, StretchRecord};
+use muster_proto::v1::TaskResult;
 use prost::Message;
 
 use crate::machine::Row;
-use crate::runs::run::Replica;
+use crate::runs::run::Place;
 
 pub type BatchKey = Id<16, 'b'>;
 pub type StretchKey = Id<12, 's'>;
@@ -85,9 +86,9 @@ pub struct Batch {
     pub launched: Stretch,
     /// Those of them that have no result, and that the node has not given back.
     pub open: Stretch,
-    pub place: Replica,
-    /// Why it alone is being stopped. Empty if it is not.
-    pub stop_cause: String,
+    pub place: Place,
+    /// Why it is being stopped while the rest of its array goes on.
+    pub stop_cause: Option<String>,
     pub started_at_ms: u64,
 }
 
@@ -97,14 +98,16 @@ impl Batch {
         Ok(Self {
             launched: Stretch::restore(record.launched.unwrap_or_default()),
             open: Stretch::restore(record.open.unwrap_or_default()),
-            place: Replica::restore(record.place.unwrap_or_default(), record.node_name)?,
-            stop_cause: record.stop_cause,
+            place: Place::restore(record.place.unwrap_or_default(), record.node_name)?,
+            stop_cause: (!record.stop_cause.is_empty()).then_some(record.stop_cause),
             started_at_ms: record.started_at_ms,
         })
     }
 
-    pub fn node(&self) -> NodeId {
-        self.place.node
+    /// Of all the `results` that its node has, those of its open tasks.
+    pub fn unrecorded<'a>(&self, results: &'a [TaskResult]) -> &'a [TaskResult] {
+        let new = results.get((self.open.start - self.launched.start) as usize..).unwrap_or_default();
+        &new[..new.len().min(self.open.len() as usize)]
     }
 }
 
@@ -115,7 +118,7 @@ impl Row for Batch {
             open: Some(self.open.record()),
             place: Some(self.place.record()),
             node_name: self.place.node_name.clone(),
-            stop_cause: self.stop_cause.clone(),
+            stop_cause: self.stop_cause.clone().unwrap_or_default(),
             started_at_ms: self.started_at_ms,
         };
         record.encode_to_vec().into()

@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 
 use crate::machine::Driver;
 use crate::nodes::reports::Report;
-use crate::runs::Runs;
+use crate::runs::machine::Runs;
 
 /// Keeps one turn short.
 const NODES_PER_TURN: usize = 64;
@@ -49,18 +49,18 @@ impl Inbox {
     /// One turn takes the news of many nodes.
     pub async fn keep_delivering(self: Arc<Self>, machine: Arc<Driver<Runs>>) {
         loop {
-            let batch = self.take_batch();
-            if batch.is_empty() {
+            let unread = self.take_some();
+            if unread.is_empty() {
                 self.arrived.notified().await;
                 continue;
             }
             machine.on_event(|runs, turn| {
-                for (node, News { report, is_answering }) in batch {
+                for (node, News { report, is_answering }) in unread {
                     if let Some(report) = report {
                         runs.on_report(node, report, turn);
                     }
                     if let Some(is_answering) = is_answering {
-                        runs.on_contact(node, is_answering);
+                        runs.on_contact(node, is_answering, turn);
                     }
                 }
                 runs.refill(turn);
@@ -78,7 +78,7 @@ impl Inbox {
         self.arrived.notify_one();
     }
 
-    fn take_batch(&self) -> Vec<(NodeId, News)> {
+    fn take_some(&self) -> Vec<(NodeId, News)> {
         let Unread { news, nodes } = &mut *self.unread.lock();
         nodes.drain(..nodes.len().min(NODES_PER_TURN)).filter_map(|node| news.remove_entry(&node)).collect()
     }

@@ -14,7 +14,7 @@ use prost::Message;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
 
-use super::Dispatcher;
+use super::exchange::Exchange;
 use super::inbox::Inbox;
 use crate::nodes::poller::{Failure, Outcome, Probe};
 
@@ -24,7 +24,7 @@ const SLOWEST_BYTES_PER_SECOND: f64 = 32_000.0;
 pub(super) struct Link {
     pub node: NodeId,
     state: Mutex<LinkState>,
-    dispatcher: Weak<Dispatcher>,
+    exchange: Weak<Exchange>,
 }
 
 struct LinkState {
@@ -39,12 +39,12 @@ struct LinkState {
     clock_ms: u64,
     /// The poller has found it dead.
     is_condemned: bool,
-    /// Pokes the poller whenever the node rings.
-    doorbell: Option<AbortOnDropHandle<Result<(), Status>>>,
+    /// Pokes the poller whenever the node says that it has news.
+    news_watch: Option<AbortOnDropHandle<Result<(), Status>>>,
 }
 
 impl Link {
-    pub fn new(node: NodeId, channel: Channel, dispatcher: &Arc<Dispatcher>) -> Arc<Self> {
+    pub fn new(node: NodeId, channel: Channel, exchange: &Arc<Exchange>) -> Arc<Self> {
         let state = LinkState {
             channel,
             outbox: None,
@@ -52,9 +52,9 @@ impl Link {
             is_answering: true,
             clock_ms: 0,
             is_condemned: false,
-            doorbell: None,
+            news_watch: None,
         };
-        Arc::new(Self { node, state: Mutex::new(state), dispatcher: Arc::downgrade(dispatcher) })
+        Arc::new(Self { node, state: Mutex::new(state), exchange: Arc::downgrade(exchange) })
     }
 
     pub fn channel(&self) -> Channel {
@@ -67,13 +67,13 @@ impl Link {
 
     pub fn redirect(&self, channel: Channel) {
         let mut state = self.state.lock();
-        state.doorbell = None;
+        state.news_watch = None;
         std::mem::replace(&mut state.channel, channel).close();
     }
 
     pub fn close(&self) {
         let mut state = self.state.lock();
-        state.doorbell = None;
+        state.news_watch = None;
         state.channel.close();
     }
 
@@ -89,98 +89,92 @@ impl Link {
         self.channel().call_within(deadline, raylet::NOTIFY, &request).await
     }
 
-    async fn poll_once(&self, dispatcher: &Dispatcher, deadline: Duration) -> Result<Outcome, Status> {
+    async fn poll_once(&self, exchange: &Exchange, deadline: Duration) -> Result<Outcome, Status> {
         let outbox = self.state.lock().outbox.clone();
-        let reporting = dispatcher.reporting();
+        let reporting = exchange.reporting.current();
         // The rarer calls are boxed, or every poll would carry their size.
         match outbox {
-            Some(list) if dispatcher.core.journal.holds_leader_lease() => {
-                Box::pin(self.set_leases(dispatcher, list, deadline)).await
+            Some(list) if exchange.core.journal.holds_leader_lease() => {
+                Box::pin(self.set_leases(exchange, list, deadline)).await
             }
-            _ if reporting.mode() == ReportingMode::Push => {
-                Box::pin(self.listen(dispatcher, reporting, deadline)).await
-            }
-            _ => self.pull(dispatcher, deadline).await,
+            _ if reporting.mode() == ReportingMode::Push => Box::pin(self.listen(exchange, reporting, deadline)).await,
+            _ => self.pull(exchange, deadline).await,
         }
     }
 
-    /// For after a poll that succeeded, so that it needs no connecting. A node that has never had work needs no bell.
-    fn keep_doorbell(&self, dispatcher: &Dispatcher) {
-        let is_pulling = dispatcher.reporting().mode() != ReportingMode::Push;
+    /// For after a poll that succeeded, so that it needs no connecting. A node that has never had work has no news.
+    fn keep_watching(&self, exchange: &Exchange) {
+        let is_pulling = exchange.reporting.current().mode() != ReportingMode::Push;
         let mut state = self.state.lock();
-        state.doorbell.take_if(|doorbell| !is_pulling || doorbell.is_finished());
-        let has_leases = || dispatcher.core.reports.get(&self.node).is_some_and(|it| !it.report.leases.is_empty());
-        if state.doorbell.is_some() || !is_pulling || !has_leases() {
+        state.news_watch.take_if(|news_watch| !is_pulling || news_watch.is_finished());
+        let has_leases = || exchange.core.reports.get(&self.node).is_some_and(|it| !it.report.leases.is_empty());
+        if state.news_watch.is_some() || !is_pulling || !has_leases() {
             return;
         }
-        let (node, channel, core) = (self.node, state.channel.clone(), dispatcher.core.clone());
-        state.doorbell = Some(AbortOnDropHandle::new(tokio::spawn(async move {
-            let mut rings = channel
+        let (node, channel, core) = (self.node, state.channel.clone(), exchange.core.clone());
+        state.news_watch = Some(AbortOnDropHandle::new(tokio::spawn(async move {
+            let mut news = channel
                 .stream(raylet::AWAIT_NEWS, &NodeIdentity { node_id: node.bytes(), ..NodeIdentity::default() })
                 .await?;
-            while rings.next().await?.is_some() {
+            while news.next().await?.is_some() {
                 core.poller.poke(node);
             }
             Ok(())
         })));
     }
 
-    async fn pull(&self, dispatcher: &Dispatcher, deadline: Duration) -> Result<Outcome, Status> {
-        let known_version = dispatcher.core.reports.get(&self.node).map_or(0, |latest| latest.report.version);
+    async fn pull(&self, exchange: &Exchange, deadline: Duration) -> Result<Outcome, Status> {
+        let known_version = exchange.core.reports.get(&self.node).map_or(0, |latest| latest.report.version);
         let request = ResourceReportRequest {
             node_id: self.node.bytes(),
             known_version,
-            vouched_at_ms: self.vouch(dispatcher),
-            check_in_after_ms: dispatcher.check_in_after_ms(),
-            epoch: dispatcher.core.epoch,
+            vouched_at_ms: self.renewal(exchange),
+            check_in_after_ms: exchange.check_in_after_ms(),
+            epoch: exchange.core.epoch,
         };
         let reply = self.channel().call_within(deadline, raylet::REQUEST_RESOURCE_REPORT, &request).await?;
-        self.take(reply, dispatcher)
+        self.take(reply, exchange)
     }
 
-    /// A GCS that may have been replaced cannot know that the node has not been found dead.
-    fn vouch(&self, dispatcher: &Dispatcher) -> u64 {
+    /// The reading of the node's clock from which its permit is renewed, or 0 for no renewal. A GCS that may have been
+    /// replaced cannot know that the node has not been found dead.
+    fn renewal(&self, exchange: &Exchange) -> u64 {
         let clock_ms = self.state.lock().clock_ms;
-        if dispatcher.core.journal.holds_leader_lease() { clock_ms } else { 0 }
+        if exchange.core.journal.holds_leader_lease() { clock_ms } else { 0 }
     }
 
-    fn take(&self, reply: ResourceReportReply, dispatcher: &Dispatcher) -> Result<Outcome, Status> {
+    fn take(&self, reply: ResourceReportReply, exchange: &Exchange) -> Result<Outcome, Status> {
         self.state.lock().clock_ms = reply.clock_ms;
-        Ok(if dispatcher.receive(self.node, reply.report)? { Outcome::Changed } else { Outcome::Unchanged })
+        Ok(if exchange.receive(self.node, reply.report)? { Outcome::Changed } else { Outcome::Unchanged })
     }
 
     /// The reply is a report, so this serves as the poll.
     async fn set_leases(
         &self,
-        dispatcher: &Dispatcher,
+        exchange: &Exchange,
         list: Arc<SetLeasesRequest>,
         deadline: Duration,
     ) -> Result<Outcome, Status> {
         let deadline = deadline + Duration::from_secs_f64(list.encoded_len() as f64 / SLOWEST_BYTES_PER_SECOND);
-        let list = SetLeasesRequest { vouched_at_ms: self.vouch(dispatcher), ..(*list).clone() };
+        let list = SetLeasesRequest { vouched_at_ms: self.renewal(exchange), ..(*list).clone() };
         let reply = self.channel().call_within(deadline, raylet::SET_LEASES, &list).await?;
         let order = |sequence: Option<Sequence>| sequence.map(|Sequence { epoch, number }| (epoch, number));
         let applied = order(reply.report.as_ref().and_then(|report| report.applied));
-        self.take(reply, dispatcher)?;
+        self.take(reply, exchange)?;
         self.state.lock().outbox.take_if(|newest| order(newest.sequence) <= applied);
         Ok(Outcome::Changed)
     }
 
     /// In push mode the poll is a look at when it last pushed. The node is called only to tell it the mode, or
     /// when it has fallen silent, since how that call fails tells a crash from a hang.
-    async fn listen(
-        &self,
-        dispatcher: &Dispatcher,
-        reporting: Reporting,
-        deadline: Duration,
-    ) -> Result<Outcome, Status> {
-        let latest = dispatcher.core.reports.get(&self.node);
+    async fn listen(&self, exchange: &Exchange, reporting: Reporting, deadline: Duration) -> Result<Outcome, Status> {
+        let latest = exchange.core.reports.get(&self.node);
         let ago = latest.map_or(Duration::MAX, |latest| Time::now() - latest.confirmed);
         let was_told = self.state.lock().told_generation == reporting.generation;
-        if was_told && ago <= 2 * dispatcher.policy.idle_period {
+        if was_told && ago <= 2 * exchange.policy.idle_period {
             return Ok(Outcome::Heard { ago });
         }
-        self.notify(dispatcher.standing_as(State::Member), deadline).await?;
+        self.notify(exchange.standing_as(State::Member), deadline).await?;
         self.state.lock().told_generation = reporting.generation;
         self.channel().disconnect();
         Ok(if was_told {
@@ -202,7 +196,7 @@ impl Drop for Contact<'_> {
     fn drop(&mut self) {
         let mut state = self.link.state.lock();
         if !self.is_answering {
-            state.doorbell = None;
+            state.news_watch = None;
         }
         if state.is_answering != self.is_answering {
             state.is_answering = self.is_answering;
@@ -214,12 +208,12 @@ impl Drop for Contact<'_> {
 impl Probe for Link {
     fn poll(self: Arc<Self>, deadline: Duration) -> BoxFuture<'static, Outcome> {
         let poll = async move {
-            let Some(dispatcher) = self.dispatcher.upgrade() else { return Outcome::NotSent };
-            let mut contact = Contact { link: &self, inbox: &dispatcher.inbox, is_answering: false };
-            let outcome = self.poll_once(&dispatcher, deadline).await.unwrap_or_else(Outcome::from);
+            let Some(exchange) = self.exchange.upgrade() else { return Outcome::NotSent };
+            let mut contact = Contact { link: &self, inbox: &exchange.inbox, is_answering: false };
+            let outcome = self.poll_once(&exchange, deadline).await.unwrap_or_else(Outcome::from);
             contact.is_answering = !matches!(outcome, Outcome::Failed(_) | Outcome::NotSent);
             if contact.is_answering {
-                self.keep_doorbell(&dispatcher);
+                self.keep_watching(&exchange);
             }
             outcome
         };
@@ -228,8 +222,8 @@ impl Probe for Link {
 
     fn on_death(&self, death: Death) {
         self.state.lock().is_condemned = true;
-        if let Some(dispatcher) = self.dispatcher.upgrade() {
-            dispatcher.machine.on_event(|runs, turn| runs.mark_dead(self.node, death, turn));
+        if let Some(exchange) = self.exchange.upgrade() {
+            exchange.machine.on_event(|runs, turn| runs.mark_dead(self.node, death, turn));
         }
     }
 }

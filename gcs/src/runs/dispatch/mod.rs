@@ -1,5 +1,6 @@
 //! Where the [`Runs`] machine meets Muster's own nodes: its effects go out, and their reports come in.
 
+mod exchange;
 mod expiry;
 mod followers;
 mod inbox;
@@ -15,34 +16,32 @@ use muster_common::metrics::{Histogram, Scrape, exponential_buckets};
 use muster_common::rpc::{self, Channel, Dialer};
 use muster_proto::v1::standing::State;
 use muster_proto::v1::*;
-use parking_lot::Mutex;
 use tonic::Status;
 
+use self::exchange::Exchange;
 use self::followers::Followers;
-use self::inbox::Inbox;
 use self::link::Link;
 use self::pool::Pool;
+use self::reporting::ReportingSwitch;
 use crate::machine::{Driver, while_alive};
 use crate::nodes::Member;
-use crate::nodes::poller::{Policy, Purpose};
-use crate::nodes::reports::Report;
-use crate::runs::{self, Catalog, Effect, Retention, Runs};
+use crate::nodes::poller::Purpose;
+use crate::runs::catalog::{Catalog, Retention};
+use crate::runs::effect::Effect;
+use crate::runs::machine::{Config, Runs};
 use crate::store::Contents;
 use crate::{Core, Settings};
 
 pub struct Dispatcher {
     core: Arc<Core>,
-    pub machine: Arc<Driver<Runs>>,
+    exchange: Arc<Exchange>,
     pub followers: Arc<Followers>,
     pub retention: Retention,
     idle_channels: Pool,
     /// The nodes whose joining, and not yet their death, is durable.
     links: DashMap<NodeId, Arc<Link>>,
-    reporting: Mutex<Reporting>,
-    inbox: Arc<Inbox>,
     queue_seconds: Histogram,
     dialer: Dialer,
-    policy: Policy,
 }
 
 impl Dispatcher {
@@ -53,9 +52,9 @@ impl Dispatcher {
         contents: &mut Contents,
     ) -> anyhow::Result<Arc<Self>> {
         let policy = settings.raylet_policy()?;
-        let reporting = Mutex::new(reporting::at_start(&core, settings, &policy, contents));
+        let reporting = ReportingSwitch::at_start(&core, settings, &policy, contents);
         let retention = settings.retention(core.journal.keeps_cold_on_disk());
-        let machine = Runs::new(runs::Config {
+        let machine = Runs::new(Config {
             epoch: core.epoch,
             overtake_for: settings.overtake_for,
             lost_after: settings.lost_after,
@@ -65,56 +64,58 @@ impl Dispatcher {
             seed: fastrand::u64(..),
         });
         let dispatcher = Arc::new_cyclic(|this: &Weak<Self>| Self {
-            machine: Driver::new(core.host.clone(), machine, while_alive(this, Self::perform)),
+            exchange: Arc::new(Exchange {
+                core: core.clone(),
+                machine: Driver::new(core.host.clone(), machine, while_alive(this, Self::perform)),
+                inbox: Arc::default(),
+                reporting,
+                policy,
+            }),
             core,
             followers: Arc::default(),
             retention,
             idle_channels: Pool::default(),
             links: DashMap::new(),
-            reporting,
-            inbox: Arc::default(),
             queue_seconds: Histogram::new(exponential_buckets(0.001, 4.0, 15)),
             dialer,
-            policy,
         });
-        dispatcher.machine.restore(|runs, turn| runs.restore(contents, turn))?;
-        tokio::spawn(dispatcher.machine.clone().keep_time());
-        tokio::spawn(expiry::keep_forgetting(Arc::downgrade(&dispatcher)));
-        dispatcher.core.poller.runtime().spawn(dispatcher.inbox.clone().keep_delivering(dispatcher.machine.clone()));
+        let Exchange { core, machine, inbox, .. } = &*dispatcher.exchange;
+        machine.restore(|runs, turn| runs.restore(contents, turn))?;
+        tokio::spawn(machine.clone().keep_time());
+        tokio::spawn(expiry::keep_forgetting(Arc::downgrade(machine), core.journal.clone(), retention));
+        core.poller.runtime().spawn(inbox.clone().keep_delivering(machine.clone()));
         Ok(dispatcher)
     }
 
+    pub fn machine(&self) -> &Driver<Runs> {
+        &self.exchange.machine
+    }
+
     pub fn catalog(&self) -> Catalog {
-        Catalog::new(self.machine.stored(), &self.core.journal)
+        Catalog::new(self.machine().stored(), &self.core.journal)
+    }
+
+    pub fn reporting(&self) -> Reporting {
+        self.exchange.reporting.current()
+    }
+
+    pub async fn switch_reporting(self: Arc<Self>, mode: ReportingMode) -> Result<(), Status> {
+        let (switch, core) = (self.exchange.reporting.clone(), self.core.clone());
+        switch.switch(mode, &core, move || self.links.iter().for_each(|link| self.core.poller.poke(link.node))).await
+    }
+
+    /// For a pushed report. `None` confirms the one held.
+    pub fn receive(&self, node: NodeId, report: Option<ResourceReport>) -> Result<(), Status> {
+        self.exchange.receive(node, report).map(drop)
     }
 
     pub fn standing(&self, node: &NodeId) -> Standing {
-        self.standing_as(match self.core.host.members().get(node) {
-            Some(member) if member.death.is_none() => State::Member,
-            Some(member) if member.was_removed() => State::Removed,
-            _ => State::Dead,
-        })
+        self.exchange.standing(node)
     }
 
-    fn check_in_after_ms(&self) -> u32 {
-        const MS_FOR_EACH_NODE: usize = 2;
-        const LONGEST_MS: usize = 20_000;
-        let [nodes, ..] = self.core.host.members().budgets();
-        (nodes.entries * MS_FOR_EACH_NODE).min(LONGEST_MS) as u32
-    }
-
-    fn standing_as(&self, state: State) -> Standing {
-        Standing {
-            state: state.into(),
-            reporting: Some(self.reporting()),
-            cluster_id: self.core.cluster_id.clone(),
-            protocol: NODE_PROTOCOL,
-            check_in_after_ms: self.check_in_after_ms(),
-        }
-    }
-
-    /// A node takes the word that it is a member as leave to go on, so none is given between a verdict and its storing.
-    pub fn vouching_standing(&self, node: &NodeId) -> Result<Standing, Status> {
+    /// For a reply that renews the node's permit if it says that the node is alive. So there is none between a verdict of
+    /// death and its storing.
+    pub fn renewing_standing(&self, node: &NodeId) -> Result<Standing, Status> {
         let (is_condemned, standing) =
             (self.links.get(node).is_some_and(|link| link.is_condemned()), self.standing(node));
         if is_condemned && standing.state() == State::Member {
@@ -125,22 +126,6 @@ impl Dispatcher {
 
     pub fn scrape(&self, scrape: &mut Scrape) {
         scrape.histogram("muster_run_queue_seconds", "How long runs waited to start", &self.queue_seconds);
-    }
-
-    /// Takes a pulled or pushed report; `None` confirms the one held. Returns whether it was news.
-    pub fn receive(&self, node: NodeId, report: Option<ResourceReport>) -> Result<bool, Status> {
-        let Some(report) = report else {
-            self.core.reports.confirm(&node);
-            return Ok(false);
-        };
-        let report = Arc::new(Report::parse(report)?);
-        let Some(previous) = self.core.reports.offer(&node, &report) else { return Ok(false) };
-        if previous.version == 0 || report.differs_from(&previous) {
-            self.inbox.add_report(node, report);
-            return Ok(true);
-        }
-        // What its commands use changes all the time, and is no reason to poll it more often.
-        Ok(report.usage != previous.usage)
     }
 
     /// For a command's input or output. A client that stalls must not hold up the node's polls, or another client.
@@ -164,9 +149,9 @@ impl Dispatcher {
     fn perform(self: Arc<Self>, effect: Effect) {
         match effect {
             Effect::Joined(member, report) => {
-                let link = Link::new(member.id, self.channel_to(&member), &self);
+                let link = Link::new(member.id, self.channel_to(&member), &self.exchange);
                 self.links.insert(member.id, link.clone());
-                self.core.connect_node(member.id, report, [(Purpose::Liveness, self.policy, link as _)]);
+                self.core.connect_node(member.id, report, [(Purpose::Liveness, self.exchange.policy, link as _)]);
             }
             Effect::Moved(member) => {
                 if let Some(link) = self.links.get(&member.id) {
@@ -180,7 +165,7 @@ impl Dispatcher {
                 self.core.poller.runtime().clone().spawn(async move {
                     if dismiss {
                         // If this is lost, the raylet learns at its next check-in.
-                        let _ = link.notify(self.standing(&node), self.policy.deadline).await;
+                        let _ = link.notify(self.standing(&node), self.exchange.policy.deadline).await;
                     }
                     link.close();
                 });

@@ -1,6 +1,5 @@
 //! Where and when a waiting run will fit, going by the time limits of what is running.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 use std::sync::Arc;
@@ -9,18 +8,39 @@ use std::time::Duration;
 use muster_common::{NodeId, Time};
 
 use crate::placement::{CapacityIndex, Strategy};
-use crate::runs::fleet::Fleet;
-use crate::runs::leases::Lease;
-use crate::runs::spec::RunShape;
+use crate::runs::leases::{Lease, Leases};
+use crate::runs::run::RunShape;
 
 /// A lease that is still there this long after its limit is paused or stuck, and its limit no longer says anything.
 const OVERRUN: Duration = Duration::from_mins(1);
 
+/// When a run can start. Sooner is less.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Start {
+    /// What it needs is free.
+    Now,
+    /// Time limits will have freed what it needs.
+    At(Time),
+    /// Something is in its way that has no time limit, or has passed it.
+    Unknown,
+}
+
+impl Start {
+    /// Not before `now`. `None` if it is unknown.
+    pub fn time(self, now: Time) -> Option<Time> {
+        match self {
+            Self::Now => Some(now),
+            Self::At(time) => Some(time.max(now)),
+            Self::Unknown => None,
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Forecaster<'a> {
-    pub fleet: &'a Fleet,
+    pub leases: &'a Leases,
     pub nodes: &'a CapacityIndex,
-    /// Leases with no limit that began before this have outlasted a hold, and are not waited for again.
+    /// What has no time limit and began before this has outlasted a plan, and is not waited for again.
     pub lasting_since: Option<Time>,
     pub now: Time,
 }
@@ -28,8 +48,7 @@ pub struct Forecaster<'a> {
 /// In the order of preference.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Prospect {
-    /// [`Time::NEVER`] if that cannot be foreseen.
-    ready_at: Time,
+    start: Start,
     shortfall: u64,
     node: NodeId,
     replicas: u32,
@@ -37,34 +56,52 @@ struct Prospect {
 
 impl Forecaster<'_> {
     /// When all of `nodes` will have room for their replicas. `None` if one is not going to.
-    pub fn start(&self, shape: &RunShape, nodes: &BTreeMap<NodeId, u32>) -> Option<Time> {
-        let ready_at =
-            |(node, replicas): (&NodeId, &u32)| Some(self.prospect(shape, *node, (*replicas, *replicas))?.ready_at);
-        nodes.iter().map(ready_at).try_fold(Time::default(), |latest, ready_at| Some(latest.max(ready_at?)))
+    pub fn start(&self, shape: &RunShape, nodes: &BTreeMap<NodeId, u32>) -> Option<Start> {
+        let start =
+            |(node, replicas): (&NodeId, &u32)| Some(self.prospect(shape, *node, (*replicas, *replicas))?.start);
+        nodes.iter().map(start).try_fold(Start::Now, |latest, start| Some(latest.max(start?)))
     }
 
     /// For as many replicas as the node can come to hold, within these bounds.
     fn prospect(&self, shape: &RunShape, node: NodeId, (fewest, most): (u32, u32)) -> Option<Prospect> {
-        let (capacity, need) = (self.nodes.get(&node)?, &shape.demand.resources);
-        if capacity.draining || !capacity.total.fits(need) || !shape.demand.selector.matches(&capacity.labels) {
+        let (capacity, leases, need) = (self.nodes.get(&node)?, self.leases.on(&node)?, &shape.demand.resources);
+        if capacity.is_set_aside() || !capacity.total.fits(need) || !shape.demand.selector.matches(&capacity.labels) {
             return None;
         }
-        let end = |lease: &Lease| Some(lease.ends_by()).filter(|end| self.now < *end + OVERRUN).unwrap_or(Time::NEVER);
-        let is_lasting = |lease: &&Lease| end(lease) == Time::NEVER && Some(lease.began) < self.lasting_since;
-        let (lasting, mut passing): (Vec<_>, Vec<_>) = self.fleet.get(&node)?.wanted().values().partition(is_lasting);
+        let is_lasting = |lease: &&Lease| self.end_of(lease) == Start::Unknown && self.has_lasted(lease.began);
+        let (lasting, mut passing): (Vec<_>, Vec<_>) = leases.wanted().values().partition(is_lasting);
         let mut room = capacity.total.clone();
         lasting.iter().for_each(|lease| room.take(&lease.shape.demand.resources, &lease.gpus));
         let replicas = room.copies(need).min(most.into()) as u32;
         if replicas < fewest {
             return None;
         }
-        passing.sort_by_key(|lease| Reverse(end(lease)));
-        let last_in_the_way = passing.into_iter().find(|lease| {
-            room.take(&lease.shape.demand.resources, &lease.gpus);
-            room.copies(need) < replicas.into()
-        });
-        let ready_at = last_in_the_way.map_or(Time::default(), end);
-        Some(Prospect { ready_at, shortfall: capacity.free.shortfall(&shape.demand), node, replicas })
+
+        // It counts up from what the node says is free, since a node can be full of what the GCS has not granted.
+        passing.sort_by_key(|lease| self.end_of(lease));
+        let (mut free, mut start) = (capacity.free.clone(), Start::Now);
+        for lease in passing {
+            if free.copies(need) < replicas.into() {
+                free.give_back(&lease.shape.demand.resources, &lease.gpus);
+                start = self.end_of(lease);
+            }
+        }
+        if free.copies(need) < replicas.into() || !leases.takes_work() {
+            if self.has_lasted(leases.obstructed_since().unwrap_or(Time::AT_ONCE)) {
+                return None;
+            }
+            start = Start::Unknown;
+        }
+        Some(Prospect { start, shortfall: capacity.free.shortfall(&shape.demand), node, replicas })
+    }
+
+    /// When what the lease holds can be had.
+    fn end_of(&self, lease: &Lease) -> Start {
+        lease.ends_by().filter(|end| self.now < *end + OVERRUN).map_or(Start::Unknown, Start::At)
+    }
+
+    fn has_lasted(&self, began: Time) -> bool {
+        self.lasting_since.is_some_and(|since| began < since)
     }
 }
 
@@ -92,7 +129,7 @@ impl Search {
             if *looks == 0 {
                 return false;
             }
-            *looks = looks.saturating_sub(1 + forecaster.fleet.get(node).map_or(0, |leases| leases.wanted().len()));
+            *looks = looks.saturating_sub(1 + forecaster.leases.on(node).map_or(0, |leases| leases.wanted().len()));
             self.from = Bound::Excluded(*node);
             self.best.extend(forecaster.prospect(&self.shape, *node, bounds));
             if self.best.len() > self.shape.replicas {

@@ -1,11 +1,12 @@
 //! Which waiting run goes where.
 //!
-//! Runs are tried in the [`order`], and one that does not fit lets later ones pass. What [`holds`] keep for it they cannot
-//! have. The [`review`] makes reservations, on the nodes that the [`forecast`] finds. A [`wait::Wait`] explains all that.
+//! Runs are tried in the [`order`], and one that does not fit lets later ones pass. They cannot have what its
+//! [`reservation`] keeps. The [`review`] plans reservations, on the nodes that the [`forecast`] finds. A [`Wait`]
+//! explains all that.
 
 mod forecast;
-mod holds;
 mod order;
+mod reservation;
 mod review;
 mod wait;
 
@@ -17,32 +18,38 @@ use std::time::Duration;
 use muster_common::resources::GPU;
 use muster_common::{NodeId, Quantity, RunId, Time};
 
-pub use order::Lane;
-
-use self::holds::{Contender, Holder, Holds};
-use self::order::Order;
-use self::review::{Review, Scene};
-use super::fleet::Fleet;
-use super::spec::RunShape;
+use self::order::{Order, RunQueue, Waiter};
+use self::reservation::{Contender, Reservations};
+use self::review::{Context, Review};
+pub use self::wait::Wait;
+use super::leases::{Leases, Usage};
+use super::run::{Run, RunShape};
 use crate::budget::{Budget, Full};
-use crate::placement::{Assignment, Available, Basis, Candidate, CapacityIndex, Pass, Queue, Request, Seq};
+use crate::placement::{Assignment, Available, Basis, Candidate, Capacity, CapacityIndex, Pass, Request, Seq};
 
 /// Each placement looks at every lane.
 const MAX_LANES: usize = 10_000;
 
 pub struct Scheduler {
-    pub nodes: CapacityIndex,
-    queue: Queue<RunId, RunShape>,
-    holds: Holds,
+    nodes: CapacityIndex,
+    queue: RunQueue,
+    reservations: Reservations,
     review: Review,
-    /// The nodes that have been refused to a run for the sake of GPU work, and are offered again when that changes.
-    kept_for_gpu_work: BTreeSet<NodeId>,
 }
 
 impl Scheduler {
     pub fn new(overtake_for: Duration) -> Self {
-        let (nodes, queue, holds, kept_for_gpu_work) = Default::default();
-        Self { nodes, queue, holds, review: Review::new(overtake_for), kept_for_gpu_work }
+        let (nodes, queue, reservations) = Default::default();
+        Self { nodes, queue, reservations, review: Review::new(overtake_for) }
+    }
+
+    pub fn set_node(&mut self, node: NodeId, capacity: Capacity) {
+        self.nodes.set(node, capacity);
+    }
+
+    pub fn remove_node(&mut self, node: &NodeId) {
+        self.nodes.remove(node);
+        self.reservations.on_node_left(node);
     }
 
     pub fn check_has_lane_for(&self, shape: &RunShape) -> Result<(), Full> {
@@ -52,109 +59,119 @@ impl Scheduler {
     }
 
     /// Returns the queue's own copy of the shape, for the run to share.
-    pub fn enqueue(&mut self, seq: Seq, run: RunId, shape: &Arc<RunShape>) -> Arc<RunShape> {
-        if is_gpu_work(shape) {
-            *self.holds.gpu_work.entry(shape.clone()).or_default() += 1;
-        }
-        self.queue.push(seq, run, shape)
+    pub fn enqueue(&mut self, run: &Run, since: Time) -> Arc<RunShape> {
+        let shape = self.queue.push(run.seq, Waiter { run: run.id, since }, &run.shape);
+        self.on_line_changed(&shape);
+        shape
     }
 
-    /// Changes nothing if it is not there.
-    pub fn dequeue(&mut self, seq: Seq, shape: &Arc<RunShape>) {
-        if self.queue.remove(seq, shape) {
-            self.on_dequeued(seq, shape);
+    /// For a run that no longer waits, whether or not it has been placed.
+    pub fn dequeue(&mut self, run: &Run) {
+        self.forget(run.seq);
+        if self.queue.remove(run.seq, &run.shape) {
+            self.on_line_changed(&run.shape);
         }
     }
 
     /// The first of each shape, by priority.
     pub fn heads(&self) -> impl Iterator<Item = RunId> {
         let lanes = Vec::from_iter(self.queue.lanes()).into_iter().rev();
-        lanes.flat_map(|lane| self.queue.heads(lane, 0)).map(|(_, run, _)| run)
+        lanes.flat_map(|lane| self.queue.heads(lane, 0)).map(|(_, waiter, _)| waiter.run)
     }
 
     pub fn next_time(&self) -> Time {
         if self.queue.has_work(&self.nodes) {
-            Time::default()
+            Time::AT_ONCE
         } else if self.queue.is_empty() {
             Time::NEVER
         } else {
-            self.review.next_step_at
+            self.review.next_step_at()
         }
     }
 
-    pub fn review_reservations(&mut self, fleet: &Fleet, waiting_since: impl Fn(&RunId) -> Time, now: Time) {
-        if now < self.review.next_step_at {
-            return;
-        }
-        let order = self.order(fleet, now);
-        let mut scene = Scene { queue: &self.queue, nodes: &mut self.nodes, holds: &mut self.holds, fleet, order };
-        self.review.step(&mut scene, waiting_since);
-        self.offer_kept_nodes_again();
+    pub fn review(&mut self, leases: &Leases, now: Time) {
+        let Self { queue, nodes, reservations, review } = self;
+        review.step(&mut Context { queue, nodes, reservations, leases, order: Order { usage: leases.usage(), now } });
     }
 
     /// Takes the next run that fits out of the queue, and its resources out of its nodes.
-    pub fn place_next(&mut self, pass: &mut Pass, fleet: &Fleet, now: Time) -> Option<(RunId, Vec<Assignment>)> {
-        let order = self.order(fleet, now);
+    ///
+    /// Nodes that are planned for it stay so until [`Scheduler::dequeue`], since one may yet fail to confirm its lease.
+    pub fn place_next(&mut self, pass: &mut Pass, usage: &Usage, now: Time) -> Option<(RunId, Vec<Assignment>)> {
+        let order = Order { usage, now };
         loop {
-            let candidate = self.queue.next_candidate(&mut self.nodes, pass, |lane| order.rank(lane))?;
+            let candidate = self.queue.next_candidate(&mut self.nodes, pass, |lane| order.precedence(lane))?;
             let Some(assignments) = self.place(&candidate, order) else { continue };
             for Assignment { node, gpus } in &assignments {
                 self.nodes.take(*node, &candidate.shape.demand.resources, gpus);
             }
             self.queue.take(&candidate);
-            self.on_dequeued(candidate.seq, &candidate.shape);
-            return Some((candidate.id, assignments));
+            if self.reservations.plan(candidate.seq).is_none() {
+                self.forget(candidate.seq);
+            }
+            self.on_line_changed(&candidate.shape);
+            return Some((candidate.id.run, assignments));
         }
     }
 
-    pub fn check_invariants(&self, queued: BTreeMap<Seq, (RunId, &Arc<RunShape>)>) {
+    /// For a run that is in the queue.
+    pub fn wait_of(&self, run: &Run, leases: &Leases, now: Time) -> Wait {
+        Wait::of(run, &self.queue, &self.nodes, &self.reservations, self.review.has_let_go(run.seq), leases, now)
+    }
+
+    /// `placed` are the runs that have a tentative lease.
+    pub fn check_invariants<'a>(
+        &self,
+        queued: impl Iterator<Item = &'a Run>,
+        placed: &BTreeSet<RunId>,
+        leases: &Leases,
+    ) {
         self.nodes.check_invariants();
-        self.review.check_invariants(&self.holds, |seq| queued.contains_key(seq));
-        let gpu_work = queued.values().filter(|(_, shape)| is_gpu_work(shape)).count();
-        assert_eq!(self.holds.gpu_work.values().sum::<usize>(), gpu_work);
-        self.queue.check_invariants(queued.into_iter().map(|(seq, (run, _))| (seq, run)).collect());
+        assert!(self.nodes.iter().map(|(node, _)| node).eq(leases.nodes()));
+        let in_queue = self.queue.lanes().flat_map(|lane| self.queue.waiting(lane)).flatten();
+        let in_queue = BTreeMap::from_iter(in_queue.map(|(seq, waiter)| (*seq, *waiter)));
+        let expected = BTreeSet::from_iter(queued.map(|run| (run.seq, run.id)));
+        assert!(in_queue.iter().map(|(seq, waiter)| (*seq, waiter.run)).eq(expected));
+        let waits = |seq: Seq, run: RunId| in_queue.contains_key(&seq) || placed.contains(&run);
+        self.reservations.check_invariants(waits);
+        self.review.check_invariants(&self.reservations, waits);
+        self.queue.check_invariants(in_queue);
     }
 
-    fn order<'a>(&self, fleet: &'a Fleet, now: Time) -> Order<'a> {
-        Order { usage: &fleet.accounts.usage, fleet: fleet.total, now }
-    }
-
-    fn place(&mut self, candidate: &Candidate<RunId, RunShape>, order: Order) -> Option<Vec<Assignment>> {
-        let Self { nodes, holds, kept_for_gpu_work, .. } = self;
-        let (shape, kept) = (&*candidate.shape, RefCell::new(kept_for_gpu_work));
-        let contender = Contender { seq: candidate.seq, shape, rank: order.rank(&shape.lane), order };
+    fn place(&mut self, candidate: &Candidate<Waiter, RunShape>, order: Order) -> Option<Vec<Assignment>> {
+        let Self { nodes, reservations, .. } = self;
+        let (shape, denied) = (&*candidate.shape, RefCell::new(Vec::new()));
+        let contender = Contender { seq: candidate.seq, shape, precedence: order.precedence(&shape.lane), order };
         let veto = |node: &NodeId, available: &Available| {
-            let holder = nodes.get(node).and_then(|capacity| holds.holder(&contender, node, capacity, available));
-            if let Some(Holder::GpuWork) = holder {
-                kept.borrow_mut().insert(*node);
-            }
-            holder.is_some()
+            let claim = nodes.get(node).and_then(|it| reservations.claim(&contender, node, it, available));
+            denied.borrow_mut().extend(claim.map(|claim| (claim.seq, *node)));
+            claim.is_some()
         };
         let request = Request { preferred: candidate.grown, ..shape.request(&veto) };
-        if candidate.grown.is_some_and(|node| !nodes.admits(node, &shape.demand, &request)) {
-            return None;
-        }
         let could_spare_gpus = !shape.needs_gpus() && nodes.most(GPU, Basis::Free) > Quantity::ZERO;
-        let elsewhere = || nodes.place(&Request { spares_gpus: true, ..request.clone() }, Basis::Free);
-        could_spare_gpus.then(elsewhere).flatten().or_else(|| nodes.place(&request, Basis::Free))
+        let assignments = match candidate.grown {
+            Some(node) if !nodes.admits(node, &shape.demand, &request) => None,
+            _ if could_spare_gpus => nodes
+                .place(&Request { spares_gpus: true, ..request.clone() }, Basis::Free)
+                .or_else(|| nodes.place(&request, Basis::Free)),
+            _ => nodes.place(&request, Basis::Free),
+        };
+        reservations.note_denied(denied.into_inner());
+        assignments
     }
 
-    fn on_dequeued(&mut self, seq: Seq, shape: &Arc<RunShape>) {
-        self.review.forget(seq, &mut self.holds, &mut self.nodes);
-        let Some(count) = self.holds.gpu_work.get_mut(shape) else { return };
-        *count -= 1;
-        if *count == 0 {
-            self.holds.gpu_work.remove(shape);
+    /// GPU work has a reservation from the moment that it heads its line.
+    fn on_line_changed(&mut self, shape: &Arc<RunShape>) {
+        if reservation::is_gpu_work(shape)
+            && let Some((seq, waiter)) = self.queue.head_of(shape)
+            && !self.review.is_overdue(seq)
+        {
+            self.reservations.open(seq, waiter, shape);
         }
-        self.offer_kept_nodes_again();
     }
 
-    fn offer_kept_nodes_again(&mut self) {
-        self.nodes.mark_grown(std::mem::take(&mut self.kept_for_gpu_work));
+    fn forget(&mut self, seq: Seq) {
+        self.review.forget(seq);
+        self.reservations.remove(seq, &mut self.nodes);
     }
-}
-
-/// A gang's claim on a node is its reservation.
-fn is_gpu_work(shape: &RunShape) -> bool {
-    shape.needs_gpus() && shape.replicas == 1
 }

@@ -2,26 +2,30 @@
 
 use std::cmp::Reverse;
 
-use muster_common::Time;
+use muster_common::{RunId, Time};
 
-use crate::runs::accounts::{Amounts, Owner, Usage, decay};
+use crate::placement::Queue;
+use crate::runs::leases::{Usage, decay};
+use crate::runs::run::{Lane, RunShape};
 
-/// The runs of one owner at one priority.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Lane {
-    pub priority: i32,
-    pub owner: Owner,
+pub type RunQueue = Queue<Waiter, RunShape>;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Waiter {
+    pub run: RunId,
+    /// When its present wait began.
+    pub since: Time,
 }
 
 /// Lower goes first. Equals go by arrival.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Rank {
+pub struct Precedence {
     priority: Reverse<i32>,
     /// In billionths of the fleet, from 1. Old use rounds down to none, so nobody stays behind newcomers for ever.
     share: u64,
 }
 
-impl Rank {
+impl Precedence {
     /// Before all others of its priority.
     pub fn foremost(self) -> Self {
         Self { share: 0, ..self }
@@ -37,15 +41,14 @@ impl Rank {
 #[derive(Clone, Copy)]
 pub struct Order<'a> {
     pub usage: &'a Usage,
-    pub fleet: Amounts,
     pub now: Time,
 }
 
 impl Order<'_> {
-    pub fn rank(&self, lane: &Lane) -> Rank {
-        Rank {
+    pub fn precedence(&self, lane: &Lane) -> Precedence {
+        Precedence {
             priority: Reverse(lane.priority),
-            share: (self.usage.share(&lane.owner, self.fleet, self.now) * 1e9).max(1.0) as u64,
+            share: (self.usage.share(&lane.owner, self.now) * 1e9).max(1.0) as u64,
         }
     }
 }

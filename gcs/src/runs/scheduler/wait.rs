@@ -3,19 +3,18 @@
 use std::cell::Cell;
 use std::cmp::Ordering;
 use std::sync::Arc;
+use std::time::Duration;
 
 use muster_common::{NodeId, RunId, Time, text};
 use muster_proto::v1::{Explanation, Verdict};
 
-use super::Scheduler;
-use super::forecast::{Forecaster, Search};
-use super::holds::{Contender, Holder, Holds};
-use super::order::{Order, Rank};
+use super::forecast::{Forecaster, Search, Start};
+use super::order::{Order, Precedence, RunQueue};
+use super::reservation::{Claim, Contender, Reservations};
 use crate::nodes::Members;
 use crate::placement::{Available, CapacityIndex, Seq};
-use crate::runs::accounts::{Amounts, Usage};
-use crate::runs::fleet::Fleet;
-use crate::runs::spec::RunShape;
+use crate::runs::leases::{Leases, Usage};
+use crate::runs::run::{Run, RunShape};
 
 /// These two bound the time under the lock.
 const MOST_COUNTED: usize = 20_000;
@@ -25,118 +24,138 @@ const LOOKS_FOR_FORECAST: usize = 4096;
 pub struct Wait {
     seq: Seq,
     shape: Arc<RunShape>,
-    rank: Rank,
-    usage: (Usage, Amounts),
+    precedence: Precedence,
+    usage: Usage,
     now: Time,
     nodes: CapacityIndex,
-    holds: Holds,
-    ahead: usize,
-    is_count_whole: bool,
-    first: Option<(RunId, Precedence)>,
+    reservations: Reservations,
+    ahead: Ahead,
     has_let_go: bool,
-    /// When time limits free enough, if it has no reservation and the fleet is small enough to tell.
-    room_at: Option<Time>,
+    /// If it has no plan, and the fleet is small enough to tell.
+    start: Option<Start>,
+}
+
+/// The runs that go before one.
+struct Ahead {
+    count: usize,
+    is_count_whole: bool,
+    first: Option<(RunId, Advantage)>,
 }
 
 #[derive(Clone, Copy)]
-enum Precedence {
+enum Advantage {
     Priority,
     Share,
     Arrival,
     Reservation,
 }
 
-impl Scheduler {
-    pub fn wait_of(&self, seq: Seq, shape: &Arc<RunShape>, fleet: &Fleet, now: Time) -> Wait {
-        let order = self.order(fleet, now);
-        let rank = self.holds.reservations.get(&seq).map_or(order.rank(&shape.lane), |own| own.rank(order));
-        let (mut ahead, mut countable, mut first) = (0, MOST_COUNTED, None);
-        for lane in self.queue.lanes() {
-            let (waiting, its_rank) = (self.queue.waiting(lane).expect("it was listed"), order.rank(lane));
-            let (count, precedence) = match its_rank.cmp(&rank) {
+impl Ahead {
+    fn of(it: &Contender, queue: &RunQueue, reservations: &Reservations) -> Self {
+        let own_place = (it.precedence, it.seq);
+        let (mut count, mut countable, mut first) = (0, MOST_COUNTED, None);
+        let mut consider = |place, run, advantage| {
+            if place < first.map_or(own_place, |(place, _)| place) {
+                first = Some((place, (run, advantage)));
+            }
+        };
+        for lane in queue.lanes() {
+            let (waiting, precedence) = (queue.waiting(lane).expect("it was listed"), it.order.precedence(lane));
+            let (earlier, advantage) = match precedence.cmp(&it.precedence) {
                 Ordering::Greater => continue,
-                Ordering::Less if lane.priority > shape.lane.priority => (waiting.len(), Precedence::Priority),
-                Ordering::Less => (waiting.len(), Precedence::Share),
+                Ordering::Less if lane.priority > it.shape.lane.priority => (waiting.len(), Advantage::Priority),
+                Ordering::Less => (waiting.len(), Advantage::Share),
                 Ordering::Equal => {
-                    let earlier = waiting.range(..seq).take(countable).count();
+                    let earlier = waiting.range(..it.seq).take(countable).count();
                     countable -= earlier;
-                    (earlier, Precedence::Arrival)
+                    (earlier, Advantage::Arrival)
                 }
             };
-            ahead += count;
-            let (head, run) = waiting.first_key_value().expect("no lane is empty");
-            if count > 0 && first.is_none_or(|(place, _)| (its_rank, *head) < place) {
-                first = Some(((its_rank, *head), (*run, precedence)));
-            }
+            count += earlier;
+            let (head, waiter) = waiting.first_key_value().expect("no lane is empty");
+            consider((precedence, *head), waiter.run, advantage);
         }
-        for (other, reservation) in self.holds.reservations.iter().filter(|(other, _)| **other != seq) {
-            let [place, in_lane] =
-                [reservation.rank(order), order.rank(&reservation.shape.lane)].map(|it| (it, *other));
-            ahead += usize::from(place < (rank, seq) && in_lane > (rank, seq));
-            if place < first.map_or((rank, seq), |(place, _)| place) {
-                first = Some((place, (reservation.run, Precedence::Reservation)));
-            }
+        for (seq, other, plan) in reservations.planned().filter(|(seq, ..)| *seq != it.seq) {
+            let place = (plan.precedence(&other.shape, it.order), seq);
+            let was_counted = (it.order.precedence(&other.shape.lane), seq) < own_place;
+            count += usize::from(place < own_place && !was_counted);
+            consider(place, other.waiter.run, Advantage::Reservation);
         }
-        let forecaster = Forecaster { fleet, nodes: &self.nodes, lasting_since: None, now };
-        let mut search = Search::new(shape.clone());
-        let is_known =
-            !self.holds.reservations.contains_key(&seq) && search.advance(forecaster, &mut { LOOKS_FOR_FORECAST });
-        Wait {
-            seq,
-            shape: shape.clone(),
-            rank,
-            usage: (order.usage.clone(), order.fleet),
-            now,
-            nodes: self.nodes.snapshot(),
-            holds: self.holds.clone(),
-            ahead,
-            is_count_whole: countable > 0,
-            first: first.map(|(_, first)| first),
-            has_let_go: self.review.has_let_go(seq),
-            room_at: search.choose().filter(|_| is_known).and_then(|nodes| forecaster.start(shape, &nodes)),
-        }
+        Self { count, is_count_whole: countable > 0, first: first.map(|(_, first)| first) }
     }
 }
 
 impl Wait {
+    pub(super) fn of(
+        Run { seq, shape, .. }: &Run,
+        queue: &RunQueue,
+        nodes: &CapacityIndex,
+        reservations: &Reservations,
+        has_let_go: bool,
+        leases: &Leases,
+        now: Time,
+    ) -> Self {
+        let (seq, order, plan) = (*seq, Order { usage: leases.usage(), now }, reservations.plan(*seq));
+        let precedence = plan.map_or(order.precedence(&shape.lane), |plan| plan.precedence(shape, order));
+        let forecast = || {
+            let (forecaster, mut search) =
+                (Forecaster { leases, nodes, lasting_since: None, now }, Search::new(shape.clone()));
+            let has_seen_all = search.advance(forecaster, &mut { LOOKS_FOR_FORECAST });
+            if has_seen_all { forecaster.start(shape, &search.choose()?) } else { None }
+        };
+        Self {
+            seq,
+            shape: shape.clone(),
+            precedence,
+            usage: order.usage.clone(),
+            now,
+            nodes: nodes.snapshot(),
+            reservations: reservations.snapshot(),
+            ahead: Ahead::of(&Contender { seq, shape, precedence, order }, queue, reservations),
+            has_let_go,
+            start: if plan.is_none() { forecast() } else { None },
+        }
+    }
+
     /// `name` says which run an id is.
     pub fn explain(&self, members: &Members, name: impl Fn(RunId) -> String) -> Explanation {
-        let contender = Contender { seq: self.seq, shape: &self.shape, rank: self.rank, order: self.order() };
-        let holder = Cell::new(None);
+        let it = Contender { seq: self.seq, shape: &self.shape, precedence: self.precedence, order: self.order() };
+        let last_claim = Cell::new(None);
         let veto = |node: &NodeId, available: &Available| {
-            let found =
-                self.nodes.get(node).and_then(|capacity| self.holds.holder(&contender, node, capacity, available));
-            found.map(|found| holder.set(Some(found))).is_some()
+            let claim =
+                self.nodes.get(node).and_then(|capacity| self.reservations.claim(&it, node, capacity, available));
+            last_claim.update(|last| claim.or(last));
+            claim.is_some()
         };
         let mut why = self.nodes.explain(&self.shape.request(&veto), members);
-        why.place = self.ahead as u64 + 1;
+        why.place = self.ahead.count as u64 + 1;
         if why.verdict() != Verdict::Busy {
             return why;
         }
         let mut remarks = vec![std::mem::take(&mut why.summary)];
-        match holder.take() {
-            Some(Holder::Run(run)) => {
+        match last_claim.get() {
+            Some(Claim { run, is_planned: true, .. }) => {
                 why.held_for = run.to_string();
                 remarks.push(format!(
                     "what is free is held for {}, and a --time-limit that ends in time may use it",
                     name(run)
                 ));
             }
-            Some(Holder::GpuWork) => remarks.push("what is free is held for work that needs that node's GPUs".into()),
+            Some(_) => remarks.push("what is free is held for work that needs that node's GPUs".into()),
             None => {}
         }
-        if let Some((first, precedence)) = self.first {
+        if let Some((first, advantage)) = self.ahead.first {
             why.first_in_line = first.to_string();
-            let reason = match precedence {
-                Precedence::Priority => "has a higher priority",
-                Precedence::Share => "is of an owner who has lately had less",
-                Precedence::Arrival => "came earlier",
-                Precedence::Reservation => "has waited long enough for a reservation",
+            let reason = match advantage {
+                Advantage::Priority => "has a higher priority",
+                Advantage::Share => "is of an owner who has lately had less",
+                Advantage::Arrival => "came earlier",
+                Advantage::Reservation => "has waited long enough for a reservation",
             };
-            let at_least = if self.is_count_whole { "" } else { "at least " };
+            let at_least = if self.ahead.is_count_whole { "" } else { "at least " };
             remarks.push(format!(
                 "it is behind {at_least}{}, and first is {}, which {reason}",
-                text::count(self.ahead, "run"),
+                text::count(self.ahead.count, "run"),
                 name(first)
             ));
         }
@@ -145,14 +164,14 @@ impl Wait {
     }
 
     fn order(&self) -> Order<'_> {
-        Order { usage: &self.usage.0, fleet: self.usage.1, now: self.now }
+        Order { usage: &self.usage, now: self.now }
     }
 
     fn outlook(&self, starts_by_at_ms: &mut u64) -> Option<String> {
-        let within = |time: Time| text::span(std::time::Duration::from_secs((time - self.now).as_secs() + 1));
-        let Some(own) = self.holds.reservations.get(&self.seq) else {
-            return match self.room_at {
-                Some(time) if time != Time::NEVER && self.ahead == 0 => {
+        let within = |time: Time| text::span(Duration::from_secs((time - self.now).as_secs() + 1));
+        let Some(own) = self.reservations.plan(self.seq) else {
+            return match self.start.and_then(|start| start.time(self.now)) {
+                Some(time) if self.ahead.count == 0 => {
                     Some(format!("time limits free enough within {}, unless other work takes it first", within(time)))
                 }
                 _ if self.has_let_go => {
@@ -162,18 +181,18 @@ impl Wait {
             };
         };
         let reserved = format!("it has a reservation on {}", text::count(own.nodes.len(), "node"));
-        let is_shared = self.holds.reservations.iter().any(|(seq, other)| {
-            (other.rank(self.order()), *seq) < (own.rank(self.order()), self.seq)
-                && own.nodes.keys().any(|it| other.nodes.contains_key(it))
+        let is_shared = self.reservations.planned().any(|(seq, other, plan)| {
+            (plan.precedence(&other.shape, self.order()), seq) < (self.precedence, self.seq)
+                && own.nodes.keys().any(|node| plan.nodes.contains_key(node))
         });
-        Some(match own.start {
-            _ if is_shared || (self.ahead > 0 && !own.is_large) => {
+        Some(match own.start.time(self.now) {
+            _ if is_shared || (self.ahead.count > 0 && !own.is_large) => {
                 format!("{reserved}, but another run may get there first")
             }
-            Time::NEVER => format!("{reserved}, where a run with no time limit is in its way"),
-            start => {
-                *starts_by_at_ms = start.max(self.now).unix_ms();
-                format!("{reserved}, and should start within {}", within(start))
+            None => format!("{reserved}, where a run with no time limit is in its way"),
+            Some(time) => {
+                *starts_by_at_ms = time.unix_ms();
+                format!("{reserved}, and should start within {}", within(time))
             }
         })
     }

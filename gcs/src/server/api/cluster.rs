@@ -55,7 +55,7 @@ async fn drain(gcs: Arc<Gcs>, request: DrainNodeRequest) -> Result<Node, Status>
     let (node, provider) = find_node(&gcs, &request.node)?;
     match provider {
         Some(provider) => provider.drain(node, deadline).await?,
-        None => gcs.runs().request(|runs, turn| runs.drain(node, Some(deadline), turn)).await?,
+        None => gcs.runs().request(|runs, turn| runs.drain(node, deadline, turn)).await?,
     }
     gcs.describe_node(&node)
 }
@@ -64,7 +64,7 @@ async fn undrain(gcs: Arc<Gcs>, request: NodeRef) -> Result<Node, Status> {
     let (node, None) = find_node(&gcs, &request.node)? else {
         return Err(Status::failed_precondition("Ray cannot undo a drain: start another node in its place"));
     };
-    gcs.runs().request(|runs, turn| runs.drain(node, None, turn)).await?;
+    gcs.runs().request(|runs, turn| runs.undrain(node, turn)).await?;
     gcs.describe_node(&node)
 }
 

@@ -94,7 +94,7 @@ async fn register(gcs: Arc<Gcs>, caller: Caller, request: RegisterRequest) -> Re
         Ok(runs.join(member, Arc::new(report), predecessors, turn)?)
     });
     joining.await??;
-    gcs.dispatcher.vouching_standing(&id)
+    gcs.dispatcher.renewing_standing(&id)
 }
 
 /// A node that can call is worth another try, however many others are failing too.
@@ -107,7 +107,7 @@ async fn check_in(gcs: Arc<Gcs>, caller: Caller, request: NodeIdentity) -> Resul
 async fn push(gcs: Arc<Gcs>, caller: Caller, request: PushResourceReportRequest) -> Result<Standing, Status> {
     let node = own_id(&caller, &request.node_id, &[request.secret])?;
     gcs.dispatcher.receive(node, request.report)?;
-    gcs.dispatcher.vouching_standing(&node)
+    gcs.dispatcher.renewing_standing(&node)
 }
 
 async fn leave(gcs: Arc<Gcs>, caller: Caller, request: PushResourceReportRequest) -> Result<Standing, Status> {

@@ -12,7 +12,7 @@ use tonic::{Code, Status};
 use crate::Gcs;
 use crate::blocking::look_up;
 use crate::nodes::Member;
-use crate::runs::{Run, Whereabouts};
+use crate::runs::{OutputLocation, Run};
 use crate::server::access::require_owner;
 
 /// How many nodes of one name are asked.
@@ -53,14 +53,14 @@ async fn find(gcs: &Gcs, caller: &Caller, request: &ReadOutputRequest) -> Result
     if request.cursor.is_some_and(|cursor| cursor.attach) {
         require_owner(caller, &run)?;
     }
-    let whereabouts = match request.task {
+    let location = match request.task {
         Some(task) => {
             let (run, attempt) = (run.clone(), request.attempt);
             look_up(move || catalog.locate_task(&run, task, attempt)).await??
         }
         None => Some(locate_replica(&run, request)?),
     };
-    let Some(Whereabouts { node, node_name, lease }) = whereabouts else { return Ok(None) };
+    let Some(OutputLocation { node, node_name, lease }) = location else { return Ok(None) };
 
     let members = gcs.core.host.members();
     let candidates = match members.live(&node) {
@@ -70,7 +70,7 @@ async fn find(gcs: &Gcs, caller: &Caller, request: &ReadOutputRequest) -> Result
     let away = format!("the output is on node {node_name}, which is dead until its raylet is back");
     let is_awaited = candidates.is_empty() && members.get(&node).is_some_and(|member| may_bring_back(member, &run));
     let mut failure =
-        if is_awaited || !run.out_of_touch.is_empty() { rpc::unavailable(away) } else { Status::data_loss(away) };
+        if is_awaited || run.out_of_touch.is_some() { rpc::unavailable(away) } else { Status::data_loss(away) };
     for member in candidates {
         let node = member.id;
         let channel = gcs.dispatcher.borrow_channel(member);
@@ -97,7 +97,7 @@ fn may_bring_back(member: &Member, run: &Run) -> bool {
         && Time::now() < Time::from_unix_ms(death.died_at_ms) + run.lost_after
 }
 
-fn locate_replica(run: &Run, request: &ReadOutputRequest) -> Result<Whereabouts, Status> {
+fn locate_replica(run: &Run, request: &ReadOutputRequest) -> Result<OutputLocation, Status> {
     require!(run.spec.array.is_none(), "the run is an array, so name one of its tasks");
     let attempt = request.attempt.unwrap_or(run.attempt);
     if run.output_of(0, attempt).is_none() {

@@ -111,13 +111,14 @@ async fn release(gcs: Arc<Gcs>, caller: Caller, request: ReleaseRunsRequest) -> 
         Some(Which::Id(reference)) => {
             let run = gcs.catalog(&caller).fetch(&reference).await?;
             require_owner(&caller, &run)?;
-            released = gcs.runs().request(|runs, turn| runs.release(Some(run.id), turn)).await??;
+            gcs.runs().request(|runs, turn| runs.release(run.id, turn)).await??;
+            released = 1;
         }
         Some(Which::All(true)) if !caller.is_admin() => {
             return Err(Status::permission_denied("only an admin may release every run: name your own"));
         }
         Some(Which::All(true)) => {
-            while let more @ 1.. = gcs.runs().request(|runs, turn| runs.release(None, turn)).await?? {
+            while let more @ 1.. = gcs.runs().request(|runs, turn| runs.release_some(turn)).await? {
                 released += more;
             }
         }

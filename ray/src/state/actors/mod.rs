@@ -157,7 +157,7 @@ impl Actors {
     }
 
     pub fn next_time(&self) -> Time {
-        if self.woken.is_empty() { self.force_kills.next_time() } else { Time::default() }
+        if self.woken.is_empty() { self.force_kills.next_time() } else { Time::AT_ONCE }
     }
 
     pub fn on_time(&mut self, step: &mut Step) {

@@ -130,7 +130,7 @@ impl Groups {
     }
 
     pub fn next_time(&self) -> Time {
-        if self.may_place() { Time::default() } else { self.retries.next_time() }
+        if self.may_place() { Time::AT_ONCE } else { self.retries.next_time() }
     }
 
     pub fn on_time(&mut self, step: &mut Step) {

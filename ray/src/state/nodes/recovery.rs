@@ -31,7 +31,7 @@ pub(super) struct Resubscription {
 impl Resubscription {
     pub fn next_time(&self) -> Time {
         match self {
-            Self { cursor: Some(_), .. } => Time::default(),
+            Self { cursor: Some(_), .. } => Time::AT_ONCE,
             Self { is_wanted: true, latest_start, .. } => *latest_start,
             _ => Time::NEVER,
         }

@@ -10,14 +10,12 @@ use muster_proto::store::{AttemptRecord, ReplicaRecord, RunRecord};
 use muster_proto::v1::{self, ResourceUse, RunSpec, RunState};
 use prost::Message;
 
-use super::arrays::Array;
-use super::run::{DEFAULT_LOST_AFTER, Placement, Replica, Stage};
-use super::{Run, Spec};
+use super::{Array, DEFAULT_LOST_AFTER, Place, Placement, Run, Spec, Stage};
 use crate::machine::Row;
 
 impl Run {
     /// The inverse of [`Row::encode`]. `env` is its row of the table of environments.
-    pub(super) fn restore(record: RunRecord, env: BTreeMap<String, String>, now: Time) -> anyhow::Result<Self> {
+    pub(crate) fn restore(record: RunRecord, env: BTreeMap<String, String>, now: Time) -> anyhow::Result<Self> {
         let ending = record.ending();
         let run = record.run.unwrap_or_default();
         let stage = match run.state() {
@@ -28,11 +26,7 @@ impl Run {
             state => Stage::Finished(state),
         };
         let replicas = |records: Vec<ReplicaRecord>, names: Vec<String>| {
-            records
-                .into_iter()
-                .zip(names)
-                .map(|(record, name)| Replica::restore(record, name))
-                .collect::<Result<_, _>>()
+            records.into_iter().zip(names).map(|(record, name)| Place::restore(record, name)).collect::<Result<_, _>>()
         };
         let placement = Placement {
             replicas: replicas(record.replicas, run.node_names)?,
@@ -56,7 +50,7 @@ impl Run {
             placement: (!placement.replicas.is_empty()).then(|| Arc::new(placement)),
             earlier_attempts: earlier_attempts.collect::<Result<_, _>>()?,
             lost_after: record.lost_after_ms.map_or(DEFAULT_LOST_AFTER, Duration::from_millis),
-            out_of_touch: run.out_of_touch,
+            out_of_touch: (!run.out_of_touch.is_empty()).then_some(run.out_of_touch),
             used: ResourceUse {
                 peak_memory: run.peak_memory,
                 cpu_us: (run.cpu_seconds * 1e6).round() as u64,
@@ -87,7 +81,7 @@ impl Row for Run {
         let (master_host, master_port) = master.unwrap_or_default();
         let earlier_attempts = self.earlier_attempts.iter().map(|(attempt, placement)| AttemptRecord {
             attempt: *attempt,
-            replicas: placement.replicas.iter().map(Replica::record).collect(),
+            replicas: placement.replicas.iter().map(Place::record).collect(),
             node_names: placement.replicas.iter().map(|replica| replica.node_name.clone()).collect(),
         });
         let record = RunRecord {
@@ -99,7 +93,7 @@ impl Row for Run {
                 ..self.describe()
             }),
             seq: self.seq,
-            replicas: self.replicas().iter().map(Replica::record).collect(),
+            replicas: self.replicas().iter().map(Place::record).collect(),
             ending: ending.into(),
             queued_at_ms: self.queued_at.unix_ms(),
             master_host,
@@ -123,7 +117,7 @@ impl Row for Run {
         let selected = self.shape.demand.selector.0.iter().map(|term| term.values.len()).sum::<usize>();
         let texts = (self.spec.command.len() + self.variables.len() + 3 * (selected + self.spec.after.len()))
             * size_of::<String>();
-        let replicas = (1 + self.earlier_attempts.len()) * self.shape.replicas * size_of::<Replica>();
+        let replicas = (1 + self.earlier_attempts.len()) * self.shape.replicas * size_of::<Place>();
         let input = self.array.iter().flat_map(|array| &array.input).map(|input| input.bytes()).sum::<usize>();
         size_of::<(Self, RunSpec)>() + MAPS_AND_INDEXES + self.spec.encoded_len() + env + texts + replicas + input
     }

@@ -7,53 +7,26 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use muster_common::resources::GPU;
-use muster_common::{Gpus, NodeId, Resources, RunId, Time};
+use muster_common::{Gpus, NodeId, Resources, Time};
 use muster_proto::v1::held_lease::State;
-use muster_proto::v1::{Goal, Grant, Launch, MAX_LEASES, Sequence, SetLeasesRequest, WantedLease};
+use muster_proto::v1::{Goal, Launch, MAX_LEASES, Sequence, SetLeasesRequest, WantedLease};
 use prost::Message;
 
-use super::spec::{NAME_LABEL, RunShape};
+use super::lease::{Lease, LeaseRef};
 use crate::nodes::Member;
 use crate::nodes::reports::Report;
 use crate::placement::{Available, Capacity};
+use crate::runs::run::NAME_LABEL;
 
 /// A list takes no further launch once it has this much. The rest follow, so a slow link makes steady progress.
 const LAUNCH_BYTES_PER_LIST: usize = 256 << 10;
 
-/// What of its run a lease is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Part {
-    Rank(usize),
-    Batch,
-}
-
-/// A lease that the GCS wants.
-pub(super) struct Lease {
-    pub run: RunId,
-    pub part: Part,
-    pub shape: Arc<RunShape>,
-    pub gpus: Vec<u32>,
-    pub needs_port: bool,
-    pub began: Time,
-    pub goal: Goal,
-    /// The furthest state that the node has reported to this start of the GCS.
-    pub seen: State,
-}
-
-/// Whose a lease is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Holder {
-    pub lease: u64,
-    pub run: RunId,
-    pub part: Part,
-}
-
-pub(super) struct NodeLeases {
-    name: String,
+pub struct NodeLeases {
+    pub name: String,
     /// When it joined.
     pub offered: Resources,
     wanted: BTreeMap<u64, Lease>,
-    pub report: Arc<Report>,
+    report: Arc<Report>,
     /// Of this start of the GCS.
     epoch: u64,
     /// Rises whenever what is wanted changes.
@@ -65,6 +38,7 @@ pub(super) struct NodeLeases {
     pub is_answering: bool,
     /// It has refused what its report said was available.
     pub is_cooling_down: bool,
+    obstructed_since: Option<Time>,
 }
 
 impl NodeLeases {
@@ -80,6 +54,7 @@ impl NodeLeases {
             owes_launches: false,
             is_answering: true,
             is_cooling_down: false,
+            obstructed_since: None,
         }
     }
 
@@ -87,14 +62,38 @@ impl NodeLeases {
         &self.wanted
     }
 
-    /// A copy, for a caller that changes the leases as it goes through them.
-    pub fn holders(&self, is_meant: impl Fn(&Lease) -> bool) -> Vec<Holder> {
-        let meant = self.wanted.iter().filter(|(_, lease)| is_meant(lease));
-        meant.map(|(id, lease)| Holder { lease: *id, run: lease.run, part: lease.part }).collect()
+    pub fn into_wanted(self) -> BTreeMap<u64, Lease> {
+        self.wanted
     }
 
-    pub fn want(&mut self, id: u64, lease: Lease) {
-        self.wanted.insert(id, lease);
+    /// A copy, for a caller that changes the leases as it goes through them.
+    pub fn select(&self, is_meant: impl Fn(&Lease) -> bool) -> Vec<LeaseRef> {
+        self.wanted.values().filter(|lease| is_meant(lease)).map(Lease::reference).collect()
+    }
+
+    /// Why it says that it takes no work. Empty if it takes some.
+    pub fn fault(&self) -> &str {
+        &self.report.fault
+    }
+
+    pub fn takes_work(&self) -> bool {
+        self.report.version > 0 && self.fault().is_empty() && self.is_answering && !self.is_cooling_down
+    }
+
+    /// Since when it has taken no work, or has had a process that nobody wants. No time limit says when that will end.
+    pub fn obstructed_since(&self) -> Option<Time> {
+        self.obstructed_since
+    }
+
+    pub fn note_obstruction(&mut self, now: Time) {
+        let mut held = self.report.leases.iter();
+        let has_unwanted = held.any(|held| held.state() != State::Ended && !self.wanted.contains_key(&held.id));
+        let is_obstructed = has_unwanted || !self.takes_work();
+        self.obstructed_since = is_obstructed.then(|| self.obstructed_since.unwrap_or(now));
+    }
+
+    pub fn want(&mut self, lease: Lease) {
+        self.wanted.insert(lease.id, lease);
         self.version += 1;
     }
 
@@ -139,7 +138,7 @@ impl NodeLeases {
     }
 
     /// The list to send now, if any. Changes gather while one is on its way, unless the node is not answering.
-    pub fn next_list(&mut self, node: NodeId, launch: impl Fn(u64, &Lease) -> Launch) -> Option<SetLeasesRequest> {
+    pub fn next_list(&mut self, node: NodeId, launch: impl Fn(LeaseRef) -> Launch) -> Option<SetLeasesRequest> {
         let has_last_list = self.applied_version() >= self.sent_version;
         if has_last_list && self.owes_launches {
             self.version += 1;
@@ -157,7 +156,7 @@ impl NodeLeases {
                 Goal::Reserve => wanted.grant = Some(lease.grant()),
                 Goal::Run if lease.seen >= State::Running => {}
                 Goal::Run if launch_bytes >= LAUNCH_BYTES_PER_LIST => self.owes_launches = true,
-                Goal::Run => launch_bytes += wanted.launch.insert(launch(*id, lease)).encoded_len(),
+                Goal::Run => launch_bytes += wanted.launch.insert(launch(lease.reference())).encoded_len(),
                 Goal::Stop | Goal::Unspecified => {}
             }
             leases.push(wanted);
@@ -167,11 +166,10 @@ impl NodeLeases {
     }
 
     /// What the node reports as free, less the leases that its report does not count yet. So an old report cannot
-    /// erase a reservation.
+    /// erase a tentative lease.
     pub fn capacity(&self, draining: bool) -> Capacity {
-        let Report { version, total, available, labels, gpus, leases, fault, .. } = &*self.report;
-        let takes_work = *version > 0 && fault.is_empty() && self.is_answering && !self.is_cooling_down;
-        let slots = if takes_work { MAX_LEASES.saturating_sub(leases.len()) } else { 0 };
+        let Report { total, available, labels, gpus, leases, fault, .. } = &*self.report;
+        let slots = if self.takes_work() { MAX_LEASES.saturating_sub(leases.len()) } else { 0 };
         let mut free = Available { resources: available.clone(), gpus: Some(gpus.clone()), slots };
         for lease in self.wanted.values().filter(|lease| lease.seen == State::Unspecified) {
             free.take(&lease.shape.demand.resources, &lease.gpus);
@@ -186,21 +184,5 @@ impl NodeLeases {
     fn applied_version(&self) -> u64 {
         let Sequence { epoch, number } = self.report.applied;
         if epoch == self.epoch { number } else { 0 }
-    }
-}
-
-impl Lease {
-    /// By its time limit, and so perhaps [`Time::NEVER`].
-    pub fn ends_by(&self) -> Time {
-        self.shape.time_limit.map_or(Time::NEVER, |limit| self.began + limit)
-    }
-
-    fn grant(&self) -> Grant {
-        Grant {
-            run_id: self.run.to_string(),
-            resources: self.shape.demand.resources.to_map(),
-            gpus: self.gpus.clone(),
-            needs_port: self.needs_port,
-        }
     }
 }

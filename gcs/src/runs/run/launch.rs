@@ -4,18 +4,12 @@ use muster_common::time;
 use muster_proto::v1::Launch;
 
 use super::Run;
-use super::arrays::Stretch;
 
 /// How much of `lost_after` a node lets pass before it pauses. The rest allows for a clock that runs slow.
 const PAUSE_SHARE: f64 = 0.9;
 
 impl Run {
-    pub(super) fn launch_batch(&self, tasks: Stretch) -> Launch {
-        let inputs = self.array().input().tasks_from(tasks.start).take(tasks.len() as usize);
-        Launch { tasks: inputs.collect(), ..self.launch(0, tasks.attempt) }
-    }
-
-    pub(super) fn launch(&self, rank: usize, attempt: u32) -> Launch {
+    pub(crate) fn launch(&self, rank: usize, attempt: u32) -> Launch {
         let ours = self.environment(rank, attempt).into_iter().map(|(name, value)| (name.to_owned(), value));
         let theirs = self.env.iter().flat_map(|env| (**env).clone());
         let names = [("{run}", self.id.to_string()), ("{rank}", rank.to_string()), ("{attempt}", attempt.to_string())];

@@ -1,35 +1,33 @@
-//! The leases of all of Muster's own live nodes, whose they are, and which nodes have changed in this turn.
+//! The leases of all of Muster's own live nodes, what they add up to, and which nodes have changed in this turn.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use muster_common::NodeId;
-use muster_proto::v1::Goal;
 
-use super::accounts::{Accounts, Amounts, amounts};
-use super::leases::{Lease, NodeLeases};
-use super::run::Replica;
+use super::accounts::Accounts;
+use super::lease::Lease;
+use super::node::NodeLeases;
 
 #[derive(Default)]
-pub(super) struct Fleet {
+pub struct Fleet {
     nodes: BTreeMap<NodeId, NodeLeases>,
     changed: BTreeSet<NodeId>,
     pub accounts: Accounts,
-    /// What the nodes offered when they joined.
-    pub total: Amounts,
 }
 
 impl Fleet {
     pub fn insert(&mut self, node: NodeId, leases: NodeLeases) {
-        self.total.iter_mut().zip(amounts(&leases.offered)).for_each(|(total, more)| *total += more);
+        self.accounts.on_node_joined(&leases.offered);
         self.nodes.insert(node, leases);
         self.changed.insert(node);
     }
 
-    pub fn remove(&mut self, node: &NodeId) {
-        let Some(leases) = self.nodes.remove(node) else { return };
-        self.total.iter_mut().zip(amounts(&leases.offered)).for_each(|(total, less)| *total -= less);
+    pub fn remove(&mut self, node: &NodeId) -> Option<NodeLeases> {
+        let leases = self.nodes.remove(node)?;
+        self.accounts.on_node_left(&leases.offered);
         leases.wanted().values().for_each(|lease| self.on_released(lease));
         self.changed.remove(node);
+        Some(leases)
     }
 
     pub fn get(&self, node: &NodeId) -> Option<&NodeLeases> {
@@ -46,22 +44,15 @@ impl Fleet {
         self.nodes.iter()
     }
 
-    pub fn want(&mut self, place: &Replica, lease: Lease) {
+    /// For a live node.
+    pub fn want(&mut self, node: &NodeId, lease: Lease) {
         self.accounts.on_lease_wanted(&lease.shape.lane.owner, &lease.shape.demand.resources);
-        self.get_mut(&place.node).expect("a node's death ends its replicas").want(place.lease, lease);
+        self.get_mut(node).expect("the node is alive").want(lease);
     }
 
-    /// Replicas that have ended are passed over.
-    pub fn set_goal<'a>(&mut self, replicas: impl IntoIterator<Item = &'a Replica>, goal: Goal) {
-        for replica in replicas {
-            if let Some(leases) = self.get_mut(&replica.node) {
-                leases.set_goal(replica.lease, goal);
-            }
-        }
-    }
-
-    pub fn release(&mut self, replica: &Replica) {
-        if let Some(lease) = self.get_mut(&replica.node).and_then(|leases| leases.release(replica.lease)) {
+    /// Changes nothing for a lease that has been released.
+    pub fn release(&mut self, node: &NodeId, lease: u64) {
+        if let Some(lease) = self.get_mut(node).and_then(|leases| leases.release(lease)) {
             self.on_released(&lease);
         }
     }
@@ -70,6 +61,7 @@ impl Fleet {
         self.changed.iter().map(|node| (node, &self.nodes[node]))
     }
 
+    /// Unmarks each.
     pub fn for_each_changed(&mut self, mut visit: impl FnMut(NodeId, &mut NodeLeases)) {
         for node in std::mem::take(&mut self.changed) {
             visit(node, self.nodes.get_mut(&node).expect("removing a node unmarks it"));

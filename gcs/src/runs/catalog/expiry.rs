@@ -5,17 +5,15 @@
 
 use std::time::Duration;
 
-use bytes::{Buf, Bytes};
+use bytes::Buf;
 use itertools::Itertools;
-use muster_common::{RunId, Time};
+use muster_common::Time;
 use muster_proto::store::HistoryRecord;
 use tonic::Status;
 
-use super::catalog::unreadable;
-use super::{AGES, Catalog, IDS, INPUTS, NAMES, RESULTS, RUNS, name_key, seq_key};
+use super::lookup::{Catalog, unreadable};
 use crate::budget::Budget;
-use crate::runs::{Runs, Turn};
-use crate::store::Table;
+use crate::runs::history::{AGES, Expired, IDS, INPUTS, NAMES, RESULTS, RUNS, name_key, seq_key};
 use crate::store::cold::Direction;
 
 const ROWS_PER_ROUND: usize = 1024;
@@ -42,16 +40,6 @@ impl Retention {
             || (totals.runs > self.min_runs && age > self.keep_for)
             || (totals.bytes > self.max_bytes && age > SHORTEST_STAY)
     }
-}
-
-/// One round's deletions.
-#[derive(Default)]
-pub struct Expired {
-    ids: Vec<RunId>,
-    rows: Vec<(Table, Bytes)>,
-    /// Of the runs whose last rows these are.
-    runs: u64,
-    bytes: u64,
 }
 
 impl Catalog {
@@ -95,16 +83,5 @@ impl Catalog {
         let keys = results.map_err(unreadable)?.take(space).map_ok(|(key, _)| (RESULTS, key));
         keys.process_results(|keys| expired.rows.extend(keys)).map_err(unreadable)?;
         Ok(expired.rows.len() < ROWS_PER_ROUND)
-    }
-}
-
-impl Runs {
-    pub fn forget(&mut self, expired: Expired, turn: &mut Turn) {
-        expired.ids.iter().for_each(|id| self.runs.forget(id));
-        expired.rows.into_iter().for_each(|(table, key)| turn.delete(table, key));
-        let totals = &mut self.history.totals;
-        totals.runs = totals.runs.saturating_sub(expired.runs);
-        totals.bytes = totals.bytes.saturating_sub(expired.bytes);
-        self.history.has_changed = true;
     }
 }

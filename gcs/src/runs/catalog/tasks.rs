@@ -10,27 +10,18 @@ use muster_proto::v1::{self, ListTasksReply, ListTasksRequest, ResourceUse, RunS
 use prost::Message;
 use tonic::Status;
 
-use super::catalog::{no_such_run, unreadable};
-use super::{Catalog, INPUTS, RESULTS, results_key, seq_key};
+use super::lookup::{Catalog, no_such_run, unreadable};
 use crate::budget::MIB;
 use crate::nodes::reports::Reports;
-use crate::runs::Run;
-use crate::runs::arrays::{Batch, Input, Stretch, keys_of};
-use crate::runs::run::Replica;
+use crate::runs::arrays::{Batch, Stretch};
+use crate::runs::history::{INPUTS, RESULTS, results_key, seq_key};
+use crate::runs::run::{Input, OutputLocation, Place, Run};
 use crate::store::cold::Direction;
 
 const DEFAULT_PAGE: usize = 1000;
 const PAGE_BYTES: usize = 2 * MIB;
 /// A page ends after this many tasks have been looked at, even if none matched.
 const LOOKS_PER_PAGE: usize = 200_000;
-
-/// Where some output is kept.
-pub struct Whereabouts {
-    pub node: NodeId,
-    /// The node's successors have its output too.
-    pub node_name: String,
-    pub lease: u64,
-}
 
 /// A task's result, with what it shares with the others of its row.
 type Outcome = (Arc<ResultsRecord>, TaskRecord);
@@ -66,13 +57,13 @@ impl Catalog {
     }
 
     /// `None` if the task has ended without printing anything. Without an `attempt`, the latest is meant.
-    pub fn locate_task(&self, run: &Run, index: u32, attempt: Option<u32>) -> Result<Option<Whereabouts>, Status> {
+    pub fn locate_task(&self, run: &Run, index: u32, attempt: Option<u32>) -> Result<Option<OutputLocation>, Status> {
         let is_meant = |found: u32| attempt.is_none_or(|attempt| attempt == found);
         for retried in [None, attempt].into_iter().dedup() {
             let result = self.results_from(run, retried, index)?.next().transpose()?;
             if let Some((row, task)) = result.filter(|(row, task)| task.index == index && is_meant(row.attempt)) {
                 let (node, node_name) = (NodeId::parse(&row.node_id)?, row.node_name.clone());
-                return Ok(task.has_output.then_some(Whereabouts { node, node_name, lease: row.lease_id }));
+                return Ok(task.has_output.then_some(OutputLocation { node, node_name, lease: row.lease_id }));
             }
         }
         let input = self.input(run)?;
@@ -88,7 +79,7 @@ impl Catalog {
             self.batches_of(run).find(|batch| batch.open.contains(position) && is_meant(batch.open.attempt)),
             attempt,
         ) {
-            (Some(batch), _) => Ok(Some(batch.place.whereabouts())),
+            (Some(batch), _) => Ok(Some(batch.place.output())),
             (None, None) => Err(Status::failed_precondition(format!("task {index} has not started"))),
             (None, Some(attempt)) => {
                 Err(Status::invalid_argument(format!("task {index} has made no attempt {attempt}")))
@@ -101,7 +92,7 @@ impl Catalog {
         if run.state() != RunState::Running {
             return run.describe();
         }
-        let using = |place: &Replica| reports.get(&place.node)?.report.lease_use.get(&place.lease).copied();
+        let using = |place: &Place| reports.get(&place.node)?.report.lease_use.get(&place.lease).copied();
         let used = self.places_of(run).map(using).fold(run.used(), ResourceUse::and);
         v1::Run { peak_memory: used.peak_memory, cpu_seconds: used.cpu_seconds(), ..run.describe() }
     }
@@ -117,7 +108,7 @@ impl Catalog {
             || (run.array.is_some() && has_results_from_there())
     }
 
-    fn places_of<'a>(&'a self, run: &'a Run) -> impl Iterator<Item = &'a Replica> {
+    fn places_of<'a>(&'a self, run: &'a Run) -> impl Iterator<Item = &'a Place> {
         run.replicas().iter().chain(self.batches_of(run).map(|batch| &batch.place))
     }
 
@@ -151,11 +142,11 @@ impl Catalog {
     }
 
     fn batches_of(&self, run: &Run) -> impl Iterator<Item = &Batch> {
-        self.hot.open_tasks.batches.live(keys_of(run.id)).map(|(_, batch)| batch)
+        self.hot.open_tasks.batches_of(run.id)
     }
 
     fn open_stretches(&self, run: &Run) -> OpenStretches<'_> {
-        let returned = self.hot.open_tasks.returned.live(keys_of(run.id)).map(|(_, stretch)| (*stretch, None));
+        let returned = self.hot.open_tasks.returned_of(run.id).map(|stretch| (stretch, None));
         let on_nodes = self.batches_of(run).map(|batch| (batch.open, Some(batch)));
         returned.chain(on_nodes).map(|(stretch, batch)| (stretch.start, (stretch, batch))).collect()
     }

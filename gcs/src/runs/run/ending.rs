@@ -1,17 +1,20 @@
 //! Why an attempt must stop, and which of two reasons stands.
 
 use muster_common::text;
+use muster_proto::Word;
 use muster_proto::v1::{HeldLease, RunState};
+
+use super::spec::Dependency;
 
 const MAX_DETAIL_BYTES: usize = 512;
 
-pub(super) struct Ending {
+pub struct Ending {
     pub reason: Reason,
     pub message: String,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Reason {
+pub enum Reason {
     /// With a code other than 0.
     Exited(i32),
     Cancelled,
@@ -29,9 +32,10 @@ impl Ending {
         Self { reason, message: message.into() }
     }
 
-    /// Keeps in view the failure that it is taken to have caused.
-    pub fn despite(self, failure: &str) -> Self {
-        Self { message: format!("{failure}, but {}", self.message), ..self }
+    /// What a dependency means for a run that waits for it: nothing, unless it has ended without success.
+    pub fn of_dependency(Dependency { id, state }: Dependency) -> Option<Self> {
+        let message = || format!("it did not start, since run {id:.8} ended as {}", state.word());
+        (state.is_final() && state != RunState::Succeeded).then(|| Self::new(Reason::Cancelled, message()))
     }
 
     /// What an ended lease means for its run: nothing, if it succeeded. `rank` is given for a gang.

@@ -1,7 +1,6 @@
 //! What each owner's leases hold and have held, which `muster usage` shows and by which owners take turns.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -13,6 +12,7 @@ use muster_proto::v1::OwnerUsage;
 use prost::Message;
 
 use crate::machine::Writes;
+use crate::runs::run::Owner;
 use crate::store::{self, Contents};
 
 const ACCOUNTS: store::Table = "MUSTER_ACCOUNT";
@@ -26,11 +26,9 @@ pub const HALF_LIFE: Duration = Duration::from_mins(15);
 const WEIGHT_OF_HELD: f64 = 0.05;
 
 /// Of CPUs, memory and GPUs.
-pub type Amounts = [f64; 3];
+type Amounts = [f64; 3];
 
-pub type Owner = Arc<str>;
-
-pub fn amounts(resources: &Resources) -> Amounts {
+fn amounts(resources: &Resources) -> Amounts {
     [CPU, MEMORY, GPU].map(|name| resources.get(name).as_f64())
 }
 
@@ -72,15 +70,19 @@ impl Account {
 
 /// For readers. A copy takes constant time.
 #[derive(Clone, Default)]
-pub struct Usage(OrdMap<Owner, Account>);
+pub struct Usage {
+    accounts: OrdMap<Owner, Account>,
+    /// What the live nodes offered when they joined.
+    fleet: Amounts,
+}
 
 impl Usage {
-    /// The part of a `fleet` that the owner has lately had.
-    pub fn share(&self, owner: &str, fleet: Amounts, now: Time) -> f64 {
-        self.0.get(owner).map_or(0.0, |account| account.at(now).share(fleet))
+    /// The part of the fleet that the owner has lately had.
+    pub fn share(&self, owner: &str, now: Time) -> f64 {
+        self.accounts.get(owner).map_or(0.0, |account| account.at(now).share(self.fleet))
     }
 
-    pub fn describe(&self, fleet: Amounts, now: Time) -> Vec<OwnerUsage> {
+    pub fn describe(&self, now: Time) -> Vec<OwnerUsage> {
         let describe = |(owner, account): (&Owner, &Account)| {
             let account @ Account { total: [cpu_seconds, memory_byte_seconds, gpu_seconds], held, .. } =
                 account.at(now);
@@ -90,24 +92,41 @@ impl Usage {
                 memory_byte_seconds,
                 gpu_seconds,
                 held: [CPU, MEMORY, GPU].map(String::from).into_iter().zip(held).filter(|(_, it)| *it > 0.0).collect(),
-                recent_share: account.share(fleet).min(1.0),
+                recent_share: account.share(self.fleet).min(1.0),
             }
         };
-        self.0.iter().map(describe).collect()
+        self.accounts.iter().map(describe).collect()
     }
 }
 
 #[derive(Default)]
-pub(super) struct Accounts {
-    pub usage: Usage,
+pub struct Accounts {
+    usage: Usage,
     /// In this turn.
     changed: BTreeSet<Owner>,
     unstored: BTreeSet<Owner>,
     /// When those are stored.
-    pub due_at: Option<Time>,
+    due_at: Option<Time>,
 }
 
 impl Accounts {
+    pub fn usage(&self) -> &Usage {
+        &self.usage
+    }
+
+    /// When a turn is next needed, for [`Accounts::settle`].
+    pub fn next_time(&self) -> Time {
+        self.due_at.unwrap_or(Time::NEVER)
+    }
+
+    pub fn on_node_joined(&mut self, offered: &Resources) {
+        self.usage.fleet.iter_mut().zip(amounts(offered)).for_each(|(total, more)| *total += more);
+    }
+
+    pub fn on_node_left(&mut self, offered: &Resources) {
+        self.usage.fleet.iter_mut().zip(amounts(offered)).for_each(|(total, less)| *total -= less);
+    }
+
     pub fn on_lease_wanted(&mut self, owner: &Owner, resources: &Resources) {
         let account = self.change(owner);
         account.leases += 1;
@@ -141,7 +160,7 @@ impl Accounts {
     pub fn settle(&mut self, now: Time, writes: &mut Writes) {
         let mut has_fallen_idle = false;
         for owner in std::mem::take(&mut self.changed) {
-            let account = self.usage.0.get_mut(&owner).expect("it was changed");
+            let account = self.usage.accounts.get_mut(&owner).expect("it was changed");
             let is_news = account.rate != account.held;
             *account = Account { rate: account.held, ..account.at(now) };
             if is_news {
@@ -154,7 +173,7 @@ impl Accounts {
             return;
         }
         for owner in std::mem::take(&mut self.unstored) {
-            let Account { as_of, rate, total, recent, .. } = self.usage.0[&owner];
+            let Account { as_of, rate, total, recent, .. } = self.usage.accounts[&owner];
             let record = || AccountRecord {
                 as_of_ms: as_of.unix_ms(),
                 held: rate.into(),
@@ -163,12 +182,12 @@ impl Accounts {
             };
             writes.put(ACCOUNTS, owner.as_bytes(), || record().encode_to_vec());
         }
-        while self.usage.0.len() > MAX_ACCOUNTS
+        while self.usage.accounts.len() > MAX_ACCOUNTS
             && let Some((owner, _)) =
-                self.usage.0.iter().filter(|(_, it)| it.leases == 0).min_by_key(|(_, it)| it.as_of)
+                self.usage.accounts.iter().filter(|(_, it)| it.leases == 0).min_by_key(|(_, it)| it.as_of)
         {
             writes.delete(ACCOUNTS, owner.as_bytes());
-            self.usage.0.remove(&owner.clone());
+            self.usage.accounts.remove(&owner.clone());
         }
     }
 
@@ -176,12 +195,13 @@ impl Accounts {
     pub fn check_invariants<'a>(&self, owners: impl Iterator<Item = &'a Owner>) {
         let mut expected = Vec::from_iter(owners);
         expected.sort();
-        let counted = self.usage.0.iter().flat_map(|(owner, account)| std::iter::repeat_n(owner, account.leases));
+        let counted =
+            self.usage.accounts.iter().flat_map(|(owner, account)| std::iter::repeat_n(owner, account.leases));
         assert!(counted.eq(expected));
     }
 
     fn change(&mut self, owner: &Owner) -> &mut Account {
         self.changed.insert(owner.clone());
-        self.usage.0.entry(owner.clone()).or_default()
+        self.usage.accounts.entry(owner.clone()).or_default()
     }
 }

@@ -9,7 +9,7 @@ use crate::machine::Row;
 use crate::store::Table as TableName;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(super) struct EndedRanks {
+pub struct EndedRanks {
     /// One for each rank.
     bits: Vec<u8>,
     pub used: ResourceUse,

@@ -12,12 +12,13 @@ use muster_proto::store::RunRecord;
 use prost::Message;
 use tonic::Status;
 
-use super::{IDS, NAMES, RUNS, name_key, seq_key};
 use crate::blocking::look_up;
 use crate::machine::Found;
 use crate::placement::Seq;
-use crate::runs::dependencies::Dependency;
-use crate::runs::{Run, RunList, Snapshot, Spec};
+use crate::runs::history::{IDS, NAMES, RUNS, name_key, seq_key};
+use crate::runs::lifecycle::RunList;
+use crate::runs::run::{Dependency, Run, Spec};
+use crate::runs::snapshot::Snapshot;
 use crate::store::Journal;
 use crate::store::cold::{Cold, Direction, in_direction};
 

@@ -1,27 +1,37 @@
 //! One run, and the form in which it is shown.
 
+mod array;
+mod ending;
+mod input;
+mod launch;
+mod place;
+mod record;
+mod shape;
+mod spec;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use muster_common::{NodeId, RunId, Time, text};
+use muster_common::{RunId, Time, text};
 use muster_proto::Word;
-use muster_proto::store::ReplicaRecord;
-use muster_proto::v1::{self, ResourceUse, RunSpec, RunState};
+use muster_proto::v1::{self, Goal, ResourceUse, RunSpec, RunState};
 
-use super::arrays::Array;
-use super::dependencies::Dependency;
-use super::history::Whereabouts;
-use super::spec::{RunShape, Spec};
+pub use self::array::Array;
+pub use self::ending::{Ending, Reason};
+pub use self::input::Input;
+pub use self::place::{OutputLocation, Place, Placement};
+pub use self::shape::{Lane, NAME_LABEL, Owner, RunShape};
+pub use self::spec::{Dependency, Spec};
 use crate::machine::Transition;
 use crate::placement::Seq;
 
 /// For a run that was stored before it could have its own.
-pub(super) const DEFAULT_LOST_AFTER: Duration = Duration::from_mins(5);
+const DEFAULT_LOST_AFTER: Duration = Duration::from_mins(5);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Stage {
-    /// For other runs, or in the queue, or being reserved on its nodes, which is not stored.
+pub enum Stage {
+    /// For other runs, or in the queue, or for its nodes to confirm its tentative leases, which are not stored.
     Waiting,
     /// It may have run since the backup that it came from, so it waits for an operator.
     Held,
@@ -29,39 +39,6 @@ pub(super) enum Stage {
     /// Its processes are being stopped. This is what it becomes once they are gone, unless it is retried.
     Stopping(RunState),
     Finished(RunState),
-}
-
-/// One lease on one node.
-#[derive(Clone)]
-pub(super) struct Replica {
-    pub node: NodeId,
-    pub node_name: String,
-    pub lease: u64,
-    pub gpus: Vec<u32>,
-}
-
-impl Replica {
-    pub fn whereabouts(&self) -> Whereabouts {
-        Whereabouts { node: self.node, node_name: self.node_name.clone(), lease: self.lease }
-    }
-
-    pub fn record(&self) -> ReplicaRecord {
-        ReplicaRecord { node_id: self.node.bytes(), lease_id: self.lease, gpus: self.gpus.clone(), ended: false }
-    }
-
-    pub fn restore(record: ReplicaRecord, node_name: String) -> anyhow::Result<Self> {
-        Ok(Self { node: NodeId::parse(&record.node_id)?, node_name, lease: record.lease_id, gpus: record.gpus })
-    }
-}
-
-/// Where an attempt runs.
-#[derive(Clone, Default)]
-pub(super) struct Placement {
-    /// By rank.
-    pub replicas: Vec<Replica>,
-    /// Where rank 0 is reached.
-    pub master_host: String,
-    pub master_port: u32,
 }
 
 /// What is large never changes, and is shared, so a run is cheap to copy on write.
@@ -85,8 +62,8 @@ pub struct Run {
     pub(super) earlier_attempts: Vec<(u32, Arc<Placement>)>,
     /// How long a dead node is waited for. Its nodes were told this, so it does not follow the GCS's flag.
     pub lost_after: Duration,
-    /// Says which dead node it waits for. Empty if there is none.
-    pub out_of_touch: String,
+    /// While it waits for a dead node, says which.
+    pub out_of_touch: Option<String>,
     /// By its attempts that have ended. An array has this in its progress.
     pub(super) used: ResourceUse,
     pub(super) exit_code: Option<i32>,
@@ -123,7 +100,7 @@ impl Run {
             placement: None,
             earlier_attempts: Vec::new(),
             lost_after: DEFAULT_LOST_AFTER,
-            out_of_touch: String::new(),
+            out_of_touch: None,
             used: ResourceUse::default(),
             exit_code: None,
             message: String::new(),
@@ -142,14 +119,14 @@ impl Run {
 
     pub fn state(&self) -> RunState {
         match self.stage {
-            Stage::Held if self.array.is_some() && self.started_at_ms > 0 => RunState::Running,
+            Stage::Held if self.is_array_under_way() => RunState::Running,
             Stage::Waiting | Stage::Held => RunState::Pending,
             Stage::Running | Stage::Stopping(_) => RunState::Running,
             Stage::Finished(state) => state,
         }
     }
 
-    pub(super) fn replicas(&self) -> &[Replica] {
+    pub(super) fn replicas(&self) -> &[Place] {
         self.placement.as_ref().map_or(&[], |placement| &placement.replicas)
     }
 
@@ -162,10 +139,10 @@ impl Run {
         self.spec.array.as_ref().map(|array| array.max_parallel).filter(|most| *most > 0)
     }
 
-    pub fn output_of(&self, rank: usize, attempt: u32) -> Option<Whereabouts> {
+    pub fn output_of(&self, rank: usize, attempt: u32) -> Option<OutputLocation> {
         let earlier = self.earlier_attempts.iter().find(|(number, _)| *number == attempt).map(|(_, it)| &*it.replicas);
         let replicas = if attempt == self.attempt { self.replicas() } else { earlier? };
-        replicas.get(rank).map(Replica::whereabouts)
+        replicas.get(rank).map(Place::output)
     }
 
     pub(super) fn used(&self) -> ResourceUse {
@@ -177,8 +154,27 @@ impl Run {
         self.spec.retries > 0
     }
 
-    pub(super) fn has_retries_left(&self) -> bool {
-        self.attempt < self.spec.retries.saturating_add(self.free_retries)
+    /// Whether another attempt follows if this one is lost. For an array, `attempt` is that of a task.
+    pub(super) fn may_retry(&self, attempt: u32) -> bool {
+        !self.is_cancelled && attempt < self.spec.retries.saturating_add(self.free_retries)
+    }
+
+    /// Whether it is being stopped, and nothing would be gained by waiting for a dead node to pause it.
+    pub(super) fn is_ending_for_good(&self) -> bool {
+        match self.stage {
+            Stage::Stopping(RunState::Lost) => !self.is_pausable() || !self.may_retry(self.attempt),
+            Stage::Stopping(_) => true,
+            _ => false,
+        }
+    }
+
+    /// What it wants of the leases that it has started.
+    pub(super) fn goal(&self) -> Goal {
+        if matches!(self.stage, Stage::Stopping(_)) { Goal::Stop } else { Goal::Run }
+    }
+
+    fn is_array_under_way(&self) -> bool {
+        self.array.is_some() && self.started_at_ms > 0
     }
 
     pub fn as_dependency(&self) -> Dependency {
@@ -187,9 +183,9 @@ impl Run {
 
     /// When its wait for a place ends, which may be [`Time::NEVER`]. An array waits only until its first task starts.
     pub(super) fn expiry(&self) -> Time {
-        let has_begun = self.array.is_some() && self.started_at_ms > 0;
+        let waits = matches!(self.stage, Stage::Waiting | Stage::Held) && !self.is_array_under_way();
         match self.spec.deadline_ms {
-            Some(ms) if self.waiting_for.is_empty() && !has_begun => self.queued_at + Duration::from_millis(ms),
+            Some(ms) if waits && self.waiting_for.is_empty() => self.queued_at + Duration::from_millis(ms),
             _ => Time::NEVER,
         }
     }
@@ -211,7 +207,7 @@ impl Run {
             stuck: self.is_stuck,
             tasks: self.array.as_ref().map(|array| array.counts(self.state())).unwrap_or_default(),
             variables: self.variables.to_vec(),
-            out_of_touch: self.out_of_touch.clone(),
+            out_of_touch: self.out_of_touch.clone().unwrap_or_default(),
             run_time_ms: self.used().run_time_ms,
             peak_memory: self.used().peak_memory,
             cpu_seconds: self.used().cpu_seconds(),
@@ -230,8 +226,10 @@ impl Run {
 
     /// Why it is in its state, in a few words.
     pub(super) fn cause(&self) -> String {
+        if let Some(sentence) = &self.out_of_touch {
+            return sentence.clone();
+        }
         match (self.stage, self.exit_code, self.replicas()) {
-            _ if !self.out_of_touch.is_empty() => self.out_of_touch.clone(),
             _ if !self.message.is_empty() => self.message.clone(),
             (Stage::Finished(_), Some(code), _) => format!("it exited with {code}"),
             _ if self.is_cancelled => "a client cancelled it".into(),
@@ -260,10 +258,10 @@ impl Run {
         Transition {
             id: self.id.to_string(),
             name: self.spec.name.clone(),
-            state: if self.out_of_touch.is_empty() { self.state().word() } else { "out of touch".into() },
+            state: if self.out_of_touch.is_none() { self.state().word() } else { "out of touch".into() },
             cause: self.cause(),
             owner: Some(self.spec.owner.clone()),
-            is_failure: self.state() == RunState::Lost || !self.out_of_touch.is_empty(),
+            is_failure: self.state() == RunState::Lost || self.out_of_touch.is_some(),
         }
     }
 }

@@ -6,63 +6,34 @@ use std::time::Duration;
 
 use muster_common::labels::Term;
 use muster_common::resources::{CPU, GPU};
-use muster_common::{Gpus, Invalid, Quantity, Resources, Selector, require, text};
-use muster_proto::v1::{RunSpec, Strategy};
+use muster_common::{Gpus, Invalid, Resources, RunId, Selector, require, text};
+use muster_proto::v1::{RunSpec, RunState, Strategy};
 use prost::Message;
 
-use super::arrays::{Input, shortened};
-use super::dependencies::Dependency;
-use super::scheduler::Lane;
-use crate::placement::{Demand, Request, Shape, Veto};
+use super::input::{Input, shortened};
+use super::shape::{Lane, NAME_LABEL, RunShape};
+use crate::placement::Demand;
 
 const MAX_SPEC_BYTES: usize = 256 << 10;
 const MAX_REPLICAS: u32 = 4096;
 const MAX_DEPENDENCIES: usize = 1000;
 const MAX_PRIORITY: i32 = 1_000_000;
 
-/// To the scheduler, a node's name is one more label.
-pub(super) const NAME_LABEL: &str = "--node";
-
 /// A request with its defaults filled in.
 pub struct Spec {
     /// Without the environment, which may hold secrets.
-    pub(super) shown: Arc<RunSpec>,
-    pub(super) env: BTreeMap<String, String>,
-    pub(super) shape: RunShape,
-    pub(super) input: Option<Arc<Input>>,
-    pub(super) dependencies: Vec<Dependency>,
+    pub(crate) shown: Arc<RunSpec>,
+    pub(crate) env: BTreeMap<String, String>,
+    pub(crate) shape: RunShape,
+    pub(crate) input: Option<Arc<Input>>,
+    pub(crate) dependencies: Vec<Dependency>,
 }
 
-/// What decides where and when a run is placed.
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct RunShape {
-    pub demand: Demand,
-    pub replicas: usize,
-    pub strategy: Strategy,
-    pub time_limit: Option<Duration>,
-    pub lane: Lane,
-}
-
-impl Shape for RunShape {
-    type Lane = Lane;
-
-    fn lane(&self) -> &Lane {
-        &self.lane
-    }
-
-    fn demands(&self) -> impl Iterator<Item = &Demand> {
-        std::iter::once(&self.demand)
-    }
-}
-
-impl RunShape {
-    pub fn needs_gpus(&self) -> bool {
-        self.demand.resources.get(GPU) > Quantity::ZERO
-    }
-
-    pub fn request<'a>(&'a self, veto: Veto<'a>) -> Request<'a> {
-        Request { veto, ..Request::new(vec![&self.demand; self.replicas], self.strategy) }
-    }
+/// A run that another must wait for, as it was last seen.
+#[derive(Clone, Copy)]
+pub struct Dependency {
+    pub id: RunId,
+    pub state: RunState,
 }
 
 impl Spec {
@@ -80,7 +51,7 @@ impl Spec {
         Ok(parsed)
     }
 
-    pub(super) fn with_input(mut spec: RunSpec, input: Option<Arc<Input>>) -> Result<Self, Invalid> {
+    pub(crate) fn with_input(mut spec: RunSpec, input: Option<Arc<Input>>) -> Result<Self, Invalid> {
         if let Some(input) = &input {
             require!(spec.replicas.is_none(), "an array's tasks start one by one, so it cannot have replicas");
             spec.array.get_or_insert_default().indexes = input.summary();
@@ -130,7 +101,7 @@ impl Spec {
     }
 
     /// As the client named them.
-    pub(super) fn after(&self) -> &[String] {
+    pub(crate) fn after(&self) -> &[String] {
         &self.shown.after
     }
 
@@ -143,7 +114,7 @@ impl Spec {
     }
 
     /// Cannot fail: what some release admitted is not judged again.
-    pub(super) fn admitted(mut spec: RunSpec) -> Self {
+    pub(crate) fn admitted(mut spec: RunSpec) -> Self {
         let mut selector = Selector::read(&spec.labels);
         if !spec.node.is_empty() {
             selector.0.push(Term::equal(NAME_LABEL.into(), spec.node.clone()));

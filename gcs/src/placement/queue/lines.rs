@@ -1,4 +1,4 @@
-//! Work that goes first come, first served.
+//! What waits in one lane, where work goes first come, first served: a line for each shape.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::blocked::Blocked;
 use super::{Seq, Shape};
 
-pub struct Lane<Id, S> {
+pub struct Lines<Id, S> {
     pub waiting: BTreeMap<Seq, Id>,
     by_shape: BTreeMap<Arc<S>, BTreeSet<Seq>>,
     /// The first of each shape. Each is either untried or blocked.
@@ -17,14 +17,14 @@ pub struct Lane<Id, S> {
     pub swept: (u64, Seq),
 }
 
-impl<Id, S> Default for Lane<Id, S> {
+impl<Id, S> Default for Lines<Id, S> {
     fn default() -> Self {
         let (waiting, by_shape, heads, untried, blocked, swept) = Default::default();
         Self { waiting, by_shape, heads, untried, blocked, swept }
     }
 }
 
-impl<Id, S: Shape> Lane<Id, S> {
+impl<Id, S: Shape> Lines<Id, S> {
     pub fn push(&mut self, seq: Seq, id: Id, shape: &Arc<S>) -> Arc<S> {
         self.waiting.insert(seq, id);
         let shape = self.by_shape.get_key_value(shape).map_or(shape, |(shared, _)| shared).clone();
@@ -42,6 +42,13 @@ impl<Id, S: Shape> Lane<Id, S> {
         self.heads.insert(seq, shape.clone());
         self.untried.insert(seq);
         shape
+    }
+
+    pub fn head_of(&self, shape: &S) -> Option<(Seq, Id)>
+    where
+        Id: Copy,
+    {
+        self.by_shape.get(shape)?.first().map(|seq| (*seq, self.waiting[seq]))
     }
 
     /// Returns whether it was there.

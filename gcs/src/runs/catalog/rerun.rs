@@ -6,9 +6,8 @@ use muster_proto::Word;
 use muster_proto::v1::{RerunRequest, RunSpec, RunState};
 use tonic::Status;
 
-use super::Catalog;
-use crate::runs::arrays::Input;
-use crate::runs::{Run, Spec};
+use super::lookup::Catalog;
+use crate::runs::run::{Input, Run, Spec};
 
 impl Catalog {
     pub fn spec_for_rerun(&self, old: Run, request: RerunRequest) -> Result<Spec, Status> {

@@ -1,0 +1,404 @@
+//! Where the parts meet: each input goes to the part that it concerns, and each part's events to the others.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use muster_common::{NodeId, RunId, Time, rpc};
+use muster_proto::v1::{self, Death, Goal};
+use tonic::Status;
+
+use super::arrays::Arrays;
+use super::dependencies::{self, Dependencies};
+use super::effect::{Effect, Turn};
+use super::history::{Expired, History};
+use super::leases::{self, Lease, LeaseRef, Leases, Predecessors};
+use super::lifecycle::{self, Lifecycle};
+use super::replicas::Replicas;
+use super::run::{Dependency, Ending, Reason, Run, Spec};
+use super::scheduler::{Scheduler, Wait};
+use super::snapshot::Snapshot;
+use super::supervisor::{Step, Supervisor};
+use crate::budget::Full;
+use crate::machine::{Machine, Row};
+use crate::nodes::reports::Report;
+use crate::nodes::{Drain, Member, Membership};
+use crate::placement::Pass;
+use crate::store::{Contents, META, RESTORED_KEY, RUNS};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Config {
+    /// Rises with every start of the GCS.
+    pub epoch: u64,
+    /// How long smaller work may pass a run before nodes are reserved for it.
+    pub overtake_for: Duration,
+    /// How long a dead node is waited for, unless a run says otherwise.
+    pub lost_after: Duration,
+    /// The least such wait for a run that may be retried. With less, a healthy node would pause it between two polls.
+    pub shortest_pause: Duration,
+    pub max_unfinished: usize,
+    /// In memory.
+    pub max_finished: usize,
+    pub seed: u64,
+}
+
+/// Every method that changes it delivers all events before it returns.
+pub struct Runs {
+    config: Config,
+    runs: Lifecycle,
+    leases: Leases,
+    scheduler: Scheduler,
+    dependencies: Dependencies,
+    history: History,
+    supervisors: Supervisors,
+}
+
+struct Supervisors {
+    replicas: Replicas,
+    arrays: Arrays,
+}
+
+impl Supervisors {
+    fn of(&self, run: &Run) -> &dyn Supervisor {
+        if run.array.is_some() { &self.arrays } else { &self.replicas }
+    }
+
+    fn of_mut(&mut self, run: &Run) -> &mut dyn Supervisor {
+        if run.array.is_some() { &mut self.arrays } else { &mut self.replicas }
+    }
+}
+
+impl Runs {
+    pub fn new(config: Config) -> Self {
+        Self {
+            config,
+            runs: Lifecycle::new(config.max_unfinished, config.max_finished),
+            leases: Leases::new(config.epoch, config.seed),
+            scheduler: Scheduler::new(config.overtake_for),
+            dependencies: Dependencies::new(),
+            history: History::default(),
+            supervisors: Supervisors { replicas: Replicas::new(), arrays: Arrays::new() },
+        }
+    }
+
+    /// Takes nodes and runs back from the store. The nodes' next reports settle all that has happened since.
+    pub fn restore(&mut self, contents: &mut Contents, turn: &mut Turn) -> anyhow::Result<()> {
+        let is_from_backup = contents.get(META, RESTORED_KEY).is_some();
+        if is_from_backup {
+            turn.delete(META, RESTORED_KEY);
+        }
+        self.load(contents, is_from_backup, turn)?;
+        for id in Vec::from_iter(self.runs.live(..).map(|(id, _)| *id)) {
+            let run = self.runs.unfinished(&id);
+            for (place, lease) in self.supervisors.of(run).leases_of(run) {
+                self.leases.resume(place, lease, turn.now);
+            }
+            self.stop_waiting_if_ending(id, turn.now);
+            self.runs.resume(id, is_from_backup, turn);
+            self.deliver_events(turn);
+        }
+        self.leases.connect_nodes(turn);
+        Ok(())
+    }
+
+    /// A repeat returns the run that the first call made, if that is still in memory.
+    pub fn submit(&mut self, id: RunId, spec: Spec, turn: &mut Turn) -> Result<v1::Run, Status> {
+        if let Some(known) = self.runs.get_any(&id) {
+            return Ok(known.describe());
+        }
+        let dependencies = spec.dependencies.iter().map(|seen| self.refresh(*seen)).collect::<Result<Vec<_>, _>>()?;
+        let waiting_for = dependencies.iter().filter(|it| !it.state.is_final()).map(|it| it.id).collect();
+        let mut run = Run { version: 1, waiting_for, ..Run::new(id, self.runs.next_seq(), spec, turn.now) };
+        run.lost_after = run.spec.lost_after_ms.map_or(self.config.lost_after, Duration::from_millis);
+        if run.is_pausable() {
+            run.lost_after = run.lost_after.max(self.config.shortest_pause);
+        }
+        self.runs.budget.check_fits(run.bytes())?;
+        self.scheduler.check_has_lane_for(&run.shape)?;
+
+        let admitted = run.describe();
+        self.index(&run);
+        self.runs.admit(run, turn);
+        self.deliver_events(turn);
+        let Some(failure) = dependencies.into_iter().find_map(Ending::of_dependency) else { return Ok(admitted) };
+        self.stop(id, failure, turn);
+        self.deliver_events(turn);
+        Ok(self.runs.get_any(&id).map_or(admitted, Run::describe))
+    }
+
+    /// Final: once this is stored, the run makes no further attempt. `None` if it is not in memory.
+    pub fn cancel(&mut self, id: RunId, turn: &mut Turn) -> Option<v1::Run> {
+        if self.runs.get(&id).is_some() {
+            self.runs.mark_cancelled(id);
+            self.stop(id, Ending::new(Reason::Cancelled, ""), turn);
+            self.deliver_events(turn);
+        }
+        self.runs.get_any(&id).map(Run::describe)
+    }
+
+    /// Lets a held run start.
+    pub fn release(&mut self, id: RunId, turn: &mut Turn) -> Result<(), Status> {
+        self.deliver_after(turn, |this, turn| this.runs.release(id, turn))
+    }
+
+    /// Lets some of the held runs start. Returns how many: 0 once none is held.
+    pub fn release_some(&mut self, turn: &mut Turn) -> usize {
+        self.deliver_after(turn, |this, turn| this.runs.release_some(turn))
+    }
+
+    pub fn forget(&mut self, expired: Expired, turn: &mut Turn) {
+        expired.ids.iter().for_each(|id| self.runs.forget(id));
+        self.history.forget(expired, &mut turn.writes);
+    }
+
+    pub fn join(
+        &mut self,
+        node: Member,
+        report: Arc<Report>,
+        predecessors: Predecessors,
+        turn: &mut Turn,
+    ) -> Result<(), Full> {
+        self.deliver_after(turn, |this, turn| this.leases.join(node, report, predecessors, turn))
+    }
+
+    pub fn on_report(&mut self, node: NodeId, report: Arc<Report>, turn: &mut Turn) {
+        self.deliver_after(turn, |this, turn| this.leases.on_report(node, report, turn));
+    }
+
+    pub fn on_contact(&mut self, node: NodeId, is_answering: bool, turn: &mut Turn) {
+        self.deliver_after(turn, |this, _| this.leases.on_contact(node, is_answering));
+    }
+
+    /// The node takes no more work, and what it still has at the `deadline` is stopped.
+    pub fn drain(&mut self, node: NodeId, deadline: Time, turn: &mut Turn) {
+        self.deliver_after(turn, |this, turn| this.leases.set_drain(node, Some(Drain::by_operator(deadline)), turn));
+    }
+
+    pub fn undrain(&mut self, node: NodeId, turn: &mut Turn) {
+        self.deliver_after(turn, |this, turn| this.leases.set_drain(node, None, turn));
+    }
+
+    pub fn mark_dead(&mut self, node: NodeId, death: Death, turn: &mut Turn) {
+        self.deliver_after(turn, |this, turn| this.leases.mark_dead(node, death, turn));
+    }
+
+    /// For an operator, who knows that a dead node is not coming back. Returns whether any run was waiting for it.
+    pub fn give_up_on(&mut self, node: NodeId, turn: &mut Turn) -> bool {
+        self.deliver_after(turn, |this, turn| this.leases.give_up_on(node, turn))
+    }
+
+    /// Places what fits now, so that one list can take a node's old leases away and bring it new ones.
+    pub fn refill(&mut self, turn: &mut Turn) {
+        self.update_capacities(turn);
+        self.place_waiting(turn);
+    }
+
+    /// The first of each shape of waiting run.
+    pub fn waiting(&self) -> impl Iterator<Item = RunId> {
+        self.scheduler.heads()
+    }
+
+    /// `None` unless the run is in the queue.
+    pub(super) fn wait_of(&self, id: &RunId, now: Time) -> Option<Wait> {
+        let run = self.runs.get(id).filter(|run| self.supervisors.of(run).is_queued(run))?;
+        Some(self.scheduler.wait_of(run, &self.leases, now))
+    }
+
+    /// The leases that the stored state calls for, by node: all but the tentative ones.
+    pub fn started_leases(&self) -> BTreeSet<(NodeId, u64, Goal)> {
+        let started = self.leases.all().filter(|(_, lease)| !lease.is_tentative());
+        started.map(|(node, lease)| (node, lease.id, lease.goal)).collect()
+    }
+
+    /// Gives each part what it has stored. Nothing is decided yet.
+    fn load(&mut self, contents: &mut Contents, is_from_backup: bool, turn: &mut Turn) -> anyhow::Result<()> {
+        let records = contents.take_records(RUNS)?;
+        self.leases.load(contents, is_from_backup, turn)?;
+        self.dependencies.load(contents)?;
+        self.supervisors.replicas.load(contents, &records)?;
+        self.supervisors.arrays.load(contents)?;
+        let runs = lifecycle::restore(records, contents, turn.now, &mut turn.writes)?;
+        self.history.load(contents, &runs, &mut turn.writes)?;
+        runs.iter().filter(|run| !run.state().is_final()).for_each(|run| self.index(run));
+        self.runs.load(runs, self.history.totals().last_seq);
+        Ok(())
+    }
+
+    /// For an unfinished run, new or stored.
+    fn index(&mut self, run: &Run) {
+        self.dependencies.add(run);
+        if run.array.is_some() {
+            self.supervisors.arrays.add(run.id);
+        }
+    }
+
+    /// It was looked up off the lock, and may have ended since.
+    fn refresh(&self, seen: Dependency) -> Result<Dependency, Status> {
+        match self.runs.get_any(&seen.id) {
+            Some(run) => Ok(run.as_dependency()),
+            None if seen.state.is_final() => Ok(seen),
+            None => Err(rpc::unavailable(format!("run {:.8} has only just ended; try again", seen.id))),
+        }
+    }
+
+    fn update_capacities(&mut self, turn: &Turn) {
+        for (node, capacity) in self.leases.changed_capacities(turn.membership) {
+            self.scheduler.set_node(node, capacity);
+        }
+    }
+
+    fn place_waiting(&mut self, turn: &mut Turn) {
+        let mut pass = Pass::default();
+        while let Some((id, assignments)) = self.scheduler.place_next(&mut pass, self.leases.usage(), turn.now) {
+            let (run, by_rank) = (self.runs.unfinished(&id), assignments.into_iter().enumerate());
+            let places = by_rank.map(|(rank, at)| self.leases.add_tentative(run, rank, at, turn.now)).collect();
+            self.supervise(id, turn, |supervisor, step| supervisor.on_placed(id, places, step));
+        }
+    }
+
+    fn stop(&mut self, id: RunId, ending: Ending, turn: &mut Turn) {
+        self.supervise(id, turn, |supervisor, step| supervisor.stop(id, ending, step));
+    }
+
+    fn stop_waiting_if_ending(&mut self, id: RunId, now: Time) {
+        if self.runs.get(&id).is_some_and(Run::is_ending_for_good) {
+            self.leases.stop_waiting_for(id, now);
+        }
+    }
+
+    /// Does nothing if the run has ended, as it may have since an event was raised.
+    fn supervise(&mut self, id: RunId, turn: &mut Turn, act: impl FnOnce(&mut dyn Supervisor, &mut Step)) {
+        let Self { runs, leases, scheduler, supervisors, .. } = self;
+        let Some(supervisor) = runs.get(&id).map(|run| supervisors.of_mut(run)) else { return };
+        act(supervisor, &mut Step { runs, leases, scheduler, turn });
+    }
+
+    fn deliver_after<T>(&mut self, turn: &mut Turn, act: impl FnOnce(&mut Self, &mut Turn) -> T) -> T {
+        let outcome = act(self, turn);
+        self.deliver_events(turn);
+        outcome
+    }
+
+    /// The lifecycle's go first, so that all that follows from one piece of news is done before the next is heard.
+    fn deliver_events(&mut self, turn: &mut Turn) {
+        loop {
+            if let Some(event) = self.runs.next_event() {
+                self.on_run_event(event, turn);
+            } else if let Some(event) = self.leases.next_event() {
+                self.on_lease_event(event, turn);
+            } else if let Some(event) = self.dependencies.next_event() {
+                self.on_dependency_ended(event, turn);
+            } else {
+                return;
+            }
+        }
+    }
+
+    fn on_run_event(&mut self, event: lifecycle::Event, turn: &mut Turn) {
+        use lifecycle::Event;
+        match event {
+            Event::Ready(id) => self.supervise(id, turn, |supervisor, step| supervisor.on_ready(id, step)),
+            Event::Expired(id, ending) => self.stop(id, ending, turn),
+            Event::Stopping(id) => self.stop_waiting_if_ending(id, turn.now),
+            Event::Finished(run) => {
+                self.dependencies.on_finished(&run);
+                self.history.add(&run, &mut turn.writes);
+            }
+        }
+    }
+
+    fn on_lease_event(&mut self, event: leases::Event, turn: &mut Turn) {
+        use leases::Event;
+        match event {
+            Event::Lease(lease, news) => {
+                self.supervise(lease.run, turn, |supervisor, step| supervisor.on_lease(lease, news, step));
+            }
+            Event::Running { run, trouble } => self.runs.on_seen_running(run, &trouble, turn),
+            Event::OutOfTouch { run, node_name } => {
+                self.runs.on_out_of_touch(run, &node_name, turn);
+                self.stop_waiting_if_ending(run, turn.now);
+            }
+            Event::GivenUp { run, node_name } => self.runs.on_given_up(run, &node_name),
+            Event::BackInTouch(run) => self.runs.on_back_in_touch(run, turn),
+            Event::NodeLeft(node) => self.scheduler.remove_node(&node),
+        }
+    }
+
+    fn on_dependency_ended(&mut self, dependencies::Event { dependent, ended }: dependencies::Event, turn: &mut Turn) {
+        match Ending::of_dependency(ended) {
+            Some(failure) => self.stop(dependent, failure, turn),
+            None => self.runs.on_dependency_met(dependent, ended.id, turn.now),
+        }
+    }
+}
+
+impl Machine for Runs {
+    type Effect = Effect;
+    type Snapshot = Snapshot;
+
+    fn snapshot(&self) -> Snapshot {
+        Snapshot {
+            runs: self.runs.snapshot(),
+            history: self.history.totals(),
+            open_tasks: self.supervisors.arrays.snapshot(),
+            usage: self.leases.usage().clone(),
+        }
+    }
+
+    fn next_time(&self) -> Time {
+        let Self { runs, leases, scheduler, dependencies, .. } = self;
+        runs.next_time().min(leases.next_time()).min(scheduler.next_time()).min(dependencies.next_time())
+    }
+
+    fn on_time(&mut self, turn: &mut Turn) {
+        self.deliver_after(turn, |this, _| this.dependencies.on_time());
+        self.scheduler.review(&self.leases, turn.now);
+        // Placing comes first, so that a run that fits is not failed by a deadline that passed a moment ago.
+        self.place_waiting(turn);
+        self.deliver_after(turn, |this, turn| this.runs.on_time(turn.now));
+        self.deliver_after(turn, |this, turn| this.leases.on_time(turn));
+    }
+
+    fn on_clock_step(&mut self, turn: &mut Turn) {
+        self.runs.on_clock_step();
+        self.leases.on_clock_step(turn.membership);
+    }
+
+    fn settle(&mut self, turn: &mut Turn) {
+        self.runs.settle(turn);
+        self.dependencies.flush(&mut turn.writes);
+        self.history.flush(&mut turn.writes);
+        self.supervisors.replicas.flush(&mut turn.writes);
+        self.supervisors.arrays.flush(&mut turn.writes);
+        self.update_capacities(turn);
+        let launch = |lease: LeaseRef| {
+            let run = self.runs.unfinished(&lease.run);
+            self.supervisors.of(run).launch(run, lease)
+        };
+        self.leases.settle(launch, turn);
+    }
+
+    fn check_invariants(&self, membership: &Membership) {
+        let Self { runs, leases, supervisors, .. } = self;
+        let unfinished = || runs.live(..).map(|(_, run)| run);
+        let placed = leases.all().filter(|(_, lease)| lease.is_tentative()).map(|(_, lease)| lease.run).collect();
+        runs.check_invariants(&placed);
+        leases.check_invariants(membership);
+        self.dependencies.check_invariants(runs);
+        supervisors.replicas.check_invariants(runs);
+        supervisors.arrays.check_invariants(runs);
+        let queued = unfinished().filter(|run| supervisors.of(run).is_queued(run));
+        self.scheduler.check_invariants(queued, &placed, leases);
+
+        // Each lease that a run calls for is either asked of its node or stranded, and there is no other.
+        let key = |node: NodeId, lease: &Lease| (node, lease.id, lease.run, lease.rank, lease.goal);
+        let called_for = unfinished().flat_map(|run| supervisors.of(run).leases_of(run));
+        assert_eq!(
+            BTreeSet::from_iter(called_for.map(|(place, lease)| key(place.node, &lease))),
+            leases.all().map(|(node, lease)| key(node, lease)).collect()
+        );
+        for run in unfinished() {
+            assert_eq!(run.out_of_touch.is_some(), leases.awaited_death(run.id, membership).is_some());
+        }
+    }
+}

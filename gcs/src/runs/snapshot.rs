@@ -1,0 +1,22 @@
+//! What readers see of the machine.
+
+use muster_common::Time;
+use muster_proto::store::HistoryRecord;
+use muster_proto::v1::OwnerUsage;
+
+use super::arrays::OpenTasks;
+use super::leases::Usage;
+use super::lifecycle::RunList;
+
+pub struct Snapshot {
+    pub runs: RunList,
+    pub history: HistoryRecord,
+    pub(super) open_tasks: OpenTasks,
+    pub(super) usage: Usage,
+}
+
+impl Snapshot {
+    pub fn usage(&self, now: Time) -> Vec<OwnerUsage> {
+        self.usage.describe(now)
+    }
+}

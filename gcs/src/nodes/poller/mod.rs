@@ -5,9 +5,9 @@
 //! One task takes that list a batch at a time, so verdicts on death stay in one place.
 
 mod detector;
-mod lanes;
 mod mass_failure;
 mod schedule;
+mod slots;
 mod stalls;
 #[cfg(test)]
 mod tests;

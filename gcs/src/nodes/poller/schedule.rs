@@ -8,8 +8,8 @@ use muster_common::{NodeId, Time};
 use muster_proto::v1::{Death, FailedPoll};
 
 use super::detector::{Detector, Failure, Rule};
-use super::lanes::{Lane, Lanes, Next, Poll};
 use super::mass_failure::MassFailureGuard;
+use super::slots::{Health, Next, Poll, Slots};
 use super::stalls::StallClock;
 
 /// Which of a node's calls.
@@ -68,8 +68,8 @@ pub enum Action {
 
 struct Entry {
     policy: Policy,
-    lane: Lane,
-    /// Its place in its lane's queue. `None` while it has as many polls in flight as it may.
+    health: Health,
+    /// Its place in the queue for its health. `None` while it has as many polls in flight as it may.
     due: Option<Time>,
     in_flight: Vec<Attempt>,
     unchanged: u32,
@@ -82,7 +82,7 @@ pub struct Schedule {
     limits: Limits,
     window: usize,
     entries: BTreeMap<Target, Entry>,
-    lanes: Lanes,
+    slots: Slots,
     attempts: Attempt,
     clock: StallClock,
     mass_failure: MassFailureGuard,
@@ -95,7 +95,7 @@ impl Schedule {
             limits,
             window: limits.fleet,
             entries: BTreeMap::new(),
-            lanes: Lanes::default(),
+            slots: Slots::default(),
             attempts: 0,
             clock: StallClock::new(now),
             mass_failure: MassFailureGuard::default(),
@@ -112,7 +112,7 @@ impl Schedule {
         self.mass_failure.watch(target, &detector);
         let entry = Entry {
             policy,
-            lane: Lane::Answering,
+            health: Health::Answering,
             due: None,
             in_flight: Vec::new(),
             unchanged: 0,
@@ -120,17 +120,17 @@ impl Schedule {
             detector,
         };
         self.entries.insert(target, entry);
-        self.requeue(target, Lane::Answering, Some(now + policy.first_delay));
+        self.requeue(target, Health::Answering, Some(now + policy.first_delay));
         true
     }
 
     /// Returns the polls to cancel. Their outcomes, should any still arrive, change nothing.
     pub fn remove(&mut self, target: Target) -> Vec<Attempt> {
-        self.requeue(target, Lane::Answering, None);
+        self.requeue(target, Health::Answering, None);
         let Some(entry) = self.entries.remove(&target) else { return Vec::new() };
         self.mass_failure.unwatch(target, &entry.detector);
         for attempt in &entry.in_flight {
-            self.lanes.end(*attempt);
+            self.slots.end(*attempt);
         }
         entry.in_flight
     }
@@ -139,15 +139,15 @@ impl Schedule {
         let Some(entry) = self.entries.get_mut(&target) else { return };
         entry.unchanged = 0;
         entry.poked = entry.due.is_none();
-        let lane = if entry.lane == Lane::Failing { Lane::Doubtful } else { entry.lane };
+        let health = if entry.health == Health::Failing { Health::Doubtful } else { entry.health };
         let due = entry.due.map(|due| due.min(now));
-        self.requeue(target, lane, due);
+        self.requeue(target, health, due);
     }
 
     /// Lets a failing node go before the others that are. Changes nothing for any other.
     pub fn favour(&mut self, target: Target) {
-        if let Some(&Entry { lane: Lane::Failing, due, .. }) = self.entries.get(&target) {
-            self.requeue(target, Lane::Doubtful, due);
+        if let Some(&Entry { health: Health::Failing, due, .. }) = self.entries.get(&target) {
+            self.requeue(target, Health::Doubtful, due);
         }
     }
 
@@ -162,7 +162,7 @@ impl Schedule {
     /// Call it until it returns `None`, on each tick and after each outcome.
     pub fn next_action(&mut self, now: Time) -> Option<Action> {
         self.observe(now);
-        Some(match self.lanes.next(self.window, now)? {
+        Some(match self.slots.next(self.window, now)? {
             Next::Start(target) => self.start(target, now),
             Next::Abandon(attempt) => {
                 self.on_outcome(attempt, Outcome::NotSent, now);
@@ -174,7 +174,7 @@ impl Schedule {
     /// Returns the node's death, if this outcome settles it. The target is then removed.
     pub fn on_outcome(&mut self, attempt: Attempt, outcome: Outcome, now: Time) -> Option<Death> {
         let active = self.observe(now);
-        let Poll { target, started_at, active_at_start, deadline, .. } = self.lanes.end(attempt)?;
+        let Poll { target, started_at, active_at_start, deadline, .. } = self.slots.end(attempt)?;
         let entry = self.entries.get_mut(&target).expect("a poll in flight has an entry");
         entry.in_flight.retain(|other| *other != attempt);
         let Policy { period, idle_period, .. } = entry.policy;
@@ -183,24 +183,24 @@ impl Schedule {
             active - active_at_start >= deadline / 4 || now - started_at == active - active_at_start;
 
         self.mass_failure.unwatch(target, &entry.detector);
-        let (lane, delay, verdict) = match outcome {
+        let (health, delay, verdict) = match outcome {
             Outcome::Failed(failure) if had_a_fair_chance => {
                 entry.detector.on_failure(failure, active, now);
                 let verdict = entry.detector.verdict(active, now, self.mass_failure.leniency());
-                let lane = if entry.detector.failures() > 1 { Lane::Failing } else { Lane::Doubtful };
-                (lane, entry.detector.retry_delay(&entry.policy, active, &mut self.rng), verdict)
+                let health = if entry.detector.failures() > 1 { Health::Failing } else { Health::Doubtful };
+                (health, entry.detector.retry_delay(&entry.policy, active, &mut self.rng), verdict)
             }
-            Outcome::Failed(_) | Outcome::NotSent if entry.lane == Lane::Failing => (Lane::Failing, period, None),
-            Outcome::Failed(_) | Outcome::NotSent => (Lane::Doubtful, period, None),
+            Outcome::Failed(_) | Outcome::NotSent if entry.health == Health::Failing => (Health::Failing, period, None),
+            Outcome::Failed(_) | Outcome::NotSent => (Health::Doubtful, period, None),
             Outcome::Heard { ago } => {
                 entry.detector.on_heard(active.saturating_sub(ago));
-                (Lane::Answering, idle_period, None)
+                (Health::Answering, idle_period, None)
             }
             Outcome::Changed | Outcome::Unchanged => {
                 entry.detector.on_heard(active);
                 entry.unchanged =
                     if matches!(outcome, Outcome::Changed) { 0 } else { entry.unchanged.saturating_add(1) };
-                (Lane::Answering, backoff(period, entry.unchanged, idle_period), None)
+                (Health::Answering, backoff(period, entry.unchanged, idle_period), None)
             }
         };
         self.mass_failure.watch(target, &entry.detector);
@@ -210,7 +210,7 @@ impl Schedule {
             self.remove(target);
             return verdict;
         }
-        self.requeue(target, lane, Some(due));
+        self.requeue(target, health, Some(due));
         None
     }
 
@@ -219,7 +219,7 @@ impl Schedule {
         if self.in_flight() > 0 {
             return Duration::ZERO;
         }
-        self.lanes.next_due().map_or(Duration::MAX, |due| due - now)
+        self.slots.next_due().map_or(Duration::MAX, |due| due - now)
     }
 
     pub fn targets_of(&self, node: NodeId) -> Vec<Target> {
@@ -231,7 +231,7 @@ impl Schedule {
     }
 
     pub fn in_flight(&self) -> usize {
-        self.lanes.in_flight()
+        self.slots.in_flight()
     }
 
     pub fn silent(&self) -> usize {
@@ -260,11 +260,11 @@ impl Schedule {
         let entry = self.entries.get_mut(&target).expect("a queued target has an entry");
         entry.detector.excuse(now - entry.due.unwrap_or(now), active);
         entry.in_flight.push(attempt);
-        let lane = entry.lane;
+        let health = entry.health;
         let deadline = entry.detector.deadline(entry.policy.deadline, active);
         let overlap = (entry.in_flight.len() < self.limits.per_node).then_some(now + entry.policy.period);
-        self.lanes.begin(attempt, Poll { target, lane, started_at: now, active_at_start: active, deadline });
-        self.requeue(target, lane, overlap);
+        self.slots.begin(attempt, Poll { target, health, started_at: now, active_at_start: active, deadline });
+        self.requeue(target, health, overlap);
         Action::Start { attempt, target, deadline }
     }
 
@@ -275,15 +275,15 @@ impl Schedule {
         active
     }
 
-    fn requeue(&mut self, target: Target, lane: Lane, due: Option<Time>) {
+    fn requeue(&mut self, target: Target, health: Health, due: Option<Time>) {
         let Some(entry) = self.entries.get_mut(&target) else { return };
         if let Some(old) = entry.due {
-            self.lanes.waiting(entry.lane).remove(&(old, target));
+            self.slots.waiting(entry.health).remove(&(old, target));
         }
-        entry.lane = lane;
+        entry.health = health;
         entry.due = due;
         if let Some(due) = due {
-            self.lanes.waiting(lane).insert((due, target));
+            self.slots.waiting(health).insert((due, target));
         }
     }
 
@@ -292,11 +292,11 @@ impl Schedule {
         for (target, entry) in &self.entries {
             assert!(entry.in_flight.len() <= self.limits.per_node);
             assert_eq!(entry.due.is_some(), entry.in_flight.len() < self.limits.per_node, "{target:?} is stranded");
-            assert!(entry.due.is_none_or(|due| self.lanes.is_waiting(entry.lane, due, *target)));
+            assert!(entry.due.is_none_or(|due| self.slots.is_waiting(entry.health, due, *target)));
         }
         let entries = || self.entries.values();
         assert_eq!(self.in_flight(), entries().map(|entry| entry.in_flight.len()).sum::<usize>());
-        assert_eq!(self.lanes.count_waiting(), entries().filter(|entry| entry.due.is_some()).count());
+        assert_eq!(self.slots.count_waiting(), entries().filter(|entry| entry.due.is_some()).count());
         assert_eq!(self.silent(), entries().filter(|entry| entry.detector.is_silent()).count());
     }
 }

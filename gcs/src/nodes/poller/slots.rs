@@ -16,7 +16,7 @@ const SLOW: Duration = Duration::from_millis(250);
 const SLOW_SHARE: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Lane {
+pub enum Health {
     /// Its last poll was answered, however slowly.
     Answering,
     /// It has failed once, or there is a reason to try it again. It goes before the failing.
@@ -26,7 +26,7 @@ pub enum Lane {
 
 pub struct Poll {
     pub target: Target,
-    pub lane: Lane,
+    pub health: Health,
     pub started_at: Time,
     /// By the stall clock.
     pub active_at_start: Duration,
@@ -39,20 +39,20 @@ pub enum Next {
 }
 
 #[derive(Default)]
-pub struct Lanes {
-    /// By [`Lane`], and in order of when each is due.
+pub struct Slots {
+    /// By [`Health`], and in order of when each is due.
     waiting: [BTreeSet<(Time, Target)>; 3],
     prompt: BTreeMap<Attempt, Poll>,
     slow: BTreeMap<Attempt, Poll>,
 }
 
-impl Lanes {
-    pub fn waiting(&mut self, lane: Lane) -> &mut BTreeSet<(Time, Target)> {
-        &mut self.waiting[lane as usize]
+impl Slots {
+    pub fn waiting(&mut self, health: Health) -> &mut BTreeSet<(Time, Target)> {
+        &mut self.waiting[health as usize]
     }
 
-    pub fn is_waiting(&self, lane: Lane, due: Time, target: Target) -> bool {
-        self.waiting[lane as usize].contains(&(due, target))
+    pub fn is_waiting(&self, health: Health, due: Time, target: Target) -> bool {
+        self.waiting[health as usize].contains(&(due, target))
     }
 
     pub fn count_waiting(&self) -> usize {
@@ -60,7 +60,7 @@ impl Lanes {
     }
 
     pub fn next_due(&self) -> Option<Time> {
-        self.waiting.iter().filter_map(|lane| lane.first()).map(|(due, _)| *due).min()
+        self.waiting.iter().filter_map(|queue| queue.first()).map(|(due, _)| *due).min()
     }
 
     pub fn in_flight(&self) -> usize {
@@ -68,7 +68,7 @@ impl Lanes {
     }
 
     pub fn begin(&mut self, attempt: Attempt, poll: Poll) {
-        let polls = if poll.lane == Lane::Answering { &mut self.prompt } else { &mut self.slow };
+        let polls = if poll.health == Health::Answering { &mut self.prompt } else { &mut self.slow };
         polls.insert(attempt, poll);
     }
 
@@ -79,10 +79,11 @@ impl Lanes {
     pub fn next(&mut self, window: usize, now: Time) -> Option<Next> {
         self.demote_slow_polls(now);
         let slow_share = (window / SLOW_SHARE).max(1);
-        let answering = self.first_due(Lane::Answering, now);
+        let answering = self.first_due(Health::Answering, now);
         if self.in_flight() < window {
             if self.slow.len() < slow_share
-                && let Some(target) = self.first_due(Lane::Doubtful, now).or_else(|| self.first_due(Lane::Failing, now))
+                && let Some(target) =
+                    self.first_due(Health::Doubtful, now).or_else(|| self.first_due(Health::Failing, now))
             {
                 return Some(Next::Start(target));
             }
@@ -96,8 +97,8 @@ impl Lanes {
         self.slow.keys().next_back().copied().map(Next::Abandon)
     }
 
-    fn first_due(&self, lane: Lane, now: Time) -> Option<Target> {
-        let (due, target) = self.waiting[lane as usize].first()?;
+    fn first_due(&self, health: Health, now: Time) -> Option<Target> {
+        let (due, target) = self.waiting[health as usize].first()?;
         (*due <= now).then_some(*target)
     }
 

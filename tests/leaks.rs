@@ -85,7 +85,7 @@ struct GatedDisk(mpsc::Receiver<()>);
 
 impl Backend for GatedDisk {
     fn snapshot(&mut self) -> anyhow::Result<Snapshot> {
-        Ok(Box::new(|| Ok(Contents::default())))
+        Ok(Box::new(std::iter::empty()))
     }
 
     /// Once the permits' sender is gone, the gate stands open.

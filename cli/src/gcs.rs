@@ -1,8 +1,12 @@
 //! The `gcs` daemon.
 
-use std::ffi::OsString;
-use std::pin::pin;
+use std::ffi::{CString, OsString};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
 
+use futures_util::future::{BoxFuture, FutureExt, Shared};
 use muster_common::logging::{self, Logging};
 use muster_common::process;
 use muster_common::security::Security;
@@ -10,10 +14,14 @@ use muster_gcs::store::Fenced;
 use muster_gcs::{Departure, Settings, Standalone};
 use muster_ray::launch::{Launch, ray_timestamp};
 
-use crate::reload::Successor;
-use crate::{Failure, Outcome, block_on, parse, terminal};
+use crate::{Failure, Outcome, block_on, parse, reload, terminal};
 
 pub(crate) const NODE_TOKEN_COMMAND: &str = "muster token create --user NODE --role node";
+
+/// For a signal that has been handled to reach whoever waits for it.
+const SIGNAL_DELIVERY: Duration = Duration::from_millis(5);
+
+type StopSignal = Shared<BoxFuture<'static, i32>>;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -38,15 +46,14 @@ pub(crate) struct Flags {
 
 pub fn main(arguments: Vec<OsString>) -> Outcome {
     process::raise_descriptor_limit();
-    let successor = Successor::of_this_process(arguments.clone())?;
+    keep_name(&arguments);
     if let Some(launch) = Launch::recognise(&arguments, std::env::vars_os()) {
-        return Ok(follow_if_deposed(under_ray(launch), &successor).map_or_else(report_to_ray, |()| 0));
+        return Ok(under_ray(launch, &arguments).map_or_else(report_to_ray, |()| 0));
     }
-    let Flags { logging, settings, security } = parse(arguments)?;
+    let Flags { logging, settings, security } = parse(arguments.clone())?;
     logging.start("info");
-    let served = block_on(serving_threads(), async {
-        let mut stop = pin!(process::stop_signal());
-        let gcs = match Standalone::start(&settings, &security, &mut stop).await {
+    serve_or_follow(&arguments, async |stop| {
+        let gcs = match Standalone::start(&settings, &security, stop.clone()).await {
             Ok(Some(gcs)) => gcs,
             Ok(None) => return Ok(Departure::Stopped),
             Err(error) if error.is::<Fenced>() => return Ok(Departure::Deposed),
@@ -58,25 +65,54 @@ pub fn main(arguments: Vec<OsString>) -> Outcome {
         }
         gcs.serve(stop).await
     })?;
-    follow_if_deposed(served, &successor)?;
     Ok(0)
 }
 
-fn follow_if_deposed(served: anyhow::Result<Departure>, successor: &Successor) -> anyhow::Result<()> {
-    if served? == Departure::Stopped {
-        return Ok(());
-    }
-    tracing::warn!("another GCS has taken over, so this one starts again, to follow it");
-    Err(successor.replace_this_process())
-}
-
-fn under_ray(launch: Launch) -> anyhow::Result<Departure> {
+fn under_ray(launch: Launch, arguments: &[OsString]) -> anyhow::Result<()> {
     launch.start_log()?;
     let Flags { settings, .. } = muster_common::settings::parse(["gcs".into()], &[])?;
     let is_member = settings.members.is_some();
-    match block_on(serving_threads(), async { launch.serve(settings, process::stop_signal()).await })? {
+    serve_or_follow(arguments, async |stop| match launch.serve(settings, stop).await {
         Err(error) if is_member && error.is::<Fenced>() => Ok(Departure::Deposed),
         served => served,
+    })
+}
+
+/// A GCS that is deposed starts again in place, unless it has been told to stop meanwhile.
+fn serve_or_follow(
+    arguments: &[OsString],
+    serve: impl AsyncFnOnce(StopSignal) -> anyhow::Result<Departure>,
+) -> anyhow::Result<()> {
+    let must_follow = block_on(serving_threads(), async {
+        let stop = process::stop_signal().boxed().shared();
+        anyhow::Ok(serve(stop.clone()).await? == Departure::Deposed && !was_told_to_stop(stop).await)
+    })??;
+    if !must_follow {
+        return Ok(());
+    }
+    tracing::warn!("another GCS has taken over, so this one starts again, to follow it");
+    // Not the path that it was started from: by now another release may be there, or nothing.
+    let mut same_program = Command::new("/proc/self/exe");
+    same_program.arg0(&arguments[0]).args(&arguments[1..]);
+    Err(anyhow::Error::new(reload::become_program(same_program)).context("cannot start again"))
+}
+
+/// A signal that comes later ends the process, where a handler would take it and forget it in the `exec`.
+#[allow(unsafe_code, reason = "tokio cannot remove its handlers")]
+async fn was_told_to_stop(stop: StopSignal) -> bool {
+    for signal in [libc::SIGTERM, libc::SIGINT] {
+        // SAFETY: the default action runs none of this program's code.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
+    tokio::time::timeout(SIGNAL_DELIVERY, stop).await.is_ok()
+}
+
+/// Linux names a process after the file that it runs, which after a start in place is `exe`. `ray stop` and `ps` go by
+/// that name.
+fn keep_name(arguments: &[OsString]) {
+    let name = arguments.first().and_then(|program| Path::new(program).file_name());
+    if let Some(name) = name.and_then(|name| CString::new(name.as_encoded_bytes()).ok()) {
+        let _ = rustix::thread::set_name(&name);
     }
 }
 

@@ -51,9 +51,7 @@ impl Successor {
 
     /// Returns only if it fails.
     pub fn replace_this_process(&self) -> anyhow::Error {
-        logging::finish(|| ());
-        process::set_descriptor_limit(process::original_descriptor_limit());
-        anyhow::Error::new(self.command().exec()).context(format!("cannot start {}", self.program.display()))
+        anyhow::Error::new(become_program(self.command())).context(format!("cannot start {}", self.program.display()))
     }
 
     fn command(&self) -> Command {
@@ -61,4 +59,11 @@ impl Successor {
         command.args(&self.arguments);
         command
     }
+}
+
+/// Returns only if it fails.
+pub fn become_program(mut command: Command) -> io::Error {
+    logging::finish(|| ());
+    process::set_descriptor_limit(process::original_descriptor_limit());
+    command.exec()
 }

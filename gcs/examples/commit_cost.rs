@@ -54,7 +54,7 @@ async fn open(case: Case, directory: &Path) -> anyhow::Result<Journal> {
             let database = redb::Builder::new().set_cache_size(4 << 20).create(directory.join("alone.redb"))?;
             Journal::start(Box::new(RedbAlone(database)), "redb".into())?
         }
-        _ => Location::Embedded(directory.into()).open(|_| Ok(()))?.0,
+        _ => Location::Embedded(directory.into()).open(directory, |_| Ok(()))?.0,
     };
     let table = if matches!(case, Case::LogAndRedbWithSecrets) { RUN_ENV } else { KV };
     journal.submit(Vec::from_iter((0..KEYS).map(|key| Write::put(table, key.to_string(), vec![0; 64]))), || ());

@@ -18,7 +18,10 @@ use std::sync::Arc;
 use muster_common::id::Id;
 use muster_common::{NodeId, Time};
 
-pub use server::{Departure, Front, Gcs, NodeProvider, PageAuthenticator, Standalone, sign_in_link};
+pub use server::{
+    Additions, Departure, Front, Gcs, NodeProvider, PageAuthenticator, Plan, Standalone, Started, Startup, Takeover,
+    sign_in_link,
+};
 pub use settings::{Mode, Settings, StoreSettings};
 
 use machine::Host;
@@ -26,7 +29,7 @@ use nodes::poller::{Policy, Poller, Probe, Purpose};
 use nodes::reports::{Report, Reports};
 use store::events::Events;
 use store::kv::Kv;
-use store::{Contents, Journal, KV, META, Write};
+use store::{CLUSTER_KEY, Contents, Journal, KV, META, Write};
 
 /// What there is one of, whichever kinds of node the cluster has.
 pub struct Core {
@@ -47,7 +50,6 @@ pub struct Core {
 impl Core {
     /// Takes its own tables from `contents`, and leaves the rest for the state machines.
     pub fn new(settings: &Settings, journal: Journal, contents: &mut Contents) -> anyhow::Result<Arc<Self>> {
-        const CLUSTER_KEY: &str = "cluster_id";
         const EPOCH_KEY: &str = "epoch";
         const MORE_THAN_ONE_START_COUNTS: u64 = 1_000_000;
         let cluster_id =

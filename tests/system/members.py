@@ -1,19 +1,21 @@
 """A group of GCSs, on loopback or on machines of their own."""
 
+from itertools import zip_longest
+
 from harness import eventually, free_port
 
 
 class Member:
-    def __init__(self, home, machine=None):
+    def __init__(self, home, machine=None, port=None):
         self.home, self.machine = home, machine
-        self.address = f"{machine.ip if machine else '127.0.0.1'}:{free_port()}"
+        self.address = f"{machine.ip if machine else '127.0.0.1'}:{port or free_port()}"
         self.directory = home.directory / f"member-{self.address}"
 
-    def start(self, members, *flags, **options):
+    def start(self, members, *flags, program="gcs", **options):
         self._launch = members, flags
         listed = ",".join(member.address for member in members)
         self.daemon = self.home.spawn(
-            *("gcs", "--listen", self.address, "--members", listed, "--data-dir", self.directory, *flags),
+            *(program, "--listen", self.address, "--members", listed, "--data-dir", self.directory, *flags),
             prefix=self.machine.prefix if self.machine else (),
             **options,
         )
@@ -28,9 +30,9 @@ class Member:
 class Group:
     """From now on, the cluster's commands and raylets are given all of its addresses."""
 
-    def __init__(self, home, machines=(None, None, None)):
+    def __init__(self, home, machines=(None, None, None), ports=()):
         self.home = home
-        self.members = [Member(home, machine) for machine in machines]
+        self.members = [Member(home, machine, port) for machine, port in zip_longest(machines, ports)]
         home.env["MUSTER_GCS"] = ",".join(member.address for member in self.members)
 
     def start(self, *flags):

@@ -6,9 +6,10 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import psutil
 import pytest
 from clients import connect, refusal
-from harness import eventually, http_get, one_line
+from harness import BIN, eventually, http_get, one_line
 from members import Group, Member
 
 
@@ -105,6 +106,20 @@ def test_a_rolling_restart_and_a_handover_fail_no_call(home, group):
     puts, runs = (caller.result() for caller in callers)
     assert [it.stderr for it in puts + runs if it.returncode != 0] == []
     assert {it.stdout for it in runs} == {b"ran\n"} and home.json("status")["runs"]["succeeded"] == len(runs)
+
+
+def test_a_leader_that_steps_down_starts_the_same_program_again_under_the_same_name(home):
+    group, installed = Group(home), shutil.copy(BIN / "gcs", home.directory / "gcs_installed")
+    for member in group.members:
+        member.start(group.members, program=installed)
+    installed.unlink()
+    for _ in range(2):
+        old = group.settled().leader
+        home.muster("members", "handover")
+        old.daemon.says("starts again")
+        assert group.settled().leader is not old and psutil.Process(old.daemon.process.pid).name() == "gcs_installed"
+        installed.write_text("#!/bin/sh\nexit 9\n")
+        installed.chmod(0o755)
 
 
 def test_a_lone_gcs_grows_into_three_and_an_empty_disk_catches_up(home):

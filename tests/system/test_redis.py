@@ -199,7 +199,7 @@ def test_a_gcs_that_is_stopped_releases_the_store_and_one_of_format_1_is_fenced(
     ask(redis, "hset", "RAYdefault@MUSTER_META", "format", 1)
     home.start_gcs("--store", redis.url)
     assert ask(redis, "hget", "RAYdefault@MusterWriter", "id") != "a GCS of format 1"
-    assert ask(redis, "hget", "RAYdefault@MUSTER_META", "format") == "2"
+    assert ask(redis, "hget", "RAYdefault@MUSTER_META", "format") == "3"
     home.gcs.process.terminate()
     assert home.gcs.wait() == 0
     assert ask(redis, "hstrlen", "RAYdefault@MusterWriter", "owner") == "0"

@@ -207,37 +207,5 @@ def test_a_store_that_cannot_be_read_is_refused_and_left_alone(home):
     (home.directory / "rocks" / "kv" / "CURRENT").touch()
     one_line(home.execute("gcs", "--listen", home.address, "--data-dir", "rocks"), "RocksDB")
     redis = Redis(home)
-    subprocess.run(["redis-cli", "-p", str(redis.port), "hset", "RAYdefault@MUSTER_META", "format", "3"], check=True)
+    subprocess.run(["redis-cli", "-p", str(redis.port), "hset", "RAYdefault@MUSTER_META", "format", "4"], check=True)
     one_line(home.execute("gcs", "--listen", home.address, "--store", redis.url), "format", "newer Muster")
-
-
-@pytest.mark.parametrize("form", ["directory", "backup"])
-def test_a_store_of_format_1_opens_whole(home, form):
-    fixture = home.unpack_store("format-1", form)
-    home.start_gcs("--data-dir", "gcs")
-    assert [home.muster("kv", "get", "model", *scope) for scope in ([], ["--namespace", "team"])] == ["v1", "v2"]
-    runs = [(run["spec"]["name"], run["state"], run["exit_code"]) for run in home.json("ps", "--all")]
-    assert runs == [("failed", "failed", 3), ("running", "running", None), ("pending", "pending", None)]
-    assert [(node["name"], node["state"], node["labels"]) for node in home.json("nodes")] == [
-        ("a", "draining", {"zone": "x"}),
-        ("gone", "dead", {}),
-    ]
-    assert home.muster("reporting") == "push\n"
-    assert home.json("status")["pin"] == (fixture / "pin").read_text().strip()
-
-
-@pytest.mark.parametrize("form", ["directory", "backup"])
-def test_a_store_of_format_2_opens_whole(home, form):
-    home.unpack_store("format-2", form)
-    home.start_gcs("--data-dir", "gcs")
-    assert home.muster("kv", "get", "model") == "v1"
-    tasks = [(task["line"], task["exit_code"]) for task in home.json("show", "sweep", "--tasks")]
-    assert tasks == [("one", 0), ("two", 1), ("three", 0)]
-    assert home.json("show", "half")["tasks"]["succeeded"] == 2 and home.json("show", "gang")["out_of_touch"]
-
-    (home.directory / "go").touch()
-    home.muster("remove", "a")
-    home.add_node("b")
-    home.muster("release", "--all")
-    assert [home.try_muster("wait", run).returncode for run in ("gang", "half", "next")] == [125, 0, 0]
-    assert home.muster("logs", "next") == "kept\n"

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import time
 
 import grpc
 import pytest
@@ -103,7 +104,7 @@ def test_a_token_is_stored_hashed_and_its_revocation_ends_open_streams(site):
 
 
 @pytest.mark.parametrize("store", ["members", "redis"])
-def test_a_gcs_that_follows_learns_of_each_token_and_each_revocation(home, store):
+def test_a_gcs_that_follows_learns_of_each_token_and_each_revocation(home, store, api):
     if store == "members":
         follower = Group(home).start().followers[0].address
     else:
@@ -115,11 +116,31 @@ def test_a_gcs_that_follows_learns_of_each_token_and_each_revocation(home, store
     def is_known(token):
         return is_let_in(follower, token, "Failover.ListMembers")
 
-    ann, bob = make(home, "ann"), make(home, "bob")
-    eventually(lambda: is_known(ann) and is_known(bob))
+    # Each is used the moment that it is made: by a header alone, and by `muster`, which first asks for a proof.
+    create = api.tokens_pb2_grpc.TokensStub(connect(home.json("status")["leader"], home.token)).CreateToken
+    for _ in range(10):
+        ann = create(api.tokens_pb2.CreateTokenRequest(user="ann")).token
+        assert is_known(ann)
+        bob = create(api.tokens_pb2.CreateTokenRequest(user="bob")).token
+        home.muster("members", "--gcs", follower, **holding(bob))
     home.muster("token", "revoke", "ann")
     eventually(lambda: not is_known(ann))
     assert is_known(bob)
+
+
+def test_bad_tokens_at_a_follower_share_one_question_to_the_leader(home):
+    group = Group(home).start()
+    leader, follower = group.leader.address, group.followers[0].address
+
+    def questions():
+        lines = http_get(f"http://{leader}/metrics", home.token)[1].splitlines()
+        return sum(float(line.split()[-1]) for line in lines if "Introduce" in line and "_count{" in line)
+
+    before, began = questions(), time.monotonic()
+    with connect(follower, "muster_user_" + "0" * 64) as channel:
+        calls = [channel.unary_unary("/muster.v1.Failover/ListMembers").future(b"") for _ in range(200)]
+        assert {call.code() for call in calls} == {grpc.StatusCode.UNAUTHENTICATED}
+    assert 0 < questions() - before <= 2 + 40 * (time.monotonic() - began)
 
 
 @pytest.mark.parametrize("reporting", ["pull", "push"])

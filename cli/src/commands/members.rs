@@ -9,7 +9,7 @@ use futures_util::future::select_ok;
 use muster_common::discovery::Discovery;
 use muster_common::rpc::LARGEST_MESSAGE;
 use muster_common::{Address, files};
-use muster_gcs::store::group::Group;
+use muster_gcs::store::group;
 use muster_proto::Word;
 use muster_proto::v1::*;
 
@@ -31,7 +31,7 @@ never start again on their old data: two of them would make a second cluster.";
 
 const PAUSE: Duration = Duration::from_millis(100);
 
-/// Show the GCS's members, with each one's role and lag, or change them
+/// Show the GCS's members, with each one's role, lag and version, or change them
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Members {
@@ -91,7 +91,7 @@ impl Members {
             }
             Some(Action::Recover { data_dir }) => {
                 let directory = data_dir.unwrap_or_else(|| files::home().join("gcs"));
-                Group::recover(&directory)?;
+                group::recover(&directory)?;
                 note(format_args!("{} now holds a cluster of its own. Start a GCS on it.", directory.display()));
             }
         }
@@ -120,9 +120,10 @@ fn show(members: Vec<GcsMember>, format: &Format) -> std::io::Result<()> {
     }
     let row = |member: GcsMember| {
         let (role, lag) = (member.role().word(), member.lag.map(|lag| lag.to_string()).unwrap_or_default());
-        [member.address, role, lag, member.version, member.error]
+        let store_format = member.format.map(|format| format.to_string()).unwrap_or_default();
+        [member.address, role, lag, member.version, store_format, member.error]
     };
-    terminal::table(["ADDRESS", "ROLE", "LAG", "VERSION", "NOTE"], members.into_iter().map(row))
+    terminal::table(["ADDRESS", "ROLE", "LAG", "VERSION", "FORMAT", "NOTE"], members.into_iter().map(row))
 }
 
 async fn await_vote(client: &Client, address: &Address) -> anyhow::Result<()> {

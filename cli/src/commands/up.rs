@@ -52,8 +52,11 @@ impl Up {
 
         let address = gcs.local_address();
         let needs_tls = !given.security.plaintext && !address.resolve().await?.iter().all(is_loopback);
-        let local =
-            LocalCluster { address: address.clone(), token: gcs.token.clone(), pin: gcs.pin.filter(|_| needs_tls) };
+        let local = LocalCluster {
+            address: address.clone(),
+            token: gcs.token.clone(),
+            pin: if needs_tls { gcs.pin } else { None },
+        };
         let note = local.announce().context("cannot leave the cluster's address for other commands")?;
         let elsewhere = given.gcs.as_ref().filter(|named| **named != address.clone().into());
         if let Some(named) = elsewhere {

@@ -133,8 +133,16 @@ impl<M: Machine> Driver<M> {
         let began = Instant::now();
 
         let writes = Writes { batch: Vec::new(), is_durable: self.host.journal.is_durable() };
-        let mut turn =
-            Turn { now: (self.host.clock)(), membership, writes, effects: Vec::new(), events: Vec::new(), log };
+        let mut turn = Turn {
+            now: (self.host.clock)(),
+            membership,
+            writes,
+            format: self.host.journal.format(),
+            on_stored: Vec::new(),
+            effects: Vec::new(),
+            events: Vec::new(),
+            log,
+        };
         let result = step(machine, &mut turn);
         if is_sound(&result) {
             machine.settle(&mut turn);
@@ -164,8 +172,12 @@ impl<M: Machine> Driver<M> {
         let writes = turn.writes.batch;
         let snapshot = (is_start || !writes.is_empty()).then(|| Arc::new(machine.snapshot()));
         let members = (is_start || !changed_nodes.is_empty()).then(|| Arc::new(turn.membership.snapshot()));
-        let (effects, log_lines) = (turn.effects, turn.log.take_lines());
-        let is_silent = snapshot.is_none() && events.is_empty() && effects.is_empty() && log_lines.is_empty();
+        let (on_stored, effects, log_lines) = (turn.on_stored, turn.effects, turn.log.take_lines());
+        let is_silent = snapshot.is_none()
+            && on_stored.is_empty()
+            && events.is_empty()
+            && effects.is_empty()
+            && log_lines.is_empty();
         if is_silent && matches!(occasion, Occasion::Event) {
             return;
         }
@@ -179,6 +191,7 @@ impl<M: Machine> Driver<M> {
             if let Some(snapshot) = snapshot {
                 output.stored.store(snapshot);
             }
+            on_stored.into_iter().for_each(|reveal| reveal());
             span.in_scope(|| log_lines.iter().for_each(|(kind, transition)| transition.write(kind)));
             host.events.publish(events);
             effects.into_iter().for_each(&*output.perform);

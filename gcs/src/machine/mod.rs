@@ -20,9 +20,8 @@ pub use table::{Found, Key, Row, Rows, Table};
 pub use transitions::Transition;
 
 use crate::nodes::Membership;
-use crate::store::cold::is_cold;
 use crate::store::events::Announcement;
-use crate::store::{self, Write};
+use crate::store::{self, Format, Write, is_cold};
 use transitions::TransitionLog;
 
 pub trait Machine: Send + Sync + 'static {
@@ -54,6 +53,9 @@ pub struct Turn<'a, Effect> {
     pub now: Time,
     pub membership: &'a mut Membership,
     pub writes: Writes,
+    /// Nothing may be written that this format lacks: the members of an older release could not read it.
+    pub format: Format,
+    on_stored: Vec<Box<dyn FnOnce() + Send>>,
     effects: Vec<Effect>,
     events: Vec<Announcement>,
     log: &'a mut TransitionLog,
@@ -101,6 +103,11 @@ impl<Effect> Turn<'_, Effect> {
     /// The effect is carried out once this turn's writes, and all before them, are durable.
     pub fn emit(&mut self, effect: Effect) {
         self.effects.push(effect);
+    }
+
+    /// Like an effect, for state that is kept beside the machine. It must neither block nor take a turn.
+    pub fn on_stored(&mut self, reveal: impl FnOnce() + Send + 'static) {
+        self.on_stored.push(Box::new(reveal));
     }
 
     /// Shows a change to watchers, once it is durable.

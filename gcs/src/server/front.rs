@@ -15,38 +15,22 @@ use muster_common::rpc::{self, Answer, Authenticator, Channel, Dialer, OTHERWISE
 use muster_common::rpc::{Listener, Serving};
 use muster_proto::v1::{AwaitLeaderRequest, failover};
 use parking_lot::Mutex;
-use tokio::sync::{Notify, Semaphore, watch};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
+use tonic::Code;
 use tonic::body::Body;
-use tonic::{Code, Status};
 
 use super::access::{FrontAuthenticator, Tokens};
-use super::{Gcs, api, lease};
-use crate::store::group::Group;
-use crate::store::{Contents, Election, Fenced, Journal, Leader};
+use super::public::READINESS;
+use super::role::{GcsRole, Succession};
+use super::{Gcs, api, leader_lease, metrics};
+use crate::store::{Contents, Election, Fenced, Journal, Leader, group};
 
-pub(super) const READINESS: &str = "/readyz";
 /// Counts the GCSs that a call has passed through. During a handover that can be two.
 const HOPS_HEADER: &str = "muster-hops";
 const MAX_HOPS: usize = 2;
-const MAX_HELD_CALLS: usize = 16_384;
-/// A new leader may have much to load.
-const PROMOTION_PATIENCE: Duration = Duration::from_secs(60);
 /// How long calls that are under way get, when this GCS or the one that it relays to stops leading.
 const GRACE: Duration = Duration::from_millis(300);
-const TOKENS_PERIOD: Duration = Duration::from_millis(50);
-/// By then, a GCS that is in touch knows of a token that the leader has stored.
-pub(super) const TOKENS_REACH_FOLLOWERS: Duration = Duration::from_millis(400);
-
-#[derive(Clone)]
-pub(super) enum Role {
-    Waiting,
-    /// The other GCS has said that it serves.
-    Following(Leader, Channel),
-    /// It has won, and is starting its state machines.
-    Promoted,
-    Leading(Leader, Arc<Routes>, Journal),
-}
 
 /// Why a GCS stops serving.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -64,28 +48,21 @@ impl Departure {
 }
 
 pub struct Front {
-    /// `None` for a GCS that has its store to itself.
-    pub(super) election: Option<Arc<dyn Election>>,
-    pub(super) role: watch::Sender<Role>,
-    pub(super) step_down: Notify,
+    pub(super) succession: Arc<Succession>,
     pub(super) tokens: Arc<Tokens>,
     /// For the other GCSs.
     dialer: Dialer,
-    held: Semaphore,
     serving: Mutex<Option<Serving>>,
     /// A standby that the leader refuses must not take over, since no node would let it in.
     refused: CancellationToken,
 }
 
 impl Front {
-    pub fn new(election: Option<Arc<dyn Election>>, dialer: Dialer) -> Arc<Self> {
+    pub(super) fn new(election: Option<Election>, dialer: Dialer) -> Arc<Self> {
         Arc::new(Self {
-            election,
-            role: watch::Sender::new(Role::Waiting),
-            step_down: Notify::new(),
+            succession: Succession::new(election).into(),
             tokens: Arc::default(),
             dialer,
-            held: Semaphore::new(MAX_HELD_CALLS),
             serving: Mutex::default(),
             refused: CancellationToken::new(),
         })
@@ -93,9 +70,9 @@ impl Front {
 
     pub fn routes(self: &Arc<Self>) -> Routes {
         let mut routes = Routes::default();
-        api::failover::route_for_any_member(&mut routes, self);
-        if let Some(group) = self.group() {
-            group.route(&mut routes);
+        api::failover::route_for_any_member(&mut routes, &self.succession);
+        if let Some(member) = self.succession.member() {
+            group::route(&mut routes, member);
         }
         let front = self.clone();
         routes.pass(OTHERWISE, move |request| front.answer(request));
@@ -103,37 +80,35 @@ impl Front {
     }
 
     /// Starts answering. The port stays open through every change of role.
-    pub fn listen(self: &Arc<Self>, mut listener: Listener, clients: Arc<dyn Authenticator>) {
+    pub(super) fn listen(self: &Arc<Self>, mut listener: Listener, clients: Arc<dyn Authenticator>) {
         if self.dialer.expects_member {
             listener.members_of = self.dialer.token.clone();
         }
-        if let Some(election) = &self.election {
-            self.follow_tokens(&**election);
-            let (front, election) = (self.clone(), election.clone());
-            tokio::spawn(async move {
-                while front.follow_tokens(&*election) {
-                    tokio::time::sleep(TOKENS_PERIOD).await;
-                }
-            });
+        if let Some(election) = &self.succession.election {
+            self.tokens.follow(election);
         }
         let named = self.dialer.token.is_some().then(|| self.tokens.clone());
         let authenticator = FrontAuthenticator { others: clients, members: listener.members_of.clone(), named };
         *self.serving.lock() = Some(listener.spawn(self.routes(), Arc::new(authenticator)));
-        if let Some(election) = &self.election {
+        if let Some(election) = &self.succession.election {
             tokio::spawn(self.clone().keep_following(election.leader()));
         }
     }
 
-    /// Follows until this GCS has won its election. `None` if `stop` resolves first.
-    pub async fn stand_by(&self, stop: impl Future) -> anyhow::Result<Option<(Journal, Contents)>> {
-        let election = self.election.as_ref().expect("a GCS alone has nobody to stand by for");
+    /// Follows until this GCS has won. `None` if `stop` resolves first.
+    pub(super) async fn stand_by(
+        &self,
+        election: &Election,
+        stop: impl Future,
+    ) -> anyhow::Result<Option<(Leader, Journal, Contents)>> {
         tokio::select! {
             biased;
             error = self.failure() => Err(error),
             won = election.win() => {
-                self.role.send_replace(Role::Promoted);
+                self.succession.role.send_replace(GcsRole::Promoted);
                 won.map(Some)
             }
+            never = self.tokens.keep_following(election) => match never {},
             _ = stop => {
                 self.close().await;
                 Ok(None)
@@ -142,20 +117,25 @@ impl Front {
     }
 
     /// Serves `routes`, which include those of `gcs`.
-    pub async fn lead(self: &Arc<Self>, gcs: &Gcs, mut routes: Routes, stop: impl Future) -> anyhow::Result<Departure> {
+    pub(super) async fn lead(
+        self: &Arc<Self>,
+        gcs: &Gcs,
+        mut routes: Routes,
+        stop: impl Future,
+    ) -> anyhow::Result<Departure> {
         let journal = &gcs.core.journal;
-        api::failover::route_for_leader(&mut routes, self);
-        lease::require(&mut routes, journal);
-        self.role.send_replace(Role::Leading(gcs.seat.clone(), Arc::new(routes), journal.clone()));
+        api::failover::route_for_leader(&mut routes, &self.succession);
+        leader_lease::require(&mut routes, journal);
+        self.succession.role.send_replace(GcsRole::Leading(gcs.leader.clone(), Arc::new(routes), journal.clone()));
         let departure = tokio::select! {
             biased;
             error = self.failure() => return Err(error),
             _ = journal.fenced() => Departure::Deposed,
-            () = self.step_down.notified() => Departure::Deposed,
+            () = self.succession.step_down.notified() => Departure::Deposed,
             _ = stop => Departure::Stopped,
         };
         // New calls are held for the next leader, while those under way are answered.
-        self.role.send_replace(Role::Waiting);
+        self.succession.role.send_replace(GcsRole::Waiting);
         let _ = tokio::time::timeout(GRACE, journal.flush()).await;
         tokio::time::sleep(GRACE / 30).await;
         journal.close().await;
@@ -163,13 +143,9 @@ impl Front {
         Ok(departure)
     }
 
-    pub(super) fn group(&self) -> Option<&Group> {
-        self.election.as_ref()?.group()
-    }
-
     async fn failure(&self) -> anyhow::Error {
-        match self.group() {
-            Some(group) => group.failure().await,
+        match self.succession.member() {
+            Some(member) => member.failure().await,
             None => {
                 self.refused.cancelled().await;
                 anyhow::anyhow!("the GCS that leads on this Redis holds another token: give both the same one")
@@ -180,18 +156,8 @@ impl Front {
     async fn close(&self) {
         let serving = self.serving.lock().take();
         if let Some(serving) = serving {
-            serving.close(if self.election.is_some() { GRACE } else { Duration::ZERO }).await;
+            serving.close(if self.succession.election.is_some() { GRACE } else { Duration::ZERO }).await;
         }
-    }
-
-    /// Returns false once this GCS has won, and so keeps the tokens itself.
-    fn follow_tokens(&self, election: &dyn Election) -> bool {
-        let role = self.role.borrow();
-        let is_following = matches!(*role, Role::Waiting | Role::Following(..));
-        if is_following {
-            self.tokens.follow(election);
-        }
-        is_following
     }
 
     async fn keep_following(self: Arc<Self>, mut leaders: watch::Receiver<Option<Leader>>) {
@@ -208,10 +174,10 @@ impl Front {
                 changed = leaders.changed() => if changed.is_err() { return },
                 never = follow => never,
             }
-            self.role.send_if_modified(|role| {
-                let was_following = matches!(role, Role::Following(..));
+            self.succession.role.send_if_modified(|role| {
+                let was_following = matches!(role, GcsRole::Following(..));
                 if was_following {
-                    *role = Role::Waiting;
+                    *role = GcsRole::Waiting;
                 }
                 was_following
             });
@@ -233,9 +199,11 @@ impl Front {
             tokio::time::sleep(GRACE / 3).await;
         };
         // A leader that is handing over hears of its successor before it has stopped.
-        let _ = self.role.subscribe().wait_for(|role| matches!(role, Role::Waiting)).await;
+        let _ = self.succession.role.subscribe().wait_for(|role| matches!(role, GcsRole::Waiting)).await;
         tracing::info!(leader = %channel.address(), "standing by, and passing calls on to the leader");
-        self.role.send_replace(Role::Following(Leader { address: channel.address(), term }, channel.clone()));
+        self.succession
+            .role
+            .send_replace(GcsRole::Following(Leader { address: channel.address(), term }, channel.clone()));
     }
 
     /// Answers as the leader would, wherever that is.
@@ -244,7 +212,7 @@ impl Front {
         if path.starts_with(READINESS) {
             return plainly(self.readiness(path != READINESS));
         }
-        if let Role::Leading(_, routes, _) = &*self.role.borrow() {
+        if let GcsRole::Leading(_, routes, _) = &*self.succession.role.borrow() {
             return routes.answer(request);
         }
         match path {
@@ -256,61 +224,44 @@ impl Front {
 
     /// `/readyz` says whether a call would be answered, and `/readyz/leader` whether by this GCS itself.
     fn readiness(&self, must_lead: bool) -> (StatusCode, &'static str) {
-        match &*self.role.borrow() {
-            Role::Leading(.., journal) if journal.holds_leader_lease() => (StatusCode::OK, "leader\n"),
-            Role::Following(..) if must_lead => (StatusCode::SERVICE_UNAVAILABLE, "follower\n"),
-            Role::Following(..) => (StatusCode::OK, "follower\n"),
+        match &*self.succession.role.borrow() {
+            GcsRole::Leading(.., journal) if journal.holds_leader_lease() => (StatusCode::OK, "leader\n"),
+            GcsRole::Following(..) if must_lead => (StatusCode::SERVICE_UNAVAILABLE, "follower\n"),
+            GcsRole::Following(..) => (StatusCode::OK, "follower\n"),
             _ => (StatusCode::SERVICE_UNAVAILABLE, "no leader\n"),
         }
     }
 
     fn scrape(&self) -> Scrape {
         let mut scrape = Scrape::of_this_process();
-        super::metrics::of_role(&mut scrape, false, self.election.as_deref());
+        metrics::of_role(&mut scrape, false, self.succession.election.as_ref());
         scrape
     }
 
     async fn hold(self: Arc<Self>, mut request: Request) -> Response {
         let is_grpc = rpc::is_grpc(request.headers());
         let may_relay = request.headers().get_all(HOPS_HEADER).iter().count() < MAX_HOPS;
-        let can_serve =
-            |role: &Role| matches!(role, Role::Leading(..)) || (may_relay && matches!(role, Role::Following(..)));
-        let refusal = match self.await_role(ELECTION_PATIENCE, can_serve).await {
-            Ok(Role::Leading(_, routes, _)) => {
+        let can_serve = |role: &GcsRole| {
+            matches!(role, GcsRole::Leading(..)) || (may_relay && matches!(role, GcsRole::Following(..)))
+        };
+        let refusal = match self.succession.await_role(ELECTION_PATIENCE, can_serve).await {
+            Ok(GcsRole::Leading(_, routes, _)) => {
                 return routes.answer(request).await.unwrap_or_else(|never| match never {});
             }
-            Ok(Role::Following(_, channel)) => {
+            Ok(GcsRole::Following(_, channel)) => {
                 request.headers_mut().append(HOPS_HEADER, HeaderValue::from_static("1"));
                 match channel.relay(request).await {
                     Ok(response) => return response,
                     Err(_) => rpc::leader_changed(),
                 }
             }
-            Ok(Role::Waiting | Role::Promoted) => rpc::leader_changed(),
+            Ok(GcsRole::Waiting | GcsRole::Promoted) => rpc::leader_changed(),
             Err(status) => status,
         };
         if is_grpc {
             return refusal.into_http();
         }
         (StatusCode::SERVICE_UNAVAILABLE, format!("{}\n", refusal.message())).into_response().map(Body::new)
-    }
-
-    pub(super) async fn await_role(
-        &self,
-        patience: Duration,
-        is_wanted: impl Fn(&Role) -> bool,
-    ) -> Result<Role, Status> {
-        let _held = self.held.try_acquire().map_err(|_| rpc::unavailable("too many calls wait for a leader"))?;
-        let mut roles = self.role.subscribe();
-        let mut wait = async |patience| {
-            let role = tokio::time::timeout(patience, roles.wait_for(&is_wanted)).await;
-            role.ok()?.ok().map(|role| role.clone())
-        };
-        let mut role = wait(patience).await;
-        if role.is_none() && matches!(*self.role.borrow(), Role::Promoted) {
-            role = wait(PROMOTION_PATIENCE).await;
-        }
-        role.ok_or_else(|| rpc::unavailable("no GCS leads the cluster now; `muster members` shows which are in touch"))
     }
 }
 

@@ -48,7 +48,7 @@ fn scrape(gcs: &Gcs) -> Scrape {
     let oldest = status.poller.unwrap_or_default().oldest_report_age_ms;
     scrape.gauge("muster_report_age_seconds", "The age of the oldest live node's report", oldest as f64 / 1e3);
     scrape.gauge("muster_reporting_push", "1 in push mode, 0 in pull mode", is_pushing.into());
-    of_role(&mut scrape, true, gcs.election.as_deref());
+    of_role(&mut scrape, true, gcs.election.as_ref());
     gcs.core.poller.scrape(&mut scrape);
     gcs.core.journal.scrape(&mut scrape);
     gcs.dispatcher.scrape(&mut scrape);
@@ -60,10 +60,10 @@ fn scrape(gcs: &Gcs) -> Scrape {
 }
 
 /// All that a GCS that does not lead has to say.
-pub fn of_role(scrape: &mut Scrape, leads: bool, election: Option<&dyn Election>) {
+pub fn of_role(scrape: &mut Scrape, leads: bool, election: Option<&Election>) {
     scrape.gauge("muster_is_leader", "0 on a follower or a standby", leads.into());
-    match election.and_then(Election::group) {
-        Some(group) => group.scrape(scrape),
+    match election.and_then(Election::member) {
+        Some(member) => member.scrape(scrape),
         None => {
             let has_leader = leads || election.is_some_and(|election| election.leader().borrow().is_some());
             scrape.gauge("muster_has_leader", "0 while this GCS knows of no leader", has_leader.into());

@@ -73,7 +73,7 @@ impl Gcs {
             started_at_ms: self.started_at.unix_ms(),
             reporting: self.dispatcher.reporting().mode,
             cluster_id: core.cluster_id.clone(),
-            leader: self.seat.address.to_string(),
+            leader: self.leader.address.to_string(),
             ray: self.provider.as_ref().map(|provider| provider.status()),
             nodes: by_word(nodes),
             runs: by_word(self.runs().stored().runs.counts()),

@@ -1,37 +1,63 @@
 //! The file that `muster store export` writes and `muster store import` reads; docs/storage.md gives its format.
 
+use std::time::Duration;
+
 use anyhow::{Context, bail, ensure};
-use bytes::{Buf, Bytes};
+use bytes::{Buf, Bytes, BytesMut};
+use futures_util::{Stream, stream};
 use muster_proto::store::backup_entry::Entry;
 use muster_proto::store::{BackupEntry, Row};
 use prost::Message;
 use ring::digest::{self, SHA256};
+use tokio::sync::mpsc;
 
-use super::{Contents, Write, format};
+use super::{Contents, Format, Snapshot, Write};
+use crate::budget::MIB;
 
 const SIGNATURE: &[u8] = b"MUSTER-BACKUP-1\n";
+const PIECE_BYTES: usize = MIB;
+/// While a snapshot is open, the database can use none of its freed pages again.
+const READER_PATIENCE: Duration = Duration::from_secs(60);
 
-/// The file, in pieces.
-pub fn encode(contents: Contents) -> impl Iterator<Item = Bytes> {
-    let delimited = |entry| Bytes::from(BackupEntry { entry: Some(entry) }.encode_length_delimited_to_vec());
-    let rows = contents.into_writes().map(move |Write { table, key, value }| {
-        delimited(Entry::Row(Row { table: table.into_owned(), key, value: value.unwrap_or_default() }))
-    });
-    let mut pieces = std::iter::once(Bytes::from_static(SIGNATURE)).chain(rows);
-    let mut digest = Some(digest::Context::new(&SHA256));
-    std::iter::from_fn(move || {
-        let Some(piece) = pieces.next() else {
-            let sum = digest.take().map(|digest| Bytes::copy_from_slice(digest.finish().as_ref()));
-            return sum.map(Entry::Digest).map(delimited);
-        };
-        if let Some(digest) = &mut digest {
-            digest.update(&piece);
+/// Gives the file to `output` in pieces, and holds no more than a piece and a row. It blocks.
+pub(super) fn write(
+    rows: impl Iterator<Item = anyhow::Result<Write>>,
+    mut output: impl FnMut(Bytes) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    let delimited = |entry| BackupEntry { entry: Some(entry) }.encode_length_delimited_to_vec();
+    let (mut unsent, mut digest) = (BytesMut::new(), digest::Context::new(&SHA256));
+    let mut append = |bytes: &[u8]| {
+        unsent.extend_from_slice(bytes);
+        while unsent.len() > PIECE_BYTES {
+            output(unsent.split_to(PIECE_BYTES).freeze())?;
         }
-        Some(piece)
+        anyhow::Ok(())
+    };
+    digest.update(SIGNATURE);
+    append(SIGNATURE)?;
+    for row in rows {
+        let Write { table, key, value } = row?;
+        let entry = delimited(Entry::Row(Row { table: table.into_owned(), key, value: value.unwrap_or_default() }));
+        digest.update(&entry);
+        append(&entry)?;
+    }
+    append(&delimited(Entry::Digest(Bytes::copy_from_slice(digest.finish().as_ref()))))?;
+    output(unsent.freeze())
+}
+
+/// The file in pieces, which are made on another thread, just ahead of the reader.
+pub fn stream(rows: Snapshot) -> impl Stream<Item = anyhow::Result<Bytes>> {
+    let (sender, pieces) = mpsc::channel(2);
+    let runtime = tokio::runtime::Handle::current();
+    let send = move |piece| runtime.block_on(sender.send_timeout(piece, READER_PATIENCE)).context("nobody reads it");
+    let writing = tokio::task::spawn_blocking(move || write(rows, send));
+    stream::try_unfold((pieces, writing), async |(mut pieces, writing)| match pieces.recv().await {
+        Some(piece) => Ok(Some((piece, (pieces, writing)))),
+        None => writing.await?.map(|()| None),
     })
 }
 
-/// Returns what it holds, in this release's format.
+/// Returns what it holds, in the format that it was made in. Fails if this release cannot read that.
 pub fn decode(file: Bytes) -> anyhow::Result<Contents> {
     ensure!(file.starts_with(SIGNATURE), "it is not a backup made by this release's `muster store export`");
     let mut rest = file.slice(SIGNATURE.len()..);
@@ -40,13 +66,15 @@ pub fn decode(file: Bytes) -> anyhow::Result<Contents> {
         let read = &file[..file.len() - rest.len()];
         match BackupEntry::decode_length_delimited(&mut rest).ok().context("it is cut short or damaged")?.entry {
             Some(Entry::Row(Row { table, key, value })) => {
+                // Copied, or one row that is kept would keep the whole file in memory.
+                let [key, value] = [key, value].map(|bytes| Bytes::copy_from_slice(&bytes));
                 contents.apply(Write { table: table.into(), key, value: Some(value) });
             }
             Some(Entry::Digest(sum)) if sum == digest::digest(&SHA256, read).as_ref() && !rest.has_remaining() => break,
             _ => bail!("it is damaged: its checksum does not match"),
         }
     }
-    format::upgrade(&mut contents)?;
+    Format::of(&contents)?;
     Ok(contents)
 }
 
@@ -60,8 +88,10 @@ mod tests {
         let mut contents = Contents::default();
         contents.apply(Write::put(KV, "", ""));
         contents.apply(Write::put(KV, "model", "v1"));
-        format::upgrade(&mut contents).unwrap();
-        let file = Vec::from_iter(encode(contents.clone())).concat();
+        contents.apply(Format::V2.mark());
+        let mut file = Vec::new();
+        write(contents.clone().into_writes().map(Ok), |piece| Ok(std::io::Write::write_all(&mut file, &piece)?))
+            .unwrap();
         assert_eq!(decode(file.clone().into()).unwrap(), contents);
         for at in 0..file.len() {
             let mut flipped = file.clone();

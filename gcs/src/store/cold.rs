@@ -8,14 +8,10 @@ use bytes::Bytes;
 use imbl::OrdMap;
 use itertools::{Either, EitherOrBoth, Itertools};
 
-use super::{Table, Write};
+use super::{Table, Write, is_cold};
 
 pub type Keys = (Bound<Bytes>, Bound<Bytes>);
 pub type Scanned = anyhow::Result<(Bytes, Bytes)>;
-
-pub fn is_cold(table: &str) -> bool {
-    table.starts_with("MUSTER_HISTORY")
-}
 
 /// A store's own copy of the cold tables, which may lack its newest writes.
 pub trait ColdBase: Send + Sync {

@@ -8,8 +8,7 @@ use bytes::Bytes;
 use muster_proto::store::{Change, LoggedBatch};
 use prost::Message;
 
-use super::Table;
-use super::cold::is_cold;
+use super::{Table, is_cold};
 use crate::budget::MIB;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -98,6 +97,11 @@ impl Contents {
 
     pub fn is_empty(&self) -> bool {
         self.rows() == 0
+    }
+
+    /// Stops at the first row that cannot be read.
+    pub(super) fn read(rows: impl Iterator<Item = anyhow::Result<Write>>) -> anyhow::Result<Self> {
+        rows.collect()
     }
 
     pub(super) fn into_writes(self) -> impl Iterator<Item = Write> {

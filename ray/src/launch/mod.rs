@@ -17,7 +17,7 @@ use muster_gcs::nodes::reports::MAX_REPORT_BYTES;
 use muster_gcs::store::group::Preference;
 use muster_gcs::store::kv::Key;
 use muster_gcs::store::{Contents, Location, META, Write};
-use muster_gcs::{Core, Departure, Front, Gcs, Settings};
+use muster_gcs::{Additions, Core, Departure, Plan, Settings, Startup, Takeover};
 
 pub use flags::Launch;
 pub use log::ray_timestamp;
@@ -44,17 +44,9 @@ impl Launch {
         let plaintext = if tls.is_some() { Plaintext::Nowhere } else { Plaintext::Anywhere };
         let store = self.store(&config, &settings)?;
         check_election(&config, &settings, &store)?;
-        if let Location::Redis(redis) = store.clone() {
-            let (is_up, up) = tokio::sync::oneshot::channel();
-            let patience = config.redis.patience;
-            std::thread::spawn(move || {
-                redis.wait_until_up(patience);
-                is_up.send(())
-            });
-            tokio::select! {
-                _ = up => {}
-                _ = &mut stop => return Ok(Departure::Stopped),
-            }
+        tokio::select! {
+            () = wait_for_redis(&store, config.redis.patience) => {}
+            _ = &mut stop => return Ok(Departure::Stopped),
         }
         let mut listener = Listener::bind(&self.listen_address()?).await?;
         let (bound, address) = (listener.address, self.public_address(listener.address.port())?);
@@ -65,71 +57,62 @@ impl Launch {
         // Ray's periods are long, and polls that go out together cost a third of polls that are spread out.
         settings.poll_tick =
             settings.poll_tick.max((config.load.period.min(config.health.period) / 10).min(Duration::from_millis(100)));
-        let rehearse = |core: Arc<Core>, contents: &mut Contents| {
-            let cluster_id = stored_cluster_id(&core)?;
-            record_release(&core, contents, config.release)?;
-            Ray::start(core, config.clone(), cluster_id, String::new(), Dialer::default(), contents).map(drop)
+        let (token_file, reply_limit) = (authenticator.own_token.clone(), config.largest_message);
+        let dialer = Dialer { token: token.clone(), token_file, tls, plaintext, reply_limit, ..Dialer::default() };
+        let to_other_gcss = match token {
+            Some(token) if settings.members.is_some() || dialer.tls.is_none() => Dialer::between_members(token),
+            _ => dialer.clone(),
         };
         // If a GCS has served this head before, the head has been active, or was started for another.
         let is_starting = self.port_file().is_none_or(|file| !file.exists());
-        let preference = if is_starting { Preference::Head } else { Preference::RetiredHead };
-        let election = match config.leader_election {
-            true => Core::election(&settings, &store, &address, (token.as_ref(), preference), rehearse)?,
-            false => None,
-        };
-        let (token_file, reply_limit) = (authenticator.own_token.clone(), config.largest_message);
-        let dialer = Dialer { token: token.clone(), token_file, tls, plaintext, reply_limit, ..Dialer::default() };
-        let to_other_heads = match &token {
-            Some(token) if settings.members.is_some() || dialer.tls.is_none() => Dialer::between_members(token.clone()),
-            _ => dialer.clone(),
-        };
-        let front = Front::new(election, to_other_heads);
-        let passive = Passive::new(front.clone(), config.clone());
-        let (core, mut contents, unopened) = if config.leader_election {
+        let preference = if is_starting { Preference::First } else { Preference::Second };
+        let takeover = if config.leader_election { Takeover::ByElection(preference) } else { Takeover::AtOnce };
+        let plan = Plan { settings: &settings, store: &store, address, takeover, to_other_gcss };
+        let startup = Startup::prepare(plan, |core, contents| self.restore(core, &config, &dialer, contents))?;
+
+        let passive = Passive::new(startup.front.clone(), config.clone());
+        if config.leader_election {
             listener.local_routes = Some(passive.routes());
-            front.listen(listener, authenticator.clone());
             self.write_port_file(bound.port())?;
             tracing::info!(address = %bound, %store, "{} is passive until it leads", install::signature());
-            let Some((journal, mut contents)) = front.stand_by(&mut stop).await? else { return Ok(Departure::Stopped) };
-            (Core::new(&settings, journal, &mut contents)?, contents, None)
-        } else {
-            let (core, contents) = Core::open(&settings, &store, rehearse)?;
-            (core, contents, Some(listener))
-        };
-
-        record_release(&core, &contents, config.release)?;
-        let cluster_id = write_expected_keys(&core, &config).await?;
-        log_store(&store, &config, cluster_id, core.store_was_empty);
-        if config.cluster_auth {
-            authenticator.require_cluster(cluster_id);
         }
-        let session = self.flag("session_name").unwrap_or_default().to_owned();
-        let ray = Ray::start(core.clone(), config, cluster_id, session, dialer.clone(), &mut contents)?;
+        let Some((started, ray)) = startup.start(listener, authenticator.clone(), &mut stop).await? else {
+            return Ok(Departure::Stopped);
+        };
+        log_store(&store, &config, ray.cluster_id, ray.core.store_was_empty);
+        if config.cluster_auth {
+            authenticator.require_cluster(ray.cluster_id);
+        }
         self.start_telling(&ray);
-        let dialer = Dialer { reply_limit: MAX_REPORT_BYTES, ..dialer };
-        let gcs = Gcs::start(core, &settings, (&front, address), dialer, None, Some(ray.clone()), contents).await?;
-
-        let mut routes = gcs.routes();
-        services::route(&mut routes, &ray);
-        if let Some(listener) = unopened {
-            front.listen(listener, authenticator);
+        if !config.leader_election {
             self.write_port_file(bound.port())?;
         }
         tracing::info!(address = %bound, %store, "{} is serving", install::signature());
-        let activate = async {
-            passive.promote(&ray, is_starting).await.context("cannot register this head")?;
-            std::future::pending().await
-        };
         let departure = tokio::select! {
             biased;
-            departure = front.lead(&gcs, routes, stop) => departure?,
-            failure = activate => return failure,
+            departure = started.serve(|routes| services::route(routes, &ray), stop) => departure?,
+            Err(error) = passive.promote(&ray, is_starting) => return Err(error).context("cannot register this head"),
         };
         // A member's vote is still needed. On Redis nothing is, since a head cannot go back to being passive.
         if settings.members.is_none() {
             departure.or_fenced()?;
         }
         Ok(departure)
+    }
+
+    fn restore(
+        &self,
+        core: &Arc<Core>,
+        config: &Config,
+        dialer: &Dialer,
+        contents: &mut Contents,
+    ) -> anyhow::Result<Additions<Arc<Ray>>> {
+        record_release(core, contents, config.release)?;
+        let cluster_id = write_expected_keys(core, config)?;
+        let session = self.flag("session_name").unwrap_or_default().to_owned();
+        let ray = Ray::start(core.clone(), config.clone(), cluster_id, session, dialer.clone(), contents)?;
+        let to_raylets = Dialer { reply_limit: MAX_REPORT_BYTES, ..dialer.clone() };
+        Ok(Additions { to_raylets, authority: None, provider: Some(ray.clone()), own: ray })
     }
 
     /// Starts sending metrics and events where Ray's tools look for them.
@@ -152,6 +135,12 @@ impl Launch {
         files::write_private(&path, port.to_string().as_bytes())
             .and_then(|()| fs::set_permissions(&path, PermissionsExt::from_mode(0o644)))
             .with_context(|| format!("cannot write {}", path.display()))
+    }
+}
+
+async fn wait_for_redis(store: &Location, patience: Duration) {
+    if let Location::Redis(redis) = store.clone() {
+        let _ = tokio::task::spawn_blocking(move || redis.wait_until_up(patience)).await;
     }
 }
 
@@ -189,7 +178,7 @@ fn record_release(core: &Core, contents: &Contents, release: Release) -> anyhow:
 }
 
 /// Writes the keys that Ray's Python expects of a GCS, and returns the cluster's id.
-async fn write_expected_keys(core: &Core, config: &Config) -> anyhow::Result<ClusterId> {
+fn write_expected_keys(core: &Core, config: &Config) -> anyhow::Result<ClusterId> {
     let id = stored_cluster_id(core)?;
     for (key, value) in [
         (cluster_id_key(), id.bytes()),
@@ -198,7 +187,6 @@ async fn write_expected_keys(core: &Core, config: &Config) -> anyhow::Result<Clu
     ] {
         core.kv.set(key, value).map_err(|full| anyhow!("{full}"))?;
     }
-    core.journal.flush_at_start().await?;
     Ok(id)
 }
 

@@ -7,7 +7,7 @@ use muster_common::tls::Proof;
 use muster_common::{Address, Token};
 use tonic::Status;
 
-use crate::server::page::ASSETS;
+use crate::server::public::ASSETS;
 
 /// The browser gets a key that opens the page alone, so a link that leaks cannot run a command.
 pub(super) fn page_key(token: &Token) -> Token {

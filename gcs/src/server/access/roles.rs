@@ -6,7 +6,7 @@ use muster_proto::Word;
 use muster_proto::v1::*;
 use tonic::Status;
 
-use super::PageAuthenticator;
+use super::page::PageAuthenticator;
 use crate::runs::Run;
 
 const READING: [&str; 14] = [

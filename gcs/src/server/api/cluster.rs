@@ -3,15 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::{Stream, stream};
-use muster_common::rpc::{Caller, Routes};
+use futures_util::{Stream, StreamExt};
+use muster_common::rpc::{self, Caller, Routes};
 use muster_common::{NodeId, Time};
 use muster_proto::Encoded;
 use muster_proto::v1::*;
 use tonic::Status;
 
 use crate::blocking::run_blocking;
-use crate::budget::MIB;
 use crate::nodes::death;
 use crate::store::backup;
 use crate::{Gcs, NodeProvider};
@@ -102,12 +101,9 @@ async fn export_store(
 ) -> Result<impl Stream<Item = Result<ExportChunk, Status>>, Status> {
     let busy = |_| Status::unavailable("another export is under way; try again when it has ended");
     let turn = gcs.exporting.clone().try_lock_owned().map_err(busy)?;
-    let pieces = backup::encode(gcs.core.journal.export().await?);
-    let chunks = pieces.flat_map(move |mut piece| {
+    Ok(backup::stream(gcs.core.journal.export().await?).map(move |piece| {
         let _held_until_the_end = &turn;
-        std::iter::from_fn(move || {
-            (!piece.is_empty()).then(|| Ok(ExportChunk { data: piece.split_to(piece.len().min(MIB)) }))
-        })
-    });
-    Ok(stream::iter(chunks))
+        let data = piece.map_err(|error| rpc::unavailable(format!("the export is cut short: {error:#}")))?;
+        Ok(ExportChunk { data })
+    }))
 }

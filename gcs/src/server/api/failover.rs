@@ -9,54 +9,48 @@ use muster_common::rpc::{self, Routes};
 use muster_proto::v1::*;
 use tonic::Status;
 
-use crate::server::front::{Front, Role};
+use crate::server::members::list_members;
+use crate::server::role::{GcsRole, Succession};
 use crate::store::Leader;
-use crate::store::group::Group;
+use crate::store::group::Member;
 
 /// Longer than the leader takes to answer, so that a client that can reach it does not settle for a follower.
 const LEADERS_HEAD_START: Duration = Duration::from_millis(400);
 
-pub fn route_for_any_member(routes: &mut Routes, front: &Arc<Front>) {
-    routes.unary(failover::LIST_MEMBERS, front, list).unary(failover::AWAIT_LEADER, front, await_leader);
+pub fn route_for_any_member(routes: &mut Routes, succession: &Arc<Succession>) {
+    routes.unary(failover::LIST_MEMBERS, succession, list).unary(failover::AWAIT_LEADER, succession, await_leader);
 }
 
-pub fn route_for_leader(routes: &mut Routes, front: &Arc<Front>) {
-    routes.unary(failover::ADD_MEMBER, front, add).unary(failover::REMOVE_MEMBER, front, remove).unary(
+pub fn route_for_leader(routes: &mut Routes, succession: &Arc<Succession>) {
+    routes.unary(failover::ADD_MEMBER, succession, add).unary(failover::REMOVE_MEMBER, succession, remove).unary(
         failover::HAND_OVER,
-        front,
+        succession,
         hand_over,
     );
 }
 
-async fn await_leader(front: Arc<Front>, request: AwaitLeaderRequest) -> Result<Leadership, Status> {
+async fn await_leader(succession: Arc<Succession>, request: AwaitLeaderRequest) -> Result<Leadership, Status> {
     let patience = if request.other_than_term == 0 { ELECTION_PATIENCE } else { SUCCESSION_PATIENCE };
-    let is_news = |role: &Role| leader_of(role).is_some_and(|leader| leader.term != request.other_than_term);
+    let is_news = |role: &GcsRole| role.leader().is_some_and(|leader| leader.term != request.other_than_term);
     loop {
-        let role = front.await_role(patience, is_news).await?;
+        let role = succession.await_role(patience, is_news).await?;
         match &role {
-            Role::Leading(.., journal) => journal.confirm_leader_lease(true).await?,
+            GcsRole::Leading(.., journal) => journal.confirm_leader_lease(true).await?,
             _ => tokio::time::sleep(LEADERS_HEAD_START).await,
         }
-        if let Some(leader @ Leader { address, term }) = leader_of(&role)
-            && leader_of(&front.role.borrow()) == Some(leader)
+        if let Some(leader @ Leader { address, term }) = role.leader()
+            && succession.role.borrow().leader() == Some(leader)
         {
             return Ok(Leadership { address: address.to_string(), term: *term });
         }
     }
 }
 
-fn leader_of(role: &Role) -> Option<&Leader> {
-    match role {
-        Role::Following(leader, _) | Role::Leading(leader, ..) => Some(leader),
-        Role::Waiting | Role::Promoted => None,
+async fn list(succession: Arc<Succession>, _: ListMembersRequest) -> Result<ListMembersReply, Status> {
+    if let Some(member) = succession.member() {
+        return Ok(ListMembersReply { members: list_members(member).await });
     }
-}
-
-async fn list(front: Arc<Front>, _: ListMembersRequest) -> Result<ListMembersReply, Status> {
-    if let Some(group) = front.group() {
-        return Ok(ListMembersReply { members: group.list().await });
-    }
-    let role = front.role.borrow().clone();
+    let role = succession.role.borrow().clone();
     let version = env!("CARGO_PKG_VERSION");
     let member = |address: &Address, role: MemberRole, version: &str| GcsMember {
         address: address.to_string(),
@@ -64,55 +58,58 @@ async fn list(front: Arc<Front>, _: ListMembersRequest) -> Result<ListMembersRep
         version: version.into(),
         ..GcsMember::default()
     };
-    let own = front.election.as_ref().and_then(|election| election.address());
+    let own = succession.election.as_ref().and_then(|election| election.address());
     let standby = own.map(|address| member(&address, MemberRole::Standby, version));
     let members = match role {
-        Role::Leading(leader, ..) => vec![member(&leader.address, MemberRole::Leader, version)],
-        Role::Following(leader, _) => {
+        GcsRole::Leading(leader, _, journal) => {
+            let format = Some(journal.format().number());
+            vec![GcsMember { format, ..member(&leader.address, MemberRole::Leader, version) }]
+        }
+        GcsRole::Following(leader, _) => {
             [member(&leader.address, MemberRole::Leader, "")].into_iter().chain(standby).collect()
         }
-        Role::Waiting | Role::Promoted => Vec::from_iter(standby),
+        GcsRole::Waiting | GcsRole::Promoted => Vec::from_iter(standby),
     };
     Ok(ListMembersReply { members })
 }
 
-fn group_of(front: &Front) -> Result<&Group, Status> {
-    front.group().ok_or_else(|| {
-        Status::failed_precondition(match front.election {
+fn member_of(succession: &Succession) -> Result<&Arc<Member>, Status> {
+    succession.member().ok_or_else(|| {
+        Status::failed_precondition(match succession.election {
             Some(_) => "on Redis a standby needs no adding: start it. To hand over to it, stop the leader",
             None => "this GCS is alone: to make it one of three, start it and two new ones with --members",
         })
     })
 }
 
-async fn add(front: Arc<Front>, request: MemberRef) -> Result<MemberRef, Status> {
+async fn add(succession: Arc<Succession>, request: MemberRef) -> Result<MemberRef, Status> {
     let address = Address::of_gcs(&request.address)?;
-    group_of(&front)?.add(&address).await?;
+    member_of(&succession)?.add(&address).await?;
     Ok(MemberRef { address: address.to_string() })
 }
 
-async fn remove(front: Arc<Front>, request: MemberRef) -> Result<MemberRef, Status> {
+async fn remove(succession: Arc<Succession>, request: MemberRef) -> Result<MemberRef, Status> {
     let address = Address::of_gcs(&request.address)?;
-    if is_own(&front, &address) {
-        hand_over(front, MemberRef::default()).await?;
+    if is_own(&succession, &address) {
+        hand_over(succession, MemberRef::default()).await?;
         return Err(rpc::leader_changed());
     }
-    group_of(&front)?.remove(&address).await?;
+    member_of(&succession)?.remove(&address).await?;
     Ok(MemberRef { address: address.to_string() })
 }
 
-async fn hand_over(front: Arc<Front>, request: MemberRef) -> Result<MemberRef, Status> {
-    let group = group_of(&front)?;
+async fn hand_over(succession: Arc<Succession>, request: MemberRef) -> Result<MemberRef, Status> {
+    let member = member_of(&succession)?;
     let wanted = if request.address.is_empty() { None } else { Some(Address::of_gcs(&request.address)?) };
-    if let Some(address) = wanted.as_ref().filter(|address| is_own(&front, address)) {
+    if let Some(address) = wanted.as_ref().filter(|address| is_own(&succession, address)) {
         return Ok(MemberRef { address: address.to_string() });
     }
-    let address = group.choose_successor(wanted.as_ref())?;
+    let address = member.choose_successor(wanted.as_ref())?;
     tracing::info!(to = address, "handing over");
-    front.step_down.notify_one();
+    succession.step_down.notify_one();
     Ok(MemberRef { address })
 }
 
-fn is_own(front: &Front, address: &Address) -> bool {
-    front.election.as_ref().is_some_and(|election| election.address().as_ref() == Some(address))
+fn is_own(succession: &Succession, address: &Address) -> bool {
+    succession.election.as_ref().is_some_and(|election| election.address().as_ref() == Some(address))
 }

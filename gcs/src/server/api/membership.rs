@@ -82,7 +82,7 @@ async fn register(gcs: Arc<Gcs>, caller: Caller, request: RegisterRequest) -> Re
         ..Member::joining(id, request.name, request.address.parse()?, &report, Time::now())
     };
     let joining = gcs.runs().request(|runs, turn| {
-        if caller.token().is_some_and(|token| token.revoked.is_cancelled()) {
+        if caller.token().is_some_and(|token| gcs.tokens.is_revoked(token)) {
             return Err(rpc::revoked());
         }
         let is_anothers = |other: &Member| other.token_id != member.token_id && !predecessors.ids.contains(&other.id);

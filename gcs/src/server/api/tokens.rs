@@ -10,7 +10,6 @@ use tonic::Status;
 
 use crate::Gcs;
 use crate::nodes::{Member, death};
-use crate::server::front::TOKENS_REACH_FOLLOWERS;
 
 pub fn route(routes: &mut Routes, gcs: &Arc<Gcs>) {
     routes
@@ -28,18 +27,15 @@ async fn create(gcs: Arc<Gcs>, request: CreateTokenRequest) -> Result<CreateToke
         Ok(role) => role,
         Err(_) => return Err(Status::invalid_argument("the roles are user, admin, node and viewer")),
     };
-    let creation = gcs.runs().request(|_, turn| gcs.tokens.create(request.user, role, turn.now, &mut turn.writes));
+    let creation = gcs.runs().request(|_, turn| gcs.tokens.create(request.user, role, turn));
     let (info, token) = creation.await??;
     tracing::info!(id = info.id, user = info.user, role = role.word(), "made a token");
-    if gcs.election.is_some() {
-        tokio::time::sleep(TOKENS_REACH_FOLLOWERS).await;
-    }
     Ok(CreateTokenReply { info: Some(info), token: token.secret().into() })
 }
 
 async fn revoke(gcs: Arc<Gcs>, request: RevokeTokenRequest) -> Result<ListTokensReply, Status> {
     let revocation = gcs.runs().request(|runs, turn| {
-        let tokens = gcs.tokens.revoke(&request.id, &mut turn.writes);
+        let tokens = gcs.tokens.revoke(&request.id, turn);
         let joined_with_one = |node: &&Member| node.death.is_none() && tokens.iter().any(|it| it.id == node.token_id);
         for node in Vec::from_iter(turn.membership.all().filter(joined_with_one).map(|node| node.id)) {
             runs.mark_dead(node, death(DeathCause::Removed, "its token was revoked", turn.now), turn);

@@ -1,5 +1,6 @@
 //! The status page: its assets, and the JSON that it reads.
 
+mod reply;
 mod runs;
 
 use std::collections::VecDeque;
@@ -7,34 +8,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::State;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use axum::routing::get;
 use axum::{Json, Router};
-use http::StatusCode;
-use http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use http::header::CONTENT_TYPE;
 use muster_common::Time;
 use muster_common::resources::{CPU, GPU, MEMORY};
 use muster_proto::v1::ListNodesRequest;
 use parking_lot::Mutex;
 use serde::Serialize;
-use tonic::{Code, Status};
 
+use self::reply::{guarded, json};
+use super::members::list_members;
+use super::public::ASSETS;
 use crate::Gcs;
 use crate::blocking::run_blocking;
-
-/// These hold no data, so they are public.
-pub const ASSETS: [(&str, &str, &str); 8] = [
-    ("/", "text/html; charset=utf-8", include_str!("index.html")),
-    ("/page.css", "text/css", include_str!("page.css")),
-    ("/dom.js", "text/javascript", include_str!("dom.js")),
-    ("/page.js", "text/javascript", include_str!("page.js")),
-    ("/link.js", "text/javascript", include_str!("link.js")),
-    ("/runs.js", "text/javascript", include_str!("runs.js")),
-    ("/run.js", "text/javascript", include_str!("run.js")),
-    ("/fleet.js", "text/javascript", include_str!("fleet.js")),
-];
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
-    frame-ancestors 'none'; require-trusted-types-for 'script'";
+use crate::store::Election;
 
 const SAMPLE_PERIOD: Duration = Duration::from_secs(5);
 const SAMPLES: usize = 180;
@@ -106,24 +95,9 @@ async fn nodes(State(page): State<Arc<Page>>) -> Response {
 }
 
 async fn members(State(page): State<Arc<Page>>) -> Response {
-    let members = match page.gcs.election.as_ref().and_then(|election| election.group()) {
-        Some(group) => group.list().await,
+    let members = match page.gcs.election.as_ref().and_then(Election::member) {
+        Some(member) => list_members(member).await,
         None => Vec::new(),
     };
     guarded(Json(members))
-}
-
-async fn json<T: Serialize>(read: impl FnOnce() -> Result<T, Status> + Send + 'static) -> Response {
-    let response = run_blocking(move || read().map(|value| guarded(Json(value)))).await;
-    response.flatten().unwrap_or_else(refusal)
-}
-
-fn refusal(status: Status) -> Response {
-    let code = if status.code() == Code::Unavailable { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::NOT_FOUND };
-    guarded((code, status.message().to_owned()))
-}
-
-fn guarded(body: impl IntoResponse) -> Response {
-    ([(CONTENT_SECURITY_POLICY, POLICY), (X_CONTENT_TYPE_OPTIONS, "nosniff"), (CACHE_CONTROL, "no-store")], body)
-        .into_response()
 }

@@ -14,7 +14,7 @@ use muster_proto::v1::*;
 use serde::Deserialize;
 use tonic::Status;
 
-use super::{guarded, json, refusal};
+use super::reply::{guarded, json, refusal};
 use crate::Gcs;
 use crate::runs::Run;
 use crate::server::api::output;

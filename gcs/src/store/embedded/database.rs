@@ -1,7 +1,8 @@
 //! The embedded store's redb database: the tables, and the generation of the log that follows them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, File};
+use std::ops::Bound::Unbounded;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -10,10 +11,10 @@ use arc_swap::ArcSwapOption;
 use bytes::Bytes;
 use muster_common::files;
 use muster_common::process::GUARDED_THREAD;
-use redb::{ReadTransaction, ReadableDatabase, ReadableTable, TableDefinition, TableError, TableHandle};
+use redb::{ReadOnlyTable, ReadTransaction, ReadableDatabase, TableDefinition, TableError, TableHandle};
 
 use crate::store::cold::{ColdBase, Keys, Scanned};
-use crate::store::{Contents, Table, Write};
+use crate::store::{Contents, Snapshot, Table, Write};
 
 /// The log's generation that comes next. redb answers damage to its last commit by going back one, and this shows it.
 const GENERATION: TableDefinition<(), u64> = TableDefinition::new("MUSTER_LOG");
@@ -94,17 +95,13 @@ impl Database {
 }
 
 impl ColdBase for Handle {
-    fn scan(&self, table: Table, (from, to): &Keys) -> anyhow::Result<Box<dyn DoubleEndedIterator<Item = Scanned>>> {
+    fn scan(&self, table: Table, keys: &Keys) -> anyhow::Result<Box<dyn DoubleEndedIterator<Item = Scanned>>> {
         let transaction = self.load_full().context("the store is failing")?.begin_read()?;
         let table = match transaction.open_table(definition(table)) {
             Err(TableError::TableDoesNotExist(_)) => return Ok(Box::new(std::iter::empty())),
             table => table?,
         };
-        let rows = table.range::<&[u8]>((from.as_ref().map(|key| &key[..]), to.as_ref().map(|key| &key[..])))?;
-        Ok(Box::new(rows.map(|row| {
-            let (key, value) = row?;
-            Ok((Bytes::copy_from_slice(key.value()), Bytes::copy_from_slice(value.value())))
-        })))
+        Ok(Box::new(rows_of(&table, keys)?))
     }
 }
 
@@ -119,17 +116,43 @@ impl View {
     /// The tables that are `wanted`, with the newer writes of the log applied.
     pub fn read(self, logged: Vec<Write>, wanted: fn(&str) -> bool) -> anyhow::Result<Contents> {
         let mut contents = Contents::default();
-        for handle in self.0.list_tables()?.filter(|handle| handle.name() != GENERATION.name() && wanted(handle.name()))
-        {
-            let rows = contents.0.entry(handle.name().to_owned()).or_default();
-            for row in self.0.open_table(definition(handle.name()))?.iter()? {
-                let (key, value) = row?;
-                rows.insert(Bytes::copy_from_slice(key.value()), Bytes::copy_from_slice(value.value()));
-            }
+        for (table, rows) in self.tables(wanted)? {
+            contents.0.insert(table, rows.collect::<anyhow::Result<_>>()?);
         }
         logged.into_iter().filter(|write| wanted(&write.table)).for_each(|write| contents.apply(write));
         Ok(contents)
     }
+
+    /// Like [`View::read`] of every table, a row at a time.
+    pub fn snapshot(self, logged: Vec<Write>) -> anyhow::Result<Snapshot> {
+        let superseded = HashSet::<_>::from_iter(logged.iter().map(|write| (write.table.clone(), write.key.clone())));
+        let stored = self.tables(|_| true)?.into_iter().flat_map(|(table, rows)| {
+            rows.map(move |row| row.map(|(key, value)| Write { table: table.clone().into(), key, value: Some(value) }))
+        });
+        let is_superseded = move |row: &Write| superseded.contains(&(row.table.clone(), row.key.clone()));
+        let stored = stored.filter(move |row| !row.as_ref().is_ok_and(&is_superseded));
+        Ok(Box::new(stored.chain(Contents::from_iter(logged).into_writes().map(Ok))))
+    }
+
+    fn tables(&self, wanted: fn(&str) -> bool) -> anyhow::Result<Vec<(String, impl Iterator<Item = Scanned> + use<>)>> {
+        let names = self.0.list_tables()?.map(|handle| handle.name().to_owned());
+        let open = |name: String| {
+            let rows = rows_of(&self.0.open_table(definition(&name))?, &(Unbounded, Unbounded))?;
+            Ok((name, rows))
+        };
+        names.filter(|name| name != GENERATION.name() && wanted(name)).map(open).collect()
+    }
+}
+
+fn rows_of(
+    table: &ReadOnlyTable<&'static [u8], &'static [u8]>,
+    (from, to): &Keys,
+) -> anyhow::Result<impl DoubleEndedIterator<Item = Scanned> + use<>> {
+    let rows = table.range::<&[u8]>((from.as_ref().map(|key| &key[..]), to.as_ref().map(|key| &key[..])))?;
+    Ok(rows.map(|row| {
+        let (key, value) = row?;
+        Ok((Bytes::copy_from_slice(key.value()), Bytes::copy_from_slice(value.value())))
+    }))
 }
 
 fn builder() -> redb::Builder {

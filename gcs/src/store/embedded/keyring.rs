@@ -22,6 +22,8 @@ const KEY_BYTES: usize = 32;
 /// How many keys are made ready by one sync, at least.
 const SPARE_KEYS: usize = 1024;
 
+const KEY_MISSING: &str = "store.keys lacks the key to a run's variables";
+
 type Slot = u32;
 
 /// What the file holds.
@@ -135,11 +137,21 @@ impl Keys {
     pub fn decrypt(&self, contents: &mut Contents) -> anyhow::Result<HashMap<Bytes, Slot>> {
         let mut slots = HashMap::new();
         for (id, row) in contents.0.get_mut(RUN_ENV).into_iter().flatten() {
-            let (slot, secret) = self.unseal(row).context("store.keys lacks the key to a run's variables")?;
+            let (slot, secret) = self.unseal(row).context(KEY_MISSING)?;
             slots.insert(id.clone(), slot);
             *row = secret;
         }
         Ok(slots)
+    }
+
+    /// A row of any table, as it was before it was stored.
+    pub fn decrypt_row(&self, mut row: Write) -> anyhow::Result<Write> {
+        if row.table == RUN_ENV
+            && let Some(value) = &mut row.value
+        {
+            (_, *value) = self.unseal(value).context(KEY_MISSING)?;
+        }
+        Ok(row)
     }
 
     fn seal(&self, slot: Slot, secret: &[u8]) -> anyhow::Result<Bytes> {

@@ -15,8 +15,8 @@ use muster_common::files::{self, DataDir};
 use self::database::Database;
 use self::keyring::Keyring;
 use self::log::WriteAheadLog;
-use super::cold::{ColdBase, is_cold};
-use super::{Backend, Contents, Receipt, Snapshot, Write, format};
+use super::cold::ColdBase;
+use super::{Backend, Contents, Format, Receipt, Snapshot, Write, is_cold, upgrade};
 
 const DATABASE: &str = "store.redb";
 const LOG: &str = "store.log";
@@ -65,15 +65,13 @@ impl Embedded {
         Ok((store, contents))
     }
 
-    /// Brings the store, and its `contents`, to this release's format. The files are written anew, since format 1
-    /// left secrets in clear all over them.
-    pub fn upgrade(&mut self, contents: &mut Contents) -> anyhow::Result<()> {
-        let is_new = contents.is_empty();
-        let changes = format::upgrade(contents)?;
-        if is_new || changes.is_empty() {
-            return self.commit(&changes).map(drop);
-        }
-        self.replace(contents.clone())
+    /// Brings the store, and its `contents`, to a format that a GCS can serve from.
+    pub fn make_usable(&mut self, contents: &mut Contents, backups: &Path) -> anyhow::Result<()> {
+        // Format 1 left secrets in clear all over the files, so they are written anew. It has no cold tables.
+        let must_rewrite = Format::of(contents)? == Some(Format::V1);
+        upgrade::at_opening(contents, backups, |writes, contents| {
+            if must_rewrite { self.replace(contents.clone()) } else { self.commit(&writes).map(drop) }
+        })
     }
 
     /// Makes the store hold exactly `contents`, all or none.
@@ -125,12 +123,8 @@ impl Backend for Embedded {
     }
 
     fn snapshot(&mut self) -> anyhow::Result<Snapshot> {
-        let (view, logged, keys) = (self.database.view()?, self.log.writes()?, self.keyring.keys());
-        Ok(Box::new(move || {
-            let mut contents = view.read(logged, |_| true)?;
-            keys.decrypt(&mut contents)?;
-            Ok(contents)
-        }))
+        let (rows, keys) = (self.database.view()?.snapshot(self.log.writes()?)?, self.keyring.keys());
+        Ok(Box::new(rows.map(move |row| keys.decrypt_row(row?))))
     }
 }
 
@@ -194,7 +188,9 @@ mod tests {
                 store.commit(&writes).unwrap();
                 writes.into_iter().for_each(|write| expected.apply(write));
             }
-            assert!(snapshot().unwrap().into_writes().eq(before.into_writes()), "the snapshot of round {round}");
+            let mut rows = Vec::from_iter(snapshot.map(Result::unwrap));
+            rows.sort_by_key(|row| (row.table.clone(), row.key.clone()));
+            assert!(rows.into_iter().eq(before.into_writes()), "the snapshot of round {round}");
         }
         assert!(Embedded::open(directory.path()).unwrap().0.log.generation() > 3);
         for file in [KEYS, LOG] {

@@ -8,69 +8,32 @@
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
-use futures_util::future::join_all;
 use itertools::Itertools;
 use muster_common::id::Id;
 use muster_common::rate::RateLimit;
 use muster_common::{Address, Time};
-use muster_proto::store::{IntroduceRequest, Introduction, MemberRecord, MembersRecord, Voters, peer};
+use muster_proto::store::{Introduction, MemberRecord, MembersRecord, Voters};
 use tonic::{Code, Status};
 
-use super::Member;
+use super::member::{Introductions, Member, Preference};
 use super::types::*;
+use crate::store::Format;
 
-const DEADLINE: Duration = Duration::from_millis(700);
 const PAUSE: Duration = Duration::from_millis(50);
 const FEWEST: usize = 3;
-
-/// What each of some addresses has said of itself.
-pub struct Survey(pub Vec<(Address, Result<Introduction, Status>)>);
 
 /// What a member that is in no group does next.
 #[derive(Debug, PartialEq)]
 enum Step {
     Wait(String),
-    Found(Vec<MemberRecord>),
+    Found(Vec<MemberRecord>, Format),
     /// The leader sends it all that it needs.
     Join,
 }
 
 impl Member {
-    pub fn introduction(&self) -> Introduction {
-        let metrics = self.metrics();
-        let applied = self.replica.applied();
-        let members = metrics.as_ref().map_or(&applied.last_membership, |metrics| &metrics.membership_config);
-        Introduction {
-            member: self.identity.get().cloned(),
-            process: self.process,
-            listed: self.listed.iter().map(Address::to_string).sorted().collect(),
-            group_id: self.replica.group_id(),
-            has_own_data: self.replica.has_own_data(),
-            member_ids: members.nodes().map(|(id, _)| *id).collect(),
-            applied: openraft::LogIdOptionExt::next_index(&applied.last_log_id),
-            leads_term: metrics
-                .as_ref()
-                .filter(|it| Time::now() < super::lease_end(it))
-                .map_or(0, |it| it.current_term),
-            preference: self.preference as u32,
-            version: env!("CARGO_PKG_VERSION").into(),
-        }
-    }
-
-    pub async fn introduce(&self, address: &Address) -> Result<Introduction, Status> {
-        self.dialer.channel(address.clone()).call_within(DEADLINE, peer::INTRODUCE, &IntroduceRequest {}).await
-    }
-
-    pub async fn survey(&self, addresses: impl IntoIterator<Item = Address>) -> Survey {
-        let ask = async |address| {
-            let answer = self.introduce(&address).await;
-            (address, answer)
-        };
-        Survey(join_all(addresses.into_iter().map(ask)).await)
-    }
-
     /// Returns once this member may start Raft.
-    pub async fn form(&self) -> anyhow::Result<MemberId> {
+    pub(super) async fn form(&self) -> anyhow::Result<MemberId> {
         let mut patience = Patience::new();
         let identity = loop {
             match self.find_self().await? {
@@ -79,16 +42,16 @@ impl Member {
             }
         };
         let id = self.identity.get_or_init(|| identity).id;
-        while self.replica.group_id().is_empty() {
-            match self.survey(self.listed.iter().cloned()).await.next_step(&self.introduction())? {
+        while self.store.group_id().is_none() {
+            match self.introduce_all(self.listed.iter().cloned()).await.next_step(&self.introduction())? {
                 Step::Wait(reason) => patience.wait(&reason).await,
                 Step::Join => break,
-                Step::Found(members) => {
+                Step::Found(members, format) => {
                     let voters = vec![Voters { ids: members.iter().map(|member| member.id).collect() }];
                     let members = members.into_iter().map(|member| (member.id, member)).collect();
                     let members = members_of(MembersRecord { members, voters })?;
                     let group_id = Id::<8, 'g'>::random().to_string();
-                    self.replica.blocking(|replica| replica.found(group_id, members)).await?;
+                    self.store.blocking(move |store| store.found(group_id, members, format)).await?;
                     tracing::info!(members = %self.listed, "founded the group");
                 }
             }
@@ -107,7 +70,7 @@ impl Member {
         {
             return Ok(Some(known));
         }
-        let Survey(answers) = self.survey(self.listed.iter().cloned()).await;
+        let Introductions(answers) = self.introduce_all(self.listed.iter().cloned()).await;
         let own = Vec::from_iter(answers.iter().filter(|(_, answer)| is_this(answer)).map(|(address, _)| address));
         if let [first, second, ..] = own[..] {
             bail!("--members lists this GCS twice, as {first} and as {second}");
@@ -118,30 +81,32 @@ impl Member {
     }
 
     async fn adopt(&self, address: Address) -> anyhow::Result<MemberRecord> {
-        let (address, serves_ray) = (address.to_string(), self.preference.serves_ray());
+        let (address, is_preferred) = (address.to_string(), self.preference != Preference::Ordinary);
         match self.log.identity() {
-            Some(known) if known.address == address => return Ok(MemberRecord { serves_ray, ..known }),
-            Some(known) if !self.replica.group_id().is_empty() => bail!(
+            Some(known) if known.address == address => return Ok(MemberRecord { is_preferred, ..known }),
+            Some(known) if self.store.group_id().is_some() => bail!(
                 "the data directory belongs to the member at {}, and this is {address}. A copy cannot be a member: \
                  give this one an empty --data-dir, and it catches up from the others",
                 known.address
             ),
             _ => {}
         }
-        let identity = MemberRecord { id: fastrand::u64(1..), address, serves_ray };
+        let identity = MemberRecord { id: fastrand::u64(1..), address, is_preferred };
         self.log.save_identity(identity.clone()).await?;
         Ok(identity)
     }
 
     /// Says why there is no leader, for as long as there is none. Fails if there never can be one for this member.
-    pub async fn keep_diagnosing(&self) -> anyhow::Error {
+    pub(super) async fn keep_diagnosing(&self) -> anyhow::Error {
         let mut complaints = RateLimit::every(Duration::from_secs(30));
         let mut was_adrift = false;
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
             let is_adrift = !self.has_leader();
-            if std::mem::replace(&mut was_adrift, is_adrift) && is_adrift {
-                match self.survey(self.known_addresses()).await.why_no_leader(&self.introduction()) {
+            let is_still_adrift = was_adrift && is_adrift;
+            was_adrift = is_adrift;
+            if is_still_adrift {
+                match self.introduce_members().await.why_no_leader(&self.introduction()) {
                     Ok(reason) if complaints.allows(Time::now()) => tracing::warn!("there is no leader: {reason}"),
                     Ok(_) => {}
                     Err(error) => return error,
@@ -151,11 +116,7 @@ impl Member {
     }
 }
 
-impl Survey {
-    fn answers(&self) -> impl Iterator<Item = (&Address, &Introduction)> + Clone {
-        self.0.iter().filter_map(|(address, answer)| Some((address, answer.as_ref().ok()?)))
-    }
-
+impl Introductions {
     fn failures(&self) -> String {
         let failures = self.0.iter().filter_map(|(address, answer)| Some((address, answer.as_ref().err()?)));
         failures.map(|(address, status)| format!("{address} ({})", status.message())).join(", ")
@@ -178,7 +139,7 @@ impl Survey {
 
     fn next_step(&self, own: &Introduction) -> anyhow::Result<Step> {
         self.check_token()?;
-        if let Some((address, _)) = self.answers().find(|(_, other)| !other.group_id.is_empty()) {
+        if let Some((address, _)) = self.answers().find(|(_, other)| other.group_id.is_some()) {
             ensure!(
                 !own.has_own_data,
                 "the data directory holds a cluster of its own, and {address} is a member of another: to join that one, \
@@ -207,13 +168,24 @@ impl Survey {
         }
         let founder = with_data.first().map_or_else(|| own.listed[0].clone(), ToString::to_string);
         let is_founder = own.member.as_ref().is_some_and(|member| member.address == founder);
-        Ok(if is_founder { Step::Found(members) } else { Step::Wait(format!("{founder} is about to found the group")) })
+        if !is_founder {
+            return Ok(Step::Wait(format!("{founder} is about to found the group")));
+        }
+        let newest = self.answers().map(|(address, other)| (Format::newest_of_peer(other.newest_format), address));
+        let (shared, oldest) = newest.min_by_key(|(format, _)| *format).expect("all have answered");
+        Ok(match own.format {
+            Some(format) if format > shared => {
+                Step::Wait(format!("the data has format {format}, which {oldest} cannot read: upgrade that member"))
+            }
+            _ => Step::Found(members, Format::shared_with(shared)),
+        })
     }
 
     fn why_no_leader(&self, own: &Introduction) -> anyhow::Result<String> {
         self.check_token()?;
         let is_foreign = |other: &Introduction| {
-            ![&other.group_id, &own.group_id].contains(&&String::new()) && other.group_id != own.group_id
+            let both_have_joined = own.group_id.is_some() && other.group_id.is_some();
+            both_have_joined && other.group_id != own.group_id
         };
         if let Some(others) = self.outvoted_by(|answer| answer.as_ref().is_ok_and(is_foreign)) {
             bail!(
@@ -221,14 +193,14 @@ impl Survey {
             );
         }
         let own_record = own.member.clone().unwrap_or_default();
-        let leader = self.answers().find(|(_, other)| other.leads_term > 0 && !is_foreign(other));
+        let leader = self.answers().find(|(_, other)| other.leads_term.is_some() && !is_foreign(other));
         Ok(match leader {
             Some((_, leader)) if !leader.member_ids.contains(&own_record.id) => {
                 format!("this GCS is not a member; `muster members add {}` makes it one", own_record.address)
             }
             Some((address, _)) => format!("{address} leads, but does not reach this member"),
             None => {
-                let is_voter = |(_, other): &(_, &Introduction)| !other.group_id.is_empty() && !is_foreign(other);
+                let is_voter = |(_, other): &(_, &Introduction)| other.group_id.is_some() && !is_foreign(other);
                 let (voters, all) = (self.answers().filter(is_voter).count(), self.0.len());
                 let failures = self.failures();
                 let unreachable = if failures.is_empty() { failures } else { format!("; cannot reach {failures}") };
@@ -267,7 +239,7 @@ mod tests {
     fn new_members() -> [Introduction; 3] {
         let listed = ["a:1", "b:1", "c:1"].map(String::from);
         [0, 1, 2].map(|index| Introduction {
-            member: Some(MemberRecord { id: index as u64, address: listed[index].clone(), serves_ray: false }),
+            member: Some(MemberRecord { id: index as u64, address: listed[index].clone(), is_preferred: false }),
             listed: listed.to_vec(),
             ..Introduction::default()
         })
@@ -279,10 +251,10 @@ mod tests {
             let answer = if away.contains(&index) { Err(Status::unavailable("away")) } else { Ok(member.clone()) };
             (member.member.as_ref().unwrap().address.parse().unwrap(), answer)
         });
-        let survey = Survey(answers.collect());
-        members.each_ref().map(|own| match survey.next_step(own) {
+        let introductions = Introductions(answers.collect());
+        members.each_ref().map(|own| match introductions.next_step(own) {
             Ok(Step::Wait(_)) => "wait",
-            Ok(Step::Found(_)) => "found",
+            Ok(Step::Found(..)) => "found",
             Ok(Step::Join) => "join",
             Err(_) => "refuse",
         })
@@ -303,8 +275,26 @@ mod tests {
         assert_eq!(steps(&members, &[]), ["wait", "refuse", "wait"]);
 
         let mut members = new_members();
-        members[2].group_id = "old".into();
+        members[2].group_id = Some("old".into());
         members[1].has_own_data = true;
         assert_eq!(steps(&members, &[])[..2], ["join", "refuse"], "empty disks make no second group");
+    }
+
+    #[test]
+    fn a_group_is_founded_in_a_format_that_all_can_read() {
+        let founding = |newest_formats: [Option<u32>; 3], founders_format| {
+            let mut members = new_members();
+            members.iter_mut().zip(newest_formats).for_each(|(member, newest)| member.newest_format = newest);
+            members[0].format = founders_format;
+            let answers =
+                members.iter().map(|it| (it.member.as_ref().unwrap().address.parse().unwrap(), Ok(it.clone())));
+            match Introductions(answers.collect()).next_step(&members[0]).unwrap() {
+                Step::Found(_, format) => Some(format),
+                _ => None,
+            }
+        };
+        assert_eq!(founding([Some(3), Some(3), Some(4)], None), Some(Format::V3));
+        assert_eq!(founding([Some(3), Some(3), None], None), Some(Format::V2));
+        assert_eq!(founding([Some(3), Some(3), None], Some(3)), None);
     }
 }

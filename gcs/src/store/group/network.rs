@@ -2,12 +2,13 @@
 //! behind another.
 
 use std::future::Future;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::BytesMut;
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use futures_util::stream::{self, BoxStream, Stream, StreamExt};
+use futures_util::stream::{self, BoxStream, Stream, StreamExt, TryStreamExt};
 use muster_common::rpc::{Channel, Dialer};
 use muster_common::{Address, Invalid};
 use muster_proto::Method;
@@ -20,10 +21,9 @@ use openraft::{RaftNetworkFactory, RaftNetworkV2};
 use prost::Message;
 use tokio::sync::RwLock;
 
-use super::replica::Replica;
+use super::member_store::MemberStore;
 use super::types::*;
-use crate::budget::MIB;
-use crate::store::{Snapshot, backup};
+use crate::store::{Format, Snapshot, backup};
 
 /// Missing it drops the connection, which after a partition is quicker than waiting for TCP.
 const DEADLINE: Duration = Duration::from_secs(1);
@@ -34,7 +34,7 @@ const COMMIT_NOTICE_DELAY: Duration = Duration::from_millis(2);
 
 pub struct Network {
     pub dialer: Dialer,
-    pub replica: Replica,
+    pub store: MemberStore,
     /// Read-locked while a snapshot is on its way, since the entries that follow it must be kept.
     pub sending_snapshot: Arc<RwLock<()>>,
 }
@@ -42,7 +42,7 @@ pub struct Network {
 pub struct Link {
     channel: Result<Channel, Invalid>,
     member: MemberId,
-    replica: Replica,
+    store: MemberStore,
     sending_snapshot: Arc<RwLock<()>>,
 }
 
@@ -51,13 +51,14 @@ impl RaftNetworkFactory<Types> for Network {
 
     async fn new_client(&mut self, member: MemberId, record: &MemberRecord) -> Link {
         let channel = record.address.parse::<Address>().map(|address| self.dialer.channel(address));
-        Link { channel, member, replica: self.replica.clone(), sending_snapshot: self.sending_snapshot.clone() }
+        Link { channel, member, store: self.store.clone(), sending_snapshot: self.sending_snapshot.clone() }
     }
 }
 
 impl Link {
     fn addressee(&self) -> Option<Addressee> {
-        Some(Addressee { group_id: self.replica.group_id(), member: self.member })
+        let senders_newest_format = Some(Format::NEWEST.number());
+        Some(Addressee { group_id: self.store.group_id(), member: self.member, senders_newest_format })
     }
 
     async fn call<In: Message, Out: Message + Default>(
@@ -100,26 +101,13 @@ impl Link {
         // An empty piece first, so that the store is not read for a member that is away.
         self.call(DEADLINE, peer::SEND_SNAPSHOT, &piece).await?;
 
-        let (sender, mut pieces) = tokio::sync::mpsc::channel(2);
-        let read = snapshot.snapshot;
-        let reading = tokio::task::spawn_blocking(move || {
-            let mut unsent = BytesMut::new();
-            for row in backup::encode(read()?) {
-                for part in row.chunks(MIB) {
-                    unsent.extend_from_slice(part);
-                    if unsent.len() >= MIB {
-                        sender.blocking_send(unsent.split().freeze())?;
-                    }
-                }
-            }
-            anyhow::Ok(unsent.freeze())
-        });
-        while let Some(data) = pieces.recv().await {
+        let mut pieces = pin!(backup::stream(snapshot.snapshot));
+        while let Some(data) = pieces.try_next().await.map_err(Unreachable::from_string)? {
             piece.data = data;
             self.call(DISK_DEADLINE, peer::SEND_SNAPSHOT, &piece).await?;
             piece.offset += piece.data.len() as u64;
         }
-        piece.data = reading.await.map_err(Unreachable::from_string)?.map_err(Unreachable::from_string)?;
+        piece.data = Bytes::new();
         piece.position = Some(position_record(&snapshot.meta));
         Ok(vote_of(self.call(INSTALL_DEADLINE, peer::SEND_SNAPSHOT, &piece).await?.vote.unwrap_or_default()))
     }

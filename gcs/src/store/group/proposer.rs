@@ -12,16 +12,17 @@ use openraft::errors::ClientWriteError;
 use openraft::raft::WriteOption;
 use prost::Message;
 
+use super::member::{Member, Raft};
+use super::timing::{HEARTBEAT, leader_lease_end};
 use super::types::*;
-use super::{HEARTBEAT, Member, lease_end};
 use crate::budget::MIB;
-use crate::store::cold::{ColdBase, is_cold};
-use crate::store::{Backend, Fenced, GROUP, RUN_ENV, Receipt, Snapshot, Write};
+use crate::store::cold::ColdBase;
+use crate::store::{Backend, Fenced, GROUP, RUN_ENV, Receipt, Snapshot, Write, is_cold};
 
 /// Small enough that neither sending nor storing one delays a heartbeat.
 const PIECE_BYTES: usize = MIB / 2;
 const PIECES_AT_ONCE: usize = 8;
-/// The journal holds cold rows in memory until the replica's database has them.
+/// The journal holds cold rows in memory until the member's database has them.
 const MAX_RECENT_COLD_BYTES: usize = MIB;
 
 pub struct Proposer {
@@ -87,26 +88,22 @@ impl Backend for Proposer {
         // First, since after an error the batch is offered again.
         let has_caught_up = self.recent_cold_bytes > MAX_RECENT_COLD_BYTES;
         if has_caught_up {
-            self.member.replica.caught_up_cold_base()?;
+            self.member.store.caught_up_cold_base()?;
         }
         self.member.runtime.block_on(self.replicate(&pieces_of(writes)))?;
-        let lease_ends = self.member.while_leading(self.leader, lease_end).ok_or(Fenced)?;
-        ensure!(!writes.is_empty() || Time::now() < lease_ends, "no majority of the members answers");
+        let leader_lease_ends = self.member.while_leading(self.leader, leader_lease_end).ok_or(Fenced)?;
+        ensure!(!writes.is_empty() || Time::now() < leader_lease_ends, "no majority of the members answers");
 
         if has_caught_up {
             self.recent_cold_bytes = 0;
         }
         self.recent_cold_bytes += writes.iter().filter(|write| is_cold(&write.table)).map(Write::bytes).sum::<usize>();
-        Ok(Receipt { lease_ends, is_full: false, has_caught_up })
+        Ok(Receipt { leader_lease_ends, is_full: false, has_caught_up })
     }
 
     fn snapshot(&mut self) -> anyhow::Result<Snapshot> {
-        let read = self.member.replica.snapshot()?.snapshot;
-        Ok(Box::new(|| {
-            let mut contents = read()?;
-            contents.take(GROUP);
-            Ok(contents)
-        }))
+        let rows = self.member.store.snapshot()?.snapshot;
+        Ok(Box::new(rows.filter(|row| !row.as_ref().is_ok_and(|row| row.table == GROUP))))
     }
 
     fn cold_base(&self) -> Option<Arc<dyn ColdBase>> {

@@ -1,4 +1,4 @@
-//! Who the members are: showing them, and the leader's changes to them.
+//! The leader's changes to the members.
 //!
 //! A new member is first a learner. The leader gives it a vote once it has caught up, and in the same step drops any
 //! earlier member at its address. That is all that replacing a lost disk takes, so nobody has to ask for it.
@@ -7,80 +7,37 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use muster_common::{Address, require};
-use muster_proto::store::{Introduction, MemberRecord};
-use muster_proto::v1::{GcsMember, MemberRole};
+use muster_proto::store::MemberRecord;
 use openraft::{ChangeMembers, Instant, LogIdOptionExt};
 use tonic::Status;
 
-use super::forming::Survey;
+use super::member::{Member, Raft};
+use super::timing::LEADER_LEASE;
 use super::types::*;
-use super::{Group, LEASE, Member};
+use crate::store::Format;
 
 const MAX_MEMBERS: usize = 9;
 /// A learner that is within this many entries can vote without holding up writes.
 const CAUGHT_UP_WITHIN: u64 = 1000;
 const CHANGE_DEADLINE: Duration = Duration::from_secs(5);
 
-impl Group {
-    pub async fn list(&self) -> Vec<GcsMember> {
-        let Survey(answers) = self.0.survey(self.0.known_addresses()).await;
-        let introductions = answers.iter().flat_map(|(_, answer)| answer);
-        let mut group_ids = [self.0.replica.group_id()].into_iter().chain(introductions.map(|it| it.group_id.clone()));
-        let group_id = group_ids.find(|id| !id.is_empty()).unwrap_or_default();
-        let voters = BTreeSet::from_iter(self.0.metrics().iter().flat_map(|it| it.membership_config.voter_ids()));
-        let of_group = || answers.iter().flat_map(|(_, answer)| answer).filter(|it| it.group_id == group_id);
-        let furthest = of_group().map(|it| it.applied).max().unwrap_or_default();
-        let latest_term = of_group().map(|it| it.leads_term).max().filter(|term| *term > 0);
-        // This GCS may not have been added yet, or may have been removed. The leader knows.
-        let leader = of_group().find(|it| Some(it.leads_term) == latest_term);
-        let is_in = |it: &Introduction| match (leader, &it.member) {
-            (Some(leader), Some(member)) => leader.member_ids.contains(&member.id),
-            _ => !it.group_id.is_empty(),
-        };
-        let votes =
-            |it: &Introduction| voters.is_empty() || it.member.as_ref().is_some_and(|it| voters.contains(&it.id));
-
-        let describe = |address: &Address, answer: Result<&Introduction, &str>| {
-            let member = GcsMember { address: address.to_string(), ..GcsMember::default() };
-            let role = match answer {
-                Err(error) => return GcsMember { role: MemberRole::Unreachable.into(), error: error.into(), ..member },
-                Ok(it) if Some(it.leads_term) == latest_term => MemberRole::Leader,
-                Ok(it) if !is_in(it) => {
-                    let error = "it is not in the group; its log says why".into();
-                    return GcsMember { role: MemberRole::Learner.into(), error, ..member };
-                }
-                Ok(it) if votes(it) => MemberRole::Follower,
-                Ok(_) => MemberRole::Learner,
-            };
-            let (lag, version) =
-                answer.map(|it| (furthest.checked_sub(it.applied), it.version.clone())).unwrap_or_default();
-            GcsMember { role: role.into(), lag, version, ..member }
-        };
-        let rows = answers.iter().map(|(address, answer)| match answer {
-            Ok(it) if ![&*group_id, ""].contains(&&*it.group_id) && !group_id.is_empty() => {
-                describe(address, Err("it is a member of another cluster"))
-            }
-            answer => describe(address, answer.as_ref().map_err(Status::message)),
-        });
-        rows.collect()
-    }
-
+impl Member {
     pub async fn add(&self, address: &Address) -> Result<(), Status> {
-        let (_, metrics) = self.0.leading()?;
+        let (_, metrics) = self.leading()?;
         let is_new = !metrics.membership_config.nodes().any(|(_, member)| member.address == address.to_string());
         if is_new {
             require!(
                 metrics.membership_config.nodes().count() < MAX_MEMBERS,
                 "a group has at most {MAX_MEMBERS} members"
             );
-            self.0.admit(address).await?;
+            self.admit(address).await?;
         }
         Ok(())
     }
 
     /// The leader cannot remove itself, since its lease must end before its place is taken.
     pub async fn remove(&self, address: &Address) -> Result<(), Status> {
-        let (raft, metrics) = self.0.leading()?;
+        let (raft, metrics) = self.leading()?;
         let leaving = ids_at(&metrics, address)?;
         let staying = BTreeSet::from_iter(metrics.membership_config.voter_ids().filter(|id| !leaving.contains(id)));
         let in_touch = staying.iter().filter(|id| is_in_touch(&metrics, **id)).count();
@@ -97,19 +54,17 @@ impl Group {
 
     /// Names the member that takes over when this one's journal is closed. With no `address`, it is the best there is.
     pub fn choose_successor(&self, address: Option<&Address>) -> Result<String, Status> {
-        let (_, metrics) = self.0.leading()?;
+        let (_, metrics) = self.leading()?;
         let wanted = address.map(|address| ids_at(&metrics, address)).transpose()?;
         let successor = successors(&metrics).find(|it| wanted.as_ref().is_none_or(|ids| ids.contains(&it.id)));
         let successor = successor.ok_or_else(|| match address {
             Some(address) => Status::failed_precondition(format!("{address} is out of touch, or has not caught up")),
             None => Status::failed_precondition("no other member is in touch and has caught up"),
         })?;
-        *self.0.successor.lock() = Some(successor.id);
+        *self.successor.lock() = Some(successor.id);
         Ok(successor.address.clone())
     }
-}
 
-impl Member {
     fn leading(&self) -> Result<(&Raft, Metrics), Status> {
         let leading = self.raft.get().zip(self.metrics()).filter(|(_, metrics)| metrics.state.is_leader());
         leading.ok_or_else(muster_common::rpc::leader_changed)
@@ -126,7 +81,13 @@ impl Member {
         if member.address != address.to_string() {
             return Err(refuse(&format!("its own --members call it {}, so name it so", member.address)));
         }
-        if other.has_own_data || ![String::new(), self.replica.group_id()].contains(&other.group_id) {
+        if let Some(format) = self.store.format()
+            && Format::newest_of_peer(other.newest_format) < format.number()
+        {
+            return Err(refuse(&format!("it runs {}, which cannot read format {format}; upgrade it", other.version)));
+        }
+        let is_in_another_group = other.group_id.is_some() && other.group_id != self.store.group_id();
+        if other.has_own_data || is_in_another_group {
             return Err(refuse("it holds another cluster's data; give it an empty --data-dir"));
         }
         let (raft, metrics) = self.leading()?;
@@ -138,7 +99,7 @@ impl Member {
     }
 
     /// One round of the leader's care for the members. Whatever fails is tried again in the next.
-    pub async fn tend_members(&self) -> Result<(), Status> {
+    pub(super) async fn tend_members(&self) -> Result<(), Status> {
         let (raft, metrics) = self.leading()?;
         let members = metrics.membership_config.membership();
         if let [_, wanted] = &members.get_joint_config()[..] {
@@ -185,7 +146,7 @@ fn ids_at(metrics: &Metrics, address: &Address) -> Result<BTreeSet<MemberId>, St
 /// As the leader sees it.
 pub fn is_in_touch(metrics: &Metrics, member: MemberId) -> bool {
     let answered_at = metrics.heartbeat.as_ref().and_then(|answers| *answers.get(&member)?);
-    member == metrics.id || answered_at.is_some_and(|at| at.elapsed() < LEASE)
+    member == metrics.id || answered_at.is_some_and(|at| at.elapsed() < LEADER_LEASE)
 }
 
 /// How many of the leader's entries a member lacks. `None` if it has none.
@@ -203,6 +164,6 @@ pub fn successors(metrics: &Metrics) -> impl Iterator<Item = &MemberRecord> {
     let can_lead = |id: &MemberId| *id != metrics.id && is_in_touch(metrics, *id) && has_caught_up(metrics, *id);
     let voters = metrics.membership_config.voter_ids().filter(can_lead);
     let mut voters = Vec::from_iter(voters.filter_map(|id| metrics.membership_config.get_node(&id)));
-    voters.sort_by_key(|member| (!member.serves_ray, lag(metrics, member.id)));
+    voters.sort_by_key(|member| (!member.is_preferred, lag(metrics, member.id)));
     voters.into_iter()
 }

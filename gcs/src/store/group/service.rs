@@ -8,48 +8,53 @@ use muster_proto::store::{self as record, Addressee, AppendReply, AppendRequest,
 use openraft::LogIdOptionExt;
 use openraft::raft::{AppendEntriesRequest, AppendError, TransferLeaderRequest, VoteRequest};
 use openraft::type_config::alias::SnapshotOf;
+use parking_lot::Mutex;
 use tonic::Status;
 
+use super::member::{Member, Raft};
 use super::types::*;
-use super::{Group, Member};
 use crate::budget::MIB;
-use crate::store::{Snapshot, backup};
+use crate::store::{Format, Snapshot, backup};
 
 /// Above the limits of all tables together.
 const MAX_SNAPSHOT_BYTES: usize = 64 << 30;
 
+pub const PEER_SERVICE: &str = "/muster.store.Peer/";
+
 /// A snapshot that is arriving.
 #[derive(Default)]
-pub struct Transfer {
+struct Transfer {
     id: u64,
     backup: Vec<u8>,
 }
 
-impl Group {
-    pub const PEER_SERVICE: &str = "/muster.store.Peer/";
-
-    pub fn route(&self, routes: &mut Routes) {
-        routes
-            .limit_requests(8 * MIB)
-            .unary(peer::INTRODUCE, &self.0, async |member, _| Ok(member.introduction()))
-            .unary(peer::APPEND, &self.0, append)
-            .unary(peer::REQUEST_VOTE, &self.0, vote)
-            .unary(peer::SEND_SNAPSHOT, &self.0, receive_snapshot)
-            .unary(peer::TAKE_OVER, &self.0, take_over);
-    }
+pub fn route(routes: &mut Routes, member: &Arc<Member>) {
+    let transfer = Arc::<Mutex<Transfer>>::default();
+    routes
+        .limit_requests(8 * MIB)
+        .unary(peer::INTRODUCE, member, async |member, _| Ok(member.introduction()))
+        .unary(peer::APPEND, member, append)
+        .unary(peer::REQUEST_VOTE, member, vote)
+        .unary(peer::SEND_SNAPSHOT, member, move |member, piece| receive_snapshot(member, transfer.clone(), piece))
+        .unary(peer::TAKE_OVER, member, take_over);
 }
 
 impl Member {
-    /// A member that has lost its disk has another id, so it can never vote twice or vouch for entries that it lacks.
+    /// A member that has lost its disk has another id, so it can never vote twice or acknowledge entries that it lacks.
     fn addressed(&self, to: Option<Addressee>) -> Result<&Raft, Status> {
-        let Addressee { group_id, member } = to.unwrap_or_default();
+        let Addressee { group_id, member, senders_newest_format } = to.unwrap_or_default();
         let raft = self.raft.get().ok_or_else(|| Status::unavailable("it is starting"))?;
-        let own_group = self.replica.group_id();
-        if !own_group.is_empty() && own_group != group_id {
+        let own_group = self.store.group_id();
+        if own_group.is_some() && own_group != group_id {
             return Err(Status::failed_precondition("it is a member of another cluster"));
         }
         if *raft.node_id() != member {
             return Err(Status::not_found("another member, or one with a new disk, has this address"));
+        }
+        if let Some(format) = self.store.format()
+            && Format::newest_of_peer(senders_newest_format) < format.number()
+        {
+            return Err(Status::failed_precondition(format!("the group has format {format}: use a newer Muster")));
         }
         Ok(raft)
     }
@@ -105,10 +110,14 @@ async fn vote(member: Arc<Member>, request: record::VoteRequest) -> Result<recor
     })
 }
 
-async fn receive_snapshot(member: Arc<Member>, piece: SnapshotPiece) -> Result<SnapshotReply, Status> {
+async fn receive_snapshot(
+    member: Arc<Member>,
+    transfer: Arc<Mutex<Transfer>>,
+    piece: SnapshotPiece,
+) -> Result<SnapshotReply, Status> {
     let raft = member.addressed(piece.to)?;
     let (backup, position) = {
-        let transfer = &mut *member.transfer.lock();
+        let transfer = &mut *transfer.lock();
         if piece.offset == 0 {
             *transfer = Transfer { id: piece.transfer, backup: Vec::new() };
         }
@@ -124,7 +133,7 @@ async fn receive_snapshot(member: Arc<Member>, piece: SnapshotPiece) -> Result<S
     require!(is_leaders, "it is not from a leader");
     let decoding = tokio::task::spawn_blocking(|| backup::decode(backup.into()));
     let contents = decoding.await.map_err(stopped)?.map_err(invalid)?;
-    let snapshot = SnapshotOf::<Types, Snapshot> { meta: position, snapshot: Box::new(|| Ok(contents)) };
+    let snapshot = SnapshotOf::<Types, Snapshot> { meta: position, snapshot: Box::new(contents.into_writes().map(Ok)) };
     let answer = raft.install_full_snapshot(vote, snapshot).await.map_err(stopped)?;
     tracing::info!("caught up from a snapshot");
     Ok(SnapshotReply { vote: Some(vote_record(&answer.vote)) })

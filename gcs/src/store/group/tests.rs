@@ -1,20 +1,24 @@
+use bytes::Bytes;
 use muster_proto::store as record;
 use openraft::testing::log::{StoreBuilder, Suite};
-use openraft::{EntryPayload, StorageError};
+use openraft::{EntryPayload, LogIdOptionExt, StorageError};
 use prost::Message;
 use tempfile::TempDir;
 
-use super::*;
+use super::log::Log;
+use super::member::open_directory;
+use super::member_store::MemberStore;
+use super::types::*;
 use crate::store::embedded::Embedded;
-use crate::store::{GROUP, KV};
+use crate::store::{Contents, GROUP, KV, Write};
 
 struct OnDisk;
 
-impl StoreBuilder<Types, Log, Replica, TempDir> for OnDisk {
-    async fn build(&self) -> Result<(TempDir, Log, Replica), StorageError<Types>> {
+impl StoreBuilder<Types, Log, MemberStore, TempDir> for OnDisk {
+    async fn build(&self) -> Result<(TempDir, Log, MemberStore), StorageError<Types>> {
         let directory = tempfile::tempdir().unwrap();
-        let (replica, log) = open(directory.path()).unwrap();
-        Ok((directory, log, replica))
+        let (store, log) = open_directory(directory.path()).unwrap();
+        Ok((directory, log, store))
     }
 }
 
@@ -33,7 +37,7 @@ fn halves(term: u64, index: u64, key: &'static str) -> [Entry; 2] {
     })
 }
 
-fn entry(term: u64, index: u64, payload: EntryPayload<Piece, Members>) -> Entry {
+fn entry(term: u64, index: u64, payload: EntryPayload<Piece, GroupMembers>) -> Entry {
     Entry { log_id: LogId { leader_id: LeaderId { term, node_id: 1 }, index }, payload }
 }
 
@@ -42,7 +46,7 @@ async fn a_batch_is_stored_whole_or_not_at_all() {
     use openraft::storage::RaftStateMachine;
 
     let directory = tempfile::tempdir().unwrap();
-    let mut replica = Replica::open(directory.path()).unwrap();
+    let mut store = MemberStore::open(directory.path()).unwrap();
     let [whole, [cut_short, _], [begun, ended]] = [halves(1, 0, "whole"), halves(1, 2, "cut"), halves(2, 4, "late")];
     let steps = [
         (Vec::from(whole), 1, vec!["whole"]),
@@ -51,13 +55,13 @@ async fn a_batch_is_stored_whole_or_not_at_all() {
         (vec![ended], 5, vec!["late", "whole"]),
     ];
     for (entries, stored_index, keys) in steps {
-        replica.apply(futures_util::stream::iter(entries.into_iter().map(|entry| Ok((entry, None))))).await.unwrap();
-        let snapshot = replica.snapshot().unwrap();
+        store.apply(futures_util::stream::iter(entries.into_iter().map(|entry| Ok((entry, None))))).await.unwrap();
+        let snapshot = store.snapshot().unwrap();
         assert_eq!(snapshot.meta.last_log_id.index(), Some(stored_index));
-        assert_eq!(Vec::from_iter((snapshot.snapshot)().unwrap().take(KV).into_keys()), keys);
-        assert_eq!(Vec::from_iter(replica.table(KV).into_keys()), keys);
+        assert_eq!(Vec::from_iter(Contents::read(snapshot.snapshot).unwrap().take(KV).into_keys()), keys);
+        assert_eq!(Vec::from_iter(store.table(KV).into_keys()), keys);
     }
-    drop(replica);
+    drop(store);
     let (_, mut contents) = Embedded::open(directory.path()).unwrap();
     assert_eq!((contents.take(KV).len(), contents.take(GROUP).len()), (2, 1));
 }

@@ -8,18 +8,15 @@ use muster_proto::store::{EntryId, LogEntry, MemberRecord, MembersRecord, Positi
 use openraft::type_config::alias::{EntryOf, LeaderIdOf, LogIdOf, SnapshotMetaOf, StoredMembershipOf, VoteOf};
 use openraft::{EntryPayload, RaftMetrics};
 
-use super::replica::Replica;
-
 openraft::declare_raft_types!(pub Types: D = Piece, R = (), Node = MemberRecord);
 
 pub type MemberId = u64;
-pub type Raft = openraft::Raft<Types, Replica>;
 pub type Metrics = RaftMetrics<Types>;
 pub type Entry = EntryOf<Types>;
 pub type LogId = LogIdOf<Types>;
 pub type LeaderId = LeaderIdOf<Types>;
 pub type Vote = VoteOf<Types>;
-pub type Members = openraft::Membership<MemberId, MemberRecord>;
+pub type GroupMembers = openraft::Membership<MemberId, MemberRecord>;
 /// The last entry that some state reflects, and the members as of then.
 pub type Position = SnapshotMetaOf<Types>;
 
@@ -60,16 +57,16 @@ pub fn id_of(EntryId { leader, index }: EntryId) -> LogId {
     LogId { leader_id: vote_of(leader.unwrap_or_default()).leader_id, index }
 }
 
-fn members_record(members: &Members) -> MembersRecord {
+fn members_record(members: &GroupMembers) -> MembersRecord {
     MembersRecord {
         members: members.nodes().map(|(id, member)| (*id, member.clone())).collect(),
         voters: members.get_joint_config().iter().map(|ids| Voters { ids: ids.iter().copied().collect() }).collect(),
     }
 }
 
-pub fn members_of(MembersRecord { members, voters }: MembersRecord) -> anyhow::Result<Members> {
+pub fn members_of(MembersRecord { members, voters }: MembersRecord) -> anyhow::Result<GroupMembers> {
     let voters = voters.into_iter().map(|voters| voters.ids.into_iter().collect()).collect();
-    Members::new(voters, members).context("a voter is not among the members")
+    GroupMembers::new(voters, members).context("a voter is not among the members")
 }
 
 pub fn entry_record(entry: &Entry) -> LogEntry {

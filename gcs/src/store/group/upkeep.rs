@@ -1,6 +1,5 @@
-//! What a member does in the background: watching the leader, renewing its own lease, and keeping its log short.
+//! What a member does in the background: watching the leader, tending the members, and keeping its log short.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -11,11 +10,12 @@ use openraft::Instant;
 use openraft::async_runtime::WatchReceiver;
 use tokio::time::sleep;
 
-use super::replica::Replica;
-use super::types::*;
-use super::{Group, HEARTBEAT, LEASE, Member, lease_end, roster};
+use super::member::{Member, Raft};
+use super::member_store::MemberStore;
+use super::roster;
+use super::timing::{HEARTBEAT, LEADER_LEASE};
 use crate::budget::MIB;
-use crate::store::{Journal, Leader};
+use crate::store::Leader;
 
 const CHORES_PERIOD: Duration = Duration::from_millis(500);
 /// A member that is away for less catches up from the log, and otherwise from a snapshot. The age is also how long a
@@ -27,7 +27,7 @@ const KEEP_ENTRY_BYTES_FOR_SNAPSHOT: usize = 1024 * MIB;
 
 impl Member {
     /// Returns only when Raft has stopped, or the disk has failed.
-    pub async fn keep_up(&self, raft: &Raft) -> anyhow::Error {
+    pub(super) async fn keep_up(&self, raft: &Raft) -> anyhow::Error {
         let stopped = async {
             let mut metrics = raft.server_metrics();
             while metrics.changed().await.is_ok() {}
@@ -49,15 +49,6 @@ impl Member {
         }
     }
 
-    /// Apart from the journal's commits, one of which can take longer than a lease.
-    pub async fn keep_lease(self: Arc<Self>, leader: LeaderId, journal: Journal) {
-        while let Some(until) = self.while_leading(leader, lease_end) {
-            journal.extend_leader_lease(until);
-            sleep(HEARTBEAT / 2).await;
-        }
-        journal.check_store_now();
-    }
-
     async fn keep_compacting(&self, raft: &Raft) -> anyhow::Error {
         loop {
             sleep(CHORES_PERIOD).await;
@@ -68,7 +59,7 @@ impl Member {
     }
 
     async fn compact(&self, raft: &Raft) -> anyhow::Result<()> {
-        self.replica.blocking(Replica::flush).await?;
+        self.store.blocking(MemberStore::flush).await?;
         let excess = match self.sending_snapshot.try_write() {
             Ok(_) => self.log.excess(KEEP_ENTRIES_FOR, KEEP_ENTRY_BYTES),
             Err(_) => self.log.excess(Duration::MAX, KEEP_ENTRY_BYTES_FOR_SNAPSHOT),
@@ -97,18 +88,18 @@ impl Member {
                 self.leader_changes.fetch_add(1, Relaxed);
                 tracing::info!(%address, term, "a leader has been elected");
             }
-            let other = leader.filter(|_| !metrics.state.is_leader());
+            let other = if metrics.state.is_leader() { None } else { leader };
             let silence = metrics.last_leader_contact.map_or(Duration::MAX, |heard_at| heard_at.elapsed());
-            let live = other.clone().filter(|_| silence < 2 * LEASE);
+            let live = if silence < 2 * LEADER_LEASE { other.clone() } else { None };
             self.other_leader.send_if_modified(|known| std::mem::replace(known, live.clone()) != live);
 
             match other {
-                Some(Leader { address, .. }) if (LEASE - HEARTBEAT..2 * LEASE).contains(&silence) => {
+                Some(Leader { address, .. }) if (LEADER_LEASE - HEARTBEAT..2 * LEADER_LEASE).contains(&silence) => {
                     let (raft, channel) = (raft.clone(), self.dialer.channel(address));
                     probing.get_or_insert_with(|| {
                         tokio_util::task::AbortOnDropHandle::new(tokio::spawn(async move {
                             if channel.open().await.is_err_and(|status| rpc::was_refused(&status)) {
-                                sleep(LEASE.saturating_sub(silence)).await;
+                                sleep(LEADER_LEASE.saturating_sub(silence)).await;
                                 stand_repeatedly(&raft).await;
                             }
                         }))
@@ -129,21 +120,16 @@ async fn stand_repeatedly(raft: &Raft) {
     }
 }
 
-impl Group {
+impl Member {
     pub fn scrape(&self, scrape: &mut Scrape) {
-        let member = &self.0;
         scrape.gauge(
             "muster_has_leader",
             "0 while this member knows of no leader with a majority",
-            member.has_leader().into(),
+            self.has_leader().into(),
         );
-        scrape.counter(
-            "muster_leader_changes",
-            "Leaders that this member has seen",
-            member.leader_changes.load(Relaxed),
-        );
-        scrape.gauge("muster_raft_log_bytes", "Entries that are kept for members that lag", member.log.bytes() as f64);
-        let Some(metrics) = member.metrics() else { return };
+        scrape.counter("muster_leader_changes", "Leaders that this member has seen", self.leader_changes.load(Relaxed));
+        scrape.gauge("muster_raft_log_bytes", "Entries that are kept for members that lag", self.log.bytes() as f64);
+        let Some(metrics) = self.metrics() else { return };
         let voters = || metrics.membership_config.voter_ids();
         scrape.gauge("muster_raft_term", "Rises with each election", metrics.current_term as f64);
         scrape.gauge("muster_members", "Members with a vote", voters().count() as f64);

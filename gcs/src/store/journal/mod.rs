@@ -1,9 +1,10 @@
 //! Store, then tell. Writes gather while the previous batch is being committed, and whatever must follow them runs,
 //! in order, once they are durable.
 //!
-//! A store that another GCS could take over grants a lease with each commit. Nothing that follows a submission runs,
+//! A store that another GCS could take over grants a leader lease with each commit. Nothing that follows a submission runs,
 //! and [`Journal::confirm_leader_lease`] lets no reply out, unless that lease still holds.
 
+mod recorder;
 #[cfg(test)]
 mod tests;
 mod writer;
@@ -20,9 +21,10 @@ use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
+pub use self::recorder::Announcement;
+pub(super) use self::recorder::Recorder;
 use super::cold::Cold;
-use super::events::{Announcement, Recorder};
-use super::{Contents, EVENTS, Fenced, Snapshot, Write};
+use super::{Contents, EVENTS, Fenced, Format, Snapshot, Write};
 use crate::budget::{Budget, MIB};
 
 /// How long a write waits for the store before its caller is told to try again.
@@ -57,6 +59,8 @@ struct Shared {
     may_fail_over: bool,
     state: Mutex<JournalState>,
     cold: Mutex<Cold>,
+    /// As it is stored.
+    format: Mutex<Format>,
     /// Wakes the writer.
     work: Condvar,
     /// Wakes callers, after each batch.
@@ -77,7 +81,7 @@ struct JournalState {
     waiting: Budget,
     recorder: Option<Recorder>,
     /// `None` once this GCS has given the store up for good.
-    lease_ends: Option<Time>,
+    leader_lease_ends: Option<Time>,
     /// As the last commit that succeeded said.
     is_full: bool,
     /// Of the last commit, if it failed.
@@ -104,7 +108,7 @@ impl Journal {
             finished: 0,
             waiting: Budget::new("store_waiters", 16_384, 64 * MIB),
             recorder: None,
-            lease_ends: Some(if may_fail_over { Time::default() } else { Time::NEVER }),
+            leader_lease_ends: Some(if may_fail_over { Time::default() } else { Time::NEVER }),
             is_full: false,
             error: None,
             committing_since: None,
@@ -115,6 +119,7 @@ impl Journal {
             may_fail_over,
             state: Mutex::new(state),
             cold: Mutex::default(),
+            format: Mutex::new(Format::NEWEST),
             work: Condvar::new(),
             progress: Notify::new(),
             stopped: CancellationToken::new(),
@@ -125,6 +130,21 @@ impl Journal {
     /// If not, only writes to the cold tables need even be encoded.
     pub fn is_durable(&self) -> bool {
         self.0.location.is_some()
+    }
+
+    /// The format that is in force. It only ever rises.
+    pub fn format(&self) -> Format {
+        *self.0.format.lock()
+    }
+
+    /// Fails only if this GCS has lost the store, and then does not say whether the format was set.
+    pub(super) async fn set_format(&self, format: Format) -> Result<(), Fenced> {
+        let (journal, (done, durable)) = (self.clone(), oneshot::channel());
+        self.submit(vec![format.mark()], move || {
+            *journal.0.format.lock() = format;
+            let _ = done.send(());
+        });
+        self.0.stopped.run_until_cancelled(durable).await.and_then(Result::ok).ok_or(Fenced)
     }
 
     /// Whether another GCS could take over from this one.
@@ -176,7 +196,7 @@ impl Journal {
     pub(super) fn extend_leader_lease(&self, until: Time) {
         let mut state = self.0.state.lock();
         let had_lapsed = !state.holds_leader_lease();
-        state.lease_ends = state.lease_ends.map(|ends| ends.max(until));
+        state.leader_lease_ends = state.leader_lease_ends.map(|ends| ends.max(until));
         drop(state);
         if had_lapsed {
             self.0.progress.notify_waiters();
@@ -185,13 +205,13 @@ impl Journal {
 
     /// Succeeds at a moment when [`Journal::holds_leader_lease`]. With `may_wait`, it rides out a short lapse.
     pub async fn confirm_leader_lease(&self, may_wait: bool) -> Result<(), Status> {
-        let lease_ends = self.0.state.lock().lease_ends.unwrap_or_default();
-        let timeout = if may_wait { lease_ends + RENEWAL_TIMEOUT - Time::now() } else { Duration::ZERO };
-        self.wait_until(timeout, 0, |state| state.holds_leader_lease() || state.lease_ends.is_none()).await;
+        let leader_lease_ends = self.0.state.lock().leader_lease_ends.unwrap_or_default();
+        let timeout = if may_wait { leader_lease_ends + RENEWAL_TIMEOUT - Time::now() } else { Duration::ZERO };
+        self.wait_until(timeout, 0, |state| state.holds_leader_lease() || state.leader_lease_ends.is_none()).await;
         if self.holds_leader_lease() {
             return Ok(());
         }
-        if self.0.state.lock().lease_ends.is_none() {
+        if self.0.state.lock().leader_lease_ends.is_none() {
             return Err(rpc::leader_changed());
         }
         Err(self.unavailable("another GCS may have taken over, so this one serves nothing until the store is back"))
@@ -282,7 +302,7 @@ impl Journal {
     }
 
     /// The store as it stands between two batches. Commits go on while it is read.
-    pub async fn export(&self) -> Result<Contents, Status> {
+    pub async fn export(&self) -> Result<Snapshot, Status> {
         if !self.is_durable() {
             return Err(Status::failed_precondition("this GCS runs without a store, so there is nothing to export"));
         }
@@ -291,12 +311,9 @@ impl Journal {
         self.0.state.lock().exports.push(sender);
         self.0.work.notify_one();
         let snapshot = snapshot.await.map_err(|_| self.unavailable("nothing was exported"))?;
-        let contents = async { tokio::task::spawn_blocking(snapshot?).await? };
-        let mut contents =
-            contents.await.map_err(|error| rpc::unavailable(format!("cannot read the store: {error:#}")))?;
+        let rows = snapshot.map_err(|error| rpc::unavailable(format!("cannot read the store: {error:#}")))?;
         // A cluster that is restored must not use revisions again.
-        contents.take(EVENTS);
-        Ok(contents)
+        Ok(Box::new(rows.filter(|row| !row.as_ref().is_ok_and(|row| row.table == EVENTS))))
     }
 
     pub async fn fenced(&self) -> Fenced {
@@ -315,7 +332,7 @@ impl Journal {
 
     pub fn status(&self) -> StoreStatus {
         let location = self.0.location.clone().unwrap_or_else(|| "memory".into());
-        StoreStatus { location, error: self.fault().unwrap_or_default() }
+        StoreStatus { location, format: self.format().number(), error: self.fault().unwrap_or_default() }
     }
 
     pub fn budgets(&self) -> [Budget; 2] {
@@ -367,7 +384,7 @@ impl JournalState {
     }
 
     fn holds_leader_lease(&self) -> bool {
-        self.lease_ends.is_some_and(|ends| ends == Time::NEVER || Time::now() < ends)
+        self.leader_lease_ends.is_some_and(|ends| ends == Time::NEVER || Time::now() < ends)
     }
 }
 

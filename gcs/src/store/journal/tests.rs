@@ -18,7 +18,7 @@ impl Backend for Scripted {
 
     fn snapshot(&mut self) -> anyhow::Result<Snapshot> {
         let gate = self.export_gate.take().unwrap();
-        Ok(Box::new(move || Ok(gate.recv().map(|()| Contents::default())?)))
+        Ok(Box::new(gate.into_iter().map(|()| Ok(Write::put(KV, "exported", "")))))
     }
 
     fn may_fail_over(&self) -> bool {
@@ -99,7 +99,7 @@ async fn a_write_that_is_fenced_before_its_caller_waits_is_refused() {
 #[tokio::test]
 async fn without_the_lease_nothing_is_told_until_it_is_renewed() {
     let (journal, answer) = scripted();
-    let ended = || Ok(Receipt { lease_ends: Time::now(), ..Receipt::default() });
+    let ended = || Ok(Receipt { leader_lease_ends: Time::now(), ..Receipt::default() });
     let mut told = [submit(&journal, &[]), submit(&journal, &["key"])];
     for _ in 0..3 {
         answer.send(ended()).unwrap();
@@ -124,7 +124,9 @@ async fn commits_go_on_while_an_export_is_read() {
             journal.wait(submit(&journal, &["key"])).await.unwrap();
         }
         finish_export.send(()).unwrap();
+        drop(finish_export);
     };
-    let (export, ()) = tokio::join!(biased; journal.export(), writes);
-    export.unwrap();
+    let rows = journal.export().await.unwrap();
+    let (exported, ()) = tokio::join!(tokio::task::spawn_blocking(|| rows.count()), writes);
+    assert_eq!(exported.unwrap(), 1);
 }

@@ -2,17 +2,30 @@
 
 use std::time::{Duration, Instant};
 
+use anyhow::Context;
 use muster_common::Time;
 
 use super::Journal;
 use crate::store::cold::Cold;
-use crate::store::{Backend, Fenced, Write};
+use crate::store::{Backend, Contents, Fenced, Format, Write};
 
 const RETRY: Duration = Duration::from_millis(250);
 /// How often an idle GCS renews its lease, and so how soon it notices that its store is away, or taken over.
 const HEARTBEAT: Duration = Duration::from_millis(500);
 
 impl Journal {
+    /// Starts on a store that holds `contents`, in the format that they name. Also returns the rest of them.
+    pub(in crate::store) fn open(
+        backend: Box<dyn Backend>,
+        location: String,
+        mut contents: Contents,
+    ) -> anyhow::Result<(Self, Contents)> {
+        let format = Format::take_from(&mut contents)?.context("it names no format")?;
+        let journal = Self::start(backend, location)?;
+        *journal.0.format.lock() = format;
+        Ok((journal, contents))
+    }
+
     pub fn start(backend: Box<dyn Backend>, location: String) -> std::io::Result<Self> {
         let journal = Self::new(Some(location), backend.may_fail_over());
         *journal.0.cold.lock() = Cold::on(backend.cold_base());
@@ -28,7 +41,7 @@ impl Journal {
 
     /// Has the writer find out now, and not at its next heartbeat, whether the store is still this GCS's.
     pub(in crate::store) fn check_store_now(&self) {
-        if let Some(ends) = &mut self.0.state.lock().lease_ends {
+        if let Some(ends) = &mut self.0.state.lock().leader_lease_ends {
             *ends = Time::now().min(*ends);
         }
         self.submit(Vec::new(), || ());
@@ -59,7 +72,7 @@ struct Writer {
 impl Writer {
     fn run(mut self) {
         let outcome = self.write_until_closed();
-        self.journal.0.state.lock().lease_ends = None;
+        self.journal.0.state.lock().leader_lease_ends = None;
         self.journal.0.progress.notify_waiters();
         if outcome.is_ok() {
             self.backend.release();
@@ -113,7 +126,7 @@ impl Writer {
                     state.is_full = receipt.is_full;
                     state.error = None;
                     drop(state);
-                    self.journal.extend_leader_lease(receipt.lease_ends);
+                    self.journal.extend_leader_lease(receipt.leader_lease_ends);
                     if receipt.has_caught_up {
                         shared.cold.lock().on_base_caught_up();
                     }

@@ -35,13 +35,9 @@ impl Mirror {
         self.tables().map(size).collect()
     }
 
-    pub fn writes(&self) -> impl Iterator<Item = Write> {
-        self.0.iter().flat_map(|(table, rows)| {
-            rows.iter().map(|(key, value)| Write {
-                table: table.clone().into(),
-                key: key.clone(),
-                value: Some(value.clone()),
-            })
+    pub fn into_writes(self) -> impl Iterator<Item = Write> {
+        self.0.into_iter().flat_map(|(table, rows)| {
+            rows.into_iter().map(move |(key, value)| Write { table: table.clone().into(), key, value: Some(value) })
         })
     }
 }

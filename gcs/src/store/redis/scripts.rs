@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use bytes::Bytes;
-use muster_common::Time;
 use muster_common::id::Id;
+use muster_common::{Address, Time};
 use redis::{RedisResult, Script, ScriptInvocation};
 
 use super::layout::Layout;
@@ -20,37 +20,74 @@ static COMMIT: LazyLock<Script> =
 /// Lua unpacks at most 8,000 values at once.
 const ROWS_PER_COMMAND: usize = 1000;
 
-/// The hash that says who may write, as one look found it. It changes with every commit and every renewal.
-#[derive(Debug, PartialEq)]
-pub struct Holder([Option<String>; 7]);
+/// The fields of a [`WriterRecord`], in the order in which `writer.lua` reads them.
+const FIELDS: [&str; 7] = ["term", "owner", "applied", "renewals", "id", "batch", "address"];
+type Fields = [Option<String>; FIELDS.len()];
 
-impl Holder {
-    pub fn read(redis: &mut Link, layout: &Layout) -> RedisResult<Self> {
-        let fields = ["term", "owner", "applied", "renewals", "id", "batch", "address"];
-        redis::cmd("HMGET").arg(layout.writer()).arg(&fields).query(redis).map(Self)
+/// Which batch of its term the tables are at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Applied {
+    /// None: they are being replaced.
+    Refilling,
+    Batch(u64),
+}
+
+impl Applied {
+    fn stored(self) -> i64 {
+        match self {
+            Self::Refilling => -1,
+            Self::Batch(number) => number as i64,
+        }
     }
 
-    pub fn term(&self) -> u64 {
-        let [term, ..] = &self.0;
-        term.as_ref().and_then(|term| term.parse().ok()).unwrap_or_default()
+    fn from_stored(number: i64) -> Self {
+        u64::try_from(number).map_or(Self::Refilling, Self::Batch)
+    }
+}
+
+/// The hash that says who may write, as one look found it. It changes with every commit and every renewal.
+#[derive(Debug, PartialEq)]
+pub struct WriterRecord {
+    term: u64,
+    applied: Applied,
+    /// `None` if no GCS has had the store, or the last one released it.
+    owner: Option<String>,
+    address: Option<Address>,
+    /// To tell whether anything has changed since.
+    as_stored: Fields,
+}
+
+impl WriterRecord {
+    pub fn read(redis: &mut Link, layout: &Layout) -> RedisResult<Self> {
+        redis::cmd("HMGET").arg(layout.writer()).arg(&FIELDS).query(redis).map(Self::parse)
+    }
+
+    fn parse(as_stored: Fields) -> Self {
+        let fields = BTreeMap::from_iter(FIELDS.into_iter().zip(&as_stored));
+        let field = |name: &str| fields[name].as_deref();
+        // A GCS of format 1 names itself in `id`.
+        let owner = field("owner").or(field("id")).filter(|owner| !owner.is_empty());
+        Self {
+            term: field("term").and_then(|term| term.parse().ok()).unwrap_or_default(),
+            applied: Applied::from_stored(field("applied").and_then(|batch| batch.parse().ok()).unwrap_or_default()),
+            owner: owner.map(Into::into),
+            address: field("address").and_then(|address| address.parse().ok()),
+            as_stored,
+        }
     }
 
     /// It falls only if Redis has forgotten something, or is being filled again.
-    pub fn progress(&self) -> (u64, i64) {
-        let [_, _, applied, ..] = &self.0;
-        (self.term(), applied.as_ref().and_then(|applied| applied.parse().ok()).unwrap_or_default())
+    pub fn progress(&self) -> (u64, Applied) {
+        (self.term, self.applied)
     }
 
-    /// False if no GCS has had the store, or the last one released it.
     pub fn may_be_alive(&self) -> bool {
-        let [_, owner, _, _, owner_in_format_1, ..] = &self.0;
-        owner.as_ref().or(owner_in_format_1.as_ref()).is_some_and(|owner| !owner.is_empty())
+        self.owner.is_some()
     }
 
     pub fn leader(&self) -> Option<Leader> {
-        let [.., address] = &self.0;
-        let address = address.as_ref()?.parse().ok()?;
-        self.may_be_alive().then(|| Leader { address, term: self.term() })
+        let address = self.address.clone()?;
+        self.may_be_alive().then_some(Leader { address, term: self.term })
     }
 }
 
@@ -58,15 +95,14 @@ impl Holder {
 pub struct Term {
     pub number: u64,
     owner: String,
-    /// Where a standby reaches that GCS. Empty if it expects none.
-    address: String,
+    /// Where a standby reaches that GCS. `None` if it expects none.
+    address: Option<Address>,
 }
 
 /// A batch, and the state that Redis must be in for it to apply.
-#[derive(Default)]
 pub struct Transaction {
-    pub previous: i64,
-    pub batch: i64,
+    pub previous: Applied,
+    pub batch: u64,
     pub sizes: Vec<Size>,
     pub commands: Vec<Vec<Bytes>>,
 }
@@ -89,32 +125,33 @@ pub enum Outcome {
 
 impl Term {
     /// With the time in it, a term is above those that Redis has forgotten too.
-    pub fn after(holder: &Holder, address: String) -> Self {
-        let number = Time::now().unix_ms().max(holder.term().saturating_add(1));
+    pub fn after(writer: &WriterRecord, address: Option<Address>) -> Self {
+        let number = Time::now().unix_ms().max(writer.term.saturating_add(1));
         Self { number, owner: Id::<16, 'w'>::random().to_string(), address }
     }
 
     /// Says that the tables are at the batch `applied`. Returns what it replaced.
-    pub fn begin(&self, redis: &mut Link, layout: &Layout, applied: i64) -> RedisResult<Holder> {
-        self.beginning(layout, applied).invoke(redis).map(Holder)
+    pub fn begin(&self, redis: &mut Link, layout: &Layout, applied: Applied) -> RedisResult<WriterRecord> {
+        self.beginning(layout, applied).invoke(redis).map(WriterRecord::parse)
     }
 
-    /// Begins only if the holder is still the one `seen`, and has renewed nothing since. Returns whether it did.
-    pub fn succeed(&self, redis: &mut Link, layout: &Layout, seen: &Holder) -> RedisResult<bool> {
-        let fields = Vec::from_iter(seen.0.iter().map(|field| field.as_deref().unwrap_or_default()));
-        Ok(self.beginning(layout, 0).arg(fields).invoke::<Option<[Option<String>; 7]>>(redis)?.is_some())
+    /// Begins only if the writer is still the one `seen`, and has renewed nothing since. Returns whether it did.
+    pub fn succeed(&self, redis: &mut Link, layout: &Layout, seen: &WriterRecord) -> RedisResult<bool> {
+        let fields = Vec::from_iter(seen.as_stored.iter().map(|field| field.as_deref().unwrap_or_default()));
+        Ok(self.beginning(layout, Applied::Batch(0)).arg(fields).invoke::<Option<Fields>>(redis)?.is_some())
     }
 
-    fn beginning(&self, layout: &Layout, applied: i64) -> ScriptInvocation<'static> {
+    fn beginning(&self, layout: &Layout, applied: Applied) -> ScriptInvocation<'static> {
         let mut call = BEGIN_TERM.key(layout.writer());
-        call.arg(self.number).arg(&self.owner).arg(applied).arg(&self.address);
+        let address = self.address.as_ref().map(Address::to_string).unwrap_or_default();
+        call.arg(self.number).arg(&self.owner).arg(applied.stored()).arg(address);
         call
     }
 
     pub fn commit(&self, redis: &mut Link, layout: &Layout, transaction: &Transaction) -> RedisResult<Outcome> {
         let Transaction { previous, batch, sizes, commands } = transaction;
         let mut call = COMMIT.key(layout.writer());
-        call.arg(self.number).arg(&self.owner).arg(previous).arg(batch).arg(sizes.len());
+        call.arg(self.number).arg(&self.owner).arg(previous.stored()).arg(batch).arg(sizes.len());
         for Size { key, is_hash, rows } in sizes {
             call.arg(if *is_hash { "HLEN" } else { "EXISTS" }).arg(key).arg(rows);
         }

@@ -21,9 +21,9 @@ use prost::Message;
 
 use super::types::*;
 use crate::budget::MIB;
-use crate::store::cold::{ColdBase, is_cold};
+use crate::store::cold::ColdBase;
 use crate::store::embedded::Embedded;
-use crate::store::{Backend, Contents, GROUP, Snapshot, Table, Write, format};
+use crate::store::{Backend, Contents, Format, GROUP, Snapshot, TOKENS, Table, Write, is_cold};
 
 const ID_KEY: &str = "id";
 const POSITION_KEY: &str = "position";
@@ -31,7 +31,7 @@ const POSITION_KEY: &str = "position";
 const MAX_UNFLUSHED_BYTES: usize = 64 * MIB;
 
 #[derive(Clone)]
-pub struct Replica(Arc<Shared>);
+pub struct MemberStore(Arc<Shared>);
 
 struct Shared {
     /// Taken before `memory`.
@@ -44,10 +44,21 @@ struct Disk {
     position: Position,
 }
 
+/// Whose data it holds.
+#[derive(Default, PartialEq)]
+enum Origin {
+    #[default]
+    Nobody,
+    /// A cluster that has had one GCS.
+    LoneGcs,
+    Group(String),
+}
+
 #[derive(Default)]
 struct Memory {
-    /// Empty if it is in none.
-    group_id: String,
+    origin: Origin,
+    /// `None` until it has founded a group or been sent a snapshot, unless it held data before.
+    format: Option<Format>,
     applied: Position,
     /// The latest position at which no batch was partly applied.
     settled: Position,
@@ -57,19 +68,30 @@ struct Memory {
     unflushed_bytes: usize,
     /// Every table but the cold ones, so that a new leader has nothing to read. It takes them with it.
     warm: Option<Contents>,
+    have_tokens_changed: bool,
 }
 
-impl Replica {
+impl MemberStore {
     pub fn open(directory: &Path) -> anyhow::Result<Self> {
         let (mut store, mut contents) = Embedded::open(directory)?;
-        store.upgrade(&mut contents)?;
+        // An empty one takes the format of its group.
+        if !contents.is_empty() {
+            store.make_usable(&mut contents, directory)?;
+        }
         let memory = Memory::of(contents)?;
         let disk = Disk { store, position: memory.applied.clone() };
         Ok(Self(Arc::new(Shared { disk: Mutex::new(disk), memory: Mutex::new(memory) })))
     }
 
-    pub fn group_id(&self) -> String {
-        self.0.memory.lock().group_id.clone()
+    pub fn group_id(&self) -> Option<String> {
+        match &self.0.memory.lock().origin {
+            Origin::Group(id) => Some(id.clone()),
+            Origin::Nobody | Origin::LoneGcs => None,
+        }
+    }
+
+    pub fn format(&self) -> Option<Format> {
+        self.0.memory.lock().format
     }
 
     pub fn applied(&self) -> Position {
@@ -78,8 +100,7 @@ impl Replica {
 
     /// Whether it holds a cluster, and is in no group.
     pub fn has_own_data(&self) -> bool {
-        let memory = self.0.memory.lock();
-        memory.group_id.is_empty() && memory.warm.as_ref().is_some_and(|tables| !tables.is_empty())
+        self.0.memory.lock().origin == Origin::LoneGcs
     }
 
     /// Empty once the tables have been taken.
@@ -87,20 +108,32 @@ impl Replica {
         self.0.memory.lock().warm.as_ref().map(|tables| tables.table(table)).unwrap_or_default()
     }
 
-    pub fn take_tables(&self) -> Contents {
-        self.0.memory.lock().warm.take().expect("a GCS leads at most once")
+    /// `None` if they are as the last call found them, or the tables have been taken.
+    pub fn take_changed_tokens(&self) -> Option<BTreeMap<Bytes, Bytes>> {
+        let Memory { warm, have_tokens_changed, .. } = &mut *self.0.memory.lock();
+        let tables = warm.as_ref()?;
+        std::mem::take(have_tokens_changed).then(|| tables.table(TOKENS))
     }
 
-    /// Makes what it holds the first snapshot of a new group.
-    pub fn found(&self, group_id: String, members: Members) -> anyhow::Result<()> {
+    pub fn take_tables(&self) -> Contents {
+        let memory = &mut *self.0.memory.lock();
+        let mut tables = memory.warm.take().expect("a GCS leads at most once");
+        memory.format.into_iter().for_each(|format| tables.apply(format.mark()));
+        tables
+    }
+
+    /// Makes what it holds the first snapshot of a new group. `format` is for a store that has none.
+    pub fn found(&self, group_id: String, members: GroupMembers, format: Format) -> anyhow::Result<()> {
+        let format = self.format().unwrap_or(format);
         let first = Some(LogId { leader_id: LeaderId { term: 0, node_id: 0 }, index: 0 });
         let position =
             Position { last_log_id: first, last_membership: StoredMembershipOf::<Types>::new(first, members) };
         let mut disk = self.0.disk.lock();
-        disk.store.commit(&[Write::put(GROUP, ID_KEY, group_id.clone()), position_row(&position)])?;
+        disk.store.commit(&[Write::put(GROUP, ID_KEY, group_id.clone()), position_row(&position), format.mark()])?;
         disk.position = position.clone();
         let memory = &mut *self.0.memory.lock();
-        (memory.group_id, memory.settled, memory.applied) = (group_id, position.clone(), position);
+        (memory.origin, memory.format) = (Origin::Group(group_id), Some(format));
+        (memory.settled, memory.applied) = (position.clone(), position);
         Ok(())
     }
 
@@ -149,8 +182,8 @@ impl Replica {
         Ok(position)
     }
 
-    fn install(&self, position: &Position, read: Snapshot) -> anyhow::Result<()> {
-        let mut contents = read()?;
+    fn install(&self, position: &Position, rows: Snapshot) -> anyhow::Result<()> {
+        let mut contents = Contents::read(rows)?;
         contents.apply(position_row(position));
         let mut disk = self.0.disk.lock();
         disk.store.replace(contents.clone())?;
@@ -176,13 +209,19 @@ fn position_row(position: &Position) -> Write {
 
 impl Memory {
     fn of(mut contents: Contents) -> anyhow::Result<Self> {
-        let group_id = contents.text(GROUP, ID_KEY).unwrap_or_default().to_owned();
+        let group_id = contents.text(GROUP, ID_KEY).map(str::to_owned);
         let position = match contents.take(GROUP).remove(POSITION_KEY.as_bytes()) {
             Some(row) => position_of(PositionRecord::decode(row).context("its position in the log is damaged")?)?,
             None => Position::default(),
         };
-        let warm = Some(format::without_mark(contents));
-        Ok(Self { group_id, applied: position.clone(), settled: position, warm, ..Self::default() })
+        let format = Format::take_from(&mut contents)?;
+        let origin = match group_id {
+            Some(id) => Origin::Group(id),
+            None if contents.is_empty() => Origin::Nobody,
+            None => Origin::LoneGcs,
+        };
+        let (applied, settled, warm) = (position.clone(), position, Some(contents));
+        Ok(Self { origin, format, applied, settled, warm, have_tokens_changed: true, ..Self::default() })
     }
 
     fn apply(&mut self, Entry { log_id, payload }: Entry) -> anyhow::Result<()> {
@@ -218,7 +257,10 @@ impl Memory {
         };
         self.unflushed_bytes += batch.len();
         for write in Write::decode_batch(batch)? {
-            if let Some(tables) = &mut self.warm
+            self.have_tokens_changed |= write.table == TOKENS;
+            if let Some(format) = Format::set_by(&write)? {
+                self.format = Some(format);
+            } else if let Some(tables) = &mut self.warm
                 && !is_cold(&write.table)
             {
                 tables.apply(write.clone());
@@ -229,7 +271,7 @@ impl Memory {
     }
 }
 
-impl RaftStateMachine<Types> for Replica {
+impl RaftStateMachine<Types> for MemberStore {
     type SnapshotData = Snapshot;
     type SnapshotBuilder = Self;
 
@@ -274,7 +316,7 @@ impl RaftStateMachine<Types> for Replica {
     }
 }
 
-impl RaftSnapshotBuilder<Types> for Replica {
+impl RaftSnapshotBuilder<Types> for MemberStore {
     type SnapshotData = Snapshot;
 
     async fn build_snapshot(&mut self) -> io::Result<SnapshotOf<Types, Snapshot>> {

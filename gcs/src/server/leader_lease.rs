@@ -1,6 +1,6 @@
 //! A GCS that another may have replaced answers nothing, except to say so.
 //!
-//! The lease is checked after the handler has run. If it holds then, no other GCS had written when the handler read,
+//! The leader lease is checked after the handler has run. If it holds then, no other GCS had written when the handler read,
 //! however long this process was paused in between.
 
 use futures_util::FutureExt;

@@ -1,0 +1,78 @@
+//! From winning an election to serving.
+
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use futures_util::future::{FutureExt, select_ok};
+use muster_common::Address;
+use muster_proto::store::MemberRecord;
+use tokio::time::sleep;
+
+use super::member::{Member, Preference, Raft};
+use super::member_store::MemberStore;
+use super::proposer::Proposer;
+use super::timing::{HEARTBEAT, LEADER_LEASE, leader_lease_end};
+use super::types::*;
+use crate::store::{Contents, Journal, Leader};
+
+impl Member {
+    pub(in crate::store) async fn win(self: &Arc<Self>) -> anyhow::Result<(Leader, Journal, Contents)> {
+        let (raft, leader) = self.until_elected().await?;
+        let address = self.address().context("this member's own address is damaged")?;
+        let cold_base = self.store.blocking(MemberStore::caught_up_cold_base).await?;
+        let proposer = Proposer { member: self.clone(), raft, leader, cold_base, recent_cold_bytes: 0 };
+        let location = format!("{} (replicated)", self.directory.display());
+        let (journal, contents) = Journal::open(Box::new(proposer), location, self.store.take_tables())?;
+        self.runtime.spawn(self.clone().keep_leader_lease(leader, journal.clone()));
+        Ok((Leader { address, term: leader.term }, journal, contents))
+    }
+
+    /// Apart from the journal's commits, one of which can take longer than a lease.
+    async fn keep_leader_lease(self: Arc<Self>, leader: LeaderId, journal: Journal) {
+        while let Some(until) = self.while_leading(leader, leader_lease_end) {
+            journal.extend_leader_lease(until);
+            sleep(HEARTBEAT / 2).await;
+        }
+        journal.check_store_now();
+    }
+
+    /// Returns once this member leads, has applied all that earlier leaders committed, and is the one to serve.
+    async fn until_elected(&self) -> anyhow::Result<(Raft, LeaderId)> {
+        self.has_started.subscribe().wait_for(|has_started| *has_started).await?;
+        let raft = self.raft.get().expect("it has started");
+        loop {
+            let is_elected = |it: &Metrics| {
+                it.state.is_leader() && it.last_applied.is_some_and(|applied| applied.leader_id == it.vote.leader_id)
+            };
+            let metrics = raft.wait(None).metrics(is_elected, "to be elected").await?;
+            let leader = metrics.vote.leader_id;
+            let has_preferred = metrics.membership_config.nodes().any(|(_, member)| member.is_preferred);
+            let better = if has_preferred { self.better_leader(&metrics).await } else { None };
+            match better {
+                Some(better) => _ = tokio::time::timeout(2 * LEADER_LEASE, self.hand_over(leader, better)).await,
+                None if has_preferred && self.preference == Preference::Ordinary => sleep(HEARTBEAT).await,
+                None => return Ok((raft.clone(), leader)),
+            }
+        }
+    }
+
+    async fn better_leader(&self, metrics: &Metrics) -> Option<MemberId> {
+        if self.preference == Preference::First {
+            return None;
+        }
+        let voters = metrics.membership_config.voter_ids().filter_map(|id| metrics.membership_config.get_node(&id));
+        let ask = |voter: &MemberRecord| {
+            let (id, address) = (voter.id, voter.address.parse::<Address>());
+            async move {
+                let other = self.introduce(&address?).await?;
+                ensure!(
+                    other.member.is_some_and(|member| member.id == id) && other.preference > self.preference as u32
+                );
+                Ok(id)
+            }
+            .boxed()
+        };
+        let answers = Vec::from_iter(voters.map(ask));
+        select_ok(answers).await.ok().map(|(id, _)| id)
+    }
+}

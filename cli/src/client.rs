@@ -142,7 +142,8 @@ impl Client {
 
     /// For work that outlasts a restart of the GCS: pauses if the failure may pass, and returns it if not.
     pub async fn ride_out(&self, status: Status) -> anyhow::Result<()> {
-        if !matches!(status.code(), Code::Unavailable | Code::DeadlineExceeded | Code::Unknown) {
+        // A proxy, or a connection that breaks, may give any of these.
+        if !matches!(status.code(), Code::Unavailable | Code::DeadlineExceeded | Code::Cancelled | Code::Unknown) {
             return Err(self.failure(status));
         }
         tokio::time::sleep(RETRY).await;

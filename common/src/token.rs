@@ -26,7 +26,7 @@ pub struct Token(HeaderValue);
 
 impl Token {
     pub fn new(secret: &str) -> anyhow::Result<Self> {
-        let secret = secret.trim();
+        let secret = secret.trim_start_matches('\u{feff}').trim();
         ensure!(!secret.is_empty(), "the token is empty");
         ensure!(secret.bytes().all(|byte| matches!(byte, b' '..=b'~')), "the token must be one line of ASCII");
         Ok(Self(HeaderValue::try_from(format!("{SCHEME}{secret}"))?))

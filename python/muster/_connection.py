@@ -21,7 +21,13 @@ Reply = TypeVar("Reply", bound=Message)
 # Longer than the GCS waits for its store, so that its own explanation arrives.
 _DEADLINE = 15.0
 _PAUSE = 0.1
-_PASSING = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
+# A proxy, or a connection that breaks, may give any of these.
+_PASSING = (
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.DEADLINE_EXCEEDED,
+    grpc.StatusCode.CANCELLED,
+    grpc.StatusCode.UNKNOWN,
+)
 
 
 class Connection:
@@ -119,7 +125,7 @@ class Connection:
                 await_leader = failover_pb2_grpc.FailoverStub(channel).AwaitLeader
                 await_leader(failover_pb2.AwaitLeaderRequest(), timeout=_DEADLINE / 2, metadata=self._metadata)
             except grpc.RpcError as error:
-                raise from_rpc(error) from None
+                raise (Unavailable(error.details()) if error.code() in _PASSING else from_rpc(error)) from None
             return channel
         except Unavailable as error:
             return Unavailable(f"cannot reach the GCS at {address}: {error}")

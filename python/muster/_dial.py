@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import http.client
 import ipaddress
+import socket
 import ssl
 
 import grpc
@@ -31,16 +32,23 @@ def dial(target: Target, address: str) -> grpc.Channel:
     if target.pin:
         credentials = grpc.ssl_channel_credentials(_fetch_authority(address, target.pin))
         return grpc.secure_channel(address, credentials, [*_OPTIONS, ("grpc.ssl_target_name_override", "gcs.muster")])
-    if target.plaintext or _is_loopback(address.rpartition(":")[0].strip("[]")):
-        return grpc.insecure_channel(address, _OPTIONS)
-    raise InvalidRequest(f"{address} is not on loopback, so it needs TLS: pass the pin that the GCS printed")
+    return grpc.insecure_channel(address if target.plaintext else _on_loopback(address), _OPTIONS)
 
 
-def _is_loopback(host: str) -> bool:
+def _on_loopback(address: str) -> str:
+    """A target for gRPC with only the host's loopback addresses, so that no later look-up can lead elsewhere."""
+    host, _, port = address.rpartition(":")
     try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
+        found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise Unavailable(str(error)) from None
+    ips = (ipaddress.ip_address(ip) for *_, (ip, *_) in found)
+    loopback = [it for ip in ips if (it := getattr(ip, "ipv4_mapped", None) or ip).is_loopback]
+    if not loopback:
+        raise InvalidRequest(f"{address} is not on loopback, so it needs TLS: pass the pin that the GCS printed")
+    if all(ip.version == 4 for ip in loopback):
+        return "ipv4:" + ",".join(f"{ip}:{port}" for ip in loopback)
+    return "ipv6:" + ",".join(f"[{'::ffff:' if ip.version == 4 else ''}{ip}]:{port}" for ip in loopback)
 
 
 def _fetch_authority(address: str, pin: str) -> bytes:
@@ -62,6 +70,6 @@ def _fetch_authority(address: str, pin: str) -> bytes:
         certificate = ssl.PEM_cert_to_DER_cert(text)
     except ValueError:
         raise AuthenticationError(f"{address} has no authority of its own: pass tls_ca in place of the pin") from None
-    if hashlib.sha256(certificate).hexdigest() != pin.strip().lower().removeprefix("sha256:").replace(":", ""):
+    if hashlib.sha256(certificate).hexdigest() != pin:
         raise AuthenticationError(f"the authority of {address} is not the one in the pin")
     return ssl.DER_cert_to_PEM_cert(certificate).encode()

@@ -1,8 +1,10 @@
-"""Finding the GCS, the token and the pin, where the `muster` command does."""
+"""Finding the GCS, the token and the pin, where the `muster` command does. test_clients_agree.py holds both to that."""
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
+import ipaddress
 import os
 import re
 import sys
@@ -18,13 +20,15 @@ else:
     import tomli as tomllib
 
 DEFAULT_PORT = 7379
+_MAX_LISTED = 16
+_YES, _NO = ("y", "yes", "t", "true", "on", "1"), ("n", "no", "f", "false", "off", "0")
 
 
 @dataclass(frozen=True)
 class Target:
     addresses: list[str]
     token: str | None = field(repr=False)
-    pin: str | None
+    pin: str | None  # Its 64 hex digits.
     tls_ca: Path | None
     plaintext: bool
 
@@ -34,20 +38,17 @@ def find(
 ) -> Target:
     """An argument beats a variable, which beats the config file."""
     home = Path(os.environ.get("MUSTER_HOME") or Path.home() / ".muster")
-    settings = _read_config(Path(os.environ.get("MUSTER_CONFIG") or home / "config.toml").expanduser())
-    for name in ("gcs", "pin", "tls_ca", "token_file", "plaintext"):
-        if value := os.environ.get(f"MUSTER_{name.upper()}"):
-            settings[name] = value
-
-    addresses = _parse_addresses(gcs or settings.get("gcs", ""))
-    token, pin = token or os.environ.get("MUSTER_TOKEN"), pin or settings.get("pin")
-    if not token and (path := settings.get("token_file")):
+    settings = _read_settings(home)
+    listed = gcs or settings.get("gcs")
+    addresses = [] if listed is None else _parse_addresses(listed)
+    token, pin = token or os.environ.get("MUSTER_TOKEN") or None, pin or settings.get("pin")
+    if token is None and (path := settings.get("token_file")):
         token = _read_token(Path(path).expanduser())
     if (local := _local_cluster(home / "up")) and addresses in ([], local[:1]):
-        addresses, token, pin = local[:1], token or local[1], pin or local[2]
-    if not token and (home / "token").exists():
+        addresses, token, pin = local[:1], local[1] if token is None else token, pin or local[2]
+    if token is None and (home / "token").exists():
         token = _read_token(home / "token")
-    if token and not re.fullmatch("[ -~]+", token := token.strip()):
+    if token is not None and not re.fullmatch("[ -~]+", token := token.strip()):
         raise AuthenticationError("the token must be one line of ASCII")
     authority = tls_ca or settings.get("tls_ca")
     if authority and not Path(authority).expanduser().is_file():
@@ -55,33 +56,74 @@ def find(
     return Target(
         addresses or [f"127.0.0.1:{DEFAULT_PORT}"],
         token,
-        pin,
+        _parse_pin(pin) if pin else None,
         Path(authority).expanduser() if authority else None,
-        plaintext or settings.get("plaintext", "").lower() in ("1", "true", "yes", "on"),
+        plaintext or _parse_switch("plaintext", settings.get("plaintext", "no")),
     )
+
+
+def _read_settings(home: Path) -> dict[str, str]:
+    if named := os.environ.get("MUSTER_CONFIG"):
+        settings = _read_config(Path(named).expanduser())
+    else:
+        settings = _read_config(home / "config.toml") if (home / "config.toml").exists() else {}
+    for name in ("gcs", "pin", "tls_ca", "token_file", "plaintext"):
+        if value := os.environ.get(f"MUSTER_{name.upper()}"):
+            settings[name] = value
+    return settings
 
 
 def _read_config(path: Path) -> dict[str, str]:
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig")) if path.exists() else {}
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise InvalidRequest(f"in the config file {path}: {error}") from None
-    return {
-        key.lower().replace("-", "_"): ",".join(map(str, value)) if isinstance(value, list) else str(value)
-        for key, value in table.items()
-    }
+    settings = {}
+    for key, value in table.items():
+        if (name := key.lower().replace("-", "_")) in settings:
+            raise InvalidRequest(f"in the config file {path}: `{key}` is set twice")
+        settings[name] = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+    return settings
 
 
 def _read_token(path: Path) -> str:
     try:
-        return path.read_text()
+        return path.read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise AuthenticationError(f"cannot use the token file {path}: {error}") from None
 
 
 def _parse_addresses(given: str | Sequence[str]) -> list[str]:
-    listed = (address.strip() for address in (given.split(",") if isinstance(given, str) else given))
-    return [it if re.search(r":\d+$", it) else f"{it}:{DEFAULT_PORT}" for it in listed if it]
+    words = (given if isinstance(given, str) else ",".join(given)).replace(",", " ").split()
+    addresses = [_parse_address(word) for word in words]
+    if not 0 < len(addresses) <= _MAX_LISTED:
+        raise InvalidRequest(f"expected HOST:PORT, or up to {_MAX_LISTED} with commas between them")
+    if repeated := [address for address in addresses if addresses.count(address) > 1]:
+        raise InvalidRequest(f"{repeated[0]} is listed twice")
+    return addresses
+
+
+def _parse_address(word: str) -> str:
+    """Its port may be left out. A number alone is no host."""
+    with contextlib.suppress(ValueError):
+        return f"[{ipaddress.IPv6Address(word)}]:{DEFAULT_PORT}"
+    match = re.fullmatch(r"([\w.-]+|\[[0-9a-f:.]+\])(?::(\d+))?", word.lower(), re.ASCII)
+    if not match or word.isdigit() or int(match[2] or 0) > 65535:
+        raise InvalidRequest(f"expected HOST:PORT, such as 127.0.0.1:7379 or [::1]:7379, not {word!r}")
+    return f"{match[1]}:{match[2] or DEFAULT_PORT}"
+
+
+def _parse_pin(pin: str) -> str:
+    digest = pin.strip().lower().removeprefix("sha256:").replace(":", "")
+    if not re.fullmatch("[0-9a-f]{64}", digest):
+        raise InvalidRequest("bad pin: expected sha256: and 64 hex digits, as the GCS prints at start")
+    return digest
+
+
+def _parse_switch(name: str, word: str) -> bool:
+    if word.lower() not in (*_YES, *_NO):
+        raise InvalidRequest(f"{name} must be true or false, not {word!r}")
+    return word.lower() in _YES
 
 
 def _local_cluster(path: Path) -> list[str]:
@@ -92,6 +134,6 @@ def _local_cluster(path: Path) -> list[str]:
                 fcntl.flock(note, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
                 return note.read().splitlines()
-    except FileNotFoundError:
+    except OSError:
         pass
     return []

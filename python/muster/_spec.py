@@ -7,6 +7,7 @@ import getpass
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from muster._errors import InvalidRequest
@@ -95,10 +96,10 @@ def join_lines(inputs: Iterable[object]) -> str:
 
 
 def _parse_size(size: int | str) -> int:
-    match = re.fullmatch(r"(\d+\.?\d*) *(([kmgtp]?)(i?)b?)", str(size).strip().lower())
-    if not match or (not match[2] and 0 < float(match[1]) < _SURELY_BYTES):
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)[ \t]*((?:([kmgtpe])(i?))?b?)", str(size).strip().lower(), re.ASCII)
+    if not match or (not match[2] and 0 < Decimal(match[1]) < _SURELY_BYTES):
         raise ValueError(f"expected a size with a unit, such as 512MiB or 4G, not {size!r}")
-    return int(float(match[1]) * (1024 if match[4] else 1000) ** " kmgtp".index(match[3] or " "))
+    return int(Decimal(match[1]) * (1024 if match[4] else 1000) ** " kmgtpe".index(match[3] or " "))
 
 
 def _ids(runs: Run | str | Sequence[Run | str]) -> list[str]:

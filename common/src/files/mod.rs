@@ -11,7 +11,8 @@ pub use data_dir::DataDir;
 
 /// `$MUSTER_HOME`, or `~/.muster`.
 pub fn home() -> PathBuf {
-    std::env::var_os("MUSTER_HOME").map_or_else(|| std::env::home_dir().unwrap_or_default().join(".muster"), Into::into)
+    let named = std::env::var_os("MUSTER_HOME").filter(|path| !path.is_empty());
+    named.map_or_else(|| std::env::home_dir().unwrap_or_default().join(".muster"), Into::into)
 }
 
 /// A shell does this for a word that starts with `~/`, but not in a config file, a variable or `--flag=~/x`.

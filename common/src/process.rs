@@ -44,9 +44,13 @@ pub fn children_of(parent: u32) -> Vec<u32> {
 }
 
 /// Of this process, each before its own. One that is not `wanted` is left out with all of its own.
-pub fn descendants(mut wanted: impl FnMut(u32) -> bool) -> Vec<u32> {
+pub fn descendants(wanted: impl FnMut(u32) -> bool) -> Vec<u32> {
+    descendants_of(std::process::id(), wanted)
+}
+
+pub fn descendants_of(ancestor: u32, mut wanted: impl FnMut(u32) -> bool) -> Vec<u32> {
     let mut found = Vec::new();
-    let mut unvisited = children_of(std::process::id());
+    let mut unvisited = children_of(ancestor);
     while let Some(pid) = unvisited.pop() {
         if wanted(pid) {
             found.push(pid);
@@ -54,6 +58,11 @@ pub fn descendants(mut wanted: impl FnMut(u32) -> bool) -> Vec<u32> {
         }
     }
     found
+}
+
+/// `None` if the process is gone.
+pub fn session_of(pid: u32) -> Option<u32> {
+    Some(Stat::of(pid).ok()?.field(6) as u32)
 }
 
 /// Whether a process is running, or waits only for a CPU or the disk.

@@ -60,7 +60,7 @@ pub async fn run(
     let commands = Commands::new(Launcher { outputs, shims, gpus: offer.gpus.clone(), grace: settings.stop_grace });
     let launcher = &commands.launcher;
     let node = Node::new(offer.ledger(), Lineage::load(&directory.path), commands.clone());
-    commands.take_over(&node).await?;
+    commands::take_over(&commands, &node).await?;
     let service = WholeService::new(Service::new(node.clone(), uplink.token.clone()), launcher.outputs.clone());
     let mut endpoint = Endpoint::open(&uplink, &offer.name, service, settings, &discovery.security).await?;
 

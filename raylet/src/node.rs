@@ -217,7 +217,7 @@ impl Node {
         self.executor.on_gcs_away();
     }
 
-    fn change(self: &Arc<Self>, step: impl FnOnce(&mut Ledger) -> Vec<Action>) {
+    pub(crate) fn change(self: &Arc<Self>, step: impl FnOnce(&mut Ledger) -> Vec<Action>) {
         let mut ledger = self.ledger();
         for action in step(&mut ledger) {
             self.executor.clone().perform(self, &mut ledger, action);

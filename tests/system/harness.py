@@ -68,6 +68,26 @@ def is_running(pid):
     return False
 
 
+def freezer_of(pid):
+    """The file that freezes the cgroup that a raylet has given to this process, if it has one."""
+    for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        places = {"freezer": ["freezer{}/freezer.state"], "": ["unified{}/cgroup.freeze", ".{}/cgroup.freeze"]}
+        for file in (Path("/sys/fs/cgroup", place.format(path)) for place in places.get(controllers, [])):
+            if file.parent.name.startswith("muster-") and file.exists():
+                return file
+    return None
+
+
+def is_paused(pid):
+    if psutil.Process(pid).status() == psutil.STATUS_STOPPED:
+        return True
+    freezer = freezer_of(pid)
+    if freezer and freezer.name == "cgroup.freeze":
+        return "frozen 1" in freezer.with_name("cgroup.events").read_text()
+    return bool(freezer) and freezer.read_text() == "FROZEN\n"
+
+
 def http_get(url, token=None, headers=None):
     """Returns the status and the text."""
     headers = {**({"authorization": f"Bearer {token}"} if token else {}), **(headers or {})}
@@ -129,6 +149,7 @@ class Cluster:
 
     def __init__(self, directory):
         self.directory = directory
+        self.bin = BIN
         self.port = free_port()
         self.address = f"127.0.0.1:{self.port}"
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(("MUSTER_", "RAY_"))}
@@ -162,11 +183,11 @@ class Cluster:
     def spawn(self, program, *arguments, env=None, prefix=()):
         """`program` is one of Muster's, or a whole path."""
         log = self.directory / f"{Path(program).name}-{len(self._daemons)}.log"
-        self._daemons.append(Daemon([*prefix, BIN / program, *arguments], {**self.env, **(env or {})}, log))
+        self._daemons.append(Daemon([*prefix, self.bin / program, *arguments], {**self.env, **(env or {})}, log))
         return self._daemons[-1]
 
     def execute(self, program, *arguments, env=None, stdin=b"", prefix=()):
-        argv, env = [*prefix, BIN / program, *arguments], {**self.env, **(env or {})}
+        argv, env = [*prefix, self.bin / program, *arguments], {**self.env, **(env or {})}
         return subprocess.run(
             list(map(str, argv)), env=env, cwd=self.directory, input=stdin, capture_output=True, timeout=TIMEOUT
         )

@@ -88,7 +88,7 @@ def test_a_command_starts_in_the_callers_directory_or_says_that_its_node_lacks_i
 def test_a_command_that_cannot_be_signalled_is_reported_and_holds_its_resources(home, how):
     home.start_gcs()
     may_not_signal_others = ["setpriv", "--bounding-set=-kill"]
-    raylet = home.add_node("a", "--stop-grace", "100ms", prefix=may_not_signal_others)
+    raylet = home.add_node("a", "--stop-grace", "100ms", "--no-cgroups", prefix=may_not_signal_others)
     limit = ["--time-limit", "1s"] if how == "time limit" else []
     run = home.detach("exec setpriv --reuid=65533 sh -c 'echo $$; exec sleep 600'", *limit)
     pid = int(eventually(lambda: home.muster("logs", run)))

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 from clients import connect
-from harness import BIN, TIMEOUT, eventually, is_running, one_line
+from harness import BIN, TIMEOUT, eventually, is_paused, is_running, one_line
 
 UNTIL_GO = "until [ -e go ]; do sleep 0.05; done"
 
@@ -124,10 +124,10 @@ def test_an_outage_of_the_gcs_pauses_what_may_be_retried_and_costs_nothing(home)
     home.start_gcs("--node-timeout", "2s", "--lost-after", "2s")
     home.add_node("a", cpus=2)
     runs = [home.detach(f"echo $$; {UNTIL_GO}", *flags) for flags in (["--retries", 1], [])]
-    retried, single = (psutil.Process(int(eventually(lambda run=run: home.muster("logs", run)))) for run in runs)
+    retried, single = (int(eventually(lambda run=run: home.muster("logs", run))) for run in runs)
     home.gcs.kill()
-    eventually(lambda: retried.status() == psutil.STATUS_STOPPED)
-    assert single.status() != psutil.STATUS_STOPPED
+    eventually(lambda: is_paused(retried))
+    assert not is_paused(single)
     home.restart_gcs()
     (home.directory / "go").touch()
     home.muster("wait", *runs)

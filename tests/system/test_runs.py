@@ -10,7 +10,7 @@ import sys
 
 import psutil
 import pytest
-from harness import BIN, GANG, eventually, is_running, one_line
+from harness import BIN, GANG, eventually, is_paused, is_running, one_line
 
 
 @pytest.mark.parametrize("mode", ["pull", "push"])
@@ -253,7 +253,7 @@ def test_a_node_killed_under_a_gang_ends_it_and_a_retry_starts_it_whole_again(si
     pids = [int(line.split()[-1]) for line in client.says("[0] attempt 0").says("[1] attempt 0").output.splitlines()]
     doomed.kill()
     client.says("starts again")
-    assert all(not is_running(pid) or psutil.Process(pid).status() == psutil.STATUS_STOPPED for pid in pids)
+    assert all(not is_running(pid) or is_paused(pid) for pid in pids)
     site.add_node("c")
     assert client.wait() == 0
     assert client.output.count("attempt 1") == 2

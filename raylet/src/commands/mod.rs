@@ -1,6 +1,7 @@
 //! Carrying out what the ledger decides, with real processes.
 
 mod runner;
+mod takeover;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,7 +12,8 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use self::runner::Runner;
-use crate::launch::{Adopted, Launcher};
+pub use self::takeover::take_over;
+use crate::launch::Launcher;
 use crate::ledger::{Action, Ledger};
 use crate::node::{Executor, Node};
 
@@ -27,33 +29,9 @@ impl Commands {
         Arc::new(Self { launcher, stops: Mutex::default(), released: Notify::new() })
     }
 
-    /// Takes over from the raylet before this one. It comes before the node joins.
-    pub async fn take_over(self: &Arc<Self>, node: &Arc<Node>) -> std::io::Result<()> {
-        let Launcher { shims, outputs, .. } = &self.launcher;
-        let adopted = shims.adopt().await;
-        outputs.take_stock(&Vec::from_iter(adopted.iter().map(|adopted| adopted.memo.lease)))?;
-        if !adopted.is_empty() {
-            tracing::info!(commands = adopted.len(), "took over from the raylet before this one");
-        }
-        adopted.into_iter().for_each(|adopted| self.adopt(node, adopted));
-        // A first shim shows whether cgroups work. If it cannot start, nor can the first command, which says so.
-        let _ = self.launcher.check().await;
-        node.ledger().set_why_no_cgroups(shims.why_no_cgroups());
-        Ok(())
-    }
-
     /// Returns once no shim holds anything.
     pub async fn until_all_released(&self) {
         wait::until(&self.released, || self.stops.lock().is_empty()).await;
-    }
-
-    fn adopt(self: &Arc<Self>, node: &Arc<Node>, adopted: Adopted) {
-        let Adopted { shim, memo, earlier, pipes: [stdout, stderr] } = adopted;
-        let results = memo.task.map(|_| earlier.into_iter().map(|exit| runner::result_of(exit, true)).collect());
-        node.ledger().adopt(memo.lease, self.launcher.grant_of(&memo), results);
-        let output = self.launcher.outputs.of_lease(memo.lease);
-        let recording = output.resume(memo.task, memo.is_attached).spawn(stdout, stderr);
-        tokio::spawn(Runner::new(node, self, memo).resume(shim, recording, output));
     }
 }
 
@@ -63,7 +41,7 @@ impl Executor for Commands {
             Action::Start { lease, grant, launch, task } => {
                 let template = self.launcher.template(lease, grant, *launch);
                 let first = template.prepare(task);
-                tokio::spawn(Runner::new(node, &self, first.spec.memo.clone()).start(template, first));
+                tokio::spawn(Runner::new(node, &self, first.spec.info.clone()).start(template, first));
             }
             Action::Stop(lease) => {
                 if let Some(stop) = self.stops.lock().get(&lease) {

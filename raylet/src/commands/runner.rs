@@ -4,8 +4,10 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use muster_common::time;
 use muster_proto::v1::{ResourceUse, TaskResult};
+use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::Commands;
@@ -14,32 +16,32 @@ use crate::launch::{Prepared, Shim, Template};
 use crate::ledger::Ledger;
 use crate::node::Node;
 use crate::output::{LeaseOutput, Recording};
-use crate::shim::protocol::{Exit, Memo, News, Order};
+use crate::shim::protocol::{CommandInfo, Exit, News, Order, Received};
 
 /// How often a node that cannot start commands sees whether it can again.
 const RECOVERY_CHECK_PERIOD: Duration = Duration::from_secs(1);
 /// Tasks are batched because they seemed short. After this long, those that wait behind a slow one go elsewhere.
 const LONGEST_BATCH: Duration = Duration::from_millis(500);
-/// A shim is woken with the GCS's word this many times in the time that the word lasts.
-const VOUCHES_PER_PERMIT: u32 = 10;
+/// A shim is woken with a renewal this many times in the time that a permit lasts.
+const RENEWALS_PER_PERMIT: u32 = 10;
 
 pub(super) struct Runner {
     node: Arc<Node>,
     commands: Arc<Commands>,
-    memo: Memo,
+    info: CommandInfo,
     stop: CancellationToken,
     shim: Option<Shim>,
 }
 
 impl Runner {
-    pub fn new(node: &Arc<Node>, commands: &Arc<Commands>, memo: Memo) -> Self {
+    pub fn new(node: &Arc<Node>, commands: &Arc<Commands>, info: CommandInfo) -> Self {
         let stop = CancellationToken::new();
-        commands.stops.lock().insert(memo.lease, stop.clone());
-        Self { node: node.clone(), commands: commands.clone(), memo, stop, shim: None }
+        commands.stops.lock().insert(info.lease, stop.clone());
+        Self { node: node.clone(), commands: commands.clone(), info, stop, shim: None }
     }
 
     pub async fn start(mut self, template: Template, first: Prepared) {
-        let (node, lease, is_batch) = (self.node.clone(), self.memo.lease, self.memo.task.is_some());
+        let (node, lease, is_batch) = (self.node.clone(), self.info.lease, self.info.task.is_some());
         let cut_when_overdue = async {
             tokio::time::sleep(LONGEST_BATCH).await;
             if node.ledger().cut(lease) {
@@ -61,14 +63,14 @@ impl Runner {
     }
 
     async fn run_all(&mut self, template: &Template, mut first: Prepared) -> io::Result<()> {
-        first.spec.start_record = Some(template.output.begin(self.memo.task.is_some()).await);
+        first.spec.start_record = Some(template.output.begin(self.info.task.is_some()).await);
         let mut next = Some(first);
         while let Some(mut command) = next {
             let shim = match &mut self.shim {
                 Some(shim) => shim,
                 none => none.insert(self.commands.launcher.shims.take().await?),
             };
-            command.spec.vouched_at = *self.node.permit_renewed_at.borrow();
+            command.spec.renewed_at_ms = time::millis(*self.node.permit_renewed_at.borrow());
             let recording = command.start_on(shim).await?;
             next = self.see_through(recording, Some(template)).await?;
         }
@@ -77,7 +79,7 @@ impl Runner {
 
     /// Returns the command to start next. If there is none, the lease has ended.
     async fn see_through(&mut self, recording: Recording, template: Option<&Template>) -> io::Result<Option<Prepared>> {
-        let (node, lease) = (self.node.clone(), self.memo.lease);
+        let (node, lease) = (self.node.clone(), self.info.lease);
         let Some(outcome) = self.await_outcome().await else {
             self.on_shim_killed().await;
             return Ok(None);
@@ -86,7 +88,7 @@ impl Runner {
         if exit.was_stopped {
             node.ledger().on_found_stopped(lease);
         }
-        if self.memo.task.is_none() {
+        if self.info.task.is_none() {
             node.record(|ledger| record_exit(ledger, lease, exit));
             // Once it is released, what is still in its pipes would not outlast this raylet.
             recording.has_output().await;
@@ -104,66 +106,81 @@ impl Runner {
 
     /// Its batch ends too, since no shim would hold the whole of its results.
     async fn on_shim_killed(&mut self) {
-        let shim = self.shim.take().expect("it had a command");
+        let shim = self.shim.take().expect("it had a command").process;
         let mut exit = Exit::killed("the process that supervised it was killed");
         if shim.has_run_out_of_memory() {
-            let limit = Limits::of(&self.memo.resources).memory;
+            let limit = Limits::of(&self.info.resources).memory;
             exit.used.peak_memory = limit.unwrap_or_default();
             exit = exit.out_of_memory(limit);
         }
         shim.end().await;
-        self.node.record(|ledger| match self.memo.task {
-            None => record_exit(ledger, self.memo.lease, exit),
+        self.node.record(|ledger| match self.info.task {
+            None => record_exit(ledger, self.info.lease, exit),
             Some(_) => {
-                ledger.cut(self.memo.lease);
-                self.node.on_task_ended(ledger, self.memo.lease, result_of(exit, true));
+                ledger.cut(self.info.lease);
+                self.node.on_task_ended(ledger, self.info.lease, result_of(exit, true));
             }
         });
     }
 
     /// `None` if the shim ends without saying how the command did. An error means that nothing has run.
     async fn await_outcome(&mut self) -> Option<io::Result<Exit>> {
-        let Self { node, memo: Memo { lease, pause_after, .. }, stop, shim, .. } = self;
-        let connection = &mut shim.as_mut()?.connection;
-        let mut vouches = node.permit_renewed_at.subscribe();
-        let mut vouched_at = Duration::ZERO;
-        let mut is_stopping = false;
+        let Self { node, commands, info: CommandInfo { lease, run_id, pause_after_ms, .. }, stop, shim } = self;
+        let Shim { connection, process, .. } = shim.as_mut()?;
+        let mut renewals = node.permit_renewed_at.subscribe();
+        let renewal_period = pause_after_ms.map(|lasts| Duration::from_millis(lasts) / RENEWALS_PER_PERMIT);
+        let mut renewed_at = Duration::ZERO;
+        let mut stopped_at = None;
+        let mut may_have_missed_exit = false;
         loop {
-            let due = pause_after.map_or(Duration::MAX, |lasts| vouched_at + lasts / VOUCHES_PER_PERMIT);
-            let vouched = async { vouches.wait_for(|at| *at >= due).await.map(|at| *at) };
+            let due = renewal_period.map(|period| renewed_at + period);
+            let renewed = async { renewals.wait_for(|at| Some(*at) >= due).await.map(|at| *at) };
+            let grace_over = async { sleep_until(stopped_at? + commands.launcher.grace).map(Some).await };
             tokio::select! {
                 // A paused command must hear of its stop first.
                 biased;
-                () = stop.cancelled(), if !is_stopping => {
-                    is_stopping = true;
-                    connection.queue(&Order::Stop);
+                () = stop.cancelled(), if stopped_at.is_none() => {
+                    stopped_at = Some(Instant::now());
+                    connection.queue(Order::Stop(()));
                 }
-                news = connection.receive() => match news? {
-                    News::Exited(exit) => return Some(Ok(exit)),
-                    News::NeverStarted(cause) => return Some(Err(io::Error::other(cause))),
-                    News::Using(using) => node.ledger().on_using(*lease, using.into()),
-                    News::Stuck(trouble) => {
+                received = connection.receive() => match received {
+                    Received::Message(News::Exited(exit)) => return Some(Ok(exit)),
+                    Received::Message(News::NeverStarted(cause)) => return Some(Err(io::Error::other(cause))),
+                    Received::Message(News::Using(using)) => node.ledger().on_using(*lease, using),
+                    Received::Message(News::Stuck(trouble)) => {
                         tracing::warn!("{trouble}");
                         node.record(|ledger| ledger.on_stuck(*lease, trouble));
                     }
-                    News::Ready(_) | News::Holding(..) => {}
+                    Received::Message(News::Ready(_) | News::Greeting(_)) => {}
+                    Received::Unreadable(_) if may_have_missed_exit => {}
+                    Received::Unreadable(cause) => {
+                        may_have_missed_exit = true;
+                        tracing::error!(
+                            run = run_id,
+                            shim = process.name,
+                            cause,
+                            "cannot read a shim's message, so its command counts as running until it ends or is cancelled"
+                        );
+                    }
+                    Received::Closed => return None,
                 },
-                Ok(at) = vouched, if pause_after.is_some() && !is_stopping => {
-                    vouched_at = at;
-                    connection.queue(&Order::Vouch(at));
+                Ok(at) = renewed, if due.is_some() && stopped_at.is_none() => {
+                    renewed_at = at;
+                    connection.queue(Order::Renew(time::millis(at)));
                 }
+                Some(()) = grace_over, if may_have_missed_exit => return None,
             }
         }
     }
 
     async fn finish(mut self, outcome: io::Result<()>, output: &LeaseOutput) {
-        let lease = self.memo.lease;
-        if self.memo.task.is_some() {
+        let lease = self.info.lease;
+        if self.info.task.is_some() {
             output.record_end();
         }
         self.node.ledger().set_why_no_cgroups(self.commands.launcher.shims.why_no_cgroups());
         if let Err(error) = outcome {
-            if !self.node.ledger().is_faulty() {
+            if !self.node.ledger().cannot_launch() {
                 tracing::error!(%error, "cannot start commands, so this node takes no work until it can");
                 tokio::spawn(await_recovery(self.node.clone(), self.commands.clone()));
             }
@@ -189,11 +206,10 @@ async fn await_recovery(node: Arc<Node>, commands: Arc<Commands>) {
 }
 
 fn record_exit(ledger: &mut Ledger, lease: u64, exit: Exit) {
-    ledger.on_used(lease, ResourceUse { run_time_ms: time::millis(exit.run_time), ..exit.used.into() });
+    ledger.on_used(lease, ResourceUse { run_time_ms: exit.run_time_us / 1000, ..exit.used });
     ledger.on_exit(lease, exit.code, &exit.message);
 }
 
-pub(super) fn result_of(Exit { code, message, run_time, used, .. }: Exit, has_output: bool) -> TaskResult {
-    let run_time_us = run_time.as_micros() as u64;
-    TaskResult { exit_code: code, message, run_time_us, has_output, was_stopped: false, used: Some(used.into()) }
+pub(super) fn result_of(Exit { code, message, run_time_us, used, .. }: Exit, has_output: bool) -> TaskResult {
+    TaskResult { exit_code: code, message, run_time_us, has_output, was_stopped: false, used: Some(used) }
 }

@@ -44,6 +44,12 @@ impl Cgroups {
         limits.flatten().collect()
     }
 
+    /// The process's cgroup in v2, which a hybrid host mounts too.
+    pub fn unified(&self) -> Option<CgroupDir> {
+        // No hierarchy of v1 can have this name.
+        self.lineage("v2").into_iter().next()
+    }
+
     /// The process's cgroup for `controller`, then its parents. On a hybrid host, v1 has the controllers it names.
     pub fn lineage(&self, controller: &str) -> Vec<CgroupDir> {
         let names = |list: &str| list.split(',').any(|name| name == controller);

@@ -1,83 +1,130 @@
 //! Taking over what an earlier raylet in the same data directory left running.
 //!
-//! Shims' names start alike, and so do those of their sockets and cgroups. Whatever bears such a name and has no shim
-//! that answers is killed, so that nothing runs uncounted.
+//! Shims' names start alike, and so do those of their sockets and cgroups. Whatever bears such a name and has no living
+//! shim is killed, so that nothing runs uncounted. A shim that is silent, or cannot be understood, is still a living one.
 
 use std::collections::BTreeSet;
 use std::io;
 use std::time::Duration;
 
-use futures_util::future::join_all;
-use muster_common::process;
-use rustix::process::{Pid, Signal, kill_process};
+use anyhow::Context;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, join_all};
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 use tokio::net::unix::pipe;
 
-use super::{Shim, Shims, receivers};
+use super::shims::ShimProcess;
+use super::{Shim, Shims, receivers, strays};
 use crate::cgroups::{Cgroup, Limits};
-use crate::shim::protocol::{self, Connection, Exit, Memo, NAME_VARIABLE, News};
+use crate::shim::protocol::{self, Greeting, News, Received, ToShim};
 
 const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A shim that goes on to report the exit of its command, even if that is past.
 pub struct Adopted {
     pub shim: Shim,
-    pub memo: Memo,
-    /// Of the lease's earlier tasks.
-    pub earlier: Vec<Exit>,
+    pub greeting: Greeting,
     pub pipes: [pipe::Receiver; 2],
 }
 
+/// A living shim that has not said which lease it holds, in a way that this raylet can read.
+pub struct Unidentified {
+    pub process: ShimProcess,
+    /// Resolves when it has said so after all, or with `None` when it is gone.
+    pub introduction: BoxFuture<'static, Option<Introduction>>,
+}
+
+pub struct Introduction {
+    connection: ToShim,
+    greeting: Greeting,
+    pipes: [pipe::Receiver; 2],
+}
+
 impl Shims {
-    pub async fn adopt(&self) -> Vec<Adopted> {
-        let sockets = String::from_utf8_lossy(&std::fs::read("/proc/net/unix").unwrap_or_default()).into_owned();
+    /// If it fails, nothing has been killed.
+    pub async fn adopt(&self) -> anyhow::Result<(Vec<Adopted>, Vec<Unidentified>)> {
+        let mut found = Vec::new();
+        for name in self.names_of_sockets()? {
+            found.extend(self.connect(&name).await.with_context(|| format!("cannot reach the shim {name}"))?);
+        }
+        let introductions = found.iter_mut().map(|it| tokio::time::timeout(GREETING_TIMEOUT, &mut it.introduction));
+        let introductions = join_all(introductions).await;
+        let (mut adopted, mut unidentified, mut living) = (Vec::new(), Vec::new(), BTreeSet::new());
+        for (shim, introduction) in found.into_iter().zip(introductions) {
+            let name = shim.process.name.clone();
+            match introduction {
+                Ok(Some(introduction)) => adopted.push(introduction.adopt(shim.process)),
+                Ok(None) => {
+                    shim.process.forget();
+                    continue;
+                }
+                Err(_) => unidentified.push(shim),
+            }
+            living.insert(name);
+        }
+        self.kill_strays(|name| name.starts_with(&self.prefix) && !living.contains(name));
+        Ok((adopted, unidentified))
+    }
+
+    fn names_of_sockets(&self) -> anyhow::Result<BTreeSet<String>> {
+        let sockets = std::fs::read("/proc/self/net/unix").context("cannot look for shims in /proc/self/net/unix")?;
+        let sockets = String::from_utf8_lossy(&sockets);
         let names = sockets.lines().filter_map(|line| Some(line.rsplit_once(" @")?.1));
-        let names = BTreeSet::from_iter(names.filter(|name| name.starts_with(&self.prefix)));
-        let greetings = names.iter().map(|name| tokio::time::timeout(GREETING_TIMEOUT, self.greet(name)));
-        let adopted = Vec::from_iter(join_all(greetings).await.into_iter().flatten().flatten());
-        let is_stray = |name: &str| name.starts_with(&self.prefix) && adopted.iter().all(|it| it.shim.name != name);
-        let names = self.cgroups.iter().flat_map(|parent| parent.names_of_children());
-        let cgroups = Vec::from_iter(names.filter(|name| is_stray(name)).filter_map(|name| self.cgroup_of(&name)));
-        kill_strays(is_stray, &cgroups);
+        Ok(names.filter(|name| name.starts_with(&self.prefix)).map(String::from).collect())
+    }
+
+    /// `None` if no shim listens there.
+    async fn connect(&self, name: &str) -> io::Result<Option<Unidentified>> {
+        let socket = match UnixStream::connect(protocol::socket_path(name)).await {
+            Ok(socket) => socket,
+            // Anyone can bind such a name, and then refuse, or fill its own backlog.
+            Err(error) if is_the_listeners_doing(&error) => return Ok(None),
+            Err(error) => return Err(error),
+        };
+        let (true, Some(pid)) = (protocol::is_our_user(&socket), socket.peer_cred()?.pid()) else { return Ok(None) };
+        let introduction = hear_introduction(socket, name.into()).boxed();
+        Ok(Some(Unidentified { process: self.found(name, pid as u32), introduction }))
+    }
+
+    fn kill_strays(&self, is_stray: impl Fn(&str) -> bool) {
+        let names = BTreeSet::from_iter(self.cgroups.iter().flat_map(|parent| parent.names_of_children()));
+        let cgroups = Vec::from_iter(names.iter().filter(|name| is_stray(name)).flat_map(|name| self.cgroup_of(name)));
+        strays::kill_by_name(is_stray, &cgroups);
         cgroups.iter().for_each(Cgroup::remove);
-        adopted
     }
+}
 
-    async fn greet(&self, name: &str) -> io::Result<Adopted> {
-        let socket = UnixStream::connect(protocol::socket_path(name)).await?;
-        let (true, Some(pid)) = (protocol::is_our_user(&socket), socket.peer_cred()?.pid()) else {
-            return Err(io::ErrorKind::PermissionDenied.into());
-        };
-        let pipes = receivers(socket.async_io(Interest::READABLE, || protocol::receive_pipes(&socket)).await?)?;
-        let mut connection = Connection::new(socket);
-        let Some(News::Holding(memo, earlier)) = connection.receive().await else {
-            return Err(io::ErrorKind::InvalidData.into());
-        };
-        if let Some(mut cgroup) = self.cgroup_of(name) {
+fn is_the_listeners_doing(error: &io::Error) -> bool {
+    use io::ErrorKind::{ConnectionRefused, ConnectionReset, WouldBlock};
+    matches!(error.kind(), ConnectionRefused | ConnectionReset | WouldBlock)
+}
+
+/// A shim that cannot be understood stays connected, since without a raylet it would end its command.
+async fn hear_introduction(socket: UnixStream, name: String) -> Option<Introduction> {
+    let pipes = socket.async_io(Interest::READABLE, || protocol::receive_pipes(&socket)).await.and_then(receivers);
+    let mut connection = ToShim::new(socket);
+    let cause = match (connection.receive().await, pipes) {
+        (Received::Closed, _) => return None,
+        (Received::Message(News::Greeting(greeting)), Ok(pipes)) => {
+            return Some(Introduction { connection, greeting: *greeting, pipes });
+        }
+        (Received::Unreadable(cause), _) => cause,
+        (Received::Message(_), Err(error)) => error.to_string(),
+        (Received::Message(_), Ok(_)) => "it is not a greeting".into(),
+    };
+    tracing::error!(shim = name, cause, "cannot read a shim's first message");
+    while connection.receive().await != Received::Closed {}
+    None
+}
+
+impl Introduction {
+    pub fn adopt(self, mut process: ShimProcess) -> Adopted {
+        let Self { connection, greeting, pipes } = self;
+        if let Some(cgroup) = &mut process.cgroup {
             // To start this raylet, its supervisor may have had to take the controllers away, and the limits with them.
-            let _ = cgroup.set_limits(Limits::of(&memo.resources));
+            let _ = cgroup.set_limits(Limits::of(&greeting.info.resources));
         }
-        Ok(Adopted { shim: self.adopted(name, pid as u32, connection), memo: *memo, earlier, pipes })
+        Adopted { shim: Shim { process, connection, pipes: None }, greeting, pipes }
     }
-}
-
-/// Kills what is in the `cgroups`, and what bears the name of a shim that `is_stray`. It blocks until they are gone.
-pub(super) fn kill_strays(is_stray: impl Fn(&str) -> bool, cgroups: &[Cgroup]) {
-    for _ in 0..100 {
-        let marked = process::all().filter(|pid| shim_of(*pid).is_some_and(|name| is_stray(&name)));
-        let strays = marked.chain(cgroups.iter().flat_map(Cgroup::processes));
-        let killed = strays.filter_map(|pid| kill_process(Pid::from_raw(pid as i32)?, Signal::KILL).ok());
-        if killed.count() == 0 {
-            return;
-        }
-        std::thread::sleep(Duration::from_millis(10));
-    }
-}
-
-/// The name of the shim that a process is, or was started below.
-fn shim_of(pid: u32) -> Option<String> {
-    let environment = std::fs::read(format!("/proc/{pid}/environ")).ok()?;
-    let mut variables = environment.split(|byte| *byte == 0).filter_map(|entry| str::from_utf8(entry).ok());
-    variables.find_map(|entry| Some(entry.strip_prefix(NAME_VARIABLE)?.strip_prefix('=')?.to_owned()))
 }

@@ -2,22 +2,24 @@
 
 mod adoption;
 mod shims;
+mod strays;
+#[cfg(test)]
+mod tests;
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use muster_common::process;
-use muster_proto::v1::{Grant, Launch, TaskInput, Terminal};
+use muster_common::{process, time};
+use muster_proto::v1::{Grant, Launch, TaskInput};
 use tokio::net::unix::pipe;
 
-pub use self::adoption::Adopted;
+pub use self::adoption::{Adopted, Unidentified};
 pub use self::shims::{Shim, Shims};
-use crate::cgroups::Limits;
 use crate::detect::Device;
 use crate::output::{LeaseOutput, Outputs, Recorder, Recording};
-use crate::shim::protocol::{self, ExecSpec, Memo, Order, Stdin};
+use crate::shim::protocol::{self, CommandInfo, ExecSpec, Order, Stdin};
 
 pub struct Launcher {
     pub outputs: Arc<Outputs>,
@@ -48,48 +50,46 @@ impl Launcher {
             env.insert("CUDA_DEVICE_ORDER".into(), "PCI_BUS_ID".into());
         }
         let stdin = match launch.terminal {
-            Some(Terminal { rows, columns, kind }) => {
-                env.entry("TERM".into()).or_insert(if kind.is_empty() { "xterm".into() } else { kind });
-                Stdin::Terminal { rows, columns }
+            Some(terminal) => {
+                env.entry("TERM".into())
+                    .or_insert(if terminal.kind.is_empty() { "xterm" } else { &terminal.kind }.into());
+                Some(Stdin::Terminal(terminal))
             }
-            None if launch.stdin => Stdin::Pipe,
-            None => Stdin::Null,
+            None => launch.stdin.then_some(Stdin::Pipe(())),
         };
-        let limits = Limits::of(&grant.resources);
-        let memo = Memo {
+        let info = CommandInfo {
             lease,
             task: None,
             run_id: grant.run_id,
             resources: grant.resources,
             gpus: gpus.iter().map(|gpu| gpu.uuid.clone()).collect(),
             is_attached: launch.attached,
-            pause_after: launch.pause_after_ms.map(Duration::from_millis),
+            pause_after_ms: launch.pause_after_ms,
         };
         let spec = ExecSpec {
-            memo,
+            info,
             start_record: None,
             command: launch.command,
-            env: env.into_iter().collect(),
+            env,
             cwd: launch.cwd,
             caller_dir: launch.caller_dir,
-            output: launch.output,
+            output_file: Some(launch.output).filter(|path| !path.is_empty()),
             stdin,
-            limits,
-            time_limit: launch.time_limit_ms.map(Duration::from_millis),
-            grace: self.grace,
-            lost_after: Duration::from_millis(launch.lost_after_ms),
-            vouched_at: Duration::ZERO,
+            time_limit_ms: launch.time_limit_ms,
+            grace_ms: time::millis(self.grace),
+            lost_after_ms: launch.lost_after_ms,
+            renewed_at_ms: 0,
             descriptor_limit: process::original_descriptor_limit(),
         };
         Template { spec, output: self.outputs.of_lease(lease) }
     }
 
-    /// The inverse of what [`Launcher::template`] puts in a memo. A GPU that is no longer offered is left out.
-    pub fn grant_of(&self, memo: &Memo) -> Grant {
-        let gpus = (0..).zip(&self.gpus).filter(|(_, gpu)| memo.gpus.contains(&gpu.uuid)).map(|(index, _)| index);
+    /// The inverse of what [`Launcher::template`] tells a shim. A GPU that is no longer offered is left out.
+    pub fn grant_of(&self, info: &CommandInfo) -> Grant {
+        let gpus = (0..).zip(&self.gpus).filter(|(_, gpu)| info.gpus.contains(&gpu.uuid)).map(|(index, _)| index);
         Grant {
-            run_id: memo.run_id.clone(),
-            resources: memo.resources.clone(),
+            run_id: info.run_id.clone(),
+            resources: info.resources.clone(),
             gpus: gpus.collect(),
             needs_port: false,
         }
@@ -106,12 +106,12 @@ impl Template {
     pub fn prepare(&self, task: Option<TaskInput>) -> Prepared {
         let mut spec = Box::new(self.spec.clone());
         if let Some(TaskInput { index, line }) = task {
-            spec.memo.task = Some(index);
-            spec.output = spec.output.replace("{task}", &index.to_string());
-            spec.env.push(("MUSTER_TASK".into(), index.to_string()));
+            spec.info.task = Some(index);
+            spec.output_file = spec.output_file.map(|path| path.replace("{task}", &index.to_string()));
+            spec.env.insert("MUSTER_TASK".into(), index.to_string());
             spec.env.extend(line.map(|line| ("MUSTER_LINE".into(), line)));
         }
-        Prepared { recorder: self.output.create(spec.memo.task, spec.memo.is_attached), spec }
+        Prepared { recorder: self.output.create(spec.info.task, spec.info.is_attached), spec }
     }
 }
 
@@ -123,7 +123,7 @@ impl Prepared {
         let [stdout, stderr] = receivers([stdout.into(), stderr.into()])?;
         let pipes = shim.pipes.as_ref().expect("a shim that was adopted is given no command");
         protocol::send_pipes(pipes, &[stdout_end.as_fd(), stderr_end.as_fd(), stdout.as_fd(), stderr.as_fd()])?;
-        shim.connection.queue(&Order::Run(self.spec));
+        shim.connection.queue(Order::Run(self.spec));
         shim.connection.flush().await?;
         Ok(self.recorder.spawn(stdout, stderr))
     }

@@ -8,25 +8,23 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use muster_common::{Token, process};
+use muster_common::Token;
 use parking_lot::Mutex;
-use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, waitpid};
+use rustix::process::{Pid, Signal, getpid, kill_process, set_child_subreaper};
 use tokio::process::{Child, Command};
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::Instant;
 
-use super::adoption::kill_strays;
+use super::strays::{self, SHIMS};
 use crate::cgroups::{Cgroup, Parent};
 use crate::shim;
-use crate::shim::protocol::{Connection, NAME_VARIABLE, News, Order, Setup};
+use crate::shim::protocol::{self, NAME_VARIABLE, News, Order, Received, ToShim};
 
 /// Pages that a command leaves in its cgroup, as in /dev/shm, would count against the next.
 const MOST_MEMORY_LEFT: u64 = 4 << 20;
 const KEPT_IDLE_FOR: Duration = Duration::from_secs(10);
 /// Few at a time, so that a large gang leaves the raylet the CPU to answer its polls.
 static STARTING: Semaphore = Semaphore::const_new(2);
-/// The children of this process that are shims. `muster up` shares it among several raylets.
-static SHIMS: Mutex<Vec<u32>> = Mutex::new(Vec::new());
 
 /// Set by whatever started the raylet, about the raylet's own process.
 const NOT_PASSED_ON: [&str; 11] = [
@@ -45,14 +43,18 @@ const NOT_PASSED_ON: [&str; 11] = [
 
 /// Dropping it is to the shim as the raylet's death: it exits, unless it has something to keep for another raylet.
 pub struct Shim {
-    pub(super) name: String,
-    /// `None` if it was adopted.
-    process: Option<Child>,
-    pid: u32,
-    pub connection: Connection,
+    pub process: ShimProcess,
+    pub connection: ToShim,
     /// `None` if it was adopted.
     pub(super) pipes: Option<UnixDatagram>,
-    cgroup: Option<Cgroup>,
+}
+
+pub struct ShimProcess {
+    pub name: String,
+    pub pid: u32,
+    /// `None` if an earlier raylet started it.
+    child: Option<Child>,
+    pub(super) cgroup: Option<Cgroup>,
 }
 
 pub struct Shims {
@@ -87,24 +89,25 @@ impl Shims {
     pub async fn take(self: &Arc<Self>) -> io::Result<Shim> {
         loop {
             let Some((mut shim, _)) = self.idle.lock().pop() else { break };
-            if shim.process.as_mut().is_some_and(|process| matches!(process.try_wait(), Ok(None))) {
+            if shim.process.child.as_mut().is_some_and(|child| matches!(child.try_wait(), Ok(None))) {
                 return Ok(shim);
             }
-            shim.end().await;
+            shim.process.end().await;
         }
         self.start().await
     }
 
     /// For a shim whose lease the GCS is done with.
     pub async fn release(&self, mut shim: Shim) {
-        let memory_left = shim.cgroup.as_ref().and_then(|cgroup| cgroup.group().memory_charged()).unwrap_or_default();
-        shim.connection.queue(&Order::Release);
-        let is_as_new = shim.pipes.is_some() && memory_left <= MOST_MEMORY_LEFT && !shim.has_run_out_of_memory();
+        let memory_left = shim.process.cgroup.as_ref().and_then(|cgroup| cgroup.directory().memory_charged());
+        shim.connection.queue(Order::Release(()));
+        let is_as_new =
+            shim.pipes.is_some() && memory_left <= Some(MOST_MEMORY_LEFT) && !shim.process.has_run_out_of_memory();
         if is_as_new && shim.connection.flush().await.is_ok() {
             return self.keep(shim);
         }
         self.discarded.notify_one();
-        shim.end().await;
+        shim.process.end().await;
     }
 
     pub(super) fn keep(&self, shim: Shim) {
@@ -126,7 +129,7 @@ impl Shims {
                 Vec::from_iter(idle.extract_if(all_but_one, |(_, since)| since.elapsed() >= KEPT_IDLE_FOR))
             };
             for (shim, _) in expired {
-                shim.end().await;
+                shim.process.end().await;
             }
         }
     }
@@ -135,20 +138,21 @@ impl Shims {
         let _turn = STARTING.acquire().await;
         let shims = self.clone();
         let mut shim = tokio::task::spawn_blocking(move || shims.spawn()).await??;
-        let Some(News::Ready(entered)) = shim.connection.receive().await else {
-            shim.end().await;
+        let Received::Message(News::Ready(ready)) = shim.connection.receive().await else {
+            shim.process.end().await;
             return Err(io::Error::other("the process that would supervise it failed to start; see the raylet's log"));
         };
         if self.cgroups.is_some() {
-            *self.why_no_cgroups.lock() = entered.err().unwrap_or_default();
+            *self.why_no_cgroups.lock() = ready.why_no_cgroup.unwrap_or_default();
         }
         Ok(shim)
     }
 
-    pub(super) fn adopted(&self, name: &str, pid: u32, connection: Connection) -> Shim {
+    /// One that an earlier raylet started.
+    pub(super) fn found(&self, name: &str, pid: u32) -> ShimProcess {
         // After an upgrade in place it is still this process's child.
         SHIMS.lock().push(pid);
-        Shim { name: name.into(), process: None, pid, connection, pipes: None, cgroup: self.cgroup_of(name) }
+        ShimProcess { name: name.into(), pid, child: None, cgroup: self.cgroup_of(name) }
     }
 
     pub(super) fn cgroup_of(&self, name: &str) -> Option<Cgroup> {
@@ -170,56 +174,51 @@ impl Shims {
             }
         }
         let name = format!("{}{:08x}", self.prefix, fastrand::u32(..));
-        command.env(NAME_VARIABLE, &name).arg(serde_json::to_string(&Setup { cgroups: self.cgroups.clone() })?);
-        let connection = Connection::from_std(connection)?;
+        command.env(NAME_VARIABLE, &name).arg(serde_json::to_string(&self.cgroups)?);
+        let connection = ToShim::new(protocol::asynchronous(connection)?);
         set_child_subreaper(Some(getpid()))?;
         let mut shims = SHIMS.lock();
-        let process = command.spawn()?;
-        let pid = process.id().expect("it has not been waited for");
+        let child = command.spawn()?;
+        let pid = child.id().expect("it has not been waited for");
         shims.push(pid);
-        Ok(Shim { cgroup: self.cgroup_of(&name), name, process: Some(process), pid, connection, pipes: Some(pipes) })
+        let process = ShimProcess { cgroup: self.cgroup_of(&name), name, pid, child: Some(child) };
+        Ok(Shim { process, connection, pipes: Some(pipes) })
     }
 }
 
-impl Shim {
+impl ShimProcess {
     pub fn has_run_out_of_memory(&self) -> bool {
-        self.cgroup.as_ref().and_then(|cgroup| cgroup.group().oom_kills()) > Some(0)
+        self.cgroup.as_ref().and_then(|cgroup| cgroup.directory().oom_kills()) > Some(0)
+    }
+
+    /// Stops its command without a message. The shim must be known to live.
+    pub fn terminate(&self) {
+        if let Some(pid) = Pid::from_raw(self.pid as i32) {
+            let _ = kill_process(pid, Signal::TERM);
+        }
+    }
+
+    /// For one that is gone.
+    pub(super) fn forget(&self) {
+        SHIMS.lock().retain(|shim| *shim != self.pid);
     }
 
     /// Returns once the shim is gone, and whatever it left behind if it was killed.
-    pub async fn end(self) {
-        let Self { name, process, pid, cgroup, .. } = self;
-        let was_adopted = process.is_none();
-        if let Some(mut process) = process {
-            let _ = process.start_kill();
-            let _ = process.wait().await;
+    pub async fn end(mut self) {
+        if let Some(child) = &mut self.child {
+            let _ = child.start_kill();
+            let _ = child.wait().await;
         }
-        SHIMS.lock().retain(|shim| *shim != pid);
+        self.forget();
+        let Self { name, pid, child, cgroup } = self;
         let clear_up = move || {
-            kill_orphans();
-            if was_adopted {
+            strays::kill_orphans(pid, &name, cgroup.as_ref());
+            if child.is_none() {
                 // It may not be below this process, and its id may be another's by now.
-                kill_strays(|stray| stray == name, cgroup.as_slice());
+                strays::kill_by_name(|stray| stray == name, cgroup.as_slice());
             }
             cgroup.iter().for_each(Cgroup::remove);
         };
         let _ = tokio::task::spawn_blocking(clear_up).await;
-    }
-}
-
-/// The processes of a shim that was killed become this process's children, a generation at a time.
-fn kill_orphans() {
-    loop {
-        let shims = SHIMS.lock();
-        let orphans = process::children_of(std::process::id()).into_iter().filter(|pid| !shims.contains(pid));
-        let orphans = orphans.filter_map(|pid| Pid::from_raw(pid as i32));
-        let killed = Vec::from_iter(orphans.filter(|pid| kill_process(*pid, Signal::KILL).is_ok()));
-        drop(shims);
-        if killed.is_empty() {
-            return;
-        }
-        for pid in killed {
-            let _ = waitpid(Some(pid), WaitOptions::empty());
-        }
     }
 }

@@ -43,6 +43,8 @@ struct Lease {
     is_stopping: bool,
     /// The GCS no longer lists it, so it goes as soon as it has ended.
     is_unwanted: bool,
+    /// No shim has owned to it, but one that is unidentified may hold it.
+    is_presumed: bool,
 }
 
 impl Lease {
@@ -51,6 +53,11 @@ impl Lease {
         let message = if never_started { "its raylet restarted" } else { "" }.into();
         let held = HeldLease { id, state: State::Ended.into(), never_started, message, ..HeldLease::default() };
         Self { held, ..Self::default() }
+    }
+
+    fn presumed(id: u64) -> Self {
+        let held = HeldLease { id, state: State::Running.into(), ..HeldLease::default() };
+        Self { held, is_presumed: true, ..Self::default() }
     }
 }
 
@@ -84,13 +91,15 @@ pub struct Ledger {
     applied: Sequence,
     version: u64,
     is_closing: bool,
-    /// Why the node cannot start commands. While it is not empty, nothing is granted.
-    fault: String,
+    /// Why the node cannot start commands. Meanwhile nothing is granted.
+    launch_fault: Option<String>,
     why_no_cgroups: String,
     /// The latest reading of this node's clock at which the GCS is known to have held the node alive.
     renewed_at: Duration,
     /// Leases that were taken over need more than the node now offers.
     is_overcommitted: bool,
+    /// How many shims have not said what they hold. Any resource may be theirs, so meanwhile nothing is granted.
+    unidentified_shims: usize,
 }
 
 impl Ledger {
@@ -105,10 +114,11 @@ impl Ledger {
             applied: Sequence::default(),
             version: 1,
             is_closing: false,
-            fault: String::new(),
+            launch_fault: None,
             why_no_cgroups: String::new(),
             renewed_at: Duration::ZERO,
             is_overcommitted: false,
+            unidentified_shims: 0,
         }
     }
 
@@ -137,6 +147,7 @@ impl Ledger {
             if !self.leases.contains_key(&id) {
                 let granted = match (goal, lease.grant) {
                     (Goal::Reserve, Some(grant)) => self.grant(id, grant, host),
+                    (Goal::Run | Goal::Stop, _) if self.unidentified_shims > 0 => Some(Lease::presumed(id)),
                     _ => None,
                 };
                 let refused = || Lease::refused(id, goal != Goal::Reserve && !host.may_have_started(id));
@@ -178,7 +189,7 @@ impl Ledger {
 
     /// The command has not run, through the node's fault. Nothing more is granted until [`Ledger::recover`].
     pub fn on_launch_failed(&mut self, id: u64, cause: &str) {
-        self.fault = format!("it cannot start commands: {cause}");
+        self.launch_fault = Some(format!("it cannot start commands: {cause}"));
         if let Some(Lease { held, .. }) = self.leases.get_mut(&id) {
             held.never_started = true;
             held.message = cause.to_owned();
@@ -187,7 +198,7 @@ impl Ledger {
     }
 
     pub fn recover(&mut self) {
-        self.fault.clear();
+        self.launch_fault = None;
         self.version += 1;
     }
 
@@ -229,14 +240,15 @@ impl Ledger {
         self.is_closing
     }
 
-    pub fn is_faulty(&self) -> bool {
-        !self.fault.is_empty()
+    pub fn cannot_launch(&self) -> bool {
+        self.launch_fault.is_some()
     }
 
     /// Whether a command runs, or has ended with a result that the GCS has yet to take.
     pub fn has_work(&self) -> bool {
         let mut held = self.leases.values().map(|lease| &lease.held);
-        held.any(|held| held.state() == State::Running || held.exit_code.is_some() || !held.results.is_empty())
+        self.unidentified_shims > 0
+            || held.any(|held| held.state() == State::Running || held.exit_code.is_some() || !held.results.is_empty())
     }
 
     pub fn state_of(&self, id: u64) -> Option<State> {
@@ -256,7 +268,7 @@ impl Ledger {
             usage: Some(self.usage),
             leases: self.leases.values().map(|lease| lease.held.clone()).collect(),
             applied: Some(self.applied),
-            fault: self.fault.clone(),
+            fault: self.fault().unwrap_or_default().into(),
             protocol: NODE_PROTOCOL,
             lease_use: self.leases.iter().filter_map(|(id, lease)| Some((*id, lease.using?))).collect(),
             why_no_cgroups: self.why_no_cgroups.clone(),
@@ -270,13 +282,21 @@ impl Ledger {
         (self.version != known).then(|| self.report())
     }
 
+    /// Why nothing is granted.
+    fn fault(&self) -> Option<&str> {
+        if self.unidentified_shims > 0 {
+            return Some("it runs a command that its raylet cannot take over; see the raylet's log");
+        }
+        self.launch_fault.as_deref()
+    }
+
     fn grant(&mut self, id: u64, grant: Grant, host: &mut impl Host) -> Option<Lease> {
         let resources = Resources::parse(grant.resources).ok()?;
         let gpus = resources.get(GPU);
         let fits = self.available.covers(&resources)
             && Gpus::check_demand(gpus).is_ok()
             && self.gpus.can_give(gpus, &grant.gpus);
-        if !fits || self.is_closing || self.is_faulty() || self.leases.len() >= MAX_LEASES {
+        if !fits || self.is_closing || self.fault().is_some() || self.leases.len() >= MAX_LEASES {
             return None;
         }
         let port = if grant.needs_port { host.claim_port(id)?.into() } else { 0 };

@@ -73,3 +73,30 @@ fn leases_that_are_taken_over_count_even_beyond_a_smaller_offer() {
     assert_eq!(ledger.report().available[CPU], 0.5);
     ledger.check_invariants();
 }
+
+#[test]
+fn beside_an_unidentified_shim_nothing_is_granted_and_no_started_lease_is_taken_for_gone() {
+    let mut ledger = ledger();
+    ledger.on_unidentified_found();
+    assert!(!ledger.wants_no_unidentified() && !ledger.report().fault.is_empty());
+    assert_eq!(set(&mut ledger, 1, &[(1, Goal::Run), (2, Goal::Reserve)]), []);
+    assert_eq!((ledger.state_of(1), ledger.state_of(2)), (Some(State::Running), Some(State::Ended)));
+    assert!(!ledger.wants_no_unidentified());
+
+    set(&mut ledger, 2, &[(1, Goal::Stop)]);
+    assert!(ledger.wants_no_unidentified());
+    ledger.on_unidentified_resolved();
+    set(&mut ledger, 3, &[(1, Goal::Stop), (3, Goal::Reserve)]);
+    assert_eq!((ledger.state_of(1), ledger.state_of(3)), (Some(State::Ended), Some(State::Reserved)));
+}
+
+#[test]
+fn a_shim_that_answers_late_goes_on_only_if_its_lease_is_still_wanted() {
+    let mut ledger = ledger();
+    ledger.on_unidentified_found();
+    set(&mut ledger, 1, &[(1, Goal::Run), (2, Goal::Stop)]);
+    let actions = [1, 2, 3].map(|id| ledger.adopt(id, Grant::default(), None));
+    assert_eq!(actions, [None, Some(Action::Stop(2)), Some(Action::Stop(3))]);
+    ledger.on_unidentified_resolved();
+    assert_eq!((ledger.count(State::Running), ledger.report().fault.as_str()), (3, ""));
+}

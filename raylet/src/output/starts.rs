@@ -3,13 +3,13 @@
 //! A shim makes it once it holds the lease, and before it starts anything. So a raylet that finds neither such a shim
 //! nor the directory knows that nothing has run. Nothing here is synced, so that holds only within one boot.
 
-use std::ffi::OsString;
+use std::ffi::OsStr;
 use std::fs::{self, File};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::sync::Once;
 
 use muster_common::{files, process};
-use serde::{Deserialize, Serialize};
 
 /// In the directory until the last of the output has been read from the pipes.
 const UNFINISHED: &str = "unfinished";
@@ -21,10 +21,12 @@ pub struct Starts {
 }
 
 /// For a shim to write.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, prost::Message)]
 pub struct StartRecord {
-    directory: OsString,
-    witness: OsString,
+    #[prost(bytes = "vec", tag = 1)]
+    directory: Vec<u8>,
+    #[prost(bytes = "vec", tag = 2)]
+    witness: Vec<u8>,
 }
 
 impl Starts {
@@ -38,7 +40,8 @@ impl Starts {
     }
 
     pub(super) fn record_for(&self, directory: PathBuf) -> StartRecord {
-        StartRecord { directory: directory.into(), witness: self.witness.clone().into() }
+        let [directory, witness] = [directory, self.witness.clone()].map(|path| path.into_os_string().into_vec());
+        StartRecord { directory, witness }
     }
 
     pub(super) fn may_include(&self, directory: &Path) -> bool {
@@ -50,9 +53,9 @@ impl Starts {
 impl StartRecord {
     /// A full disk does not keep the command from starting.
     pub fn write(&self) {
-        let directory = Path::new(&self.directory);
+        let [directory, witness] = [&self.directory, &self.witness].map(|path| Path::new(OsStr::from_bytes(path)));
         if files::create_private_dir(directory).is_err() {
-            let _ = fs::remove_file(&self.witness);
+            let _ = fs::remove_file(witness);
         }
         let _ = File::create(directory.join(UNFINISHED));
     }

@@ -6,15 +6,16 @@
 use std::time::{Duration, Instant};
 
 use muster_common::process;
+use muster_proto::v1::ResourceUse;
 use rustix::process::Pid;
 
-use super::protocol::{Exit, Use};
+use super::protocol::Exit;
 use crate::detect::CgroupDir;
 
 pub struct Meter {
     started_at: Instant,
     /// Its CPU time is that of the processes that have been waited for.
-    used: Use,
+    used: ResourceUse,
     cgroup: Option<CgroupDir>,
     memory_limit: Option<u64>,
     oom_kills_before: Option<u64>,
@@ -31,7 +32,14 @@ impl Meter {
     pub fn start(cgroup: Option<CgroupDir>, memory_limit: Option<u64>) -> Self {
         let oom_kills_before = cgroup.as_ref().and_then(CgroupDir::oom_kills);
         let now = Instant::now();
-        Self { started_at: now, next_walk_at: now, used: Use::default(), cgroup, memory_limit, oom_kills_before }
+        Self {
+            started_at: now,
+            next_walk_at: now,
+            used: ResourceUse::default(),
+            cgroup,
+            memory_limit,
+            oom_kills_before,
+        }
     }
 
     /// Takes one child that has ended, and counts what it used.
@@ -47,23 +55,21 @@ impl Meter {
             return if pid == 0 { Reaped::NoneHasEnded } else { Reaped::NoneIsLeft };
         };
         for time in [usage.ru_utime, usage.ru_stime] {
-            self.used.cpu += Duration::from_secs(time.tv_sec as u64) + Duration::from_micros(time.tv_usec as u64);
+            self.used.cpu_us += time.tv_sec as u64 * 1_000_000 + time.tv_usec as u64;
         }
         self.used.peak_memory = self.used.peak_memory.max(usage.ru_maxrss as u64 * 1024);
         Reaped::Child(pid, std::os::unix::process::ExitStatusExt::from_raw(status))
     }
 
-    pub fn sample(&mut self) -> Use {
+    pub fn sample(&mut self) -> ResourceUse {
         let pids = process::descendants(|_| true);
         let living = Vec::from_iter(pids.iter().copied().flat_map(process::Usage::of));
         let resident = living.iter().map(|usage| usage.resident_bytes).sum();
         let held =
             self.cgroup.as_ref().and_then(CgroupDir::memory_held).unwrap_or_else(|| self.apportion(&pids, resident));
         self.used.peak_memory = self.used.peak_memory.max(held);
-        Use {
-            cpu: self.used.cpu + living.iter().map(|usage| usage.cpu + usage.children_cpu).sum::<Duration>(),
-            ..self.used
-        }
+        let of_the_living: Duration = living.iter().map(|usage| usage.cpu + usage.children_cpu).sum();
+        ResourceUse { cpu_us: self.used.cpu_us + of_the_living.as_micros() as u64, ..self.used }
     }
 
     /// Counts a page that processes share only once. That is slow for large ones, so it may be put off, and then is 0.
@@ -87,7 +93,7 @@ impl Meter {
 
     /// A command that has lost a process to the kernel has failed, whatever the others made of that.
     pub fn complete(self, exit: Exit) -> Exit {
-        let exit = Exit { run_time: self.started_at.elapsed(), used: self.used, ..exit };
+        let exit = Exit { run_time_us: self.started_at.elapsed().as_micros() as u64, used: self.used, ..exit };
         if self.has_run_out_of_memory() { exit.out_of_memory(self.memory_limit) } else { exit }
     }
 }

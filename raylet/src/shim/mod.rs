@@ -8,12 +8,16 @@ pub(crate) mod input;
 mod meter;
 mod output_file;
 mod permit;
+mod processes;
 pub(crate) mod protocol;
 mod spawn;
 mod terminal;
+#[cfg(test)]
+pub(crate) mod tests;
 mod tree;
 mod uplink;
 
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -21,11 +25,12 @@ use rustix::process::{self as sys};
 
 use self::meter::Meter;
 use self::permit::Permit;
-use self::protocol::{ExecSpec, Exit, NAME_VARIABLE, News, Order, Pipes, Setup};
+use self::processes::Processes;
+use self::protocol::{ExecSpec, Exit, NAME_VARIABLE, News, Order, Pipes, Ready};
 use self::spawn::Started;
 use self::tree::{ProcessTree, Signals};
 use self::uplink::{Event, Uplink};
-use crate::cgroups::Cgroup;
+use crate::cgroups::{Cgroup, Limits, Parent};
 
 /// The name under which a binary acts as a shim.
 pub const NAME: &str = "muster-shim";
@@ -33,7 +38,8 @@ pub const NAME: &str = "muster-shim";
 const SHORTEST_WAIT_FOR_INPUT: Duration = Duration::from_secs(60);
 const LONGEST_WAIT_FOR_A_READER: Duration = Duration::from_secs(10);
 
-/// Its stdin is the socket to the raylet, and its stdout the one over which each command's pipes come.
+/// Its stdin is the socket to the raylet, and its stdout the one over which each command's pipes come. Its one
+/// argument says where its cgroup goes.
 pub fn main() -> anyhow::Result<()> {
     spawn::shed_inherited_state()?;
     // Out of the raylet's session, so that Ctrl-C at its terminal reaches commands only as an orderly stop.
@@ -41,32 +47,36 @@ pub fn main() -> anyhow::Result<()> {
     sys::set_child_subreaper(Some(sys::getpid()))?;
 
     let name = std::env::var(NAME_VARIABLE).context("only a raylet starts this")?;
-    let Setup { cgroups } = serde_json::from_str(&std::env::args().nth(1).unwrap_or_default())?;
-    let cgroup = cgroups.map(|parent| parent.child(&name));
-    let entered = cgroup.as_ref().map_or(Ok(()), Cgroup::enter).map_err(|error| format!("{error:#}"));
+    let cgroups: Option<Parent> = serde_json::from_str(&std::env::args().nth(1).unwrap_or_default())?;
+    let mut cgroup = cgroups.map(|parent| parent.child(&name));
+    let why_no_cgroup = cgroup.as_ref().and_then(|cgroup| cgroup.enter().err()).map(|error| format!("{error:#}"));
+    if why_no_cgroup.is_some() {
+        cgroup.take().iter().for_each(Cgroup::leave);
+    }
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let mut shim = Shim { uplink: Uplink::open(&name)?, signals: Signals::listen()?, cgroup };
-        if entered.is_err() {
-            shim.leave_cgroup();
-        }
-        shim.uplink.tell(News::Ready(entered));
+        let raylet = protocol::asynchronous(std::io::stdin().as_fd().try_clone_to_owned()?.into())?;
+        let pipes = std::io::stdout().as_fd().try_clone_to_owned()?;
+        let mut shim = Shim::new(Uplink::open(&name, raylet)?, pipes, cgroup)?;
+        shim.uplink.tell(News::Ready(Ready { why_no_cgroup }));
         let served = shim.serve().await;
-        shim.leave_cgroup();
+        shim.cgroup.iter().for_each(Cgroup::leave);
         served
     })
 }
 
 struct Shim {
     uplink: Uplink,
+    /// The socket over which each command's pipes come.
+    pipes: OwnedFd,
     signals: Signals,
     cgroup: Option<Cgroup>,
+    processes: Processes,
 }
 
 impl Shim {
-    fn leave_cgroup(&mut self) {
-        if let Some(cgroup) = self.cgroup.take() {
-            cgroup.leave();
-        }
+    fn new(uplink: Uplink, pipes: OwnedFd, cgroup: Option<Cgroup>) -> std::io::Result<Self> {
+        let processes = Processes::new(cgroup.as_ref().and_then(Cgroup::freezer));
+        Ok(Self { uplink, pipes, signals: Signals::listen()?, cgroup, processes })
     }
 
     async fn serve(&mut self) -> anyhow::Result<()> {
@@ -77,14 +87,14 @@ impl Shim {
             };
             match event {
                 Event::Order(Order::Run(spec)) => {
-                    let [stdout, stderr, read_ends @ ..] = protocol::receive_pipes::<4>(std::io::stdout())?;
+                    let [stdout, stderr, read_ends @ ..] = protocol::receive_pipes::<4>(&self.pipes)?;
                     self.uplink.hold(&spec, read_ends);
                     let outcome = self.run(&spec, [stdout, stderr]).await;
                     self.uplink.conclude(outcome);
                 }
-                Event::Order(Order::Release) => self.uplink.release(),
+                Event::Order(Order::Release(())) => self.uplink.release(),
                 // What these were meant for ended a moment before.
-                Event::Order(Order::Stop | Order::Vouch(_)) | Event::RayletGone | Event::Abandoned => {}
+                Event::Order(Order::Stop(()) | Order::Renew(_)) | Event::RayletGone | Event::Abandoned => {}
             }
         }
         Ok(())
@@ -97,25 +107,26 @@ impl Shim {
         let mut permit = Permit::new(spec);
         while permit.has_lapsed() {
             match self.uplink.next().await {
-                Event::Order(Order::Vouch(at)) => permit.renew(at),
-                Event::Order(Order::Stop) | Event::Abandoned => {
+                Event::Order(Order::Renew(at)) => permit.renew(at),
+                Event::Order(Order::Stop(())) | Event::Abandoned => {
                     return News::Exited(Exit { was_stopped: true, ..Exit::killed("it was stopped before it began") });
                 }
                 Event::Order(_) | Event::RayletGone => {}
             }
         }
-        if let Some(Err(error)) = self.cgroup.as_mut().map(|cgroup| cgroup.set_limits(spec.limits)) {
-            return News::NeverStarted(format!("cannot set the limits of its cgroup: {error:#}"));
+        let limits = Limits::of(&spec.info.resources);
+        if let Err(error) = self.prepare_cgroup(limits) {
+            return News::NeverStarted(format!("{error:#}"));
         }
-        let meter = Meter::start(self.cgroup.as_ref().map(Cgroup::group), spec.limits.memory);
+        let meter = Meter::start(self.cgroup.as_ref().map(Cgroup::directory), limits.memory);
         let Started { command, to_file, feed, from_terminal } = match spawn::spawn(spec, &pipes) {
             Ok(started) => started,
             Err(news) => return news,
         };
-        let tree = ProcessTree::new(command, spec, pipes, permit, meter);
+        let tree = ProcessTree::new(command, spec, pipes, permit, meter, &mut self.processes);
         let deserted = async {
             match feed {
-                Some(feed) => feed.serve_until_deserted(spec.lost_after.max(SHORTEST_WAIT_FOR_INPUT)).await,
+                Some(feed) => feed.serve_until_deserted(spec.lost_after().max(SHORTEST_WAIT_FOR_INPUT)).await,
                 None => std::future::pending().await,
             }
         };
@@ -127,5 +138,11 @@ impl Shim {
             Some(copying) => copying.finish(exit).await,
             None => exit,
         })
+    }
+
+    fn prepare_cgroup(&mut self, limits: Limits) -> anyhow::Result<()> {
+        self.processes.prepare().context("cannot enter its cgroup")?;
+        let set = self.cgroup.as_mut().map_or(Ok(()), |cgroup| cgroup.set_limits(limits));
+        set.context("cannot set the limits of its cgroup")
     }
 }

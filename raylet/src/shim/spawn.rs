@@ -10,6 +10,7 @@ use std::process::{Command, Stdio};
 use std::sync::LazyLock;
 
 use muster_common::{files, process, text};
+use muster_proto::v1::Terminal;
 use rustix::fs::{Access, access};
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, set_parent_process_death_signal};
@@ -60,36 +61,36 @@ pub fn spawn(spec: &ExecSpec, [stdout, stderr]: &Pipes) -> Result<Started, News>
         let shown = text::excerpt(&directory.to_string_lossy());
         return Err(fail(CANNOT_START_CODE, format!("cannot use the working directory {shown}: {error}")));
     }
-    let to_file =
-        (!spec.output.is_empty()).then(|| Copying::start(&directory.join(files::expand_home((&spec.output).into()))));
-    let to_file = to_file.transpose().map_err(|error| {
-        fail(CANNOT_START_CODE, format!("cannot open {} for its output: {error}", text::excerpt(&spec.output)))
-    })?;
-    let (to_file, file_pipe) = to_file.unzip();
+    let to_file = spec.output_file.as_ref().map(|path| {
+        Copying::start(&directory.join(files::expand_home(path.into()))).map_err(|error| {
+            fail(CANNOT_START_CODE, format!("cannot open {} for its output: {error}", text::excerpt(path)))
+        })
+    });
+    let (to_file, file_pipe) = to_file.transpose()?.unzip();
     let [stdout, stderr] = [stdout, stderr].map(|pipe| file_pipe.as_ref().map_or(pipe.as_fd(), AsFd::as_fd));
     process::set_descriptor_limit(spec.descriptor_limit);
 
     let mut command = Command::new(program);
-    command.args(arguments).current_dir(&directory).env("PWD", &directory).envs(spec.env.iter().cloned());
+    command.args(arguments).current_dir(&directory).env("PWD", &directory).envs(&spec.env);
     command
         .stdin(Stdio::null())
         .stdout(stdout.try_clone_to_owned().map_err(never_started)?)
         .stderr(stderr.try_clone_to_owned().map_err(never_started)?);
-    if spec.memo.pause_after.is_some() {
+    if spec.info.pause_after_ms.is_some() {
         end_with_the_shim(&mut command);
     }
     let mut connect_input = || {
-        if let Stdin::Terminal { rows, columns } = spec.stdin {
+        if let Some(Stdin::Terminal(Terminal { rows, columns, .. })) = spec.stdin {
             let master = input::watch(terminal::attach(&mut command, rows, columns)?)?;
             let copying = tokio::spawn(terminal::copy_output(master.clone(), stdout.try_clone_to_owned()?));
-            return Ok((Some(Feed::open(spec.memo.lease, master, true)?), Some(AbortOnDropHandle::new(copying))));
+            return Ok((Some(Feed::open(spec.info.lease, master, true)?), Some(AbortOnDropHandle::new(copying))));
         }
         // In a group of its own, so that a script's `kill 0` spares the shim.
         command.process_group(0);
-        let Stdin::Pipe = spec.stdin else { return Ok((None, None)) };
+        let Some(Stdin::Pipe(())) = spec.stdin else { return Ok((None, None)) };
         let (reader, writer) = io::pipe()?;
         command.stdin(reader);
-        Ok((Some(Feed::open(spec.memo.lease, input::watch(writer.into())?, false)?), None))
+        Ok((Some(Feed::open(spec.info.lease, input::watch(writer.into())?, false)?), None))
     };
     let (feed, from_terminal) = connect_input().map_err(never_started)?;
     let error = match as_first_victim(|| command.spawn()) {

@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use muster_common::{process, text};
-use rustix::io::Errno;
-use rustix::process::{self as sys, Pid, Signal};
+use rustix::process::{Pid, Signal};
 use tokio::signal::unix::{self, SignalKind};
 use tokio::time::{Instant, sleep_until};
 
 use super::meter::{Meter, Reaped};
 use super::permit::Permit;
+use super::processes::{Processes, signal};
 use super::protocol::{ExecSpec, Exit, News, Order, Pipes};
 use super::uplink::{Event, Uplink};
 
@@ -56,8 +56,9 @@ enum Phase {
     },
 }
 
-pub struct ProcessTree {
+pub struct ProcessTree<'a> {
     command: Pid,
+    processes: &'a mut Processes,
     pipes: Pipes,
     grace: Duration,
     time_limit: Option<Duration>,
@@ -72,15 +73,24 @@ pub struct ProcessTree {
     meter: Meter,
 }
 
-impl ProcessTree {
-    pub fn new(command: Pid, spec: &ExecSpec, pipes: Pipes, permit: Permit, meter: Meter) -> Self {
+impl<'a> ProcessTree<'a> {
+    pub fn new(
+        command: Pid,
+        spec: &ExecSpec,
+        pipes: Pipes,
+        permit: Permit,
+        meter: Meter,
+        processes: &'a mut Processes,
+    ) -> Self {
+        let time_limit = spec.time_limit_ms.map(Duration::from_millis);
         Self {
             command,
+            processes,
             pipes,
-            grace: spec.grace,
-            time_limit: spec.time_limit,
+            grace: Duration::from_millis(spec.grace_ms),
+            time_limit,
             phase: Phase::Running,
-            alarm: spec.time_limit.and_then(|limit| Instant::now().checked_add(limit)),
+            alarm: time_limit.and_then(|limit| Instant::now().checked_add(limit)),
             exit: None,
             has_reported_stuck: false,
             permit,
@@ -109,8 +119,8 @@ impl ProcessTree {
                     self.terminate();
                 }
                 event = uplink.next() => match event {
-                    Event::Order(Order::Vouch(at)) => self.permit.renew(at),
-                    Event::Order(Order::Stop) | Event::Abandoned => {
+                    Event::Order(Order::Renew(at)) => self.permit.renew(at),
+                    Event::Order(Order::Stop(())) | Event::Abandoned => {
                         was_told_to_stop = true;
                         self.terminate();
                     }
@@ -119,7 +129,7 @@ impl ProcessTree {
                         uplink.abandon();
                         self.alarm = Some(Instant::now());
                     }
-                    Event::RayletGone | Event::Order(Order::Run(_) | Order::Release) => {}
+                    Event::RayletGone | Event::Order(Order::Run(_) | Order::Release(())) => {}
                 },
                 () = sleep_until(self.alarm.unwrap_or(look_at)), if self.alarm.is_some() && self.paused_at.is_none() => {
                     if let Some(trouble) = self.on_alarm() {
@@ -148,13 +158,12 @@ impl ProcessTree {
             }
             (true, None) => {
                 self.paused_at = Some(Instant::now());
-                pause();
+                self.processes.pause();
             }
             (false, Some(paused_at)) => {
                 self.paused_at = None;
                 self.alarm = self.alarm.and_then(|alarm| alarm.checked_add(paused_at.elapsed()));
-                // Children first, so that no shell sees one of its own stopped.
-                signal(&Vec::from_iter(process::descendants(|_| true).into_iter().rev()), &[Signal::CONT]);
+                self.processes.resume();
             }
             (true, Some(_)) | (false, None) => {}
         }
@@ -249,15 +258,15 @@ impl ProcessTree {
 
     /// It is repeated, for any that were forked while the list was being made.
     fn kill(&mut self, first_at: Instant) -> Option<String> {
-        let left = process::descendants(|_| true);
-        let refuser = signal(&left, &[Signal::KILL]);
+        let refuser = self.processes.kill();
         let pause = if self.has_reported_stuck { 20 * LOOK_AGAIN } else { LOOK_AGAIN };
         self.alarm = Some(Instant::now() + pause);
-        let (pid, cause) = match (refuser, left.first()) {
+        let (pid, cause) = match refuser {
             _ if self.has_reported_stuck => return None,
-            (Some(pid), _) => (pid, "it runs as another user"),
-            (None, Some(pid)) if first_at.elapsed() >= STUCK_AFTER => {
-                (*pid, "it outlasts SIGKILL, and may be waiting for a device")
+            // The cgroup kills what a signal may not, but that takes a moment.
+            Some(pid) if first_at.elapsed() >= LOOK_AGAIN => (pid, "it runs as another user"),
+            None if first_at.elapsed() >= STUCK_AFTER => {
+                (*process::descendants(|_| true).first()?, "it outlasts SIGKILL, and may be waiting for a device")
             }
             _ => return None,
         };
@@ -265,19 +274,6 @@ impl ProcessTree {
         let why =
             self.exit.as_ref().filter(|exit| !exit.message.is_empty()).map(|exit| format!("{}, but ", exit.message));
         Some(format!("{}process {pid} on {} cannot be stopped: {cause}", why.unwrap_or_default(), process::host_name()))
-    }
-}
-
-/// It is repeated, for any that were forked while the list was being made.
-fn pause() {
-    let mut stopped = Vec::new();
-    for _ in 0..100 {
-        let all = process::descendants(|_| true);
-        if all == stopped {
-            return;
-        }
-        signal(&all, &[Signal::STOP]);
-        stopped = all;
     }
 }
 
@@ -290,17 +286,4 @@ fn describe(status: ExitStatus) -> Exit {
 
 fn reads_from_a_pipe(pid: u32) -> bool {
     std::fs::metadata(format!("/proc/{pid}/fd/0")).is_ok_and(|stdin| stdin.file_type().is_fifo())
-}
-
-/// Returns a process that this one may not signal, if there is one. Others may have ended since they were listed.
-fn signal(pids: &[u32], signals: &[Signal]) -> Option<u32> {
-    let mut refuser = None;
-    for pid in pids.iter().filter_map(|pid| Pid::from_raw(*pid as i32)) {
-        for signal in signals {
-            if sys::kill_process(pid, *signal) == Err(Errno::PERM) {
-                refuser = Some(pid.as_raw_pid() as u32);
-            }
-        }
-    }
-    refuser
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::time::{Instant, timeout_at};
 
-use super::protocol::{self, Connection, ExecSpec, Exit, Memo, News, Order, Pipes};
+use super::protocol::{self, ExecSpec, Greeting, News, Order, Pipes, Received, ToRaylet};
 
 /// However little a run is willing to wait for its node, a raylet has this long to restart.
 const SHORTEST_WAIT: Duration = Duration::from_secs(10);
@@ -19,7 +19,7 @@ pub enum Event {
 }
 
 pub struct Uplink {
-    raylet: Option<Connection>,
+    raylet: Option<ToRaylet>,
     raylet_gone_at: Instant,
     /// `None` once abandoned.
     listener: Option<UnixListener>,
@@ -28,19 +28,17 @@ pub struct Uplink {
 
 /// What a lease has produced so far.
 struct Holding {
-    /// Of its latest command.
-    memo: Memo,
+    greeting: Greeting,
     /// Kept open, so that what no raylet has read yet stays in them.
     read_ends: Pipes,
     outcome: Option<News>,
-    earlier: Vec<Exit>,
     lost_after: Duration,
 }
 
 impl Uplink {
-    pub fn open(name: &str) -> std::io::Result<Self> {
+    pub fn open(name: &str, raylet: UnixStream) -> std::io::Result<Self> {
         Ok(Self {
-            raylet: Some(Connection::from_std(std::io::stdin().as_fd().try_clone_to_owned()?.into())?),
+            raylet: Some(ToRaylet::new(raylet)),
             raylet_gone_at: Instant::now(),
             listener: Some(UnixListener::bind(protocol::socket_path(name))?),
             holding: None,
@@ -54,14 +52,15 @@ impl Uplink {
 
     pub fn hold(&mut self, spec: &ExecSpec, read_ends: Pipes) {
         let mut earlier = Vec::new();
-        if let Some(before) = self.holding.take().filter(|before| before.memo.lease == spec.memo.lease) {
-            earlier = before.earlier;
+        if let Some(before) = self.holding.take().filter(|before| before.greeting.info.lease == spec.info.lease) {
+            earlier = before.greeting.earlier;
             if let Some(News::Exited(exit)) = before.outcome {
                 earlier.push(exit);
             }
         }
-        let (memo, lost_after) = (spec.memo.clone(), spec.lost_after.max(SHORTEST_WAIT));
-        self.holding = Some(Holding { memo, read_ends, outcome: None, earlier, lost_after });
+        let greeting = Greeting { info: spec.info.clone(), earlier };
+        let lost_after = spec.lost_after().max(SHORTEST_WAIT);
+        self.holding = Some(Holding { greeting, read_ends, outcome: None, lost_after });
     }
 
     pub fn conclude(&mut self, outcome: News) {
@@ -82,7 +81,7 @@ impl Uplink {
     pub fn tell(&mut self, news: News) {
         let Some(raylet) = &mut self.raylet else { return };
         if !(matches!(news, News::Using(_)) && raylet.is_backed_up()) {
-            raylet.queue(&news);
+            raylet.queue(news);
         }
     }
 
@@ -90,8 +89,10 @@ impl Uplink {
     pub async fn next(&mut self) -> Event {
         loop {
             if let Some(raylet) = &mut self.raylet {
-                if let Some(order) = raylet.receive().await {
-                    return Event::Order(order);
+                match raylet.receive().await {
+                    Received::Message(order) => return Event::Order(order),
+                    Received::Unreadable(_) => continue,
+                    Received::Closed => {}
                 }
                 (self.raylet, self.raylet_gone_at) = (None, Instant::now());
                 return Event::RayletGone;
@@ -112,15 +113,15 @@ impl Uplink {
 }
 
 impl Holding {
-    fn greet(&self, socket: UnixStream) -> Option<Connection> {
+    fn greet(&self, socket: UnixStream) -> Option<ToRaylet> {
         if !protocol::is_our_user(&socket) {
             return None;
         }
         protocol::send_pipes(&socket, &self.read_ends.each_ref().map(AsFd::as_fd)).ok()?;
-        let mut raylet = Connection::new(socket);
-        raylet.queue(&News::Holding(self.memo.clone().into(), self.earlier.clone()));
+        let mut raylet = ToRaylet::new(socket);
+        raylet.queue(News::Greeting(self.greeting.clone().into()));
         if let Some(outcome) = &self.outcome {
-            raylet.queue(outcome);
+            raylet.queue(outcome.clone());
         }
         Some(raylet)
     }

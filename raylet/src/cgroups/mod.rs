@@ -1,7 +1,10 @@
 //! A cgroup for each command, below the raylet's own.
 //!
 //! Moving a process between cgroups can take longer than a short command does. So it is a shim that has the cgroup, and
-//! lives in it. Its commands, one at a time, are born there.
+//! lives in it. Its commands, one at a time, are born there. The shim steps out only to freeze or kill one. Sharing the
+//! cgroup gives a command no hold on the shim: what it may signal, and whether it may move, depend on its account alone.
+
+mod freezer;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -9,12 +12,14 @@ use std::sync::LazyLock;
 
 use anyhow::{Context, ensure};
 use cgroups_rs::cpu::CpuController;
+use cgroups_rs::freezer::FreezerController;
 use cgroups_rs::memory::MemController;
 use cgroups_rs::{CgroupPid, Controller};
 use muster_common::resources::{CPU, MEMORY};
 use rustix::fs::{Access, access};
 use serde::{Deserialize, Serialize};
 
+pub use self::freezer::Freezer;
 use crate::detect::{CgroupDir, Cgroups};
 
 /// In v2 a cgroup that passes controllers on to its children cannot hold processes itself, so the raylet moves here.
@@ -31,9 +36,18 @@ pub struct Parent {
     /// `None` if only memory is delegated.
     cpu: Option<PathBuf>,
     is_v2: bool,
+    /// `None` if commands can be paused and killed only by signals.
+    freezer: Option<FreezerParent>,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+/// It may be in v2 while the controllers are in v1.
+#[derive(Clone, Serialize, Deserialize)]
+struct FreezerParent {
+    path: PathBuf,
+    is_v2: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
 pub struct Limits {
     pub cpus: f64,
     pub memory: Option<u64>,
@@ -50,20 +64,24 @@ impl Parent {
     /// Changes nothing. The error says why commands could have no cgroups.
     pub fn find() -> anyhow::Result<Self> {
         let cgroups = Cgroups::of_this_process(Path::new("/"));
-        let own = |controller| cgroups.lineage(controller).into_iter().find(|group| !group.0.ends_with(RAYLET_LEAF));
+        let own = |controller| cgroups.lineage(controller).into_iter().find(|cgroup| !cgroup.0.ends_with(RAYLET_LEAF));
         let memory = own("memory").context("no memory cgroup is mounted")?;
-        let is_writable = |group: &CgroupDir| access(&group.0, Access::WRITE_OK).is_ok();
+        let is_writable = |cgroup: &CgroupDir| access(&cgroup.0, Access::WRITE_OK).is_ok();
         ensure!(is_writable(&memory), "{} is not delegated to this process", memory.0.display());
         let Some(controllers) = memory.read("cgroup.controllers") else {
             let cpu = own("cpu").filter(|cpu| is_writable(cpu) && cpu.read("cpu.shares").is_some());
-            return Ok(Self { memory: memory.0, cpu: cpu.map(|cpu| cpu.0), is_v2: false });
+            // v1 comes first, since a shim enters it more quickly.
+            let freezers = own("freezer").into_iter().chain(cgroups.unified()).filter(is_writable);
+            let freezer = freezers.map(FreezerParent::at).next();
+            return Ok(Self { memory: memory.0, cpu: cpu.map(|cpu| cpu.0), is_v2: false, freezer });
         };
         let has = |controller| controllers.split(' ').any(|name| name == controller);
         ensure!(has("memory"), "the memory controller is not delegated to {}", memory.0.display());
         let ours = std::process::id().to_string();
         let is_alone = memory.read("cgroup.procs").is_some_and(|pids| pids.lines().all(|pid| pid == ours));
         ensure!(is_alone || is_root(&memory.0), "other processes share {}", memory.0.display());
-        Ok(Self { cpu: has("cpu").then(|| memory.0.clone()), memory: memory.0, is_v2: true })
+        let freezer = Some(FreezerParent::at(memory.clone()));
+        Ok(Self { cpu: has("cpu").then(|| memory.0.clone()), memory: memory.0, is_v2: true, freezer })
     }
 
     /// Once for the process, which `muster up` shares among raylets.
@@ -94,7 +112,8 @@ impl Parent {
     }
 
     pub fn names_of_children(&self) -> impl Iterator<Item = String> {
-        let entries = [&self.memory].into_iter().chain(&self.cpu).flat_map(std::fs::read_dir).flatten();
+        let parents = [&self.memory].into_iter().chain(&self.cpu).chain(self.freezer.as_ref().map(|it| &it.path));
+        let entries = parents.flat_map(std::fs::read_dir).flatten();
         entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok())
     }
 
@@ -106,20 +125,28 @@ impl Parent {
         Cgroup {
             memory: MemController::new(path(&self.memory), self.is_v2),
             cpu: self.cpu.as_ref().map(|parent| CpuController::new(path(parent), self.is_v2)),
+            freezer: self.freezer.as_ref().map(|parent| FreezerController::new(path(&parent.path), parent.is_v2)),
             parent: self.clone(),
             limits: None,
         }
     }
 }
 
+impl FreezerParent {
+    fn at(cgroup: CgroupDir) -> Self {
+        Self { is_v2: cgroup.read("cgroup.controllers").is_some(), path: cgroup.0 }
+    }
+}
+
 /// The real root, and not the top of a container's view.
-fn is_root(v2_group: &Path) -> bool {
-    !v2_group.join("cgroup.type").exists()
+fn is_root(v2_cgroup: &Path) -> bool {
+    !v2_cgroup.join("cgroup.type").exists()
 }
 
 pub struct Cgroup {
     memory: MemController,
     cpu: Option<CpuController>,
+    freezer: Option<FreezerController>,
     parent: Parent,
     /// As last set.
     limits: Option<Limits>,
@@ -128,20 +155,29 @@ pub struct Cgroup {
 impl Cgroup {
     /// Makes it, and moves in. The process must have one thread.
     pub fn enter(&self) -> anyhow::Result<()> {
-        for controller in self.controllers() {
+        let enter = |controller: &dyn Controller, is_v2: bool| {
             controller.create();
             // A thread that moves only itself need not wait for the rest of the machine.
-            let moved =
-                if controller.v2() { controller.add_task_by_tgid(&ITSELF) } else { controller.add_task(&ITSELF) };
-            moved.with_context(|| format!("cannot enter {}", controller.path().display()))?;
+            let moved = if is_v2 { controller.add_task_by_tgid(&ITSELF) } else { controller.add_task(&ITSELF) };
+            moved.with_context(|| format!("cannot enter {}", controller.path().display()))
+        };
+        enter(&self.memory, self.parent.is_v2)?;
+        if self.parent.is_v2 {
+            return Ok(());
+        }
+        if let Some(cpu) = &self.cpu {
+            enter(cpu, false)?;
+        }
+        if let Some((freezer, parent)) = self.freezer.as_ref().zip(self.parent.freezer.as_ref()) {
+            // Signals then do its work, so a failure is no reason to go without limits.
+            let _ = enter(freezer, parent.is_v2);
         }
         Ok(())
     }
 
     /// Moves out, and removes it.
     pub fn leave(&self) {
-        let outside = self.parent.controllers_at(|parent| self.parent.raylets_own(parent));
-        outside.controllers().for_each(|controller| _ = controller.add_task_by_tgid(&ITSELF));
+        self.outside().controllers().for_each(|controller| _ = controller.add_task_by_tgid(&ITSELF));
         self.remove();
     }
 
@@ -170,8 +206,12 @@ impl Cgroup {
         Ok(())
     }
 
+    pub fn freezer(&self) -> Option<Freezer> {
+        Some(Freezer { own: self.freezer.clone()?, outside: self.outside().freezer? })
+    }
+
     /// For reading its figures.
-    pub(crate) fn group(&self) -> CgroupDir {
+    pub(crate) fn directory(&self) -> CgroupDir {
         CgroupDir(self.memory.path().into())
     }
 
@@ -179,8 +219,14 @@ impl Cgroup {
         self.memory.procs().into_iter().map(|process| process.pid as u32)
     }
 
+    fn outside(&self) -> Self {
+        self.parent.controllers_at(|parent| self.parent.raylets_own(parent))
+    }
+
+    /// One for each hierarchy.
     fn controllers(&self) -> impl Iterator<Item = &dyn Controller> {
-        let cpu = self.cpu.as_ref().filter(|cpu| cpu.path() != self.memory.path());
-        [&self.memory as &dyn Controller].into_iter().chain(cpu.map(|cpu| cpu as _))
+        let others = [self.cpu.as_ref().map(|it| it as &dyn Controller), self.freezer.as_ref().map(|it| it as _)];
+        let others = others.into_iter().flatten().filter(|other| other.path() != self.memory.path());
+        [&self.memory as &dyn Controller].into_iter().chain(others)
     }
 }

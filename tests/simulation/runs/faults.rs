@@ -129,7 +129,7 @@ impl World {
         self.work_for(2 * OVERTAKE_FOR);
         let members = self.gcs.members();
         let sound =
-            self.nodes.iter().filter(|(_, node)| !node.is_broken && !node.is_wedged && !node.ledger.is_faulty());
+            self.nodes.iter().filter(|(_, node)| !node.is_broken && !node.is_wedged && !node.ledger.cannot_launch());
         let sound = sound.filter_map(|(id, _)| members.live(id)).filter(|node| node.drain.is_none());
         let probes = Vec::from_iter(sound.map(|node| RunSpec {
             node: node.name.clone(),

@@ -1,6 +1,7 @@
 """Upgrades from the last release, which tests/build-released builds, with work running throughout."""
 
 import itertools
+import json
 import os
 import signal
 import threading
@@ -43,6 +44,12 @@ def reload(raylet):
     joins = raylet.output.count("joined the cluster")
     raylet.signal(signal.SIGUSR2)
     eventually(lambda: raylet.output.count("joined the cluster") > joins)
+
+
+def formats(home):
+    """Of the members' stores, where a member of today's release knows them."""
+    listed = json.loads(home.execute(BIN / "muster", "members", "--json").stdout)
+    return {member["format"] for member in listed} - {None}
 
 
 def is_upgraded(daemon):
@@ -121,6 +128,10 @@ def test_three_members_and_a_raylet_are_upgraded_one_by_one_and_nothing_is_lost(
             if upgraded == 1:
                 old.muster("members", "handover", member.address)
                 await_more_tasks()
+            if upgraded < 3:
+                assert formats(old) == {2} and not list(old.directory.glob("member-*/*.backup"))
+        eventually(lambda: formats(old) == {3})
+        assert len(list(old.directory.glob("member-*/format-2-*.backup"))) == 1
         install(old, "raylet")
         reload(raylet)
         await_more_tasks()

@@ -14,7 +14,7 @@ use muster_gcs::store::Fenced;
 use muster_gcs::{Departure, Settings, Standalone};
 use muster_ray::launch::{Launch, ray_timestamp};
 
-use crate::{Failure, Outcome, block_on, parse, reload, terminal};
+use crate::{Failure, Outcome, block_on, parse, terminal};
 
 pub(crate) const NODE_TOKEN_COMMAND: &str = "muster token create --user NODE --role node";
 
@@ -94,7 +94,7 @@ fn serve_or_follow(
     // Not the path that it was started from: by now another release may be there, or nothing.
     let mut same_program = Command::new("/proc/self/exe");
     same_program.arg0(&arguments[0]).args(&arguments[1..]);
-    Err(anyhow::Error::new(reload::become_program(same_program)).context("cannot start again"))
+    Err(anyhow::Error::new(process::become_program(same_program)).context("cannot start again"))
 }
 
 /// A signal that comes later ends the process, where a handler would take it and forget it in the `exec`.

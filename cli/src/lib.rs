@@ -4,7 +4,6 @@ mod client;
 pub mod commands;
 pub mod gcs;
 pub mod raylet;
-mod reload;
 mod secrets;
 pub mod terminal;
 

@@ -7,9 +7,10 @@ use muster_common::discovery::Discovery;
 use muster_common::logging::Logging;
 use muster_common::{process, resources};
 use muster_raylet::detect::Hardware;
+use muster_raylet::reload::{self, Reloader};
 use muster_raylet::{Ending, Offer, Settings};
+use tokio::signal::unix::{SignalKind, signal};
 
-use crate::reload::Successor;
 use crate::{Outcome, block_on, parse, terminal};
 
 const EXAMPLES: &str = "\
@@ -19,7 +20,8 @@ Examples:
   raylet --cpus 30 --label zone=a --resource fpga=2
   raylet --detect                                 show what it would offer
 
-SIGTERM ends its work, and it leaves. SIGUSR2 makes it start again from its installed binary, under its commands.";
+SIGTERM ends its work, and it leaves. SIGUSR2 makes it start again from its installed binary, under its commands.
+SIGQUIT makes it exit, and leave its commands for the next raylet.";
 
 /// Muster's node agent: it offers this machine to the cluster, and runs commands on it
 #[derive(clap::Parser)]
@@ -33,6 +35,10 @@ pub(crate) struct Flags {
     #[arg(long)]
     json: bool,
 
+    /// Try the start that a reload would make, then exit
+    #[arg(long, hide = true)]
+    rehearse: bool,
+
     #[command(flatten)]
     logging: Logging,
 
@@ -44,32 +50,34 @@ pub(crate) struct Flags {
 }
 
 pub fn main(arguments: Vec<OsString>) -> Outcome {
-    let Flags { detect, json, logging, settings, discovery } = parse(arguments.clone())?;
+    let Flags { detect, json, rehearse, logging, settings, discovery } = parse(arguments.clone())?;
     logging.start("info");
-    let machine = Hardware::detect();
-    let offer = settings.offer(&machine)?;
-    if detect {
-        show(&machine, &settings, &offer, json)?;
-    } else {
+    let run = async {
+        // Before the machine is measured, which can take seconds.
+        let reloader = Reloader::listen(arguments)?;
+        let machine = Hardware::detect();
+        let offer = settings.offer(&machine)?;
+        if detect {
+            return Ok(show(&machine, &settings, &offer, json)?);
+        }
+        if rehearse {
+            return reload::rehearse(&settings, &discovery).await;
+        }
         process::raise_descriptor_limit();
-        let successor = Successor::of_this_process(arguments)?;
-        let run = async {
-            let (stop, reload) = (process::stop_signal(), successor.requested()?);
-            let ending = async {
-                tokio::select! {
-                    _ = stop => Ending::Leave,
-                    () = reload => Ending::Reload,
-                }
-            };
-            if muster_raylet::run(&settings, offer, &discovery, ending).await? == Ending::Reload {
-                // Before the runtime ends, and with it the tasks that record output.
-                return Err(successor.replace_this_process());
-            }
-            Ok(())
-        };
-        block_on(1, run)??;
-    }
+        muster_raylet::run(&settings, offer, &discovery, ending_signal()?, Some(reloader)).await
+    };
+    block_on(1, run)??;
     Ok(0)
+}
+
+fn ending_signal() -> std::io::Result<impl Future<Output = Ending>> {
+    let (stop, mut quit) = (process::stop_signal(), signal(SignalKind::quit())?);
+    Ok(async move {
+        tokio::select! {
+            _ = stop => Ending::Leave,
+            _ = quit.recv() => Ending::Exit,
+        }
+    })
 }
 
 fn show(machine: &Hardware, settings: &Settings, offer: &Offer, json: bool) -> std::io::Result<()> {

@@ -1,7 +1,9 @@
 //! This process and others, as Linux sees them.
 
 use std::io;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
+use std::process::Command;
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -122,6 +124,13 @@ pub fn time_since_boot() -> Duration {
 pub fn set_descriptor_limit(limit: Option<u64>) {
     // If the hard limit has been lowered since, the present one stays.
     let _ = setrlimit(Resource::Nofile, Rlimit { current: limit, ..getrlimit(Resource::Nofile) });
+}
+
+/// Returns only if it fails.
+pub fn become_program(mut command: Command) -> io::Error {
+    crate::logging::finish(|| ());
+    set_descriptor_limit(original_descriptor_limit());
+    command.exec()
 }
 
 /// The soft limit that this process was started with. `None` is no limit.

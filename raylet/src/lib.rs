@@ -11,13 +11,17 @@ pub mod membership;
 mod network;
 pub mod node;
 mod output;
+pub mod reload;
 pub mod service;
 mod settings;
 pub mod shim;
 
+use std::path::Path;
 use std::pin::pin;
 
+use muster_common::Address;
 use muster_common::discovery::Discovery;
+use muster_common::files::DataDir;
 use muster_proto::v1::standing::State;
 use tokio::task::JoinSet;
 
@@ -31,14 +35,17 @@ use membership::Membership;
 use network::{Endpoint, Uplink};
 use node::Node;
 use output::Outputs;
+use reload::{Handover, Reloader};
 use service::{Service, WholeService};
 
-/// Why a raylet returns.
+/// How a raylet ends.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ending {
     /// Its work has been ended, and it has left the cluster.
     Leave,
-    /// Its commands go on, for the raylet that is about to take its place.
+    /// Its commands go on, for a raylet that another program is about to start.
+    Exit,
+    /// Its commands go on, and this process becomes the next raylet.
     Reload,
 }
 
@@ -48,18 +55,61 @@ pub async fn run(
     offer: Offer,
     discovery: &Discovery,
     stop: impl Future<Output = Ending>,
-) -> anyhow::Result<Ending> {
+    mut reloader: Option<Reloader>,
+) -> anyhow::Result<()> {
+    let received = Handover::received()?;
+    let directory = match &received {
+        Some(handover) => DataDir::lock(Path::new(&handover.data_dir))?,
+        None => settings.lock_data_dir()?,
+    };
+    let is_reloaded = received.is_some();
+    let (lineage, _shims_claim) = Lineage::open(&directory.path, received.map(|handover| handover.lineage))?;
+    let mut handover = Handover {
+        data_dir: std::path::absolute(&directory.path)?.into(),
+        lineage: lineage.clone(),
+        port: settings.listen.as_ref().map(Address::port),
+        gcs: discovery.gcs.as_ref().map(ToString::to_string),
+    };
+    let stop = async {
+        let Some(reloader) = &mut reloader else { return stop.await };
+        tokio::select! {
+            ending = stop => ending,
+            () = reloader.until_requested(&handover) => Ending::Reload,
+        }
+    };
+    let start = Start { directory: &directory.path, lineage, is_reloaded };
+    let (ending, lineage) = serve(settings, offer, discovery, start, stop).await?;
+    handover.lineage = lineage;
+    match reloader {
+        Some(reloader) if ending == Ending::Reload => Err(reloader.replace_this_process(&handover)),
+        _ => Ok(()),
+    }
+}
+
+struct Start<'a> {
+    directory: &'a Path,
+    lineage: Lineage,
+    is_reloaded: bool,
+}
+
+/// Also returns the lineage for the next raylet.
+async fn serve(
+    settings: &Settings,
+    offer: Offer,
+    discovery: &Discovery,
+    Start { directory, lineage, is_reloaded }: Start<'_>,
+    stop: impl Future<Output = Ending>,
+) -> anyhow::Result<(Ending, Lineage)> {
     let mut stop = pin!(stop);
-    let directory = settings.lock_data_dir()?;
-    let outputs = Outputs::open(&directory.path.join("output"), settings.max_run_output, settings.max_output)?;
+    let outputs = Outputs::open(&directory.join("output"), settings.max_run_output, settings.max_output)?;
     let uplink = tokio::select! {
         found = Uplink::find(discovery) => found?,
-        ending = &mut stop => return Ok(ending),
+        ending = &mut stop => return Ok((ending, lineage)),
     };
-    let shims = Shims::new(uplink.token.clone(), &directory.path, settings.cgroups(Parent::prepared))?;
+    let shims = Shims::new(uplink.token.clone(), lineage.shim_prefix.clone(), settings.cgroups(Parent::prepared));
     let commands = Commands::new(Launcher { outputs, shims, gpus: offer.gpus.clone(), grace: settings.stop_grace });
     let launcher = &commands.launcher;
-    let node = Node::new(offer.ledger(), Lineage::load(&directory.path), commands.clone());
+    let node = Node::new(offer.ledger(), lineage, commands.clone());
     commands::take_over(&commands, &node).await?;
     let service = WholeService::new(Service::new(node.clone(), uplink.token.clone()), launcher.outputs.clone());
     let mut endpoint = Endpoint::open(&uplink, &offer.name, service, settings, &discovery.security).await?;
@@ -71,6 +121,7 @@ pub async fn run(
     chores.spawn(offer.meter.clone().keep_measuring(move |usage| measured.ledger().measure(usage)));
 
     let mut membership = Membership::new(uplink.gcs, uplink.token, endpoint.registration.subscribe());
+    membership.outlasts_refusals = is_reloaded;
     let stay = async {
         while membership.join_and_stay(&node).await? == State::Dead && !node.is_closing() {
             tracing::warn!("the GCS has declared this node dead, or does not know it; it joins again under a new id");
@@ -94,19 +145,19 @@ pub async fn run(
         never = endpoint.keep_current() => never,
     };
     match ending {
-        Some(Ending::Reload) => {
-            node.lineage.lock().before_reloading();
-            return Ok(Ending::Reload);
+        Some(Ending::Reload | Ending::Exit) => node.lineage.lock().before_reloading(),
+        Some(Ending::Leave) => {
+            // If the GCS is away, the shims keep their results for a while, in case another raylet can deliver them.
+            if membership.leave(&node).await {
+                commands.release_all(&node).await;
+            }
         }
-        Some(Ending::Leave) if membership.leave(&node).await => {}
-        // The shims keep their results for a while, in case another raylet can deliver them.
-        Some(Ending::Leave) => return Ok(Ending::Leave),
         None => {
             tracing::info!("this node is no longer a member, so it ends its work and exits");
             node.evict().await;
+            commands.release_all(&node).await;
         }
     }
-    node.forget_leases();
-    commands.until_all_released().await;
-    Ok(Ending::Leave)
+    let lineage = node.lineage.lock().clone();
+    Ok((ending.unwrap_or(Ending::Leave), lineage))
 }

@@ -1,14 +1,20 @@
-//! What a raylet leaves in its data directory for the next one: under which ids the GCS may know its work.
+//! What a raylet leaves in its data directory for the next one: under which ids the GCS may know its work, and
+//! under which names its shims wait.
 
+use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use muster_common::files;
 use muster_common::id::NodeSecret;
 use serde::{Deserialize, Serialize};
 
+use crate::claims::Claim;
+
 const MAX_IDS: usize = 64;
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Lineage {
     /// `None` if it is kept only in memory.
     #[serde(skip)]
@@ -20,14 +26,31 @@ pub struct Lineage {
     pub cluster_id: String,
     /// The raylet before this one made way for it on purpose.
     pub was_reloaded: bool,
+    /// What the names of its shims start with. 0.2.0 did not store it.
+    pub shim_prefix: String,
 }
 
 impl Lineage {
-    /// One that is missing or damaged has no predecessor.
-    pub fn load(directory: &Path) -> Self {
+    /// Takes the one that a reload has handed over, or else the `directory`'s. If that is missing or damaged, the raylet
+    /// has no predecessor. Nor has it if the predecessor still runs on this machine, and so holds the claim on its shims.
+    pub(crate) fn open(directory: &Path, handed_over: Option<Self>) -> io::Result<(Self, Claim)> {
         let path = directory.join("node.json");
-        let stored = std::fs::read(&path).ok().and_then(|text| serde_json::from_slice::<Self>(&text).ok());
-        Self { path: Some(path), ..stored.unwrap_or_default() }
+        let stored = || serde_json::from_slice(&std::fs::read(&path).ok()?).ok();
+        let mut lineage: Self = handed_over.or_else(stored).unwrap_or_default();
+        if lineage.shim_prefix.is_empty() {
+            // The next raylet can work this out again, should the disk not take the file.
+            let directory = directory.metadata()?;
+            lineage.shim_prefix = format!("muster-{:x}-{:x}-", directory.dev(), directory.ino());
+        }
+        loop {
+            if let Some(claim) = Claim::try_new(&format!("shims/{}", lineage.shim_prefix)) {
+                return Ok((Self { path: Some(path), ..lineage }, claim));
+            }
+            if !lineage.secrets.is_empty() {
+                tracing::warn!(?directory, "the data directory is a copy of a running raylet's, so this is a new node");
+            }
+            lineage = Self { shim_prefix: format!("muster-{:016x}-", fastrand::u64(..)), ..Self::default() };
+        }
     }
 
     /// Comes before the GCS hears of the id that has this `secret`. Returns the secrets of its predecessors.
@@ -60,7 +83,7 @@ impl Lineage {
             std::fs::rename(&draft, path)
         };
         if let Err(error) = save() {
-            tracing::warn!(?path, %error, "cannot record this node's id, so a restart of the raylet would end its work");
+            tracing::warn!(?path, %error, "cannot record this node's id, so a crash of the raylet would end its work");
         }
     }
 }

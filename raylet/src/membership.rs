@@ -40,12 +40,14 @@ pub struct Membership {
     token: Token,
     /// It changes with the node's address.
     registration: watch::Receiver<Registration>,
-    has_ever_joined: bool,
+    /// A refusal of the first attempt to join is a mistake in how the raylet was started, and ends it. Once it has
+    /// joined, or if it was reloaded, it may have commands to keep.
+    pub(crate) outlasts_refusals: bool,
 }
 
 impl Membership {
     pub fn new(gcs: Channel, token: Token, registration: watch::Receiver<Registration>) -> Self {
-        Self { gcs, token, registration, has_ever_joined: false }
+        Self { gcs, token, registration, outlasts_refusals: false }
     }
 
     /// Returns how the membership ended.
@@ -87,15 +89,15 @@ impl Membership {
     async fn join(&mut self, node: &Node) -> anyhow::Result<()> {
         let needs_key = self.registration.borrow().issued.is_some();
         let key = needs_key.then(JoiningKey::generate).transpose().context("cannot make a key")?;
+        let mut last_code = None;
         for failures in 0.. {
             let registration = self.registration.borrow_and_update().clone();
             let Err(status) = self.register(node, &registration, key.as_ref()).await else { break };
             node.on_gcs_away();
             let gcs = self.gcs.addresses();
             let cause = status.message();
-            // A refusal of the first attempt to join is a mistake in how this raylet was started.
             match status.code() {
-                _ if self.has_ever_joined => {}
+                _ if self.outlasts_refusals => {}
                 Code::Unauthenticated => {
                     if let Some(cause) = self.why_no_token_helps().await {
                         bail!("cannot join {gcs}: {cause}");
@@ -109,13 +111,14 @@ impl Membership {
                 }
                 _ => {}
             }
-            if failures % 30 == 0 {
+            if failures % 30 == 0 || last_code != Some(status.code()) {
                 let hint = self.gcs.tls_hint(&status);
                 tracing::warn!(cause, "cannot join the GCS at {gcs}; trying until it answers{hint}");
             }
+            last_code = Some(status.code());
             sleep(jittered(backoff(Duration::from_millis(50), failures, Duration::from_secs(1)))).await;
         }
-        self.has_ever_joined = true;
+        self.outlasts_refusals = true;
         Ok(())
     }
 

@@ -18,7 +18,7 @@ use crate::Settings;
 use crate::membership::Registration;
 use crate::service::WholeService;
 
-const REPLY_LIMIT: usize = 64 << 10;
+pub const REPLY_LIMIT: usize = 64 << 10;
 const ROUTE_CHECK_PERIOD: Duration = Duration::from_secs(1);
 /// How long the GCS's name is trusted to mean the same address.
 const LOOKUP_PERIOD: Duration = Duration::from_secs(30);

@@ -10,7 +10,7 @@ use muster_common::id::NodeSecret;
 use muster_common::rate::RateLimit;
 use muster_common::{NodeId, Time, Token, wait};
 use muster_proto::v1::held_lease::State;
-use muster_proto::v1::{ResourceReport, Sequence, SetLeasesRequest, Standing, TaskInput, TaskResult, standing};
+use muster_proto::v1::{ResourceReport, SetLeasesRequest, Standing, TaskInput, TaskResult, standing};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{Notify, watch};
 use tonic::Status;
@@ -156,11 +156,6 @@ impl Node {
         self.change(Ledger::close);
         self.notify_gcs();
         self.until(|ledger| ledger.count(State::Running) == 0).await;
-    }
-
-    /// For after [`Node::evict`], when no raylet is to follow.
-    pub(crate) fn forget_leases(self: &Arc<Self>) {
-        self.change(|ledger| ledger.set_leases(Sequence { epoch: u64::MAX, number: u64::MAX }, Vec::new(), &mut ()));
     }
 
     pub(crate) async fn until(&self, condition: impl Fn(&Ledger) -> bool) {

@@ -78,7 +78,7 @@ impl Up {
             let data_dir = Some(self.settings.store.directory().join(&offer.name));
             let settings = muster_raylet::Settings { data_dir, ..settings.clone() };
             let stop = stop_raylets.cancelled().map(|()| Ending::Leave);
-            muster_raylet::run(&settings, offer.clone(), &discovery, stop).await
+            muster_raylet::run(&settings, offer.clone(), &discovery, stop, None).await
         }));
         // The raylets go first, so that the GCS records how their work ended.
         let stop_gcs = CancellationToken::new();

@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use muster_common::wait;
+use muster_proto::v1::Sequence;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
@@ -29,8 +30,9 @@ impl Commands {
         Arc::new(Self { launcher, stops: Mutex::default(), released: Notify::new() })
     }
 
-    /// Returns once no shim holds anything.
-    pub async fn until_all_released(&self) {
+    /// For after [`Node::evict`], when no raylet is to follow. Returns once no shim holds anything.
+    pub async fn release_all(&self, node: &Arc<Node>) {
+        node.change(|ledger| ledger.set_leases(Sequence { epoch: u64::MAX, number: u64::MAX }, Vec::new(), &mut ()));
         wait::until(&self.released, || self.stops.lock().is_empty()).await;
     }
 }

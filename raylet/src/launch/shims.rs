@@ -2,9 +2,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{UnixDatagram, UnixStream};
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -59,7 +57,7 @@ pub struct ShimProcess {
 
 pub struct Shims {
     token: Token,
-    /// What the names of the shims of this data directory start with, and no others on the machine.
+    /// What the names of this node's shims start with, and no others on the machine.
     pub(super) prefix: String,
     pub(super) cgroups: Option<Parent>,
     /// Empty if the latest shim has a cgroup.
@@ -70,16 +68,15 @@ pub struct Shims {
 }
 
 impl Shims {
-    pub fn new(token: Token, data_dir: &Path, cgroups: Result<Parent, String>) -> io::Result<Arc<Self>> {
-        let directory = data_dir.metadata()?;
-        Ok(Arc::new(Self {
+    pub fn new(token: Token, prefix: String, cgroups: Result<Parent, String>) -> Arc<Self> {
+        Arc::new(Self {
             token,
-            prefix: format!("muster-{:x}-{:x}-", directory.dev(), directory.ino()),
+            prefix,
             why_no_cgroups: Mutex::new(cgroups.as_ref().err().cloned().unwrap_or_default()),
             cgroups: cgroups.ok(),
             idle: Mutex::default(),
             discarded: Notify::new(),
-        }))
+        })
     }
 
     pub fn why_no_cgroups(&self) -> String {

@@ -17,7 +17,7 @@ fn launcher(directory: &TempDir) -> Launcher {
     let gpu = |name: &str| Device { name: name.into(), uuid: format!("GPU-{name}"), is_slice: false };
     Launcher {
         outputs: Outputs::open(&directory.path().join("output"), None, None).unwrap(),
-        shims: Shims::new(Token::random(), directory.path(), Err("this is a test".into())).unwrap(),
+        shims: Shims::new(Token::random(), format!("muster-{:x}-", fastrand::u64(..)), Err("this is a test".into())),
         gpus: vec![gpu("5"), gpu("7")],
         grace: Duration::ZERO,
     }

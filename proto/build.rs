@@ -25,7 +25,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut config = Config::new();
     config.bytes(["."]).btree_map(["."]).service_generator(Box::new(Services { clients }));
     derive_json(&api, &mut config);
-    config.compile_fds(compile(&["muster/v1", "muster/store", "ray"])?)?;
+    config.compile_fds(compile(&["muster/v1", "muster/store", "muster/heads", "ray"])?)?;
     Ok(())
 }
 

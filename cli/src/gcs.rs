@@ -71,9 +71,9 @@ pub fn main(arguments: Vec<OsString>) -> Outcome {
 fn under_ray(launch: Launch, arguments: &[OsString]) -> anyhow::Result<()> {
     launch.start_log()?;
     let Flags { settings, .. } = muster_common::settings::parse(["gcs".into()], &[])?;
-    let is_member = settings.members.is_some();
+    let can_follow = launch.elects_leader();
     serve_or_follow(arguments, async |stop| match launch.serve(settings, stop).await {
-        Err(error) if is_member && error.is::<Fenced>() => Ok(Departure::Deposed),
+        Err(error) if can_follow && error.is::<Fenced>() => Ok(Departure::Deposed),
         served => served,
     })
 }

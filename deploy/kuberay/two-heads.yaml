@@ -1,5 +1,8 @@
 # In place of cluster.yaml: a Ray cluster whose GCS outlives the head's pod. A second head stands by on the same Redis, and
 # a forwarder beside each worker follows whichever leads. See redis.yaml for the secrets.
+#
+# The operator knows only its own head. A new worker's pod waits until that head is back. Delete the standby's Deployment
+# with the RayCluster, or it fills Redis again and the next cluster inherits this one's state.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:
@@ -38,6 +41,7 @@ spec:
       maxReplicas: 10
       rayStartParams:
         address: 127.0.0.2:6379
+        node-ip-address: $POD_IP
       template:
         spec:
           initContainers:
@@ -52,6 +56,11 @@ spec:
           containers:
             - name: ray-worker
               image: rayproject/ray:2.61.0
+              env:
+                - {name: RAY_ADDRESS, value: "127.0.0.2:6379"}
+                - name: POD_IP
+                  valueFrom:
+                    fieldRef: {fieldPath: status.podIP}
               resources:
                 limits: {cpu: "4", memory: 8Gi}
 ---

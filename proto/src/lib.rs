@@ -101,6 +101,12 @@ pub mod store {
     include!(concat!(env!("OUT_DIR"), "/muster.store.rs"));
 }
 
+/// Between the GCSs of a Ray cluster that has several heads.
+#[allow(clippy::module_inception, reason = "generated code")]
+pub mod heads {
+    include!(concat!(env!("OUT_DIR"), "/muster.heads.rs"));
+}
+
 /// Ray's wire format.
 pub mod ray {
     include!(concat!(env!("OUT_DIR"), "/ray.rpc.rs"));

@@ -1,8 +1,8 @@
 //! Ray's work as `muster status` counts it, and `muster ps` lists it.
 
-use muster_common::resources;
+use muster_common::{Time, resources};
 use muster_proto::ray::ResourceDemand;
-use muster_proto::v1::{RayStatus, RayWork};
+use muster_proto::v1::{RayHeads, RayStatus, RayWork};
 
 use crate::server::Ray;
 use crate::state::{display_name, submission_id};
@@ -19,6 +19,10 @@ impl Ray {
             waiting_actors: stored.actors.waiting().len() as u64,
             waiting_placement_groups: stored.unsatisfied_groups(&seen).count() as u64,
             queued_requests: self.autoscaler.demand().iter().map(queued).fold(0, u64::saturating_add),
+            heads: self.config.leader_election.then(|| RayHeads {
+                active: stored.nodes.head().map(|head| head.info.node_manager_address.clone()).unwrap_or_default(),
+                standbys: self.succession.lock().standbys(Time::now()),
+            }),
         }
     }
 

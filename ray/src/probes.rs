@@ -9,16 +9,12 @@ use futures_util::future::BoxFuture;
 use muster_common::Address;
 use muster_common::rpc::Channel;
 use muster_gcs::nodes::poller::{Failure, Outcome, Policy, Probe, Purpose};
-use muster_proto::Method;
 use muster_proto::ray::{GetResourceLoadRequest, node_manager_service};
 use muster_proto::v1::Death;
-use tonic_health::pb::health_check_response::ServingStatus;
-use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse};
 
+use crate::health::raylet_is_serving;
 use crate::ids::NodeId;
 use crate::server::Ray;
-
-const CHECK: Method<HealthCheckRequest, HealthCheckResponse> = Method::at("/grpc.health.v1.Health/Check");
 
 /// One might be the GCS's own pause.
 const TIMEOUTS_OF_A_STUCK_RAYLET: u32 = 2;
@@ -57,12 +53,10 @@ impl Probe for Health {
             return std::future::ready(Outcome::Heard { ago }).boxed();
         }
         async move {
-            // A raylet serves only the name that is its own id.
-            let request = HealthCheckRequest { service: self.0.node.to_string() };
-            match self.0.channel.call_within(deadline, CHECK, &request).await.map(|reply| reply.status()) {
-                Ok(ServingStatus::Serving) => Outcome::Unchanged,
-                Ok(other) => {
-                    Outcome::Failed(Failure { is_gone: false, error: format!("it answered {}", other.as_str_name()) })
+            match raylet_is_serving(&self.0.channel, self.0.node, deadline).await {
+                Ok(true) => Outcome::Unchanged,
+                Ok(false) => {
+                    Outcome::Failed(Failure { is_gone: false, error: "it says that it is not serving".into() })
                 }
                 Err(status) => status.into(),
             }

@@ -86,8 +86,11 @@ impl RunningGcs {
             "stock's GCS may have to be killed, and `ray start --block` would then stop the head: restart the head \
              instead, which takes the cluster over from its store"
         );
-        let has_other_heads = self.launch.config()?.leader_election;
-        ensure!(!has_other_heads, "this head has a standby, which would take over: restart Ray on one head at a time");
+        let elects = self.launch.config()?.leader_election;
+        ensure!(
+            !elects || (from_muster && to_muster),
+            "stock's GCS elects no leader: restart Ray on both heads instead"
+        );
         if from_muster && !to_muster {
             let request = ListRunsRequest { page_size: 1, ..ListRunsRequest::default() };
             let unfinished = gcs.call_within(DEADLINE, runs::LIST_RUNS, &request).await.map_err(in_words)?.runs;

@@ -9,10 +9,12 @@ use muster_gcs::budget::Budget;
 use muster_gcs::machine::{Driver, while_alive};
 use muster_gcs::store::Contents;
 use muster_proto::ray::CreateActorReply;
+use parking_lot::Mutex;
 
 use crate::autoscaler::Autoscaler;
 use crate::config::Config;
 use crate::events::Recorder;
+use crate::heads::Succession;
 use crate::ids::{ActorId, ClusterId, GroupId};
 use crate::peers::Peers;
 use crate::pubsub::Publishers;
@@ -35,6 +37,7 @@ pub struct Ray {
     pub syncer: Arc<Syncer>,
     pub tasks: TaskEvents,
     pub autoscaler: Autoscaler,
+    pub succession: Mutex<Succession>,
     pub listings: BlockingQueue,
     pub creations: Waiters<ActorId, CreateActorReply>,
     pub group_waits: Waiters<GroupId, bool>,
@@ -62,6 +65,7 @@ impl Ray {
             syncer: Syncer::start(Framing::of(config.release)),
             tasks: TaskEvents::start(&config),
             autoscaler: Autoscaler::default(),
+            succession: Mutex::default(),
             listings: BlockingQueue::new(1, Budget::new("ray_listing_calls", 16_384, usize::MAX)),
             creations: Waiters::new(),
             group_waits: Waiters::new(),

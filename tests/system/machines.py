@@ -30,7 +30,7 @@ class Machine:
     def __init__(self, cluster, number):
         self.ip, self.cable = f"{SUBNET}.{number}", f"cable{number}"
         holder = cluster.spawn(shutil.which("unshare"), "--net", "sh", "-c", "echo ready; exec sleep 86400")
-        pid = holder.says("ready").process.pid
+        self.pid = pid = holder.says("ready").process.pid
         self.prefix = ["nsenter", f"--target={pid}", "--net"]
         shell(
             f"ip link add {self.cable} type veth peer name eth0 netns {pid}; ip link set {self.cable} master switch up"

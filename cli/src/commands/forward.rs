@@ -22,7 +22,9 @@ const PAUSE: Duration = Duration::from_millis(200);
 
 /// Give Ray's clients on this machine one address that follows the leader
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  muster forward --listen 127.0.0.2:6379 --gcs head-1:6379,head-2:6379")]
+#[command(
+    after_help = "Example:\n  muster forward --listen 127.0.0.2:6379 --gcs head-1:6379,head-2:6379\n\nThen: ray start --address 127.0.0.2:6379 --node-ip-address THIS_MACHINES_ADDRESS"
+)]
 pub struct Forward {
     /// The address to give `ray start --address`; Ray replaces 127.0.0.1 with the node's own, so use 127.0.0.2
     #[arg(long, value_name = "ADDR")]

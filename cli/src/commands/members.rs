@@ -14,6 +14,7 @@ use muster_proto::Word;
 use muster_proto::v1::*;
 
 use super::Format;
+use super::status::describe_heads;
 use crate::client::Client;
 use crate::terminal::{self, note};
 
@@ -73,7 +74,14 @@ impl Members {
     pub async fn run(self, discovery: &Discovery) -> anyhow::Result<()> {
         let named = |address: &Address| MemberRef { address: address.to_string() };
         match self.action {
-            None => show(list(discovery).await?, &self.format)?,
+            None => {
+                let (client, members) = list(discovery).await?;
+                let has_leader = members.iter().any(|member| member.role() == MemberRole::Leader);
+                show(members, &self.format)?;
+                if has_leader && !self.format.json {
+                    show_heads(&client).await?;
+                }
+            }
             Some(Action::Add { address }) => {
                 let client = Client::new(discovery).await?;
                 client.call(failover::ADD_MEMBER, &named(&address)).await?;
@@ -100,18 +108,19 @@ impl Members {
 }
 
 /// From the leader, or if there is none, from any member that answers.
-async fn list(discovery: &Discovery) -> anyhow::Result<Vec<GcsMember>> {
+async fn list(discovery: &Discovery) -> anyhow::Result<(Client, Vec<GcsMember>)> {
     let (addresses, _) = discovery.find(LARGEST_MESSAGE)?;
     let ask = |gcs, delay| async move {
         tokio::time::sleep(delay).await;
-        let client = Client::new(&Discovery { gcs: Some(gcs), ..discovery.clone() }).await?;
-        client.call(failover::LIST_MEMBERS, &ListMembersRequest {}).await
+        let client = Client::new(&Discovery { gcs, ..discovery.clone() }).await?;
+        let members = client.call(failover::LIST_MEMBERS, &ListMembersRequest {}).await?.members;
+        anyhow::Ok((client, members))
     };
-    let mut answers = vec![ask(addresses.clone(), Duration::ZERO).boxed_local()];
+    let mut answers = vec![ask(discovery.gcs.clone(), Duration::ZERO).boxed_local()];
     if addresses.len() > 1 {
-        answers.extend(addresses.iter().map(|one| ask(one.clone().into(), Duration::from_secs(1)).boxed_local()));
+        answers.extend(addresses.iter().map(|one| ask(Some(one.clone().into()), Duration::from_secs(1)).boxed_local()));
     }
-    Ok(select_ok(answers).await?.0.members)
+    Ok(select_ok(answers).await?.0)
 }
 
 fn show(members: Vec<GcsMember>, format: &Format) -> std::io::Result<()> {
@@ -124,6 +133,14 @@ fn show(members: Vec<GcsMember>, format: &Format) -> std::io::Result<()> {
         [member.address, role, lag, member.version, store_format, member.error]
     };
     terminal::table(["ADDRESS", "ROLE", "LAG", "VERSION", "FORMAT", "NOTE"], members.into_iter().map(row))
+}
+
+async fn show_heads(client: &Client) -> std::io::Result<()> {
+    let status = client.try_call(cluster::GET_STATUS, &GetStatusRequest {}).await;
+    match status.ok().and_then(|status| status.ray?.heads) {
+        Some(heads) => terminal::line(format_args!("Ray's heads: {}.", describe_heads(&heads))),
+        None => Ok(()),
+    }
 }
 
 async fn await_vote(client: &Client, address: &Address) -> anyhow::Result<()> {

@@ -82,6 +82,7 @@ fn overview(status: &v1::Status) -> Vec<(&str, String)> {
             ("Actors", counts(&ray.actors) + &waiting(ray.waiting_actors)),
             ("Groups", counts(&ray.placement_groups) + &waiting(ray.waiting_placement_groups)),
         ]);
+        rows.extend(ray.heads.as_ref().map(|heads| ("Heads", describe_heads(heads))));
     }
     // Ray makes resources for each node and each placement group, which would drown the rest.
     let mut names =
@@ -111,6 +112,15 @@ fn overview(status: &v1::Status) -> Vec<(&str, String)> {
         rows.push(("Warning", format!("{silent} failed the latest poll")));
     }
     rows
+}
+
+pub fn describe_heads(v1::RayHeads { active, standbys }: &v1::RayHeads) -> String {
+    let active = if active.is_empty() { "NO HEAD is active".into() } else { format!("{active} is active") };
+    match &standbys[..] {
+        [] => format!("{active}, and NO HEAD STANDS BY: restart Ray on the other head"),
+        [only] => format!("{active}, and {only} stands by"),
+        several => format!("{active}, and {} stand by", several.join(" and ")),
+    }
 }
 
 fn counts(by_state: &BTreeMap<String, u64>) -> String {

@@ -33,7 +33,7 @@ pub use codec::{frame, frame_header};
 pub use dial::Dialer;
 pub use replies::Replies;
 pub use routes::{Answer, OTHERWISE, Request, Requests, Response, Routes, requests};
-pub use server::{Listener, Plaintext, Serving};
+pub use server::{FromAnotherMachine, Listener, Plaintext, Serving};
 pub use status::{
     is_explained, is_failover, leader_changed, unavailable, was_another_process, was_not_sent, was_refused,
 };

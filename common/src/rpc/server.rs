@@ -64,6 +64,10 @@ pub struct Listener {
     pub local_routes: Option<Routes>,
 }
 
+/// An extension of each request whose connection comes from another machine.
+#[derive(Clone, Copy)]
+pub struct FromAnotherMachine;
+
 /// Dropping it closes the port, and every connection.
 pub struct Serving {
     task: AbortOnDropHandle<()>,
@@ -192,7 +196,7 @@ impl Server {
         } else {
             return Err(io::Error::other("TLS is required"));
         };
-        self.serve_connection(socket, routes, connection).await
+        self.serve_connection(socket, routes, is_local, connection).await
     }
 
     async fn accept_tls(&self, socket: TcpStream, peer: SocketAddr) -> io::Result<Box<dyn Socket>> {
@@ -234,10 +238,16 @@ impl Server {
         &self,
         socket: Box<dyn Socket>,
         routes: Arc<Routes>,
+        is_local: bool,
         connection: &Arc<ConnectionState>,
     ) -> io::Result<()> {
         let service = ServiceBuilder::new()
-            .map_request(|request: http::Request<_>| request.map(Body::new))
+            .map_request(move |mut request: http::Request<_>| {
+                if !is_local {
+                    request.extensions_mut().insert(FromAnotherMachine);
+                }
+                request.map(Body::new)
+            })
             .layer(MetricsLayer)
             .layer(TraceLayer::new(connection.peer))
             .layer(connection.clone().request_limit())

@@ -81,6 +81,8 @@ pub struct Config {
     pub infeasible_early_exit: bool,
     /// Whether Ray's own processes expect that this GCS may be passive.
     pub leader_election: bool,
+    /// How long the active head may be silent while another stands by. `None`: until its node is found dead.
+    pub head_timeout: Option<Duration>,
     pub auth: Auth,
     pub cluster_auth: bool,
     pub tls: Option<TlsFiles>,
@@ -148,6 +150,7 @@ impl Config {
             metrics_period: source.flag("enable_metrics_collection", true).then_some(metrics_period),
             autoscaler_v2: source.flag("enable_autoscaler_v2", false),
             infeasible_early_exit: source.flag("enable_infeasible_task_early_exit", false),
+            head_timeout: None,
             leader_election: source.flag("ENABLE_GCS_LEADER_ELECTION", false),
             auth: Auth::read(&source, variables, release)?,
             cluster_auth: source.flag("enable_cluster_auth", true),

@@ -9,9 +9,9 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use muster_common::files;
-use muster_common::rpc::{Dialer, Listener, Plaintext};
+use muster_common::rpc::{Channel, Dialer, Listener, Plaintext};
 use muster_common::tls::Tls;
 use muster_gcs::nodes::reports::MAX_REPORT_BYTES;
 use muster_gcs::store::group::Preference;
@@ -25,8 +25,8 @@ pub use log::ray_timestamp;
 use crate::agent::Agent;
 use crate::auth::RayAuthenticator;
 use crate::config::Config;
-use crate::ids::ClusterId;
-use crate::passive::Passive;
+use crate::heads::{OwnHead, passive};
+use crate::ids::{ClusterId, NodeId};
 use crate::server::Ray;
 use crate::{Release, install, services};
 
@@ -34,7 +34,9 @@ impl Launch {
     /// `settings` are Muster's own, from `MUSTER_*`. Where the port and the store are, only Ray says.
     pub async fn serve(self, mut settings: Settings, stop: impl Future) -> anyhow::Result<Departure> {
         let mut stop = pin!(stop);
-        let config = self.config()?;
+        let mut config = self.config()?;
+        // Whoever has set Ray's health checks has said when a node is to be given up.
+        config.head_timeout = (!config.health.rule.is_exact()).then_some(settings.node_timeout);
         for name in &config.ignored {
             tracing::warn!("Ray's setting {name} has no effect on Muster's GCS");
         }
@@ -63,18 +65,18 @@ impl Launch {
             Some(token) if settings.members.is_some() || dialer.tls.is_none() => Dialer::between_members(token),
             _ => dialer.clone(),
         };
-        // If a GCS has served this head before, the head has been active, or was started for another.
-        let is_starting = self.port_file().is_none_or(|file| !file.exists());
-        let preference = if is_starting { Preference::First } else { Preference::Second };
-        let takeover = if config.leader_election { Takeover::ByElection(preference) } else { Takeover::AtOnce };
+        let to_own_port = to_other_gcss.channel(address.clone());
+        let takeover =
+            if config.leader_election { Takeover::ByElection(Preference::Preferred) } else { Takeover::AtOnce };
         let plan = Plan { settings: &settings, store: &store, address, takeover, to_other_gcss };
         let startup = Startup::prepare(plan, |core, contents| self.restore(core, &config, &dialer, contents))?;
 
-        let passive = Passive::new(startup.front.clone(), config.clone());
         if config.leader_election {
-            listener.local_routes = Some(passive.routes());
+            let head = self.own_head(to_own_port, dialer.clone())?;
+            listener.local_routes = Some(passive::routes(startup.front.clone(), config.clone(), head.clone()));
+            tokio::spawn(head.keep_offering());
             self.write_port_file(bound.port())?;
-            tracing::info!(address = %bound, %store, "{} is passive until it leads", install::signature());
+            tracing::info!(address = %bound, %store, "{} is one of several", install::signature());
         }
         let Some((started, ray)) = startup.start(listener, authenticator.clone(), &mut stop).await? else {
             return Ok(Departure::Stopped);
@@ -88,16 +90,27 @@ impl Launch {
             self.write_port_file(bound.port())?;
         }
         tracing::info!(address = %bound, %store, "{} is serving", install::signature());
-        let departure = tokio::select! {
-            biased;
-            departure = started.serve(|routes| services::route(routes, &ray), stop) => departure?,
-            Err(error) = passive.promote(&ray, is_starting) => return Err(error).context("cannot register this head"),
-        };
-        // A member's vote is still needed. On Redis nothing is, since a head cannot go back to being passive.
-        if settings.members.is_none() {
+        let departure = started.serve(|routes| services::route(routes, &ray), stop).await?;
+        // Without an election there is no leader to follow.
+        if !config.leader_election {
             departure.or_fenced()?;
         }
         Ok(departure)
+    }
+
+    /// Must come before the port file is written, which tells a later GCS that Ray has already started this head.
+    fn own_head(&self, to_own_port: Channel, to_raylet: Dialer) -> anyhow::Result<Arc<OwnHead>> {
+        let (Some(node), Some(port_file)) = (self.flag("node_id"), self.port_file()) else {
+            bail!("a head that may be passive needs --node_id and --session_dir");
+        };
+        let session = (!port_file.exists()).then(|| self.flag("session_name").unwrap_or_default().to_owned());
+        let kept_in = port_file.with_file_name(format!("passive_head_{node}"));
+        OwnHead::new(NodeId::from_hex(node)?, to_own_port, to_raylet, session, kept_in)
+    }
+
+    /// Whether a GCS that is deposed goes on, as a follower.
+    pub fn elects_leader(&self) -> bool {
+        self.config().is_ok_and(|config| config.leader_election)
     }
 
     fn restore(

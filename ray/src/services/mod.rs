@@ -18,6 +18,7 @@ macro_rules! route {
 mod actors;
 mod autoscaler;
 mod groups;
+mod heads;
 mod jobs;
 mod kv;
 mod listing;
@@ -43,6 +44,7 @@ pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
         actors::route,
         autoscaler::route,
         groups::route,
+        heads::route,
         jobs::route,
         kv::route,
         nodes::route,

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use muster_common::rpc::Routes;
+use muster_common::Address;
+use muster_common::rpc::{FromAnotherMachine, Routes};
 use muster_proto::ray::get_all_node_info_request::node_selector::NodeSelector;
 use muster_proto::ray::{node_info_gcs_service as info, node_resource_info_gcs_service as resources, *};
 
 use super::Reply;
 use super::listing::{self, page};
-use crate::error::Error;
+use crate::error::{Code, Error};
 use crate::ids::NodeId;
 use crate::server::Ray;
 use crate::state::{RayNode, Snapshot};
@@ -16,11 +17,17 @@ use crate::state::{RayNode, Snapshot};
 pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
     route! { routes, ray,
         info::GET_CLUSTER_ID => cluster_id,
-        info::REGISTER_NODE => register,
         info::UNREGISTER_NODE => unregister,
         info::DRAIN_NODE => shut_down,
         info::CHECK_ALIVE => check_alive,
     }
+    let [mut near, mut far] = [(); 2].map(|()| Routes::default());
+    route! { near, ray, info::REGISTER_NODE => register, }
+    route! { far, ray, info::REGISTER_NODE => register_from_afar, }
+    routes.pass(info::REGISTER_NODE.path, move |request| match request.extensions().get::<FromAnotherMachine>() {
+        Some(_) => far.answer(request),
+        None => near.answer(request),
+    });
     listing::route(routes, ray, info::GET_ALL_NODE_INFO, every_node, list);
     listing::route(routes, ray, info::GET_ALL_NODE_ADDRESS_AND_LIVENESS, named_nodes, list_briefly);
     listing::route(routes, ray, resources::GET_ALL_AVAILABLE_RESOURCES, every_node, available);
@@ -44,6 +51,20 @@ async fn cluster_id(ray: Arc<Ray>, _: GetClusterIdRequest) -> Reply<GetClusterId
 async fn register(ray: Arc<Ray>, request: RegisterNodeRequest) -> Reply<RegisterNodeReply> {
     ray.machine.request(|state, turn| state.register_node(request.node_info.unwrap_or_default(), turn)).await??;
     Ok(RegisterNodeReply::default())
+}
+
+/// Ray takes a node's address from its route to `--address`, which through `muster forward` is loopback.
+async fn register_from_afar(ray: Arc<Ray>, request: RegisterNodeRequest) -> Reply<RegisterNodeReply> {
+    let host = request.node_info.as_ref().map_or("", |info| &info.node_manager_address);
+    if Address::new(host, 1).is_ok_and(|address| address.is_plainly_loopback()) {
+        let refusal = format!(
+            "this node gives its address as {host}, where the GCS and the other nodes cannot reach it: give `ray start` \
+             the machine's own address with --node-ip-address"
+        );
+        tracing::warn!(address = host, "refused a node on another machine, which needs --node-ip-address");
+        return Err(Code::InvalidArgument.error(refusal));
+    }
+    register(ray, request).await
 }
 
 async fn unregister(ray: Arc<Ray>, request: UnregisterNodeRequest) -> Reply<UnregisterNodeReply> {

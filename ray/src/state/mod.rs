@@ -45,7 +45,7 @@ use self::packages::Packages;
 use self::step::{Event, Step};
 use self::workers::Workers;
 use crate::config::Config;
-use crate::ids::job_of;
+use crate::ids::{NodeId, job_of};
 
 pub struct RayState {
     nodes: Nodes,
@@ -71,6 +71,10 @@ impl RayState {
             events: VecDeque::new(),
             config,
         }
+    }
+
+    pub fn head(&self) -> Option<NodeId> {
+        self.nodes.head()
     }
 
     /// It takes constant time.

@@ -72,6 +72,10 @@ impl Detector {
         self.failures > 0 && self.rule != Rule::Never
     }
 
+    pub fn silence(&self, active: Duration) -> Duration {
+        active - self.last_heard
+    }
+
     pub fn failures(&self) -> u32 {
         self.failures
     }
@@ -103,7 +107,7 @@ impl Detector {
 
     /// `leniency` multiplies every threshold. One failure alone is never enough, unless the user has said so.
     pub fn verdict(&self, active: Duration, now: Time, leniency: u32) -> Option<Death> {
-        let silence = active - self.last_heard;
+        let silence = self.silence(active);
         let crashed = |after: Duration| self.gone_since.is_some_and(|since| active - since >= after * leniency);
         let is_dead = match self.rule {
             Rule::Silence(timeout) => {

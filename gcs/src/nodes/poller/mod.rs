@@ -166,6 +166,11 @@ impl Poller {
         self.shared.state.lock().schedule.failed_polls(node).to_vec()
     }
 
+    /// For how long the node has not answered, less any time that the GCS itself or the network may be to blame for.
+    pub fn unexcused_silence(&self, node: NodeId) -> Duration {
+        self.shared.state.lock().schedule.unexcused_silence(node, Time::now())
+    }
+
     pub fn scrape(&self, scrape: &mut Scrape) {
         let status = self.status();
         scrape.histogram("muster_poll_duration_seconds", "How long polls took", &self.shared.latency);

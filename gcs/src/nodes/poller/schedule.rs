@@ -249,6 +249,14 @@ impl Schedule {
         silent.map_or(&[], |entry| entry.detector.evidence())
     }
 
+    pub fn unexcused_silence(&mut self, node: NodeId, now: Time) -> Duration {
+        let active = self.observe(now);
+        match self.entries.get(&(node, Purpose::Liveness)) {
+            Some(entry) if !self.deaths_are_slowed() => entry.detector.silence(active),
+            _ => Duration::ZERO,
+        }
+    }
+
     pub fn deaths_are_slowed(&self) -> bool {
         self.mass_failure.is_slowed()
     }

@@ -57,7 +57,7 @@ impl Member {
     }
 
     async fn better_leader(&self, metrics: &Metrics) -> Option<MemberId> {
-        if self.preference == Preference::First {
+        if self.preference == Preference::Preferred {
             return None;
         }
         let voters = metrics.membership_config.voter_ids().filter_map(|id| metrics.membership_config.get_node(&id));

@@ -37,8 +37,8 @@ pub type Raft = openraft::Raft<Types, MemberStore>;
 pub enum Preference {
     /// It leads only in a group whose members are all ordinary. In any other it only votes.
     Ordinary,
-    Second,
-    First,
+    /// Release 0.2.0 has a preference between the two.
+    Preferred = 2,
 }
 
 /// What each of some addresses has said of itself.

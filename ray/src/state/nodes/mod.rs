@@ -68,6 +68,10 @@ impl NodeRows {
         self.records.get(id)
     }
 
+    pub fn head_id(&self) -> Option<NodeId> {
+        self.head
+    }
+
     pub fn head(&self) -> Option<&RayNode> {
         self.get(self.head.as_ref()?)
     }
@@ -111,11 +115,11 @@ impl Nodes {
     }
 
     pub fn snapshot(&self) -> NodeRows {
-        NodeRows {
-            records: self.records.snapshot(),
-            drains: self.drains.snapshot(),
-            head: self.heads.get_min().copied(),
-        }
+        NodeRows { records: self.records.snapshot(), drains: self.drains.snapshot(), head: self.head() }
+    }
+
+    pub fn head(&self) -> Option<NodeId> {
+        self.heads.get_min().copied()
     }
 
     /// Empty if the node is alive, or forgotten.

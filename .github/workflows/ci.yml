@@ -18,6 +18,10 @@ jobs:
       options: --privileged
     steps:
       - uses: actions/checkout@v4
+        with:
+          # The test of an upgrade builds the last release from its commit.
+          fetch-depth: 0
+      - uses: Swatinem/rust-cache@v2
       - run: apt-get update -q && apt-get install -qy python3-venv && rustup component add clippy rustfmt
       - run: tests/run
 

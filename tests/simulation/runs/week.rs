@@ -6,6 +6,9 @@ use super::*;
 const WEEK: u32 = 7 * 24 * 60;
 const CPUS: f64 = 160.0;
 
+/// The kind that only backfill lets past a reservation.
+const SHORT_AND_LIMITED: &str = "short run with a time limit";
+
 /// Times are in minutes.
 struct Job {
     kind: &'static str,
@@ -25,6 +28,7 @@ fn arrivals(rng: &mut fastrand::Rng) -> Vec<(&'static str, RunSpec, u32)> {
         if rng.u32(..every) == 0 {
             let owner = rng.choice(["ann", "bob", "cy", "di", "ed"]).unwrap().into();
             let time_limit_ms = (rng.u8(..10) < 7).then_some(u64::from(lengths.end) * 60_000);
+            let kind = if kind == "short run" && time_limit_ms.is_some() { SHORT_AND_LIMITED } else { kind };
             let spec = RunSpec { owner, time_limit_ms, ..spec };
             arrivals.extend((0..copies).map(|_| (kind, spec.clone(), rng.u32(lengths.clone()))));
         }
@@ -32,8 +36,31 @@ fn arrivals(rng: &mut fastrand::Rng) -> Vec<(&'static str, RunSpec, u32)> {
     arrivals
 }
 
+struct Figures {
+    /// The share of CPUs, while work waits that fits the free ones.
+    busy: f64,
+    /// In minutes, of short runs with a time limit.
+    short_wait_p95: u32,
+}
+
+impl Figures {
+    fn are_good(&self) -> bool {
+        self.busy >= 0.9 && self.short_wait_p95 <= 15
+    }
+}
+
 #[test]
-fn nine_tenths_of_the_cpus_are_busy_while_work_that_fits_waits() {
+fn cpus_are_busy_and_short_runs_pass_reservations() {
+    assert!(week(|spec| spec).are_good());
+}
+
+#[test]
+fn a_week_without_backfill_is_caught() {
+    assert!(!week(|spec| RunSpec { time_limit_ms: None, ..spec }).are_good());
+}
+
+/// `as_submitted` has the last word on each spec.
+fn week(as_submitted: fn(RunSpec) -> RunSpec) -> Figures {
     let seed = std::env::var("SEED").map_or(0, |seed| seed.parse().unwrap());
     let (mut world, mut rng) = (World::new(seed), fastrand::Rng::with_seed(seed));
     for gpus in [0, 0, 0, 0, 0, 0, 0, 0, 4, 4] {
@@ -45,7 +72,7 @@ fn nine_tenths_of_the_cpus_are_busy_while_work_that_fits_waits() {
     for minute in 0..WEEK {
         world.end_processes(|process| (ends[&process.run] <= minute).then_some(0));
         for (kind, spec, length) in arrivals(&mut rng) {
-            waiting.insert(world.submit(spec), Job { kind, submitted: minute, length });
+            waiting.insert(world.submit(as_submitted(spec)), Job { kind, submitted: minute, length });
         }
         world.come_to_rest();
         let processes = Vec::from_iter(world.nodes.values().flat_map(|node| node.processes.values()));
@@ -72,9 +99,10 @@ fn nine_tenths_of_the_cpus_are_busy_while_work_that_fits_waits() {
     }
 
     waiting.values().for_each(|job| waits.entry(job.kind).or_default().push(WEEK - job.submitted));
-    for (kind, mut waits) in waits {
-        waits.sort();
-        let [median, tail, most] = [50, 95, 100].map(|percent| waits[(waits.len() - 1) * percent / 100]);
+    waits.values_mut().for_each(|waits| waits.sort());
+    let percentile = |waits: &[u32], percent: usize| waits[(waits.len() - 1) * percent / 100];
+    for (kind, waits) in &waits {
+        let [median, tail, most] = [50, 95, 100].map(|percent| percentile(waits, percent));
         println!("{} × {kind}: waited {median} min in the median, {tail} at p95, {most} at most", waits.len());
     }
     let mean = |shares: &[f64]| shares.iter().sum::<f64>() / shares.len() as f64;
@@ -85,5 +113,6 @@ fn nine_tenths_of_the_cpus_are_busy_while_work_that_fits_waits() {
             shares.len()
         );
     }
-    assert!(while_work_fits.len() > WEEK as usize / 3 && mean(&while_work_fits) >= 0.9);
+    assert!(while_work_fits.len() > WEEK as usize / 3, "the cluster was too idle for its order to matter");
+    Figures { busy: mean(&while_work_fits), short_wait_p95: percentile(&waits[SHORT_AND_LIMITED], 95) }
 }

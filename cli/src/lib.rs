@@ -5,6 +5,7 @@ pub mod commands;
 pub mod gcs;
 pub mod raylet;
 mod secrets;
+mod stdio;
 pub mod terminal;
 
 use std::ffi::OsString;

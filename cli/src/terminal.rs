@@ -7,17 +7,19 @@ use std::time::Duration;
 use comfy_table::{Table, presets};
 use muster_common::{Time, text};
 
+use crate::stdio;
+
 pub fn line(line: impl Display) -> io::Result<()> {
-    writeln!(io::stdout(), "{}", text::printable(&line.to_string()))
+    writeln!(stdio::stdout(), "{}", text::printable(&line.to_string()))
 }
 
 /// On stderr, where it does not mix with a result.
 pub fn note(line: impl Display) {
-    let _ = writeln!(io::stderr(), "{}", text::printable(&line.to_string()));
+    let _ = writeln!(stdio::stderr(), "{}", text::printable(&line.to_string()));
 }
 
 pub fn json(value: &impl serde::Serialize) -> io::Result<()> {
-    writeln!(io::stdout(), "{}", serde_json::to_string_pretty(value)?)
+    writeln!(stdio::stdout(), "{}", serde_json::to_string_pretty(value)?)
 }
 
 pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> io::Result<()> {
@@ -35,7 +37,7 @@ fn aligned<const N: usize>(rows: impl Iterator<Item = [String; N]>) -> io::Resul
     for column in table.column_iter_mut() {
         column.set_padding((0, 2));
     }
-    writeln!(io::stdout(), "{}", table.trim_fmt())
+    writeln!(stdio::stdout(), "{}", table.trim_fmt())
 }
 
 /// A table that is printed a part at a time. Its columns widen when they must.
@@ -55,7 +57,7 @@ impl<const N: usize> LongTable<N> {
         for (column, width) in self.widths.iter_mut().enumerate() {
             *width = rows.iter().map(|row| row[column].chars().count()).fold(*width, usize::max);
         }
-        let mut out = io::BufWriter::new(io::stdout().lock());
+        let mut out = io::BufWriter::new(stdio::stdout());
         for row in rows {
             let line = String::from_iter(row.iter().zip(self.widths).map(|(cell, width)| format!("{cell:width$}  ")));
             writeln!(out, "{}", line.trim_end())?;

@@ -26,10 +26,11 @@ impl Gpus {
     }
 
     /// The devices that `demand` would get. A share goes to the fullest device that fits it, to keep whole ones whole.
-    pub fn choose(&self, demand: Quantity) -> Option<Vec<u32>> {
+    /// Those in `shunned` come last.
+    pub fn choose(&self, demand: Quantity, shunned: &[u32]) -> Option<Vec<u32>> {
         let (count, share) = split(demand);
         let mut devices: Vec<_> = self.eligible(count).iter().zip(0..).filter(|(free, _)| **free >= share).collect();
-        devices.sort();
+        devices.sort_by_key(|(free, index)| (shunned.contains(index), **free, *index));
         Some(devices.get(..count)?.iter().map(|(_, index)| *index).collect())
     }
 
@@ -92,7 +93,7 @@ mod tests {
 
     #[test]
     fn shares_of_two_devices_do_not_add_up() {
-        assert_eq!(gpus(&[0.4, 0.4]).choose(Quantity::nearest(0.8)), None);
+        assert_eq!(gpus(&[0.4, 0.4]).choose(Quantity::nearest(0.8), &[]), None);
         assert_eq!(gpus(&[0.4, 0.4]).copies_of(Quantity::nearest(0.2)), 4);
     }
 
@@ -107,9 +108,9 @@ mod tests {
     #[test]
     fn a_share_spares_whole_devices_for_those_who_need_them() {
         let gpus = gpus(&[1.0, 0.5, 1.0]);
-        assert_eq!(gpus.choose(Quantity::nearest(0.25)), Some(vec![1]));
-        assert_eq!(gpus.choose(Quantity::whole(2)), Some(vec![0, 2]));
-        assert_eq!(gpus.choose(Quantity::ZERO), Some(vec![]));
+        assert_eq!(gpus.choose(Quantity::nearest(0.25), &[]), Some(vec![1]));
+        assert_eq!(gpus.choose(Quantity::whole(2), &[]), Some(vec![0, 2]));
+        assert_eq!(gpus.choose(Quantity::ZERO, &[]), Some(vec![]));
         assert!(!gpus.can_give(Quantity::whole(2), &[0, 0]));
     }
 }

@@ -11,7 +11,7 @@ use anyhow::{Context, bail, ensure};
 use clap::builder::{BoolishValueParser, PathBufValueParser, TypedValueParser};
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, Command, Parser};
-use toml::Value;
+use toml::de::{DeTable, DeValue};
 
 use crate::{Addresses, files};
 
@@ -108,15 +108,18 @@ fn all_flags(command: &Command) -> Vec<&Arg> {
 fn read_file(path: &Path) -> anyhow::Result<FileSettings> {
     let text = std::io::read_to_string(std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1))?;
     ensure!(text.len() as u64 <= MAX_FILE_BYTES, "it is larger than 1 MiB");
-    let table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
+    let table = DeTable::parse(&text).map_err(|error| {
         let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
         anyhow::anyhow!("line {}: {}", before.matches('\n').count() + 1, error.message())
     })?;
     let mut settings = FileSettings::new();
-    for (key, value) in table {
-        let values = match &value {
-            Value::Array(items) => items.iter().map(scalar).collect(),
-            Value::Table(pairs) => pairs.iter().map(|(name, item)| Some(format!("{name}={}", scalar(item)?))).collect(),
+    for (key, value) in table.get_ref() {
+        let key = key.get_ref();
+        let values = match value.get_ref() {
+            DeValue::Array(items) => items.iter().map(|item| scalar(item.get_ref())).collect(),
+            DeValue::Table(pairs) => {
+                pairs.iter().map(|(name, item)| Some(format!("{name}={}", scalar(item.get_ref())?))).collect()
+            }
             single => scalar(single).map(|text| vec![text]),
         };
         let values = values.with_context(|| format!("`{key}` is nested; put quotes around a name that has dots"))?;
@@ -126,14 +129,16 @@ fn read_file(path: &Path) -> anyhow::Result<FileSettings> {
     Ok(settings)
 }
 
-fn scalar(value: &Value) -> Option<String> {
+fn scalar(value: &DeValue) -> Option<String> {
     match value {
-        Value::String(text) => Some(text.clone()),
-        Value::Integer(number) => Some(number.to_string()),
-        Value::Float(number) => Some(number.to_string()),
-        Value::Boolean(flag) => Some(flag.to_string()),
-        Value::Datetime(when) => Some(when.to_string()),
-        Value::Array(_) | Value::Table(_) => None,
+        DeValue::String(text) => Some(text.to_string()),
+        DeValue::Integer(number) if number.radix() == 10 => Some(number.as_str().into()),
+        DeValue::Integer(number) => i64::from_str_radix(number.as_str(), number.radix()).ok().map(|it| it.to_string()),
+        // As it was typed: the label `python = 3.10` is not `3.1`.
+        DeValue::Float(number) => Some(number.as_str().into()),
+        DeValue::Boolean(flag) => Some(flag.to_string()),
+        DeValue::Datetime(when) => Some(when.to_string()),
+        DeValue::Array(_) | DeValue::Table(_) => None,
     }
 }
 

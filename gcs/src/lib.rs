@@ -29,7 +29,7 @@ use nodes::poller::{Policy, Poller, Probe, Purpose};
 use nodes::reports::{Report, Reports};
 use store::events::Events;
 use store::kv::Kv;
-use store::{CLUSTER_KEY, Contents, Journal, KV, META, Write};
+use store::{CLUSTER_KEY, Contents, Journal, KV, KV_RECEIPTS, META, Write};
 
 /// What there is one of, whichever kinds of node the cluster has.
 pub struct Core {
@@ -69,7 +69,8 @@ impl Core {
             host: Host::new(journal.clone(), events.clone(), settings.max_dead_nodes, Time::now),
             reports: Reports::default(),
             poller: Poller::start(settings.poll_limits(), settings.poll_tick, settings.poller_threads())?,
-            kv: Kv::new(contents.take(KV), settings.max_kv_size as usize, journal.clone(), events.clone()),
+            kv: Kv::new(contents.take(KV), settings.max_kv_size as usize, journal.clone(), events.clone())
+                .with_receipts(contents.take(KV_RECEIPTS))?,
             journal,
             events,
         };

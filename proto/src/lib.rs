@@ -39,6 +39,9 @@ pub mod v1 {
     /// The most leases that one node holds.
     pub const MAX_LEASES: usize = 1024;
 
+    /// The most tasks whose output one call reads.
+    pub const MAX_TASKS_READ: usize = 1000;
+
     /// Rises when a raylet of an earlier release could misread what it is given.
     pub const NODE_PROTOCOL: u32 = 1;
 

@@ -85,6 +85,18 @@ class Connection:
             finally:
                 replies.cancel()
 
+    def stream_once(self, method: str, request: Message, reply: type[Reply]) -> Iterator[Reply]:
+        """For a stream that cannot be resumed, and so fails where `stream` would wait."""
+        channel = self._connect(time.monotonic() + self._patience)
+        rpc = channel.unary_stream(f"/muster.v1.{method}", response_deserializer=reply.FromString)
+        replies = rpc(request.SerializeToString(), metadata=self._metadata)
+        try:
+            yield from replies
+        except grpc.RpcError as error:
+            raise from_rpc(error) from None
+        finally:
+            replies.cancel()
+
     def _ride_out(self, error: grpc.RpcError, channel: grpc.Channel, give_up_at: float) -> None:
         if error.code() not in _PASSING or time.monotonic() > give_up_at:
             raise from_rpc(error) from None

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import secrets
+import threading
 from collections.abc import Iterator, MutableMapping
 
 from muster._connection import Connection
@@ -9,11 +12,25 @@ from muster._errors import NotFound
 from muster.v1 import kv_pb2
 
 
+class _Calls(threading.local):
+    """Numbers one thread's changes, so that one which is repeated takes effect once."""
+
+    def __init__(self) -> None:
+        self._pid, self._caller, self._number = 0, b"", 0
+
+    def next(self) -> kv_pb2.CallId:
+        # A child of a fork is another caller.
+        if self._pid != os.getpid():
+            self._pid, self._caller = os.getpid(), secrets.token_bytes(16)
+        self._number += 1
+        return kv_pb2.CallId(caller=self._caller, number=self._number)
+
+
 class Kv(MutableMapping[str, bytes]):
     """A dict whose every change is durable on return."""
 
     def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+        self._connection, self._calls = connection, _Calls()
 
     def __getitem__(self, key: str) -> bytes:
         try:
@@ -25,7 +42,8 @@ class Kv(MutableMapping[str, bytes]):
         self.put(key, value)
 
     def __delitem__(self, key: str) -> None:
-        if not self._connection.call("Kv/Delete", kv_pb2.DeleteRequest(key=_encode(key)), kv_pb2.DeleteReply).deleted:
+        request = kv_pb2.DeleteRequest(key=_encode(key), call=self._calls.next())
+        if not self._connection.call("Kv/Delete", request, kv_pb2.DeleteReply).deleted:
             raise KeyError(key)
 
     def __iter__(self) -> Iterator[str]:
@@ -37,7 +55,7 @@ class Kv(MutableMapping[str, bytes]):
     def put(self, key: str, value: bytes | str, *, if_absent: bool = False) -> bool:
         """Returns whether the key was new."""
         data = value.encode() if isinstance(value, str) else memoryview(value).tobytes()
-        request = kv_pb2.PutRequest(key=_encode(key), value=data, if_absent=if_absent)
+        request = kv_pb2.PutRequest(key=_encode(key), value=data, if_absent=if_absent, call=self._calls.next())
         return self._connection.call("Kv/Put", request, kv_pb2.PutReply).added
 
     def with_prefix(self, prefix: str) -> Iterator[str]:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 from muster._connection import Connection
-from muster._errors import InvalidRequest, OutputLost, RunFailed, state_word
+from muster._errors import InvalidRequest, MusterError, OutputLost, RunFailed, state_word
 from muster.v1 import cluster_pb2, runs_pb2
 
 _UNFINISHED = (runs_pb2.RUN_STATE_PENDING, runs_pb2.RUN_STATE_RUNNING)
-_READS_AT_ONCE = 8
+_TASKS_READ_AT_ONCE = 1000
+# The exit codes of a time limit, of a command that could not start, and of signals.
+_CUT_SHORT = range(124, 193)
 
 
 class Run:
@@ -76,12 +78,25 @@ class Run:
                 whole += chunk.data
         return bytes(whole)
 
-    def outputs(self) -> list[bytes]:
-        """The stdout of each of an array's tasks, in order, once all have ended."""
+    def outputs(self, *, check: bool = True) -> list[bytes]:
+        """The stdout of each of an array's tasks, in order, once all have ended.
+
+        With `check`, raises RunFailed if a task was killed or never ran, and so has printed only a part.
+        """
         self._check_keeps_output()
         self._follow_while(_UNFINISHED)
-        with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
-            return list(pool.map(lambda task: self.output(task=task.index) if task.has_output else b"", self.tasks()))
+        tasks = list(self.tasks())
+        if check and not all(task.HasField("exit_code") and task.exit_code not in _CUT_SHORT for task in tasks):
+            raise RunFailed(self.info)
+        printing = [task.index for task in tasks if task.has_output]
+        whole: dict[int, bytes] = {}
+        for start in range(0, len(printing), _TASKS_READ_AT_ONCE):
+            some = printing[start : start + _TASKS_READ_AT_ONCE]
+            # Whatever goes wrong here is met again below, where it is explained.
+            with contextlib.suppress(MusterError):
+                whole.update(self._whole_outputs(some))
+            whole.update({index: self.output(task=index) for index in some if index not in whole})
+        return [whole.get(task.index, b"") for task in tasks]
 
     def chunks(self, *, task: int | None = None, rank: int = 0, follow: bool = False) -> Iterator[runs_pb2.OutputChunk]:
         """Its stdout and stderr as they were printed, with `follow` from its start until its end."""
@@ -96,6 +111,20 @@ class Run:
             field = "stderr_offset" if chunk.is_stderr else "stdout_offset"
             setattr(request.cursor, field, chunk.offset + len(chunk.data))
             yield chunk
+
+    def _whole_outputs(self, tasks: list[int]) -> Iterator[tuple[int, bytes]]:
+        """Leaves out the tasks whose stdout the one call does not give whole."""
+        request = runs_pb2.ReadTaskOutputsRequest(id=self.id, tasks=tasks)
+        stdout, has_gap = bytearray(), False
+        for reply in self._connection.stream_once("Runs/ReadTaskOutputs", request, runs_pb2.TaskOutputs):
+            for piece in reply.pieces:
+                if not piece.HasField("chunk"):
+                    if piece.is_whole and not has_gap:
+                        yield piece.task, bytes(stdout)
+                    stdout, has_gap = bytearray(), False
+                elif not piece.chunk.is_stderr:
+                    has_gap |= piece.chunk.offset != len(stdout)
+                    stdout += piece.chunk.data
 
     def _follow_while(self, states: tuple[int, ...], timeout: float | None = None) -> None:
         reference = runs_pb2.RunRef(id=self.id)

@@ -85,7 +85,7 @@ def join_lines(inputs: Iterable[object]) -> str:
     """The GCS skips blank lines, so these refusals keep each input with its task."""
     if isinstance(inputs, (str, bytes)):
         raise InvalidRequest("the inputs are one string: pass a list")
-    texts = (it.decode() if isinstance(it, bytes) else str(it) for it in inputs)
+    texts = (_as_text(number, it) for number, it in enumerate(inputs, 1))
     lines = [text.removesuffix("\n").removesuffix("\r") for text in texts]
     for number, line in enumerate(lines, 1):
         if not line.strip() or "\n" in line or "\r" in line:
@@ -93,6 +93,27 @@ def join_lines(inputs: Iterable[object]) -> str:
     if not lines:
         raise InvalidRequest("there are no inputs")
     return "\n".join(lines)
+
+
+def _as_text(number: int, value: object) -> str:
+    if isinstance(value, (bytes, os.PathLike)):
+        return os.fsdecode(value)
+    if culprit := _lossy_part(value):
+        raise InvalidRequest(
+            f"input {number} holds an object of type {culprit}, whose text is not whole: encode it, as with json.dumps"
+        )
+    return str(value)
+
+
+def _lossy_part(value: object) -> str | None:
+    """The type of an array or a table, which prints with gaps, or of an object that prints as an address."""
+    if isinstance(value, dict):
+        value = list(value.items())
+    if isinstance(value, (list, tuple, set, frozenset)):
+        return next(filter(None, map(_lossy_part, value)), None)
+    kind = type(value)
+    has_no_text = kind.__repr__ is object.__repr__ and kind.__str__ is object.__str__
+    return kind.__name__ if has_no_text or getattr(value, "shape", ()) else None
 
 
 def _parse_size(size: int | str) -> int:

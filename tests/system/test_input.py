@@ -6,6 +6,7 @@ import os
 import pty
 import random
 import select
+import signal
 import struct
 import subprocess
 import termios
@@ -55,6 +56,46 @@ def test_a_shell_has_a_terminal_with_a_size_and_ctrl_c(site):
     terminal.type("exit $?\r")
     assert terminal.process.wait(TIMEOUT) == 130 and not terminal.is_raw()
     assert [(run["state"], run["exit_code"]) for run in site.json("ps", "--all")] == [("failed", 130)]
+
+
+def test_closing_the_terminal_cancels_the_run_however_many_hang_ups_follow(site):
+    terminal = Terminal(site, "run", "--tty", "--", "sh", "-c", "echo ready; exec sleep 600")
+    terminal.shows("ready")
+    with site.gcs.paused():
+        os.close(terminal.master)
+        for _ in range(2000):
+            terminal.process.send_signal(signal.SIGHUP)
+    terminal.process.wait(TIMEOUT)
+    eventually(lambda: [run["state"] for run in site.json("ps", "--all")] == ["cancelled"])
+
+
+def test_ctrl_c_frees_a_terminal_whose_node_is_out_of_touch(home):
+    home.start_gcs("--node-timeout", "2s")
+    raylet = home.add_node("a")
+    terminal = Terminal(home, "run", "--tty", "--", "sh", "-c", "echo ready; exec sleep 600")
+    terminal.shows("ready")
+    eventually(terminal.is_raw)
+    with raylet.paused():
+        eventually(lambda: terminal.type("\x03") or terminal.process.poll() is not None)
+        terminal.shows("does not answer")
+        assert terminal.process.returncode == 125 and not terminal.is_raw()
+        eventually(lambda: [run["state"] for run in home.json("ps", "--all")] == ["cancelled"])
+
+
+def test_streams_that_another_program_has_made_non_blocking_are_waited_for(site):
+    (their_input, feed), (drain, their_output) = os.pipe(), os.pipe()
+    for end in (their_input, their_output):
+        os.set_blocking(end, False)
+    script = "seq 200000; cat"
+    argv = [BIN / "muster", "run", "--stdin", "--", "sh", "-c", script]
+    client = subprocess.Popen(argv, env=site.env, cwd=site.directory, stdin=their_input, stdout=their_output)
+    eventually(lambda: not select.select([], [their_output], [], 0)[1])
+    os.close(their_output)
+    with open(feed, "w") as keys:
+        keys.write("last\n")
+    with open(drain) as printed:
+        assert printed.read().split() == [*map(str, range(1, 200001)), "last"]
+    assert client.wait(TIMEOUT) == 0
 
 
 def test_input_arrives_byte_for_byte(site):

@@ -5,6 +5,7 @@ import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy
 import pytest
 from harness import ROOT, eventually
 from members import Group
@@ -56,6 +57,14 @@ def test_map_keeps_each_input_with_its_result(site):
         assert [task.line for task in sweep.tasks() if task.exit_code] == ["fails"]
 
 
+def test_a_killed_tasks_output_is_not_taken_for_its_result(site):
+    with muster.connect() as cluster:
+        sweep = cluster.map(["sh", "-c", "printf 12; sleep $MUSTER_LINE; printf 34"], [0, 600], time_limit=1)
+        with pytest.raises(muster.RunFailed, match="1 of 2 tasks failed"):
+            sweep.outputs()
+        assert sweep.outputs(check=False) == [b"1234", b"12"]
+
+
 def test_the_kv_is_a_dict_whose_changes_can_be_watched(site):
     with muster.connect() as cluster:
         events, kv = cluster.watch(), cluster.kv
@@ -85,6 +94,16 @@ def test_errors_name_their_cause(site):
         (muster.InvalidRequest, "time_limit.*too short", lambda: cluster.run(["true"], time_limit=0)),
         (muster.InvalidRequest, "bad value for env", lambda: cluster.run(["true"], env={"A": 1})),
         (muster.InvalidRequest, "input 2 is blank", lambda: cluster.map(["true"], ["a", " "])),
+        (
+            muster.InvalidRequest,
+            "input 1 holds an object of type ndarray",
+            lambda: cluster.map(["true"], [numpy.arange(2000)]),
+        ),
+        (
+            muster.InvalidRequest,
+            "input 2 holds an object of type object",
+            lambda: cluster.map(["true"], [1, {"a": [object()]}]),
+        ),
         (muster.InvalidRequest, "priority", lambda: cluster.run(["true"], priority=10**7)),
     ]:
         with pytest.raises(error, match=cause):

@@ -15,15 +15,15 @@ from test_api import services
 ALSO_ALLOWED = {
     "viewer user node": "Failover.AwaitLeader",
     "viewer user": """Cluster.GetStatus Cluster.ListNodes Cluster.ListRayWork Cluster.Explain Cluster.Watch Runs.GetRun
-        Runs.ListRuns Runs.ListTasks Runs.FollowRun Runs.ReadOutput Runs.GetUsage Kv.Get Kv.List
-        Failover.ListMembers""",
+        Runs.ListRuns Runs.ListTasks Runs.FollowRun Runs.ReadOutput Runs.ReadTaskOutputs Runs.GetUsage Kv.Get
+        Kv.List Failover.ListMembers""",
     "user": "Runs.SubmitRun Runs.Rerun Runs.CancelRun Runs.ReleaseRuns Runs.WriteInput Kv.Put Kv.Delete",
     "node": """Membership.Enroll Membership.IssueCertificate Membership.Register Membership.CheckIn
         Membership.PushResourceReport Membership.Leave""",
     "": """Cluster.DrainNode Cluster.UndrainNode Cluster.RemoveNode Cluster.SwitchReporting Cluster.ExportStore
         Failover.AddMember Failover.RemoveMember Failover.HandOver Tokens.CreateToken Tokens.ListTokens
         Tokens.RevokeToken Raylet.RequestResourceReport Raylet.AwaitNews Raylet.Notify Raylet.SetLeases
-        Raylet.ReadLeaseOutput Raylet.WriteLeaseInput""",
+        Raylet.ReadLeaseOutput Raylet.ReadLeaseOutputs Raylet.WriteLeaseInput""",
 }
 REFUSED = {grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.UNAUTHENTICATED}
 

@@ -86,9 +86,11 @@ impl<'a> Follower<'a> {
                 None => ended.await,
             }
         };
+        // A terminal that closes sends several hang-ups, and none of them is a user's impatience.
+        let impatience = async { while process::stop_signal().await == libc::SIGHUP {} };
         tokio::select! {
             result = wind_up => result,
-            _ = process::stop_signal() => {
+            () = impatience => {
                 anyhow::bail!("stopped waiting; `muster ps` shows whether run {} has ended", short(&run.id))
             }
         }

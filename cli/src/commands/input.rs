@@ -1,22 +1,29 @@
 //! Passing this process's stdin, or its terminal, on to a run.
 
-use std::io::{self, IsTerminal};
-use std::time::Duration;
+use std::cell::Cell;
+use std::io::{self, IsTerminal, Read};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use bytes::{Buf, Bytes};
 use futures_util::TryStreamExt;
 use muster_proto::v1::*;
 use rustix::termios::{self, OptionalActions, Termios};
-use tokio::io::AsyncReadExt;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
 use tonic::Code;
 
 use super::follow;
 use crate::client::Client;
+use crate::stdio;
 
 /// The command's node must hear from its client, even when there is no input.
 const HEARTBEAT: Duration = Duration::from_secs(15);
+/// A node that has taken no input for this long cannot be given a Ctrl-C either, so that then cancels the run.
+const OUT_OF_REACH_AFTER: Duration = Duration::from_secs(2);
+const CTRL_C: u8 = 3;
+/// How many reads may wait for the node. A terminal is read on meanwhile, for the sake of Ctrl-C.
+const KEYS_AHEAD: usize = 1024;
 
 pub fn own_terminal() -> anyhow::Result<Terminal> {
     ensure!(io::stdin().is_terminal(), "--tty needs a terminal; to pass on a file or a pipe, use --stdin");
@@ -35,12 +42,51 @@ pub async fn feed(client: Client, id: String, is_terminal: bool) -> anyhow::Resu
     drop(updates);
 
     let _raw = is_terminal.then(RawMode::enter).transpose().context("cannot set the terminal up")?;
+    let (reads, unsent) = mpsc::channel(if is_terminal { KEYS_AHEAD } else { 1 });
+    let unanswered_since = Cell::new(None::<Instant>);
+    let reading = async {
+        loop {
+            let data = read_some().await.context("cannot read stdin")?;
+            let is_out_of_reach = unanswered_since.get().is_some_and(|since| since.elapsed() > OUT_OF_REACH_AFTER);
+            ensure!(
+                !(is_terminal && is_out_of_reach && data.contains(&CTRL_C)),
+                "the command's node does not answer, so the run is cancelled"
+            );
+            let has_ended = data.is_empty();
+            if reads.send(data).await.is_err() || has_ended {
+                return std::future::pending().await;
+            }
+        }
+    };
+    tokio::select! {
+        failure = reading => failure,
+        sent = send(&client, id, is_terminal, unsent, &unanswered_since) => sent,
+    }
+}
+
+/// Empty at the end of the input.
+async fn read_some() -> io::Result<Bytes> {
+    let read = || {
+        let mut buffer = vec![0; MAX_INPUT_BYTES];
+        let length = stdio::stdin().read(&mut buffer)?;
+        Ok(Bytes::copy_from_slice(&buffer[..length]))
+    };
+    tokio::task::spawn_blocking(read).await?
+}
+
+async fn send(
+    client: &Client,
+    id: String,
+    is_terminal: bool,
+    mut unsent: mpsc::Receiver<Bytes>,
+    unanswered_since: &Cell<Option<Instant>>,
+) -> anyhow::Result<()> {
     let mut resized = signal(SignalKind::window_change())?;
-    let (mut stdin, mut buffer) = (tokio::io::stdin(), vec![0; MAX_INPUT_BYTES]);
     let mut input = Input::default();
     loop {
         input.resize = if is_terminal { own_terminal().ok() } else { None };
         let request = WriteInputRequest { id: id.clone(), input: Some(input.clone()) };
+        unanswered_since.update(|since| since.or(Some(Instant::now())));
         match client.try_call(runs::WRITE_INPUT, &request).await {
             Ok(WriteInputReply { closed: true, .. }) => return Ok(()),
             Ok(WriteInputReply { taken, .. }) => {
@@ -56,12 +102,10 @@ pub async fn feed(client: Client, id: String, is_terminal: bool) -> anyhow::Resu
                 continue;
             }
         }
+        unanswered_since.set(None);
         if input.data.is_empty() && !input.ends {
             tokio::select! {
-                length = stdin.read(&mut buffer) => {
-                    input.data = Bytes::copy_from_slice(&buffer[..length.context("cannot read stdin")?]);
-                    input.ends = input.data.is_empty();
-                }
+                Some(data) = unsent.recv() => (input.ends, input.data) = (data.is_empty(), data),
                 _ = resized.recv() => {}
                 () = tokio::time::sleep(HEARTBEAT) => {}
             }

@@ -5,11 +5,13 @@ use std::io::{IsTerminal, Read, Write};
 
 use anyhow::ensure;
 use bytes::Bytes;
+use muster_common::id::Id;
 use muster_common::text;
-use muster_proto::v1::{DeleteRequest, GetRequest, ListRequest, MAX_VALUE_BYTES, PutRequest, kv};
+use muster_proto::v1::{CallId, DeleteRequest, GetRequest, ListRequest, MAX_VALUE_BYTES, PutRequest, kv};
 
 use super::Format;
 use crate::client::Client;
+use crate::stdio;
 use crate::terminal;
 
 pub const EXAMPLES: &str = "\
@@ -69,6 +71,11 @@ fn bytes(argument: OsString) -> Bytes {
     argument.into_encoded_bytes().into()
 }
 
+/// It makes this process's one change safe to repeat.
+fn only_call() -> Option<CallId> {
+    Some(CallId { caller: Id::<16, 'c'>::random().bytes(), number: 1 })
+}
+
 impl Kv {
     pub async fn run(self, client: &Client) -> anyhow::Result<()> {
         match self {
@@ -78,18 +85,24 @@ impl Kv {
                 if std::io::stdout().is_terminal() {
                     String::from_utf8_lossy(&value).lines().try_for_each(terminal::line)?;
                 } else {
-                    std::io::stdout().write_all(&value)?;
-                    std::io::stdout().flush()?;
+                    stdio::stdout().write_all(&value)?;
+                    stdio::stdout().flush()?;
                 }
             }
             Self::Put { key, value, scope } => {
                 let value = value.map_or_else(read_value, |value| Ok(bytes(value)))?;
-                let request =
-                    PutRequest { key: bytes(key), namespace: bytes(scope.namespace), value, if_absent: false };
+                let request = PutRequest {
+                    key: bytes(key),
+                    namespace: bytes(scope.namespace),
+                    value,
+                    if_absent: false,
+                    call: only_call(),
+                };
                 client.call(kv::PUT, &request).await?;
             }
             Self::Del { key, prefix, scope } => {
-                let request = DeleteRequest { key: bytes(key), namespace: bytes(scope.namespace), prefix };
+                let request =
+                    DeleteRequest { key: bytes(key), namespace: bytes(scope.namespace), prefix, call: only_call() };
                 terminal::line(client.call(kv::DELETE, &request).await?.deleted)?;
             }
             Self::Ls { prefix, scope, format } => {
@@ -124,7 +137,7 @@ async fn list(client: &Client, namespace: Bytes, prefix: Bytes, format: Format) 
 
 fn read_value() -> anyhow::Result<Bytes> {
     let mut value = Vec::new();
-    std::io::stdin().take(MAX_VALUE_BYTES as u64 + 1).read_to_end(&mut value)?;
+    stdio::stdin().take(MAX_VALUE_BYTES as u64 + 1).read_to_end(&mut value)?;
     ensure!(
         value.len() <= MAX_VALUE_BYTES,
         "a value can have at most {}; keep larger data in files",

@@ -87,16 +87,27 @@ async fn print_each_task(client: &Client, run: &Run, selection: Selection) -> an
     let listing = ListTasksRequest { placed_only: !selection.cursor.follow, ..arrays::listing_of(run, &[]) };
     let mut tasks = pin!(arrays::tasks(client, listing));
     let mut copied = Copied::Whole;
+    let mut ended = Vec::new();
+    let is_plain = selection.attempt.is_none() && selection.cursor.tail_lines.is_none();
     while let Some(task) = tasks.try_next().await? {
         let is_awaited = selection.cursor.follow && task.state() == RunState::Pending;
         let has_output = match selection.attempt {
             Some(attempt) => attempt < task.attempt || (attempt == task.attempt && task.has_output),
             None => task.has_output || is_awaited,
         };
-        if has_output {
+        if !has_output {
+            continue;
+        }
+        let goes_with_others = is_plain && task.state().is_final();
+        if !goes_with_others || ended.len() == MAX_TASKS_READ {
+            copied = copied.max(relay::print_ended_tasks(client, run, &std::mem::take(&mut ended), selection).await?);
+        }
+        if goes_with_others {
+            ended.push(task.index);
+        } else {
             let relay = Relay::of_task(client, run, task.index, selection).prefixed(task.index);
             copied = copied.max(relay.print_task().await?);
         }
     }
-    Ok(copied)
+    Ok(copied.max(relay::print_ended_tasks(client, run, &ended, selection).await?))
 }

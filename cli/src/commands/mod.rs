@@ -31,6 +31,7 @@ use muster_common::discovery::Discovery;
 use muster_common::settings;
 
 use crate::client::Client;
+use crate::stdio;
 use crate::{Failure, Outcome, block_on, gcs, parse, raylet};
 
 /// For listings. The GCS makes a page shorter if its rows are large.
@@ -179,7 +180,7 @@ fn complete(shell: clap_complete::Shell, program: &str) -> std::io::Result<()> {
     };
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut command, program, &mut script);
-    std::io::Write::write_all(&mut std::io::stdout(), &script)
+    std::io::Write::write_all(&mut stdio::stdout(), &script)
 }
 
 /// For commands that list.

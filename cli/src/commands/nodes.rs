@@ -1,6 +1,5 @@
 //! `muster nodes`, `drain`, `undrain`, `remove` and `reporting`.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
 use muster_common::resources::{self, CPU, GPU, MEMORY};
@@ -44,18 +43,9 @@ pub async fn all(client: &Client) -> anyhow::Result<Vec<Node>> {
 
 /// A dead node is left out if one of its name has joined since, so a machine that restarts keeps to one row.
 pub fn table(nodes: &[Node]) -> std::io::Result<()> {
-    let mut latest_joins = HashMap::new();
-    for node in nodes {
-        let latest = latest_joins.entry((node.kind, &node.name)).or_insert(0);
-        *latest = node.joined_at_ms.max(*latest);
-    }
-    let is_superseded = |node: &Node| {
-        let latest_join = latest_joins[&(node.kind, &node.name)];
-        node.death.is_some() && node.kind() == NodeKind::Muster && node.joined_at_ms < latest_join
-    };
     terminal::table(
         ["ID", "NAME", "KIND", "STATE", "ADDRESS", "CPU FREE", "MEMORY FREE", "GPU FREE", "REPORT", "DETAILS"],
-        nodes.iter().filter(|node| !is_superseded(node)).map(row),
+        nodes.iter().filter(|node| !node.superseded).map(row),
     )
 }
 
@@ -140,8 +130,12 @@ impl Drain {
 
 /// By the node's name, which outlasts a restart of its raylet.
 async fn runs_on(client: &Client, node: &Node) -> anyhow::Result<Vec<Run>> {
-    let request =
-        ListRunsRequest { node: node.name.clone(), states: vec![RunState::Running.into()], ..Default::default() };
+    let request = ListRunsRequest {
+        node: node.name.clone(),
+        node_now: true,
+        states: vec![RunState::Running.into()],
+        ..Default::default()
+    };
     loop {
         match client.try_call(runs::LIST_RUNS, &request).await {
             Ok(reply) => return Ok(reply.runs),

@@ -81,6 +81,7 @@ impl Ps {
             return Ok(if self.format.json { terminal::json(&of_ray) } else { table_of_ray(of_ray) }?);
         }
         let mut request = ListRunsRequest {
+            node_now: false,
             include_finished: self.all,
             newest_first: self.all || self.states.any_of.iter().any(|state| state.is_final()),
             states: self.states.any_of.into_iter().map(Into::into).collect(),

@@ -1,14 +1,17 @@
 //! Copies one replica's or task's output to this process's: byte for byte if it is alone, by prefixed lines if not.
 
+use std::collections::VecDeque;
 use std::io::Write;
 use std::time::Duration;
 
 use anyhow::anyhow;
-use muster_common::text;
-use muster_proto::v1::{OutputChunk, OutputCursor, ReadOutputRequest, Run, RunRef, runs};
+use muster_common::{rpc, text};
+use muster_proto::v1::task_output::Piece;
+use muster_proto::v1::*;
 use tonic::{Code, Status};
 
 use crate::client::Client;
+use crate::stdio;
 use crate::terminal::note;
 
 /// A longer line is broken, so that output without line ends cannot pile up here.
@@ -118,6 +121,11 @@ impl Relay {
                     self.on_missing(&status);
                     break;
                 }
+                // One task of many, whose node is away.
+                Code::Unavailable if self.prefix.is_some() && !self.cursor.follow && rpc::is_explained(&status) => {
+                    self.on_missing(&status);
+                    break;
+                }
                 _ if self.cursor.follow => self.client.ride_out(status).await?,
                 _ => return Err(unreadable(&self.client, status)),
             }
@@ -155,19 +163,19 @@ impl Relay {
         };
         loop {
             match chunks.next().await {
-                Ok(Some(chunk)) => self.print(chunk).await?,
+                Ok(Some(chunk)) => write(vec![self.render(chunk)]).await?,
                 end => return Ok(end.map(drop)),
             }
         }
     }
 
-    async fn print(&mut self, OutputChunk { is_stderr, offset, data }: OutputChunk) -> std::io::Result<()> {
+    fn render(&mut self, OutputChunk { is_stderr, offset, data }: OutputChunk) -> Printout {
         let next = if is_stderr { &mut self.cursor.stderr_offset } else { &mut self.cursor.stdout_offset };
         if self.cursor.tail_lines.is_some() {
             // The node first says where stdout starts, and then stderr.
             *next = offset;
             self.cursor.tail_lines.take_if(|_| is_stderr);
-            return Ok(());
+            return Printout { is_stderr, bytes: Vec::new() };
         }
         if offset > *next {
             self.copied = Copied::Incomplete;
@@ -178,7 +186,7 @@ impl Relay {
             ));
         }
         *next = offset + data.len() as u64;
-        let Some(prefix) = &self.prefix else { return write(is_stderr, data.into()).await };
+        let Some(prefix) = &self.prefix else { return Printout { is_stderr, bytes: data.into() } };
         let partial = &mut self.partial[usize::from(is_stderr)];
         let mut lines = Vec::new();
         for piece in data.split_inclusive(|byte| b"\r\n".contains(byte)) {
@@ -191,15 +199,66 @@ impl Relay {
                 lines.extend(take_line(prefix, partial));
             }
         }
-        write(is_stderr, lines).await
+        Printout { is_stderr, bytes: lines }
+    }
+
+    /// The lines that have no end.
+    fn render_rest(&mut self) -> impl Iterator<Item = Printout> {
+        let prefix = self.prefix.as_deref().unwrap_or_default();
+        let unended = self.partial.iter_mut().enumerate().filter(|(_, partial)| !partial.is_empty());
+        unended.map(|(stream, partial)| Printout { is_stderr: stream == 1, bytes: take_line(prefix, partial) })
     }
 
     async fn finish(&mut self) -> std::io::Result<()> {
-        for (stream, partial) in self.partial.iter_mut().enumerate().filter(|(_, partial)| !partial.is_empty()) {
-            write(stream == 1, take_line(self.prefix.as_deref().unwrap_or_default(), partial)).await?;
-        }
-        Ok(())
+        write(self.render_rest().collect()).await
     }
+}
+
+/// Prints tasks that have ended, in order, with one call for as many as can be read so.
+pub async fn print_ended_tasks(
+    client: &Client,
+    run: &Run,
+    tasks: &[u32],
+    selection: Selection,
+) -> anyhow::Result<Copied> {
+    let mut relays =
+        VecDeque::from_iter(tasks.iter().map(|task| Relay::of_task(client, run, *task, selection).prefixed(*task)));
+    let mut copied = Copied::Whole;
+    let request = ReadTaskOutputsRequest { id: run.id.clone(), tasks: tasks.into() };
+    // Whatever goes wrong here is met again below, where it is explained.
+    if !tasks.is_empty()
+        && let Ok(mut replies) = client.stream(runs::READ_TASK_OUTPUTS, &request).await
+    {
+        while let Ok(Some(TaskOutputs { pieces })) = replies.next().await {
+            let mut printouts = Vec::new();
+            for TaskOutput { task, piece } in pieces {
+                while let Some(unfinished) = relays.pop_front_if(|relay| relay.request.task < Some(task)) {
+                    write(std::mem::take(&mut printouts)).await?;
+                    copied = copied.max(unfinished.print_task().await?);
+                }
+                let Some(relay) = relays.front_mut() else { break };
+                match piece {
+                    Some(Piece::Chunk(chunk)) => printouts.push(relay.render(chunk)),
+                    Some(Piece::IsWhole(true)) => {
+                        printouts.extend(relay.render_rest());
+                        copied = copied.max(relay.copied);
+                        relays.pop_front();
+                    }
+                    Some(Piece::IsWhole(false)) | None => {}
+                }
+            }
+            write(printouts).await?;
+        }
+    }
+    for unfinished in relays {
+        copied = copied.max(unfinished.print_task().await?);
+    }
+    Ok(copied)
+}
+
+struct Printout {
+    is_stderr: bool,
+    bytes: Vec<u8>,
 }
 
 fn take_line(prefix: &str, partial: &mut Vec<u8>) -> Vec<u8> {
@@ -207,12 +266,14 @@ fn take_line(prefix: &str, partial: &mut Vec<u8>) -> Vec<u8> {
     [prefix.as_bytes(), &std::mem::take(partial), end].concat()
 }
 
-/// In one piece, so that replicas' lines do not mix, and off this thread, so that Ctrl-C works while a pipe is full.
-async fn write(is_stderr: bool, bytes: Vec<u8>) -> std::io::Result<()> {
-    let write = move || {
-        let mut out: Box<dyn Write> =
-            if is_stderr { Box::new(std::io::stderr().lock()) } else { Box::new(std::io::stdout().lock()) };
+/// Each in one piece, so that replicas' lines do not mix, and off this thread, so that Ctrl-C works while a pipe is full.
+async fn write(printouts: Vec<Printout>) -> std::io::Result<()> {
+    if printouts.is_empty() {
+        return Ok(());
+    }
+    let write = |Printout { is_stderr, bytes }| {
+        let mut out: Box<dyn Write> = if is_stderr { Box::new(stdio::stderr()) } else { Box::new(stdio::stdout()) };
         out.write_all(&bytes).and_then(|()| out.flush())
     };
-    tokio::task::spawn_blocking(write).await?
+    tokio::task::spawn_blocking(move || printouts.into_iter().try_for_each(write)).await?
 }

@@ -18,6 +18,7 @@ use super::follow::{self, Follower};
 use super::relay::Selection;
 use super::{arrays, input};
 use crate::client::Client;
+use crate::stdio;
 use crate::terminal::{line, note};
 
 const HELP: &str = "\
@@ -193,8 +194,7 @@ fn caller_dir() -> Option<PathBuf> {
 }
 
 fn read_lines(path: &Path) -> anyhow::Result<String> {
-    let file: Box<dyn Read> =
-        if path == "-" { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(path)?) };
+    let file: Box<dyn Read> = if path == "-" { Box::new(stdio::stdin()) } else { Box::new(std::fs::File::open(path)?) };
     let mut bytes = Vec::new();
     file.take(MAX_LINES_BYTES as u64 + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() <= MAX_LINES_BYTES, "it is larger than {}", text::size(MAX_LINES_BYTES as u64));

@@ -1,6 +1,6 @@
 //! `muster wait`, `cancel` and `release`.
 
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use muster_common::settings::SELECTORS;
 use muster_common::text;
 use muster_proto::Word;
@@ -40,9 +40,23 @@ impl Targets {
 
     /// One that cannot be cancelled does not spare the others.
     pub async fn cancel(self, client: &Client) -> anyhow::Result<u8> {
-        let calls = stream::iter(self.ids).map(async |id| client.call(runs::CANCEL_RUN, &RunRef { id }).await);
+        let found = stream::iter(self.ids).map(async |id| client.call(runs::GET_RUN, &RunRef { id }).await);
+        let mut runs = found.buffered(CALLS_AT_ONCE).collect::<Vec<_>>().await;
+        // Whatever could take a place goes first, or it would start in the places of the others.
+        let waits = |run: &Run| run.state() == RunState::Pending;
+        let is_array = |run: &Run| !run.tasks.is_empty();
+        let mut uncancelled = Vec::from_iter(runs.iter_mut().filter(|run| run.is_ok()));
+        for goes_now in [waits, is_array, |_: &Run| true] {
+            let due = uncancelled.extract_if(.., |run| run.as_ref().is_ok_and(goes_now));
+            let cancel = |run: &mut anyhow::Result<Run>| {
+                let request = RunRef { id: run.as_ref().map(|run| run.id.clone()).unwrap_or_default() };
+                async move { client.call(runs::CANCEL_RUN, &request).await }
+            };
+            let calls = stream::iter(due).map(|run| cancel(run).map(|cancelled| *run = cancelled));
+            calls.buffer_unordered(CALLS_AT_ONCE).collect::<()>().await;
+        }
         let mut has_failed = false;
-        for cancelled in calls.buffered(CALLS_AT_ONCE).collect::<Vec<_>>().await {
+        for cancelled in runs {
             match async { Follower::new(client, cancelled?).follow().await }.await.map(|outcome| outcome.run) {
                 Ok(run) if run.state() == RunState::Cancelled => {
                     let remark = if run.message.is_empty() { String::new() } else { format!(": {}", run.message) };

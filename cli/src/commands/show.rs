@@ -1,6 +1,6 @@
 //! `muster show`.
 
-use std::io::{self, BufWriter, Write};
+use std::io::{BufWriter, Write};
 use std::pin::pin;
 use std::time::Duration;
 
@@ -12,6 +12,7 @@ use muster_proto::v1::*;
 use super::ps::{self, States};
 use super::{Format, arrays};
 use crate::client::Client;
+use crate::stdio;
 use crate::terminal::{self, LongTable, short, shortened};
 
 /// Show one run in full, or an array's tasks
@@ -53,7 +54,7 @@ impl Show {
 
 /// As they come, since there may be millions.
 async fn print_as_json(tasks: impl Stream<Item = anyhow::Result<Task>>) -> anyhow::Result<()> {
-    let (mut tasks, mut out) = (pin!(tasks), BufWriter::new(io::stdout()));
+    let (mut tasks, mut out) = (pin!(tasks), BufWriter::new(stdio::stdout()));
     let mut is_first = true;
     while let Some(task) = tasks.try_next().await? {
         write!(out, "{}\n  {}", if std::mem::take(&mut is_first) { "[" } else { "," }, serde_json::to_string(&task)?)?;

@@ -11,6 +11,7 @@ use muster_gcs::store::backup;
 use muster_proto::v1::{ExportStoreRequest, cluster};
 
 use crate::client::Client;
+use crate::stdio;
 use crate::terminal::note;
 
 pub const EXAMPLES: &str = "\
@@ -61,7 +62,7 @@ async fn export(client: &Client, file: Option<PathBuf>) -> anyhow::Result<()> {
         backup.extend_from_slice(&chunk.data);
     }
     let Some(file) = file else {
-        return Ok(std::io::stdout().write_all(&backup).and_then(|()| std::io::stdout().flush())?);
+        return Ok(stdio::stdout().write_all(&backup).and_then(|()| stdio::stdout().flush())?);
     };
     ensure!(
         !file.exists() || file.is_file(),
@@ -80,7 +81,7 @@ fn import(file: Option<PathBuf>, store: &StoreSettings) -> anyhow::Result<()> {
         let mut backup = Vec::new();
         match &file {
             Some(file) => std::fs::File::open(file)?.read_to_end(&mut backup)?,
-            None => std::io::stdin().read_to_end(&mut backup)?,
+            None => stdio::stdin().read_to_end(&mut backup)?,
         };
         backup::decode(backup.into())
     };

@@ -8,6 +8,7 @@ use muster_proto::v1::{Event, ListNodesRequest, RayWork, WatchRequest, cluster};
 use tonic::Code;
 
 use crate::client::Client;
+use crate::stdio;
 use crate::terminal::{self, short};
 
 /// Print changes to nodes, runs, keys and Ray's work as they happen
@@ -55,7 +56,7 @@ impl Watch {
     fn print(&mut self, event: Event) -> anyhow::Result<()> {
         self.after = Some(event.revision);
         if self.json {
-            writeln!(std::io::stdout(), "{}", serde_json::to_string(&event)?)?;
+            writeln!(stdio::stdout(), "{}", serde_json::to_string(&event)?)?;
         } else if !is_routine(&event) {
             terminal::line(describe(event))?;
         }

@@ -152,6 +152,12 @@ impl<T: AsRef<Rows<NodeId, Member>>> Members<T> {
         newest.max_by_key(|member| member.joined_at_ms)
     }
 
+    /// Whether it is dead, and its machine has joined again since.
+    pub fn is_superseded(&self, member: &Member) -> bool {
+        let is_own_and_dead = member.kind == NodeKind::Muster && member.death.is_some();
+        is_own_and_dead && self.newest_named(&member.name).is_some_and(|it| it.joined_at_ms > member.joined_at_ms)
+    }
+
     /// Muster's own live nodes of this name, newest first.
     pub fn live_named(&self, name: &str) -> impl Iterator<Item = &Member> {
         self.muster.as_ref().named(name, true).filter_map(|id| self.live(&id))

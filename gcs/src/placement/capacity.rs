@@ -45,8 +45,8 @@ impl Available {
         (demand.resources.iter().map(missing).sum::<f64>() * 1e6) as u64
     }
 
-    pub fn choose_devices(&self, demand: &Resources) -> Vec<u32> {
-        let mut devices = self.gpus.as_ref().and_then(|gpus| gpus.choose(demand.get(GPU))).unwrap_or_default();
+    pub fn choose_devices(&self, demand: &Resources, shunned: &[u32]) -> Vec<u32> {
+        let mut devices = self.gpus.as_ref().and_then(|gpus| gpus.choose(demand.get(GPU), shunned)).unwrap_or_default();
         devices.sort_unstable();
         devices
     }

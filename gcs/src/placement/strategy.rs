@@ -127,13 +127,15 @@ struct Draft<'a> {
     basis: Basis,
     /// What is left on each node that it uses.
     left: BTreeMap<NodeId, Available>,
+    /// The GPUs that it uses. NCCL refuses two ranks on one, so they share one only if no other has room.
+    devices: BTreeMap<NodeId, Vec<u32>>,
 }
 
 impl<'a> Draft<'a> {
     fn new(nodes: &'a CapacityIndex, request: &'a Request<'a>, basis: Basis) -> Self {
         let occupied =
             request.occupied.iter().filter_map(|node| Some((*node, nodes.get(node)?.available(basis).clone())));
-        Self { nodes, request, basis, left: occupied.collect() }
+        Self { nodes, request, basis, left: occupied.collect(), devices: BTreeMap::new() }
     }
 
     fn fits(&self, node: NodeId, demand: &Demand) -> bool {
@@ -149,7 +151,9 @@ impl<'a> Draft<'a> {
     fn take(&mut self, node: NodeId, demand: &Demand) -> Assignment {
         let untouched = || self.nodes.get(&node).expect("it fits").available(self.basis).clone();
         let available = self.left.entry(node).or_insert_with(untouched);
-        let gpus = available.choose_devices(&demand.resources);
+        let used = self.devices.entry(node).or_default();
+        let gpus = available.choose_devices(&demand.resources, used);
+        used.extend(&gpus);
         available.take(&demand.resources, &gpus);
         Assignment { node, gpus }
     }

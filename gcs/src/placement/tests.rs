@@ -25,7 +25,7 @@ pub fn random_node(rng: &mut Rng) -> Capacity {
     let mut free = total.clone();
     let taken = random_demand(rng).resources;
     if free.fits(&taken) {
-        free.take(&taken, &free.choose_devices(&taken));
+        free.take(&taken, &free.choose_devices(&taken, &[]));
     }
     let labels = [("zone".into(), rng.choice(["a", "b"]).unwrap().into())].into();
     Capacity { total, free, labels, draining: rng.u8(..6) == 0, ..Capacity::default() }
@@ -56,7 +56,7 @@ fn is_valid(fleet: &CapacityIndex, request: &Request, basis: Basis, nodes: &[Nod
         (basis == Basis::Total || !capacity.draining)
             && share.into_iter().all(|(demand, _)| {
                 let fits = left.fits(&demand.resources) && demand.selector.matches(&capacity.labels);
-                left.take(&demand.resources, &left.choose_devices(&demand.resources));
+                left.take(&demand.resources, &left.choose_devices(&demand.resources, &[]));
                 fits
             })
     };

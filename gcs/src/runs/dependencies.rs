@@ -61,6 +61,15 @@ impl Dependencies {
         Ok(())
     }
 
+    /// A stored run may still list dependencies that have succeeded. One that did not would have ended the run by now, or
+    /// would still have its outcome here.
+    pub fn drop_those_met(&self, runs: &mut [Run]) {
+        let unfinished = BTreeSet::from_iter(runs.iter().filter(|run| !run.state().is_final()).map(|run| run.id));
+        for run in runs.iter_mut().filter(|run| unfinished.contains(&run.id)) {
+            run.waiting_for.retain(|awaited| unfinished.contains(awaited) || self.outcomes.knows(awaited));
+        }
+    }
+
     pub fn add(&mut self, run: &Run) {
         self.edges.extend(run.waiting_for.iter().map(|awaited| (*awaited, run.id)));
     }

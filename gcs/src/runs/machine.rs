@@ -189,7 +189,7 @@ impl Runs {
 
     /// Places what fits now, so that one list can take a node's old leases away and bring it new ones.
     pub fn refill(&mut self, turn: &mut Turn) {
-        self.update_capacities(turn);
+        self.update_scheduler(turn);
         self.place_waiting(turn);
     }
 
@@ -217,7 +217,8 @@ impl Runs {
         self.dependencies.load(contents)?;
         self.supervisors.replicas.load(contents, &records)?;
         self.supervisors.arrays.load(contents)?;
-        let runs = lifecycle::restore(records, contents, turn.now, &mut turn.writes)?;
+        let mut runs = lifecycle::restore(records, contents, turn.now, &mut turn.writes)?;
+        self.dependencies.drop_those_met(&mut runs);
         self.history.load(contents, &runs, &mut turn.writes)?;
         runs.iter().filter(|run| !run.state().is_final()).for_each(|run| self.index(run));
         self.runs.load(runs, self.history.totals().last_seq);
@@ -241,10 +242,11 @@ impl Runs {
         }
     }
 
-    fn update_capacities(&mut self, turn: &Turn) {
+    fn update_scheduler(&mut self, turn: &Turn) {
         for (node, capacity) in self.leases.changed_capacities(turn.membership) {
             self.scheduler.set_node(node, capacity);
         }
+        self.leases.changed_owners().for_each(|owner| self.scheduler.on_share_changed(owner));
     }
 
     fn place_waiting(&mut self, turn: &mut Turn) {
@@ -252,6 +254,7 @@ impl Runs {
         while let Some((id, assignments)) = self.scheduler.place_next(&mut pass, self.leases.usage(), turn.now) {
             let (run, by_rank) = (self.runs.unfinished(&id), assignments.into_iter().enumerate());
             let places = by_rank.map(|(rank, at)| self.leases.add_tentative(run, rank, at, turn.now)).collect();
+            self.scheduler.on_share_changed(&run.shape.lane.owner);
             self.supervise(id, turn, |supervisor, step| supervisor.on_placed(id, places, step));
         }
     }
@@ -327,7 +330,7 @@ impl Runs {
     fn on_dependency_ended(&mut self, dependencies::Event { dependent, ended }: dependencies::Event, turn: &mut Turn) {
         match Ending::of_dependency(ended) {
             Some(failure) => self.stop(dependent, failure, turn),
-            None => self.runs.on_dependency_met(dependent, ended.id, turn.now),
+            None => self.runs.on_dependency_met(dependent, ended.id, turn),
         }
     }
 }
@@ -341,6 +344,7 @@ impl Machine for Runs {
             runs: self.runs.snapshot(),
             history: self.history.totals(),
             open_tasks: self.supervisors.arrays.snapshot(),
+            ended_ranks: self.supervisors.replicas.snapshot(),
             usage: self.leases.usage().clone(),
         }
     }
@@ -370,7 +374,7 @@ impl Machine for Runs {
         self.history.flush(&mut turn.writes);
         self.supervisors.replicas.flush(&mut turn.writes);
         self.supervisors.arrays.flush(&mut turn.writes);
-        self.update_capacities(turn);
+        self.update_scheduler(turn);
         let launch = |lease: LeaseRef| {
             let run = self.runs.unfinished(&lease.run);
             self.supervisors.of(run).launch(run, lease)

@@ -14,7 +14,7 @@ use crate::Gcs;
 use crate::budget::MIB;
 use crate::nodes::Member;
 use crate::placement::Seq;
-use crate::runs::Run;
+use crate::runs::{Catalog, Run};
 use crate::store::cold::{Direction, in_direction};
 
 /// A page ends once it has this much. A gRPC client takes 4 MiB by default.
@@ -58,12 +58,13 @@ impl Gcs {
             let in_memory = in_direction(catalog.in_memory().in_order(seqs, with_finished), direction);
             Either::Right(in_memory.map(|run| Ok(Cow::Borrowed(run))))
         };
+        let is_on = if request.node_now { Catalog::is_now_on } else { Catalog::is_on };
         let describe = |run: &Cow<Run>| {
             let matches = (request.states.is_empty() || request.states().any(|state| state == run.state()))
                 && name.is_none_or(|name| name == run.spec.name)
                 && (request.owner.is_empty() || request.owner == run.spec.owner)
                 && wanted(run)
-                && (request.node.is_empty() || catalog.is_on(run, &request.node));
+                && (request.node.is_empty() || is_on(&catalog, run, &request.node));
             matches.then(|| catalog.describe(run, &self.core.reports))
         };
         let (runs, next_page_token) =
@@ -87,7 +88,8 @@ impl Gcs {
         let silences = self.core.poller.silences();
         let describe = |member: &&Member| {
             let failed_polls = silences.get(&member.id).cloned().unwrap_or_default();
-            Some(member.describe_with(self.core.reports.get(&member.id), failed_polls))
+            let described = member.describe_with(self.core.reports.get(&member.id), failed_polls);
+            Some(muster_proto::v1::Node { superseded: members.is_superseded(member), ..described })
         };
         let (nodes, next_page_token) = page(matching.into_iter(), request.page_size, describe, |it| node_token(it));
         Ok(ListNodesReply { nodes, revision, next_page_token })

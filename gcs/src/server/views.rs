@@ -65,7 +65,9 @@ impl Gcs {
         let core = &self.core;
         let mut nodes =
             BTreeMap::from([NodeState::Alive, NodeState::Draining, NodeState::Dead].map(|state| (state, 0)));
-        core.host.members().all().for_each(|member| *nodes.entry(member.state()).or_default() += 1);
+        let members = core.host.members();
+        let machines = members.all().filter(|member| !members.is_superseded(member));
+        machines.for_each(|member| *nodes.entry(member.state()).or_default() += 1);
         let reports = core.reports.summary();
         let oldest_report_age_ms = time::millis(core.reports.oldest());
         v1::Status {

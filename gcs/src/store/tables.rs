@@ -9,6 +9,7 @@ pub const RUNS: Table = "MUSTER_RUN";
 pub const RUN_ENV: Table = "MUSTER_RUN_ENV";
 pub const TOKENS: Table = "MUSTER_TOKEN";
 pub const KV: Table = "KV";
+pub const KV_RECEIPTS: Table = "MUSTER_KV_RECEIPT";
 /// See [`super::events`].
 pub(super) const EVENTS: Table = "MUSTER_EVENT";
 /// Only in the store of a member of a [`super::group`].

@@ -3,15 +3,21 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
 use muster_common::metrics::Scrape;
 use muster_common::rpc::Routes;
+use muster_common::task_outputs::in_messages;
 use muster_proto::v1::held_lease::State;
+use muster_proto::v1::task_output::Piece;
 use muster_proto::v1::*;
+use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
 
 use super::Service;
 use crate::output::Outputs;
+
+/// Each takes a trip to the disk, and a few descriptors.
+const OPENED_AHEAD: usize = 32;
 
 pub struct WholeService {
     pub leases: Arc<Service>,
@@ -26,6 +32,7 @@ impl WholeService {
     pub fn routes(self: &Arc<Self>) -> Routes {
         let mut routes = Routes::default();
         routes.stream(raylet::READ_LEASE_OUTPUT, self, read_output).unary(raylet::WRITE_LEASE_INPUT, self, write_input);
+        routes.stream(raylet::READ_LEASE_OUTPUTS, self, read_outputs);
         self.leases.add_routes(&mut routes);
         let service = self.clone();
         routes
@@ -93,4 +100,37 @@ async fn read_output(
         None if is_held => Ok(stream::empty().right_stream()),
         None => Err(missing()),
     }
+}
+
+async fn read_outputs(
+    service: Arc<WholeService>,
+    ReadLeaseOutputsRequest { node_id, tasks }: ReadLeaseOutputsRequest,
+) -> Result<impl Stream<Item = Result<TaskOutputs, Status>>, Status> {
+    service.leases.addressed(&node_id)?;
+    let open = move |LeaseTask { lease_id, task }| {
+        // The last bytes of a task that has just ended may still be on their way to the disk.
+        let cursor = Some(OutputCursor { follow: true, ..OutputCursor::default() });
+        let request = ReadLeaseOutputRequest { node_id: node_id.clone(), lease_id, cursor, task: Some(task) };
+        // In a task of its own, since one that is not polled could keep the disk from the one that is being read.
+        let opened = AbortOnDropHandle::new(tokio::spawn(read_output(service.clone(), request)));
+        let opened = opened.map(|opened| opened.unwrap_or_else(|_| Err(Status::cancelled("the raylet is stopping"))));
+        opened.map(move |opened| pieces_of(task, stream::once(async { opened }).try_flatten()))
+    };
+    let pieces = stream::iter(tasks).map(open).buffered(OPENED_AHEAD).flatten();
+    Ok(in_messages(pieces))
+}
+
+/// The chunks up to the first failure, and a last piece that says whether there was one.
+fn pieces_of(
+    task: u32,
+    chunks: impl Stream<Item = Result<OutputChunk, Status>> + Send + 'static,
+) -> impl Stream<Item = TaskOutput> {
+    let pieces = stream::unfold(Some(chunks.boxed()), async |chunks| {
+        let mut chunks = chunks?;
+        Some(match chunks.next().await {
+            Some(Ok(chunk)) => (Piece::Chunk(chunk), Some(chunks)),
+            end => (Piece::IsWhole(end.is_none()), None),
+        })
+    });
+    pieces.map(move |piece| TaskOutput { task, piece: Some(piece) })
 }

@@ -145,3 +145,19 @@ fn a_run_that_is_forgotten_leaves_no_row_behind() {
     assert_eq!(forget_all(&mut world), empty);
     assert!(world.catalog().get(run).unwrap().is_none() && world.gcs.driver.stored().history.bytes == 0);
 }
+
+#[test]
+fn a_run_is_not_stored_again_for_each_dependency_that_succeeds() {
+    let mut world = World::new(0);
+    world.add_node(3, 0, "a");
+    let earlier = [(); 3].map(|()| world.start(single(1.0, 0.0)));
+    let last = world.start(after(&earlier));
+    let stored = |world: &World| world.gcs.disk.get(muster_gcs::store::RUNS, last).cloned();
+    let as_submitted = stored(&world);
+    earlier[..2].iter().for_each(|run| world.finish(*run));
+    assert_eq!(stored(&world), as_submitted);
+    world.crash();
+    assert_eq!(world.why(last).summary, format!("it comes after run {:.8}, which has not ended", earlier[2]));
+    world.finish(earlier[2]);
+    assert_eq!(world.state_of(last), RunState::Running);
+}

@@ -49,6 +49,17 @@ fn the_order_is_priority_then_who_has_had_least_then_arrival() {
 }
 
 #[test]
+fn an_owner_with_a_priority_for_each_run_shuts_nobody_else_out() {
+    let mut world = World::new(0);
+    let mut submit = |owner: &str, priority| {
+        let (id, spec) = (RunId::drawn_from(&mut world.rng), RunSpec { priority, ..of(owner, single(1.0, 0.0)) });
+        world.gcs.turn(|runs, turn| runs.submit(id, Spec::parse(spec).unwrap(), turn)).is_ok()
+    };
+    assert_eq!((0..2000).filter(|priority| submit("ann", *priority)).count(), 1000);
+    assert!(submit("ann", 0) && submit("bob", 0) && submit("bob", 1));
+}
+
+#[test]
 fn work_without_gpus_takes_their_nodes_last_and_never_ahead_of_gpu_work() {
     let mut world = World::new(0);
     let [with_gpu, plain] = [(2, 1), (1, 0)].map(|(cpus, gpus)| world.add_node(cpus, gpus, "a").to_string());

@@ -3,7 +3,7 @@
 //! Any of a demand's needs would be correct. The one that was last found lacking is the likeliest to rule out the next
 //! node too.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use muster_common::Quantity;
 
@@ -39,6 +39,25 @@ impl Offers {
     }
 }
 
+/// The blockers of every lane's heads, which rule a node out without a look at each lane.
+#[derive(Default)]
+pub struct Needs(BTreeSet<(Blocker, Quantity, Seq)>);
+
+impl Needs {
+    pub fn any_met_by(&self, node: &Offers) -> bool {
+        node.0.iter().any(|(blocker, amount)| {
+            self.0.range((blocker.clone(), Quantity::ZERO, 0)..=(blocker.clone(), *amount, Seq::MAX)).next().is_some()
+        })
+    }
+
+    pub fn check_invariants<'a>(&self, lanes: impl Iterator<Item = &'a Blocked>) {
+        let heads = lanes.flat_map(|lane| &lane.by_head);
+        let all =
+            heads.flat_map(|(seq, blockers)| blockers.iter().map(|(blocker, need)| (blocker.clone(), *need, *seq)));
+        assert!(self.0 == all.collect());
+    }
+}
+
 #[derive(Default)]
 pub struct Blocked {
     by_head: BTreeMap<Seq, Blockers>,
@@ -46,12 +65,24 @@ pub struct Blocked {
 }
 
 impl Blocked {
-    pub fn block_on_fleet<'a>(&mut self, seq: Seq, demands: impl Iterator<Item = &'a Demand>, fleet: &CapacityIndex) {
+    pub fn block_on_fleet<'a>(
+        &mut self,
+        seq: Seq,
+        demands: impl Iterator<Item = &'a Demand>,
+        fleet: &CapacityIndex,
+        needs: &mut Needs,
+    ) {
         let blocker = |demand| scarcest_resource(demand, |name, basis| fleet.most(name, basis));
-        self.insert(seq, demands.map(blocker).collect());
+        self.insert(seq, demands.map(blocker).collect(), needs);
     }
 
-    pub fn block_on_node<'a>(&mut self, seq: Seq, demands: impl Iterator<Item = &'a Demand>, node: &Capacity) {
+    pub fn block_on_node<'a>(
+        &mut self,
+        seq: Seq,
+        demands: impl Iterator<Item = &'a Demand>,
+        node: &Capacity,
+        needs: &mut Needs,
+    ) {
         let mut blockers = Blockers::new();
         for demand in demands {
             let mut wanted_labels = demand.selector.0.iter().filter(|term| !term.negated);
@@ -65,23 +96,25 @@ impl Blocked {
                 }
             }
         }
-        self.insert(seq, blockers);
+        self.insert(seq, blockers, needs);
     }
 
-    pub fn insert(&mut self, seq: Seq, mut blockers: Blockers) {
-        self.remove(seq);
+    pub fn insert(&mut self, seq: Seq, mut blockers: Blockers, needs: &mut Needs) {
+        self.remove(seq, needs);
         // Of several demands with the same blocker, the smallest decides.
         blockers.sort();
         blockers.dedup_by(|(later, _), (earlier, _)| later == earlier);
         for (blocker, need) in &blockers {
             self.by_blocker.entry(blocker.clone()).or_default().set(seq, Some(*need));
         }
+        needs.0.extend(blockers.iter().map(|(blocker, need)| (blocker.clone(), *need, seq)));
         self.by_head.insert(seq, blockers);
     }
 
-    pub fn remove(&mut self, seq: Seq) -> Blockers {
+    pub fn remove(&mut self, seq: Seq, needs: &mut Needs) -> Blockers {
         let blockers = self.by_head.remove(&seq).unwrap_or_default();
-        for (blocker, _) in &blockers {
+        for (blocker, need) in &blockers {
+            needs.0.remove(&(blocker.clone(), *need, seq));
             let thresholds = self.by_blocker.get_mut(blocker).expect("it was filed");
             thresholds.set(seq, None);
             if thresholds.is_empty() {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::blocked::Blocked;
+use super::blocked::{Blocked, Needs};
 use super::{Seq, Shape};
 
 pub struct Lines<Id, S> {
@@ -25,7 +25,7 @@ impl<Id, S> Default for Lines<Id, S> {
 }
 
 impl<Id, S: Shape> Lines<Id, S> {
-    pub fn push(&mut self, seq: Seq, id: Id, shape: &Arc<S>) -> Arc<S> {
+    pub fn push(&mut self, seq: Seq, id: Id, shape: &Arc<S>, needs: &mut Needs) -> Arc<S> {
         self.waiting.insert(seq, id);
         let shape = self.by_shape.get_key_value(shape).map_or(shape, |(shared, _)| shared).clone();
         let equals = self.by_shape.entry(shape.clone()).or_default();
@@ -37,7 +37,7 @@ impl<Id, S: Shape> Lines<Id, S> {
         if let Some(old) = old_head {
             self.heads.remove(&old);
             self.untried.remove(&old);
-            self.blocked.remove(old);
+            self.blocked.remove(old, needs);
         }
         self.heads.insert(seq, shape.clone());
         self.untried.insert(seq);
@@ -51,29 +51,31 @@ impl<Id, S: Shape> Lines<Id, S> {
         self.by_shape.get(shape)?.first().map(|seq| (*seq, self.waiting[seq]))
     }
 
-    /// Returns whether it was there.
-    pub fn remove(&mut self, seq: Seq, shape: &Arc<S>) -> bool {
-        if self.waiting.remove(&seq).is_none() {
-            return false;
-        }
+    /// The first untried one, and the first blocked one.
+    pub fn first_heads(&self) -> [Option<Seq>; 2] {
+        [self.untried.first().copied(), self.blocked.heads().next().copied()]
+    }
+
+    /// For one that waits here.
+    pub fn remove(&mut self, seq: Seq, shape: &Arc<S>, needs: &mut Needs) {
+        self.waiting.remove(&seq);
         let equals = self.by_shape.get_mut(shape).expect("it was waiting");
         equals.remove(&seq);
         let successor = equals.first().copied();
         if successor.is_none() {
             self.by_shape.remove(shape);
         }
-        let Some(shape) = self.heads.remove(&seq) else { return true };
+        let Some(shape) = self.heads.remove(&seq) else { return };
         let was_untried = self.untried.remove(&seq);
-        let blockers = self.blocked.remove(seq);
-        let Some(successor) = successor else { return true };
+        let blockers = self.blocked.remove(seq, needs);
+        let Some(successor) = successor else { return };
         // What was known of the old head is true of its equal.
         self.heads.insert(successor, shape);
         if was_untried {
             self.untried.insert(successor);
         } else {
-            self.blocked.insert(successor, blockers);
+            self.blocked.insert(successor, blockers, needs);
         }
-        true
     }
 
     pub fn check_invariants(&self) {

@@ -7,6 +7,7 @@ use crate::placement::{Available, Basis, Capacity, Request, Strategy};
 
 impl Shape for Demand {
     type Lane = ();
+    type Precedence = ();
 
     fn lane(&self) -> &() {
         &()

@@ -12,6 +12,7 @@ use muster_proto::store::RunRecord;
 use prost::Message;
 use tonic::Status;
 
+use super::inputs::RecentInputs;
 use crate::blocking::look_up;
 use crate::machine::Found;
 use crate::placement::Seq;
@@ -19,20 +20,33 @@ use crate::runs::history::{IDS, NAMES, RUNS, name_key, seq_key};
 use crate::runs::lifecycle::RunList;
 use crate::runs::run::{Dependency, Run, Spec};
 use crate::runs::snapshot::Snapshot;
-use crate::store::Journal;
 use crate::store::cold::{Cold, Direction, in_direction};
+use crate::store::{Format, Journal};
 
 /// Its methods that are not `async` may wait for the disk.
 #[derive(Clone)]
 pub struct Catalog {
     pub(super) hot: Arc<Snapshot>,
     pub(super) cold: Cold,
+    pub(super) format: Format,
+    pub(super) inputs: Arc<RecentInputs>,
     caller: Caller,
 }
 
 impl Catalog {
     pub fn new(stored: Arc<Snapshot>, journal: &Journal) -> Self {
-        Self { hot: stored, cold: journal.cold(), caller: Caller::Anonymous }
+        Self {
+            hot: stored,
+            cold: journal.cold(),
+            format: journal.format(),
+            inputs: Arc::default(),
+            caller: Caller::Anonymous,
+        }
+    }
+
+    /// So that it need not read again what an earlier catalog has read.
+    pub fn sharing(self, inputs: Arc<RecentInputs>) -> Self {
+        Self { inputs, ..self }
     }
 
     /// A name then means the caller's own run, if they have a recent one of that name.

@@ -45,7 +45,7 @@ impl Catalog {
                 indexes.remove(task.index);
             }
         }
-        if indexes.is_empty() { Err(nothing_failed(run)) } else { Ok(input.only(indexes)) }
+        if indexes.is_empty() { Err(nothing_failed(run)) } else { Ok(input.only(indexes, self.format)) }
     }
 
     /// Those of its dependencies that have not ended.

@@ -62,8 +62,7 @@ impl Catalog {
         for retried in [None, attempt].into_iter().dedup() {
             let result = self.results_from(run, retried, index)?.next().transpose()?;
             if let Some((row, task)) = result.filter(|(row, task)| task.index == index && is_meant(row.attempt)) {
-                let (node, node_name) = (NodeId::parse(&row.node_id)?, row.node_name.clone());
-                return Ok(task.has_output.then_some(OutputLocation { node, node_name, lease: row.lease_id }));
+                return task.has_output.then(|| output_of(&row)).transpose();
             }
         }
         let input = self.input(run)?;
@@ -97,6 +96,30 @@ impl Catalog {
         v1::Run { peak_memory: used.peak_memory, cpu_seconds: used.cpu_seconds(), ..run.describe() }
     }
 
+    /// Whether the run has a lease on a node of this name.
+    pub fn is_now_on(&self, run: &Run, node_name: &str) -> bool {
+        let ended = self.hot.ended_ranks.get(&run.id);
+        let mut places = self.places_of(run).enumerate();
+        !run.state().is_final()
+            && places.any(|(rank, place)| place.node_name == node_name && ended.is_none_or(|it| !it.contains(rank)))
+    }
+
+    /// Of those `tasks`, which are in order, that have a final result and have printed something.
+    pub fn locate_results(&self, run: &Run, tasks: &[u32]) -> Result<BTreeMap<u32, OutputLocation>, Status> {
+        let (Some(first), Some(last)) = (tasks.first(), tasks.last()) else { return Ok(BTreeMap::new()) };
+        let mut found = BTreeMap::new();
+        for result in self.results_from(run, None, *first)?.take(LOOKS_PER_PAGE) {
+            let (row, task) = result?;
+            if task.index > *last {
+                break;
+            }
+            if task.has_output && tasks.binary_search(&task.index).is_ok() {
+                found.insert(task.index, output_of(&row)?);
+            }
+        }
+        Ok(found)
+    }
+
     /// Whether the run is, or was, on a node of this name. For an array, it may read all of its results.
     pub fn is_on(&self, run: &Run, node_name: &str) -> bool {
         let has_results_from_there = || {
@@ -118,8 +141,10 @@ impl Catalog {
         if let Some(input) = &run.array.as_ref().ok_or_else(not_an_array)?.input {
             return Ok(input.clone());
         }
-        let encoded = self.cold.get(INPUTS, seq_key(run.seq)).map_err(unreadable)?;
-        Input::decode(encoded.ok_or_else(|| no_such_run(&run.id.to_string()))?).map(Arc::new).map_err(unreadable)
+        self.inputs.get_or_read(run.id, || {
+            let encoded = self.cold.get(INPUTS, seq_key(run.seq)).map_err(unreadable)?;
+            Input::decode(encoded.ok_or_else(|| no_such_run(&run.id.to_string()))?).map_err(unreadable)
+        })
     }
 
     /// In order, of the tasks with this index or a higher one.
@@ -154,6 +179,10 @@ impl Catalog {
 
 /// By where each starts, with its batch if it is on a node.
 type OpenStretches<'a> = BTreeMap<u32, (Stretch, Option<&'a Batch>)>;
+
+fn output_of(row: &ResultsRecord) -> Result<OutputLocation, Status> {
+    Ok(OutputLocation { node: NodeId::parse(&row.node_id)?, node_name: row.node_name.clone(), lease: row.lease_id })
+}
 
 fn describe_result((row, task): Outcome) -> Task {
     Task {

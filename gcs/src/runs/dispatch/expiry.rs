@@ -1,22 +1,28 @@
 //! The loop that keeps the history within its [`Retention`].
 
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use muster_common::Time;
 
 use crate::blocking::run_blocking;
 use crate::machine::Driver;
-use crate::runs::catalog::{Catalog, Retention};
+use crate::runs::catalog::{Catalog, RecentInputs, Retention};
 use crate::runs::machine::Runs;
 use crate::store::Journal;
 
 const PERIOD: Duration = Duration::from_secs(1);
 
-pub async fn keep_forgetting(machine: Weak<Driver<Runs>>, journal: Journal, retention: Retention) {
+pub async fn keep_forgetting(
+    machine: Weak<Driver<Runs>>,
+    journal: Journal,
+    retention: Retention,
+    inputs: Arc<RecentInputs>,
+) {
     loop {
         tokio::time::sleep(PERIOD).await;
         let Some(machine) = machine.upgrade() else { return };
+        inputs.drop_unused();
         // A round must see that the one before it has been stored.
         while journal.flush().await.is_ok() {
             let catalog = Catalog::new(machine.stored(), &journal);

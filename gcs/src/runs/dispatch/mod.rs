@@ -26,7 +26,7 @@ use self::reporting::ReportingSwitch;
 use crate::machine::{Driver, while_alive};
 use crate::nodes::Member;
 use crate::nodes::poller::Purpose;
-use crate::runs::catalog::{Catalog, Retention};
+use crate::runs::catalog::{Catalog, RecentInputs, Retention};
 use crate::runs::effect::Effect;
 use crate::runs::machine::{Config, Runs};
 use crate::store::Contents;
@@ -37,6 +37,7 @@ pub struct Dispatcher {
     exchange: Arc<Exchange>,
     pub followers: Arc<Followers>,
     pub retention: Retention,
+    inputs: Arc<RecentInputs>,
     idle_channels: Pool,
     /// The nodes whose joining, and not yet their death, is durable.
     links: DashMap<NodeId, Arc<Link>>,
@@ -74,6 +75,7 @@ impl Dispatcher {
             core,
             followers: Arc::default(),
             retention,
+            inputs: Arc::default(),
             idle_channels: Pool::default(),
             links: DashMap::new(),
             queue_seconds: Histogram::new(exponential_buckets(0.001, 4.0, 15)),
@@ -82,7 +84,8 @@ impl Dispatcher {
         let Exchange { core, machine, inbox, .. } = &*dispatcher.exchange;
         machine.restore(|runs, turn| runs.restore(contents, turn))?;
         tokio::spawn(machine.clone().keep_time());
-        tokio::spawn(expiry::keep_forgetting(Arc::downgrade(machine), core.journal.clone(), retention));
+        let inputs = dispatcher.inputs.clone();
+        tokio::spawn(expiry::keep_forgetting(Arc::downgrade(machine), core.journal.clone(), retention, inputs));
         core.poller.runtime().spawn(inbox.clone().keep_delivering(machine.clone()));
         Ok(dispatcher)
     }
@@ -92,7 +95,7 @@ impl Dispatcher {
     }
 
     pub fn catalog(&self) -> Catalog {
-        Catalog::new(self.machine().stored(), &self.core.journal)
+        Catalog::new(self.machine().stored(), &self.core.journal).sharing(self.inputs.clone())
     }
 
     pub fn reporting(&self) -> Reporting {

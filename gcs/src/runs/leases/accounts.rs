@@ -119,6 +119,11 @@ impl Accounts {
         self.due_at.unwrap_or(Time::NEVER)
     }
 
+    /// Those whose leases have changed in this turn.
+    pub fn changed(&self) -> impl Iterator<Item = &Owner> {
+        self.changed.iter()
+    }
+
     pub fn on_node_joined(&mut self, offered: &Resources) {
         self.usage.fleet.iter_mut().zip(amounts(offered)).for_each(|(total, more)| *total += more);
     }

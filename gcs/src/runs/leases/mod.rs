@@ -22,7 +22,7 @@ pub use self::lease::{Lease, LeaseRef, News};
 use self::node::NodeLeases;
 use self::stranded::{Stranded, Wait};
 use super::effect::{Effect, Turn};
-use super::run::{Place, Run};
+use super::run::{Owner, Place, Run};
 use crate::budget::Full;
 use crate::machine::{Alarms, Transition};
 use crate::nodes::reports::Report;
@@ -311,6 +311,11 @@ impl Leases {
     /// Of the nodes that have changed in this turn.
     pub fn changed_capacities(&self, membership: &Membership) -> impl Iterator<Item = (NodeId, Capacity)> {
         self.fleet.changed().map(|(node, leases)| (*node, leases.capacity(membership.is_draining(node))))
+    }
+
+    /// Those who have gained or lost a lease in this turn.
+    pub fn changed_owners(&self) -> impl Iterator<Item = &Owner> {
+        self.fleet.accounts.changed()
     }
 
     /// Ends the turn: each node whose leases have changed is sent its list.

@@ -24,6 +24,7 @@ use super::effect::{Effect, Turn};
 use super::run::{Ending, Placement, Reason, Run, RunShape, Stage};
 use crate::machine::Alarms;
 use crate::placement::Seq;
+use crate::store::Format;
 
 /// Of how many a run remembers where their output is.
 const MAX_EARLIER_ATTEMPTS: u32 = 100;
@@ -106,13 +107,16 @@ impl Lifecycle {
     }
 
     /// Changes nothing if the run has ended.
-    pub fn on_dependency_met(&mut self, id: RunId, dependency: RunId, now: Time) {
-        if self.get(&id).is_none() {
-            return;
+    pub fn on_dependency_met(&mut self, id: RunId, dependency: RunId, turn: &Turn) {
+        let Some(run) = self.get(&id) else { return };
+        // A run's record lists all of its dependencies, so to store it for each would cost their square. Those that were
+        // met are found again at a restart, which 0.2.0 does not do.
+        if run.waiting_for.len() > 1 && turn.format >= Format::V3 {
+            return self.table.unstored(&id).waiting_for.retain(|awaited| *awaited != dependency);
         }
         self.table.update(&id, |run| {
             run.waiting_for.retain(|awaited| *awaited != dependency);
-            run.queued_at = now;
+            run.queued_at = turn.now;
         });
         self.begin_wait(id);
     }
@@ -170,7 +174,9 @@ impl Lifecycle {
 
     /// Every replica's processes are gone, or beyond reach. The run ends, or waits for another attempt.
     pub fn end_attempt(&mut self, id: RunId, used: ResourceUse, turn: &mut Turn) {
-        let run = self.table.update(&id, |run| run.used = run.used.and(Some(used)));
+        let run = self.table.update(&id, |run| {
+            run.used = ResourceUse { run_time_ms: used.run_time_ms, ..run.used.and(Some(used)) };
+        });
         match run.stage {
             Stage::Stopping(RunState::Lost) if run.may_retry(run.attempt) => {
                 self.table.update(&id, |run| {
@@ -329,7 +335,7 @@ impl Lifecycle {
         let run = self.table.update(&id, |run| {
             run.stage = Stage::Waiting;
             (run.placement, run.is_stuck, run.out_of_touch) = (None, false, None);
-            run.queued_at = turn.now;
+            (run.queued_at, run.used.run_time_ms) = (turn.now, 0);
         });
         if run.is_unconfirmed {
             return self.hold(id, turn);

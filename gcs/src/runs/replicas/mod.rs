@@ -11,13 +11,14 @@ use muster_common::{RunId, Time};
 use muster_proto::store::RunRecord;
 use muster_proto::v1::{Goal, Launch, ResourceUse, RunState};
 
-use self::ranks::{ENDED_RANKS, EndedRanks};
+use self::ranks::ENDED_RANKS;
+pub use self::ranks::EndedRanks;
 use super::leases::{Lease, LeaseRef, News};
 use super::lifecycle::Lifecycle;
 use super::run::{Ending, Place, Placement, Reason, Run, Stage};
 use super::supervisor::{Step, Supervisor};
 use crate::budget::Budget;
-use crate::machine::{Table, Writes};
+use crate::machine::{Rows, Table, Writes};
 use crate::nodes::Membership;
 use crate::store::Contents;
 
@@ -110,6 +111,10 @@ impl Replicas {
     pub fn new() -> Self {
         let bounded_by_runs = Budget::new("ended_ranks", usize::MAX, usize::MAX);
         Self { starting: BTreeMap::new(), ended: Table::new(Some(ENDED_RANKS), bounded_by_runs, bounded_by_runs) }
+    }
+
+    pub fn snapshot(&self) -> Rows<RunId, EndedRanks> {
+        self.ended.snapshot()
     }
 
     pub fn load(&mut self, contents: &mut Contents, runs: &[RunRecord]) -> anyhow::Result<()> {

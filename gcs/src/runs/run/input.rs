@@ -1,5 +1,7 @@
 //! What tells an array's tasks apart: their indexes, and perhaps a line for each. It never changes.
 
+use std::borrow::Cow;
+
 use anyhow::Context;
 use bytes::Bytes;
 use itertools::Itertools;
@@ -8,6 +10,8 @@ use muster_proto::store::ArrayRecord;
 use muster_proto::v1::{self, MAX_LINES_BYTES, TaskInput};
 use prost::Message;
 use roaring::RoaringBitmap;
+
+use crate::store::Format;
 
 const MAX_TASKS: u64 = 20_000_000;
 /// Linux takes no longer variable than twice this.
@@ -18,8 +22,10 @@ const MAX_SUMMARY_BYTES: usize = 200;
 /// A task's *position* is its rank among the indexes, from 0.
 pub struct Input {
     indexes: RoaringBitmap,
-    /// The end of `encoded`. Empty unless the array is of lines, where index 1 has the first that is not blank.
+    /// The end of `encoded`. Empty unless the array is of lines. Blank ones do not count.
     lines: Bytes,
+    /// If not, the lines go by index, from 1, and some are of no task: format 2 has a rerun so.
+    has_line_for_each_position: bool,
     /// Where every [`LINES_PER_MARK`]th line starts.
     marks: Vec<u32>,
     encoded: Bytes,
@@ -33,7 +39,9 @@ impl Input {
             return Ok(Self::new(parse_indexes(indexes)?, &[]));
         }
         require!(lines.len() <= MAX_LINES_BYTES, "the lines can have at most {}", text::size(MAX_LINES_BYTES as u64));
-        let lines = lines.trim_start_matches('\u{feff}').as_bytes();
+        // Lists that were joined with `cat` have a byte order mark at the start of each.
+        let lines = if lines.contains('\u{feff}') { Cow::Owned(without_marks(lines)) } else { Cow::Borrowed(&**lines) };
+        let lines = lines.as_bytes();
         require!(memchr::memchr(0, lines).is_none(), "the lines hold a NUL: they must be plain text, in UTF-8");
         let mut count = 0;
         for (_, line) in lines_of(lines) {
@@ -48,8 +56,13 @@ impl Input {
     }
 
     /// Some of the tasks, with the indexes and lines that they have here.
-    pub fn only(&self, indexes: RoaringBitmap) -> Self {
-        Self::new(indexes, &self.lines)
+    pub fn only(&self, indexes: RoaringBitmap, format: Format) -> Self {
+        let lines = indexes.iter().filter_map(|index| self.line(index));
+        match format {
+            // In which only whole files are kept, so that a line's number is its task's index.
+            Format::V1 | Format::V2 => Self::new(indexes.clone(), &self.lines),
+            _ => Self::new(indexes.clone(), Itertools::intersperse(lines, "\n").collect::<String>().as_bytes()),
+        }
     }
 
     fn new(mut indexes: RoaringBitmap, lines: &[u8]) -> Self {
@@ -63,8 +76,10 @@ impl Input {
     pub fn decode(encoded: Bytes) -> anyhow::Result<Self> {
         let ArrayRecord { tasks, lines } = ArrayRecord::decode(encoded.clone()).context("a stored array is damaged")?;
         let indexes = RoaringBitmap::deserialize_from(&tasks[..]).context("a stored array is damaged")?;
-        let marks = lines_of(&lines).step_by(LINES_PER_MARK).map(|(start, _)| start as u32).collect();
-        Ok(Self { indexes, lines, marks, encoded })
+        let mut count = 0;
+        let marked = lines_of(&lines).inspect(|_| count += 1).step_by(LINES_PER_MARK);
+        let marks = marked.map(|(start, _)| start as u32).collect();
+        Ok(Self { has_line_for_each_position: count == indexes.len(), indexes, lines, marks, encoded })
     }
 
     pub fn encoded(&self) -> Bytes {
@@ -97,7 +112,11 @@ impl Input {
     }
 
     pub fn line(&self, index: u32) -> Option<&str> {
-        let number = (index as usize).checked_sub(1)?;
+        if self.marks.is_empty() {
+            return None;
+        }
+        let number =
+            if self.has_line_for_each_position { self.position_of(index) } else { index.checked_sub(1)? } as usize;
         let mark = *self.marks.get(number / LINES_PER_MARK)?;
         let (_, line) = lines_of(&self.lines[mark as usize..]).nth(number % LINES_PER_MARK)?;
         str::from_utf8(line).ok()
@@ -117,6 +136,10 @@ impl Input {
 pub fn shortened(indexes: &str) -> String {
     let shown = text::clipped(indexes, MAX_SUMMARY_BYTES);
     if shown.len() < indexes.len() { format!("{shown}…") } else { shown.into() }
+}
+
+fn without_marks(lines: &str) -> String {
+    lines.split_inclusive(['\n', '\r']).map(|line| line.trim_start_matches('\u{feff}')).collect()
 }
 
 /// The lines that are not blank, each with where it starts.
@@ -192,11 +215,15 @@ mod tests {
     #[test]
     fn each_task_finds_its_line_however_the_file_was_saved() {
         let lines = Vec::from_iter((1..=200).map(|number| format!(" line é{number}")));
-        for ending in ["\n", "\r\n", "\r", "\n \t\n\n"] {
+        for ending in ["\n", "\r\n", "\r", "\r\n\u{feff}", "\n \t\n\n"] {
             let all = parse("", &format!("\u{feff}{}", lines.join(ending))).unwrap();
             assert!(all.tasks_from(0).map(|task| task.line.unwrap()).eq(lines.clone()));
-            let some = Input::decode(all.only([64, 65, 200].into()).encoded()).unwrap();
-            assert!(some.tasks_from(1).map(|task| task.line.unwrap()).eq([" line é65", " line é200"]));
+            for format in [Format::V2, Format::V3] {
+                let some = Input::decode(all.only([64, 65, 200].into(), format).encoded()).unwrap();
+                assert!(some.tasks_from(1).map(|task| task.line.unwrap()).eq([" line é65", " line é200"]));
+                assert_eq!(some.only([200].into(), Format::V3).line(200), Some(" line é200"));
+                assert_eq!(some.encoded().len() < 100, format == Format::V3);
+            }
         }
         assert!(parse("", " \r\n\n").is_err() && parse("", "a\0").is_err() && parse("1", "a").is_err());
     }

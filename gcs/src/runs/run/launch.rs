@@ -1,6 +1,7 @@
 //! What a node is told in order to start a replica, or a batch of tasks.
 
-use muster_common::time;
+use muster_common::resources::GPU;
+use muster_common::{Quantity, time};
 use muster_proto::v1::Launch;
 
 use super::Run;
@@ -30,18 +31,20 @@ impl Run {
     }
 
     /// A gang gets what `torch.distributed` and Lightning read. Each replica sees only its own GPUs, so to them it is
-    /// a node with one process.
+    /// a node.
     fn environment(&self, rank: usize, attempt: u32) -> Vec<(&'static str, String)> {
         let mut variables = vec![("MUSTER_RUN_ID", self.id.to_string()), ("MUSTER_ATTEMPT", attempt.to_string())];
         if let (Some(replicas), Some(placement)) = (self.spec.replicas, &self.placement) {
             variables.extend(["RANK", "NODE_RANK", "GROUP_RANK"].map(|name| (name, rank.to_string())));
             variables.extend([
                 ("WORLD_SIZE", replicas.to_string()),
-                ("LOCAL_RANK", "0".into()),
-                ("LOCAL_WORLD_SIZE", "1".into()),
                 ("MASTER_ADDR", placement.master_host.clone()),
                 ("MASTER_PORT", placement.master_port.to_string()),
             ]);
+            // With these set, Lightning would not start a process for each GPU.
+            if self.shape.demand.resources.get(GPU) <= Quantity::ONE {
+                variables.extend([("LOCAL_RANK", "0".into()), ("LOCAL_WORLD_SIZE", "1".into())]);
+            }
         }
         variables
     }

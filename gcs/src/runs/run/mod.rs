@@ -21,7 +21,7 @@ pub use self::array::Array;
 pub use self::ending::{Ending, Reason};
 pub use self::input::Input;
 pub use self::place::{OutputLocation, Place, Placement};
-pub use self::shape::{Lane, NAME_LABEL, Owner, RunShape};
+pub use self::shape::{Lane, NAME_LABEL, Owner, Precedence, RunShape};
 pub use self::spec::{Dependency, Spec};
 use crate::machine::Transition;
 use crate::placement::Seq;
@@ -149,6 +149,14 @@ impl Run {
         self.array.as_ref().map_or(self.used, |array| array.progress.used.unwrap_or_default())
     }
 
+    fn run_time_ms(&self) -> u64 {
+        if self.is_array_under_way() {
+            self.ended_at_ms.saturating_sub(self.started_at_ms)
+        } else {
+            self.used.run_time_ms
+        }
+    }
+
     /// Whether its nodes pause it when they lose touch, so that a retry cannot run beside it.
     pub(super) fn is_pausable(&self) -> bool {
         self.spec.retries > 0
@@ -208,7 +216,7 @@ impl Run {
             tasks: self.array.as_ref().map(|array| array.counts(self.state())).unwrap_or_default(),
             variables: self.variables.to_vec(),
             out_of_touch: self.out_of_touch.clone().unwrap_or_default(),
-            run_time_ms: self.used().run_time_ms,
+            run_time_ms: self.run_time_ms(),
             peak_memory: self.used().peak_memory,
             cpu_seconds: self.used().cpu_seconds(),
             owner: self.spec.owner.clone(),

@@ -1,5 +1,7 @@
 //! What decides where and when a run is placed.
 
+use std::cmp::Reverse;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,8 +18,22 @@ pub type Owner = Arc<str>;
 /// The runs of one owner at one priority.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Lane {
-    pub priority: i32,
     pub owner: Owner,
+    pub priority: i32,
+}
+
+impl Lane {
+    pub fn all_of(owner: &Owner) -> RangeInclusive<Self> {
+        Self { owner: owner.clone(), priority: i32::MIN }..=Self { owner: owner.clone(), priority: i32::MAX }
+    }
+}
+
+/// A lane's place in the order. Lower goes first, and equals go by arrival.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Precedence {
+    pub priority: Reverse<i32>,
+    /// In billionths of the fleet, from 1. Old use rounds down to none, so nobody stays behind newcomers for ever.
+    pub share: u64,
 }
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,6 +47,7 @@ pub struct RunShape {
 
 impl Shape for RunShape {
     type Lane = Lane;
+    type Precedence = Precedence;
 
     fn lane(&self) -> &Lane {
         &self.lane

@@ -11,6 +11,7 @@ mod review;
 mod wait;
 
 use std::cell::RefCell;
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,24 +24,28 @@ use self::reservation::{Contender, Reservations};
 use self::review::{Context, Review};
 pub use self::wait::Wait;
 use super::leases::{Leases, Usage};
-use super::run::{Run, RunShape};
+use super::run::{Lane, Owner, Run, RunShape};
 use crate::budget::{Budget, Full};
 use crate::placement::{Assignment, Available, Basis, Candidate, Capacity, CapacityIndex, Pass, Request, Seq};
 
-/// Each placement looks at every lane.
+/// A review looks at every lane. An owner's first is exempt, so that no others can shut that owner out.
 const MAX_LANES: usize = 10_000;
+const MAX_LANES_OF_AN_OWNER: usize = 1000;
+/// Shares change slowly, but for those of owners who gain or lose a lease.
+const REORDER_PERIOD: Duration = Duration::from_secs(1);
 
 pub struct Scheduler {
     nodes: CapacityIndex,
     queue: RunQueue,
     reservations: Reservations,
     review: Review,
+    reordered_at: Time,
 }
 
 impl Scheduler {
     pub fn new(overtake_for: Duration) -> Self {
         let (nodes, queue, reservations) = Default::default();
-        Self { nodes, queue, reservations, review: Review::new(overtake_for) }
+        Self { nodes, queue, reservations, review: Review::new(overtake_for), reordered_at: Time::AT_ONCE }
     }
 
     pub fn set_node(&mut self, node: NodeId, capacity: Capacity) {
@@ -53,9 +58,20 @@ impl Scheduler {
     }
 
     pub fn check_has_lane_for(&self, shape: &RunShape) -> Result<(), Full> {
-        let lanes =
-            Budget { entries: self.queue.lanes().len(), ..Budget::new("owners_and_priorities", MAX_LANES, usize::MAX) };
-        if self.queue.waiting(&shape.lane).is_some() { Ok(()) } else { lanes.check_fits(0) }
+        if self.queue.waiting(&shape.lane).is_some() {
+            return Ok(());
+        }
+        let check = |name, entries, most| Budget { entries, ..Budget::new(name, most, usize::MAX) }.check_fits(0);
+        match self.queue.lanes_in(Lane::all_of(&shape.lane.owner)).count() {
+            0 => Ok(()),
+            own => check("priorities_of_an_owner", own, MAX_LANES_OF_AN_OWNER)
+                .and_then(|()| check("owners_and_priorities", self.queue.lanes().len(), MAX_LANES)),
+        }
+    }
+
+    /// The owner has gained or lost a lease.
+    pub fn on_share_changed(&mut self, owner: &Owner) {
+        self.queue.reorder(Lane::all_of(owner));
     }
 
     /// Returns the queue's own copy of the shape, for the run to share.
@@ -75,8 +91,9 @@ impl Scheduler {
 
     /// The first of each shape, by priority.
     pub fn heads(&self) -> impl Iterator<Item = RunId> {
-        let lanes = Vec::from_iter(self.queue.lanes()).into_iter().rev();
-        lanes.flat_map(|lane| self.queue.heads(lane, 0)).map(|(_, waiter, _)| waiter.run)
+        let mut lanes = Vec::from_iter(self.queue.lanes());
+        lanes.sort_by_key(|lane| Reverse(lane.priority));
+        lanes.into_iter().flat_map(|lane| self.queue.heads(lane, 0)).map(|(_, waiter, _)| waiter.run)
     }
 
     pub fn next_time(&self) -> Time {
@@ -90,7 +107,7 @@ impl Scheduler {
     }
 
     pub fn review(&mut self, leases: &Leases, now: Time) {
-        let Self { queue, nodes, reservations, review } = self;
+        let Self { queue, nodes, reservations, review, .. } = self;
         review.step(&mut Context { queue, nodes, reservations, leases, order: Order { usage: leases.usage(), now } });
     }
 
@@ -99,6 +116,10 @@ impl Scheduler {
     /// Nodes that are planned for it stay so until [`Scheduler::dequeue`], since one may yet fail to confirm its lease.
     pub fn place_next(&mut self, pass: &mut Pass, usage: &Usage, now: Time) -> Option<(RunId, Vec<Assignment>)> {
         let order = Order { usage, now };
+        if now >= self.reordered_at + REORDER_PERIOD {
+            self.reordered_at = now;
+            self.queue.reorder(..);
+        }
         loop {
             let candidate = self.queue.next_candidate(&mut self.nodes, pass, |lane| order.precedence(lane))?;
             let Some(assignments) = self.place(&candidate, order) else { continue };

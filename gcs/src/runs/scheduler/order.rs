@@ -6,7 +6,7 @@ use muster_common::{RunId, Time};
 
 use crate::placement::Queue;
 use crate::runs::leases::{Usage, decay};
-use crate::runs::run::{Lane, RunShape};
+use crate::runs::run::{Lane, Precedence, RunShape};
 
 pub type RunQueue = Queue<Waiter, RunShape>;
 
@@ -15,14 +15,6 @@ pub struct Waiter {
     pub run: RunId,
     /// When its present wait began.
     pub since: Time,
-}
-
-/// Lower goes first. Equals go by arrival.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Precedence {
-    priority: Reverse<i32>,
-    /// In billionths of the fleet, from 1. Old use rounds down to none, so nobody stays behind newcomers for ever.
-    share: u64,
 }
 
 impl Precedence {

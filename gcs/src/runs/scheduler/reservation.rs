@@ -9,10 +9,10 @@ use muster_common::resources::GPU;
 use muster_common::{NodeId, Quantity, Resources, RunId, Time};
 
 use super::forecast::Start;
-use super::order::{Order, Precedence, Waiter};
+use super::order::{Order, Waiter};
 use crate::placement::{Available, Capacity, CapacityIndex, Seq};
 use crate::runs::leases::HALF_LIFE;
-use crate::runs::run::RunShape;
+use crate::runs::run::{Precedence, RunShape};
 
 /// A plan for work that needs no GPU gives way to GPU work for this long, and then has its turn.
 const GPU_WORK_FIRST_FOR: Duration = HALF_LIFE;

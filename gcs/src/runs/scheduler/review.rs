@@ -17,11 +17,11 @@ use muster_common::resources::GPU;
 use muster_common::{NodeId, RunId, Time};
 
 use super::forecast::{Forecaster, Search, Start};
-use super::order::{Order, Precedence, RunQueue, Waiter};
+use super::order::{Order, RunQueue, Waiter};
 use super::reservation::{Extent, Plan, Reservation, Reservations, is_gpu_work};
 use crate::placement::{Basis, CapacityIndex, Seq};
 use crate::runs::leases::Leases;
-use crate::runs::run::{Lane, RunShape};
+use crate::runs::run::{Lane, Precedence, RunShape};
 
 const MAX_PLANS: usize = 32;
 const MAX_PLANS_OF_A_LANE: usize = 16;

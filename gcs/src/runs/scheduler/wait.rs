@@ -9,12 +9,12 @@ use muster_common::{NodeId, RunId, Time, text};
 use muster_proto::v1::{Explanation, Verdict};
 
 use super::forecast::{Forecaster, Search, Start};
-use super::order::{Order, Precedence, RunQueue};
+use super::order::{Order, RunQueue};
 use super::reservation::{Claim, Contender, Reservations};
 use crate::nodes::Members;
 use crate::placement::{Available, CapacityIndex, Seq};
 use crate::runs::leases::{Leases, Usage};
-use crate::runs::run::{Run, RunShape};
+use crate::runs::run::{Precedence, Run, RunShape};
 
 /// These two bound the time under the lock.
 const MOST_COUNTED: usize = 20_000;

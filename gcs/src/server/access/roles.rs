@@ -9,7 +9,7 @@ use tonic::Status;
 use super::page::PageAuthenticator;
 use crate::runs::Run;
 
-const READING: [&str; 14] = [
+const READING: [&str; 15] = [
     cluster::GET_STATUS.path,
     cluster::LIST_NODES.path,
     cluster::LIST_RAY_WORK.path,
@@ -20,6 +20,7 @@ const READING: [&str; 14] = [
     runs::LIST_TASKS.path,
     runs::FOLLOW_RUN.path,
     runs::READ_OUTPUT.path,
+    runs::READ_TASK_OUTPUTS.path,
     runs::GET_USAGE.path,
     kv::GET.path,
     kv::LIST.path,

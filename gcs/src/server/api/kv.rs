@@ -36,14 +36,15 @@ async fn put(gcs: Arc<Gcs>, caller: Caller, request: PutRequest) -> Result<PutRe
     require!(!request.key.is_empty(), "a key cannot be empty");
     require!(request.value.len() <= MAX_VALUE_BYTES, "a value can have at most {}", text::size(MAX_VALUE_BYTES as u64));
     let key = key(&request.namespace, &request.key)?;
-    Ok(PutReply { added: gcs.core.kv.put(key, request.value, !request.if_absent).await?? })
+    Ok(PutReply { added: gcs.core.kv.put_once(key, request.value, !request.if_absent, request.call.as_ref()).await?? })
 }
 
 async fn delete(gcs: Arc<Gcs>, caller: Caller, request: DeleteRequest) -> Result<DeleteReply, Status> {
     check_writer(&gcs, &caller, &request.key)?;
     require!(!request.key.is_empty(), "a key or a prefix cannot be empty: an empty prefix would delete every key");
     let matching = if request.prefix { Match::Prefix } else { Match::Exact };
-    Ok(DeleteReply { deleted: gcs.core.kv.delete(&key(&request.namespace, &request.key)?, matching).await? as u64 })
+    let key = key(&request.namespace, &request.key)?;
+    Ok(DeleteReply { deleted: gcs.core.kv.delete_once(&key, matching, request.call.as_ref()).await? as u64 })
 }
 
 async fn list(gcs: Arc<Gcs>, caller: Caller, request: ListRequest) -> Result<ListReply, Status> {

@@ -7,6 +7,7 @@ mod kv;
 mod membership;
 pub mod output;
 mod runs;
+mod task_outputs;
 mod tokens;
 
 use std::sync::Arc;

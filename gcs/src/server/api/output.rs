@@ -114,7 +114,11 @@ fn locate_replica(run: &Run, request: &ReadOutputRequest) -> Result<OutputLocati
 }
 
 /// A hung node would otherwise hold the call for ever. Whether its output is lost, the caller's next try finds out.
-async fn while_alive<T>(gcs: &Gcs, node: NodeId, call: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
+pub(super) async fn while_alive<T>(
+    gcs: &Gcs,
+    node: NodeId,
+    call: impl Future<Output = Result<T, Status>>,
+) -> Result<T, Status> {
     let gone = || rpc::unavailable("its raylet has gone, or is restarting");
     let death = async {
         while gcs.core.reports.get(&node).is_some() {

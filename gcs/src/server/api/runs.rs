@@ -11,7 +11,7 @@ use muster_proto::v1::release_runs_request::Runs as Which;
 use muster_proto::v1::*;
 use tonic::Status;
 
-use super::{input, output};
+use super::{input, output, task_outputs};
 use crate::Gcs;
 use crate::blocking::run_blocking;
 use crate::budget::MIB;
@@ -28,6 +28,7 @@ pub fn route(routes: &mut Routes, gcs: &Arc<Gcs>) {
         .stream_by(runs::FOLLOW_RUN, gcs, follow)
         .unary_by(runs::CANCEL_RUN, gcs, cancel)
         .stream_by(runs::READ_OUTPUT, gcs, output::read)
+        .stream_by(runs::READ_TASK_OUTPUTS, gcs, task_outputs::read)
         .unary_by(runs::WRITE_INPUT, gcs, input::write)
         .unary(runs::GET_USAGE, gcs, usage)
         .limit_requests(MAX_LINES_BYTES + MIB)

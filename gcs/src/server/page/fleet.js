@@ -143,7 +143,7 @@ $("detail").onclose = () => go({ node: null });
 
 keep(async () => {
   // By name, so that a node keeps its square when it dies.
-  view.nodes = (await read("nodes")).sort((a, b) => collator.compare(a.name, b.name));
+  view.nodes = (await read("nodes")).filter((node) => !node.superseded).sort((a, b) => collator.compare(a.name, b.name));
   const byState = Object.groupBy(view.nodes, state);
   $("fleet-counts").textContent = counts(Object.fromEntries(["alive", "draining", "silent", "dead"].map((it) => [it, byState[it]?.length])));
   $("no-nodes").hidden = view.nodes.length > 0;

@@ -1,5 +1,6 @@
 //! The key-value store. It is held in memory, apart from the state machines, and readers see only what is durable.
 
+mod receipts;
 #[cfg(test)]
 mod tests;
 
@@ -9,15 +10,16 @@ use std::sync::Arc;
 use bytes::Bytes;
 use imbl::OrdMap;
 use muster_common::{Invalid, require, rpc};
-use muster_proto::v1::KeyChange;
 use muster_proto::v1::event::Change;
+use muster_proto::v1::{CallId, KeyChange};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tonic::Status;
 
+use self::receipts::Receipts;
 use crate::budget::{Budget, Full};
 use crate::store::events::{Announcement, Events};
-use crate::store::{Journal, KV, Write};
+use crate::store::{Format, Journal, KV, Write};
 
 /// Keys outside the default namespace are stored as `@namespace_<namespace>:<key>`, which is Ray's layout.
 const MARK: &[u8] = b"@namespace_";
@@ -89,6 +91,7 @@ struct Tables {
     unstored: OrdMap<Bytes, Unstored>,
     /// Of the newest values.
     budget: Budget,
+    receipts: Receipts,
 }
 
 /// A key's writes that are on their way to the store.
@@ -102,8 +105,18 @@ impl Kv {
     pub fn new(durable: BTreeMap<Bytes, Bytes>, max_bytes: usize, journal: Journal, events: Arc<Events>) -> Self {
         let mut budget = Budget::new("kv", MAX_KEYS, max_bytes);
         durable.iter().for_each(|(key, value)| budget.add(cost(key, value)));
-        let tables = Tables { durable: durable.into_iter().collect(), unstored: OrdMap::new(), budget };
+        let tables = Tables {
+            durable: durable.into_iter().collect(),
+            unstored: OrdMap::new(),
+            budget,
+            receipts: Receipts::default(),
+        };
         Self { tables: Arc::new(Mutex::new(tables)), journal, events }
+    }
+
+    pub fn with_receipts(self, rows: BTreeMap<Bytes, Bytes>) -> anyhow::Result<Self> {
+        self.tables.lock().receipts = Receipts::restore(rows)?;
+        Ok(self)
     }
 
     pub fn get(&self, key: &Key) -> Option<Bytes> {
@@ -120,21 +133,29 @@ impl Kv {
 
     /// Returns whether the key was new.
     pub async fn put(&self, key: Key, value: Bytes, overwrite: bool) -> Result<Result<bool, Full>, Status> {
+        self.put_once(key, value, overwrite, None).await
+    }
+
+    /// Like [`Kv::put`]. A repeat of the `call` changes nothing.
+    pub async fn put_once(
+        &self,
+        key: Key,
+        value: Bytes,
+        overwrite: bool,
+        call: Option<&CallId>,
+    ) -> Result<Result<bool, Full>, Status> {
+        call.map(receipts::check).transpose()?;
         self.journal.admit(value.len()).await?;
-        let (added, durable) = {
-            let tables = &mut *self.tables.lock();
+        let (added, durable) = self.decide(call, |tables| {
             let old = tables.newest(&key.stored).map(|old| cost(&key.stored, old));
-            let mut writes = Vec::new();
-            let mut added = Ok(old.is_none());
-            if overwrite || old.is_none() {
-                match tables.check_replacement(old, cost(&key.stored, &value)) {
-                    Ok(()) => writes.push(Write::put(KV, key.stored, value)),
-                    Err(full) => added = Err(full),
-                }
+            if old.is_some() && !overwrite {
+                return Ok((0, Vec::new()));
             }
-            (added, self.submit(tables, writes))
-        };
-        if !overwrite {
+            tables.check_replacement(old, cost(&key.stored, &value))?;
+            Ok((old.is_none().into(), vec![Write::put(KV, key.stored, value)]))
+        });
+        let added = added.map(|count| count > 0);
+        if !overwrite && call.is_none() {
             // Told to try again, the caller would find its own write, and take it for another's.
             return durable.await.map(|()| added).map_err(|_| rpc::unavailable("the GCS is stopping"));
         }
@@ -143,13 +164,19 @@ impl Kv {
 
     /// Returns how many keys went.
     pub async fn delete(&self, key: &Key, matching: Match) -> Result<usize, Status> {
+        self.delete_once(key, matching, None).await
+    }
+
+    /// Like [`Kv::delete`]. A repeat of the `call` changes nothing.
+    pub async fn delete_once(&self, key: &Key, matching: Match, call: Option<&CallId>) -> Result<usize, Status> {
+        call.map(receipts::check).transpose()?;
         self.journal.admit_deletion().await?;
-        let (count, durable) = {
-            let tables = &mut *self.tables.lock();
+        let (count, durable) = self.decide(call, |tables| {
             let deletions = tables.deletions(key, matching);
-            (deletions.len(), self.submit(tables, deletions))
-        };
-        self.journal.wait(durable).await.map(|()| count)
+            Ok((deletions.len() as u64, deletions))
+        });
+        self.journal.wait(durable).await?;
+        Ok(count? as usize)
     }
 
     /// For the GCS's own keys, where nobody waits for the outcome.
@@ -159,7 +186,7 @@ impl Kv {
             tables.newest(&key.stored).map(|old| cost(&key.stored, old)),
             cost(&key.stored, &value),
         )?;
-        self.submit(tables, vec![Write::put(KV, key.stored, value)]);
+        self.submit(tables, vec![Write::put(KV, key.stored, value)], Vec::new());
         Ok(())
     }
 
@@ -167,23 +194,45 @@ impl Kv {
     pub fn discard(&self, key: &Key, matching: Match) {
         let tables = &mut *self.tables.lock();
         let deletions = tables.deletions(key, matching);
-        self.submit(tables, deletions);
+        self.submit(tables, deletions, Vec::new());
     }
 
     pub fn budget(&self) -> Budget {
         self.tables.lock().budget
     }
 
+    /// Submits the writes that `change` returns with its outcome, unless the `call` has had its outcome already.
+    fn decide(
+        &self,
+        call: Option<&CallId>,
+        change: impl FnOnce(&Tables) -> Result<(u64, Vec<Write>), Full>,
+    ) -> (Result<u64, Full>, oneshot::Receiver<()>) {
+        let tables = &mut *self.tables.lock();
+        let (outcome, writes, mut receipt) = match call.and_then(|call| tables.receipts.outcome_of(call)) {
+            Some(first) => (Ok(first), Vec::new(), Vec::new()),
+            None => match change(tables) {
+                Ok((outcome, writes)) => {
+                    (Ok(outcome), writes, call.map(|call| tables.receipts.add(call, outcome)).unwrap_or_default())
+                }
+                Err(full) => (Err(full), Vec::new(), Vec::new()),
+            },
+        };
+        if !receipt.is_empty() && !(self.journal.is_durable() && self.journal.format() >= Format::V3) {
+            receipt.clear();
+        }
+        (outcome, self.submit(tables, writes, receipt))
+    }
+
     /// Submits what was decided under the lock that the caller holds. Even a change that writes nothing waits its turn:
     /// what it decided may rest on an unstored write.
-    fn submit(&self, tables: &mut Tables, writes: Vec<Write>) -> oneshot::Receiver<()> {
+    fn submit(&self, tables: &mut Tables, writes: Vec<Write>, receipt: Vec<Write>) -> oneshot::Receiver<()> {
         let (done, durable) = oneshot::channel();
         writes.iter().for_each(|write| tables.account(write));
         let changes = Vec::from_iter(writes.iter().filter_map(announcement));
         if writes.is_empty() || !self.journal.is_durable() {
             writes.into_iter().for_each(|write| tables.reveal(write));
             self.events.publish(changes);
-            self.journal.submit(Vec::new(), move || _ = done.send(()));
+            self.journal.submit(receipt, move || _ = done.send(()));
             return durable;
         }
         for Write { key, value, .. } in &writes {
@@ -193,7 +242,7 @@ impl Kv {
         }
         let shared = self.tables.clone();
         let events = self.events.clone();
-        self.journal.submit_announcing(writes.clone(), changes, move |changes| {
+        self.journal.submit_announcing(writes.iter().cloned().chain(receipt).collect(), changes, move |changes| {
             let mut tables = shared.lock();
             writes.into_iter().for_each(|write| tables.reveal(write));
             events.publish(changes);

@@ -22,6 +22,7 @@ pub(super) struct GroupShape {
 
 impl Shape for GroupShape {
     type Lane = ();
+    type Precedence = ();
 
     fn lane(&self) -> &() {
         &()

@@ -109,11 +109,11 @@ impl NodeProvider for Ray {
 
 impl Ray {
     fn with_explainer<T>(&self, read: impl FnOnce(&Explainer) -> T) -> T {
-        let (stored, members) = (self.machine.stored(), self.core.host.members());
+        let (stored, node_list) = (self.machine.stored(), self.core.host.nodes());
         read(&Explainer {
             stored: &stored,
             seen: &self.observations(),
-            members: &members,
+            node_list: &node_list,
             demand: &|| self.autoscaler.demand(),
         })
     }

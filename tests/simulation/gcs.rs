@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use muster_common::Time;
 use muster_gcs::machine::{Driver, Host, Machine, Turn};
-use muster_gcs::nodes::Members;
+use muster_gcs::nodes::NodeList;
 use muster_gcs::store::events::Events;
 use muster_gcs::store::{Contents, Journal, Write};
 
@@ -78,8 +78,8 @@ impl<M: Machine> Gcs<M> {
         self.driver.latest()
     }
 
-    pub fn members(&self) -> Members {
-        self.driver.latest_members()
+    pub fn nodes(&self) -> NodeList {
+        self.driver.latest_nodes()
     }
 
     pub fn turn<T>(&mut self, step: impl FnOnce(&mut M, &mut Turn<M::Effect>) -> T) -> T {

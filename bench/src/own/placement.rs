@@ -10,7 +10,7 @@ use muster_common::resources::{CPU, MEMORY};
 use muster_common::{Labels, NodeId, Quantity, Resources, RunId, Time};
 use muster_gcs::Settings;
 use muster_gcs::machine::{Driver, Host, Machine, Turn};
-use muster_gcs::nodes::Member;
+use muster_gcs::nodes::NodeEntry;
 use muster_gcs::nodes::poller::{self, Outcome, Policy, Purpose, Schedule};
 use muster_gcs::nodes::reports::{Report, Reports};
 use muster_gcs::runs::{Config, Effect, Runs, Spec};
@@ -143,8 +143,8 @@ impl Cluster {
         let labels = Labels::from([("zone".into(), (index % ZONES).to_string())]);
         let ledger = self.ledgers.entry(id).or_insert(Ledger::new(total, labels));
         let report = Arc::new(Report::parse(ledger.report())?);
-        let member = Member::joining(id, index.to_string(), "127.0.0.1:1".parse()?, &report, Time::now());
-        Ok(self.step(|runs, turn| runs.join(member, report, Default::default(), turn).map_err(tonic::Status::from))??)
+        let entry = NodeEntry::joining(id, index.to_string(), "127.0.0.1:1".parse()?, &report, Time::now());
+        Ok(self.step(|runs, turn| runs.join(entry, report, Default::default(), turn).map_err(tonic::Status::from))??)
     }
 
     /// There are 50 shapes: ten sizes of memory, each for any zone or for one of the four.

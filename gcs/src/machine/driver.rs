@@ -12,7 +12,7 @@ use tonic::Status;
 
 use super::transitions::TransitionLog;
 use super::{Host, Machine, Turn, Writes};
-use crate::nodes::Members;
+use crate::nodes::NodeList;
 
 /// For tests of the real binary. It makes every turn cost as much as the whole state.
 static CHECKS_EVERY_TURN: LazyLock<bool> = LazyLock::new(|| std::env::var_os("MUSTER_CHECK_INVARIANTS").is_some());
@@ -85,7 +85,7 @@ impl<M: Machine> Driver<M> {
     }
 
     /// The nodes as [`Driver::latest`] knows them.
-    pub fn latest_members(&self) -> Members {
+    pub fn latest_nodes(&self) -> NodeList {
         self.host.membership.lock().snapshot()
     }
 
@@ -171,7 +171,7 @@ impl<M: Machine> Driver<M> {
         events.append(&mut turn.events);
         let writes = turn.writes.batch;
         let snapshot = (is_start || !writes.is_empty()).then(|| Arc::new(machine.snapshot()));
-        let members = (is_start || !changed_nodes.is_empty()).then(|| Arc::new(turn.membership.snapshot()));
+        let node_list = (is_start || !changed_nodes.is_empty()).then(|| Arc::new(turn.membership.snapshot()));
         let (on_stored, effects, log_lines) = (turn.on_stored, turn.effects, turn.log.take_lines());
         let is_silent = snapshot.is_none()
             && on_stored.is_empty()
@@ -185,8 +185,8 @@ impl<M: Machine> Driver<M> {
         let (host, output, span) = (self.host.clone(), self.output.clone(), tracing::Span::current());
         self.host.journal.submit_announcing(writes, events, move |events| {
             // Snapshots first: whoever hears of a change must then be able to read it.
-            if let Some(members) = members {
-                host.stored_members.store(members);
+            if let Some(node_list) = node_list {
+                host.stored_nodes.store(node_list);
             }
             if let Some(snapshot) = snapshot {
                 output.stored.store(snapshot);

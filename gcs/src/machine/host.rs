@@ -7,7 +7,7 @@ use muster_common::Time;
 use muster_common::metrics::{Histogram, Scrape, exponential_buckets};
 use parking_lot::Mutex;
 
-use crate::nodes::{Members, Membership};
+use crate::nodes::{Membership, NodeList};
 use crate::store::Journal;
 use crate::store::events::Events;
 
@@ -16,7 +16,7 @@ pub struct Host {
     pub(super) events: Arc<Events>,
     /// Every turn holds this, after its machine's own lock, so turns are stored in the order of their decisions.
     pub(super) membership: Mutex<Membership>,
-    pub(super) stored_members: ArcSwap<Members>,
+    pub(super) stored_nodes: ArcSwap<NodeList>,
     pub(super) clock: Box<dyn Fn() -> Time + Send + Sync>,
     pub(super) turn_seconds: Histogram,
 }
@@ -32,7 +32,7 @@ impl Host {
         Arc::new(Self {
             journal,
             events,
-            stored_members: ArcSwap::from_pointee(membership.snapshot()),
+            stored_nodes: ArcSwap::from_pointee(membership.snapshot()),
             membership: Mutex::new(membership),
             clock: Box::new(clock),
             turn_seconds: Histogram::new(exponential_buckets(0.000_004, 4.0, 10)),
@@ -40,8 +40,8 @@ impl Host {
     }
 
     /// The nodes as they are stored. It takes no lock.
-    pub fn members(&self) -> Arc<Members> {
-        self.stored_members.load_full()
+    pub fn nodes(&self) -> Arc<NodeList> {
+        self.stored_nodes.load_full()
     }
 
     pub fn scrape(&self, scrape: &mut Scrape) {

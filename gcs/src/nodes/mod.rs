@@ -1,9 +1,9 @@
 //! The fleet, of both kinds of node: who is in it, what each last reported, and the poller that asks them.
 
-mod member;
+mod entry;
 mod membership;
 pub mod poller;
 pub mod reports;
 
-pub use member::{Drain, Member, death};
-pub use membership::{Members, Membership};
+pub use entry::{Drain, NodeEntry, death};
+pub use membership::{Membership, NodeList};

@@ -7,7 +7,7 @@ use muster_proto::v1::{Explanation, NearestMiss, Verdict};
 
 use super::strategy::hardest_first;
 use super::{Basis, Capacity, CapacityIndex, Demand, Request, Strategy};
-use crate::nodes::Members;
+use crate::nodes::NodeList;
 
 /// What stands between one node and one demand, the least in the way first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -62,7 +62,7 @@ impl Obstacle {
 
 impl CapacityIndex {
     /// Leaves the id, the subject and the age of the reports to the caller.
-    pub fn explain(&self, request: &Request, membership: &Members) -> Explanation {
+    pub fn explain(&self, request: &Request, membership: &NodeList) -> Explanation {
         if self.place(request, Basis::Free).is_some() {
             return Explanation::plain(Verdict::Fits, "it fits, and is being placed");
         }
@@ -82,7 +82,7 @@ impl CapacityIndex {
         let fault = nearest.map_or("", |(_, _, capacity)| &capacity.fault);
         let nearest = nearest.map(|(_, node, capacity)| NearestMiss {
             node_id: node.to_string(),
-            node_name: membership.get(node).map(|member| member.name.clone()).unwrap_or_default(),
+            node_name: membership.get(node).map(|entry| entry.name.clone()).unwrap_or_default(),
             free: demand
                 .resources
                 .iter()

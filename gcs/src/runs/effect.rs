@@ -7,16 +7,16 @@ use muster_common::NodeId;
 use muster_proto::v1::{self, SetLeasesRequest};
 
 use super::run::Run;
-use crate::nodes::Member;
+use crate::nodes::NodeEntry;
 use crate::nodes::reports::Report;
 
 pub type Turn<'a> = crate::machine::Turn<'a, Effect>;
 
 pub enum Effect {
     /// Start hearing from the node.
-    Joined(Box<Member>, Arc<Report>),
+    Joined(Box<NodeEntry>, Arc<Report>),
     /// Call it at its new address.
-    Moved(Box<Member>),
+    Moved(Box<NodeEntry>),
     /// Stop hearing from it. `dismiss` tells its raylet to exit.
     Gone {
         node: NodeId,

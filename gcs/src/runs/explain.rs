@@ -7,10 +7,10 @@ use muster_proto::v1::{Explanation, Verdict};
 use super::machine::Runs;
 use super::run::{Run, Stage};
 use crate::machine::Driver;
-use crate::nodes::Members;
+use crate::nodes::NodeList;
 
 /// `run` is as it is stored. Only the copying of its wait holds up a turn.
-pub fn explain(run: &Run, machine: &Driver<Runs>, members: &Members, now: Time) -> Explanation {
+pub fn explain(run: &Run, machine: &Driver<Runs>, node_list: &NodeList, now: Time) -> Explanation {
     let settled = |summary: String| Explanation::plain(Verdict::NotWaiting, summary);
     let wait = || machine.latest().wait_of(&run.id, now);
     let stored = machine.stored();
@@ -18,15 +18,15 @@ pub fn explain(run: &Run, machine: &Driver<Runs>, members: &Members, now: Time) 
     let explanation = match run.stage {
         Stage::Running if run.out_of_touch.is_some() => settled(format!("it was running, but {}", run.cause())),
         Stage::Waiting if !run.waiting_for.is_empty() => Explanation::plain(Verdict::Busy, run.cause()),
-        Stage::Waiting if !run.spec.node.is_empty() && members.live_named(&run.spec.node).next().is_none() => {
+        Stage::Waiting if !run.spec.node.is_empty() && node_list.live_named(&run.spec.node).next().is_none() => {
             let summary = format!("no live node is named {}; `muster nodes` lists the names for --node", run.spec.node);
             Explanation::plain(Verdict::Never, summary)
         }
-        Stage::Waiting => wait().map_or_else(Explanation::reserving, |wait| wait.explain(members, name)),
+        Stage::Waiting => wait().map_or_else(Explanation::reserving, |wait| wait.explain(node_list, name)),
         Stage::Running if run.array.is_some() && !run.is_stuck => {
             let running = run.array().progress.running;
             let is_running = format!("it is running {}", text::count(running as usize, "task"));
-            match wait().map(|wait| wait.explain(members, name)) {
+            match wait().map(|wait| wait.explain(node_list, name)) {
                 Some(next) => settled(format!("{is_running}; for the next, {}", next.summary)),
                 None if run.max_parallel() == Some(running) => settled(format!("{is_running}, its --max-parallel")),
                 None => settled(is_running),

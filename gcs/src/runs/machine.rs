@@ -22,7 +22,7 @@ use super::supervisor::{Step, Supervisor};
 use crate::budget::Full;
 use crate::machine::{Machine, Row};
 use crate::nodes::reports::Report;
-use crate::nodes::{Drain, Member, Membership};
+use crate::nodes::{Drain, Membership, NodeEntry};
 use crate::placement::Pass;
 use crate::store::{Contents, META, RESTORED_KEY, RUNS};
 
@@ -153,7 +153,7 @@ impl Runs {
 
     pub fn join(
         &mut self,
-        node: Member,
+        node: NodeEntry,
         report: Arc<Report>,
         predecessors: Predecessors,
         turn: &mut Turn,

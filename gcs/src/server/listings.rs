@@ -12,7 +12,7 @@ use tonic::Status;
 
 use crate::Gcs;
 use crate::budget::MIB;
-use crate::nodes::Member;
+use crate::nodes::NodeEntry;
 use crate::placement::Seq;
 use crate::runs::{Catalog, Run};
 use crate::store::cold::{Direction, in_direction};
@@ -74,22 +74,22 @@ impl Gcs {
 
     pub(crate) fn list_nodes(&self, request: &ListNodesRequest) -> Result<ListNodesReply, Status> {
         let revision = self.core.events.revision();
-        let members = self.core.host.members();
+        let node_list = self.core.host.nodes();
         let last = match &*request.page_token {
             "" => None,
             token => Some(parse_node_token(token).ok_or_else(bad_token)?),
         };
-        let mut matching = Vec::from_iter(members.all().filter(|member| {
-            (request.states.is_empty() || request.states().any(|state| state == member.state()))
-                && (request.name.is_empty() || request.name == member.name)
-                && Some(order_of(member)) > last
+        let mut matching = Vec::from_iter(node_list.all().filter(|entry| {
+            (request.states.is_empty() || request.states().any(|state| state == entry.state()))
+                && (request.name.is_empty() || request.name == entry.name)
+                && Some(order_of(entry)) > last
         }));
-        matching.sort_unstable_by_key(|member| order_of(member));
+        matching.sort_unstable_by_key(|entry| order_of(entry));
         let silences = self.core.poller.silences();
-        let describe = |member: &&Member| {
-            let failed_polls = silences.get(&member.id).cloned().unwrap_or_default();
-            let described = member.describe_with(self.core.reports.get(&member.id), failed_polls);
-            Some(muster_proto::v1::Node { superseded: members.is_superseded(member), ..described })
+        let describe = |entry: &&NodeEntry| {
+            let failed_polls = silences.get(&entry.id).cloned().unwrap_or_default();
+            let described = entry.describe_with(self.core.reports.get(&entry.id), failed_polls);
+            Some(muster_proto::v1::Node { superseded: node_list.is_superseded(entry), ..described })
         };
         let (nodes, next_page_token) = page(matching.into_iter(), request.page_size, describe, |it| node_token(it));
         Ok(ListNodesReply { nodes, revision, next_page_token })
@@ -118,12 +118,12 @@ fn page<Row, Shown: Message>(
     (page, String::new())
 }
 
-fn order_of(member: &Member) -> NodeOrder<'_> {
-    (member.death.is_some(), &member.name, member.joined_at_ms, member.id)
+fn order_of(entry: &NodeEntry) -> NodeOrder<'_> {
+    (entry.death.is_some(), &entry.name, entry.joined_at_ms, entry.id)
 }
 
-fn node_token(member: &Member) -> String {
-    let (is_dead, name, joined_at, id) = order_of(member);
+fn node_token(entry: &NodeEntry) -> String {
+    let (is_dead, name, joined_at, id) = order_of(entry);
     format!("{is_dead} {joined_at} {id} {name}")
 }
 

@@ -11,7 +11,7 @@ use muster_proto::v1::{self, Explanation, Node, NodeKind, NodeState, PollerStatu
 use tonic::{Code, Status};
 
 use crate::budget::Budget;
-use crate::nodes::Member;
+use crate::nodes::NodeEntry;
 use crate::nodes::reports::MAX_REPORT_BYTES;
 use crate::{Gcs, runs};
 
@@ -19,7 +19,7 @@ impl Gcs {
     pub(crate) fn describe_node(&self, node: &NodeId) -> Result<Node, Status> {
         let latest = self.core.reports.get(node);
         let failed_polls = self.core.poller.failed_polls(*node);
-        let described = self.core.host.members().get(node).map(|member| member.describe_with(latest, failed_polls));
+        let described = self.core.host.nodes().get(node).map(|entry| entry.describe_with(latest, failed_polls));
         described.ok_or_else(|| Status::not_found("the node is gone"))
     }
 
@@ -27,7 +27,7 @@ impl Gcs {
         let of_run = self
             .catalog(caller)
             .find(reference)
-            .map(|run| runs::explain(&run, self.runs(), &self.core.host.members(), Time::now()));
+            .map(|run| runs::explain(&run, self.runs(), &self.core.host.nodes(), Time::now()));
         let mut found = self.provider.as_ref().map(|provider| provider.explain(reference)).unwrap_or_default();
         let shown = text::excerpt(reference);
         match of_run {
@@ -50,8 +50,8 @@ impl Gcs {
     }
 
     fn has_only_rays_nodes(&self) -> bool {
-        let is_musters = |member: &Member| member.kind == NodeKind::Muster && member.death.is_none();
-        self.provider.is_some() && !self.core.host.members().all().any(is_musters)
+        let is_musters = |entry: &NodeEntry| entry.kind == NodeKind::Muster && entry.death.is_none();
+        self.provider.is_some() && !self.core.host.nodes().all().any(is_musters)
     }
 
     /// Why the first few things that wait do so.
@@ -65,9 +65,9 @@ impl Gcs {
         let core = &self.core;
         let mut nodes =
             BTreeMap::from([NodeState::Alive, NodeState::Draining, NodeState::Dead].map(|state| (state, 0)));
-        let members = core.host.members();
-        let machines = members.all().filter(|member| !members.is_superseded(member));
-        machines.for_each(|member| *nodes.entry(member.state()).or_default() += 1);
+        let node_list = core.host.nodes();
+        let machines = node_list.all().filter(|entry| !node_list.is_superseded(entry));
+        machines.for_each(|entry| *nodes.entry(entry.state()).or_default() += 1);
         let reports = core.reports.summary();
         let oldest_report_age_ms = time::millis(core.reports.oldest());
         v1::Status {
@@ -94,7 +94,7 @@ impl Gcs {
     }
 
     fn budgets(&self, report_bytes: usize) -> Vec<Budget> {
-        let nodes @ [live, ..] = self.core.host.members().budgets();
+        let nodes @ [live, ..] = self.core.host.nodes().budgets();
         let stored = self.runs().stored();
         let [unfinished, finished] = stored.runs.rows.budgets();
         let runs = [unfinished, finished, self.dispatcher.retention.budget(stored.history)];

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use imbl::OrdMap;
 use muster_common::{Resources, Time, time};
-use muster_gcs::nodes::Members;
+use muster_gcs::nodes::NodeList;
 use muster_gcs::nodes::reports::Reports;
 use muster_proto::ray::autoscaler::*;
 use muster_proto::ray::*;
@@ -44,7 +44,7 @@ struct NodeLoad {
 pub struct Sources<'a> {
     pub stored: &'a Snapshot,
     pub seen: &'a Observations,
-    pub members: &'a Members,
+    pub node_list: &'a NodeList,
     pub syncer: &'a Syncer,
 }
 
@@ -128,7 +128,7 @@ impl Autoscaler {
 
     /// Each has a higher version than the last.
     pub fn cluster_state(&self, sources: Sources, session_name: &str) -> ClusterResourceState {
-        let Sources { stored, seen, members, syncer } = sources;
+        let Sources { stored, seen, node_list, syncer } = sources;
         let known = {
             let mut known = self.0.lock();
             known.version += 1;
@@ -148,7 +148,7 @@ impl Autoscaler {
         let node_state = |(id, node): (&NodeId, &RayNode)| NodeState {
             dynamic_labels: group_labels.remove(id).unwrap_or_default(),
             node_activity: syncer.view_of(*id).unwrap_or_default().node_activity,
-            ..known.node_state(id, node, members.is_draining(id))
+            ..known.node_state(id, node, node_list.is_draining(id))
         };
         let last_seen = known.reported.as_ref().map_or(0, |state| state.autoscaler_state_version);
         ClusterResourceState {

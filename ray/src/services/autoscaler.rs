@@ -66,7 +66,7 @@ fn cluster_state(ray: &Ray, stored: &Snapshot) -> ClusterResourceState {
 }
 
 fn with_sources<T>(ray: &Ray, stored: &Snapshot, read: impl FnOnce(Sources) -> T) -> T {
-    read(Sources { stored, seen: &ray.observations(), members: &ray.core.host.members(), syncer: &ray.syncer })
+    read(Sources { stored, seen: &ray.observations(), node_list: &ray.core.host.nodes(), syncer: &ray.syncer })
 }
 
 async fn report_state(

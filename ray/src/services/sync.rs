@@ -59,7 +59,7 @@ async fn listen(ray: Arc<Ray>, node: NodeId, stream: u64, mut batches: Requests<
 /// dropped, as are any that cannot be read.
 fn receive(ray: &Ray, sender: NodeId, message: RaySyncMessage) {
     let Ok(origin) = NodeId::parse(&message.node_id) else { return };
-    let is_alive = || ray.core.host.members().get(&origin).map_or(origin == sender, |member| member.death.is_none());
+    let is_alive = || ray.core.host.nodes().get(&origin).map_or(origin == sender, |entry| entry.death.is_none());
     if !ray.syncer.is_news(origin, &message) || !is_alive() {
         return;
     }

@@ -3,7 +3,7 @@
 use muster_common::labels::Term;
 use muster_common::{Resources, Selector, text};
 use muster_gcs::machine::Found;
-use muster_gcs::nodes::Members;
+use muster_gcs::nodes::NodeList;
 use muster_gcs::placement::{CapacityIndex, Demand, Request, Strategy};
 use muster_proto::ray::actor_table_data::ActorState;
 use muster_proto::ray::placement_group_table_data::PlacementGroupState as GroupState;
@@ -27,7 +27,7 @@ const MOST_PARTS: usize = 10;
 pub struct Explainer<'a> {
     pub stored: &'a Snapshot,
     pub seen: &'a Observations,
-    pub members: &'a Members,
+    pub node_list: &'a NodeList,
     /// What is queued at raylets.
     pub demand: &'a dyn Fn() -> Vec<ResourceDemand>,
 }
@@ -100,7 +100,7 @@ impl Explainer<'_> {
     fn about_shape(&self, shape: &ResourceDemand) -> Explanation {
         let selector = Selector(terms(shape.label_selectors.first()).collect());
         let demand = [Demand { resources: Resources::nearest(as_ray_counts(&shape.shape)), selector }];
-        let mut why = self.index(&demand).explain(&Request::new(vec![&demand[0]], Strategy::Pack), self.members);
+        let mut why = self.index(&demand).explain(&Request::new(vec![&demand[0]], Strategy::Pack), self.node_list);
         if why.verdict() == Verdict::Fits {
             why.summary = "one fits; raylets are fetching arguments, or starting workers".into();
         }
@@ -139,7 +139,7 @@ impl Explainer<'_> {
             };
         }
         let demand = [demand_of(decoded(&self.stored.actors.task(id).unwrap_or_default()))];
-        let mut why = self.index(&demand).explain(&Request::new(vec![&demand[0]], Strategy::Pack), self.members);
+        let mut why = self.index(&demand).explain(&Request::new(vec![&demand[0]], Strategy::Pack), self.node_list);
         if why.verdict() == Verdict::Fits {
             why.summary = "it fits; a raylet is fetching its arguments, or starting its worker".into();
         }
@@ -152,7 +152,7 @@ impl Explainer<'_> {
         }
         let nodes = self.index(&group.demands);
         let plans = group.plans(&nodes, None);
-        let ways = plans.map(|plan| nodes.explain(&plan.request(&|_, _| false), self.members));
+        let ways = plans.map(|plan| nodes.explain(&plan.request(&|_, _| false), self.node_list));
         let why = ways.min_by_key(Explanation::verdict).unwrap_or_default();
         if why.verdict() == Verdict::Busy
             && let holders @ [_, ..] = &self.stored.groups.deadlocked_with(id, &nodes)[..]
@@ -165,7 +165,7 @@ impl Explainer<'_> {
     fn index(&self, demands: &[Demand]) -> CapacityIndex {
         let flags = |id| NodeFlags {
             is_ready: !self.seen.impaired.contains_key(id),
-            is_draining: self.members.is_draining(id),
+            is_draining: self.node_list.is_draining(id),
         };
         self.seen.groups.views.index(self.stored.nodes.live().map(|(id, _)| (*id, flags(id))), demands)
     }

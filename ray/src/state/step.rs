@@ -9,7 +9,7 @@ use bytes::Bytes;
 use muster_common::{Address, text};
 use muster_gcs::machine::Transition;
 use muster_gcs::nodes::reports::Report;
-use muster_gcs::nodes::{Member, Membership};
+use muster_gcs::nodes::{Membership, NodeEntry};
 use muster_gcs::store::kv::Match;
 use muster_proto::ray::pub_message::InnerMessage;
 use muster_proto::ray::{ChannelType, CreateActorReply, NodeDeathInfo, PubMessage, WorkerTableData};
@@ -123,7 +123,7 @@ impl<'a, 't, Others> Step<'a, 't, Others> {
 
     /// Whether it is known to have died. A node that has yet to register is neither alive nor dead.
     pub fn is_dead(&self, node: &NodeId) -> bool {
-        self.membership.get(node).is_some_and(|member| member.death.is_some())
+        self.membership.get(node).is_some_and(|entry| entry.death.is_some())
     }
 }
 
@@ -146,6 +146,6 @@ pub fn is_alive(membership: &Membership, node: &NodeId) -> bool {
     membership.live(node).is_some_and(is_rays)
 }
 
-pub fn is_rays(member: &Member) -> bool {
-    member.kind == NodeKind::Ray
+pub fn is_rays(entry: &NodeEntry) -> bool {
+    entry.kind == NodeKind::Ray
 }

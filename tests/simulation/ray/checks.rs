@@ -70,7 +70,7 @@ impl World {
 
     /// At rest, no group of one bundle waits while a node has that much free. The queue has missed no news.
     pub fn check_nothing_fits(&self) {
-        let open = self.raylets.iter().filter(|(node, _)| !self.gcs.members().is_draining(node));
+        let open = self.raylets.iter().filter(|(node, _)| !self.gcs.nodes().is_draining(node));
         let most_free = open.map(|(_, raylet)| raylet.free()).max().unwrap_or(0);
         for (id, group) in self.latest().groups.incomplete() {
             if let [bundle] = &group.record.bundles[..] {

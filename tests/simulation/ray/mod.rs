@@ -178,7 +178,7 @@ impl World {
         let elsewhere = self
             .raylets
             .iter()
-            .find(|(node, raylet)| **node != call.node && raylet.free() > 0 && self.gcs.members().live(node).is_some());
+            .find(|(node, raylet)| **node != call.node && raylet.free() > 0 && self.gcs.nodes().live(node).is_some());
         let elsewhere = elsewhere.map(|(node, _)| *node);
         let response = match (&call.rpc, self.raylets.get_mut(&call.node)) {
             (Rpc::AwaitRefDeleted(owner, _), _) if !self.owners.contains_key(&owner.id) => Response::Error,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use muster_gcs::nodes::{Drain, Members};
+use muster_gcs::nodes::{Drain, NodeList};
 use muster_ray::state::Snapshot;
 
 use super::*;
@@ -21,13 +21,13 @@ pub struct Listings {
 }
 
 impl Listings {
-    pub fn of(Snapshot { nodes, workers, jobs, groups, actors, .. }: &Snapshot, members: &Members) -> Self {
+    pub fn of(Snapshot { nodes, workers, jobs, groups, actors, .. }: &Snapshot, node_list: &NodeList) -> Self {
         let removed = groups.removed().map(|record| PlacementGroupTableData::decode(record.clone()).unwrap());
         let groups = groups.live().map(|(_, group)| group.record.clone()).chain(removed);
         let task = |id| TaskSpec::decode(actors.task(id).unwrap()).unwrap();
         Self {
             nodes: nodes.all().map(|(id, node)| (*id, node.info.clone())).collect(),
-            drains: nodes.live().filter_map(|(id, _)| Some((*id, members.live(id)?.drain?))).collect(),
+            drains: nodes.live().filter_map(|(id, _)| Some((*id, node_list.live(id)?.drain?))).collect(),
             jobs: jobs.all().map(|job| (job.job_id.clone(), job)).collect(),
             live_workers: workers.living().cloned().collect(),
             dead_workers: workers.dead().cloned().collect(),
@@ -87,19 +87,15 @@ impl Reader {
         }
         let stored = gcs.driver.stored();
         if self.snapshot.as_ref().is_none_or(|last| !Arc::ptr_eq(last, &stored)) {
-            let shown = Listings::of(&stored, &gcs.host.members());
+            let shown = Listings::of(&stored, &gcs.host.nodes());
             let successor = gcs.successor(machine(0), RayState::load);
-            let restored = Listings::of(&successor.machine().snapshot(), &successor.members());
+            let restored = Listings::of(&successor.machine().snapshot(), &successor.nodes());
             assert_eq!(shown, restored, "what is shown is not what is stored");
             shown.check_follows(&self.listings);
             (self.snapshot, self.listings) = (Some(stored), shown);
         }
         if gcs.has_stored_everything() {
-            assert_eq!(
-                Listings::of(&gcs.machine().snapshot(), &gcs.members()),
-                self.listings,
-                "a change was not stored"
-            );
+            assert_eq!(Listings::of(&gcs.machine().snapshot(), &gcs.nodes()), self.listings, "a change was not stored");
         }
     }
 }

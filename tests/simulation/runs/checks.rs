@@ -63,9 +63,9 @@ impl World {
                 self.check_tasks(run.id);
             }
         }
-        let members = self.gcs.host.members();
-        assert!(self.shown_dead.iter().all(|node| members.live(node).is_none()), "an acknowledged death was undone");
-        self.shown_dead.extend(members.all().filter(|member| member.death.is_some()).map(|member| member.id));
+        let node_list = self.gcs.host.nodes();
+        assert!(self.shown_dead.iter().all(|node| node_list.live(node).is_none()), "an acknowledged death was undone");
+        self.shown_dead.extend(node_list.all().filter(|entry| entry.death.is_some()).map(|entry| entry.id));
     }
 
     /// The attempt that was under way may still be reaching its nodes. No other may begin.
@@ -94,7 +94,7 @@ impl World {
         self.checked_disk = self.gcs.disk.clone();
         let state = |gcs: &Gcs<Runs>| {
             let runs = Vec::from_iter(gcs.machine().snapshot().runs.rows.all().map(Row::encode));
-            (runs, Vec::from_iter(gcs.members().all().map(Row::encode)), gcs.machine().started_leases())
+            (runs, Vec::from_iter(gcs.nodes().all().map(Row::encode)), gcs.machine().started_leases())
         };
         assert_eq!(state(&self.gcs.successor(machine(0, 0), Runs::restore)), state(&self.gcs));
     }

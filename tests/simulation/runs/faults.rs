@@ -79,7 +79,7 @@ impl World {
             (199, Some(node)) => self.nodes.get_mut(&node).unwrap().mend(),
             (200, Some(node)) => _ = self.restart_raylet(node),
             (201, Some(node)) => _ = self.reboot(node),
-            (202..205, Some(node)) if self.gcs.members().live(&node).is_none() => _ = self.come_back(node),
+            (202..205, Some(node)) if self.gcs.nodes().live(&node).is_none() => _ = self.come_back(node),
             (205, Some(node)) => self.nodes.get_mut(&node).unwrap().is_wedged = true,
             _ => {}
         }
@@ -101,7 +101,7 @@ impl World {
     }
 
     fn mark_dead(&mut self, mut is_dead: impl FnMut(&mut Self, &NodeId) -> bool) {
-        for node in Vec::from_iter(self.gcs.members().all().map(|member| member.id)) {
+        for node in Vec::from_iter(self.gcs.nodes().all().map(|entry| entry.id)) {
             if is_dead(self, &node) {
                 self.gcs.turn(|runs, turn| runs.mark_dead(node, death(DeathCause::Silent, "silent", turn.now), turn));
             }
@@ -127,10 +127,10 @@ impl World {
         self.mark_dead(|world, node| !world.nodes.contains_key(node));
         // So that whatever waits is overdue before they come.
         self.work_for(2 * OVERTAKE_FOR);
-        let members = self.gcs.members();
+        let node_list = self.gcs.nodes();
         let sound =
             self.nodes.iter().filter(|(_, node)| !node.is_broken && !node.is_wedged && !node.ledger.cannot_launch());
-        let sound = sound.filter_map(|(id, _)| members.live(id)).filter(|node| node.drain.is_none());
+        let sound = sound.filter_map(|(id, _)| node_list.live(id)).filter(|node| node.drain.is_none());
         let probes = Vec::from_iter(sound.map(|node| RunSpec {
             node: node.name.clone(),
             priority: -2,
@@ -159,7 +159,7 @@ impl World {
 
     fn heal(&mut self) {
         for node in Vec::from_iter(self.nodes.keys().copied()) {
-            let node = if self.gcs.members().live(&node).is_some() { node } else { self.come_back(node) };
+            let node = if self.gcs.nodes().live(&node).is_some() { node } else { self.come_back(node) };
             self.nodes.get_mut(&node).unwrap().mend();
             self.gcs.turn(|runs, turn| runs.undrain(node, turn));
         }

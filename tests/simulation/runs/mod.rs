@@ -17,7 +17,7 @@ use std::time::Duration;
 use muster_common::resources::{CPU, GPU};
 use muster_common::{Labels, NodeId, Quantity, Resources, RunId, Time};
 use muster_gcs::machine::Machine;
-use muster_gcs::nodes::Member;
+use muster_gcs::nodes::NodeEntry;
 use muster_gcs::nodes::reports::Report;
 use muster_gcs::runs::{self, Catalog, Config, Effect, Predecessors, Runs, Spec};
 use muster_gcs::store::Contents;
@@ -148,8 +148,8 @@ impl World {
         let name = format!("{:.4}", node.lineage[0]);
         self.nodes.insert(id, node);
         let report = self.report_of(id);
-        let member = Member::joining(id, name, "127.0.0.1:1".parse().unwrap(), &report, self.gcs.now());
-        self.gcs.turn(|runs, turn| runs.join(member, report, predecessors, turn)).unwrap();
+        let entry = NodeEntry::joining(id, name, "127.0.0.1:1".parse().unwrap(), &report, self.gcs.now());
+        self.gcs.turn(|runs, turn| runs.join(entry, report, predecessors, turn)).unwrap();
         id
     }
 
@@ -160,7 +160,7 @@ impl World {
 
     /// The GCS reads the node's clock, and vouches for that reading unless it has found the node dead.
     fn vouch_for(&self, id: NodeId) -> Option<Message> {
-        let is_alive = self.gcs.members().live(&id).is_some() && self.gcs.host.members().live(&id).is_some();
+        let is_alive = self.gcs.nodes().live(&id).is_some() && self.gcs.host.nodes().live(&id).is_some();
         is_alive.then_some(Message::Vouch(id, self.nodes.get(&id)?.clock(self.gcs.now())))
     }
 
@@ -215,7 +215,7 @@ impl World {
     }
 
     fn why(&self, run: RunId) -> v1::Explanation {
-        runs::explain(&self.run(run), &self.gcs.driver, &self.gcs.members(), self.gcs.now())
+        runs::explain(&self.run(run), &self.gcs.driver, &self.gcs.nodes(), self.gcs.now())
     }
 
     fn report_of(&self, node: NodeId) -> Arc<Report> {

@@ -25,9 +25,9 @@ pub struct Exchange {
 
 impl Exchange {
     pub fn standing(&self, node: &NodeId) -> Standing {
-        self.standing_as(match self.core.host.members().get(node) {
-            Some(member) if member.death.is_none() => State::Member,
-            Some(member) if member.was_removed() => State::Removed,
+        self.standing_as(match self.core.host.nodes().get(node) {
+            Some(entry) if entry.death.is_none() => State::Member,
+            Some(entry) if entry.was_removed() => State::Removed,
             _ => State::Dead,
         })
     }
@@ -35,7 +35,7 @@ impl Exchange {
     pub fn check_in_after_ms(&self) -> u32 {
         const MS_FOR_EACH_NODE: usize = 2;
         const LONGEST_MS: usize = 20_000;
-        let [nodes, ..] = self.core.host.members().budgets();
+        let [nodes, ..] = self.core.host.nodes().budgets();
         (nodes.entries * MS_FOR_EACH_NODE).min(LONGEST_MS) as u32
     }
 

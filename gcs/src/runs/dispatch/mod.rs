@@ -24,7 +24,7 @@ use self::link::Link;
 use self::pool::Pool;
 use self::reporting::ReportingSwitch;
 use crate::machine::{Driver, while_alive};
-use crate::nodes::Member;
+use crate::nodes::NodeEntry;
 use crate::nodes::poller::Purpose;
 use crate::runs::catalog::{Catalog, RecentInputs, Retention};
 use crate::runs::effect::Effect;
@@ -132,8 +132,8 @@ impl Dispatcher {
     }
 
     /// For a command's input or output. A client that stalls must not hold up the node's polls, or another client.
-    pub fn borrow_channel(&self, member: &Member) -> Channel {
-        self.idle_channels.take(member.id).unwrap_or_else(|| self.channel_to(member))
+    pub fn borrow_channel(&self, entry: &NodeEntry) -> Channel {
+        self.idle_channels.take(entry.id).unwrap_or_else(|| self.channel_to(entry))
     }
 
     /// Once no call is open on it.
@@ -142,24 +142,24 @@ impl Dispatcher {
     }
 
     /// A connection of its own.
-    fn channel_to(&self, member: &Member) -> Channel {
-        let token = self.dialer.token.as_ref().map(|token| token.for_node(&member.id));
+    fn channel_to(&self, entry: &NodeEntry) -> Channel {
+        let token = self.dialer.token.as_ref().map(|token| token.for_node(&entry.id));
         let dialer =
-            Dialer { token, tls: if member.tls { self.dialer.tls.clone() } else { None }, ..self.dialer.clone() };
-        dialer.channel(member.address.clone())
+            Dialer { token, tls: if entry.tls { self.dialer.tls.clone() } else { None }, ..self.dialer.clone() };
+        dialer.channel(entry.address.clone())
     }
 
     fn perform(self: Arc<Self>, effect: Effect) {
         match effect {
-            Effect::Joined(member, report) => {
-                let link = Link::new(member.id, self.channel_to(&member), &self.exchange);
-                self.links.insert(member.id, link.clone());
-                self.core.connect_node(member.id, report, [(Purpose::Liveness, self.exchange.policy, link as _)]);
+            Effect::Joined(entry, report) => {
+                let link = Link::new(entry.id, self.channel_to(&entry), &self.exchange);
+                self.links.insert(entry.id, link.clone());
+                self.core.connect_node(entry.id, report, [(Purpose::Liveness, self.exchange.policy, link as _)]);
             }
-            Effect::Moved(member) => {
-                if let Some(link) = self.links.get(&member.id) {
-                    link.redirect(self.channel_to(&member));
-                    self.core.poller.poke(member.id);
+            Effect::Moved(entry) => {
+                if let Some(link) = self.links.get(&entry.id) {
+                    link.redirect(self.channel_to(&entry));
+                    self.core.poller.poke(entry.id);
                 }
             }
             Effect::Gone { node, dismiss } => {

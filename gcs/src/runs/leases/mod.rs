@@ -26,7 +26,7 @@ use super::run::{Owner, Place, Run};
 use crate::budget::Full;
 use crate::machine::{Alarms, Transition};
 use crate::nodes::reports::Report;
-use crate::nodes::{Drain, Member, Membership, death};
+use crate::nodes::{Drain, Membership, NodeEntry, death};
 use crate::placement::{Assignment, Capacity};
 use crate::store::{Contents, NODES};
 
@@ -117,7 +117,7 @@ impl Leases {
 
     pub fn load(&mut self, contents: &mut Contents, is_from_backup: bool, turn: &mut Turn) -> anyhow::Result<()> {
         for record in contents.take_records(NODES)? {
-            let node = Member::restore(record)?;
+            let node = NodeEntry::restore(record)?;
             if node.death.is_none() {
                 self.add_node(&node);
             }
@@ -177,7 +177,7 @@ impl Leases {
     /// node of the same name, so that a machine under maintenance takes no work when it reboots.
     pub fn join(
         &mut self,
-        mut node: Member,
+        mut node: NodeEntry,
         report: Arc<Report>,
         predecessors: Predecessors,
         turn: &mut Turn,
@@ -342,7 +342,7 @@ impl Leases {
         self.events.push_back(Event::Lease(lease, news));
     }
 
-    fn add_node(&mut self, node: &Member) {
+    fn add_node(&mut self, node: &NodeEntry) {
         self.fleet.insert(node.id, NodeLeases::new(node, self.epoch));
         self.alarms.set(node.end_of_drain(), Alarm::EndDrain(node.id));
     }
@@ -358,7 +358,7 @@ impl Leases {
         Some(leases)
     }
 
-    fn hand_over(&mut self, mut lease: Lease, successor: &Member) {
+    fn hand_over(&mut self, mut lease: Lease, successor: &NodeEntry) {
         self.raise(lease.reference(), News::Moved { node: successor.id, node_name: successor.name.clone() });
         lease.seen = State::Unspecified;
         self.fleet.want(&successor.id, lease);

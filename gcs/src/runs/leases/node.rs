@@ -13,7 +13,7 @@ use muster_proto::v1::{Goal, Launch, MAX_LEASES, Sequence, SetLeasesRequest, Wan
 use prost::Message;
 
 use super::lease::{Lease, LeaseRef};
-use crate::nodes::Member;
+use crate::nodes::NodeEntry;
 use crate::nodes::reports::Report;
 use crate::placement::{Available, Capacity};
 use crate::runs::run::NAME_LABEL;
@@ -42,12 +42,12 @@ pub struct NodeLeases {
 }
 
 impl NodeLeases {
-    pub fn new(member: &Member, epoch: u64) -> Self {
+    pub fn new(entry: &NodeEntry, epoch: u64) -> Self {
         Self {
-            name: member.name.clone(),
-            offered: member.total.clone(),
+            name: entry.name.clone(),
+            offered: entry.total.clone(),
             wanted: BTreeMap::new(),
-            report: member.unheard().into(),
+            report: entry.unheard().into(),
             epoch,
             version: 0,
             sent_version: 0,

@@ -11,7 +11,7 @@ use muster_proto::v1::{Explanation, Verdict};
 use super::forecast::{Forecaster, Search, Start};
 use super::order::{Order, RunQueue};
 use super::reservation::{Claim, Contender, Reservations};
-use crate::nodes::Members;
+use crate::nodes::NodeList;
 use crate::placement::{Available, CapacityIndex, Seq};
 use crate::runs::leases::{Leases, Usage};
 use crate::runs::run::{Precedence, Run, RunShape};
@@ -118,7 +118,7 @@ impl Wait {
     }
 
     /// `name` says which run an id is.
-    pub fn explain(&self, members: &Members, name: impl Fn(RunId) -> String) -> Explanation {
+    pub fn explain(&self, node_list: &NodeList, name: impl Fn(RunId) -> String) -> Explanation {
         let it = Contender { seq: self.seq, shape: &self.shape, precedence: self.precedence, order: self.order() };
         let last_claim = Cell::new(None);
         let veto = |node: &NodeId, available: &Available| {
@@ -127,7 +127,7 @@ impl Wait {
             last_claim.update(|last| claim.or(last));
             claim.is_some()
         };
-        let mut why = self.nodes.explain(&self.shape.request(&veto), members);
+        let mut why = self.nodes.explain(&self.shape.request(&veto), node_list);
         why.place = self.ahead.count as u64 + 1;
         if why.verdict() != Verdict::Busy {
             return why;

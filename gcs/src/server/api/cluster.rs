@@ -45,7 +45,7 @@ async fn list_ray_work(gcs: Arc<Gcs>, request: ListRayWorkRequest) -> Result<Lis
 
 /// The node, and its provider if it is not one of Muster's own.
 fn find_node(gcs: &Gcs, reference: &str) -> Result<(NodeId, Option<Arc<dyn NodeProvider>>), Status> {
-    let (node, kind) = gcs.core.host.members().find(reference).map(|member| (member.id, member.kind))?;
+    let (node, kind) = gcs.core.host.nodes().find(reference).map(|entry| (entry.id, entry.kind))?;
     Ok((node, if kind == NodeKind::Muster { None } else { gcs.provider.clone() }))
 }
 
@@ -68,7 +68,7 @@ async fn undrain(gcs: Arc<Gcs>, request: NodeRef) -> Result<Node, Status> {
 }
 
 async fn remove(gcs: Arc<Gcs>, request: NodeRef) -> Result<Node, Status> {
-    let mut dead = gcs.core.host.members().find_dead(&request.node);
+    let mut dead = gcs.core.host.nodes().find_dead(&request.node);
     gcs.runs().request(|runs, turn| dead.retain(|node| runs.give_up_on(*node, turn))).await?;
     if let Some(node) = dead.first() {
         return gcs.describe_node(node);

@@ -23,9 +23,9 @@ pub async fn write(gcs: Arc<Gcs>, caller: Caller, request: WriteInputRequest) ->
         return Ok(WriteInputReply { taken: input.offset, closed: true });
     }
     let place = run.output_of(0, run.attempt).ok_or_else(|| Status::failed_precondition("the run has not started"))?;
-    let (node, members) = (place.node, gcs.core.host.members());
-    let member = members.live(&node).ok_or_else(|| rpc::unavailable("the run's node is out of touch"))?;
-    let channel = gcs.dispatcher.borrow_channel(member);
+    let (node, node_list) = (place.node, gcs.core.host.nodes());
+    let entry = node_list.live(&node).ok_or_else(|| rpc::unavailable("the run's node is out of touch"))?;
+    let channel = gcs.dispatcher.borrow_channel(entry);
     let of_lease = WriteLeaseInputRequest { node_id: node.bytes(), lease_id: place.lease, input: Some(input) };
     let reply = channel.call_within(DEADLINE, raylet::WRITE_LEASE_INPUT, &of_lease).await;
     gcs.dispatcher.return_channel(node, channel);

@@ -11,7 +11,7 @@ use tonic::Status;
 
 use crate::Gcs;
 use crate::nodes::reports::{MAX_REPORT_BYTES, Report};
-use crate::nodes::{Member, death};
+use crate::nodes::{NodeEntry, death};
 use crate::runs::Predecessors;
 
 const MAX_PREDECESSORS: usize = 64;
@@ -75,23 +75,22 @@ async fn register(gcs: Arc<Gcs>, caller: Caller, request: RegisterRequest) -> Re
     let ids = request.predecessors.iter().map(|id| own_id(&caller, id, &request.secrets)).collect::<Result<_, _>>()?;
     let predecessors = Predecessors { ids, was_reloaded: request.was_reloaded };
     let gcs_ip = request.gcs_ip.parse::<IpAddr>().ok().filter(|ip| !ip.to_canonical().is_loopback());
-    let member = Member {
+    let entry = NodeEntry {
         tls: request.tls,
         gcs_ip,
         token_id: caller.token().map(|token| token.info.id.clone()).unwrap_or_default(),
-        ..Member::joining(id, request.name, request.address.parse()?, &report, Time::now())
+        ..NodeEntry::joining(id, request.name, request.address.parse()?, &report, Time::now())
     };
     let joining = gcs.runs().request(|runs, turn| {
         if caller.token().is_some_and(|token| gcs.tokens.is_revoked(token)) {
             return Err(rpc::revoked());
         }
-        let is_anothers = |other: &Member| other.token_id != member.token_id && !predecessors.ids.contains(&other.id);
-        if !caller.is_admin() && turn.membership.live_named(&member.name).any(is_anothers) {
-            let refusal =
-                format!("a node that joined with another token is named {}: pass another --name", member.name);
+        let is_anothers = |other: &NodeEntry| other.token_id != entry.token_id && !predecessors.ids.contains(&other.id);
+        if !caller.is_admin() && turn.membership.live_named(&entry.name).any(is_anothers) {
+            let refusal = format!("a node that joined with another token is named {}: pass another --name", entry.name);
             return Err(Status::permission_denied(refusal));
         }
-        Ok(runs.join(member, Arc::new(report), predecessors, turn)?)
+        Ok(runs.join(entry, Arc::new(report), predecessors, turn)?)
     });
     joining.await??;
     gcs.dispatcher.renewing_standing(&id)

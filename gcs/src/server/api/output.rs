@@ -11,7 +11,7 @@ use tonic::{Code, Status};
 
 use crate::Gcs;
 use crate::blocking::look_up;
-use crate::nodes::Member;
+use crate::nodes::NodeEntry;
 use crate::runs::{OutputLocation, Run};
 use crate::server::access::require_owner;
 
@@ -62,18 +62,18 @@ async fn find(gcs: &Gcs, caller: &Caller, request: &ReadOutputRequest) -> Result
     };
     let Some(OutputLocation { node, node_name, lease }) = location else { return Ok(None) };
 
-    let members = gcs.core.host.members();
-    let candidates = match members.live(&node) {
-        Some(member) => vec![member],
-        None => members.live_named(&node_name).take(MAX_NAMESAKES).collect(),
+    let node_list = gcs.core.host.nodes();
+    let candidates = match node_list.live(&node) {
+        Some(entry) => vec![entry],
+        None => node_list.live_named(&node_name).take(MAX_NAMESAKES).collect(),
     };
     let away = format!("the output is on node {node_name}, which is dead until its raylet is back");
-    let is_awaited = candidates.is_empty() && members.get(&node).is_some_and(|member| may_bring_back(member, &run));
+    let is_awaited = candidates.is_empty() && node_list.get(&node).is_some_and(|entry| may_bring_back(entry, &run));
     let mut failure =
         if is_awaited || run.out_of_touch.is_some() { rpc::unavailable(away) } else { Status::data_loss(away) };
-    for member in candidates {
-        let node = member.id;
-        let channel = gcs.dispatcher.borrow_channel(member);
+    for entry in candidates {
+        let node = entry.id;
+        let channel = gcs.dispatcher.borrow_channel(entry);
         let of_lease = ReadLeaseOutputRequest {
             node_id: node.bytes(),
             lease_id: lease,
@@ -90,8 +90,8 @@ async fn find(gcs: &Gcs, caller: &Caller, request: &ReadOutputRequest) -> Result
 }
 
 /// The output of a command that ended just before its node went is waited for, as the command would have been.
-fn may_bring_back(member: &Member, run: &Run) -> bool {
-    let Some(death) = &member.death else { return false };
+fn may_bring_back(entry: &NodeEntry, run: &Run) -> bool {
+    let Some(death) = &entry.death else { return false };
     matches!(death.cause(), DeathCause::Silent | DeathCause::Crashed)
         && matches!(run.state(), RunState::Succeeded | RunState::Failed)
         && Time::now() < Time::from_unix_ms(death.died_at_ms) + run.lost_after

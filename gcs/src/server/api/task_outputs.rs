@@ -46,10 +46,10 @@ pub async fn read(
     let run = catalog.fetch(&id).await?;
     let locations = look_up(move || catalog.locate_results(&run, &tasks)).await??;
 
-    let members = gcs.core.host.members();
+    let node_list = gcs.core.host.nodes();
     let (mut tasks, mut by_node) = (VecDeque::new(), BTreeMap::<_, (_, Vec<_>)>::new());
     for (task, location) in locations {
-        let node = members.live(&location.node).or_else(|| members.live_named(&location.node_name).next());
+        let node = node_list.live(&location.node).or_else(|| node_list.live_named(&location.node_name).next());
         let Some(node) = node else { continue };
         if by_node.len() == MAX_NODES && !by_node.contains_key(&node.id) {
             break;

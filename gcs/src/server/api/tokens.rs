@@ -9,7 +9,7 @@ use muster_proto::v1::*;
 use tonic::Status;
 
 use crate::Gcs;
-use crate::nodes::{Member, death};
+use crate::nodes::{NodeEntry, death};
 
 pub fn route(routes: &mut Routes, gcs: &Arc<Gcs>) {
     routes
@@ -36,7 +36,8 @@ async fn create(gcs: Arc<Gcs>, request: CreateTokenRequest) -> Result<CreateToke
 async fn revoke(gcs: Arc<Gcs>, request: RevokeTokenRequest) -> Result<ListTokensReply, Status> {
     let revocation = gcs.runs().request(|runs, turn| {
         let tokens = gcs.tokens.revoke(&request.id, turn);
-        let joined_with_one = |node: &&Member| node.death.is_none() && tokens.iter().any(|it| it.id == node.token_id);
+        let joined_with_one =
+            |node: &&NodeEntry| node.death.is_none() && tokens.iter().any(|it| it.id == node.token_id);
         for node in Vec::from_iter(turn.membership.all().filter(joined_with_one).map(|node| node.id)) {
             runs.mark_dead(node, death(DeathCause::Removed, "its token was revoked", turn.now), turn);
         }

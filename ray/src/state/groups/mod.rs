@@ -144,8 +144,8 @@ impl Groups {
 
     pub fn check_invariants(&self, membership: &Membership) {
         self.table.check_invariants();
-        let live_nodes = membership.all().filter(|member| is_rays(member) && member.death.is_none());
-        self.capacities.check_invariants(live_nodes.map(|member| member.id));
+        let live_nodes = membership.all().filter(|entry| is_rays(entry) && entry.death.is_none());
+        self.capacities.check_invariants(live_nodes.map(|entry| entry.id));
 
         let all = || self.table.live(..).map(|(id, group)| (*id, group));
         assert_eq!(self.counts, all().map(|(_, group)| group.record.state()).collect());

@@ -1,4 +1,4 @@
-//! Draining nodes. The state is `Member::drain`; a [`DrainRecord`] is how it is stored, with the reason that was given.
+//! Draining nodes. The state is `NodeEntry::drain`; a [`DrainRecord`] is how it is stored, with the reason that was given.
 
 use bytes::Bytes;
 use muster_gcs::machine::Row;
@@ -85,7 +85,7 @@ impl Nodes {
 
     pub fn on_clock_step(&mut self, membership: &Membership) {
         for id in Vec::from_iter(self.drains.live(..).map(|(id, _)| *id)) {
-            let drain = membership.live(&id).and_then(|member| member.drain).expect("a record is of a drain");
+            let drain = membership.live(&id).and_then(|entry| entry.drain).expect("a record is of a drain");
             // Any other is a client's forecast, and reads back as it was given.
             if drain.is_enforced {
                 let record = self.drains.get_mut(&id).expect("it was just listed");

@@ -17,7 +17,7 @@ use imbl::{OrdMap, OrdSet};
 use muster_common::Time;
 use muster_gcs::machine::{Alarms, Rows, Table, Writes};
 use muster_gcs::nodes::reports::Report;
-use muster_gcs::nodes::{self, Member, Membership};
+use muster_gcs::nodes::{self, Membership, NodeEntry};
 use muster_proto::ray::gcs_node_info::GcsNodeState;
 use muster_proto::ray::node_death_info::Reason;
 use muster_proto::ray::pub_message::InnerMessage;
@@ -30,7 +30,7 @@ pub use record::{RayNode, brief_of};
 
 use self::drains::DrainRecord;
 use self::readiness::RandomSet;
-use self::record::{check_address, member_of};
+use self::record::{check_address, entry_of};
 use self::recovery::Resubscription;
 use super::calls::Rpc;
 use super::step::{Effect, Event, Step, is_rays};
@@ -135,15 +135,15 @@ impl Nodes {
             return Ok(());
         }
         let info = GcsNodeInfo { state: GcsNodeState::Alive.into(), death_info: None, ..info };
-        let member = member_of(id, &info);
-        step.membership.admit(member.clone())?;
+        let entry = entry_of(id, &info);
+        step.membership.admit(entry.clone())?;
         if info.is_head_node {
             for old in self.heads.clone() {
                 let death = nodes::death(DeathCause::Removed, "a new head node replaced it", step.now);
                 self.mark_dead(old, death_info(Reason::UnexpectedTermination, &death.message), death, step);
             }
         }
-        self.open(&member, info.is_head_node, step);
+        self.open(&entry, info.is_head_node, step);
         step.record(Record::Node(info.clone().into()));
         let node = RayNode::new(info);
         publish(id, &node.info, node.brief.clone(), step);
@@ -194,11 +194,11 @@ impl Nodes {
     pub fn check_invariants(&self, membership: &Membership) {
         self.records.check_invariants();
         self.drains.check_invariants();
-        let members = || membership.all().filter(|member| is_rays(member));
+        let node_list = || membership.all().filter(|entry| is_rays(entry));
         let ids_of =
-            |keep: &dyn Fn(&Member) -> bool| BTreeSet::from_iter(members().filter(|it| keep(it)).map(|it| it.id));
+            |keep: &dyn Fn(&NodeEntry) -> bool| BTreeSet::from_iter(node_list().filter(|it| keep(it)).map(|it| it.id));
         assert_eq!(ids_of(&|_| true), self.records.live(..).map(|(id, _)| *id).collect());
-        let live = ids_of(&|member| member.death.is_none());
+        let live = ids_of(&|entry| entry.death.is_none());
         assert_eq!(live, self.snapshot().live().map(|(id, _)| *id).collect());
         assert_eq!(ids_of(&|it| membership.is_draining(&it.id)), self.drains.live(..).map(|(id, _)| *id).collect());
         assert!(self.heads.iter().chain(self.impaired.keys()).all(|id| live.contains(id)));
@@ -207,15 +207,15 @@ impl Nodes {
     }
 
     /// For a live node, new or stored.
-    fn open(&mut self, member: &Member, is_head: bool, step: &mut Step) {
+    fn open(&mut self, entry: &NodeEntry, is_head: bool, step: &mut Step) {
         if is_head {
-            self.heads.insert(member.id);
+            self.heads.insert(entry.id);
         }
-        self.responsive.insert(member.id);
+        self.responsive.insert(entry.id);
         let idle =
-            Arc::new(Report { version: REGISTRATION_VERSION, available: member.total.clone(), ..member.unheard() });
-        step.raise(Event::NodeJoined(member.id, idle.clone()));
-        step.emit(Effect::NodeUp(member.id, member.address.clone(), idle));
+            Arc::new(Report { version: REGISTRATION_VERSION, available: entry.total.clone(), ..entry.unheard() });
+        step.raise(Event::NodeJoined(entry.id, idle.clone()));
+        step.emit(Effect::NodeUp(entry.id, entry.address.clone(), idle));
     }
 
     fn mark_dead(&mut self, id: NodeId, cause: NodeDeathInfo, death: Death, step: &mut Step) {
@@ -223,12 +223,12 @@ impl Nodes {
             return;
         }
         let evidence = death.message.clone();
-        let (member, forgotten) = step.membership.mark_dead(&id, death).expect("it is alive");
+        let (entry, forgotten) = step.membership.mark_dead(&id, death).expect("it is alive");
         self.heads.remove(&id);
         self.responsive.remove(&id);
         self.impaired.remove(&id);
         self.drains.remove(&id);
-        self.drain_ends.cancel(member.end_of_drain(), id);
+        self.drain_ends.cancel(entry.end_of_drain(), id);
 
         let news = GcsNodeInfo {
             node_id: id.bytes(),
@@ -237,7 +237,7 @@ impl Nodes {
             death_info: Some(cause.clone()),
             ..GcsNodeInfo::default()
         };
-        let RayNode { info, .. } = self.records.remove(&id).expect("a member has a record");
+        let RayNode { info, .. } = self.records.remove(&id).expect("an entry has a record");
         if cause.reason() == Reason::UnexpectedTermination {
             let text = format!("{} What the GCS saw: {evidence}.", missed_heartbeats(id, &info));
             let warning = warning(id.to_string(), JobId::NIL, "node_removed", text, step.now);

@@ -48,7 +48,7 @@ impl Nodes {
 
     /// Any node that is ready or recovering.
     pub fn choose(&self, rng: &mut fastrand::Rng) -> Option<NodeId> {
-        rng.choice(&self.responsive.members).copied()
+        rng.choice(&self.responsive.node_list).copied()
     }
 
     pub fn impaired(&self) -> OrdMap<NodeId, Impairment> {
@@ -101,7 +101,7 @@ impl Nodes {
 /// A set of nodes, of which a random one is found without a scan.
 #[derive(Default)]
 pub(super) struct RandomSet {
-    members: Vec<NodeId>,
+    node_list: Vec<NodeId>,
     positions: BTreeMap<NodeId, usize>,
 }
 
@@ -111,15 +111,15 @@ impl RandomSet {
         if self.contains(&id) {
             return false;
         }
-        self.positions.insert(id, self.members.len());
-        self.members.push(id);
+        self.positions.insert(id, self.node_list.len());
+        self.node_list.push(id);
         true
     }
 
     pub fn remove(&mut self, id: &NodeId) {
         let Some(position) = self.positions.remove(id) else { return };
-        self.members.swap_remove(position);
-        if let Some(moved) = self.members.get(position) {
+        self.node_list.swap_remove(position);
+        if let Some(moved) = self.node_list.get(position) {
             self.positions.insert(*moved, position);
         }
     }
@@ -130,6 +130,6 @@ impl RandomSet {
 
     /// In order.
     pub fn iter(&self) -> impl Iterator<Item = &NodeId> {
-        self.positions.values().map(|position| &self.members[*position])
+        self.positions.values().map(|position| &self.node_list[*position])
     }
 }

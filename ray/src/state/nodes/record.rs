@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use muster_common::{Address, Invalid, Resources, Time};
 use muster_gcs::machine::Row;
-use muster_gcs::nodes::{self, Member};
+use muster_gcs::nodes::{self, NodeEntry};
 use muster_proto::ray::gcs_node_info::GcsNodeState;
 use muster_proto::ray::node_death_info::Reason;
 use muster_proto::ray::{GcsNodeAddressAndLiveness, GcsNodeInfo};
@@ -52,14 +52,14 @@ pub(super) fn check_address(info: &GcsNodeInfo) -> Result<(), Invalid> {
 }
 
 /// The node as the membership table has it.
-pub(super) fn member_of(id: NodeId, info: &GcsNodeInfo) -> Member {
+pub(super) fn entry_of(id: NodeId, info: &GcsNodeInfo) -> NodeEntry {
     let death = (info.state() == GcsNodeState::Dead).then(|| {
         let cause = info.death_info.clone().unwrap_or_default();
         let kind =
             if cause.reason() == Reason::UnexpectedTermination { DeathCause::Unspecified } else { DeathCause::Left };
         nodes::death(kind, &cause.reason_message, Time::from_unix_ms(info.end_time_ms))
     });
-    Member {
+    NodeEntry {
         id,
         name: name_of(info).into(),
         kind: NodeKind::Ray,

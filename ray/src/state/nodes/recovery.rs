@@ -8,7 +8,7 @@ use muster_gcs::store::Contents;
 use muster_proto::ray::{Bundle, GcsNodeInfo};
 
 use super::Nodes;
-use super::record::{RayNode, member_of};
+use super::record::{RayNode, entry_of};
 use crate::ids::{NodeId, WorkerId};
 use crate::state::calls::Rpc;
 use crate::state::step::{ITEMS_PER_TURN, Step};
@@ -42,13 +42,13 @@ impl Nodes {
     pub fn load(&mut self, contents: &mut Contents, step: &mut Step) -> anyhow::Result<()> {
         for row in take_records(contents, NODES) {
             let (id, info): (_, GcsNodeInfo) = row?;
-            let member = member_of(id, &info);
-            if member.death.is_none() {
-                self.open(&member, info.is_head_node, step);
+            let entry = entry_of(id, &info);
+            if entry.death.is_none() {
+                self.open(&entry, info.is_head_node, step);
                 self.impaired.entry(id).or_default().recovery_calls = RECOVERY_CALLS;
             }
             self.records.load(id, RayNode::new(info));
-            self.forget(step.membership.load(member));
+            self.forget(step.membership.load(entry));
         }
         self.load_drains(contents, step)
     }

@@ -65,7 +65,7 @@ impl World {
     fn why(&self, id: impl ToString) -> String {
         let (stored, seen) = (self.gcs.driver.stored(), self.gcs.machine().observations());
         let explainer =
-            Explainer { stored: &stored, seen: &seen, members: &self.gcs.host.members(), demand: &Vec::new };
+            Explainer { stored: &stored, seen: &seen, node_list: &self.gcs.host.nodes(), demand: &Vec::new };
         explainer.explain(&id.to_string()).remove(0).summary
     }
 

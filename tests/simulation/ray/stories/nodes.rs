@@ -113,7 +113,7 @@ fn a_drain_that_only_a_view_tells_of_survives_a_restart() {
     let view = world.raylets.get_mut(&node).unwrap().view();
     world.gcs.turn(|state, turn| state.on_view(node, view, Some(0), turn));
     world.crash(usize::MAX);
-    assert!(world.gcs.members().is_draining(&node));
+    assert!(world.gcs.nodes().is_draining(&node));
 }
 
 #[test]

@@ -43,7 +43,7 @@ fn a_store_opens_with_records_that_would_be_refused_today() {
     world.rewrite("PLACEMENT_GROUP", empty.bytes(), |group: &mut PlacementGroupTableData| group.bundles.clear());
     world.crash(0);
     world.settle();
-    assert!(world.gcs.members().live(&node).is_some());
+    assert!(world.gcs.nodes().live(&node).is_some());
     assert_eq!(world.actor(actor).state(), ActorState::Alive);
     assert_eq!(
         [odd, empty].map(|id| world.group(id).state()),

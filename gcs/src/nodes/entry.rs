@@ -28,7 +28,7 @@ impl Drain {
 }
 
 #[derive(Clone, Debug)]
-pub struct Member {
+pub struct NodeEntry {
     pub id: NodeId,
     pub name: String,
     pub kind: NodeKind,
@@ -47,7 +47,7 @@ pub struct Member {
     pub death: Option<Death>,
 }
 
-impl Member {
+impl NodeEntry {
     /// One of Muster's own nodes, joining with its first report.
     pub fn joining(id: NodeId, name: String, address: Address, report: &Report, now: Time) -> Self {
         Self {
@@ -164,7 +164,7 @@ impl Member {
     }
 }
 
-impl Row for Member {
+impl Row for NodeEntry {
     fn encode(&self) -> Bytes {
         let gcs_ip = self.gcs_ip.map(|ip| ip.to_string()).unwrap_or_default();
         let record = NodeRecord {

@@ -168,7 +168,11 @@ impl Remote {
 /// One that was built or installed with this program.
 pub fn installed_program(name: &str) -> anyhow::Result<std::path::PathBuf> {
     let path = std::env::current_exe()?.with_file_name(name);
-    anyhow::ensure!(path.exists(), "{} is missing: run `cargo build --release`, or install Muster", path.display());
+    anyhow::ensure!(
+        path.exists(),
+        "{} is missing: run `cargo build` with the profile that built this, or install Muster",
+        path.display()
+    );
     Ok(path)
 }
 

@@ -113,7 +113,8 @@ def _lossy_part(value: object) -> str | None:
         return next(filter(None, map(_lossy_part, value)), None)
     kind = type(value)
     has_no_text = kind.__repr__ is object.__repr__ and kind.__str__ is object.__str__
-    return kind.__name__ if has_no_text or getattr(value, "shape", ()) else None
+    is_array = len(getattr(value, "shape", [])) > 0
+    return kind.__name__ if has_no_text or is_array else None
 
 
 def _parse_size(size: int | str) -> int:

@@ -217,9 +217,7 @@ impl Kv {
                 Err(full) => (Err(full), Vec::new(), Vec::new()),
             },
         };
-        if !receipt.is_empty() && !(self.journal.is_durable() && self.journal.format() >= Format::V3) {
-            receipt.clear();
-        }
+        receipt.retain(|_| self.journal.is_durable() && self.journal.format() >= Format::V3);
         (outcome, self.submit(tables, writes, receipt))
     }
 

@@ -73,10 +73,20 @@ pub fn is_busy(pid: u32) -> bool {
     status.lines().any(|line| line.starts_with("State:\tR") || line.starts_with("State:\tD"))
 }
 
-/// A process's resident memory, with each shared page divided among those that share it. 0 if that cannot be known.
+/// A process's resident memory apart from mapped files, with each shared page divided among those that share it. 0 if
+/// that cannot be known.
 pub fn proportional_bytes(pid: u32) -> u64 {
     let sums = std::fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap_or_default();
-    let kib = sums.lines().find_map(|line| line.strip_prefix("Pss:")?.split_whitespace().next()?.parse::<u64>().ok());
+    bytes_in(&sums, "Pss:").saturating_sub(bytes_in(&sums, "Pss_File:"))
+}
+
+/// The part of a process's resident memory that is mapped files, its program among them. 0 if that cannot be known.
+pub fn mapped_file_bytes(pid: u32) -> u64 {
+    bytes_in(&std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default(), "RssFile:")
+}
+
+fn bytes_in(figures: &str, name: &str) -> u64 {
+    let kib = figures.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<u64>().ok());
     kib.unwrap_or_default() * 1024
 }
 

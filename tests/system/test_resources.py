@@ -2,7 +2,9 @@
 
 import json
 import os
+import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -92,3 +94,55 @@ def test_output_goes_to_the_users_file_with_no_limit(home, disk):
     os.mkfifo(home.directory / "unread")
     one_line(home.try_muster("run", "--output", "unread", "--", "true"), "cannot open unread")
     one_line(home.try_muster("run", "--output", "slurm-%j.out", "--", "true"), "{run}")
+
+
+def test_commands_that_share_a_file_keep_their_lines_whole(home):
+    home.start_gcs()
+    home.add_node("a", cpus=3)
+    script = "yes $(printf %0999d 0 | tr 0 $MUSTER_TASK) | head -n 20000"
+    home.muster("wait", home.detach(script, "--array", "1-3", "--output", "all.log"))
+    assert Counter((home.directory / "all.log").read_text().splitlines()) == {task * 999: 20000 for task in "123"}
+
+
+def test_the_file_shows_the_start_of_a_line_and_says_why_its_command_was_ended(site):
+    log = site.directory / "log"
+    run = site.detach("printf working; sleep 600", "--output", log)
+    eventually(lambda: log.exists() and log.read_text() == "working")
+    site.muster("cancel", run)
+    site.try_muster("run", "--output", log, "--time-limit", "50ms", "--", "sleep", 600)
+    assert log.read_text().splitlines() == [
+        "working",
+        "muster: the command was stopped",
+        "muster: the command failed: it reached its time limit of 50ms",
+    ]
+
+
+def test_a_task_does_not_pay_for_the_files_that_earlier_ones_left_in_memory(limited):
+    (scratch := limited.directory / "scratch").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=200m", "tmpfs", scratch], check=True)
+    try:
+        sweep = limited.detach("head -c 3M /dev/zero > scratch/$MUSTER_TASK", "--array", "1-60", "--memory", "9MiB")
+        limited.muster("wait", sweep)
+    finally:
+        subprocess.run(["umount", "--lazy", scratch], check=True)
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-cgroups"]])
+def test_a_mapped_file_is_no_part_of_the_peak(home, flags):
+    home.start_gcs()
+    home.add_node("a", *flags)
+    (home.directory / "data").write_bytes(bytes(100 << 20))
+    program = "import mmap, os; data = mmap.mmap(os.open('data', 0), 0, mmap.MAP_PRIVATE); data[::4096]" + HOLD
+    run = home.muster("run", "--detach", "--", sys.executable, "-c", program, 20).strip()
+    eventually(lambda: home.run(run)["cpu_seconds"] >= 0.3)
+    (home.directory / "go").touch()
+    home.muster("wait", run)
+    assert 20 << 20 < home.run(run)["peak_memory"] < 60 << 20
+
+
+def test_numerical_libraries_are_told_how_many_threads_to_start(home):
+    home.env.pop("OMP_NUM_THREADS", None)
+    home.start_gcs()
+    home.add_node("a", cpus=4)
+    for flags, threads in [(["--cpus", 0.5], "1"), (["--cpus", 3.5], "3"), (["--env", "OMP_NUM_THREADS=9"], "9")]:
+        assert home.muster("run", *flags, "--", "printenv", "OMP_NUM_THREADS").strip() == threads

@@ -28,6 +28,7 @@ const RAYLET_LEAF: &str = "muster-raylet";
 const ITSELF: CgroupPid = CgroupPid { pid: 0 };
 /// The shim and the kernel's own records are counted too, and need some of this.
 const SMALLEST_LIMIT: u64 = 8 << 20;
+const NEGLIGIBLE_MEMORY: u64 = 2 << 20;
 
 /// Where commands' cgroups are made.
 #[derive(Clone, Serialize, Deserialize)]
@@ -51,12 +52,18 @@ struct FreezerParent {
 pub struct Limits {
     pub cpus: f64,
     pub memory: Option<u64>,
+    /// What earlier commands have left in the cgroup, which this one does not pay for.
+    pub left_behind: u64,
 }
 
 impl Limits {
     pub fn of(resources: &BTreeMap<String, f64>) -> Self {
         let granted = |name| resources.get(name).copied().filter(|amount| *amount > 0.0);
-        Self { cpus: granted(CPU).unwrap_or_default(), memory: granted(MEMORY).map(|bytes| bytes as u64) }
+        Self {
+            cpus: granted(CPU).unwrap_or_default(),
+            memory: granted(MEMORY).map(|bytes| bytes as u64),
+            left_behind: 0,
+        }
     }
 }
 
@@ -194,8 +201,8 @@ impl Cgroup {
             let (each, least, most) = if cpu.v2() { (100.0, 1.0, 10_000.0) } else { (1024.0, 2.0, 262_144.0) };
             cpu.set_shares((limits.cpus * each).clamp(least, most) as u64)?;
         }
-        if before.is_none_or(|before| before.memory != limits.memory) {
-            let bytes = limits.memory.map_or(-1, |bytes| bytes.max(SMALLEST_LIMIT) as i64);
+        if before.is_none_or(|before| (before.memory, before.left_behind) != (limits.memory, limits.left_behind)) {
+            let bytes = limits.memory.map_or(-1, |bytes| (bytes.max(SMALLEST_LIMIT) + limits.left_behind) as i64);
             // Swap must not stretch the limit. In v1 its figure includes memory, and can never be the lower of the two.
             // A kernel that does not count swap refuses these two writes.
             let _ = self.memory.set_memswap_limit(-1);
@@ -204,6 +211,18 @@ impl Cgroup {
         }
         self.limits = Some(limits);
         Ok(())
+    }
+
+    /// Between commands: the memory that earlier ones have left, as in /dev/shm.
+    pub fn memory_left_behind(&self) -> u64 {
+        let directory = self.directory();
+        // The total is much quicker to read than its parts.
+        if directory.memory_charged() < Some(NEGLIGIBLE_MEMORY) { 0 } else { directory.shared_memory().unwrap_or(0) }
+    }
+
+    /// To start a raylet, its supervisor may have had to take v2's controllers away, and the limits with them.
+    pub fn may_have_lost_limits(&self) -> bool {
+        self.directory().read("memory.max").is_some_and(|limit| limit == "max")
     }
 
     pub fn freezer(&self) -> Option<Freezer> {

@@ -91,6 +91,11 @@ impl CgroupDir {
         Some(field(&stat, "anon").or_else(|| field(&stat, "rss"))? + field(&stat, "shmem").unwrap_or(0))
     }
 
+    /// What files in a tmpfs, and shared memory, take. It stays when their processes have gone.
+    pub fn shared_memory(&self) -> Option<u64> {
+        field(&self.read("memory.stat")?, "shmem")
+    }
+
     /// Page cache included.
     pub fn memory_charged(&self) -> Option<u64> {
         self.read("memory.current").or_else(|| self.read("memory.usage_in_bytes"))?.parse().ok()

@@ -121,8 +121,7 @@ async fn hear_introduction(socket: UnixStream, name: String) -> Option<Introduct
 impl Introduction {
     pub fn adopt(self, mut process: ShimProcess) -> Adopted {
         let Self { connection, greeting, pipes } = self;
-        if let Some(cgroup) = &mut process.cgroup {
-            // To start this raylet, its supervisor may have had to take the controllers away, and the limits with them.
+        if let Some(cgroup) = process.cgroup.as_mut().filter(|cgroup| cgroup.may_have_lost_limits()) {
             let _ = cgroup.set_limits(Limits::of(&greeting.info.resources));
         }
         Adopted { shim: Shim { process, connection, pipes: None }, greeting, pipes }

@@ -11,6 +11,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use muster_common::resources::CPU;
 use muster_common::{process, time};
 use muster_proto::v1::{Grant, Launch, TaskInput};
 use tokio::net::unix::pipe;
@@ -20,6 +21,9 @@ pub use self::shims::{Shim, Shims};
 use crate::detect::Device;
 use crate::output::{LeaseOutput, Outputs, Recorder, Recording};
 use crate::shim::protocol::{self, CommandInfo, ExecSpec, Order, Stdin};
+
+/// Without it, numerical libraries start a thread for each of the machine's cores, however few the command has.
+const THREADS_VARIABLE: &str = "OMP_NUM_THREADS";
 
 pub struct Launcher {
     pub outputs: Arc<Outputs>,
@@ -48,6 +52,10 @@ impl Launcher {
         if !gpus.is_empty() {
             // Indexes are NVML's. CUDA's own order puts the fastest device first.
             env.insert("CUDA_DEVICE_ORDER".into(), "PCI_BUS_ID".into());
+        }
+        if std::env::var_os(THREADS_VARIABLE).is_none() {
+            let cpus = grant.resources.get(CPU).copied().unwrap_or_default();
+            env.entry(THREADS_VARIABLE.into()).or_insert_with(|| cpus.floor().max(1.0).to_string());
         }
         let stdin = match launch.terminal {
             Some(terminal) => {

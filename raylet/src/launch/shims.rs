@@ -18,7 +18,7 @@ use crate::cgroups::{Cgroup, Parent};
 use crate::shim;
 use crate::shim::protocol::{self, NAME_VARIABLE, News, Order, Received, ToShim};
 
-/// Pages that a command leaves in its cgroup, as in /dev/shm, would count against the next.
+/// With more of earlier commands' pages in its cgroup, lowering the limit for another lease could fail.
 const MOST_MEMORY_LEFT: u64 = 4 << 20;
 const KEPT_IDLE_FOR: Duration = Duration::from_secs(10);
 /// Few at a time, so that a large gang leaves the raylet the CPU to answer its polls.

@@ -114,11 +114,12 @@ impl Shim {
                 Event::Order(_) | Event::RayletGone => {}
             }
         }
-        let limits = Limits::of(&spec.info.resources);
+        let left_behind = self.cgroup.as_ref().map_or(0, Cgroup::memory_left_behind);
+        let limits = Limits { left_behind, ..Limits::of(&spec.info.resources) };
         if let Err(error) = self.prepare_cgroup(limits) {
             return News::NeverStarted(format!("{error:#}"));
         }
-        let meter = Meter::start(self.cgroup.as_ref().map(Cgroup::directory), limits.memory);
+        let meter = Meter::start(self.cgroup.as_ref().map(Cgroup::directory), limits);
         let Started { command, to_file, feed, from_terminal } = match spawn::spawn(spec, &pipes) {
             Ok(started) => started,
             Err(news) => return news,

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
 
 use muster_common::{files, process, text};
@@ -93,7 +93,7 @@ pub fn spawn(spec: &ExecSpec, [stdout, stderr]: &Pipes) -> Result<Started, News>
         Ok((Some(Feed::open(spec.info.lease, input::watch(writer.into())?, false)?), None))
     };
     let (feed, from_terminal) = connect_input().map_err(never_started)?;
-    let error = match as_first_victim(|| command.spawn()) {
+    let error = match as_first_victim(|| spawn_program_or_script(&mut command)) {
         Ok(child) => return Ok(Started { command: Pid::from_child(&child), to_file, feed, from_terminal }),
         Err(error) => error,
     };
@@ -110,6 +110,18 @@ pub fn spawn(spec: &ExecSpec, [stdout, stderr]: &Pipes) -> Result<Started, News>
         }
         _ => fail(CANNOT_START_CODE, format!("cannot start {program}: {error}")),
     })
+}
+
+/// A script without `#!` is run by `sh`, as a shell would have it.
+#[allow(unsafe_code, reason = "only with a step between fork and exec does the standard library call `execvp`")]
+fn spawn_program_or_script(command: &mut Command) -> io::Result<Child> {
+    match command.spawn() {
+        // SAFETY: the closure does nothing.
+        Err(error) if Errno::from_io_error(&error) == Some(Errno::NOEXEC) => {
+            unsafe { command.pre_exec(|| Ok(())) }.spawn()
+        }
+        spawned => spawned,
+    }
 }
 
 /// When memory runs out, the kernel then kills what `spawn` starts before it kills a shim or the raylet.

@@ -117,9 +117,7 @@ fn read_file(path: &Path) -> anyhow::Result<FileSettings> {
         let key = key.get_ref();
         let values = match value.get_ref() {
             DeValue::Array(items) => items.iter().map(|item| scalar(item.get_ref())).collect(),
-            DeValue::Table(pairs) => {
-                pairs.iter().map(|(name, item)| Some(format!("{name}={}", scalar(item.get_ref())?))).collect()
-            }
+            DeValue::Table(pairs) => pairs.iter().map(|(name, item)| pair(name.get_ref(), item.get_ref())).collect(),
             single => scalar(single).map(|text| vec![text]),
         };
         let values = values.with_context(|| format!("`{key}` is nested; put quotes around a name that has dots"))?;
@@ -129,13 +127,18 @@ fn read_file(path: &Path) -> anyhow::Result<FileSettings> {
     Ok(settings)
 }
 
+/// Its value is a user's text, so the label `python = 3.10` is not `3.1`.
+fn pair(name: &str, value: &DeValue) -> Option<String> {
+    let as_typed = value.as_float().map(|number| number.as_str().to_owned());
+    Some(format!("{name}={}", as_typed.or_else(|| scalar(value))?))
+}
+
 fn scalar(value: &DeValue) -> Option<String> {
     match value {
         DeValue::String(text) => Some(text.to_string()),
         DeValue::Integer(number) if number.radix() == 10 => Some(number.as_str().into()),
         DeValue::Integer(number) => i64::from_str_radix(number.as_str(), number.radix()).ok().map(|it| it.to_string()),
-        // As it was typed: the label `python = 3.10` is not `3.1`.
-        DeValue::Float(number) => Some(number.as_str().into()),
+        DeValue::Float(number) => number.as_str().parse::<f64>().ok().map(|it| it.to_string()),
         DeValue::Boolean(flag) => Some(flag.to_string()),
         DeValue::Datetime(when) => Some(when.to_string()),
         DeValue::Array(_) | DeValue::Table(_) => None,

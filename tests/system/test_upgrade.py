@@ -104,6 +104,7 @@ def test_three_members_and_a_raylet_are_upgraded_one_by_one_and_nothing_is_lost(
     raylet = old.add_node("a", cpus=4, env={"MUSTER_TOKEN": node_token})
     old.muster("run", "--name", "finished", "--array", "1-2", "--", "printenv", "MUSTER_TASK", env=as_ann)
     history = old.json("show", "finished")
+    del history["run_time_ms"]  # 0.2.0 showed none for an array.
 
     long = start_counter(old, "--retries", 1)
     task = "echo $MUSTER_TASK | tee -a ran; [ -e go ] || sleep 0.5"
@@ -144,7 +145,8 @@ def test_three_members_and_a_raylet_are_upgraded_one_by_one_and_nothing_is_lost(
     old.muster("wait", sweep)
     assert sorted(map(int, ran.read_text().split())) == list(range(1, 601))
     assert old.muster("logs", sweep) == "".join(f"[{task}] {task}\n" for task in range(1, 601))
-    assert old.json("show", "finished").items() >= history.items()
+    kept = old.json("show", "finished")
+    assert {field: kept[field] for field in history} == history
     assert old.muster("logs", "finished", env=as_ann) == "[1] 1\n[2] 2\n"
 
 

@@ -183,6 +183,10 @@ def test_a_member_that_is_away_makes_no_log_grow_and_catches_up(home, group):
 def test_one_survivor_is_recovered_only_on_purpose_and_the_lost_cannot_come_back(home, group):
     home.muster("kv", "put", "key", "value")
     waiting = home.detach("true")
+    watch = home.spawn("muster", "watch", "--json")
+    eventually(lambda: home.muster("kv", "put", "watched", "") == "" and watch.output)
+    watch.kill()
+    seen = json.loads(watch.output.splitlines()[0])["revision"]
     survivor, (lost, stale) = group.leader, group.followers
     for member in group.members:
         member.daemon.kill()
@@ -199,6 +203,8 @@ def test_one_survivor_is_recovered_only_on_purpose_and_the_lost_cannot_come_back
     lost.daemon.kill()
     group.start()
     assert home.muster("kv", "get", "key") == "value" and "muster release" in home.run(waiting)["message"]
+    # The survivor might have lacked events that the watcher has seen.
+    one_line(home.try_muster("watch", "--after", seen), "too old")
 
     stale.daemon.kill()
     shutil.rmtree(stale.directory)
@@ -214,6 +220,14 @@ def test_a_copied_data_directory_is_refused(home, group):
     shutil.rmtree(other.directory)
     shutil.copytree(original.directory, other.directory)
     assert other.restart().says(f"belongs to the member at {original.address}").wait() == 1
+
+
+def test_a_damaged_member_is_told_to_catch_up_and_not_to_restore_a_backup(home, group):
+    member = group.followers[0]
+    member.daemon.kill()
+    (member.directory / "store.redb").write_bytes(b"")
+    daemon = member.restart().says("catches up from them")
+    assert daemon.wait() == 1 and "backup" not in daemon.output
 
 
 def test_members_that_disagree_make_no_cluster(home):

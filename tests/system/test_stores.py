@@ -1,6 +1,7 @@
 """Crashes and pauses of the GCS, and failures of its store."""
 
 import itertools
+import os
 import shutil
 import subprocess
 import threading
@@ -9,7 +10,8 @@ import time
 import grpc
 import pytest
 from clients import connect
-from harness import Redis, eventually, free_port, is_running, make_certificates, one_line
+from disks import SickDisk
+from harness import BIN, Redis, eventually, free_port, is_running, make_certificates, one_line
 
 
 @pytest.fixture(params=["embedded", "redis"])
@@ -120,6 +122,31 @@ def test_on_a_full_disk_writes_fail_clearly_and_resume_when_there_is_room(home, 
     home.muster("kv", "put", "after", "room")
     home.restart_gcs()
     assert [home.muster("kv", "get", key) for key in ("small", "after")] == ["kept", "room"]
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize(("file", "size"), [("store.log", 10), ("store.redb", 2 << 20)])
+def test_nothing_is_built_on_a_file_whose_sync_has_failed(home, file, size, restarts):
+    disk, path = SickDisk(home), home.directory / "gcs" / file
+    home.start_gcs("--data-dir", "gcs", env=disk.env)
+    home.muster("kv", "put", "before", "kept")
+    # It is held open, so that no later file gets its number.
+    with open(path) as failed:
+        inode = os.fstat(failed.fileno()).st_ino
+        disk.fail()
+        home.spawn(shutil.which("sh"), "-c", f"head -c {size} /dev/zero | {BIN}/muster kv put during")
+        home.gcs.says("store is failing")
+        assert inode in disk.failed_inodes()
+        if restarts:
+            home.gcs.kill()
+            one_line(home.execute("gcs", "--listen", home.address, "--data-dir", "gcs", env=disk.env), "a sync has failed")
+        disk.mend()
+        if restarts:
+            home.restart_gcs()
+        home.muster("kv", "put", "after", "kept")
+        assert path.stat().st_ino != inode
+    home.restart_gcs()
+    assert [home.muster("kv", "get", key) for key in ("before", "after")] == ["kept", "kept"]
 
 
 def test_a_second_gcs_on_the_same_redis_stands_by_and_takes_over_when_the_first_hangs(home):

@@ -18,7 +18,7 @@ use tonic::Status;
 
 pub use super::journal::Announcement;
 use super::journal::Recorder;
-use super::{Contents, EVENTS, Journal, Write};
+use super::{Contents, EVENTS, Journal, META, RESTORED_KEY, Write};
 use crate::budget::{Budget, MIB};
 
 pub struct Events {
@@ -44,9 +44,14 @@ impl Events {
 
     /// Goes on from the events that the last leader stored, if there are any, and has `journal` store the next.
     pub fn resume(first_revision: u64, contents: &mut Contents, journal: &Journal) -> anyhow::Result<Self> {
-        let rows = contents.take(EVENTS);
+        let mut rows = contents.take(EVENTS);
+        // A watcher may have seen events that a restored store lacks, and their revisions must not be used again.
+        let is_restored = contents.get(META, RESTORED_KEY).is_some();
+        if is_restored || !journal.may_fail_over() {
+            journal
+                .submit(std::mem::take(&mut rows).into_keys().map(|key| Write::delete(EVENTS, key)).collect(), || ());
+        }
         if !journal.may_fail_over() {
-            journal.submit(rows.into_keys().map(|key| Write::delete(EVENTS, key)).collect(), || ());
             return Ok(Self::new(first_revision));
         }
         let first_stored = rows.keys().next().and_then(|key| key.clone().try_get_u64().ok());

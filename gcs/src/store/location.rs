@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 
-use super::embedded::Embedded;
+use super::embedded::{Damaged, Embedded};
 use super::redis::Redis;
-use super::{Backend, Contents, Format, GROUP, Journal, META, RESTORED_KEY, RedisLocation, Write, format};
+use super::{Backend, Contents, Format, GROUP, Journal, META, RESTORED_KEY, RedisLocation, Write, format, group};
 
 const NOT_EMPTY: &str = "it already holds data; import into a new --data-dir or an empty Redis";
 const OF_A_MEMBER: &str = "it is one member's copy, and alone it would make a second cluster: pass --members, or if the \
@@ -33,7 +33,8 @@ impl Location {
             let (backend, contents): (Box<dyn Backend>, _) = match self {
                 Self::Memory => return Ok((Journal::in_memory(), Contents::default())),
                 Self::Embedded(directory) => {
-                    let (mut store, mut contents) = Embedded::open(directory)?;
+                    let (mut store, mut contents) =
+                        Embedded::open(directory).map_err(|error| Damaged::advise(error, advice_for(directory)))?;
                     ensure!(contents.take(GROUP).is_empty(), OF_A_MEMBER);
                     store.make_usable(&mut contents, backups)?;
                     (Box::new(store), contents)
@@ -66,6 +67,14 @@ impl Location {
             }
         };
         import().with_context(|| format!("cannot import into the store at {self}"))
+    }
+}
+
+fn advice_for(damaged: &Path) -> &'static str {
+    if group::is_members_directory(damaged) {
+        group::ADVICE_IF_DAMAGED
+    } else {
+        "restore a backup into a new --data-dir with `muster store import`"
     }
 }
 

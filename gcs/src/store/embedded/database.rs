@@ -2,17 +2,22 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, File};
+use std::io;
 use std::ops::Bound::Unbounded;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use arc_swap::ArcSwapOption;
 use bytes::Bytes;
 use muster_common::files;
 use muster_common::process::GUARDED_THREAD;
-use redb::{ReadOnlyTable, ReadTransaction, ReadableDatabase, TableDefinition, TableError, TableHandle};
+use redb::backends::FileBackend;
+use redb::{
+    ReadOnlyTable, ReadTransaction, ReadableDatabase, StorageBackend, TableDefinition, TableError, TableHandle,
+};
 
+use super::syncs::Syncs;
 use crate::store::cold::{ColdBase, Keys, Scanned};
 use crate::store::{Contents, Snapshot, Table, Write};
 
@@ -24,6 +29,7 @@ const CACHE_BYTES: usize = 4 << 20;
 pub struct Database {
     redb: Arc<Handle>,
     path: PathBuf,
+    syncs: Syncs,
 }
 
 /// Empty after an error: redb refuses all work until it is opened again.
@@ -34,10 +40,11 @@ pub struct View(ReadTransaction);
 
 impl Database {
     /// Puts a new file that holds only `writes` at `path`. That is one rename, so a crash leaves the old or the new.
-    pub fn create(path: &Path, writes: &[Write], generation: u64) -> anyhow::Result<Self> {
+    pub fn create(path: &Path, writes: &[Write], generation: u64, syncs: &Syncs) -> anyhow::Result<Self> {
         let draft = path.with_added_extension("new");
-        let redb = builder().create_file(files::create_private(&draft)?)?;
-        let mut database = Self { redb: Handle::from_pointee(redb).into(), path: path.to_owned() };
+        let redb = redb_on(files::create_private(&draft)?, syncs)?;
+        let mut database =
+            Self { redb: Handle::from_pointee(redb).into(), path: path.to_owned(), syncs: syncs.clone() };
         database.write(writes, generation)?;
         fs::rename(draft, path)?;
         File::open(path.with_file_name("."))?.sync_all()?;
@@ -45,14 +52,19 @@ impl Database {
     }
 
     /// Checks every page's checksum. On some damage redb panics, so that gets a thread of its own.
-    pub fn open(path: &Path) -> anyhow::Result<Self> {
-        let path = path.to_owned();
+    pub fn open(path: &Path, syncs: &Syncs) -> anyhow::Result<Self> {
+        let (path, syncs) = (path.to_owned(), syncs.clone());
         let check = std::thread::Builder::new().name(GUARDED_THREAD.into()).spawn(move || {
-            let mut redb = builder().open(&path)?;
+            let mut redb = open_redb(&path, &syncs)?;
             redb.check_integrity()?;
-            Ok(Self { redb: Handle::from_pointee(redb).into(), path })
+            Ok(Self { redb: Handle::from_pointee(redb).into(), path, syncs })
         })?;
         check.join().map_err(|_| anyhow!("its structure is broken"))?
+    }
+
+    /// Its next use opens whatever file is then at its path.
+    pub fn close(&mut self) {
+        self.redb.store(None);
     }
 
     pub fn view(&mut self) -> anyhow::Result<View> {
@@ -87,7 +99,7 @@ impl Database {
     }
 
     fn with_redb<T>(&mut self, work: impl FnOnce(&redb::Database) -> anyhow::Result<T>) -> anyhow::Result<T> {
-        let redb = self.redb.load_full().map_or_else(|| builder().open(&self.path).map(Arc::new), Ok)?;
+        let redb = self.redb.load_full().map_or_else(|| open_redb(&self.path, &self.syncs).map(Arc::new), Ok)?;
         let result = work(&redb);
         self.redb.store(result.is_ok().then_some(redb));
         result
@@ -155,10 +167,49 @@ fn rows_of(
     }))
 }
 
-fn builder() -> redb::Builder {
-    let mut builder = redb::Builder::new();
-    builder.set_cache_size(CACHE_BYTES);
-    builder
+fn open_redb(path: &Path, syncs: &Syncs) -> anyhow::Result<redb::Database> {
+    let file = File::options().read(true).write(true).open(path)?;
+    // redb would start a new database in it.
+    ensure!(file.metadata()?.len() > 0, "its database is an empty file");
+    redb_on(file, syncs)
+}
+
+fn redb_on(file: File, syncs: &Syncs) -> anyhow::Result<redb::Database> {
+    let file = WatchedFile { file: FileBackend::new(file)?, syncs: syncs.clone() };
+    Ok(redb::Builder::new().set_cache_size(CACHE_BYTES).create_with_backend(file)?)
+}
+
+/// redb's errors do not say whether it was a sync that failed.
+#[derive(Debug)]
+struct WatchedFile {
+    file: FileBackend,
+    syncs: Syncs,
+}
+
+impl StorageBackend for WatchedFile {
+    fn len(&self) -> io::Result<u64> {
+        self.file.len()
+    }
+
+    fn read(&self, offset: u64, out: &mut [u8]) -> io::Result<()> {
+        self.file.read(offset, out)
+    }
+
+    fn set_len(&self, length: u64) -> io::Result<()> {
+        self.file.set_len(length)
+    }
+
+    fn sync_data(&self) -> io::Result<()> {
+        self.syncs.note(self.file.sync_data())
+    }
+
+    fn write(&self, offset: u64, data: &[u8]) -> io::Result<()> {
+        self.file.write(offset, data)
+    }
+
+    fn close(&self) -> io::Result<()> {
+        self.file.close()
+    }
 }
 
 fn definition(name: &str) -> TableDefinition<'_, &'static [u8], &'static [u8]> {

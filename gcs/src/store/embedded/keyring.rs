@@ -13,9 +13,11 @@ use std::path::Path;
 
 use anyhow::{Context, anyhow};
 use bytes::{Buf, BufMut, Bytes};
+use muster_common::files;
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use ring::rand::{SecureRandom, SystemRandom};
 
+use super::syncs::Syncs;
 use crate::store::{Contents, RUN_ENV, Write};
 
 const KEY_BYTES: usize = 32;
@@ -32,6 +34,7 @@ pub struct Keys(Vec<[u8; KEY_BYTES]>);
 
 pub struct Keyring {
     file: File,
+    syncs: Syncs,
     keys: Keys,
     /// By the key of the row.
     in_use: HashMap<Bytes, Slot>,
@@ -45,7 +48,7 @@ pub struct Keyring {
 
 impl Keyring {
     /// Decrypts the secrets in `contents`, which is all that the store holds.
-    pub fn open(path: &Path, contents: &mut Contents) -> anyhow::Result<Self> {
+    pub fn open(path: &Path, contents: &mut Contents, syncs: &Syncs) -> anyhow::Result<Self> {
         let mut file = OpenOptions::new().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)?;
         File::open(path.with_file_name("."))?.sync_all()?;
         let mut bytes = Vec::new();
@@ -54,10 +57,18 @@ impl Keyring {
         let in_use = keys.decrypt(contents)?;
         let used = HashSet::<&Slot>::from_iter(in_use.values());
         let spent = Vec::from_iter((0..keys.0.len() as Slot).filter(|slot| !used.contains(slot)));
-        let mut keyring = Self { file, keys, in_use, spent, unsynced: Vec::new(), ready: Vec::new() };
+        let mut keyring =
+            Self { file, syncs: syncs.clone(), keys, in_use, spent, unsynced: Vec::new(), ready: Vec::new() };
         keyring.overwrite_spent()?;
         keyring.sync()?;
         Ok(keyring)
+    }
+
+    /// Goes on in a new file.
+    pub fn rewrite(&mut self, path: &Path) -> anyhow::Result<()> {
+        files::write_private(path, self.keys.0.as_flattened())?;
+        self.file = File::options().write(true).open(path)?;
+        Ok(())
     }
 
     pub fn keys(&self) -> Keys {
@@ -98,7 +109,7 @@ impl Keyring {
         if self.unsynced.is_empty() {
             return Ok(());
         }
-        if let Err(error) = self.file.sync_data() {
+        if let Err(error) = self.syncs.note(self.file.sync_data()) {
             // The kernel may have dropped these writes, so a second sync would prove nothing.
             self.spent.append(&mut self.unsynced);
             return Err(error.into());
@@ -206,7 +217,7 @@ mod tests {
             let keys = Keys(fs::read(&path).unwrap().as_chunks().0.to_vec());
             keys.decrypt(&mut copy.clone()).is_ok()
         };
-        let mut keyring = Keyring::open(&path, &mut Contents::default()).unwrap();
+        let mut keyring = Keyring::open(&path, &mut Contents::default(), &Syncs::of(directory.path())).unwrap();
         let copies = ["deleted", "replaced", "deleted at a crash", "kept"]
             .map(|id| store(&mut keyring, &[Write::put(RUN_ENV, id, "secret")]));
         assert_eq!(copies.each_ref().map(opens), [true; 4]);
@@ -215,7 +226,7 @@ mod tests {
         assert_eq!(copies.each_ref().map(opens), [false, false, true, true]);
 
         let mut surviving = copies[3].clone();
-        Keyring::open(&path, &mut surviving).unwrap();
+        Keyring::open(&path, &mut surviving, &Syncs::of(directory.path())).unwrap();
         assert_eq!(surviving, Contents::from_iter([Write::put(RUN_ENV, "kept", "secret")]));
         assert_eq!(copies.each_ref().map(opens), [false, false, false, true]);
     }
@@ -224,7 +235,7 @@ mod tests {
     fn the_file_grows_with_the_live_secrets_and_not_with_all_there_have_been() {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("keys");
-        let mut keyring = Keyring::open(&path, &mut Contents::default()).unwrap();
+        let mut keyring = Keyring::open(&path, &mut Contents::default(), &Syncs::of(directory.path())).unwrap();
         for _ in 0..3 * SPARE_KEYS {
             store(&mut keyring, &[Write::put(RUN_ENV, "run", "secret"), Write::delete(RUN_ENV, "run")]);
         }

@@ -4,7 +4,8 @@
 //! A batch that a power cut tore must be dropped, and one that was damaged later must not be. The header tells them
 //! apart: it says where the acknowledged batches end. It is written after each sync, so it may lag but never leads.
 
-use std::fs::{File, OpenOptions};
+use std::fs::File;
+use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -13,6 +14,7 @@ use bytes::{Buf, BufMut, Bytes};
 use prost::Message;
 use ring::digest::{self, SHA256};
 
+use super::syncs::Syncs;
 use crate::store::Write;
 
 /// About ten thousand small writes, which bounds the pause when they move to the database.
@@ -24,6 +26,7 @@ const CHECKSUM: usize = 8;
 
 pub struct WriteAheadLog {
     file: File,
+    syncs: Syncs,
     /// How many times it has been emptied. Checksums cover this, so batches from before read as no batch.
     generation: u64,
     end: usize,
@@ -38,8 +41,8 @@ impl WriteAheadLog {
     }
 
     /// `generation` is the one that follows what the database holds.
-    pub fn open(path: &Path, generation: u64) -> anyhow::Result<Self> {
-        let mut log = Self { file: OpenOptions::new().read(true).write(true).open(path)?, generation, end: START };
+    pub fn open(path: &Path, generation: u64, syncs: &Syncs) -> anyhow::Result<Self> {
+        let mut log = Self { file: open_file(path)?, syncs: syncs.clone(), generation, end: START };
         let file = log.read()?;
         let found = (&file[..]).get_u64_le();
         let acknowledged = (&file[8..]).get_u64_le() as usize;
@@ -53,9 +56,15 @@ impl WriteAheadLog {
             log.file.write_all_at(&vec![0; SIZE - START], START as u64)?;
         }
         // The last batch may be one that the previous GCS wrote and did not live to sync.
-        log.file.sync_data()?;
+        log.sync()?;
         log.file.write_all_at(&header(generation, log.end), 0)?;
         Ok(log)
+    }
+
+    /// Goes on in a copy of its file.
+    pub fn reopen(&mut self, path: &Path) -> io::Result<()> {
+        self.file = open_file(path)?;
+        Ok(())
     }
 
     pub fn generation(&self) -> u64 {
@@ -87,7 +96,7 @@ impl WriteAheadLog {
         batch.encode(&mut record)?;
         record.extend(checksum(self.generation, &record[4..]));
         self.file.write_all_at(&record, self.end as u64)?;
-        self.file.sync_data()?;
+        self.sync()?;
         self.file.write_all_at(&header(self.generation, end), 0)?;
         self.end = end;
         Ok(true)
@@ -96,10 +105,14 @@ impl WriteAheadLog {
     /// For when the database holds all of it. Synced, so that no batch is ever found under an older header.
     pub fn empty(&mut self) -> anyhow::Result<()> {
         self.file.write_all_at(&header(self.generation + 1, START), 0)?;
-        self.file.sync_data()?;
+        self.sync()?;
         self.generation += 1;
         self.end = START;
         Ok(())
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.syncs.note(self.file.sync_data())
     }
 
     fn read(&self) -> anyhow::Result<Bytes> {
@@ -107,6 +120,10 @@ impl WriteAheadLog {
         self.file.read_exact_at(&mut file, 0).context("cannot read all of the log")?;
         Ok(file.into())
     }
+}
+
+fn open_file(path: &Path) -> io::Result<File> {
+    File::options().read(true).write(true).open(path)
 }
 
 fn header(generation: u64, acknowledged: usize) -> Vec<u8> {
@@ -153,7 +170,7 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         let reopened = |contents: &[u8], generation| {
             fs::write(&file, contents).unwrap();
-            WriteAheadLog::open(file.path(), generation)
+            WriteAheadLog::open(file.path(), generation, &Syncs::of(Path::new("unused")))
         };
         let writes = [Write::put(KV, "first", ""), Write::delete(KV, "second")];
         let mut log = reopened(&WriteAheadLog::blank(), 0).unwrap();

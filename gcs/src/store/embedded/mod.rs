@@ -4,30 +4,49 @@
 mod database;
 mod keyring;
 mod log;
+mod syncs;
 
 use std::fs::File;
+use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{anyhow, ensure};
+use anyhow::{Context, ensure};
 use muster_common::files::{self, DataDir};
 
 use self::database::Database;
 use self::keyring::Keyring;
 use self::log::WriteAheadLog;
+use self::syncs::{Syncs, Zeros, copy_in_place};
 use super::cold::ColdBase;
 use super::{Backend, Contents, Format, Receipt, Snapshot, Write, is_cold, upgrade};
 
 const DATABASE: &str = "store.redb";
 const LOG: &str = "store.log";
 const KEYS: &str = "store.keys";
+const COPYING_FAILED: &str = "a sync has failed, and the files cannot be written anew yet";
+
+/// The files are there, and do not read as a store. What to do depends on whether there are other copies.
+#[derive(Debug, thiserror::Error)]
+#[error("it is damaged or unreadable ({0:#})")]
+pub struct Damaged(anyhow::Error);
 
 pub struct Embedded {
     database: Database,
     log: WriteAheadLog,
     keyring: Keyring,
+    syncs: Syncs,
+    /// One has failed part way. The database may already name the next log, so nothing more may go in this one.
+    is_checkpoint_unfinished: bool,
     /// Its lock makes this process the only writer.
     directory: DataDir,
+}
+
+impl Damaged {
+    /// Adds `advice` to an error of this kind.
+    pub fn advise(error: anyhow::Error, advice: &str) -> anyhow::Error {
+        if error.is::<Self>() { anyhow::anyhow!("{error}; {advice}") } else { error }
+    }
 }
 
 impl Embedded {
@@ -38,26 +57,35 @@ impl Embedded {
             "it holds stock Ray's RocksDB data, which Muster cannot read; use an empty directory, or stock's GCS"
         );
         let lock = DataDir::lock(directory)?;
+        let syncs = Syncs::of(directory);
         if !directory.join(DATABASE).try_exists()? {
             // The database comes last, so that once it exists, a missing or empty file is lost data.
             files::write_private_once(&directory.join(LOG), &WriteAheadLog::blank())?;
             File::open(directory)?.sync_all()?;
-            Database::create(&directory.join(DATABASE), &[], 0)?;
+            Database::create(&directory.join(DATABASE), &[], 0, &syncs)?;
         }
-        Self::read(lock).map_err(|error| {
-            anyhow!("it is damaged or unreadable ({error:#}); restore a backup with `muster store import`")
+        if syncs.have_failed() {
+            let files = [(DATABASE, Zeros::LeftAsHoles), (LOG, Zeros::Written), (KEYS, Zeros::Written)];
+            for (file, zeros) in files.into_iter().filter(|(file, _)| directory.join(file).exists()) {
+                copy_in_place(&directory.join(file), zeros).context(COPYING_FAILED)?;
+            }
+            syncs.on_files_copied();
+        }
+        Self::read(lock, syncs.clone()).map_err(|error| {
+            let is_disks_fault = syncs.have_failed() || error.chain().any(is_out_of_space);
+            if is_disks_fault { error.context("its disk is full or failing") } else { Damaged(error).into() }
         })
     }
 
-    fn read(directory: DataDir) -> anyhow::Result<(Self, Contents)> {
-        let mut database = Database::open(&directory.path.join(DATABASE))?;
+    fn read(directory: DataDir, syncs: Syncs) -> anyhow::Result<(Self, Contents)> {
+        let mut database = Database::open(&directory.path.join(DATABASE), &syncs)?;
         let view = database.view()?;
-        let log = WriteAheadLog::open(&directory.path.join(LOG), view.generation()?)?;
+        let log = WriteAheadLog::open(&directory.path.join(LOG), view.generation()?, &syncs)?;
         let logged = log.writes()?;
         let has_logged_cold_rows = logged.iter().any(|write| is_cold(&write.table));
         let mut contents = view.read(logged, |table| !is_cold(table))?;
-        let keyring = Keyring::open(&directory.path.join(KEYS), &mut contents)?;
-        let mut store = Self { database, log, keyring, directory };
+        let keyring = Keyring::open(&directory.path.join(KEYS), &mut contents, &syncs)?;
+        let mut store = Self { database, log, keyring, syncs, is_checkpoint_unfinished: false, directory };
         if has_logged_cold_rows {
             // Readers of the cold tables do not look in the log.
             store.catch_up()?;
@@ -76,17 +104,20 @@ impl Embedded {
 
     /// Makes the store hold exactly `contents`, all or none.
     pub fn replace(&mut self, contents: Contents) -> anyhow::Result<()> {
+        self.mend()?;
         let everything = Vec::from_iter(contents.into_writes());
         let encrypted = self.keyring.encrypt(&everything)?;
         let generation = self.log.generation() + 1;
-        self.database = Database::create(&self.directory.path.join(DATABASE), &encrypted, generation)?;
-        self.log = WriteAheadLog::open(&self.directory.path.join(LOG), generation)?;
+        self.database = Database::create(&self.directory.path.join(DATABASE), &encrypted, generation, &self.syncs)?;
+        self.log = WriteAheadLog::open(&self.directory.path.join(LOG), generation, &self.syncs)?;
+        self.is_checkpoint_unfinished = false;
         self.keyring.on_all_deleted();
         self.keyring.on_stored(&everything)
     }
 
     /// Lets its [`ColdBase`] have every write.
     pub fn catch_up(&mut self) -> anyhow::Result<()> {
+        self.mend()?;
         self.checkpoint(Vec::new())
     }
 
@@ -94,19 +125,50 @@ impl Embedded {
     fn checkpoint(&mut self, writes: Vec<Write>) -> anyhow::Result<()> {
         let mut all = self.log.writes()?;
         all.extend(writes);
+        self.is_checkpoint_unfinished = true;
         self.database.write(&all, self.log.generation() + 1)?;
-        self.log.empty()
+        self.log.empty()?;
+        self.is_checkpoint_unfinished = false;
+        Ok(())
     }
+
+    /// Must come before any use of the files. See [`syncs`].
+    fn mend(&mut self) -> anyhow::Result<()> {
+        if self.syncs.have_failed() {
+            self.copy_files().context(COPYING_FAILED)?;
+            self.syncs.on_files_copied();
+        }
+        Ok(())
+    }
+
+    fn copy_files(&mut self) -> anyhow::Result<()> {
+        let [database, log, keys] = [DATABASE, LOG, KEYS].map(|file| self.directory.path.join(file));
+        // The small ones first, which find out cheaply whether the disk still fails.
+        self.keyring.rewrite(&keys)?;
+        copy_in_place(&log, Zeros::Written)?;
+        self.log.reopen(&log)?;
+        self.database.close();
+        Ok(copy_in_place(&database, Zeros::LeftAsHoles)?)
+    }
+}
+
+fn is_out_of_space(error: &(dyn std::error::Error + 'static)) -> bool {
+    let cause = match error.downcast_ref() {
+        Some(redb::DatabaseError::Storage(redb::StorageError::Io(cause))) => Some(cause),
+        _ => error.downcast_ref::<io::Error>(),
+    };
+    cause.is_some_and(|cause| matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded))
 }
 
 impl Backend for Embedded {
     fn commit(&mut self, writes: &[Write]) -> anyhow::Result<Receipt> {
+        self.mend()?;
         if writes.is_empty() {
             self.keyring.sync()?;
             return Ok(Receipt::default());
         }
         let encrypted = self.keyring.encrypt(writes)?;
-        let was_logged = self.log.append(&encrypted)?;
+        let was_logged = !self.is_checkpoint_unfinished && self.log.append(&encrypted)?;
         if !was_logged {
             self.checkpoint(encrypted)?;
         }
@@ -123,6 +185,7 @@ impl Backend for Embedded {
     }
 
     fn snapshot(&mut self) -> anyhow::Result<Snapshot> {
+        self.mend()?;
         let (rows, keys) = (self.database.view()?.snapshot(self.log.writes()?)?, self.keyring.keys());
         Ok(Box::new(rows.map(move |row| keys.decrypt_row(row?))))
     }

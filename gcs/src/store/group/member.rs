@@ -24,10 +24,13 @@ use super::log::Log;
 use super::member_store::MemberStore;
 use super::timing::leader_lease_end;
 use super::types::*;
+use crate::store::embedded::Damaged;
 use crate::store::{Format, Leader, META};
 
 /// Within the data directory.
 pub const LOG_DIRECTORY: &str = "raft";
+pub const ADVICE_IF_DAMAGED: &str = "it is one member's copy, so once `muster members` shows a leader among the others, \
+    move this directory aside and start the member again: it catches up from them";
 const INTRODUCTION_DEADLINE: Duration = Duration::from_millis(700);
 
 pub type Raft = openraft::Raft<Types, MemberStore>;
@@ -73,6 +76,10 @@ pub struct Member {
     pub(super) failure: watch::Sender<Option<String>>,
 }
 
+pub fn is_members_directory(directory: &Path) -> bool {
+    directory.join(LOG_DIRECTORY).is_dir()
+}
+
 pub fn open_directory(directory: &Path) -> anyhow::Result<(MemberStore, Log)> {
     let open = || {
         let store = MemberStore::open(directory)?;
@@ -83,7 +90,9 @@ pub fn open_directory(directory: &Path) -> anyhow::Result<(MemberStore, Log)> {
         }
         anyhow::Ok((store, Log::open(&log)?))
     };
-    open().with_context(|| format!("cannot open the store at {}", directory.display()))
+    open()
+        .map_err(|error| Damaged::advise(error, ADVICE_IF_DAMAGED))
+        .with_context(|| format!("cannot open the store at {}", directory.display()))
 }
 
 impl Member {

@@ -27,6 +27,7 @@ mod types;
 mod upgrading;
 mod upkeep;
 
+pub(super) use member::{ADVICE_IF_DAMAGED, is_members_directory};
 pub use member::{Introductions, Member, Preference};
 pub use recovery::recover;
 pub use service::{PEER_SERVICE, route};

@@ -29,6 +29,13 @@ groups:
         annotations:
           summary: "Member {{ $labels.member }} is not keeping up. Look at its disk and network."
 
+      - alert: MusterMemberSick
+        expr: muster_member_sick == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "The disk or the clock of member {{ $labels.instance }} is at fault. `muster members` says which."
+
       - alert: MusterLeaderUnsteady
         expr: changes(muster_raft_term[15m]) > 3
         for: 0s

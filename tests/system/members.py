@@ -12,7 +12,7 @@ class Member:
         self.directory = home.directory / f"member-{self.address}"
 
     def start(self, members, *flags, program="gcs", **options):
-        self._launch = members, flags
+        self._launch = members, flags, {"program": program, **options}
         listed = ",".join(member.address for member in members)
         self.daemon = self.home.spawn(
             *(program, "--listen", self.address, "--members", listed, "--data-dir", self.directory, *flags),
@@ -23,8 +23,8 @@ class Member:
 
     def restart(self):
         self.daemon.kill()
-        members, flags = self._launch
-        return self.start(members, *flags)
+        members, flags, options = self._launch
+        return self.start(members, *flags, **options)
 
 
 class Group:

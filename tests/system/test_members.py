@@ -219,7 +219,10 @@ def test_a_copied_data_directory_is_refused(home, group):
         member.daemon.kill()
     shutil.rmtree(other.directory)
     shutil.copytree(original.directory, other.directory)
-    assert other.restart().says(f"belongs to the member at {original.address}").wait() == 1
+    other.restart().says(f"belongs to the member at {original.address}")
+    assert "empty" not in other.daemon.output, "it may be the original, whose name has yet to follow it"
+    original.restart()
+    assert other.daemon.says("A copy cannot be a member").wait() == 1
 
 
 def test_a_damaged_member_is_told_to_catch_up_and_not_to_restore_a_backup(home, group):

@@ -139,7 +139,9 @@ def test_nothing_is_built_on_a_file_whose_sync_has_failed(home, file, size, rest
         assert inode in disk.failed_inodes()
         if restarts:
             home.gcs.kill()
-            one_line(home.execute("gcs", "--listen", home.address, "--data-dir", "gcs", env=disk.env), "a sync has failed")
+            one_line(
+                home.execute("gcs", "--listen", home.address, "--data-dir", "gcs", env=disk.env), "a sync has failed"
+            )
         disk.mend()
         if restarts:
             home.restart_gcs()

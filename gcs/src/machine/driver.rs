@@ -95,7 +95,7 @@ impl<M: Machine> Driver<M> {
 
     /// Gives the machine the time whenever it has asked for it.
     pub async fn keep_time(self: Arc<Self>) {
-        let mut clock_step = 0;
+        let mut clock_step = self.host.first_clock_step;
         let mut housekeeping_at = Time::default();
         loop {
             if housekeeping_at <= Time::now() {

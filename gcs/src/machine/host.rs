@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
-use muster_common::Time;
 use muster_common::metrics::{Histogram, Scrape, exponential_buckets};
+use muster_common::{Time, time};
 use parking_lot::Mutex;
 
 use crate::nodes::{Membership, NodeList};
@@ -18,6 +18,8 @@ pub struct Host {
     pub(super) membership: Mutex<Membership>,
     pub(super) stored_nodes: ArcSwap<NodeList>,
     pub(super) clock: Box<dyn Fn() -> Time + Send + Sync>,
+    /// Of [`time::follow_wall_clock`], before any machine read its deadlines. A follower does not follow the clock.
+    pub(super) first_clock_step: i64,
     pub(super) turn_seconds: Histogram,
 }
 
@@ -35,6 +37,7 @@ impl Host {
             stored_nodes: ArcSwap::from_pointee(membership.snapshot()),
             membership: Mutex::new(membership),
             clock: Box::new(clock),
+            first_clock_step: time::follow_wall_clock(),
             turn_seconds: Histogram::new(exponential_buckets(0.000_004, 4.0, 10)),
         })
     }

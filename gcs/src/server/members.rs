@@ -60,7 +60,12 @@ impl<'a> GroupView<'a> {
         }
         // 0.2.0 does not say, and has one format only.
         let format = if other.newest_format.is_some() { other.format } else { Some(Format::V2.number()) };
-        GcsMember { lag: self.most_applied.checked_sub(other.applied), version, format, ..row(self.role_of(other), "") }
+        GcsMember {
+            lag: self.most_applied.checked_sub(other.applied),
+            version,
+            format,
+            ..row(self.role_of(other), other.ailment())
+        }
     }
 
     /// This GCS may not have been added yet, or may have been removed. The leader knows.

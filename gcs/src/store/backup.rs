@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Buf, Bytes};
 use futures_util::{Stream, stream};
 use muster_proto::store::backup_entry::Entry;
 use muster_proto::store::{BackupEntry, Row};
@@ -25,11 +25,13 @@ pub(super) fn write(
     mut output: impl FnMut(Bytes) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
     let delimited = |entry| BackupEntry { entry: Some(entry) }.encode_length_delimited_to_vec();
-    let (mut unsent, mut digest) = (BytesMut::new(), digest::Context::new(&SHA256));
+    let (mut unsent, mut digest) = (Vec::new(), digest::Context::new(&SHA256));
     let mut append = |bytes: &[u8]| {
-        unsent.extend_from_slice(bytes);
-        while unsent.len() > PIECE_BYTES {
-            output(unsent.split_to(PIECE_BYTES).freeze())?;
+        for part in bytes.chunks(PIECE_BYTES) {
+            if unsent.len() + part.len() > PIECE_BYTES {
+                output(std::mem::take(&mut unsent).into())?;
+            }
+            unsent.extend_from_slice(part);
         }
         anyhow::Ok(())
     };
@@ -42,7 +44,7 @@ pub(super) fn write(
         append(&entry)?;
     }
     append(&delimited(Entry::Digest(Bytes::copy_from_slice(digest.finish().as_ref()))))?;
-    output(unsent.freeze())
+    output(unsent.into())
 }
 
 /// The file in pieces, which are made on another thread, just ahead of the reader.

@@ -3,16 +3,17 @@
 //! - A group is founded only when **every** listed member has answered, none is in a group, and their lists agree. So
 //!   each sees the same, and the same one founds it: the one with data, or else the first.
 //! - After that the group's own record says who is a member. `--members` only says where to look.
-//! - A data directory belongs to one address, which is checked before it may vote.
+//! - A data directory belongs to one address, which is checked before it may vote. So is that it is no old copy.
 
 use std::time::Duration;
 
-use anyhow::{bail, ensure};
+use anyhow::{Context, bail, ensure};
 use itertools::Itertools;
 use muster_common::id::Id;
 use muster_common::rate::RateLimit;
-use muster_common::{Address, Time};
+use muster_common::{Address, Time, text};
 use muster_proto::store::{Introduction, MemberRecord, MembersRecord, Voters};
+use openraft::LogIdOptionExt;
 use tonic::{Code, Status};
 
 use super::member::{Introductions, Member, Preference};
@@ -35,12 +36,11 @@ impl Member {
     /// Returns once this member may start Raft.
     pub(super) async fn form(&self) -> anyhow::Result<MemberId> {
         let mut patience = Patience::new();
-        let identity = loop {
-            match self.find_self().await? {
-                Some(address) => break self.adopt(address).await?,
-                None => patience.wait("none of --members leads to this GCS yet; check them against --listen").await,
-            }
+        let identity = match self.log.identity() {
+            Some(known) if self.store.group_id().is_some() => self.resume_as(known, &mut patience).await?,
+            known => self.begin(known, &mut patience).await?,
         };
+        let identity = MemberRecord { is_preferred: self.preference != Preference::Ordinary, ..identity };
         let id = self.identity.get_or_init(|| identity).id;
         while self.store.group_id().is_none() {
             match self.introduce_all(self.listed.iter().cloned()).await.next_step(&self.introduction())? {
@@ -59,39 +59,65 @@ impl Member {
         Ok(id)
     }
 
+    /// For a member of a group. Names can lag behind machines, so it waits until its own leads here.
+    async fn resume_as(&self, known: MemberRecord, patience: &mut Patience) -> anyhow::Result<MemberRecord> {
+        let belonging = format!("the data directory belongs to the member at {}", known.address);
+        let address = known.address.parse().ok().filter(|address| self.listed.contains(address));
+        let address = address.with_context(|| format!("{belonging}, which --members must list"))?;
+        loop {
+            let found = match self.introduce(&address).await {
+                Ok(other) if other.process == self.process => break,
+                Ok(other) if other.member.as_ref().is_some_and(|member| member.id == known.id) => bail!(
+                    "{belonging}, which is running. A copy cannot be a member: give this GCS an empty --data-dir, and \
+                     it catches up from the others"
+                ),
+                Ok(_) => "leads to another GCS",
+                Err(_) => "does not answer",
+            };
+            patience.wait(&format!("{belonging}, and that address {found}; check its name, and --listen")).await;
+        }
+        self.introduce_members().await;
+        let stored = self.log.end().max(self.store.applied().last_log_id.next_index());
+        let acknowledged = self.heard.lock().acknowledged.get(&known.id).copied().unwrap_or_default();
+        if stored >= acknowledged {
+            return Ok(known);
+        }
+        tracing::warn!(
+            "the data directory is an old copy, which lacks {} that this member acknowledged; it joins as a new \
+             member, and votes once a leader has brought it up to date",
+            text::count((acknowledged - stored) as usize, "write")
+        );
+        self.take_new_identity(&address).await
+    }
+
+    /// For a GCS that is in no group yet.
+    async fn begin(&self, known: Option<MemberRecord>, patience: &mut Patience) -> anyhow::Result<MemberRecord> {
+        loop {
+            match (self.find_self().await?, &known) {
+                (Some(address), Some(known)) if known.address == address.to_string() => return Ok(known.clone()),
+                (Some(address), _) => return self.take_new_identity(&address).await,
+                (None, _) => {
+                    patience.wait("none of --members leads to this GCS yet; check them against --listen").await
+                }
+            }
+        }
+    }
+
     /// Which address leads to this very process, whatever it listens on.
     async fn find_self(&self) -> anyhow::Result<Option<Address>> {
-        let is_this =
-            |answer: &Result<Introduction, Status>| answer.as_ref().is_ok_and(|it| it.process == self.process);
-        // A member that restarts need not wait for one that hangs.
-        if let Some(known) = self.log.identity().and_then(|identity| identity.address.parse().ok())
-            && self.listed.contains(&known)
-            && is_this(&self.introduce(&known).await)
-        {
-            return Ok(Some(known));
-        }
-        let Introductions(answers) = self.introduce_all(self.listed.iter().cloned()).await;
-        let own = Vec::from_iter(answers.iter().filter(|(_, answer)| is_this(answer)).map(|(address, _)| address));
+        let all = self.introduce_all(self.listed.iter().cloned()).await;
+        let own =
+            Vec::from_iter(all.answers().filter(|(_, it)| it.process == self.process).map(|(address, _)| address));
         if let [first, second, ..] = own[..] {
             bail!("--members lists this GCS twice, as {first} and as {second}");
         }
-        let is_left_out = own.is_empty() && answers.iter().all(|(_, answer)| answer.is_ok());
+        let is_left_out = own.is_empty() && all.answers().count() == self.listed.len();
         ensure!(!is_left_out, "--members must list this GCS too, and {} are all others", self.listed);
         Ok(own.first().copied().cloned())
     }
 
-    async fn adopt(&self, address: Address) -> anyhow::Result<MemberRecord> {
-        let (address, is_preferred) = (address.to_string(), self.preference != Preference::Ordinary);
-        match self.log.identity() {
-            Some(known) if known.address == address => return Ok(MemberRecord { is_preferred, ..known }),
-            Some(known) if self.store.group_id().is_some() => bail!(
-                "the data directory belongs to the member at {}, and this is {address}. A copy cannot be a member: \
-                 give this one an empty --data-dir, and it catches up from the others",
-                known.address
-            ),
-            _ => {}
-        }
-        let identity = MemberRecord { id: fastrand::u64(1..), address, is_preferred };
+    async fn take_new_identity(&self, address: &Address) -> anyhow::Result<MemberRecord> {
+        let identity = MemberRecord { id: fastrand::u64(1..), address: address.to_string(), ..MemberRecord::default() };
         self.log.save_identity(identity.clone()).await?;
         Ok(identity)
     }
@@ -157,8 +183,9 @@ impl Introductions {
         }
         let with_data = Vec::from_iter(self.answers().filter(|(_, it)| it.has_own_data).map(|(address, _)| address));
         if let [first, second, ..] = with_data[..] {
-            let conflict =
-                format!("{first} and {second} both hold a cluster's data: keep one, and empty the others' --data-dir");
+            let conflict = format!(
+                "{first} and {second} both hold a cluster's data: keep one, and give the others a new --data-dir"
+            );
             ensure!(!own.has_own_data, conflict);
             return Ok(Step::Wait(conflict));
         }
@@ -200,13 +227,19 @@ impl Introductions {
             }
             Some((address, _)) => format!("{address} leads, but does not reach this member"),
             None => {
-                let is_voter = |(_, other): &(_, &Introduction)| other.group_id.is_some() && !is_foreign(other);
+                let is_voter = |(_, other): &(_, &Introduction)| {
+                    let is_listed = other.member.as_ref().is_some_and(|member| other.member_ids.contains(&member.id));
+                    other.group_id.is_some() && is_listed && !is_foreign(other)
+                };
                 let (voters, all) = (self.answers().filter(is_voter).count(), self.0.len());
                 let failures = self.failures();
                 let unreachable = if failures.is_empty() { failures } else { format!("; cannot reach {failures}") };
-                format!(
-                    "{voters} of {all} members are here with their data{unreachable}. If a majority is lost for good, see `muster members recover --help`"
-                )
+                let advice = if voters > all / 2 {
+                    "That is a majority, and they go on electing; their disks or links may be slow"
+                } else {
+                    "If a majority is lost for good, see `muster members recover --help`"
+                };
+                format!("{voters} of {all} members are here with their data{unreachable}. {advice}")
             }
         })
     }

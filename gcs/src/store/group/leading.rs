@@ -1,4 +1,4 @@
-//! From winning an election to serving.
+//! From winning an election to serving, and giving way to a member that is healthier.
 
 use std::sync::Arc;
 
@@ -30,6 +30,13 @@ impl Member {
     /// Apart from the journal's commits, one of which can take longer than a lease.
     async fn keep_leader_lease(self: Arc<Self>, leader: LeaderId, journal: Journal) {
         while let Some(until) = self.while_leading(leader, leader_lease_end) {
+            if let Some(ailment) = self.ailment()
+                && let Some(successor) = self.healthy_successor()
+            {
+                tracing::error!("this leader gives way to another member: {ailment}");
+                // The journal's own thread may be the one that hangs.
+                return journal.abandon(self.try_to_hand_over(leader, successor)).await;
+            }
             journal.extend_leader_lease(until);
             sleep(HEARTBEAT / 2).await;
         }
@@ -47,11 +54,27 @@ impl Member {
             let metrics = raft.wait(None).metrics(is_elected, "to be elected").await?;
             let leader = metrics.vote.leader_id;
             let has_preferred = metrics.membership_config.nodes().any(|(_, member)| member.is_preferred);
-            let better = if has_preferred { self.better_leader(&metrics).await } else { None };
+            let mut better = if has_preferred { self.better_leader(&metrics).await } else { None };
+            if better.is_none() && self.ailment().is_some() {
+                better = tokio::time::timeout(2 * LEADER_LEASE, self.until_healthy_successor()).await.ok();
+            }
             match better {
-                Some(better) => _ = tokio::time::timeout(2 * LEADER_LEASE, self.hand_over(leader, better)).await,
+                Some(better) => self.try_to_hand_over(leader, better).await,
                 None if has_preferred && self.preference == Preference::Ordinary => sleep(HEARTBEAT).await,
                 None => return Ok((raft.clone(), leader)),
+            }
+        }
+    }
+
+    async fn try_to_hand_over(&self, leader: LeaderId, successor: MemberId) {
+        let _ = tokio::time::timeout(2 * LEADER_LEASE, self.hand_over(leader, successor)).await;
+    }
+
+    async fn until_healthy_successor(&self) -> MemberId {
+        loop {
+            match self.healthy_successor() {
+                Some(successor) => return successor,
+                None => sleep(HEARTBEAT / 2).await,
             }
         }
     }
@@ -68,6 +91,8 @@ impl Member {
                 ensure!(
                     other.member.is_some_and(|member| member.id == id) && other.preference > self.preference as u32
                 );
+                // An ordinary member cannot serve at all, so for it even a sick one is better.
+                ensure!(other.ailment.is_none() || self.preference == Preference::Ordinary);
                 Ok(id)
             }
             .boxed()

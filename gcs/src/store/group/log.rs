@@ -16,8 +16,9 @@ use openraft::storage::{IOFlushed, LogState, RaftLogStorage};
 use openraft::{EntryPayload, LogIdOptionExt, RaftLogReader};
 use parking_lot::Mutex;
 use prost::Message;
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 
+use super::health::DiskWatch;
 use super::types::*;
 use crate::budget::MIB;
 use crate::store::embedded::Embedded;
@@ -36,6 +37,14 @@ pub struct Log {
     held: Arc<Mutex<Held>>,
     /// A leader proposes, and so a follower is sent, only a few entries ahead of what is on disk.
     disk: mpsc::Sender<Job>,
+    pub disk_watch: DiskWatch,
+    vote_saving: watch::Sender<VoteSaving>,
+}
+
+#[derive(Clone, Copy)]
+pub enum VoteSaving {
+    UnderWay,
+    Took(Duration),
 }
 
 struct Held {
@@ -71,8 +80,10 @@ impl Log {
         ensure!(ends.is_none_or(|(first, last)| last - first + 1 == held.entries.len() as u64), "its log has a gap");
 
         let (disk, jobs) = mpsc::channel();
-        std::thread::Builder::new().name("raft-log".into()).spawn(move || keep_writing(store, &jobs))?;
-        Ok(Self { held: Arc::new(Mutex::new(held)), disk })
+        let (disk_watch, vote_saving) = (DiskWatch::default(), watch::Sender::new(VoteSaving::Took(Duration::ZERO)));
+        let watch = disk_watch.clone();
+        std::thread::Builder::new().name("raft-log".into()).spawn(move || keep_writing(store, &jobs, &watch))?;
+        Ok(Self { held: Arc::new(Mutex::new(held)), disk, disk_watch, vote_saving })
     }
 
     pub fn identity(&self) -> Option<MemberRecord> {
@@ -95,6 +106,16 @@ impl Log {
             must_go
         });
         excess.last().map(|(index, _)| *index)
+    }
+
+    /// Unlike Raft's metrics, this tells of a new vote before it is on disk.
+    pub fn vote_saving(&self) -> watch::Receiver<VoteSaving> {
+        self.vote_saving.subscribe()
+    }
+
+    /// The index that follows its last entry, purged or not.
+    pub fn end(&self) -> u64 {
+        self.held.lock().last().next_index()
     }
 
     pub fn bytes(&self) -> usize {
@@ -126,11 +147,11 @@ fn has_failed() -> io::Error {
 }
 
 /// Ends at the first failure, since a later job must not be stored without an earlier one.
-fn keep_writing(mut store: Embedded, jobs: &mpsc::Receiver<Job>) {
+fn keep_writing(mut store: Embedded, jobs: &mpsc::Receiver<Job>, watch: &DiskWatch) {
     while let Ok(first) = jobs.recv() {
         let (writes, waiting): (Vec<_>, Vec<_>) =
             [first].into_iter().chain(jobs.try_iter()).map(|job| (job.writes, job.on_stored)).unzip();
-        let failure = store.commit(&writes.concat()).err().map(|error| format!("{error:#}"));
+        let failure = watch.time(|| store.commit(&writes.concat())).err().map(|error| format!("{error:#}"));
         for on_stored in waiting {
             on_stored(failure.clone().map_or(Ok(()), |failure| Err(io::Error::other(failure))));
         }
@@ -147,6 +168,10 @@ fn row_of(entry: &Entry) -> (Table, Vec<u8>) {
 }
 
 impl Held {
+    fn last(&self) -> Option<LogId> {
+        self.entries.values().next_back().map(|(entry, _)| entry.log_id).or(self.purged)
+    }
+
     fn insert(&mut self, entry: Entry) {
         self.bytes += size_of_entry(&entry);
         if let Some((replaced, _)) = self.entries.insert(entry.log_id.index, (entry, Time::now())) {
@@ -193,8 +218,7 @@ impl RaftLogStorage<Types> for Log {
 
     async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
         let held = self.held.lock();
-        let last = held.entries.values().next_back().map(|(entry, _)| entry.log_id);
-        Ok(LogState { last_purged_log_id: held.purged, last_log_id: last.or(held.purged) })
+        Ok(LogState { last_purged_log_id: held.purged, last_log_id: held.last() })
     }
 
     async fn get_log_reader(&mut self) -> Self {
@@ -202,7 +226,10 @@ impl RaftLogStorage<Types> for Log {
     }
 
     async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
+        let began = Time::now();
+        self.vote_saving.send_replace(VoteSaving::UnderWay);
         self.store(vec![Write::put(META, VOTE_KEY, vote_record(vote).encode_to_vec())]).await?;
+        self.vote_saving.send_replace(VoteSaving::Took(Time::now() - began));
         self.held.lock().vote = Some(*vote);
         Ok(())
     }

@@ -10,7 +10,7 @@ use anyhow::{Context, anyhow};
 use bytes::Bytes;
 use futures_util::future::join_all;
 use itertools::Itertools;
-use muster_common::rpc::Dialer;
+use muster_common::rpc::{Channel, Dialer};
 use muster_common::{Address, Addresses, Time};
 use muster_proto::store::{IntroduceRequest, Introduction, MemberRecord, peer};
 use openraft::LogIdOptionExt;
@@ -20,6 +20,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{RwLock, watch};
 use tonic::Status;
 
+use super::health::{Ailment, Heard, wall_clock_ms};
 use super::log::Log;
 use super::member_store::MemberStore;
 use super::timing::leader_lease_end;
@@ -32,6 +33,8 @@ pub const LOG_DIRECTORY: &str = "raft";
 pub const ADVICE_IF_DAMAGED: &str = "it is one member's copy, so once `muster members` shows a leader among the others, \
     move this directory aside and start the member again: it catches up from them";
 const INTRODUCTION_DEADLINE: Duration = Duration::from_millis(700);
+/// Above the members of any group. Only addresses that were mistyped, or have left, could make more.
+const MAX_CHANNELS: usize = 32;
 
 pub type Raft = openraft::Raft<Types, MemberStore>;
 
@@ -60,6 +63,9 @@ pub struct Member {
     pub(super) preference: Preference,
     pub(super) process: u64,
     pub(super) dialer: Dialer,
+    /// For introductions, by address.
+    pub(super) channels: Mutex<BTreeMap<String, Channel>>,
+    pub(super) heard: Mutex<Heard>,
     pub(super) log: Log,
     pub(super) store: MemberStore,
     pub(super) runtime: Handle,
@@ -112,9 +118,17 @@ impl Member {
         self.store.group_id()
     }
 
-    /// The ids of those with a vote, once Raft has started.
+    /// The ids of those whose vote is settled: it is committed, and no change that is under way gave it.
     pub fn voters(&self) -> BTreeSet<MemberId> {
-        self.metrics().iter().flat_map(|metrics| metrics.membership_config.voter_ids()).collect()
+        let applied = self.store.applied().last_membership;
+        let configs = applied.membership().get_joint_config();
+        applied.voter_ids().filter(|id| configs.iter().all(|voters| voters.contains(id))).collect()
+    }
+
+    pub(super) fn ailment(&self) -> Option<Ailment> {
+        let of_disk = self.log.disk_watch.ailment().or_else(|| self.store.disk_watch().ailment());
+        let group_size = self.store.applied().last_membership.nodes().count();
+        of_disk.or_else(|| self.heard.lock().own_clock_ailment(group_size, wall_clock_ms(), Time::now()))
     }
 
     /// Asks every member, or until this is one of them, all of `--members`.
@@ -149,6 +163,7 @@ impl Member {
         let metrics = self.metrics();
         let applied = self.store.applied();
         let members = metrics.as_ref().map_or(&applied.last_membership, |metrics| &metrics.membership_config);
+        let ailment = self.ailment().map(|ailment| ailment.to_string());
         Introduction {
             member: self.identity.get().cloned(),
             process: self.process,
@@ -162,14 +177,35 @@ impl Member {
             version: env!("CARGO_PKG_VERSION").into(),
             format: self.store.format().map(Format::number),
             newest_format: Some(Format::NEWEST.number()),
+            unix_ms: Some(wall_clock_ms()),
+            ailment,
+            acknowledged: self.heard.lock().acknowledged.clone(),
         }
     }
 
     pub(super) async fn introduce(&self, address: &Address) -> Result<Introduction, Status> {
-        self.dialer
-            .channel(address.clone())
-            .call_within(INTRODUCTION_DEADLINE, peer::INTRODUCE, &IntroduceRequest {})
-            .await
+        let channel = self.channel_to(address);
+        // Apart from the call, so that over a slow link a later call finds the connection made.
+        let connecting = channel.clone();
+        self.runtime.spawn(async move { connecting.open().await });
+        let other = channel.call_within(INTRODUCTION_DEADLINE, peer::INTRODUCE, &IntroduceRequest {}).await?;
+        if other.member.as_ref().is_none_or(|member| member.address != address.to_string()) {
+            // The name may be about to lead elsewhere.
+            channel.disconnect();
+        }
+        let is_another = other.process != self.process;
+        if is_another && other.group_id.is_some() && other.group_id == self.group_id() {
+            self.heard.lock().note(&other, Time::now());
+        }
+        Ok(other)
+    }
+
+    fn channel_to(&self, address: &Address) -> Channel {
+        let channels = &mut *self.channels.lock();
+        if channels.len() >= MAX_CHANNELS {
+            channels.clear();
+        }
+        channels.entry(address.to_string()).or_insert_with(|| self.dialer.channel(address.clone())).clone()
     }
 
     pub(super) async fn introduce_all(&self, addresses: impl IntoIterator<Item = Address>) -> Introductions {

@@ -19,6 +19,7 @@ use openraft::{EntryPayload, RaftSnapshotBuilder};
 use parking_lot::Mutex;
 use prost::Message;
 
+use super::health::DiskWatch;
 use super::types::*;
 use crate::budget::MIB;
 use crate::store::cold::ColdBase;
@@ -37,6 +38,7 @@ struct Shared {
     /// Taken before `memory`.
     disk: Mutex<Disk>,
     memory: Mutex<Memory>,
+    disk_watch: DiskWatch,
 }
 
 struct Disk {
@@ -80,7 +82,11 @@ impl MemberStore {
         }
         let memory = Memory::of(contents)?;
         let disk = Disk { store, position: memory.applied.clone() };
-        Ok(Self(Arc::new(Shared { disk: Mutex::new(disk), memory: Mutex::new(memory) })))
+        Ok(Self(Arc::new(Shared {
+            disk: Mutex::new(disk),
+            memory: Mutex::new(memory),
+            disk_watch: DiskWatch::default(),
+        })))
     }
 
     pub fn group_id(&self) -> Option<String> {
@@ -92,6 +98,10 @@ impl MemberStore {
 
     pub fn format(&self) -> Option<Format> {
         self.0.memory.lock().format
+    }
+
+    pub fn disk_watch(&self) -> &DiskWatch {
+        &self.0.disk_watch
     }
 
     pub fn applied(&self) -> Position {
@@ -154,7 +164,7 @@ impl MemberStore {
     pub fn caught_up_cold_base(&self) -> anyhow::Result<Option<Arc<dyn ColdBase>>> {
         let disk = &mut *self.0.disk.lock();
         self.flush_to(disk)?;
-        disk.store.catch_up()?;
+        self.0.disk_watch.time(|| disk.store.catch_up())?;
         Ok(disk.store.cold_base())
     }
 
@@ -173,7 +183,7 @@ impl MemberStore {
         if position != disk.position {
             writes.push(position_row(&position));
         }
-        if let Err(error) = disk.store.commit(&writes) {
+        if let Err(error) = self.0.disk_watch.time(|| disk.store.commit(&writes)) {
             // Or the next flush would store a position without what led to it.
             self.0.memory.lock().unflushed.splice(..0, writes);
             return Err(error);

@@ -10,6 +10,7 @@
 //! Raft has a thread of its own, so that no turn, however long, delays a heartbeat.
 
 mod forming;
+mod health;
 mod leading;
 mod log;
 mod member;

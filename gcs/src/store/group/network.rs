@@ -4,7 +4,7 @@
 use std::future::Future;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -20,15 +20,22 @@ use openraft::type_config::alias::SnapshotOf;
 use openraft::{RaftNetworkFactory, RaftNetworkV2};
 use prost::Message;
 use tokio::sync::RwLock;
+use tonic::Code;
 
 use super::member_store::MemberStore;
 use super::types::*;
+use crate::budget::MIB;
 use crate::store::{Format, Snapshot, backup};
 
 /// Missing it drops the connection, which after a partition is quicker than waiting for TCP.
 const DEADLINE: Duration = Duration::from_secs(1);
 /// For a call that waits for the other's disk.
 const DISK_DEADLINE: Duration = Duration::from_secs(5);
+/// What a call is expected to carry in a second, at most and at least. Its deadline grows by the time that this takes.
+const FASTEST_PACE: f64 = MIB as f64;
+const SLOWEST_PACE: f64 = 4096.0;
+/// Raft gives the call up sooner, when it begins the next election.
+const VOTE_DEADLINE: Duration = Duration::from_secs(30);
 const INSTALL_DEADLINE: Duration = Duration::from_secs(600);
 const COMMIT_NOTICE_DELAY: Duration = Duration::from_millis(2);
 
@@ -42,6 +49,8 @@ pub struct Network {
 pub struct Link {
     channel: Result<Channel, Invalid>,
     member: MemberId,
+    /// In bytes a second.
+    pace: f64,
     store: MemberStore,
     sending_snapshot: Arc<RwLock<()>>,
 }
@@ -51,7 +60,13 @@ impl RaftNetworkFactory<Types> for Network {
 
     async fn new_client(&mut self, member: MemberId, record: &MemberRecord) -> Link {
         let channel = record.address.parse::<Address>().map(|address| self.dialer.channel(address));
-        Link { channel, member, store: self.store.clone(), sending_snapshot: self.sending_snapshot.clone() }
+        Link {
+            channel,
+            member,
+            pace: FASTEST_PACE,
+            store: self.store.clone(),
+            sending_snapshot: self.sending_snapshot.clone(),
+        }
     }
 }
 
@@ -62,20 +77,30 @@ impl Link {
     }
 
     async fn call<In: Message, Out: Message + Default>(
-        &self,
+        &mut self,
         deadline: Duration,
         method: Method<In, Out>,
         request: &In,
     ) -> Result<Out, Unreachable<Types>> {
         let channel = self.channel.as_ref().map_err(Unreachable::from_string)?;
-        channel
-            .call_within(deadline, method, request)
-            .await
-            .map_err(|status| Unreachable::from_string(status.message()))
+        let (bytes, began) = (request.encoded_len() as f64, Instant::now());
+        let deadline = deadline + Duration::from_secs_f64(bytes / self.pace);
+        let reply = channel.call_within(deadline, method, request).await;
+        // Only a large call tells of the link. Whether it made its deadline or not, the next such gets twice its time.
+        if bytes >= 8.0 * SLOWEST_PACE && (reply.is_ok() || began.elapsed() >= deadline) {
+            self.pace = (bytes / began.elapsed().as_secs_f64() / 2.0).clamp(SLOWEST_PACE, FASTEST_PACE);
+        }
+        reply.map_err(|status| {
+            if matches!(status.code(), Code::NotFound | Code::FailedPrecondition) {
+                // Its name may be about to lead to the right member.
+                channel.disconnect();
+            }
+            Unreachable::from_string(status.message())
+        })
     }
 
     async fn ask_for_vote(
-        &self,
+        &mut self,
         request: VoteRequest<Types>,
         is_trial: bool,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
@@ -86,16 +111,16 @@ impl Link {
             handed_over_by: request.leadership_transfer_from.as_ref().map(vote_record),
             is_trial,
         };
-        let reply = self.call(DEADLINE, peer::REQUEST_VOTE, &request).await?;
+        let reply = self.call(VOTE_DEADLINE, peer::REQUEST_VOTE, &request).await?;
         Ok(VoteResponse::new(vote_of(reply.vote.unwrap_or_default()), reply.last.map(id_of), reply.granted))
     }
 
     async fn send_snapshot(
-        &self,
+        &mut self,
         vote: Vote,
         snapshot: SnapshotOf<Types, Snapshot>,
     ) -> Result<Vote, Unreachable<Types>> {
-        let _entries_are_kept = self.sending_snapshot.read().await;
+        let _entries_are_kept = self.sending_snapshot.clone().read_owned().await;
         let (vote, transfer) = (Some(vote_record(&vote)), fastrand::u64(..));
         let mut piece = SnapshotPiece { to: self.addressee(), vote, transfer, ..SnapshotPiece::default() };
         // An empty piece first, so that the store is not read for a member that is away.

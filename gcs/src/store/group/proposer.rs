@@ -116,7 +116,7 @@ impl Backend for Proposer {
 
     /// The journal has given up its lease by now, which is what lets the successor skip the wait for it.
     fn release(&mut self) {
-        let best = || super::roster::successors(&self.member.metrics()?).next().map(|member| member.id);
+        let best = || self.member.successors(&self.member.metrics()?).first().map(|member| member.id);
         if let Some(successor) = self.member.successor.lock().or_else(best) {
             let handing_over = self.member.hand_over(self.leader, successor);
             let _ = self

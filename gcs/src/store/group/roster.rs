@@ -56,11 +56,15 @@ impl Member {
     pub fn choose_successor(&self, address: Option<&Address>) -> Result<String, Status> {
         let (_, metrics) = self.leading()?;
         let wanted = address.map(|address| ids_at(&metrics, address)).transpose()?;
-        let successor = successors(&metrics).find(|it| wanted.as_ref().is_none_or(|ids| ids.contains(&it.id)));
+        let successor =
+            self.successors(&metrics).into_iter().find(|it| wanted.as_ref().is_none_or(|ids| ids.contains(&it.id)));
         let successor = successor.ok_or_else(|| match address {
             Some(address) => Status::failed_precondition(format!("{address} is out of touch, or has not caught up")),
             None => Status::failed_precondition("no other member is in touch and has caught up"),
         })?;
+        if let Some(ailment) = self.heard.lock().ailment_of(successor.id) {
+            return Err(Status::failed_precondition(format!("{} cannot lead: {ailment}", successor.address)));
+        }
         *self.successor.lock() = Some(successor.id);
         Ok(successor.address.clone())
     }
@@ -159,11 +163,23 @@ fn has_caught_up(metrics: &Metrics, member: MemberId) -> bool {
     lag(metrics, member).is_some_and(|lag| lag <= CAUGHT_UP_WITHIN)
 }
 
-/// The voters that could take over at once, best first.
-pub fn successors(metrics: &Metrics) -> impl Iterator<Item = &MemberRecord> {
-    let can_lead = |id: &MemberId| *id != metrics.id && is_in_touch(metrics, *id) && has_caught_up(metrics, *id);
-    let voters = metrics.membership_config.voter_ids().filter(can_lead);
-    let mut voters = Vec::from_iter(voters.filter_map(|id| metrics.membership_config.get_node(&id)));
-    voters.sort_by_key(|member| (!member.is_preferred, lag(metrics, member.id)));
-    voters.into_iter()
+impl Member {
+    /// The voters that could take over at once, best first.
+    pub(super) fn successors<'a>(&self, metrics: &'a Metrics) -> Vec<&'a MemberRecord> {
+        let can_lead = |id: &MemberId| *id != metrics.id && is_in_touch(metrics, *id) && has_caught_up(metrics, *id);
+        let voters = metrics.membership_config.voter_ids().filter(can_lead);
+        let mut voters = Vec::from_iter(voters.filter_map(|id| metrics.membership_config.get_node(&id)));
+        let heard = self.heard.lock();
+        voters.sort_by_key(|it| (!it.is_preferred, heard.ailment_of(it.id).is_some(), lag(metrics, it.id)));
+        voters
+    }
+
+    /// One that is not sick, and would not hand the lead back.
+    pub(super) fn healthy_successor(&self) -> Option<MemberId> {
+        let metrics = self.metrics()?;
+        let has_preferred = metrics.membership_config.nodes().any(|(_, member)| member.is_preferred);
+        let best = *self.successors(&metrics).first()?;
+        let is_healthy = self.heard.lock().ailment_of(best.id).is_none();
+        (is_healthy && best.is_preferred == has_preferred).then_some(best.id)
+    }
 }

@@ -1,6 +1,7 @@
 //! The `Peer` service: the other end of [`super::network`].
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use muster_common::require;
 use muster_common::rpc::Routes;
@@ -12,6 +13,7 @@ use parking_lot::Mutex;
 use tonic::Status;
 
 use super::member::{Member, Raft};
+use super::timing::HEARTBEAT;
 use super::types::*;
 use crate::budget::MIB;
 use crate::store::{Format, Snapshot, backup};
@@ -135,8 +137,21 @@ async fn receive_snapshot(
     let contents = decoding.await.map_err(stopped)?.map_err(invalid)?;
     let snapshot = SnapshotOf::<Types, Snapshot> { meta: position, snapshot: Box::new(contents.into_writes().map(Ok)) };
     let answer = raft.install_full_snapshot(vote, snapshot).await.map_err(stopped)?;
-    tracing::info!("caught up from a snapshot");
+    tokio::spawn(announce_vote(member.clone(), *raft.node_id()));
     Ok(SnapshotReply { vote: Some(vote_record(&answer.vote)) })
+}
+
+/// Whoever reads that this member has caught up may empty the next, which is safe only once this one votes.
+async fn announce_vote(member: Arc<Member>, id: MemberId) {
+    const PATIENCE: Duration = Duration::from_secs(600);
+    let until_voter = async {
+        while !member.voters().contains(&id) {
+            tokio::time::sleep(HEARTBEAT).await;
+        }
+    };
+    if tokio::time::timeout(PATIENCE, until_voter).await.is_ok() {
+        tracing::info!("caught up from a snapshot, and votes");
+    }
 }
 
 async fn take_over(member: Arc<Member>, request: record::TakeOverRequest) -> Result<record::TakeOverReply, Status> {

@@ -30,6 +30,8 @@ impl Member {
             preference,
             process: fastrand::u64(..),
             dialer: Dialer::between_members(token),
+            channels: Mutex::default(),
+            heard: Mutex::default(),
             log,
             store,
             runtime: runtime.handle().clone(),

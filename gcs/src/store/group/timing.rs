@@ -24,7 +24,9 @@ pub fn raft_config() -> anyhow::Result<openraft::Config> {
         enable_pre_vote: Some(true),
         // Nor must a leader that hears nobody keep the others from electing another.
         quorum_loss_probe_interval: Some(2 * time::millis(LEADER_LEASE) + 100),
-        // Otherwise a member that was put back to an older copy of itself would crash the leader.
+        // Nor must one that led before it was restarted.
+        enable_leader_restore: Some(false),
+        // A member finds out at its start that it is an old copy, if another can tell it. If not, it is filled again.
         allow_log_reversion: Some(true),
         // `upkeep` purges, by age and size.
         snapshot_policy: SnapshotPolicy::Never,

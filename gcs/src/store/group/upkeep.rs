@@ -6,10 +6,12 @@ use std::time::Duration;
 use anyhow::anyhow;
 use muster_common::metrics::Scrape;
 use muster_common::rpc;
-use openraft::Instant;
 use openraft::async_runtime::WatchReceiver;
-use tokio::time::sleep;
+use openraft::{Instant, LogIdOptionExt};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
 
+use super::log::VoteSaving;
 use super::member::{Member, Raft};
 use super::member_store::MemberStore;
 use super::roster;
@@ -17,6 +19,10 @@ use super::timing::{HEARTBEAT, LEADER_LEASE};
 use crate::budget::MIB;
 use crate::store::Leader;
 
+const HEALTH_PERIOD: Duration = Duration::from_secs(1);
+/// An election takes this many syncs, one after another: the vote and the outcome, at the candidate and at a voter.
+const SYNCS_PER_ELECTION: u32 = 4;
+const LONGEST_ELECTION_PAUSE: Duration = Duration::from_secs(30);
 const CHORES_PERIOD: Duration = Duration::from_millis(500);
 /// A member that is away for less catches up from the log, and otherwise from a snapshot. The age is also how long a
 /// deleted secret can still be read.
@@ -45,7 +51,48 @@ impl Member {
             error = stopped => error,
             error = self.keep_compacting(raft) => error,
             never = self.keep_watching_leader(raft) => never,
+            never = self.keep_pacing_elections(raft) => never,
+            never = self.keep_checking_health() => never,
             never = tend => never,
+        }
+    }
+
+    async fn keep_checking_health(&self) -> anyhow::Error {
+        let mut was_sick = false;
+        loop {
+            self.introduce_members().await;
+            if let Some(metrics) = self.metrics() {
+                let (heard, committed) = (&mut *self.heard.lock(), metrics.last_applied.next_index());
+                let matched = metrics.replication.iter().flatten();
+                heard.note_acknowledged(matched.map(|(id, matched)| (*id, matched.next_index().min(committed))));
+                heard.keep_only(|id| metrics.membership_config.get_node(id).is_some());
+            }
+            let ailment = self.ailment();
+            match &ailment {
+                Some(ailment) if !was_sick => tracing::error!("this member is sick: {ailment}"),
+                None if was_sick => tracing::info!("this member is well again"),
+                _ => {}
+            }
+            was_sick = ailment.is_some();
+            sleep(HEALTH_PERIOD).await;
+        }
+    }
+
+    /// Raft's time-out is fixed, so on slow disks each election would cut the last one short. After a vote this member
+    /// begins none for as long as one takes on its own disk, and for longer each time that none has succeeded.
+    async fn keep_pacing_elections(&self, raft: &Raft) -> anyhow::Error {
+        let (mut saving, mut backoff) = (self.log.vote_saving(), Duration::ZERO);
+        loop {
+            if timeout(LEADER_LEASE, saving.changed()).await.is_err() {
+                if self.has_leader() {
+                    backoff = Duration::ZERO;
+                }
+                continue;
+            }
+            raft.runtime_config().elect(false);
+            until_votes_rest(&mut saving, backoff.mul_f32(fastrand::f32())).await;
+            raft.runtime_config().elect(true);
+            backoff = (2 * backoff).clamp(HEARTBEAT, LONGEST_ELECTION_PAUSE);
         }
     }
 
@@ -95,27 +142,39 @@ impl Member {
 
             match other {
                 Some(Leader { address, .. }) if (LEADER_LEASE - HEARTBEAT..2 * LEADER_LEASE).contains(&silence) => {
-                    let (raft, channel) = (raft.clone(), self.dialer.channel(address));
+                    let (raft, channel, saving) = (raft.clone(), self.dialer.channel(address), self.log.vote_saving());
                     probing.get_or_insert_with(|| {
                         tokio_util::task::AbortOnDropHandle::new(tokio::spawn(async move {
                             if channel.open().await.is_err_and(|status| rpc::was_refused(&status)) {
                                 sleep(LEADER_LEASE.saturating_sub(silence)).await;
-                                stand_repeatedly(&raft).await;
+                                stand_repeatedly(&raft, saving).await;
                             }
                         }))
                     });
                 }
                 _ => probing = None,
             }
-            let _ = tokio::time::timeout(HEARTBEAT / 2, changes.changed()).await;
+            let _ = timeout(HEARTBEAT / 2, changes.changed()).await;
+        }
+    }
+}
+
+/// Returns once no vote has been saved for the time of an election, and for `extra`.
+async fn until_votes_rest(saving: &mut watch::Receiver<VoteSaving>, extra: Duration) {
+    loop {
+        let pause = match *saving.borrow_and_update() {
+            VoteSaving::UnderWay => Duration::MAX,
+            VoteSaving::Took(time) => (SYNCS_PER_ELECTION * time + extra).min(LONGEST_ELECTION_PAUSE),
+        };
+        if !matches!(timeout(pause, saving.changed()).await, Ok(Ok(()))) {
+            return;
         }
     }
 }
 
 /// The others' leases end a moment apart from this member's. A trial vote that they refuse changes nothing.
-async fn stand_repeatedly(raft: &Raft) {
-    let vote = raft.metrics().borrow_watched().vote;
-    while raft.metrics().borrow_watched().vote == vote && raft.trigger().elect(true).await.is_ok() {
+async fn stand_repeatedly(raft: &Raft, saving: watch::Receiver<VoteSaving>) {
+    while saving.has_changed().is_ok_and(|has_voted| !has_voted) && raft.trigger().elect(true).await.is_ok() {
         sleep(HEARTBEAT / 3).await;
     }
 }
@@ -128,6 +187,11 @@ impl Member {
             self.has_leader().into(),
         );
         scrape.counter("muster_leader_changes", "Leaders that this member has seen", self.leader_changes.load(Relaxed));
+        scrape.gauge(
+            "muster_member_sick",
+            "1 while its disk or its clock is at fault",
+            self.ailment().is_some().into(),
+        );
         scrape.gauge("muster_raft_log_bytes", "Entries that are kept for members that lag", self.log.bytes() as f64);
         let Some(metrics) = self.metrics() else { return };
         let voters = || metrics.membership_config.voter_ids();

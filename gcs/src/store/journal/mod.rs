@@ -4,6 +4,7 @@
 //! A store that another GCS could take over grants a leader lease with each commit. Nothing that follows a submission runs,
 //! and [`Journal::confirm_leader_lease`] lets no reply out, unless that lease still holds.
 
+mod leader_lease;
 mod recorder;
 #[cfg(test)]
 mod tests;
@@ -21,6 +22,7 @@ use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
+use self::leader_lease::{LeaderLease, time_suspended};
 pub use self::recorder::Announcement;
 pub(super) use self::recorder::Recorder;
 use super::cold::Cold;
@@ -80,8 +82,7 @@ struct JournalState {
     /// Callers that wait for the store to work, or to catch up.
     waiting: Budget,
     recorder: Option<Recorder>,
-    /// `None` once this GCS has given the store up for good.
-    leader_lease_ends: Option<Time>,
+    leader_lease: LeaderLease,
     /// As the last commit that succeeded said.
     is_full: bool,
     /// Of the last commit, if it failed.
@@ -108,7 +109,11 @@ impl Journal {
             finished: 0,
             waiting: Budget::new("store_waiters", 16_384, 64 * MIB),
             recorder: None,
-            leader_lease_ends: Some(if may_fail_over { Time::default() } else { Time::NEVER }),
+            leader_lease: if may_fail_over {
+                LeaderLease::not_yet_granted(time_suspended())
+            } else {
+                LeaderLease::Needless
+            },
             is_full: false,
             error: None,
             committing_since: None,
@@ -183,7 +188,7 @@ impl Journal {
     }
 
     async fn admit_when(&self, bytes: usize, is_open: fn(&JournalState) -> bool) -> Result<(), Status> {
-        let is_admitted = !self.is_durable() || self.wait_until(WRITE_TIMEOUT, bytes, is_open).await;
+        let is_admitted = !self.is_durable() || self.wait_until(WRITE_TIMEOUT, bytes, |state| is_open(state)).await;
         if is_admitted { Ok(()) } else { Err(self.unavailable("nothing was changed")) }
     }
 
@@ -196,7 +201,7 @@ impl Journal {
     pub(super) fn extend_leader_lease(&self, until: Time) {
         let mut state = self.0.state.lock();
         let had_lapsed = !state.holds_leader_lease();
-        state.leader_lease_ends = state.leader_lease_ends.map(|ends| ends.max(until));
+        state.leader_lease.extend(until);
         drop(state);
         if had_lapsed {
             self.0.progress.notify_waiters();
@@ -205,13 +210,13 @@ impl Journal {
 
     /// Succeeds at a moment when [`Journal::holds_leader_lease`]. With `may_wait`, it rides out a short lapse.
     pub async fn confirm_leader_lease(&self, may_wait: bool) -> Result<(), Status> {
-        let leader_lease_ends = self.0.state.lock().leader_lease_ends.unwrap_or_default();
+        let leader_lease_ends = self.0.state.lock().leader_lease.ends().unwrap_or_default();
         let timeout = if may_wait { leader_lease_ends + RENEWAL_TIMEOUT - Time::now() } else { Duration::ZERO };
-        self.wait_until(timeout, 0, |state| state.holds_leader_lease() || state.leader_lease_ends.is_none()).await;
+        self.wait_until(timeout, 0, |state| state.holds_leader_lease() || state.leader_lease.ends().is_none()).await;
         if self.holds_leader_lease() {
             return Ok(());
         }
-        if self.0.state.lock().leader_lease_ends.is_none() {
+        if self.0.state.lock().leader_lease.ends().is_none() {
             return Err(rpc::leader_changed());
         }
         Err(self.unavailable("another GCS may have taken over, so this one serves nothing until the store is back"))
@@ -316,6 +321,18 @@ impl Journal {
         Ok(Box::new(rows.filter(|row| !row.as_ref().is_ok_and(|row| row.table == EVENTS))))
     }
 
+    /// Gives the store up without waiting for what is being committed. `hand_over` runs once nothing more is served.
+    pub(super) async fn abandon(&self, hand_over: impl Future) {
+        self.end_leader_lease();
+        hand_over.await;
+        self.0.stopped.cancel();
+    }
+
+    fn end_leader_lease(&self) {
+        self.0.state.lock().leader_lease = LeaderLease::Over;
+        self.0.progress.notify_waiters();
+    }
+
     pub async fn fenced(&self) -> Fenced {
         self.0.stopped.cancelled().await;
         Fenced
@@ -361,8 +378,8 @@ impl Journal {
     }
 
     /// Returns false after `timeout`, or at once if too many callers wait already.
-    async fn wait_until(&self, timeout: Duration, bytes: usize, condition: impl Fn(&JournalState) -> bool) -> bool {
-        let is_met = || condition(&self.0.state.lock());
+    async fn wait_until(&self, timeout: Duration, bytes: usize, condition: impl Fn(&mut JournalState) -> bool) -> bool {
+        let is_met = || condition(&mut self.0.state.lock());
         if is_met() {
             return true;
         }
@@ -383,8 +400,8 @@ impl JournalState {
         self.error.is_none() && self.pending.check_fits(0).is_ok()
     }
 
-    fn holds_leader_lease(&self) -> bool {
-        self.leader_lease_ends.is_some_and(|ends| ends == Time::NEVER || Time::now() < ends)
+    fn holds_leader_lease(&mut self) -> bool {
+        self.leader_lease.holds(Time::now(), time_suspended())
     }
 }
 

@@ -10,6 +10,7 @@ use crate::store::cold::Cold;
 use crate::store::{Backend, Contents, Fenced, Format, Write};
 
 const RETRY: Duration = Duration::from_millis(250);
+const RENEWAL_PAUSE: Duration = Duration::from_millis(10);
 /// How often an idle GCS renews its lease, and so how soon it notices that its store is away, or taken over.
 const HEARTBEAT: Duration = Duration::from_millis(500);
 
@@ -41,9 +42,7 @@ impl Journal {
 
     /// Has the writer find out now, and not at its next heartbeat, whether the store is still this GCS's.
     pub(in crate::store) fn check_store_now(&self) {
-        if let Some(ends) = &mut self.0.state.lock().leader_lease_ends {
-            *ends = Time::now().min(*ends);
-        }
+        self.0.state.lock().leader_lease.cut_short(Time::now());
         self.submit(Vec::new(), || ());
     }
 
@@ -72,8 +71,7 @@ struct Writer {
 impl Writer {
     fn run(mut self) {
         let outcome = self.write_until_closed();
-        self.journal.0.state.lock().leader_lease_ends = None;
-        self.journal.0.progress.notify_waiters();
+        self.journal.end_leader_lease();
         if outcome.is_ok() {
             self.backend.release();
         }
@@ -98,6 +96,9 @@ impl Writer {
             // A lease counts from when its commit was sent, so a slow commit can outlast it.
             while !self.journal.holds_leader_lease() {
                 self.commit(&[])?;
+                if !self.journal.holds_leader_lease() {
+                    std::thread::sleep(RENEWAL_PAUSE);
+                }
             }
             batch.finish();
 

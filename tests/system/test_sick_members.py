@@ -1,0 +1,163 @@
+"""Members whose disk, link, clock or name is sick, and not dead."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from disks import SickDisk
+from harness import eventually, one_line
+from machines import shell
+from members import Group
+
+INTRODUCTIONS = 'muster_request_duration_seconds_count{method="muster.store.Peer/Introduce"}'
+
+
+@pytest.fixture
+def group(home):
+    """Each member has a `disk`."""
+    group = Group(home)
+    for number, member in enumerate(group.members):
+        member.disk = SickDisk(home, f"disk-{number}")
+        member.start(group.members, env=member.disk.env)
+    return group.settled()
+
+
+def note_on(home, member):
+    return next(it["error"] for it in home.json("members") if it["address"] == member.address)
+
+
+def can_write(home):
+    return home.try_muster("kv", "put", "key", "value").returncode == 0
+
+
+def test_a_leader_whose_disk_hangs_gives_way(home, group):
+    old = group.leader
+    old.disk.hang()
+    home.spawn("muster", "kv", "put", "during", "")
+    old.daemon.says("gives way to another member: its disk has not answered")
+    eventually(lambda: can_write(home))
+    assert group.leader is not old
+    old.disk.mend()
+    group.settled()
+
+
+def test_a_follower_whose_disk_hangs_is_named_and_is_not_handed_the_lead(home, group):
+    sick = group.followers[0]
+    sick.disk.hang()
+    assert can_write(home)
+    eventually(lambda: "disk has not answered" in note_on(home, sick))
+    assert home.metric("muster_member_sick", sick.address) == 1
+    assert home.try_muster("members", "handover", sick.address).returncode != 0
+    sick.disk.mend()
+    eventually(lambda: note_on(home, sick) == "")
+
+
+@pytest.mark.parametrize("delays", [(600, 600), (0, 900)])
+def test_members_with_slow_disks_elect_a_leader(home, group, delays):
+    lost, survivors = group.leader, group.followers
+    for member, ms in zip(survivors, delays, strict=True):
+        member.disk.delay(ms)
+    lost.daemon.kill()
+    eventually(lambda: can_write(home))
+    assert not any("members recover" in member.daemon.output for member in survivors)
+
+
+def test_a_member_whose_clock_is_fast_ends_no_deadline(home):
+    (library,) = Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1")
+    clock = {"FAKETIME": "+8h", "FAKETIME_DONT_FAKE_MONOTONIC": "1", "FAKETIME_FORCE_MONOTONIC_FIX": "0"}
+    group = Group(home)
+    fast, *others = group.members
+    fast.start(group.members, env={"LD_PRELOAD": str(library), **clock})
+    for member in others:
+        member.start(group.members)
+    eventually(lambda: "clock differs" in note_on(home, fast) and group.leader is not fast)
+    waiting = home.detach("true", "--deadline", "4h")
+    eventually(lambda: one_line(home.try_muster("members", "handover", fast.address), "clock differs") is None)
+
+    # Only the member with the fast clock has the last write, so only that one can win the election.
+    leader, (behind,) = group.settled().leader, [it for it in group.followers if it is not fast]
+    behind.daemon.kill()
+    assert can_write(home)
+    leader.daemon.kill()
+    behind.restart()
+    eventually(lambda: can_write(home))
+    assert group.leader is behind and home.run(waiting)["state"] == "pending"
+
+
+def test_a_member_that_is_put_back_from_an_old_copy_cannot_undo_a_write(home, group):
+    leader, (restored, lagging) = group.leader, group.followers
+    restored.daemon.kill()
+    copy = shutil.copytree(restored.directory, home.directory / "copy")
+    restored.restart()
+    group.settled()
+    home.muster("kv", "put", "key", "acknowledged")
+    # What each has acknowledged goes round once a second.
+    eventually(lambda: home.metric(f'muster_member_lag_entries{{member="{restored.address}"}}', leader.address) == 0)
+    asked = home.metric(INTRODUCTIONS, lagging.address)
+    eventually(lambda: home.metric(INTRODUCTIONS, lagging.address) >= asked + 9)
+    leader.daemon.kill()
+    restored.daemon.kill()
+    shutil.rmtree(restored.directory)
+    shutil.copytree(copy, restored.directory)
+    restored.restart().says("is an old copy").says("1 of 3 members are here with their data")
+    leader.restart()
+    group.settled()
+    assert home.muster("kv", "get", "key", "--gcs", restored.address) == "acknowledged"
+
+
+def test_a_former_leader_that_returns_causes_no_election(home, group):
+    for _ in range(4):
+        old = group.leader
+        old.daemon.kill()
+        eventually(lambda old=old: group.leader is not old)
+        new = group.leader
+        term = home.metric("muster_raft_term", new.address)
+        old.restart().says("standing by")
+        assert [home.metric("muster_raft_term", it.address) for it in (old, new)] == [term, term]
+        group.settled()
+
+
+def test_a_leader_that_is_stepping_down_still_stops_on_sigterm(home, group):
+    old = group.leader
+    # An open stream keeps it from ending at once.
+    watch = home.spawn("muster", "watch")
+    eventually(lambda: can_write(home) and watch.output)
+    home.spawn("muster", "members", "handover")
+    old.daemon.says("handing over").process.terminate()
+    assert old.daemon.wait() in (0, -15)
+
+
+def test_members_whose_names_lag_behind_them_wait(home):
+    hosts = home.directory / "hosts"
+
+    def name(*numbers):
+        hosts.write_text("".join(f"127.0.0.{number} m{index}\n" for index, number in enumerate(numbers)))
+
+    own_hosts = ["unshare", "--mount", "sh", "-c", f'mount --bind {hosts} /etc/hosts && exec "$@"', "-"]
+    listed = ",".join(f"m{index}:{home.port}" for index in range(3))
+
+    def start(*numbers):
+        flags = [("--listen", f"127.0.0.{n}:{home.port}", "--data-dir", f"m{index}") for index, n in enumerate(numbers)]
+        return [home.spawn("gcs", *own, "--members", listed, prefix=own_hosts) for own in flags]
+
+    home.env["MUSTER_GCS"] = f"127.0.0.13:{home.port}"
+    name(11, 12, 13)
+    members = start(11, 12, 13)
+    eventually(lambda: home.try_muster("members").stdout.count(b"follower") == 2 and can_write(home))
+    for member in members:
+        member.kill()
+    members = start(12, 11, 13)
+    assert all("empty" not in member.says("leads to another GCS").output for member in members[:2])
+    name(12, 11, 13)
+    eventually(lambda: home.try_muster("members").stdout.count(b"follower") == 2)
+    assert home.muster("kv", "get", "key") == "value"
+
+
+def test_a_large_write_on_a_thin_link_does_not_stop_later_ones(home, switch):
+    home.env |= {"MUSTER_TOKEN": "the cluster's", "MUSTER_PLAINTEXT": "1"}
+    group = Group(home, [switch.add() for _ in range(3)]).start()
+    for member in group.followers:
+        shell(f"tc qdisc add dev {member.machine.cable} root tbf rate 3mbit burst 16kb latency 50ms")
+    home.try_muster("kv", "put", "large", stdin=bytes(3 << 20))
+    eventually(lambda: can_write(home))
+    assert len(home.muster("kv", "get", "large")) == 3 << 20

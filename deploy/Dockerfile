@@ -15,6 +15,8 @@ RUN muster ray install
 # Commands run inside the raylet's container, so add to this image whatever they need.
 FROM debian:bookworm-slim AS muster
 COPY --from=build /out/bin/ /usr/local/bin/
+# The authorities are for rediss://.
+RUN apt-get update && apt-get install --yes --no-install-recommends ca-certificates && rm -r /var/lib/apt/lists/*
 RUN useradd --uid 10001 --create-home --home-dir /var/lib/muster muster
 USER 10001
 ENV MUSTER_HOME=/var/lib/muster

@@ -44,6 +44,17 @@ def test_a_cluster_of_one_shard_is_reached_through_its_replica_and_filled_again(
     assert home.muster("kv", "get", "key") == "value"
 
 
+def test_a_clusters_failover_is_followed_when_the_given_node_is_gone(home):
+    primary, replica = cluster_of(home, (0, 16383))
+    ask(replica.port, "cluster", "replicate", ask(primary.port, "cluster", "myid").strip())
+    eventually(lambda: "state=online" in ask(primary.port, "info", "replication"))
+    Head(home, *flags(primary.port))
+    primary.daemon.kill()
+    ask(replica.port, "cluster", "failover", "takeover")
+    eventually(lambda: home.try_muster("kv", "put", "key", "value").returncode == 0)
+    assert ask(replica.port, "hget", "RAYdefault@KV", "key") == "value\n"
+
+
 def test_a_cluster_of_several_shards_is_refused(home):
     first, *_ = cluster_of(home, (0, 9999), (10000, 16383))
     assert launch(home, SERVER, *flags(first.port)).says("2 shards").wait() == 1

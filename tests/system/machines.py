@@ -44,6 +44,10 @@ class Machine:
     def plug_in(self):
         shell(f"ip link set {self.cable} master switch")
 
+    def throttle(self, mbit):
+        """Of what it is sent."""
+        shell(f"tc qdisc add dev {self.cable} root tbf rate {mbit}mbit burst 16kb latency 50ms")
+
     def cut_off_from(self, others):
         """It sends them nothing. Others still reach it."""
         shell("; ".join(f"ip route add blackhole {other.ip}" for other in others), self.prefix)

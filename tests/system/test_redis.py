@@ -1,6 +1,7 @@
 """A store in Redis: several GCSs on one, and a Redis that forgets, refuses, freezes or is full."""
 
 import itertools
+import re
 import shutil
 import signal
 import subprocess
@@ -9,7 +10,7 @@ import time
 import grpc
 import pytest
 from clients import connect, refusal
-from harness import Redis, eventually, free_port, http_get, one_line
+from harness import ROOT, Redis, eventually, free_port, http_get, one_line
 
 
 def ask(redis, *words):
@@ -114,7 +115,7 @@ def test_a_standby_does_not_read_tokens_that_have_not_changed(home, redis):
     with subprocess.Popen(
         ["redis-cli", "-p", str(redis.port), "monitor"], stdout=subprocess.PIPE, text=True
     ) as monitor:
-        reads = list(itertools.islice((line for line in monitor.stdout if "HGETALL" in line), 10))
+        reads = list(itertools.islice((line for line in monitor.stdout if "HSCAN" in line), 10))
         monitor.kill()
     assert len(reads) == 10 and all("MUSTER_META" in read for read in reads[2:])
 
@@ -186,12 +187,55 @@ def test_a_full_redis_takes_deletions_and_then_works_again(home, redis):
 
 
 def test_a_sentinel_leads_to_a_numbered_database(home, redis):
-    port, config = free_port(), home.directory / "sentinel.conf"
-    config.write_text(f"bind 127.0.0.1\nport {port}\nsentinel monitor main 127.0.0.1 {redis.port} 1\n")
-    home.spawn(shutil.which("redis-server"), config, "--sentinel").says("+monitor")
+    port, _ = start_sentinel(home, redis)
     home.start_gcs("--store", f"redis://127.0.0.1:{port}/3")
     home.muster("kv", "put", "key", "value")
     assert ask(redis, "-n", 3, "hget", "RAYdefault@KV", "key") == "value"
+
+
+def test_the_acl_of_the_manual_is_enough(home, redis):
+    (row,) = [line for line in (ROOT / "docs/storage.md").read_text().splitlines() if "For an ACL" in line]
+    commands = ["+" + command.replace(" ", "|") for command in re.findall(r"`([A-Z ]+)`", row)]
+    assert ask(redis, "acl", "setuser", "muster", "resetkeys", "~RAYdefault@*", "-@all", *commands) == "OK"
+    leader, second = home.start_gcs("--store", redis.as_user), f"127.0.0.1:{free_port()}"
+    standby = home.spawn("gcs", "--listen", second, "--store", redis.as_user).says("standing by")
+    home.muster("token", "create", "--user", "ann")
+    home.muster("kv", "put", "key", "value")
+    ask(redis, "del", "RAYdefault@KV")
+    leader.says("works again").process.terminate()
+    standby.says("is serving")
+    assert home.muster("kv", "del", "key", "--gcs", second) == "1\n"
+
+
+def start_sentinel(home, primary, *settings):
+    port = free_port()
+    config = home.directory / f"sentinel-{port}.conf"
+    settings = [f"monitor main 127.0.0.1 {primary.port} 1", *settings]
+    config.write_text(f"bind 127.0.0.1\nport {port}\n" + "".join(f"sentinel {line}\n" for line in settings))
+    return port, home.spawn(shutil.which("redis-server"), config, "--sentinel").says("+monitor")
+
+
+def test_a_sentinel_needs_no_password_and_the_others_stand_in_for_it(home):
+    redis = Redis(home, "--requirepass", "secret")
+    (port, given), _ = (start_sentinel(home, redis, "auth-pass main secret") for _ in range(2))
+    given.says("+sentinel")
+    home.start_gcs("--store", f"redis://:secret@127.0.0.1:{port}")
+    given.kill()
+    redis.daemon.kill()
+    redis.start()
+    eventually(lambda: home.try_muster("kv", "put", "key", "value").returncode == 0)
+
+
+def test_a_write_that_outlasts_the_leader_lease_deposes_nobody(home, switch):
+    machine = switch.add()
+    url = f"redis://:secret@{machine.ip}:6379"
+    server = "--bind", machine.ip, "--save", "", "--requirepass", "secret"
+    home.spawn(shutil.which("redis-server"), *server, prefix=machine.prefix).says("Ready to accept")
+    home.start_gcs("--store", url)
+    standby = home.spawn("gcs", "--listen", f"127.0.0.1:{free_port()}", "--store", url).says("standing by")
+    machine.throttle(mbit=8)
+    home.muster("kv", "put", "large", stdin=bytes(4 << 20))
+    assert home.json("status")["leader"] == home.address and "is serving" not in standby.output
 
 
 def test_a_gcs_that_is_stopped_releases_the_store_and_one_of_format_1_is_fenced(home, redis):

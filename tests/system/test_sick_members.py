@@ -1,12 +1,12 @@
 """Members whose disk, link, clock or name is sick, and not dead."""
 
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 from disks import SickDisk
 from harness import eventually, one_line
-from machines import shell
 from members import Group
 
 INTRODUCTIONS = 'muster_request_duration_seconds_count{method="muster.store.Peer/Introduce"}'
@@ -60,6 +60,32 @@ def test_members_with_slow_disks_elect_a_leader(home, group, delays):
     lost.daemon.kill()
     eventually(lambda: can_write(home))
     assert not any("members recover" in member.daemon.output for member in survivors)
+
+
+def test_a_member_whose_syncs_fail_is_named_and_goes_on_afterwards(home, group):
+    sick = group.followers[0]
+    sick.disk.fail()
+    assert can_write(home)
+    eventually(lambda: "its disk is failing" in note_on(home, sick))
+    sick.disk.mend()
+    eventually(lambda: home.muster("members", "handover", sick.address) == "")
+    assert home.muster("kv", "get", "key") == "value"
+
+
+def test_members_whose_disks_fill_together_read_delete_and_resume(home, request):
+    group = Group(home)
+    for member in group.members:
+        member.directory.mkdir()
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", member.directory], check=True)
+        request.addfinalizer(lambda it=member: subprocess.run(["umount", "--lazy", it.directory], check=True))
+    group.start()
+    # Until the logs have given back all that they can, a write that waits still gets through.
+    puts = (home.try_muster("kv", "put", f"large/{number}", stdin=bytes([1]) * 300_000) for number in range(200))
+    one_line(next(put for put in puts if put.returncode != 0), "it is full")
+    assert len(home.muster("kv", "get", "large/0")) == 300_000
+    home.muster("kv", "del", "--prefix", "large/")
+    eventually(lambda: can_write(home))
+    assert [member.daemon.process.poll() for member in group.members] == [None] * 3
 
 
 def test_a_member_whose_clock_is_fast_ends_no_deadline(home):
@@ -157,7 +183,7 @@ def test_a_large_write_on_a_thin_link_does_not_stop_later_ones(home, switch):
     home.env |= {"MUSTER_TOKEN": "the cluster's", "MUSTER_PLAINTEXT": "1"}
     group = Group(home, [switch.add() for _ in range(3)]).start()
     for member in group.followers:
-        shell(f"tc qdisc add dev {member.machine.cable} root tbf rate 3mbit burst 16kb latency 50ms")
+        member.machine.throttle(mbit=3)
     home.try_muster("kv", "put", "large", stdin=bytes(3 << 20))
     eventually(lambda: can_write(home))
     assert len(home.muster("kv", "get", "large")) == 3 << 20

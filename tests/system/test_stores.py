@@ -151,6 +151,17 @@ def test_nothing_is_built_on_a_file_whose_sync_has_failed(home, file, size, rest
     assert [home.muster("kv", "get", key) for key in ("before", "after")] == ["kept", "kept"]
 
 
+def test_the_room_of_deleted_keys_is_given_back_at_the_next_start(home):
+    home.start_gcs("--data-dir", "gcs")
+    for number in range(4):
+        home.muster("kv", "put", f"large/{number}", stdin=bytes([1]) * (7 << 20))
+    home.muster("kv", "put", "small", "kept")
+    home.muster("kv", "del", "--prefix", "large/")
+    home.restart_gcs()
+    assert (home.directory / "gcs" / "store.redb").stat().st_blocks * 512 < 4 << 20
+    assert home.json("kv", "ls") == ["small"]
+
+
 def test_a_second_gcs_on_the_same_redis_stands_by_and_takes_over_when_the_first_hangs(home):
     url, second = Redis(home).url, f"127.0.0.1:{free_port()}"
     first = home.start_gcs("--store", url)

@@ -16,6 +16,7 @@ mod journal;
 pub mod kv;
 mod location;
 mod redis;
+mod space;
 mod tables;
 mod upgrade;
 

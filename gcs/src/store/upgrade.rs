@@ -10,11 +10,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, anyhow, ensure};
 use muster_common::files;
 
+use super::space::Space;
 use super::{CLUSTER_KEY, Contents, Format, Journal, META, RUN_ENV, Snapshot, Write, backup, format};
 use crate::budget::MIB;
 
 /// The store may be on the same disk, and must not find it full. A small disk keeps a tenth.
-const ROOM_TO_LEAVE: u64 = 64 * MIB as u64;
+const ROOM_TO_LEAVE: usize = 64 * MIB;
 
 /// The move of a store that is being served from.
 pub struct Upgrade {
@@ -95,7 +96,7 @@ fn write_backup(rows: Snapshot, path: &Path) -> anyhow::Result<()> {
         files::create_private_dir(path.parent().unwrap_or(&directory))?;
         let mut file = files::create_private(&draft)?;
         backup::write(rows, |piece| {
-            ensure!(has_room_for(piece.len(), &file)?, "the disk is too full");
+            ensure!(Space::of(&directory)?.has_room(piece.len(), ROOM_TO_LEAVE, 10), "the disk is too full");
             Ok(file.write_all(&piece)?)
         })?;
         file.sync_all()?;
@@ -104,10 +105,4 @@ fn write_backup(rows: Snapshot, path: &Path) -> anyhow::Result<()> {
     };
     let written = write().inspect_err(|_| _ = fs::remove_file(&draft));
     written.with_context(|| format!("cannot write the backup {}", path.display()))
-}
-
-fn has_room_for(bytes: usize, file: &File) -> std::io::Result<bool> {
-    let disk = rustix::fs::fstatvfs(file)?;
-    let [free, size] = [disk.f_bavail, disk.f_blocks].map(|blocks| blocks * disk.f_frsize);
-    Ok(free >= bytes as u64 + ROOM_TO_LEAVE.min(size / 10))
 }

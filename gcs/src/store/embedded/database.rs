@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, File};
 use std::io;
 use std::ops::Bound::Unbounded;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -14,7 +15,8 @@ use muster_common::files;
 use muster_common::process::GUARDED_THREAD;
 use redb::backends::FileBackend;
 use redb::{
-    ReadOnlyTable, ReadTransaction, ReadableDatabase, StorageBackend, TableDefinition, TableError, TableHandle,
+    CompactionError, ReadOnlyTable, ReadTransaction, ReadableDatabase, StorageBackend, TableDefinition, TableError,
+    TableHandle,
 };
 
 use super::syncs::Syncs;
@@ -65,6 +67,26 @@ impl Database {
     /// Its next use opens whatever file is then at its path.
     pub fn close(&mut self) {
         self.redb.store(None);
+    }
+
+    pub fn bytes_on_disk(&self) -> io::Result<u64> {
+        Ok(fs::metadata(&self.path)?.blocks() * 512)
+    }
+
+    /// By its rows, which fill a page at least by half. It reads every page.
+    pub fn bytes_in_use(&mut self) -> anyhow::Result<u64> {
+        let stats = self.with_redb(|redb| Ok(redb.begin_write()?.stats()?))?;
+        Ok(stats.stored_bytes() + stats.metadata_bytes())
+    }
+
+    /// Gives its free pages back to the file system. It fails while it is being read, and readers fail meanwhile.
+    pub fn shrink(&mut self) -> anyhow::Result<()> {
+        let mut redb = self.redb.swap(None).context("the store is failing")?;
+        let outcome =
+            Arc::get_mut(&mut redb).map_or(Err(CompactionError::TransactionInProgress), |redb| redb.compact());
+        let is_usable = matches!(outcome, Ok(_) | Err(CompactionError::TransactionInProgress));
+        self.redb.store(is_usable.then_some(redb));
+        Ok(outcome.map(drop)?)
     }
 
     pub fn view(&mut self) -> anyhow::Result<View> {

@@ -24,6 +24,7 @@ use super::{Backend, Contents, Format, Receipt, Snapshot, Write, is_cold, upgrad
 const DATABASE: &str = "store.redb";
 const LOG: &str = "store.log";
 const KEYS: &str = "store.keys";
+const WORTH_SHRINKING: u64 = 16 << 20;
 const COPYING_FAILED: &str = "a sync has failed, and the files cannot be written anew yet";
 
 /// The files are there, and do not read as a store. What to do depends on whether there are other copies.
@@ -90,6 +91,11 @@ impl Embedded {
             // Readers of the cold tables do not look in the log.
             store.catch_up()?;
         }
+        if store.shrink_if_mostly_free().is_err() {
+            // Without room to move its pages it stays as it is, and must be opened again for its readers.
+            store.mend()?;
+            store.database.view()?;
+        }
         Ok((store, contents))
     }
 
@@ -119,6 +125,21 @@ impl Embedded {
     pub fn catch_up(&mut self) -> anyhow::Result<()> {
         self.mend()?;
         self.checkpoint(Vec::new())
+    }
+
+    /// Gives the room of deleted rows back to the file system. That takes a little room itself.
+    pub fn shrink(&mut self) -> anyhow::Result<()> {
+        self.catch_up()?;
+        self.database.shrink()
+    }
+
+    fn shrink_if_mostly_free(&mut self) -> anyhow::Result<()> {
+        let bytes_on_disk = self.database.bytes_on_disk()?;
+        if bytes_on_disk < WORTH_SHRINKING {
+            return Ok(());
+        }
+        self.catch_up()?;
+        if self.database.bytes_in_use()? < bytes_on_disk / 4 { self.database.shrink() } else { Ok(()) }
     }
 
     /// Moves all that the log holds, and then `writes`, to the database.

@@ -10,6 +10,8 @@ use parking_lot::Mutex;
 
 use super::types::MemberId;
 
+/// Before what the disk has failed to do is tried again.
+pub const DISK_RETRY: Duration = Duration::from_millis(250);
 const DISK_PATIENCE: Duration = Duration::from_secs(4);
 /// Deadlines are stored as Unix times, so a new leader moves each by as much as its clock differs from the last one's.
 const CLOCK_TOLERANCE: Duration = Duration::from_secs(10);
@@ -18,6 +20,8 @@ const CLOCK_TOLERANCE: Duration = Duration::from_secs(10);
 #[derive(Debug, PartialEq)]
 pub enum Ailment {
     DiskHangs(Duration),
+    DiskFails(String),
+    DiskIsFull,
     ClockDiffers(Duration),
 }
 
@@ -25,28 +29,39 @@ impl std::fmt::Display for Ailment {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::DiskHangs(time) => write!(f, "its disk has not answered for {}", text::span(*time)),
+            Self::DiskFails(cause) => write!(f, "its disk is failing: {cause}"),
+            Self::DiskIsFull => f.write_str("its disk is nearly full"),
             Self::ClockDiffers(time) => write!(f, "its clock differs from the others' by {}", text::span(*time)),
         }
     }
 }
 
-/// Times what one thread asks of the disk.
+/// Follows what one thread asks of the disk.
 #[derive(Clone, Default)]
-pub struct DiskWatch {
-    busy_since: Arc<Mutex<Option<Time>>>,
+pub struct DiskWatch(Arc<Mutex<DiskState>>);
+
+#[derive(Default)]
+struct DiskState {
+    busy_since: Option<Time>,
+    /// Of the last piece of work, if it failed.
+    failure: Option<String>,
 }
 
 impl DiskWatch {
-    pub fn time<T>(&self, work: impl FnOnce() -> T) -> T {
-        *self.busy_since.lock() = Some(Time::now());
+    pub fn run<T>(&self, work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
+        self.0.lock().busy_since = Some(Time::now());
         let outcome = work();
-        *self.busy_since.lock() = None;
+        *self.0.lock() =
+            DiskState { busy_since: None, failure: outcome.as_ref().err().map(|error| format!("{error:#}")) };
         outcome
     }
 
     pub fn ailment(&self) -> Option<Ailment> {
-        let silence = Time::now() - (*self.busy_since.lock())?;
-        (silence >= DISK_PATIENCE).then_some(Ailment::DiskHangs(silence))
+        let state = self.0.lock();
+        match state.busy_since.map(|since| Time::now() - since) {
+            Some(silence) if silence >= DISK_PATIENCE => Some(Ailment::DiskHangs(silence)),
+            _ => state.failure.clone().map(Ailment::DiskFails),
+        }
     }
 }
 
@@ -62,6 +77,7 @@ struct Condition {
     /// By how much its clock is ahead of this process's monotonic one, which nobody sets. `None` for 0.2.0.
     clock_ahead_ms: Option<i64>,
     ailment: Option<String>,
+    is_disk_full: bool,
 }
 
 /// Read anew each time: only a leader follows the setting of the clock.
@@ -77,7 +93,14 @@ impl Heard {
     pub fn note(&mut self, introduction: &Introduction, now: Time) {
         let Some(member) = &introduction.member else { return };
         let clock_ahead_ms = introduction.unix_ms.map(|unix_ms| ahead_of_monotonic(unix_ms, now));
-        self.members.insert(member.id, Condition { clock_ahead_ms, ailment: introduction.ailment.clone() });
+        self.members.insert(
+            member.id,
+            Condition {
+                clock_ahead_ms,
+                ailment: introduction.ailment.clone(),
+                is_disk_full: introduction.is_disk_full,
+            },
+        );
         self.note_acknowledged(introduction.acknowledged.clone());
     }
 
@@ -91,6 +114,10 @@ impl Heard {
     pub fn keep_only(&mut self, is_member: impl Fn(&MemberId) -> bool) {
         self.members.retain(|id, _| is_member(id));
         self.acknowledged.retain(|id, _| is_member(id));
+    }
+
+    pub fn full_disks(&self) -> usize {
+        self.members.values().filter(|member| member.is_disk_full).count()
     }
 
     pub fn ailment_of(&self, member: MemberId) -> Option<&str> {

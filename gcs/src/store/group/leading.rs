@@ -19,7 +19,7 @@ impl Member {
     pub(in crate::store) async fn win(self: &Arc<Self>) -> anyhow::Result<(Leader, Journal, Contents)> {
         let (raft, leader) = self.until_elected().await?;
         let address = self.address().context("this member's own address is damaged")?;
-        let cold_base = self.store.blocking(MemberStore::caught_up_cold_base).await?;
+        let cold_base = self.store.persistently(MemberStore::caught_up_cold_base).await;
         let proposer = Proposer { member: self.clone(), raft, leader, cold_base, recent_cold_bytes: 0 };
         let location = format!("{} (replicated)", self.directory.display());
         let (journal, contents) = Journal::open(Box::new(proposer), location, self.store.take_tables())?;

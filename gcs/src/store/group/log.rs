@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use prost::Message;
 use tokio::sync::{oneshot, watch};
 
-use super::health::DiskWatch;
+use super::health::{DISK_RETRY, DiskWatch};
 use super::types::*;
 use crate::budget::MIB;
 use crate::store::embedded::Embedded;
@@ -56,9 +56,9 @@ struct Held {
     identity: Option<MemberRecord>,
 }
 
-struct Job {
-    writes: Vec<Write>,
-    on_stored: Box<dyn FnOnce(io::Result<()>) + Send>,
+enum Job {
+    Store { writes: Vec<Write>, on_stored: Box<dyn FnOnce() + Send> },
+    Shrink,
 }
 
 impl Log {
@@ -118,6 +118,11 @@ impl Log {
         self.held.lock().last().next_index()
     }
 
+    /// Gives the room of purged entries back to the file system, in the background.
+    pub fn shrink(&self) {
+        let _ = self.disk.send(Job::Shrink);
+    }
+
     pub fn bytes(&self) -> usize {
         self.held.lock().bytes
     }
@@ -127,14 +132,14 @@ impl Log {
     }
 
     /// Jobs are stored in the order in which they are given.
-    fn submit(&self, writes: Vec<Write>, on_stored: impl FnOnce(io::Result<()>) + Send + 'static) -> io::Result<()> {
-        self.disk.send(Job { writes, on_stored: Box::new(on_stored) }).map_err(|_| has_failed())
+    fn submit(&self, writes: Vec<Write>, on_stored: impl FnOnce() + Send + 'static) -> io::Result<()> {
+        self.disk.send(Job::Store { writes, on_stored: Box::new(on_stored) }).map_err(|_| has_stopped())
     }
 
     async fn store(&self, writes: Vec<Write>) -> io::Result<()> {
         let (report, outcome) = oneshot::channel();
-        self.submit(writes, |stored| _ = report.send(stored))?;
-        outcome.await.map_err(|_| has_failed())?
+        self.submit(writes, || _ = report.send(()))?;
+        outcome.await.map_err(|_| has_stopped())
     }
 }
 
@@ -142,21 +147,29 @@ fn read<M: Message + Default>(contents: &Contents, key: &str) -> anyhow::Result<
     contents.get(META, key).cloned().map(M::decode).transpose().with_context(|| format!("its row `{key}` is damaged"))
 }
 
-fn has_failed() -> io::Error {
-    io::Error::other("an earlier write to the log failed")
+fn has_stopped() -> io::Error {
+    io::Error::other("the log's thread has stopped")
 }
 
-/// Ends at the first failure, since a later job must not be stored without an earlier one.
+/// A failure is waited out, since a later job must not be stored without an earlier one.
 fn keep_writing(mut store: Embedded, jobs: &mpsc::Receiver<Job>, watch: &DiskWatch) {
     while let Ok(first) = jobs.recv() {
-        let (writes, waiting): (Vec<_>, Vec<_>) =
-            [first].into_iter().chain(jobs.try_iter()).map(|job| (job.writes, job.on_stored)).unzip();
-        let failure = watch.time(|| store.commit(&writes.concat())).err().map(|error| format!("{error:#}"));
-        for on_stored in waiting {
-            on_stored(failure.clone().map_or(Ok(()), |failure| Err(io::Error::other(failure))));
+        let (mut all_writes, mut waiting, mut must_shrink) = (Vec::new(), Vec::new(), false);
+        for job in [first].into_iter().chain(jobs.try_iter()) {
+            match job {
+                Job::Store { writes, on_stored } => {
+                    all_writes.extend(writes);
+                    waiting.push(on_stored);
+                }
+                Job::Shrink => must_shrink = true,
+            }
         }
-        if failure.is_some() {
-            return;
+        while watch.run(|| store.commit(&all_writes)).is_err() {
+            std::thread::sleep(DISK_RETRY);
+        }
+        waiting.into_iter().for_each(|on_stored| on_stored());
+        if must_shrink && let Err(error) = store.shrink() {
+            tracing::debug!("the log keeps its size: {error:#}");
         }
     }
 }
@@ -244,7 +257,7 @@ impl RaftLogStorage<Types> for Log {
             writes.push(Write::put(table, key, entry_record(&entry).encode_to_vec()));
             self.held.lock().insert(entry);
         }
-        self.submit(writes, |stored| flushed.io_completed(stored))
+        self.submit(writes, || flushed.io_completed(Ok(())))
     }
 
     async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
@@ -258,6 +271,6 @@ impl RaftLogStorage<Types> for Log {
         held.purged = Some(last);
         let mut writes = held.remove(..=last.index);
         writes.push(Write::put(META, PURGED_KEY, id_record(last).encode_to_vec()));
-        self.submit(writes, drop)
+        self.submit(writes, || ())
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -25,7 +25,9 @@ use super::log::Log;
 use super::member_store::MemberStore;
 use super::timing::leader_lease_end;
 use super::types::*;
+use crate::budget::MIB;
 use crate::store::embedded::Damaged;
+use crate::store::space::Space;
 use crate::store::{Format, Leader, META};
 
 /// Within the data directory.
@@ -33,6 +35,8 @@ pub const LOG_DIRECTORY: &str = "raft";
 pub const ADVICE_IF_DAMAGED: &str = "it is one member's copy, so once `muster members` shows a leader among the others, \
     move this directory aside and start the member again: it catches up from them";
 const INTRODUCTION_DEADLINE: Duration = Duration::from_millis(700);
+/// On a small disk, a quarter of it.
+const DISK_RESERVE: usize = 256 * MIB;
 /// Above the members of any group. Only addresses that were mistyped, or have left, could make more.
 const MAX_CHANNELS: usize = 32;
 
@@ -66,6 +70,8 @@ pub struct Member {
     /// For introductions, by address.
     pub(super) channels: Mutex<BTreeMap<String, Channel>>,
     pub(super) heard: Mutex<Heard>,
+    /// As [`Member::check_space`] last found.
+    pub(super) is_disk_full: AtomicBool,
     pub(super) log: Log,
     pub(super) store: MemberStore,
     pub(super) runtime: Handle,
@@ -125,8 +131,22 @@ impl Member {
         applied.voter_ids().filter(|id| configs.iter().all(|voters| voters.contains(id))).collect()
     }
 
+    /// Raft cannot go on without writing, so a member calls its disk full while there is still room for that. It blocks.
+    pub(super) fn check_space(&self) -> Option<Space> {
+        let space = Space::of(&self.directory).ok()?;
+        self.is_disk_full.store(!space.has_room(self.store.unflushed_bytes(), DISK_RESERVE, 4), Relaxed);
+        Some(space)
+    }
+
+    /// Whether this member, or so many others that the rest are no majority, should take only deletions. It blocks.
+    pub(super) fn is_group_full(&self, voters: usize) -> bool {
+        self.check_space();
+        self.is_disk_full.load(Relaxed) || 2 * self.heard.lock().full_disks() >= voters
+    }
+
     pub(super) fn ailment(&self) -> Option<Ailment> {
         let of_disk = self.log.disk_watch.ailment().or_else(|| self.store.disk_watch().ailment());
+        let of_disk = of_disk.or(self.is_disk_full.load(Relaxed).then_some(Ailment::DiskIsFull));
         let group_size = self.store.applied().last_membership.nodes().count();
         of_disk.or_else(|| self.heard.lock().own_clock_ailment(group_size, wall_clock_ms(), Time::now()))
     }
@@ -179,6 +199,7 @@ impl Member {
             newest_format: Some(Format::NEWEST.number()),
             unix_ms: Some(wall_clock_ms()),
             ailment,
+            is_disk_full: self.is_disk_full.load(Relaxed),
             acknowledged: self.heard.lock().acknowledged.clone(),
         }
     }

@@ -19,7 +19,7 @@ use openraft::{EntryPayload, RaftSnapshotBuilder};
 use parking_lot::Mutex;
 use prost::Message;
 
-use super::health::DiskWatch;
+use super::health::{DISK_RETRY, DiskWatch};
 use super::types::*;
 use crate::budget::MIB;
 use crate::store::cold::ColdBase;
@@ -164,8 +164,18 @@ impl MemberStore {
     pub fn caught_up_cold_base(&self) -> anyhow::Result<Option<Arc<dyn ColdBase>>> {
         let disk = &mut *self.0.disk.lock();
         self.flush_to(disk)?;
-        self.0.disk_watch.time(|| disk.store.catch_up())?;
+        self.0.disk_watch.run(|| disk.store.catch_up())?;
         Ok(disk.store.cold_base())
+    }
+
+    /// Gives the room of deleted rows back to the file system. It blocks.
+    pub fn shrink(&self) -> anyhow::Result<()> {
+        self.0.disk.lock().store.shrink()
+    }
+
+    /// What has been applied, and has yet to take its room on disk.
+    pub fn unflushed_bytes(&self) -> usize {
+        self.0.memory.lock().unflushed_bytes
     }
 
     /// It blocks, though not for as long as reading the snapshot does.
@@ -175,19 +185,20 @@ impl MemberStore {
     }
 
     fn flush_to(&self, disk: &mut Disk) -> anyhow::Result<Position> {
-        let (mut writes, position) = {
+        let (mut writes, bytes, position) = {
             let memory = &mut *self.0.memory.lock();
-            memory.unflushed_bytes = 0;
-            (std::mem::take(&mut memory.unflushed), memory.settled.clone())
+            (std::mem::take(&mut memory.unflushed), memory.unflushed_bytes, memory.settled.clone())
         };
+        let applied_writes = writes.len();
         if position != disk.position {
             writes.push(position_row(&position));
         }
-        if let Err(error) = self.0.disk_watch.time(|| disk.store.commit(&writes)) {
+        if let Err(error) = self.0.disk_watch.run(|| disk.store.commit(&writes)) {
             // Or the next flush would store a position without what led to it.
-            self.0.memory.lock().unflushed.splice(..0, writes);
+            self.0.memory.lock().unflushed.splice(..0, writes.drain(..applied_writes));
             return Err(error);
         }
+        self.0.memory.lock().unflushed_bytes -= bytes;
         disk.position = position.clone();
         Ok(position)
     }
@@ -210,6 +221,16 @@ impl MemberStore {
     ) -> io::Result<T> {
         let this = self.clone();
         tokio::task::spawn_blocking(move || work(&this)).await?.map_err(|error| io::Error::other(format!("{error:#}")))
+    }
+
+    /// Like [`MemberStore::blocking`], and waits out a disk that fails, where an error would stop Raft for good.
+    pub async fn persistently<T: Send + 'static>(&self, work: fn(&Self) -> anyhow::Result<T>) -> T {
+        loop {
+            match self.blocking(work).await {
+                Ok(outcome) => return outcome,
+                Err(_) => tokio::time::sleep(DISK_RETRY).await,
+            }
+        }
     }
 }
 
@@ -296,7 +317,7 @@ impl RaftStateMachine<Types> for MemberStore {
     {
         while let Some((entry, responder)) = entries.try_next().await? {
             if self.0.memory.lock().unflushed_bytes > MAX_UNFLUSHED_BYTES {
-                self.blocking(Self::flush).await?;
+                self.persistently(Self::flush).await;
             }
             let is_large = size_of_entry(&entry) > MIB / 4;
             self.0.memory.lock().apply(entry).map_err(io::Error::other)?;
@@ -321,7 +342,7 @@ impl RaftStateMachine<Types> for MemberStore {
 
     /// The store itself is the snapshot, so it is always the newest possible.
     async fn get_current_snapshot(&mut self) -> io::Result<Option<SnapshotOf<Types, Snapshot>>> {
-        let snapshot = self.blocking(Self::snapshot).await?;
+        let snapshot = self.persistently(Self::snapshot).await;
         Ok(snapshot.meta.last_log_id.is_some().then_some(snapshot))
     }
 }
@@ -330,6 +351,6 @@ impl RaftSnapshotBuilder<Types> for MemberStore {
     type SnapshotData = Snapshot;
 
     async fn build_snapshot(&mut self) -> io::Result<SnapshotOf<Types, Snapshot>> {
-        self.blocking(Self::snapshot).await
+        Ok(self.persistently(Self::snapshot).await)
     }
 }

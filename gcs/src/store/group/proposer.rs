@@ -91,14 +91,15 @@ impl Backend for Proposer {
             self.member.store.caught_up_cold_base()?;
         }
         self.member.runtime.block_on(self.replicate(&pieces_of(writes)))?;
-        let leader_lease_ends = self.member.while_leading(self.leader, leader_lease_end).ok_or(Fenced)?;
+        let read = |metrics: &Metrics| (leader_lease_end(metrics), metrics.membership_config.voter_ids().count());
+        let (leader_lease_ends, voters) = self.member.while_leading(self.leader, read).ok_or(Fenced)?;
         ensure!(!writes.is_empty() || Time::now() < leader_lease_ends, "no majority of the members answers");
 
         if has_caught_up {
             self.recent_cold_bytes = 0;
         }
         self.recent_cold_bytes += writes.iter().filter(|write| is_cold(&write.table)).map(Write::bytes).sum::<usize>();
-        Ok(Receipt { leader_lease_ends, is_full: false, has_caught_up })
+        Ok(Receipt { leader_lease_ends, is_full: self.member.is_group_full(voters), has_caught_up })
     }
 
     fn snapshot(&mut self) -> anyhow::Result<Snapshot> {

@@ -1,7 +1,7 @@
 //! Starting a member, and the thread on which it runs.
 
 use std::path::Path;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
 use muster_common::rpc::Dialer;
@@ -32,6 +32,7 @@ impl Member {
             dialer: Dialer::between_members(token),
             channels: Mutex::default(),
             heard: Mutex::default(),
+            is_disk_full: AtomicBool::new(false),
             log,
             store,
             runtime: runtime.handle().clone(),

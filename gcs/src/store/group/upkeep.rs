@@ -1,11 +1,12 @@
 //! What a member does in the background: watching the leader, tending the members, and keeping its log short.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::anyhow;
 use muster_common::metrics::Scrape;
-use muster_common::rpc;
+use muster_common::{Time, rpc};
 use openraft::async_runtime::WatchReceiver;
 use openraft::{Instant, LogIdOptionExt};
 use tokio::sync::watch;
@@ -30,10 +31,11 @@ const KEEP_ENTRIES_FOR: Duration = Duration::from_secs(60);
 const KEEP_ENTRY_BYTES: usize = 64 * MIB;
 /// While a snapshot is on its way, or the entries after it would be gone before it arrived.
 const KEEP_ENTRY_BYTES_FOR_SNAPSHOT: usize = 1024 * MIB;
+const ROOM_TO_SHRINK: u64 = 2 * MIB as u64;
 
 impl Member {
-    /// Returns only when Raft has stopped, or the disk has failed.
-    pub(super) async fn keep_up(&self, raft: &Raft) -> anyhow::Error {
+    /// Returns only when Raft has stopped.
+    pub(super) async fn keep_up(self: &Arc<Self>, raft: &Raft) -> anyhow::Error {
         let stopped = async {
             let mut metrics = raft.server_metrics();
             while metrics.changed().await.is_ok() {}
@@ -53,6 +55,7 @@ impl Member {
             never = self.keep_watching_leader(raft) => never,
             never = self.keep_pacing_elections(raft) => never,
             never = self.keep_checking_health() => never,
+            never = self.keep_making_room() => never,
             never = tend => never,
         }
     }
@@ -99,24 +102,38 @@ impl Member {
     async fn keep_compacting(&self, raft: &Raft) -> anyhow::Error {
         loop {
             sleep(CHORES_PERIOD).await;
-            if let Err(error) = self.compact(raft).await {
-                return error;
+            self.store.persistently(MemberStore::flush).await;
+            let (age, bytes) = match self.sending_snapshot.try_write() {
+                _ if self.is_disk_full.load(Relaxed) => (CHORES_PERIOD, 0),
+                Ok(_) => (KEEP_ENTRIES_FOR, KEEP_ENTRY_BYTES),
+                Err(_) => (Duration::MAX, KEEP_ENTRY_BYTES_FOR_SNAPSHOT),
+            };
+            // Only what the last snapshot covers is purged, so the rest goes in the next round.
+            if let Some(last) = self.log.excess(age, bytes)
+                && let Err(error) = raft.trigger().purge_log(last).await.and(raft.trigger().snapshot().await)
+            {
+                return error.into();
             }
         }
     }
 
-    async fn compact(&self, raft: &Raft) -> anyhow::Result<()> {
-        self.store.blocking(MemberStore::flush).await?;
-        let excess = match self.sending_snapshot.try_write() {
-            Ok(_) => self.log.excess(KEEP_ENTRIES_FOR, KEEP_ENTRY_BYTES),
-            Err(_) => self.log.excess(Duration::MAX, KEEP_ENTRY_BYTES_FOR_SNAPSHOT),
-        };
-        if let Some(last) = excess {
-            // Only what the last snapshot covers is purged, so the rest goes in the next round.
-            raft.trigger().purge_log(last).await?;
-            raft.trigger().snapshot().await?;
+    /// While the disk is full, gives back the room of what has been deleted, in at most a tenth of the time.
+    async fn keep_making_room(self: &Arc<Self>) -> anyhow::Error {
+        loop {
+            let (member, began) = (self.clone(), Time::now());
+            let make_room = move |store: &MemberStore| {
+                let can_move_pages = member.check_space().is_some_and(|space| space.free >= ROOM_TO_SHRINK);
+                if member.is_disk_full.load(Relaxed) && can_move_pages {
+                    member.log.shrink();
+                    store.shrink()?;
+                }
+                Ok(())
+            };
+            if let Err(error) = self.store.blocking(make_room).await {
+                tracing::debug!("the store keeps its size: {error}");
+            }
+            sleep(HEALTH_PERIOD + 10 * (Time::now() - began)).await;
         }
-        Ok(())
     }
 
     /// Raft waits out the lease, and then as long again in case the leader is only slow. One whose port is closed is

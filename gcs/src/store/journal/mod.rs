@@ -35,7 +35,7 @@ const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 const RENEWAL_TIMEOUT: Duration = Duration::from_secs(3);
 /// A commit that takes longer counts as a fault of the store.
 const STALL: Duration = Duration::from_millis(1500);
-const FULL: &str = "it is full: delete keys, or raise Redis's maxmemory";
+const FULL: &str = "it is full: delete keys, or give it more disk, or on Redis raise maxmemory";
 
 /// Writes that are stored all or none, and what must follow them.
 struct Submission {

@@ -13,6 +13,7 @@ const DRAFT: &str = "MusterDraft:";
 /// Redis's default is 10, which makes a large store a matter of round trips.
 const SCAN_COUNT: usize = 1000;
 
+#[derive(Clone)]
 pub struct Layout {
     prefix: String,
 }
@@ -48,9 +49,10 @@ impl Layout {
         self.find(redis, DRAFT)?.iter().try_for_each(|name| redis.del(self.table(name)))
     }
 
-    pub fn load_whole(&self, redis: &mut Link, table: &str) -> RedisResult<BTreeMap<Bytes, Bytes>> {
-        let rows: Vec<(Vec<u8>, Vec<u8>)> = redis.hgetall(self.table(table))?;
-        Ok(rows.into_iter().map(|(key, value)| (key.into(), value.into())).collect())
+    pub fn load_hash(&self, redis: &mut Link, table: &str) -> RedisResult<BTreeMap<Bytes, Bytes>> {
+        let mut scan = redis::cmd("HSCAN");
+        scan.arg(self.table(table)).cursor_arg(0).arg("COUNT").arg(SCAN_COUNT);
+        scan.iter::<(Vec<u8>, Vec<u8>)>(redis)?.map(|row| row.map(|(key, value)| (key.into(), value.into()))).collect()
     }
 
     pub fn load(&self, redis: &mut Link) -> RedisResult<Contents> {
@@ -59,10 +61,7 @@ impl Layout {
             let rows = if table == JOB_COUNTER {
                 BTreeMap::from([(Bytes::new(), redis.get::<_, Vec<u8>>(self.table(&table))?.into())])
             } else {
-                let mut scan = redis::cmd("HSCAN");
-                scan.arg(self.table(&table)).cursor_arg(0).arg("COUNT").arg(SCAN_COUNT);
-                let rows = scan.iter::<(Vec<u8>, Vec<u8>)>(redis)?;
-                rows.map(|row| row.map(|(key, value)| (key.into(), value.into()))).collect::<RedisResult<_>>()?
+                self.load_hash(redis, &table)?
             };
             contents.0.insert(table, rows);
         }

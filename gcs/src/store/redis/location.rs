@@ -5,6 +5,7 @@ use std::io;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
+use itertools::Itertools;
 use muster_common::tls::RedisTls;
 use muster_common::{Address, Time};
 use redis::{ConnectionAddr, IntoConnectionInfo, RedisError, RedisResult, cmd};
@@ -16,6 +17,7 @@ use crate::store::Fenced;
 /// For connecting, and for the answer to a small command.
 const TIMEOUT: Duration = Duration::from_secs(4);
 const SLOWEST_BYTES_PER_SECOND: usize = 4 << 20;
+const MAX_ENTRIES: usize = 16;
 
 #[derive(Clone)]
 pub struct RedisLocation {
@@ -58,7 +60,7 @@ impl RedisLocation {
     /// Returns once it answers, or refuses for a reason that will not pass, or `patience` has run out. It blocks.
     pub fn wait_until_up(&self, patience: Duration) {
         let (deadline, mut is_first) = (Time::now() + patience, true);
-        while let Err(error) = self.connect()
+        while let Err(error) = self.connect(&self.address)
             && error.is::<NotUp>()
             && Time::now() < deadline
         {
@@ -69,13 +71,25 @@ impl RedisLocation {
         }
     }
 
-    /// The address may be that of a Sentinel, or of any node of a Redis Cluster with one shard.
+    /// `entry` may be the address of a Sentinel, or of any node of a Redis Cluster with one shard. Also returns the others
+    /// of that kind, which lead to the same primary.
     ///
     /// The redis crate's client for Sentinel is not used, since it waits without limit for a primary that hangs.
-    fn connect(&self) -> anyhow::Result<Link> {
-        let mut link = self.log_in(&self.address)?;
-        if let Some(primary) = primary_of_sentinel(&mut link)? {
-            link = self.log_in(&primary)?;
+    fn connect(&self, entry: &Address) -> anyhow::Result<(Link, Vec<Address>)> {
+        let mut link = self.open(entry)?;
+        // A Sentinel need not have the password of its primary, or any.
+        let logged_in = match self.log_in(&mut link) {
+            Err(error) if error.is::<NotUp>() => return Err(error),
+            outcome => outcome,
+        };
+        let mut others = Vec::new();
+        match (ask_sentinel(&mut link), logged_in) {
+            (Ok(Some((primary, sentinels))), _) => {
+                (link, others) = (self.open(&primary)?, sentinels);
+                self.log_in(&mut link)?;
+            }
+            (_, Err(error)) | (Err(error), _) => return Err(error),
+            (Ok(None), Ok(())) => {}
         }
         if self.database != 0 {
             cmd("SELECT").arg(self.database).exec(&mut link).map_err(in_plain_words)?;
@@ -83,38 +97,52 @@ impl RedisLocation {
         if let Some(about) = if_known::<String>(cmd("CLUSTER").arg("INFO").query(&mut link))? {
             let shards = about.lines().find_map(|line| line.strip_prefix("cluster_size:")).unwrap_or("1").trim();
             ensure!(["0", "1"].contains(&shards), "it is a Redis Cluster of {shards} shards, and must have one");
+            let nodes = if_known::<String>(cmd("CLUSTER").arg("NODES").query(&mut link))?.unwrap_or_default();
+            // Each line starts `ID HOST:PORT@BUS_PORT`.
+            others.extend(nodes.lines().filter_map(|line| address_at(entry, line.split([' ', '@']).nth(1)?)));
         }
         let Err(error) = cmd("EXISTS").arg(Layout::new(&self.namespace).writer()).exec(&mut link) else {
-            return Ok(link);
+            return Ok((link, others));
         };
         let Some((primary, _)) = error.redirect_node() else { return Err(in_plain_words(error)) };
-        let (host, port) = primary.rsplit_once(':').context("it redirects to no address")?;
-        self.log_in(&Address::new(if host.is_empty() { self.address.host() } else { host }, port.parse()?)?)
+        let mut link = self.open(&address_at(entry, primary).context("it redirects to no address")?)?;
+        self.log_in(&mut link)?;
+        Ok((link, others))
     }
 
-    fn log_in(&self, address: &Address) -> anyhow::Result<Link> {
+    fn open(&self, address: &Address) -> anyhow::Result<Link> {
         let explain = |error: anyhow::Error| match error.downcast::<io::Error>() {
             Ok(error) if error.kind() == io::ErrorKind::InvalidData => anyhow!("TLS failed: {error}"),
             Ok(error) => in_plain_words(error.into()),
             Err(other) => other,
         };
-        let mut link = Link::open(address.host(), address.port(), self.tls.as_ref(), TIMEOUT).map_err(explain)?;
-        if !self.password.is_empty() {
-            let username = Some(&self.username).filter(|name| !name.is_empty());
-            cmd("AUTH").arg(username).arg(&self.password).exec(&mut link).map_err(in_plain_words)?;
+        Link::open(address.host(), address.port(), self.tls.as_ref(), TIMEOUT).map_err(explain)
+    }
+
+    fn log_in(&self, link: &mut Link) -> anyhow::Result<()> {
+        if self.password.is_empty() {
+            return Ok(());
         }
-        Ok(link)
+        let username = Some(&self.username).filter(|name| !name.is_empty());
+        cmd("AUTH").arg(username).arg(&self.password).exec(link).map_err(in_plain_words)
     }
 }
 
-/// `None` if it is not one.
-fn primary_of_sentinel(link: &mut Link) -> anyhow::Result<Option<Address>> {
-    let Some(primaries) = if_known::<Vec<HashMap<String, String>>>(cmd("SENTINEL").arg("MASTERS").query(link))? else {
-        return Ok(None);
-    };
+/// A node of a Redis Cluster, as the one at `asked` names it. An empty host means the same host.
+fn address_at(asked: &Address, named: &str) -> Option<Address> {
+    let (host, port) = named.rsplit_once(':')?;
+    Address::new(if host.is_empty() { asked.host() } else { host }, port.parse().ok()?).ok()
+}
+
+/// Returns the primary and the other Sentinels. `None` if it is not a Sentinel.
+fn ask_sentinel(link: &mut Link) -> anyhow::Result<Option<(Address, Vec<Address>)>> {
+    type Instances = Vec<HashMap<String, String>>;
+    let address_of = |it: &HashMap<String, String>| Address::new(it.get("ip")?, it.get("port")?.parse().ok()?).ok();
+    let Some(primaries) = if_known::<Instances>(cmd("SENTINEL").arg("MASTERS").query(link))? else { return Ok(None) };
     let [primary] = &primaries[..] else { bail!("the Sentinel must watch exactly one primary") };
-    let (host, port) = primary.get("ip").zip(primary.get("port")).context("the Sentinel gave no address")?;
-    Ok(Some(Address::new(host, port.parse()?)?))
+    let others = if_known::<Instances>(cmd("SENTINEL").arg("SENTINELS").arg(primary.get("name")).query(link))?;
+    let address = address_of(primary).context("the Sentinel gave no address")?;
+    Ok(Some((address, others.iter().flatten().filter_map(address_of).collect())))
 }
 
 /// `None` if Redis lacks the command, or an ACL forbids it.
@@ -128,20 +156,43 @@ fn if_known<T>(answer: RedisResult<T>) -> anyhow::Result<Option<T>> {
 /// Connects when first used, and again after any error.
 pub(super) struct Connection {
     location: RedisLocation,
+    /// The given address and those that Redis has named, with the last that led to the primary first.
+    entries: Vec<Address>,
     open: Option<Link>,
     timeout: Duration,
 }
 
 impl Connection {
     pub fn to(location: RedisLocation) -> Self {
-        Self { location, open: None, timeout: TIMEOUT }
+        Self { entries: vec![location.address.clone()], location, open: None, timeout: TIMEOUT }
+    }
+
+    /// To the same Redis.
+    pub fn another(&self) -> Self {
+        Self { entries: self.entries.clone(), ..Self::to(self.location.clone()) }
+    }
+
+    /// Fails as the first entry did.
+    fn connect(&mut self) -> anyhow::Result<Link> {
+        let mut failures = Vec::new();
+        for entry in self.entries.clone() {
+            match self.location.connect(&entry) {
+                Ok((link, others)) => {
+                    let entries = [entry, self.location.address.clone()].into_iter().chain(others);
+                    self.entries = entries.unique_by(Address::to_string).take(MAX_ENTRIES).collect();
+                    return Ok(link);
+                }
+                Err(error) => failures.push(error),
+            }
+        }
+        Err(failures.remove(0))
     }
 
     /// `bytes` is the most that one of its commands moves, which says how long to wait for an answer.
     pub fn run<T>(&mut self, bytes: usize, work: impl FnOnce(&mut Link) -> RedisResult<T>) -> anyhow::Result<T> {
         let timeout = TIMEOUT + Duration::from_secs((bytes / SLOWEST_BYTES_PER_SECOND) as u64);
         let is_set = self.open.is_some() && self.timeout == timeout;
-        let mut redis = self.open.take().map_or_else(|| self.location.connect(), Ok)?;
+        let mut redis = self.open.take().map_or_else(|| self.connect(), Ok)?;
         if !is_set {
             redis.set_timeout(timeout)?;
             self.timeout = timeout;

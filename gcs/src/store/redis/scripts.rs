@@ -92,6 +92,7 @@ impl WriterRecord {
 }
 
 /// One GCS's right to write, which lasts until Redis has seen a higher number.
+#[derive(Clone)]
 pub struct Term {
     pub number: u64,
     owner: String,

@@ -151,7 +151,7 @@ impl Watcher {
             }
             std::thread::sleep(LOOK_PERIOD);
         }
-        let contents = self.loaded.take().map_or_else(|| self.store.load(), Ok);
+        let contents = self.loaded.take().map_or_else(|| self.store.while_renewing(Redis::load), Ok);
         Some(
             contents
                 .and_then(|contents| self.store.settle_on(contents, &self.backups))
@@ -198,9 +198,9 @@ impl Watcher {
     fn copy_credentials(&mut self, standby: &Standby) -> anyhow::Result<()> {
         let Redis { connection, layout, .. } = &mut self.store;
         let began = Time::now();
-        let meta = only_meta(connection.run(0, |redis| layout.load_whole(redis, META))?);
+        let meta = only_meta(connection.run(0, |redis| layout.load_hash(redis, META))?);
         if meta.get(META, TOKENS_VERSION_KEY) != standby.meta.lock().get(META, TOKENS_VERSION_KEY) {
-            let tokens = connection.run(0, |redis| layout.load_whole(redis, TOKENS))?;
+            let tokens = connection.run(0, |redis| layout.load_hash(redis, TOKENS))?;
             *standby.changed_tokens.lock() = Some(tokens);
         }
         *standby.meta.lock() = meta;

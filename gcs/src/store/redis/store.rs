@@ -1,6 +1,7 @@
 //! One GCS's hold on the store: taking it over, committing to it, and filling it again.
 
 use std::path::Path;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
@@ -22,6 +23,8 @@ pub(super) const OTHERS_LEASE: Duration = Duration::from_millis(2100);
 
 /// A refill travels in pieces of about this size, between which Redis serves others.
 const PIECE_BYTES: usize = 4 * MIB;
+/// A batch of this size can take a good part of a lease on a thin link.
+const SLOW_BYTES: usize = 64 << 10;
 const ROW_OVERHEAD: usize = 64;
 
 const REFILLED: &str = "Redis had lost acknowledged writes, and was filled again; check its persistence, and that its \
@@ -102,7 +105,24 @@ impl Redis {
 
     fn send(&mut self, transaction: &Transaction) -> anyhow::Result<Outcome> {
         let bytes = transaction.commands.iter().flatten().map(|word| word.len() + ROW_OVERHEAD).sum();
-        self.connection.run(bytes, |redis| self.term.commit(redis, &self.layout, transaction))
+        let send =
+            |this: &mut Self| this.connection.run(bytes, |redis| this.term.commit(redis, &this.layout, transaction));
+        if bytes < SLOW_BYTES { send(self) } else { self.while_renewing(send) }
+    }
+
+    /// For `work` that may outlast the lease. Renewals on a second connection keep a standby from taking over.
+    pub(super) fn while_renewing<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        let (mut connection, layout, term) = (self.connection.another(), self.layout.clone(), self.term.clone());
+        let (previous, batch) = (Applied::Batch(self.committed), self.committed);
+        let renewal = Transaction { previous, batch, sizes: Vec::new(), commands: Vec::new() };
+        let (_is_working, done) = mpsc::channel::<()>();
+        // Without the thread, the work is only as safe from a standby as a small write is.
+        let _ = std::thread::Builder::new().name("renewal".into()).spawn(move || {
+            while done.recv_timeout(LEADER_LEASE / 4) == Err(RecvTimeoutError::Timeout) {
+                let _ = connection.run(0, |redis| term.commit(redis, &layout, &renewal));
+            }
+        });
+        work(self)
     }
 
     /// Makes Redis hold exactly the mirror. The tables are built under other names and swapped in by one script, so

@@ -140,7 +140,7 @@ impl Watcher {
                 // Another standby was quicker.
                 Err(error) if error.is::<Fenced>() => {}
                 Err(error) => {
-                    // A leader that must fill Redis again renews nothing for a lease's length afterwards.
+                    // A leader of 0.2.0 that must fill Redis again renews nothing for a lease's length afterwards.
                     self.unchanged_since = Time::now() + OTHERS_LEASE;
                     let complaint = format!("{error:#}");
                     if complaints.allows(Time::now()) || complaint != last_complaint {

@@ -110,11 +110,15 @@ impl Redis {
         if bytes < SLOW_BYTES { send(self) } else { self.while_renewing(send) }
     }
 
+    fn renewal(&self) -> Transaction {
+        let (previous, batch) = (Applied::Batch(self.committed), self.committed);
+        Transaction { previous, batch, sizes: Vec::new(), commands: Vec::new() }
+    }
+
     /// For `work` that may outlast the lease. Renewals on a second connection keep a standby from taking over.
     pub(super) fn while_renewing<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
         let (mut connection, layout, term) = (self.connection.another(), self.layout.clone(), self.term.clone());
-        let (previous, batch) = (Applied::Batch(self.committed), self.committed);
-        let renewal = Transaction { previous, batch, sizes: Vec::new(), commands: Vec::new() };
+        let renewal = self.renewal();
         let (_is_working, done) = mpsc::channel::<()>();
         // Without the thread, the work is only as safe from a standby as a small write is.
         let _ = std::thread::Builder::new().name("renewal".into()).spawn(move || {
@@ -184,7 +188,11 @@ fn pipeline(redis: &mut Link, commands: Vec<Vec<Bytes>>) -> RedisResult<()> {
 impl Backend for Redis {
     fn commit(&mut self, writes: &[Write]) -> anyhow::Result<Receipt> {
         let sent_at = Time::now();
-        ensure!(sent_at >= self.paused_until, REFILLED);
+        if sent_at < self.paused_until {
+            // A standby may have missed the refill, and would take the pause for this GCS's end.
+            self.send(&self.renewal())?;
+            bail!(REFILLED);
+        }
         let key_of = |table: &str| self.layout.table(table);
         let transaction = Transaction {
             previous: Applied::Batch(self.committed),

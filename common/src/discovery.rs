@@ -46,6 +46,19 @@ impl Discovery {
         let plaintext = Plaintext::from_flag(self.security.plaintext);
         Ok((addresses, Dialer { token, tls, plaintext, reply_limit, ..Dialer::default() }))
     }
+
+    /// The variables with which another process on this machine finds, and trusts, the GCS at `addresses`.
+    pub fn variables(&self, addresses: &Addresses) -> Vec<(String, String)> {
+        let Security { pin, tls_ca, plaintext, .. } = &self.security;
+        let authority = tls_ca.as_ref().and_then(|path| std::path::absolute(path).ok());
+        let values = [
+            ("MUSTER_GCS", Some(addresses.to_string())),
+            ("MUSTER_PIN", pin.map(|pin| pin.to_string())),
+            ("MUSTER_TLS_CA", authority.map(|path| path.display().to_string())),
+            ("MUSTER_PLAINTEXT", plaintext.then(|| "true".into())),
+        ];
+        values.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect()
+    }
 }
 
 pub struct LocalCluster {

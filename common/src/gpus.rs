@@ -1,5 +1,7 @@
 //! GPU shares, kept per device: 0.4 free on each of two devices does not fit 0.8.
 
+use itertools::Itertools;
+
 use crate::{Invalid, Quantity, require};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -8,13 +10,15 @@ pub struct Gpus {
     pub free: Vec<Quantity>,
     /// How many of the devices, at the end, are MIG slices. A process can use only one, so they are granted singly.
     pub slices: usize,
+    /// By index, a number that the devices which NVLink joins share, or 0. It may be empty.
+    pub islands: Vec<u32>,
 }
 
 impl Gpus {
     pub const MAX_DEVICES: usize = 1024;
 
     pub fn idle(devices: usize, slices: usize) -> Self {
-        Self { free: vec![Quantity::ONE; devices], slices }
+        Self { free: vec![Quantity::ONE; devices], slices, islands: Vec::new() }
     }
 
     pub fn check_demand(demand: Quantity) -> Result<(), Invalid> {
@@ -26,11 +30,17 @@ impl Gpus {
     }
 
     /// The devices that `demand` would get. A share goes to the fullest device that fits it, to keep whole ones whole.
-    /// Those in `shunned` come last.
+    /// Whole ones come from the fullest island that has enough, or else from the emptiest. Those in `shunned` come last.
     pub fn choose(&self, demand: Quantity, shunned: &[u32]) -> Option<Vec<u32>> {
         let (count, share) = split(demand);
         let mut devices: Vec<_> = self.eligible(count).iter().zip(0..).filter(|(free, _)| **free >= share).collect();
-        devices.sort_by_key(|(free, index)| (shunned.contains(index), **free, *index));
+        let island = |index: u32| self.islands.get(index as usize).copied().filter(|island| *island > 0);
+        let linked = devices.iter().filter_map(|(_, index)| island(*index)).counts();
+        devices.sort_by_key(|(free, index)| {
+            let size = island(*index).map_or(1, |island| linked[&island]);
+            let fit = if size >= count { (false, size) } else { (true, count - size) };
+            (shunned.contains(index), **free, fit, island(*index), *index)
+        });
         Some(devices.get(..count)?.iter().map(|(_, index)| *index).collect())
     }
 
@@ -64,6 +74,12 @@ impl Gpus {
         self.update(devices, |free| free + split(demand).1);
     }
 
+    /// Leaves nothing free of these devices. Returns how much that was.
+    pub fn set_aside(&mut self, devices: impl IntoIterator<Item = u32>) -> Quantity {
+        let taken = devices.into_iter().filter_map(|device| self.free.get_mut(device as usize).map(std::mem::take));
+        taken.fold(Quantity::ZERO, |sum, free| sum + free)
+    }
+
     /// The devices that may be among `count` that are granted together.
     fn eligible(&self, count: usize) -> &[Quantity] {
         if count > 1 { &self.free[..self.free.len().saturating_sub(self.slices)] } else { &self.free }
@@ -88,13 +104,20 @@ mod tests {
     use super::*;
 
     fn gpus(free: &[f64]) -> Gpus {
-        Gpus { free: free.iter().copied().map(Quantity::nearest).collect(), slices: 0 }
+        Gpus { free: free.iter().copied().map(Quantity::nearest).collect(), ..Gpus::default() }
     }
 
     #[test]
     fn shares_of_two_devices_do_not_add_up() {
         assert_eq!(gpus(&[0.4, 0.4]).choose(Quantity::nearest(0.8), &[]), None);
         assert_eq!(gpus(&[0.4, 0.4]).copies_of(Quantity::nearest(0.2)), 4);
+    }
+
+    #[test]
+    fn devices_that_are_linked_go_together_and_whole_islands_stay_whole() {
+        let gpus = Gpus { islands: vec![1, 2, 1, 2, 1, 2, 0], ..gpus(&[1.0, 1.0, 1.0, 0.0, 1.0, 1.0, 1.0]) };
+        let chosen = [1, 2, 3, 5].map(|count| gpus.choose(Quantity::whole(count), &[]).unwrap());
+        assert_eq!(chosen, [&[6][..], &[1, 5], &[0, 2, 4], &[0, 2, 4, 1, 5]]);
     }
 
     #[test]

@@ -15,6 +15,7 @@ pub mod resources;
 pub mod rpc;
 pub mod security;
 pub mod settings;
+pub mod signals;
 pub mod task_outputs;
 pub mod text;
 pub mod time;

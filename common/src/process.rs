@@ -67,6 +67,12 @@ pub fn session_of(pid: u32) -> Option<u32> {
     Some(Stat::of(pid).ok()?.field(6) as u32)
 }
 
+/// Whether the process has a handler for a signal from 1 to 31.
+pub fn handles(pid: u32, signal: i32) -> bool {
+    const CAUGHT_SIGNALS: usize = 34;
+    Stat::of(pid).is_ok_and(|stat| stat.field(CAUGHT_SIGNALS) >> (signal - 1) & 1 == 1)
+}
+
 /// Whether a process is running, or waits only for a CPU or the disk.
 pub fn is_busy(pid: u32) -> bool {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();

@@ -19,6 +19,11 @@ use crate::{Addresses, files};
 /// was meant for something else, as `MUSTER_TASK` is inside a task, would silently change the answer.
 pub const SELECTORS: &str = "Selectors";
 
+/// Likewise, of flags that change one run. A setting that is meant for new runs must not change an old one.
+pub const CHANGES: &str = "Changes";
+/// A hidden flag that starts so takes the file's values of the flag that follows, which then adds to them.
+const FROM_FILE: &str = "configured-";
+
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// Flag names, and the values that the file gives each.
@@ -47,7 +52,7 @@ pub fn parse<T: Parser>(arguments: impl IntoIterator<Item = OsString>, daemons: 
         if let Some(unknown) = file.keys().find(|key| !known.iter().any(|flag| flag.get_long() == Some(key))) {
             bail!("unknown key `{unknown}`; the keys are the flags that --help lists");
         }
-        let command = each_setting(command, &|flag, name| match file.get(name) {
+        let command = each_setting(command, &|flag, name| match file.get(name.trim_start_matches(FROM_FILE)) {
             Some(values) if flag.get_value_parser().type_id() == TypeId::of::<Addresses>() => {
                 flag.default_value(values.join(","))
             }
@@ -79,6 +84,8 @@ pub fn command<T: Parser>() -> Command {
     each_setting(command, &|flag, name| {
         let variable = format!("MUSTER_{}", name.to_uppercase().replace('-', "_"));
         match std::env::var_os(&variable) {
+            // There it says what the command was granted, which is no reason for its own runs to ask for as much.
+            _ if name == "cpus" && std::env::var_os("MUSTER_RUN_ID").is_some() => flag,
             Some(value) if !value.is_empty() => flag.env(variable).hide_env(true),
             _ => flag,
         }
@@ -95,7 +102,7 @@ fn each_setting(command: Command, change: &impl Fn(Arg, &str) -> Arg) -> Command
     let valued = all_flags(&command).into_iter().filter(|flag| flag.get_action().takes_values());
     let valued = BTreeSet::from_iter(valued.filter_map(|flag| flag.get_long().map(str::to_owned)));
     each_flag(command, &|flag| match flag.get_long().map(str::to_owned) {
-        _ if flag.get_help_heading() == Some(SELECTORS) => flag,
+        _ if matches!(flag.get_help_heading(), Some(SELECTORS | CHANGES)) => flag,
         Some(name) if flag.get_action().takes_values() || !valued.contains(&name) => change(flag, &name),
         _ => flag,
     })

@@ -78,7 +78,7 @@ impl Token {
         Self::new(&hex::encode(self.derive_bytes(purpose))).expect("hex is ASCII")
     }
 
-    pub(crate) fn derive_bytes(&self, purpose: &str) -> [u8; 32] {
+    pub fn derive_bytes(&self, purpose: &str) -> [u8; 32] {
         let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, self.secret().as_bytes()), purpose.as_bytes());
         tag.as_ref().try_into().expect("SHA-256 has 32 bytes")
     }

@@ -84,11 +84,31 @@ pub mod v1 {
                 peak_memory: self.peak_memory.max(other.peak_memory),
                 cpu_us: self.cpu_us.saturating_add(other.cpu_us),
                 run_time_ms: self.run_time_ms.max(other.run_time_ms),
+                gpu_measured_ms: self.gpu_measured_ms.saturating_add(other.gpu_measured_ms),
+                gpu_busy_ms: self.gpu_busy_ms.saturating_add(other.gpu_busy_ms),
+                peak_gpu_memory: self.peak_gpu_memory.max(other.peak_gpu_memory),
             }
         }
 
         pub fn cpu_seconds(self) -> f64 {
             self.cpu_us as f64 / 1e6
+        }
+
+        pub fn gpu_use(self) -> Option<f64> {
+            (self.gpu_measured_ms > 0).then(|| self.gpu_busy_ms as f64 / self.gpu_measured_ms as f64)
+        }
+    }
+
+    impl RunRef {
+        pub fn new(id: impl Into<String>) -> Self {
+            Self { id: id.into(), by: String::new() }
+        }
+    }
+
+    impl Cause {
+        /// Whether the attempt was stopped in order to be made again, and so uses up no retry.
+        pub fn is_interruption(self) -> bool {
+            matches!(self, Self::Preempted | Self::Requeued)
         }
     }
 

@@ -6,6 +6,10 @@ use std::ops::Range;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 
+use tokio::net::{UnixListener, UnixStream};
+
+use crate::shim::protocol;
+
 /// Below the ports that the kernel gives to connections, one of which could otherwise take it first.
 const MASTER_PORTS: Range<u16> = 20_000..30_000;
 const PORT_TRIES: usize = 100;
@@ -22,6 +26,23 @@ impl Claim {
         match address.and_then(|address| UnixDatagram::bind_addr(&address)) {
             Err(error) if error.kind() == ErrorKind::AddrInUse => None,
             bound => Some(Self { _bound: bound.ok() }),
+        }
+    }
+}
+
+/// Like a [`Claim`], and counts only against the same account, so that another cannot take it away by being first.
+pub struct OwnClaim {
+    _bound: Option<UnixListener>,
+}
+
+impl OwnClaim {
+    /// `None` if another process of this account has it.
+    pub async fn try_new(thing: &str) -> Option<Self> {
+        let path = protocol::socket_path(&format!("muster/{thing}"));
+        match UnixListener::bind(&path) {
+            Ok(bound) => Some(Self { _bound: Some(bound) }),
+            Err(_) if UnixStream::connect(path).await.is_ok_and(|holder| protocol::is_our_user(&holder)) => None,
+            Err(_) => Some(Self { _bound: None }),
         }
     }
 }

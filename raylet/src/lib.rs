@@ -4,6 +4,7 @@ mod cgroups;
 mod claims;
 mod commands;
 pub mod detect;
+mod health;
 mod launch;
 pub mod ledger;
 pub mod lineage;
@@ -29,6 +30,7 @@ pub use settings::{Offer, Settings};
 
 use cgroups::Parent;
 use commands::Commands;
+use health::GpuWatch;
 use launch::{Launcher, Shims};
 use lineage::Lineage;
 use membership::Membership;
@@ -63,7 +65,7 @@ pub async fn run(
         None => settings.lock_data_dir()?,
     };
     let is_reloaded = received.is_some();
-    let (lineage, _shims_claim) = Lineage::open(&directory.path, received.map(|handover| handover.lineage))?;
+    let (lineage, _shims_claim) = Lineage::open(&directory.path, received.map(|handover| handover.lineage)).await?;
     let mut handover = Handover {
         data_dir: std::path::absolute(&directory.path)?.into(),
         lineage: lineage.clone(),
@@ -107,16 +109,29 @@ async fn serve(
         ending = &mut stop => return Ok((ending, lineage)),
     };
     let shims = Shims::new(uplink.token.clone(), lineage.shim_prefix.clone(), settings.cgroups(Parent::prepared));
-    let commands = Commands::new(Launcher { outputs, shims, gpus: offer.gpus.clone(), grace: settings.stop_grace });
+    let commands = Commands::new(Launcher {
+        outputs,
+        shims,
+        gpus: offer.gpus.clone(),
+        gpu_watch: GpuWatch::start(&offer.gpus)?,
+        grace: settings.stop_grace,
+        run_as: settings.run_as.clone(),
+        gcs_variables: discovery.variables(uplink.gcs.addresses()),
+    });
     let launcher = &commands.launcher;
     let node = Node::new(offer.ledger(), lineage, commands.clone());
     commands::take_over(&commands, &node).await?;
-    let service = WholeService::new(Service::new(node.clone(), uplink.token.clone()), launcher.outputs.clone());
+    let service = WholeService::new(Service::new(node.clone(), uplink.token.clone()), commands.clone());
     let mut endpoint = Endpoint::open(&uplink, &offer.name, service, settings, &discovery.security).await?;
 
     let mut chores = JoinSet::new();
     chores.spawn(launcher.shims.clone().keep_one_spare());
     chores.spawn(launcher.outputs.clone().keep_closing());
+    chores.spawn(launcher.gpu_watch.clone().keep_looking(node.clone()));
+    if let Some(script) = settings.health_check.clone() {
+        node.ledger().set_health(Some("its health check has not passed yet".into()));
+        chores.spawn(health::keep_checking(script, settings.health_check_period, node.clone()));
+    }
     let measured = node.clone();
     chores.spawn(offer.meter.clone().keep_measuring(move |usage| measured.ledger().measure(usage)));
 

@@ -9,7 +9,7 @@ use muster_common::files;
 use muster_common::id::NodeSecret;
 use serde::{Deserialize, Serialize};
 
-use crate::claims::Claim;
+use crate::claims::OwnClaim;
 
 const MAX_IDS: usize = 64;
 
@@ -33,7 +33,7 @@ pub struct Lineage {
 impl Lineage {
     /// Takes the one that a reload has handed over, or else the `directory`'s. If that is missing or damaged, the raylet
     /// has no predecessor. Nor has it if the predecessor still runs on this machine, and so holds the claim on its shims.
-    pub(crate) fn open(directory: &Path, handed_over: Option<Self>) -> io::Result<(Self, Claim)> {
+    pub(crate) async fn open(directory: &Path, handed_over: Option<Self>) -> io::Result<(Self, OwnClaim)> {
         let path = directory.join("node.json");
         let stored = || serde_json::from_slice(&std::fs::read(&path).ok()?).ok();
         let mut lineage: Self = handed_over.or_else(stored).unwrap_or_default();
@@ -43,7 +43,7 @@ impl Lineage {
             lineage.shim_prefix = format!("muster-{:x}-{:x}-", directory.dev(), directory.ino());
         }
         loop {
-            if let Some(claim) = Claim::try_new(&format!("shims/{}", lineage.shim_prefix)) {
+            if let Some(claim) = OwnClaim::try_new(&format!("shims/{}", lineage.shim_prefix)).await {
                 return Ok((Self { path: Some(path), ..lineage }, claim));
             }
             if !lineage.secrets.is_empty() {
@@ -68,6 +68,12 @@ impl Lineage {
     pub fn on_joined(&mut self, secret: NodeSecret, cluster_id: &str) {
         (self.last_joined, self.cluster_id, self.was_reloaded) = (secret.to_string(), cluster_id.into(), false);
         self.save();
+    }
+
+    /// The ids before the one that has this `secret` are those of another machine's raylet.
+    pub fn disown_predecessors(&mut self, secret: NodeSecret) {
+        tracing::warn!("the data directory is a copy of a raylet's that still answers, so this is a new node");
+        self.secrets = vec![secret.to_string()];
     }
 
     pub fn before_reloading(&mut self) {

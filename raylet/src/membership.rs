@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use muster_common::rpc::Channel;
-use muster_common::time::backoff;
+use muster_common::time::{backoff, millis};
 use muster_common::tls::{JoiningKey, Tls};
 use muster_common::{Address, NodeId, Time, Token, process};
 use muster_proto::v1::standing::State;
@@ -43,11 +43,12 @@ pub struct Membership {
     /// A refusal of the first attempt to join is a mistake in how the raylet was started, and ends it. Once it has
     /// joined, or if it was reloaded, it may have commands to keep.
     pub(crate) outlasts_refusals: bool,
+    has_joined: bool,
 }
 
 impl Membership {
     pub fn new(gcs: Channel, token: Token, registration: watch::Receiver<Registration>) -> Self {
-        Self { gcs, token, registration, outlasts_refusals: false }
+        Self { gcs, token, registration, outlasts_refusals: false, has_joined: false }
     }
 
     /// Returns how the membership ended.
@@ -93,6 +94,9 @@ impl Membership {
         for failures in 0.. {
             let registration = self.registration.borrow_and_update().clone();
             let Err(status) = self.register(node, &registration, key.as_ref()).await else { break };
+            if self.is_dismissal(node, &status).await {
+                break;
+            }
             node.on_gcs_away();
             let gcs = self.gcs.addresses();
             let cause = status.message();
@@ -118,8 +122,23 @@ impl Membership {
             last_code = Some(status.code());
             sleep(jittered(backoff(Duration::from_millis(50), failures, Duration::from_secs(1)))).await;
         }
-        self.outlasts_refusals = true;
+        (self.outlasts_refusals, self.has_joined) = (true, true);
         Ok(())
+    }
+
+    /// A token that worked, and that its own cluster no longer has, removes the node. Any other refusal may be a mistake
+    /// in how the GCS was started, and counts as an outage.
+    async fn is_dismissal(&self, node: &Node, failure: &Status) -> bool {
+        if failure.code() != Code::Unauthenticated || !self.token.is_named() || !self.has_joined {
+            return false;
+        }
+        let cluster_id = node.lineage.lock().cluster_id.clone();
+        let request = CheckRefusalRequest { cluster_id, token_digest: self.token.digest().to_vec().into() };
+        let answer = self.gcs.anonymous().call_within(DEADLINE, membership::CHECK_REFUSAL, &request).await;
+        let Some(standing) = answer.ok().filter(|standing| standing.state() == State::Removed) else { return false };
+        tracing::error!("this node's token has been revoked, or the store was restored from before it was made");
+        node.on_standing(standing);
+        true
     }
 
     /// A GCS that has no token can prove none, and says why only to a caller that asks for no proof.
@@ -140,11 +159,11 @@ impl Membership {
     async fn register(&self, node: &Node, registration: &Registration, key: Option<&JoiningKey>) -> Result<(), Status> {
         let Registration { name, address, gcs_ip, tls, issued } = registration;
         node.token.store(Some(self.enroll(node).await?.into()));
+        let mut certificate = IssueCertificateReply::default();
         if let Some((key, serving)) = key.zip(issued.as_ref()) {
-            let request = IssueCertificateRequest { public_key_pem: key.public_pem() };
-            let chain =
-                self.gcs.call_within(JOIN_DEADLINE, membership::ISSUE_CERTIFICATE, &request).await?.certificate_pem;
-            let installed = key.certified_by(&chain).and_then(|identity| serving.serve_as(identity));
+            let request = IssueCertificateRequest { public_key_pem: key.public_pem(), node: Some(identity(node)) };
+            certificate = self.gcs.call_within(JOIN_DEADLINE, membership::ISSUE_CERTIFICATE, &request).await?;
+            let installed = key.certified_by(&certificate.certificate_pem).and_then(|identity| serving.serve_as(identity));
             installed
                 .map_err(|error| Status::failed_precondition(format!("it issued a bad certificate: {error:#}")))?;
         }
@@ -159,6 +178,8 @@ impl Membership {
             predecessors: predecessors.iter().map(|secret| NodeId::of_secret(&secret.0).bytes()).collect(),
             secrets: predecessors.iter().chain([&node.secret()]).map(|secret| secret.bytes()).collect(),
             was_reloaded,
+            certificate_names_the_node: certificate.names_the_node,
+            unreached_for_ms: millis(node.unreached_for()),
             version: VERSION.into(),
             node_id: node.id().bytes(),
             name: name.clone(),
@@ -175,6 +196,9 @@ impl Membership {
                 (VERSION, NODE_PROTOCOL),
                 (&status.version, standing.protocol),
             ])));
+        }
+        if standing.is_copy {
+            node.lineage.lock().disown_predecessors(node.secret());
         }
         node.on_standing(standing);
         let standing = node.standing.borrow().clone();
@@ -217,6 +241,7 @@ impl Membership {
                         }
                         node.on_standing(standing);
                     }
+                    Err(status) if self.is_dismissal(node, &status).await => {}
                     Err(_) => {
                         failures += 1;
                         node.on_gcs_away();
@@ -250,6 +275,7 @@ impl Membership {
             node.on_gcs_away();
             match self.gcs.call_within(DEADLINE, membership::CHECK_IN, &identity(node)).await {
                 Ok(standing) => node.on_standing(standing),
+                Err(status) if self.is_dismissal(node, &status).await => {}
                 Err(status) if asked == 1 => tracing::warn!(cause = status.message(), "the GCS is away; work goes on"),
                 Err(_) => {}
             }

@@ -12,7 +12,7 @@ use muster_common::security::Security;
 use muster_common::tls::Tls;
 use muster_common::{Address, Addresses, Token};
 use tokio::sync::watch;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use crate::Settings;
 use crate::membership::Registration;
@@ -108,8 +108,8 @@ impl<'a> Endpoint<'a> {
     pub async fn keep_current(&mut self) -> ! {
         let mut looked_up_at = Instant::now();
         loop {
-            tokio::time::sleep(ROUTE_CHECK_PERIOD).await;
-            let route = if looked_up_at.elapsed() < LOOKUP_PERIOD {
+            let is_same_gcs = timeout(ROUTE_CHECK_PERIOD, self.service.leases.node.gcs_changed.notified()).await.is_err();
+            let route = if is_same_gcs && looked_up_at.elapsed() < LOOKUP_PERIOD {
                 Route::through(self.route.gcs).ok()
             } else {
                 looked_up_at = Instant::now();

@@ -8,7 +8,7 @@ use std::time::Duration;
 use arc_swap::ArcSwapOption;
 use muster_common::id::NodeSecret;
 use muster_common::rate::RateLimit;
-use muster_common::{NodeId, Time, Token, wait};
+use muster_common::{NodeId, Time, Token, process, wait};
 use muster_proto::v1::held_lease::State;
 use muster_proto::v1::{ResourceReport, SetLeasesRequest, Standing, TaskInput, TaskResult, standing};
 use parking_lot::{Mutex, MutexGuard};
@@ -48,6 +48,10 @@ pub struct Node {
     pub(crate) permit_renewed_at: watch::Sender<Duration>,
     /// The latest epoch of a GCS that has called the node under its present id.
     epoch: AtomicU64,
+    /// A GCS has started since the last call, perhaps at another address.
+    pub(crate) gcs_changed: Notify,
+    /// In time since boot. No permit from an earlier raylet is later.
+    began_at: Duration,
     /// As the GCS last said.
     pub(crate) check_in_after_ms: AtomicU32,
     pub tasks_ended: AtomicU64,
@@ -71,6 +75,8 @@ impl Node {
             leases_changed: Notify::new(),
             has_news: watch::Sender::new(false),
             epoch: AtomicU64::new(0),
+            gcs_changed: Notify::new(),
+            began_at: process::time_since_boot(),
             check_in_after_ms: AtomicU32::new(0),
             tasks_ended: AtomicU64::new(0),
             ports: Mutex::default(),
@@ -101,10 +107,17 @@ impl Node {
 
     /// Refuses a GCS that another has replaced. It may not know yet, and must neither give orders nor renew a permit.
     pub(crate) fn check_epoch(&self, epoch: u64) -> Result<(), Status> {
-        if epoch < self.epoch.fetch_max(epoch, Relaxed) {
-            return Err(Status::aborted("the node has heard from a later GCS than this one"));
+        match self.epoch.fetch_max(epoch, Relaxed) {
+            latest if epoch < latest => return Err(Status::aborted("the node has heard from a later GCS than this one")),
+            latest if epoch > latest && latest > 0 => self.gcs_changed.notify_one(),
+            _ => {}
         }
         Ok(())
+    }
+
+    /// For how long, at least, none of its commands has had its permit renewed.
+    pub(crate) fn unreached_for(&self) -> Duration {
+        process::time_since_boot().saturating_sub(self.began_at.max(*self.permit_renewed_at.borrow()))
     }
 
     /// `at` is a time since boot at which the GCS had not yet found this node dead.

@@ -4,16 +4,19 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
+use itertools::Itertools;
 use muster_common::files::{self, DataDir};
 use muster_common::resources::{self, CPU, GPU, MEMORY};
 use muster_common::text::{self, parse_duration, parse_pair, parse_size};
 use muster_common::{Address, Gpus, Labels, Quantity, Resources, labels, process};
+use muster_proto::v1::Gpu;
 
 use crate::cgroups::Parent;
 use crate::claims::Claim;
 use crate::detect::{Device, Hardware, Meter};
 use crate::ledger::Ledger;
+use crate::shim::account::Account;
 
 #[derive(Clone, clap::Args)]
 pub struct Settings {
@@ -53,7 +56,7 @@ pub struct Settings {
     #[arg(long, value_name = "K=V", value_delimiter = ',', value_parser = parse_pair)]
     pub label: Vec<(String, String)>,
 
-    /// The time between SIGTERM and SIGKILL when a command is stopped
+    /// The time between SIGTERM and SIGKILL, for a command that has no --grace of its own
     #[arg(long, default_value = "5s", value_name = "DURATION", value_parser = parse_duration)]
     pub stop_grace: Duration,
 
@@ -68,6 +71,18 @@ pub struct Settings {
     /// Give commands no cgroups, so that --memory is no limit
     #[arg(long)]
     pub no_cgroups: bool,
+
+    /// Run every owner's commands as this one account [default: each as its owner's]
+    #[arg(long, value_name = "ACCOUNT")]
+    pub run_as: Option<String>,
+
+    /// A shell command; while it fails, the node takes no work and shows its last line
+    #[arg(long, value_name = "COMMAND")]
+    pub health_check: Option<String>,
+
+    /// How often the health check runs, which is also how long it may take
+    #[arg(long, default_value = "30s", value_name = "DURATION", value_parser = text::parse_period)]
+    pub health_check_period: Duration,
 }
 
 /// What a node brings to the cluster.
@@ -85,8 +100,20 @@ pub struct Offer {
 
 impl Offer {
     pub fn ledger(&self) -> Ledger {
-        Ledger::new(self.total.clone(), self.labels.clone())
-            .with_gpu_slices(self.gpus.iter().filter(|gpu| gpu.is_slice).count())
+        let describe = |(index, Device { name, uuid, is_slice, card }): (u32, &Device)| match card {
+            Some(card) => Gpu {
+                index,
+                name: name.clone(),
+                uuid: uuid.clone(),
+                model: card.model.clone(),
+                memory_total: if *is_slice { 0 } else { card.memory },
+                island: card.island,
+                ..Gpu::default()
+            },
+            None => Gpu { index, name: name.clone(), ..Gpu::default() },
+        };
+        let slices = self.gpus.iter().filter(|gpu| gpu.is_slice).count();
+        Ledger::new(self.total.clone(), self.labels.clone()).with_gpus((0..).zip(&self.gpus).map(describe).collect(), slices)
     }
 }
 
@@ -120,11 +147,23 @@ impl Settings {
         let (gpus, claims) = self.choose_gpus(machine, gpus.as_f64() as usize);
         total.set(GPU, Quantity::whole(gpus.len() as u64));
         let name = self.name.clone().unwrap_or_else(process::host_name);
-        let labels = Labels::from_iter(self.label.clone());
+        // Only where all devices are alike, or a run that chose the node by them might get another.
+        let of_gpus = gpus.iter().map(|gpu| Some(gpu.card.as_ref()?.labels())).all_equal_value().ok().flatten();
+        let of_gpus = of_gpus.into_iter().flatten().map(|(key, value)| (key.into(), value));
+        let labels = Labels::from_iter(of_gpus.chain(self.label.clone()));
+        self.check_run_as()?;
         text::check_name("--name", &name)?;
         labels::check(&labels)?;
         let total = Resources::parse(total.to_map())?;
         Ok(Offer { name, total, labels, gpus, meter: machine.meter.clone(), claims: claims.into() })
+    }
+
+    fn check_run_as(&self) -> anyhow::Result<()> {
+        let Some(name) = &self.run_as else { return Ok(()) };
+        let (own, shown) = (rustix::process::geteuid(), text::excerpt(name));
+        let account = Account::look_up(name)?.with_context(|| format!("--run-as: there is no account {shown}"))?;
+        ensure!(own.is_root() || account.uid == own, "--run-as: only root can run commands as another account, {shown}");
+        Ok(())
     }
 
     /// Those that another raylet offers are left out, unless a flag asks for more than the rest.
@@ -150,7 +189,7 @@ impl Settings {
             tracing::warn!("another raylet on this machine offers GPU {}, so {outcome}", gpu.name);
         }
         if is_set_by_flag {
-            let unseen = machine.gpus.spare_names().map(|name| Device { uuid: name.clone(), name, is_slice: false });
+            let unseen = machine.gpus.spare_names().map(|name| Device { uuid: name.clone(), name, ..Device::default() });
             chosen.extend(taken.into_iter().chain(unseen).take(missing));
         }
         chosen.sort_by_key(|gpu| gpu.is_slice);

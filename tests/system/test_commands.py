@@ -62,7 +62,8 @@ def test_nothing_of_the_raylets_own_process_state_reaches_a_command(home):
     )
     assert (int(status["SigIgn"], 16) & 0x7FFFFFFF, int(status["SigBlk"], 16)) == (0, 0)
     assert home.muster("run", "--", "sh", "-c", "ulimit -Sn; ls /proc/$$/fd").split() == ["777", "0", "1", "2"]
-    environment = dict(line.split("=", 1) for line in home.muster("run", "--cwd", "/usr", "--", "env").splitlines())
+    variables = home.muster("run", "--cwd", "/usr", "--", "env", "-0").split("\0")[:-1]
+    environment = dict(variable.split("=", 1) for variable in variables)
     assert (environment["PWD"], {"OLDPWD", "NOTIFY_SOCKET"} & set(environment)) == ("/usr", set())
 
 

@@ -12,7 +12,7 @@ use muster_common::rpc::{Listener, Routes};
 use muster_common::tls::Tls;
 use muster_common::{Addresses, Labels, Quantity, Resources, Token};
 use muster_proto::v1::{TaskResult, Usage};
-use muster_raylet::ledger::{Action, Ledger};
+use muster_raylet::ledger::{Action, Adjustment, Ledger};
 use muster_raylet::lineage::Lineage;
 use muster_raylet::membership::{Membership, Registration};
 use muster_raylet::node::{Executor, Node};
@@ -37,9 +37,9 @@ struct NoProcesses;
 impl Executor for NoProcesses {
     fn perform(self: Arc<Self>, node: &Arc<Node>, ledger: &mut Ledger, action: Action) {
         match action {
-            Action::Start { task: None, .. } => {}
+            Action::Start { task: None, .. } | Action::Adjust(_, Adjustment::Warn | Adjustment::TimeLimit(_)) => {}
             Action::Start { lease, .. } => drop(tokio::spawn(end_batch(node.clone(), lease))),
-            Action::Stop(lease) => ledger.on_exit(lease, 0, ""),
+            Action::Stop(lease) | Action::Adjust(lease, Adjustment::WarnAndStop) => ledger.on_exit(lease, 0, ""),
         }
     }
 

@@ -24,8 +24,6 @@ pub enum Caller {
     Anonymous,
     /// Holds the cluster's own token, or whatever Ray's settings take in its place.
     Cluster,
-    /// Holds the key to the status page.
-    Page,
     Named(Arc<NamedToken>),
 }
 
@@ -33,7 +31,7 @@ impl Caller {
     pub fn token(&self) -> Option<&NamedToken> {
         match self {
             Self::Named(token) => Some(token),
-            Self::Anonymous | Self::Cluster | Self::Page => None,
+            Self::Anonymous | Self::Cluster => None,
         }
     }
 
@@ -41,7 +39,7 @@ impl Caller {
         match self {
             Self::Cluster => true,
             Self::Named(token) => token.info.role() == Role::Admin,
-            Self::Anonymous | Self::Page => false,
+            Self::Anonymous => false,
         }
     }
 }

@@ -27,7 +27,7 @@ use super::trace::TraceLayer;
 use super::{Authenticator, Routes, SERVER_WINDOW, STREAM_WINDOW, Socket, tune};
 use crate::Token;
 use crate::address::{Address, is_loopback};
-use crate::tls::{Proof, Tls, proof};
+use crate::tls::{Proof, Tls, loopback, proof};
 
 /// A whole fleet reconnects at once after a restart. The kernel caps this at `somaxconn`.
 const BACKLOG: u32 = 16_384;
@@ -202,7 +202,9 @@ impl Server {
     async fn accept_tls(&self, socket: TcpStream, peer: SocketAddr) -> io::Result<Box<dyn Socket>> {
         let start = LazyConfigAcceptor::new(Acceptor::default(), socket).await?;
         let proof_name = proof::requested(&start.client_hello()).map(str::to_owned);
-        let config = self.tls_config(proof_name.as_deref(), peer).await?;
+        let wants_loopback = start.client_hello().server_name() == Some(loopback::NAME) && self.plaintext.allows(&peer);
+        let config =
+            if wants_loopback { loopback::server() } else { self.tls_config(proof_name.as_deref(), peer).await? };
         Ok(Box::new(start.into_stream(config).await?))
     }
 

@@ -2,6 +2,7 @@
 
 mod authority;
 mod files;
+pub mod loopback;
 mod pin;
 pub(crate) mod proof;
 mod redis;
@@ -30,12 +31,17 @@ use trust::Trust;
 /// The names in the certificates that the cluster's authority issues. They stand for roles, not for hosts, so any
 /// address works, and no raylet can pass for the GCS.
 pub const GCS_NAME: &str = "gcs.muster";
+/// Only of the raylets of release 0.2.0, which can therefore pass for each other.
 pub const RAYLET_NAME: &str = "raylet.muster";
+
+pub fn node_name(node: &crate::NodeId) -> String {
+    format!("{node}.node.muster")
+}
 
 pub struct Tls {
     configs: ArcSwap<Configs>,
     /// The name that a peer's certificate must bear. `None`: the host that was dialled.
-    peer_name: Option<&'static str>,
+    peer_name: Option<String>,
     files: Option<files::Watched>,
 }
 
@@ -53,7 +59,7 @@ pub struct Identity {
 
 impl Tls {
     pub fn pinned(pin: Pin, peer_name: &'static str) -> Arc<Self> {
-        Self::trusting(Trust::Pinned(pin), Some(peer_name))
+        Self::trusting(Trust::Pinned(pin), Some(peer_name.into()))
     }
 
     /// Trusts nobody, and serves once [`Tls::serve_as`] has been called.
@@ -61,7 +67,7 @@ impl Tls {
         Self::trusting(Trust::Roots(rustls::RootCertStore::empty().into()), None)
     }
 
-    fn trusting(trust: Trust, peer_name: Option<&'static str>) -> Arc<Self> {
+    fn trusting(trust: Trust, peer_name: Option<String>) -> Arc<Self> {
         let configs = Configs { client: for_grpc(client_builder(trust).with_no_client_auth()), server: None };
         Arc::new(Self { configs: ArcSwap::from_pointee(configs), peer_name, files: None })
     }
@@ -82,8 +88,14 @@ impl Tls {
         self.current().server.clone()
     }
 
+    /// With the same trust, for a peer whose certificate must bear another name.
+    pub fn expecting(&self, peer_name: String) -> Arc<Self> {
+        Arc::new(Self { configs: ArcSwap::new(self.current()), peer_name: Some(peer_name), files: None })
+    }
+
     pub(crate) fn connector(&self, host: &str) -> std::io::Result<(tokio_rustls::TlsConnector, ServerName<'static>)> {
-        let name = ServerName::try_from(self.peer_name.unwrap_or(host).to_owned()).map_err(std::io::Error::other)?;
+        let name = self.peer_name.as_deref().unwrap_or(host).to_owned();
+        let name = ServerName::try_from(name).map_err(std::io::Error::other)?;
         Ok((self.current().client.clone().into(), name))
     }
 

@@ -7,6 +7,7 @@
 use std::io;
 use std::sync::Arc;
 
+use ring::hmac;
 use rustls::client::Resumption;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::verify_tls13_signature_with_raw_key;
@@ -54,6 +55,10 @@ impl Proof {
 
     pub fn is_named(&self, name: &str) -> bool {
         self.name().as_bytes().ct_eq(name.as_bytes()).into()
+    }
+
+    pub(super) fn mac(&self, message: &[u8]) -> hmac::Tag {
+        hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &self.key), message)
     }
 
     fn key(&self) -> CertifiedKey {

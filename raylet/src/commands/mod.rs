@@ -1,5 +1,6 @@
 //! Carrying out what the ledger decides, with real processes.
 
+mod orders;
 mod runner;
 mod takeover;
 
@@ -9,9 +10,10 @@ use std::sync::Arc;
 use muster_common::wait;
 use muster_proto::v1::Sequence;
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
+use self::orders::Orders;
 use self::runner::Runner;
 pub use self::takeover::take_over;
 use crate::launch::Launcher;
@@ -20,20 +22,34 @@ use crate::node::{Executor, Node};
 
 pub struct Commands {
     pub launcher: Launcher,
-    /// By lease, from its start until its shim is released. Cancelling one stops its command.
-    stops: Mutex<HashMap<u64, CancellationToken>>,
+    /// By lease, from its start until its shim is released. 
+    controls: Mutex<HashMap<u64, Control>>,
     released: Notify,
+}
+
+#[derive(Clone, Default)]
+struct Control {
+    stop: CancellationToken,
+    orders: watch::Sender<Orders>,
 }
 
 impl Commands {
     pub fn new(launcher: Launcher) -> Arc<Self> {
-        Arc::new(Self { launcher, stops: Mutex::default(), released: Notify::new() })
+        Arc::new(Self { launcher, controls: Mutex::default(), released: Notify::new() })
     }
 
     /// For after [`Node::evict`], when no raylet is to follow. Returns once no shim holds anything.
     pub async fn release_all(&self, node: &Arc<Node>) {
         node.change(|ledger| ledger.set_leases(Sequence { epoch: u64::MAX, number: u64::MAX }, Vec::new(), &mut ()));
-        wait::until(&self.released, || self.stops.lock().is_empty()).await;
+        wait::until(&self.released, || self.controls.lock().is_empty()).await;
+    }
+
+    pub fn signal(&self, lease: u64, number: u32) {
+        self.control(lease, |control| control.orders.send_modify(|orders| orders.signal(number)));
+    }
+
+    fn control(&self, lease: u64, act: impl FnOnce(&Control)) {
+        self.controls.lock().get(&lease).map(act);
     }
 }
 
@@ -45,10 +61,9 @@ impl Executor for Commands {
                 let first = template.prepare(task);
                 tokio::spawn(Runner::new(node, &self, first.spec.info.clone()).start(template, first));
             }
-            Action::Stop(lease) => {
-                if let Some(stop) = self.stops.lock().get(&lease) {
-                    stop.cancel();
-                }
+            Action::Stop(lease) => self.control(lease, |control| control.stop.cancel()),
+            Action::Adjust(lease, adjustment) => {
+                self.control(lease, |control| control.orders.send_modify(|orders| orders.adjust(adjustment)));
             }
         }
     }

@@ -6,17 +6,17 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use muster_common::time;
-use muster_proto::v1::{ResourceUse, TaskResult};
+use muster_proto::v1::TaskResult;
 use tokio::time::{Instant, sleep_until};
-use tokio_util::sync::CancellationToken;
 
-use super::Commands;
+use super::orders::Orders;
+use super::{Commands, Control};
 use crate::cgroups::Limits;
 use crate::launch::{Prepared, Shim, Template};
 use crate::ledger::Ledger;
 use crate::node::Node;
 use crate::output::{LeaseOutput, Recording};
-use crate::shim::protocol::{CommandInfo, Exit, News, Order, Received};
+use crate::shim::protocol::{CommandInfo, Exit, Lacking, News, Order, Received};
 
 /// How often a node that cannot start commands sees whether it can again.
 const RECOVERY_CHECK_PERIOD: Duration = Duration::from_secs(1);
@@ -29,15 +29,30 @@ pub(super) struct Runner {
     node: Arc<Node>,
     commands: Arc<Commands>,
     info: CommandInfo,
-    stop: CancellationToken,
+    control: Control,
+    /// To the command that runs now.
+    sent: Orders,
     shim: Option<Shim>,
+}
+
+/// Why a command has not run.
+enum NotStarted {
+    /// Nor could any other.
+    Fault(io::Error),
+    Lacking(Lacking),
+}
+
+impl From<io::Error> for NotStarted {
+    fn from(error: io::Error) -> Self {
+        Self::Fault(error)
+    }
 }
 
 impl Runner {
     pub fn new(node: &Arc<Node>, commands: &Arc<Commands>, info: CommandInfo) -> Self {
-        let stop = CancellationToken::new();
-        commands.stops.lock().insert(info.lease, stop.clone());
-        Self { node: node.clone(), commands: commands.clone(), info, stop, shim: None }
+        let control = Control::default();
+        commands.controls.lock().insert(info.lease, control.clone());
+        Self { node: node.clone(), commands: commands.clone(), info, control, sent: Orders::default(), shim: None }
     }
 
     pub async fn start(mut self, template: Template, first: Prepared) {
@@ -62,15 +77,16 @@ impl Runner {
         self.finish(outcome.map(drop), &output).await;
     }
 
-    async fn run_all(&mut self, template: &Template, mut first: Prepared) -> io::Result<()> {
+    async fn run_all(&mut self, template: &Template, mut first: Prepared) -> Result<(), NotStarted> {
         first.spec.start_record = Some(template.output.begin(self.info.task.is_some()).await);
         let mut next = Some(first);
         while let Some(mut command) = next {
             let shim = match &mut self.shim {
                 Some(shim) => shim,
-                none => none.insert(self.commands.launcher.shims.take().await?),
+                none => none.insert(self.commands.launcher.shims.take(&command.spec.identity.owner).await?),
             };
             command.spec.renewed_at_ms = time::millis(*self.node.permit_renewed_at.borrow());
+            self.sent = self.sent.for_next_command();
             let recording = command.start_on(shim).await?;
             next = self.see_through(recording, Some(template)).await?;
         }
@@ -78,7 +94,7 @@ impl Runner {
     }
 
     /// Returns the command to start next. If there is none, the lease has ended.
-    async fn see_through(&mut self, recording: Recording, template: Option<&Template>) -> io::Result<Option<Prepared>> {
+    async fn see_through(&mut self, recording: Recording, template: Option<&Template>) -> Result<Option<Prepared>, NotStarted> {
         let (node, lease) = (self.node.clone(), self.info.lease);
         let Some(outcome) = self.await_outcome().await else {
             self.on_shim_killed().await;
@@ -88,13 +104,14 @@ impl Runner {
         if exit.was_stopped {
             node.ledger().on_found_stopped(lease);
         }
+        if exit.code != 0 && !self.info.gpus.is_empty() {
+            self.commands.launcher.gpu_watch.look_now(&node).await;
+        }
+        let result = result_of(exit, recording.printed().await);
         if self.info.task.is_none() {
-            node.record(|ledger| record_exit(ledger, lease, exit));
-            // Once it is released, what is still in its pipes would not outlast this raylet.
-            recording.has_output().await;
+            node.record(|ledger| ledger.on_result(lease, result));
             return Ok(None);
         }
-        let result = result_of(exit, recording.has_output().await);
         let mut ledger = node.ledger();
         let next = node.on_task_ended(&mut ledger, lease, result).and_then(|task| Some(template?.prepare(Some(task))));
         drop(ledger);
@@ -115,18 +132,20 @@ impl Runner {
         }
         shim.end().await;
         self.node.record(|ledger| match self.info.task {
-            None => record_exit(ledger, self.info.lease, exit),
+            None => ledger.on_result(self.info.lease, result_of(exit, None)),
             Some(_) => {
                 ledger.cut(self.info.lease);
-                self.node.on_task_ended(ledger, self.info.lease, result_of(exit, true));
+                self.node.on_task_ended(ledger, self.info.lease, result_of(exit, None));
             }
         });
     }
 
     /// `None` if the shim ends without saying how the command did. An error means that nothing has run.
-    async fn await_outcome(&mut self) -> Option<io::Result<Exit>> {
-        let Self { node, commands, info: CommandInfo { lease, run_id, pause_after_ms, .. }, stop, shim } = self;
+    async fn await_outcome(&mut self) -> Option<Result<Exit, NotStarted>> {
+        let Self { node, commands, info: CommandInfo { lease, run_id, pause_after_ms, .. }, control, sent, shim } = self;
         let Shim { connection, process, .. } = shim.as_mut()?;
+        let mut orders = control.orders.subscribe();
+        orders.mark_changed();
         let mut renewals = node.permit_renewed_at.subscribe();
         let renewal_period = pause_after_ms.map(|lasts| Duration::from_millis(lasts) / RENEWALS_PER_PERMIT);
         let mut renewed_at = Duration::ZERO;
@@ -139,13 +158,18 @@ impl Runner {
             tokio::select! {
                 // A paused command must hear of its stop first.
                 biased;
-                () = stop.cancelled(), if stopped_at.is_none() => {
+                () = control.stop.cancelled(), if stopped_at.is_none() => {
                     stopped_at = Some(Instant::now());
-                    connection.queue(Order::Stop(()));
+                    connection.queue(if node.is_closing() { Order::Evict(()) } else { Order::Stop(()) });
+                }
+                Ok(()) = orders.changed() => {
+                    let latest = *orders.borrow_and_update();
+                    latest.beyond(std::mem::replace(sent, latest)).for_each(|order| connection.queue(order));
                 }
                 received = connection.receive() => match received {
                     Received::Message(News::Exited(exit)) => return Some(Ok(exit)),
-                    Received::Message(News::NeverStarted(cause)) => return Some(Err(io::Error::other(cause))),
+                    Received::Message(News::NeverStarted(cause)) => return Some(Err(io::Error::other(cause).into())),
+                    Received::Message(News::Lacking(lacking)) => return Some(Err(NotStarted::Lacking(lacking))),
                     Received::Message(News::Using(using)) => node.ledger().on_using(*lease, using),
                     Received::Message(News::Stuck(trouble)) => {
                         tracing::warn!("{trouble}");
@@ -173,24 +197,28 @@ impl Runner {
         }
     }
 
-    async fn finish(mut self, outcome: io::Result<()>, output: &LeaseOutput) {
+    async fn finish(mut self, outcome: Result<(), NotStarted>, output: &LeaseOutput) {
         let lease = self.info.lease;
         if self.info.task.is_some() {
             output.record_end();
         }
         self.node.ledger().set_why_no_cgroups(self.commands.launcher.shims.why_no_cgroups());
-        if let Err(error) = outcome {
-            if !self.node.ledger().cannot_launch() {
-                tracing::error!(%error, "cannot start commands, so this node takes no work until it can");
-                tokio::spawn(await_recovery(self.node.clone(), self.commands.clone()));
+        match outcome {
+            Ok(()) => {}
+            Err(NotStarted::Lacking(it)) => self.node.record(|ledger| ledger.on_lacking(lease, it.lack(), &it.message)),
+            Err(NotStarted::Fault(error)) => {
+                if !self.node.ledger().cannot_launch() {
+                    tracing::error!(%error, "cannot start commands, so this node takes no work until it can");
+                    tokio::spawn(await_recovery(self.node.clone(), self.commands.clone()));
+                }
+                self.node.record(|ledger| ledger.on_launch_failed(lease, &error.to_string()));
             }
-            self.node.record(|ledger| ledger.on_launch_failed(lease, &error.to_string()));
         }
         self.node.until(|ledger| ledger.state_of(lease).is_none()).await;
         if let Some(shim) = self.shim.take() {
             self.commands.launcher.shims.release(shim).await;
         }
-        self.commands.stops.lock().remove(&lease);
+        self.commands.controls.lock().remove(&lease);
         self.commands.released.notify_waiters();
     }
 }
@@ -205,11 +233,16 @@ async fn await_recovery(node: Arc<Node>, commands: Arc<Commands>) {
     }
 }
 
-fn record_exit(ledger: &mut Ledger, lease: u64, exit: Exit) {
-    ledger.on_used(lease, ResourceUse { run_time_ms: exit.run_time_us / 1000, ..exit.used });
-    ledger.on_exit(lease, exit.code, &exit.message);
-}
-
-pub(super) fn result_of(Exit { code, message, run_time_us, used, .. }: Exit, has_output: bool) -> TaskResult {
-    TaskResult { exit_code: code, message, run_time_us, has_output, was_stopped: false, used: Some(used) }
+/// `printed` is `None` if it is not known.
+pub(super) fn result_of(Exit { code, message, run_time_us, used, cause, .. }: Exit, printed: Option<u64>) -> TaskResult {
+    TaskResult {
+        exit_code: code,
+        message,
+        run_time_us,
+        has_output: printed != Some(0),
+        printed: printed.unwrap_or_default(),
+        was_stopped: false,
+        used: Some(used),
+        cause,
+    }
 }

@@ -36,7 +36,7 @@ pub async fn take_over(commands: &Arc<Commands>, node: &Arc<Node>) -> anyhow::Re
 
 fn adopt(commands: &Arc<Commands>, node: &Arc<Node>, adopted: Adopted) {
     let Adopted { shim, greeting: Greeting { info, earlier }, pipes: [stdout, stderr] } = adopted;
-    let results = info.task.map(|_| earlier.into_iter().map(|exit| runner::result_of(exit, true)).collect());
+    let results = info.task.map(|_| earlier.into_iter().map(|exit| runner::result_of(exit, None)).collect());
     let output = commands.launcher.outputs.of_lease(info.lease);
     let recording = output.resume(info.task, info.is_attached).spawn(stdout, stderr);
     let (lease, grant) = (info.lease, commands.launcher.grant_of(&info));

@@ -1,6 +1,10 @@
 //! NVIDIA GPUs, as NVML lists them and `CUDA_VISIBLE_DEVICES` narrows them.
 
+use std::time::Duration;
+
+use muster_common::text;
 use nvml_wrapper::Nvml;
+use nvml_wrapper::enum_wrappers::device::{P2pCapabilitiesIndex, P2pStatus};
 use nvml_wrapper::error::NvmlError;
 
 /// A card, as NVML has it.
@@ -18,12 +22,31 @@ pub(super) enum Card {
 }
 
 /// A whole card, or a slice of one.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Device {
     /// As a command's `CUDA_VISIBLE_DEVICES` should name it.
     pub name: String,
     pub uuid: String,
     pub is_slice: bool,
+    /// `None` if it was only declared by a flag.
+    pub card: Option<CardFacts>,
+}
+
+/// Of the card that a device is, or is a slice of.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct CardFacts {
+    pub uuid: String,
+    /// NVML's.
+    pub index: u32,
+    pub model: String,
+    pub memory: u64,
+    /// Cards that NVLink joins have the same number. 0: it has no link.
+    pub island: u32,
+}
+
+pub fn open_nvml() -> Result<Nvml, NvmlError> {
+    // The unversioned name is installed only with the development files.
+    Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init()
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -38,13 +61,28 @@ pub struct Devices {
 
 impl Devices {
     pub fn detect() -> Self {
-        // The unversioned name is installed only with the development files.
-        let cards = Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init().and_then(|nvml| {
+        const PATIENCE: Duration = Duration::from_secs(30);
+        let (answer, answered) = std::sync::mpsc::channel();
+        std::thread::spawn(move || answer.send(Self::ask_nvml()).is_ok());
+        answered.recv_timeout(PATIENCE).unwrap_or_else(|_| {
+            let failure = format!("NVML has not answered in {}; reload the raylet once it does", text::span(PATIENCE));
+            Self { source: failure.clone(), faults: vec![failure], ..Self::default() }
+        })
+    }
+
+    fn ask_nvml() -> Self {
+        let mut facts = Vec::new();
+        let cards = open_nvml().and_then(|nvml| {
             let card = |index| read_card(&nvml, index).unwrap_or_else(|error| Card::Unusable(error.to_string()));
+            facts = read_facts(&nvml);
             Ok(Vec::from_iter((0..nvml.device_count()?).map(card)))
         });
         let visible = std::env::var("CUDA_VISIBLE_DEVICES").ok();
-        let devices = Self::among(cards.as_deref().unwrap_or_default(), visible.as_deref());
+        let mut devices = Self::among(cards.as_deref().unwrap_or_default(), visible.as_deref());
+        for device in &mut devices.found {
+            let index = cards.iter().flatten().position(|card| card.devices().iter().any(|it| it.uuid == device.uuid));
+            device.card = facts.iter().find(|facts| Some(facts.index as usize) == index).cloned();
+        }
         match cards {
             Ok(_) => devices,
             Err(NvmlError::LibloadingError(_)) => Self { source: "no NVIDIA driver".into(), ..devices },
@@ -95,7 +133,7 @@ impl Devices {
 
 impl Card {
     fn devices(&self) -> Vec<Device> {
-        let device = |uuid: &String, is_slice| Device { name: uuid.clone(), uuid: uuid.clone(), is_slice };
+        let device = |uuid: &String, is_slice| Device { name: uuid.clone(), uuid: uuid.clone(), is_slice, card: None };
         match self {
             Self::Whole { uuid } => vec![device(uuid, false)],
             Self::Sliced { slices, .. } => slices.iter().map(|uuid| device(uuid, true)).collect(),
@@ -127,4 +165,33 @@ fn read_card(nvml: &Nvml, index: u32) -> Result<Card, NvmlError> {
         none if none.is_empty() => Card::Unusable("it is in MIG mode, and has no slices".into()),
         slices => Card::Sliced { uuid, slices },
     })
+}
+
+/// Of each card that answers.
+fn read_facts(nvml: &Nvml) -> Vec<CardFacts> {
+    let count = nvml.device_count().unwrap_or_default();
+    let cards = Vec::from_iter((0..count).filter_map(|index| Some((index, nvml.device_by_index(index).ok()?))));
+    let facts_of = |(index, card): &(u32, nvml_wrapper::Device)| {
+        let is_linked = |(other, peer): &&(u32, nvml_wrapper::Device)| {
+            other != index && matches!(card.p2p_status(peer, P2pCapabilitiesIndex::NvLink), Ok(P2pStatus::Ok))
+        };
+        Some(CardFacts {
+            uuid: card.uuid().ok()?,
+            index: *index,
+            model: card.name().unwrap_or_default(),
+            memory: card.memory_info().map_or(0, |memory| memory.total),
+            island: cards.iter().find(is_linked).map_or(0, |(first, _)| 1 + first.min(index)),
+        })
+    };
+    cards.iter().filter_map(facts_of).collect()
+}
+
+impl CardFacts {
+    /// What nodes are chosen by: `NVIDIA A100-SXM4-80GB` is `A100`, and `NVIDIA GeForce RTX 4090` is `RTX-4090`.
+    pub fn labels(&self) -> [(&'static str, String); 2] {
+        let words = Vec::from_iter(self.model.split([' ', '-']).filter(|it| !["NVIDIA", "Tesla", "GeForce"].contains(it)));
+        let through_number = words.split_inclusive(|word| word.contains(|it: char| it.is_ascii_digit())).next();
+        let gibibytes = (self.memory as f64 / f64::from(1 << 30)).round();
+        [("gpu-model", through_number.unwrap_or_default().join("-")), ("gpu-memory", format!("{gibibytes}GiB"))]
+    }
 }

@@ -11,7 +11,7 @@ use muster_common::{Quantity, Resources};
 use sysinfo::System;
 
 pub(crate) use cgroup::{CgroupDir, Cgroups};
-pub use gpu::{Device, Devices};
+pub use gpu::{CardFacts, Device, Devices, open_nvml};
 pub use meter::Meter;
 
 #[derive(Clone, Debug, PartialEq)]

@@ -124,6 +124,6 @@ impl Introduction {
         if let Some(cgroup) = process.cgroup.as_mut().filter(|cgroup| cgroup.may_have_lost_limits()) {
             let _ = cgroup.set_limits(Limits::of(&greeting.info.resources));
         }
-        Adopted { shim: Shim { process, connection, pipes: None }, greeting, pipes }
+        Adopted { shim: Shim { process, connection, pipes: None, owner: None }, greeting, pipes }
     }
 }

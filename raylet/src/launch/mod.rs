@@ -6,11 +6,13 @@ mod strays;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use itertools::Itertools;
 use muster_common::resources::CPU;
 use muster_common::{process, time};
 use muster_proto::v1::{Grant, Launch, TaskInput};
@@ -19,8 +21,9 @@ use tokio::net::unix::pipe;
 pub use self::adoption::{Adopted, Unidentified};
 pub use self::shims::{Shim, Shims};
 use crate::detect::Device;
+use crate::health::GpuWatch;
 use crate::output::{LeaseOutput, Outputs, Recorder, Recording};
-use crate::shim::protocol::{self, CommandInfo, ExecSpec, Order, Stdin};
+use crate::shim::protocol::{self, CommandInfo, ExecSpec, Identity, Order, Stdin};
 
 /// Without it, numerical libraries start a thread for each of the machine's cores, however few the command has.
 const THREADS_VARIABLE: &str = "OMP_NUM_THREADS";
@@ -29,7 +32,11 @@ pub struct Launcher {
     pub outputs: Arc<Outputs>,
     pub shims: Arc<Shims>,
     pub gpus: Vec<Device>,
+    pub gpu_watch: GpuWatch,
     pub grace: Duration,
+    pub run_as: Option<String>,
+    /// With which a command finds the GCS.
+    pub gcs_variables: Vec<(String, String)>,
 }
 
 /// What the commands of one lease have in common.
@@ -47,14 +54,17 @@ pub struct Prepared {
 impl Launcher {
     pub fn template(&self, lease: u64, grant: Grant, launch: Launch) -> Template {
         let gpus = Vec::from_iter(grant.gpus.iter().filter_map(|index| self.gpus.get(*index as usize)));
-        let mut env = launch.env;
-        env.insert("CUDA_VISIBLE_DEVICES".into(), Vec::from_iter(gpus.iter().map(|gpu| &*gpu.name)).join(","));
+        let cpus = grant.resources.get(CPU).copied().unwrap_or_default();
+        let mut env = BTreeMap::from_iter(self.gcs_variables.iter().cloned().chain(launch.env));
+        env.entry("MUSTER_CPUS".into()).or_insert(cpus.to_string());
+        let has_moved = self.gpu_watch.are_indexes_unreliable();
+        let names = gpus.iter().map(|gpu| if has_moved { &gpu.uuid } else { &gpu.name });
+        env.insert("CUDA_VISIBLE_DEVICES".into(), { names }.join(","));
         if !gpus.is_empty() {
             // Indexes are NVML's. CUDA's own order puts the fastest device first.
             env.insert("CUDA_DEVICE_ORDER".into(), "PCI_BUS_ID".into());
         }
         if std::env::var_os(THREADS_VARIABLE).is_none() {
-            let cpus = grant.resources.get(CPU).copied().unwrap_or_default();
             env.entry(THREADS_VARIABLE.into()).or_insert_with(|| cpus.floor().max(1.0).to_string());
         }
         let stdin = match launch.terminal {
@@ -84,10 +94,13 @@ impl Launcher {
             output_file: Some(launch.output).filter(|path| !path.is_empty()),
             stdin,
             time_limit_ms: launch.time_limit_ms,
-            grace_ms: time::millis(self.grace),
+            grace_ms: launch.grace_ms.unwrap_or(time::millis(self.grace)),
             lost_after_ms: launch.lost_after_ms,
             renewed_at_ms: 0,
             descriptor_limit: process::original_descriptor_limit(),
+            identity: Identity { owner: launch.owner, submitter: launch.submitter, run_as: self.run_as.clone() },
+            tools: launch.tools.unwrap_or_default(),
+            warning: launch.warning,
         };
         Template { spec, output: self.outputs.of_lease(lease) }
     }

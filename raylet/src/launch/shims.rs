@@ -20,6 +20,7 @@ use crate::shim::protocol::{self, NAME_VARIABLE, News, Order, Received, ToShim};
 
 /// With more of earlier commands' pages in its cgroup, lowering the limit for another lease could fail.
 const MOST_MEMORY_LEFT: u64 = 4 << 20;
+const MAX_IDLE: usize = 1024;
 const KEPT_IDLE_FOR: Duration = Duration::from_secs(10);
 /// Few at a time, so that a large gang leaves the raylet the CPU to answer its polls.
 static STARTING: Semaphore = Semaphore::const_new(2);
@@ -45,6 +46,8 @@ pub struct Shim {
     pub connection: ToShim,
     /// `None` if it was adopted.
     pub(super) pipes: Option<UnixDatagram>,
+    /// `None` until it has had a command. It then serves no other owner, and so nor does its cgroup.
+    pub(super) owner: Option<String>,
 }
 
 pub struct ShimProcess {
@@ -83,15 +86,21 @@ impl Shims {
         self.why_no_cgroups.lock().clone()
     }
 
-    pub async fn take(self: &Arc<Self>) -> io::Result<Shim> {
-        loop {
-            let Some((mut shim, _)) = self.idle.lock().pop() else { break };
+    pub async fn take(self: &Arc<Self>, owner: &str) -> io::Result<Shim> {
+        while let Some(mut shim) = self.take_idle(owner) {
             if shim.process.child.as_mut().is_some_and(|child| matches!(child.try_wait(), Ok(None))) {
-                return Ok(shim);
+                return Ok(Shim { owner: Some(owner.into()), ..shim });
             }
             shim.process.end().await;
         }
-        self.start().await
+        Ok(Shim { owner: Some(owner.into()), ..self.start().await? })
+    }
+
+    fn take_idle(&self, owner: &str) -> Option<Shim> {
+        let mut idle = self.idle.lock();
+        let latest = |owner: Option<&str>| idle.iter().rposition(|(shim, _)| shim.owner.as_deref() == owner);
+        let position = latest(Some(owner)).or_else(|| latest(None))?;
+        Some(idle.remove(position).0)
     }
 
     /// For a shim whose lease the GCS is done with.
@@ -100,7 +109,7 @@ impl Shims {
         shim.connection.queue(Order::Release(()));
         let is_as_new =
             shim.pipes.is_some() && memory_left <= Some(MOST_MEMORY_LEFT) && !shim.process.has_run_out_of_memory();
-        if is_as_new && shim.connection.flush().await.is_ok() {
+        if is_as_new && self.idle.lock().len() < MAX_IDLE && shim.connection.flush().await.is_ok() {
             return self.keep(shim);
         }
         self.discarded.notify_one();
@@ -179,7 +188,7 @@ impl Shims {
         let pid = child.id().expect("it has not been waited for");
         shims.push(pid);
         let process = ShimProcess { cgroup: self.cgroup_of(&name), name, pid, child: Some(child) };
-        Ok(Shim { process, connection, pipes: Some(pipes) })
+        Ok(Shim { process, connection, pipes: Some(pipes), owner: None })
     }
 }
 

@@ -2,12 +2,11 @@
 
 use std::collections::VecDeque;
 
-use muster_common::text;
 use muster_proto::v1::held_lease::State;
 use muster_proto::v1::{TaskInput, TaskResult};
 use prost::Message;
 
-use super::{Ledger, MAX_MESSAGE_BYTES};
+use super::Ledger;
 
 /// Of all leases together. Past it, batches end early, so that a report stays within what the GCS takes.
 const MAX_RESULT_BYTES: usize = 256 << 10;
@@ -27,7 +26,7 @@ impl Ledger {
         let is_crowded = self.leases.values().map(|lease| lease.batch.result_bytes).sum::<usize>() >= MAX_RESULT_BYTES;
         let lease = self.leases.get_mut(&id)?;
         result.was_stopped = lease.is_stopping;
-        result.message = text::clipped(&result.message, MAX_MESSAGE_BYTES).into();
+        lease.complete(&mut result);
         lease.batch.result_bytes += result.encoded_len() + 3;
         lease.batch.unreported.push(result);
         lease.held.message.clear();

@@ -2,6 +2,7 @@
 
 mod adoption;
 mod batch;
+mod devices;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -10,13 +11,15 @@ use muster_common::resources::{CPU, GPU, MEMORY};
 use muster_common::{Gpus, Labels, Quantity, Resources, text};
 use muster_proto::v1::held_lease::State;
 use muster_proto::v1::{
-    Goal, Grant, HeldLease, Launch, MAX_LEASES, NODE_PROTOCOL, ResourceReport, ResourceUse, Sequence, TaskInput, Usage,
+    Cause, Goal, Gpu, Grant, HeldLease, Lack, Launch, TaskResult, MAX_LEASES, NODE_PROTOCOL, ResourceReport, ResourceUse, Sequence, TaskInput, Usage,
     WantedLease,
 };
 
 use self::batch::Batch;
+use self::devices::Devices;
+pub use self::devices::Reading;
 
-const MAX_MESSAGE_BYTES: usize = 256;
+const MAX_MESSAGE_BYTES: usize = 384;
 
 #[derive(Debug, PartialEq)]
 pub enum Action {
@@ -29,6 +32,16 @@ pub enum Action {
         task: Option<TaskInput>,
     },
     Stop(u64),
+    Adjust(u64, Adjustment),
+}
+
+/// Of a lease that is running.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Adjustment {
+    Warn,
+    /// An [`Action::Stop`] may follow, and cuts the warning's time short.
+    WarnAndStop,
+    TimeLimit(u64),
 }
 
 #[derive(Default)]
@@ -40,7 +53,16 @@ struct Lease {
     batch: Batch,
     /// So far, by the command that is running.
     using: Option<ResourceUse>,
+    /// Likewise, of its GPUs.
+    gpu_use: ResourceUse,
+    /// One of its GPUs has failed under it.
+    gpu_fault: Option<String>,
+    /// As its command was last told.
+    time_limit_ms: Option<u64>,
+    is_warned: bool,
     is_stopping: bool,
+    /// It is stopping, and still has its warning's time.
+    has_notice: bool,
     /// The GCS no longer lists it, so it goes as soon as it has ended.
     is_unwanted: bool,
     /// No shim has owned to it, but one that is unidentified may hold it.
@@ -58,6 +80,26 @@ impl Lease {
     fn presumed(id: u64) -> Self {
         let held = HeldLease { id, state: State::Running.into(), ..HeldLease::default() };
         Self { held, is_presumed: true, ..Self::default() }
+    }
+
+    /// Adds what only the ledger knows to the result of the command that has just ended.
+    fn complete(&mut self, result: &mut TaskResult) {
+        result.used = Some(std::mem::take(&mut self.gpu_use).and(result.used));
+        if let Some(fault) = self.gpu_fault.clone() {
+            result.message = fault;
+            result.set_cause(Cause::Lost);
+        }
+        result.message = text::clipped(&result.message, MAX_MESSAGE_BYTES).into();
+    }
+
+    /// Follows what the GCS now wants of a command that is to go on.
+    fn adjust(&mut self, WantedLease { warn, time_limit_ms, .. }: &WantedLease) -> [Option<Adjustment>; 2] {
+        if self.held.state() != State::Running {
+            return [None; 2];
+        }
+        let limit = time_limit_ms.filter(|limit| self.time_limit_ms.replace(*limit) != Some(*limit));
+        let was_warned = std::mem::replace(&mut self.is_warned, *warn);
+        [limit.map(Adjustment::TimeLimit), (*warn && !was_warned).then_some(Adjustment::Warn)]
     }
 }
 
@@ -86,6 +128,7 @@ pub struct Ledger {
     labels: Labels,
     available: Resources,
     gpus: Gpus,
+    devices: Devices,
     leases: BTreeMap<u64, Lease>,
     usage: Usage,
     applied: Sequence,
@@ -93,6 +136,10 @@ pub struct Ledger {
     is_closing: bool,
     /// Why the node cannot start commands. Meanwhile nothing is granted.
     launch_fault: Option<String>,
+    /// Likewise, while its health check fails.
+    health_fault: Option<String>,
+    /// Likewise, while its GPUs' driver hangs.
+    driver_fault: Option<String>,
     why_no_cgroups: String,
     /// The latest reading of this node's clock at which the GCS is known to have held the node alive.
     renewed_at: Duration,
@@ -114,7 +161,10 @@ impl Ledger {
             applied: Sequence::default(),
             version: 1,
             is_closing: false,
+            devices: Devices::default(),
             launch_fault: None,
+            health_fault: None,
+            driver_fault: None,
             why_no_cgroups: String::new(),
             renewed_at: Duration::ZERO,
             is_overcommitted: false,
@@ -122,9 +172,9 @@ impl Ledger {
         }
     }
 
-    /// The last `slices` of the GPUs are MIG slices.
-    pub fn with_gpu_slices(mut self, slices: usize) -> Self {
-        self.gpus.slices = slices;
+    /// The last `slices` of the `gpus` are MIG slices.
+    pub fn with_gpus(mut self, gpus: Vec<Gpu>, slices: usize) -> Self {
+        (self.devices.shown, self.gpus.slices) = (gpus, slices);
         self
     }
 
@@ -141,11 +191,11 @@ impl Ledger {
             self.leases.entry(id).and_modify(|lease| lease.is_unwanted = true);
             actions.extend(self.stop(id));
         }
-        for lease in wanted {
+        for mut lease in wanted {
             let id = lease.id;
             let goal = lease.goal();
             if !self.leases.contains_key(&id) {
-                let granted = match (goal, lease.grant) {
+                let granted = match (goal, lease.grant.take()) {
                     (Goal::Reserve, Some(grant)) => self.grant(id, grant, host),
                     (Goal::Run | Goal::Stop, _) if self.unidentified_shims > 0 => Some(Lease::presumed(id)),
                     _ => None,
@@ -153,11 +203,16 @@ impl Ledger {
                 let refused = || Lease::refused(id, goal != Goal::Reserve && !host.may_have_started(id));
                 self.leases.insert(id, granted.unwrap_or_else(refused));
             }
-            actions.extend(match goal {
-                Goal::Run => lease.launch.and_then(|launch| self.start(id, launch)),
-                Goal::Stop => self.stop(id),
-                _ => None,
-            });
+            match goal {
+                Goal::Run => {
+                    actions.extend(lease.launch.take().and_then(|launch| self.start(id, launch)));
+                    let adjustments = self.leases.get_mut(&id).expect("it was listed").adjust(&lease);
+                    actions.extend(adjustments.into_iter().flatten().map(|it| Action::Adjust(id, it)));
+                }
+                Goal::Stop if lease.warn => actions.extend(self.give_notice(id)),
+                Goal::Stop => actions.extend(self.stop(id)),
+                Goal::Reserve | Goal::Unspecified => {}
+            }
         }
         actions
     }
@@ -170,9 +225,43 @@ impl Ledger {
         }
     }
 
-    /// It is reported once the lease has ended.
-    pub fn on_used(&mut self, id: u64, used: ResourceUse) {
-        self.leases.entry(id).and_modify(|lease| lease.held.used = Some(used));
+    /// An [`Ledger::on_exit`] with all that is known of the command.
+    pub fn on_result(&mut self, id: u64, mut result: TaskResult) {
+        let Some(lease) = self.leases.get_mut(&id) else { return };
+        lease.complete(&mut result);
+        lease.held.used = Some(ResourceUse { run_time_ms: result.run_time_us / 1000, ..result.used.unwrap_or_default() });
+        (lease.held.printed, lease.held.cause) = (result.printed, result.cause);
+        self.on_exit(id, result.exit_code, &result.message);
+    }
+
+    /// `since` the last readings. A command whose device has failed is stopped, since it may hang.
+    pub fn on_gpus_read(&mut self, readings: Vec<Reading>, since: Duration) -> Vec<Action> {
+        self.version += u64::from(self.devices.read(readings));
+        let mut failed = Vec::new();
+        for (id, lease) in self.leases.iter_mut().filter(|(_, lease)| lease.held.state() == State::Running) {
+            let share = lease.resources.get(GPU).as_f64().min(1.0);
+            lease.gpu_use = lease.gpu_use.and(Some(self.devices.use_of(&lease.gpus, share, since)));
+            if let (None, fault @ Some(_)) = (&lease.gpu_fault, self.devices.fault_among(&lease.gpus)) {
+                lease.gpu_fault = fault;
+                failed.push(*id);
+            }
+        }
+        failed.into_iter().filter_map(|id| self.stop(id)).collect()
+    }
+
+    pub fn faulty_gpus(&self) -> Vec<u32> {
+        self.devices.faulty().collect()
+    }
+
+    /// Nothing is granted while there is a `fault`.
+    pub fn set_health(&mut self, fault: Option<String>) {
+        self.version += u64::from(self.health_fault != fault);
+        self.health_fault = fault;
+    }
+
+    pub fn set_driver_fault(&mut self, fault: Option<String>) {
+        self.version += 1;
+        self.driver_fault = fault;
     }
 
     pub fn on_using(&mut self, id: u64, using: ResourceUse) {
@@ -190,9 +279,14 @@ impl Ledger {
     /// The command has not run, through the node's fault. Nothing more is granted until [`Ledger::recover`].
     pub fn on_launch_failed(&mut self, id: u64, cause: &str) {
         self.launch_fault = Some(format!("it cannot start commands: {cause}"));
+        self.on_lacking(id, Lack::Unspecified, cause);
+    }
+
+    /// The command has not run, for want of something that others may not need.
+    pub fn on_lacking(&mut self, id: u64, lack: Lack, cause: &str) {
         if let Some(Lease { held, .. }) = self.leases.get_mut(&id) {
-            held.never_started = true;
-            held.message = cause.to_owned();
+            (held.never_started, held.lacks) = (true, lack.into());
+            held.message = text::clipped(cause, MAX_MESSAGE_BYTES).into();
             self.end(id);
         }
     }
@@ -260,20 +354,24 @@ impl Ledger {
     }
 
     pub fn report(&self) -> ResourceReport {
+        let (mut available, mut gpus) = (self.available.clone(), self.gpus.clone());
+        available.set(GPU, available.get(GPU) - gpus.set_aside(self.devices.faulty()));
+        let using = |(id, lease): (&u64, &Lease)| Some((*id, lease.gpu_use.and(Some(lease.using?))));
         ResourceReport {
             version: self.version,
             total: self.total.to_map(),
-            available: if self.is_closing { BTreeMap::new() } else { self.available.to_map() },
+            available: if self.is_closing { BTreeMap::new() } else { available.to_map() },
             labels: self.labels.clone(),
             usage: Some(self.usage),
             leases: self.leases.values().map(|lease| lease.held.clone()).collect(),
             applied: Some(self.applied),
             fault: self.fault().unwrap_or_default().into(),
             protocol: NODE_PROTOCOL,
-            lease_use: self.leases.iter().filter_map(|(id, lease)| Some((*id, lease.using?))).collect(),
+            lease_use: self.leases.iter().filter_map(using).collect(),
             why_no_cgroups: self.why_no_cgroups.clone(),
             gpu_slices: self.gpus.slices as u32,
-            gpus_free: self.gpus.free.iter().map(|free| free.as_f64()).collect(),
+            gpus: self.devices.shown.clone(),
+            gpus_free: gpus.free.iter().map(|free| free.as_f64()).collect(),
         }
     }
 
@@ -287,7 +385,7 @@ impl Ledger {
         if self.unidentified_shims > 0 {
             return Some("it runs a command that its raylet cannot take over; see the raylet's log");
         }
-        self.launch_fault.as_deref()
+        [&self.launch_fault, &self.health_fault, &self.driver_fault].into_iter().find_map(Option::as_deref)
     }
 
     fn grant(&mut self, id: u64, grant: Grant, host: &mut impl Host) -> Option<Lease> {
@@ -295,7 +393,8 @@ impl Ledger {
         let gpus = resources.get(GPU);
         let fits = self.available.covers(&resources)
             && Gpus::check_demand(gpus).is_ok()
-            && self.gpus.can_give(gpus, &grant.gpus);
+            && self.gpus.can_give(gpus, &grant.gpus)
+            && self.devices.fault_among(&grant.gpus).is_none();
         if !fits || self.is_closing || self.fault().is_some() || self.leases.len() >= MAX_LEASES {
             return None;
         }
@@ -315,16 +414,28 @@ impl Ledger {
     fn start(&mut self, id: u64, mut launch: Launch) -> Option<Action> {
         let lease = self.leases.get_mut(&id).filter(|lease| lease.held.state() == State::Reserved)?;
         lease.held.set_state(State::Running);
+        lease.time_limit_ms = launch.time_limit_ms;
         lease.batch.remaining = std::mem::take(&mut launch.tasks).into();
         let (run_id, resources) = (lease.held.run_id.clone(), lease.resources.to_map());
         let grant = Grant { run_id, resources, gpus: lease.gpus.clone(), needs_port: false };
         Some(Action::Start { lease: id, grant, launch: Box::new(launch), task: lease.batch.remaining.pop_front() })
     }
 
+    fn give_notice(&mut self, id: u64) -> Option<Action> {
+        let lease = self.leases.get_mut(&id)?;
+        if lease.held.state() != State::Running {
+            return self.stop(id);
+        }
+        let is_new = !std::mem::replace(&mut lease.is_stopping, true);
+        lease.has_notice |= is_new;
+        is_new.then_some(Action::Adjust(id, Adjustment::WarnAndStop))
+    }
+
     fn stop(&mut self, id: u64) -> Option<Action> {
         let lease = self.leases.get_mut(&id)?;
         if lease.held.state() == State::Running {
-            return (!std::mem::replace(&mut lease.is_stopping, true)).then_some(Action::Stop(id));
+            let is_new = !std::mem::replace(&mut lease.is_stopping, true) || std::mem::take(&mut lease.has_notice);
+            return is_new.then_some(Action::Stop(id));
         }
         lease.held.never_started |= lease.held.state() == State::Reserved;
         self.end(id);

@@ -11,8 +11,16 @@ use super::CHUNK;
 pub struct Segment {
     pub start: u64,
     pub length: u64,
-    /// The bytes themselves, if the disk would not take them.
-    pub in_memory: Option<Bytes>,
+    pub medium: Medium,
+}
+
+#[derive(Clone, PartialEq)]
+pub enum Medium {
+    File,
+    /// From this position in its lease's [`super::pack`].
+    Pack(u64),
+    /// The disk would not take them.
+    Memory(Bytes),
 }
 
 impl Segment {
@@ -41,7 +49,7 @@ impl Kept {
     }
 
     pub fn bytes_in_memory(&self) -> u64 {
-        self.segments.iter().filter(|segment| segment.in_memory.is_some()).map(|segment| segment.length).sum()
+        self.segments.iter().filter(|segment| matches!(segment.medium, Medium::Memory(_))).map(|segment| segment.length).sum()
     }
 
     /// The one that has the byte at `offset`, or else the next.
@@ -53,8 +61,8 @@ impl Kept {
     /// one loses little.
     pub fn next_append(&self) -> (Segment, u64) {
         let full = (self.span() / 16).max(CHUNK as u64);
-        let open = self.segments.back().filter(|last| last.in_memory.is_none() && last.length < full);
-        let file = open.cloned().unwrap_or(Segment { start: self.end(), length: 0, in_memory: None });
+        let open = self.segments.back().filter(|last| last.medium == Medium::File && last.length < full);
+        let file = open.cloned().unwrap_or(Segment { start: self.end(), length: 0, medium: Medium::File });
         let space = (full - file.length).next_multiple_of(CHUNK as u64);
         (file, space)
     }

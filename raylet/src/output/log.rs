@@ -10,8 +10,8 @@ use bytes::Bytes;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::kept::{Kept, Segment};
-use super::on_disk;
+use super::kept::{Kept, Medium, Segment};
+use super::{on_disk, pack};
 
 const STREAMS: [&str; 2] = ["stdout", "stderr"];
 /// How long output is held for a submitter who is not there, though the GCS is.
@@ -27,7 +27,8 @@ pub struct LogState {
 
 pub struct OutputLog {
     /// Its lease's.
-    directory: PathBuf,
+    pub(super) directory: PathBuf,
+    task: Option<u32>,
     /// What its files' names start with.
     stem: String,
     pub(super) state: watch::Sender<LogState>,
@@ -38,16 +39,16 @@ impl OutputLog {
         let hold_until = Instant::now() + if attached { ABSENCE } else { Duration::ZERO };
         let state = LogState { streams: Default::default(), is_complete: false, attached_readers: 0, hold_until };
         let stem = task.map(|task| format!("{task}.")).unwrap_or_default();
-        Self { directory, stem, state: watch::Sender::new(state) }
+        Self { directory, task, stem, state: watch::Sender::new(state) }
     }
 
     /// Finds what its directory has of it. May block on the disk.
     pub(super) fn load(&self) -> io::Result<()> {
-        let mut found = Vec::new();
+        let mut found = self.task.map(|task| pack::segments_of(task, &self.directory)).unwrap_or_default();
         for file in std::fs::read_dir(&self.directory)? {
             let file = file?;
             if let Some((stream, start)) = file.file_name().to_str().and_then(|name| self.parse_name(name)) {
-                found.push((stream, Segment { start, length: file.metadata()?.len(), in_memory: None }));
+                found.push((stream, Segment { start, length: file.metadata()?.len(), medium: Medium::File }));
             }
         }
         found.sort_by_key(|(_, segment)| segment.start);
@@ -75,28 +76,28 @@ impl OutputLog {
         most: usize,
     ) -> io::Result<Bytes> {
         let (position, length) = (offset - segment.start, ((segment.end() - offset) as usize).min(most));
-        if let Some(bytes) = segment.in_memory {
-            return Ok(bytes.slice(position as usize..).split_to(length));
-        }
-        let (path, mut data) = (self.path(stream, segment.start), vec![0; length]);
+        let (path, position) = match segment.medium {
+            Medium::File => (self.path(stream, segment.start), position),
+            Medium::Pack(start) => (pack::path(&self.directory), start + position),
+            Medium::Memory(bytes) => return Ok(bytes.slice(position as usize..).split_to(length)),
+        };
+        let mut data = vec![0; length];
         on_disk(move || File::open(path)?.read_exact_at(&mut data, position).map(|()| data.into())).await?
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.state.borrow().streams.iter().all(|stream| stream.end() == 0)
+    /// On both streams, whether or not it is still kept.
+    pub fn printed(&self) -> u64 {
+        self.state.borrow().streams.iter().map(Kept::end).sum()
     }
 
     pub(super) fn bytes_in_memory(&self) -> u64 {
         self.state.borrow().streams.iter().map(Kept::bytes_in_memory).sum()
     }
 
-    /// For a log whose end is only in memory, and is about to go. An empty file tells later readers what they miss.
-    pub(super) fn mark_end(&self) {
-        for (stream, kept) in self.state.borrow().streams.iter().enumerate() {
-            if kept.bytes_in_memory() > 0 {
-                let _ = File::create_new(self.path(stream, kept.end()));
-            }
-        }
+    /// For a stream whose end is only in memory. An empty file tells a later reader, or raylet, what it misses.
+    pub(super) fn mark_end(&self, stream: usize) {
+        let end = self.state.borrow().streams[stream].end();
+        let _ = File::create_new(self.path(stream, end));
     }
 
     pub(super) fn is_awaited(&self) -> bool {

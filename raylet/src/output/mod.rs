@@ -3,6 +3,7 @@
 mod archive;
 mod kept;
 mod log;
+mod pack;
 mod reader;
 mod recorder;
 mod starts;
@@ -64,6 +65,7 @@ pub struct LeaseOutput {
     bytes: AtomicU64,
     /// Its results say which tasks printed nothing, so an empty directory need not stay.
     is_batch: AtomicBool,
+    pack: Mutex<pack::Pack>,
 }
 
 impl Outputs {
@@ -90,7 +92,7 @@ impl Outputs {
     }
 
     pub fn of_lease(self: &Arc<Self>, lease: u64) -> Arc<LeaseOutput> {
-        Arc::new(LeaseOutput { outputs: self.clone(), lease, bytes: 0.into(), is_batch: false.into() })
+        Arc::new(LeaseOutput { outputs: self.clone(), lease, bytes: 0.into(), is_batch: false.into(), pack: Mutex::default() })
     }
 
     /// If it is being written, or is otherwise in memory.
@@ -156,7 +158,6 @@ impl Outputs {
             let stays = log.is_awaited() || (log.bytes_in_memory() > 0 && in_memory <= MAX_IN_MEMORY);
             if !stays {
                 in_memory -= log.bytes_in_memory();
-                log.mark_end();
                 logs.remove(key);
             }
             stays

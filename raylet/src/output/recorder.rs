@@ -7,6 +7,7 @@
 use std::fs::OpenOptions;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -17,9 +18,9 @@ use tokio::net::unix::pipe::Receiver;
 use tokio::task::JoinHandle;
 
 use super::archive::ENTRY_BYTES;
-use super::kept::{Kept, Segment};
+use super::kept::{Kept, Medium, Segment};
 use super::log::OutputLog;
-use super::{ALWAYS_KEPT, BULK, CHUNK, LeaseOutput, on_disk};
+use super::{ALWAYS_KEPT, BULK, CHUNK, LeaseOutput, on_disk, pack};
 
 /// What has been sent may still be on its way, and is asked for again if a connection breaks.
 const IN_TRANSIT: u64 = 8 << 20;
@@ -27,6 +28,9 @@ const IN_TRANSIT: u64 = 8 << 20;
 const MOST_UNSENT: u64 = 64 << 20;
 /// A command can have passed its pipe to a process that is none of its own.
 const LONGEST_DRAIN: Duration = Duration::from_secs(1);
+
+/// A task's first bytes wait this long for its end, with which they can be packed.
+const SHORT_TASK: Duration = Duration::from_millis(100);
 
 /// Dropping it completes the log.
 pub struct Recorder {
@@ -42,9 +46,9 @@ pub struct Recording {
 }
 
 impl Recording {
-    /// For once the command has ended. It waits for the last of the output.
-    pub async fn has_output(self) -> bool {
-        tokio::time::timeout(LONGEST_DRAIN, self.task).await.is_err() || !self.log.is_empty()
+    /// For once the command has ended: how many bytes it printed. `None` if its pipes have not ended with it.
+    pub async fn printed(self) -> Option<u64> {
+        tokio::time::timeout(LONGEST_DRAIN, self.task).await.ok().map(|_| self.log.printed())
     }
 }
 
@@ -62,7 +66,8 @@ impl Recorder {
 
     async fn copy(self: &Arc<Self>, stream: usize, pipe: Arc<Receiver>) {
         let mut is_widened = false;
-        while let Ok(length @ 1..) = unread(&pipe).await {
+        let mut waiting = self.pack_if_short(stream, &pipe).await;
+        while let Ok(length @ 1..) = if waiting > 0 { Ok(std::mem::take(&mut waiting)) } else { unread(&pipe).await } {
             // Only for a submitter who waits on bulk, since a user's pipes share an allowance.
             if !is_widened && self.kept(stream, Kept::span) > 4 * BULK as u64 && self.log.is_awaited() {
                 is_widened = true;
@@ -89,6 +94,29 @@ impl Recorder {
             };
             while self.cut(stream, keep, &pipe).await {}
         }
+    }
+
+    /// For a task that may soon end. Returns how many bytes it has seen in the pipe and left there.
+    async fn pack_if_short(self: &Arc<Self>, stream: usize, pipe: &Arc<Receiver>) -> u64 {
+        let Some(task) = self.task.filter(|_| self.output.is_batch.load(Relaxed)) else { return 0 };
+        let Ok(1..) = unread(pipe).await else { return 0 };
+        let has_ended = tokio::time::timeout(SHORT_TASK, ends_within(pack::LONGEST_STREAM, pipe)).await;
+        let length = rustix::io::ioctl_fionread(pipe).unwrap_or_default();
+        if !matches!(has_ended, Ok(Ok(true))) {
+            return length;
+        }
+        let (this, source) = (self.clone(), pipe.clone());
+        let append = move || {
+            let pack = &mut *this.output.pack.lock();
+            let before = pack.length;
+            this.output.outputs.archive.make_space(length + ENTRY_BYTES);
+            let segment = pack.append(&this.log.directory, (task, stream), &source, length)?;
+            this.output.count((pack.length - before + if before == 0 { ENTRY_BYTES } else { 0 }) as i64);
+            let rest = length - segment.length;
+            this.log.state.send_modify(|state| state.streams[stream].segments.push_back(segment));
+            io::Result::Ok(rest)
+        };
+        on_disk(append).await.flatten().unwrap_or(length)
     }
 
     /// Returns whether that kept within the budget. May block on the disk.
@@ -133,13 +161,14 @@ impl Recorder {
         data.truncate(length);
         self.log.state.send_modify(|state| {
             let kept = &mut state.streams[stream];
-            kept.segments.push_back(Segment { start: kept.end(), length: length as u64, in_memory: Some(data.into()) });
+            kept.segments.push_back(Segment { start: kept.end(), length: length as u64, medium: Medium::Memory(data.into()) });
         });
+        self.log.mark_end(stream);
     }
 
     /// For when the disk is full. Returns whether that has freed any of it.
     async fn cut_a_file(&self, stream: usize, pipe: &Receiver) -> bool {
-        let oldest_is_a_file = self.kept(stream, |kept| kept.segments.front().is_some_and(|it| it.in_memory.is_none()));
+        let oldest_is_a_file = self.kept(stream, |kept| kept.segments.front().is_some_and(|it| it.medium == Medium::File));
         oldest_is_a_file && self.cut(stream, 0, pipe).await
     }
 
@@ -151,7 +180,7 @@ impl Recorder {
             return false;
         }
         self.log.state.send_modify(|state| _ = state.streams[stream].segments.pop_front());
-        if oldest.in_memory.is_none() {
+        if oldest.medium == Medium::File {
             self.output.count(-((oldest.length + ENTRY_BYTES) as i64));
             let _ = tokio::fs::remove_file(self.log.path(stream, oldest.start)).await;
         }
@@ -187,10 +216,15 @@ impl Recorder {
 
 /// Waits until the pipe has something, and returns how much. 0 is its end.
 async fn unread(pipe: &Receiver) -> io::Result<u64> {
+    when_unread(pipe, |length| length > 0).await
+}
+
+/// How much the pipe has, once that `is_enough` or it has ended.
+async fn when_unread(pipe: &Receiver, is_enough: impl Fn(u64) -> bool) -> io::Result<u64> {
     loop {
         let is_closed = pipe.ready(Interest::READABLE).await?.is_read_closed();
         let look = || match rustix::io::ioctl_fionread(pipe)? {
-            0 if !is_closed => Err(io::ErrorKind::WouldBlock.into()),
+            length if !is_closed && !is_enough(length) => Err(io::ErrorKind::WouldBlock.into()),
             length => Ok(length),
         };
         match pipe.try_io(look) {
@@ -198,6 +232,11 @@ async fn unread(pipe: &Receiver) -> io::Result<u64> {
             length => return length,
         }
     }
+}
+
+/// Waits until the pipe has ended, or holds more than `most` bytes. Returns whether it has ended with no more.
+async fn ends_within(most: u64, pipe: &Receiver) -> io::Result<bool> {
+    when_unread(pipe, |length| length > most).await.map(|length| length <= most)
 }
 
 impl Drop for Recorder {

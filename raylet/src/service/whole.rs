@@ -14,25 +14,25 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
 
 use super::Service;
-use crate::output::Outputs;
+use crate::commands::Commands;
 
 /// Each takes a trip to the disk, and a few descriptors.
 const OPENED_AHEAD: usize = 32;
 
 pub struct WholeService {
     pub leases: Arc<Service>,
-    outputs: Arc<Outputs>,
+    commands: Arc<Commands>,
 }
 
 impl WholeService {
-    pub fn new(leases: Arc<Service>, outputs: Arc<Outputs>) -> Arc<Self> {
-        Arc::new(Self { leases, outputs })
+    pub fn new(leases: Arc<Service>, commands: Arc<Commands>) -> Arc<Self> {
+        Arc::new(Self { leases, commands })
     }
 
     pub fn routes(self: &Arc<Self>) -> Routes {
         let mut routes = Routes::default();
         routes.stream(raylet::READ_LEASE_OUTPUT, self, read_output).unary(raylet::WRITE_LEASE_INPUT, self, write_input);
-        routes.stream(raylet::READ_LEASE_OUTPUTS, self, read_outputs);
+        routes.stream(raylet::READ_LEASE_OUTPUTS, self, read_outputs).unary(raylet::SIGNAL_LEASES, self, signal);
         self.leases.add_routes(&mut routes);
         let service = self.clone();
         routes
@@ -49,7 +49,7 @@ impl WholeService {
         let leases = [("reserved", State::Reserved), ("running", State::Running), ("ended", State::Ended)];
         let leases = leases.into_iter().map(|(word, state)| (word, node.ledger().count(state) as f64));
         scrape.gauges("muster_raylet_leases", "Leases, by state", "state", leases);
-        let (logs, bytes) = self.outputs.size();
+        let (logs, bytes) = self.commands.launcher.outputs.size();
         scrape.gauge("muster_raylet_outputs", "Leases whose output is kept", logs as f64);
         scrape.gauge("muster_raylet_output_bytes", "Output kept on disk", bytes as f64);
         scrape
@@ -68,6 +68,12 @@ async fn write_input(service: Arc<WholeService>, request: WriteLeaseInputRequest
     }
 }
 
+async fn signal(service: Arc<WholeService>, request: SignalLeasesRequest) -> Result<SignalRunReply, Status> {
+    let ledger = service.leases.addressed(&request.node_id)?.ledger();
+    let running = request.lease_ids.into_iter().filter(|lease| ledger.state_of(*lease) == Some(State::Running));
+    Ok(SignalRunReply { commands: running.map(|lease| service.commands.signal(lease, request.signal)).count() as u64 })
+}
+
 async fn read_output(
     service: Arc<WholeService>,
     request: ReadLeaseOutputRequest,
@@ -79,7 +85,7 @@ async fn read_output(
     node.until(|ledger| !cursor.follow || ledger.state_of(lease) != Some(State::Reserved)).await;
     let missing =
         || Status::data_loss("the node does not have the output: newer output took its place, or it was deleted");
-    let outputs = &service.outputs;
+    let outputs = &service.commands.launcher.outputs;
     let (open, is_held) = {
         let ledger = node.ledger();
         if let Some(task) = request.task.filter(|task| ledger.has_not_started(lease, *task)) {
@@ -88,16 +94,20 @@ async fn read_output(
         (outputs.get(lease, request.task), ledger.state_of(lease).is_some())
     };
     let was_cut_short = open.is_none() && !is_held && outputs.was_cut_short(lease);
-    let warning =
-        was_cut_short.then(|| Err(Status::data_loss("its raylet was away when it ended, and missed its last output")));
     let log = match open {
         Some(log) => Some(log),
         None => outputs.load(lease, request.task).await.ok(),
     };
+    let warning = match log.as_ref().map_or(0, |log| log.printed()) {
+        _ if was_cut_short => Some("its raylet was away when it ended, and missed its last output"),
+        kept if kept < request.printed => Some("the node has lost some of it, as by a power cut or a cleaner of old files"),
+        _ => None,
+    };
+    let warning = warning.map(|warning| Err(Status::data_loss(warning)));
     match log {
         Some(log) => Ok(outputs.read(log, cursor).chain(stream::iter(warning)).left_stream()),
         // It was never started.
-        None if is_held => Ok(stream::empty().right_stream()),
+        None if is_held && request.printed == 0 => Ok(stream::empty().right_stream()),
         None => Err(missing()),
     }
 }
@@ -107,10 +117,10 @@ async fn read_outputs(
     ReadLeaseOutputsRequest { node_id, tasks }: ReadLeaseOutputsRequest,
 ) -> Result<impl Stream<Item = Result<TaskOutputs, Status>>, Status> {
     service.leases.addressed(&node_id)?;
-    let open = move |LeaseTask { lease_id, task }| {
+    let open = move |LeaseTask { lease_id, task, printed }| {
         // The last bytes of a task that has just ended may still be on their way to the disk.
         let cursor = Some(OutputCursor { follow: true, ..OutputCursor::default() });
-        let request = ReadLeaseOutputRequest { node_id: node_id.clone(), lease_id, cursor, task: Some(task) };
+        let request = ReadLeaseOutputRequest { node_id: node_id.clone(), lease_id, cursor, task: Some(task), printed };
         // In a task of its own, since one that is not polled could keep the disk from the one that is being read.
         let opened = AbortOnDropHandle::new(tokio::spawn(read_output(service.clone(), request)));
         let opened = opened.map(|opened| opened.unwrap_or_else(|_| Err(Status::cancelled("the raylet is stopping"))));

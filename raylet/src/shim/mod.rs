@@ -2,18 +2,23 @@
 //!
 //! A shim is a subreaper, so every descendant stays below it, even one that forks twice into a session of its own. It
 //! reports the exit only when it has no child left. It keeps that, and the command's pipes, until the GCS has them, so
-//! a raylet can die and be replaced at any moment. Only then is it given another lease.
+//! a raylet can die and be replaced at any moment. Only then is it given another lease, of the same owner.
 
+pub(crate) mod account;
+mod account_limits;
 pub(crate) mod input;
 mod meter;
 mod output_file;
 mod permit;
 mod processes;
 pub(crate) mod protocol;
+mod signalling;
 mod spawn;
+mod surroundings;
 mod terminal;
 #[cfg(test)]
 pub(crate) mod tests;
+mod timetable;
 mod tree;
 mod uplink;
 
@@ -21,8 +26,10 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use anyhow::Context;
+use muster_proto::v1::Lack;
 use rustix::process::{self as sys};
 
+use self::account::Accounts;
 use self::meter::Meter;
 use self::permit::Permit;
 use self::processes::Processes;
@@ -71,12 +78,13 @@ struct Shim {
     signals: Signals,
     cgroup: Option<Cgroup>,
     processes: Processes,
+    accounts: Accounts,
 }
 
 impl Shim {
     fn new(uplink: Uplink, pipes: OwnedFd, cgroup: Option<Cgroup>) -> std::io::Result<Self> {
         let processes = Processes::new(cgroup.as_ref().and_then(Cgroup::freezer));
-        Ok(Self { uplink, pipes, signals: Signals::listen()?, cgroup, processes })
+        Ok(Self { uplink, pipes, signals: Signals::listen()?, cgroup, processes, accounts: Accounts::default() })
     }
 
     async fn serve(&mut self) -> anyhow::Result<()> {
@@ -94,7 +102,7 @@ impl Shim {
                 }
                 Event::Order(Order::Release(())) => self.uplink.release(),
                 // What these were meant for ended a moment before.
-                Event::Order(Order::Stop(()) | Order::Renew(_)) | Event::RayletGone | Event::Abandoned => {}
+                Event::Order(_) | Event::RayletGone | Event::Abandoned => {}
             }
         }
         Ok(())
@@ -104,14 +112,19 @@ impl Shim {
         if let Some(record) = &spec.start_record {
             record.write();
         }
+        let account = match self.accounts.choose(&spec.identity).await {
+            Ok(account) => account,
+            Err(why) => return News::lacking(Lack::Account, &why),
+        };
         let mut permit = Permit::new(spec);
         while permit.has_lapsed() {
             match self.uplink.next().await {
                 Event::Order(Order::Renew(at)) => permit.renew(at),
-                Event::Order(Order::Stop(())) | Event::Abandoned => {
+                Event::Order(order) if !order.is_a_stop() => {}
+                Event::RayletGone => {}
+                Event::Order(_) | Event::Abandoned => {
                     return News::Exited(Exit { was_stopped: true, ..Exit::killed("it was stopped before it began") });
                 }
-                Event::Order(_) | Event::RayletGone => {}
             }
         }
         let left_behind = self.cgroup.as_ref().map_or(0, Cgroup::memory_left_behind);
@@ -120,7 +133,7 @@ impl Shim {
             return News::NeverStarted(format!("{error:#}"));
         }
         let meter = Meter::start(self.cgroup.as_ref().map(Cgroup::directory), limits);
-        let Started { command, to_file, feed, from_terminal } = match spawn::spawn(spec, &pipes) {
+        let Started { command, to_file, feed, from_terminal } = match spawn::spawn(spec, &pipes, account.as_ref()) {
             Ok(started) => started,
             Err(news) => return news,
         };

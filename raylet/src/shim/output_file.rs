@@ -11,7 +11,6 @@ use muster_common::text;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{OFlags, fcntl_setfl};
 use tokio::sync::oneshot;
-use tokio::task::JoinHandle;
 
 use super::protocol::Exit;
 
@@ -27,7 +26,7 @@ pub struct Copying {
     shown_path: String,
     /// Why the command was ended, for the file's last line.
     cause: oneshot::Sender<String>,
-    task: JoinHandle<io::Result<()>>,
+    task: oneshot::Receiver<io::Result<()>>,
 }
 
 impl Copying {
@@ -40,13 +39,16 @@ impl Copying {
         let mut file = OpenOptions::new().append(true).create(true).custom_flags(libc::O_NONBLOCK).open(path)?;
         fcntl_setfl(&file, OFlags::APPEND)?;
         let ((output, write_end), (cause, ending)) = (io::pipe()?, oneshot::channel());
-        let task = tokio::task::spawn_blocking(move || {
+        let copy = move || {
             let is_mid_line = copy_lines(output, &mut file)?;
             if let Ok(cause) = ending.blocking_recv() {
                 file.write_all(format!("{}muster: {cause}\n", if is_mid_line { "\n" } else { "" }).as_bytes())?;
             }
             close(file)
-        });
+        };
+        // A thread of its own keeps the rights that this one has now, and so the owner's quota.
+        let (report, task) = oneshot::channel();
+        std::thread::Builder::new().spawn(move || report.send(copy()).is_ok())?;
         Ok((Self { shown_path: text::excerpt(&path.to_string_lossy()), cause, task }, write_end))
     }
 

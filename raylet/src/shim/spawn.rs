@@ -1,24 +1,25 @@
-//! Starting a command as a shell would: in the caller's directory, and with nothing of the raylet's own process state.
+//! Starting a command as its owner's shell would, and with nothing of the raylet's own process state.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
-use muster_common::{files, process, text};
-use muster_proto::v1::Terminal;
-use rustix::fs::{Access, access};
+use muster_common::{process, text};
+use muster_proto::v1::{Lack, Terminal};
+use rustix::fs::Mode;
 use rustix::io::Errno;
-use rustix::process::{Pid, Signal, set_parent_process_death_signal};
+use rustix::process::{Pid, Signal, set_parent_process_death_signal, umask};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::account::Account;
 use super::input::{self, Feed};
 use super::output_file::Copying;
 use super::protocol::{ExecSpec, Exit, News, Pipes, Stdin};
+use super::surroundings::Surroundings;
 use super::terminal;
 
 const CANNOT_START_CODE: i32 = 126;
@@ -50,32 +51,51 @@ pub struct Started {
     pub from_terminal: Option<AbortOnDropHandle<io::Result<()>>>,
 }
 
-pub fn spawn(spec: &ExecSpec, [stdout, stderr]: &Pipes) -> Result<Started, News> {
+/// Without an `account`, it runs as the raylet does.
+pub fn spawn(spec: &ExecSpec, pipes: &Pipes, account: Option<&Arc<Account>>) -> Result<Started, News> {
+    process::set_descriptor_limit(spec.descriptor_limit);
+    if let Some(account) = account {
+        // Or `> /dev/stderr` would be refused.
+        let chown = |pipe| rustix::fs::fchown(pipe, Some(account.uid), Some(account.gid));
+        pipes.iter().try_for_each(chown).map_err(|error| never_started(error.into()))?;
+    }
+    let own_umask = spec.tools.umask.map(|mask| umask(Mode::from_bits_truncate(mask)));
+    let started = as_first_victim(|| {
+        let _rights = account.map(|account| account.assume()).transpose().map_err(never_started)?;
+        spawn_as_owner(spec, pipes, account)
+    });
+    own_umask.map(umask);
+    started
+}
+
+fn never_started(error: io::Error) -> News {
+    News::NeverStarted(error.to_string())
+}
+
+fn spawn_as_owner(spec: &ExecSpec, [stdout, stderr]: &Pipes, account: Option<&Arc<Account>>) -> Result<Started, News> {
     let fail = |code, message: String| News::Exited(Exit::new(code, message));
-    let never_started = |error: io::Error| News::NeverStarted(error.to_string());
     let Some((program, arguments)) = spec.command.split_first() else {
         return Err(fail(NOT_FOUND_CODE, "the command is empty".into()));
     };
-    let directory = working_directory(spec, |notice| _ = rustix::io::write(stderr, notice.as_bytes()));
-    if let Err(error) = check_directory(&directory) {
-        let shown = text::excerpt(&directory.to_string_lossy());
-        return Err(fail(CANNOT_START_CODE, format!("cannot use the working directory {shown}: {error}")));
-    }
+    let around = Surroundings::of(spec, account.map(|it| &**it)).map_err(|why| News::lacking(Lack::Directory, &why))?;
     let to_file = spec.output_file.as_ref().map(|path| {
-        Copying::start(&directory.join(files::expand_home(path.into()))).map_err(|error| {
+        Copying::start(&around.resolve(path)).map_err(|error| {
             fail(CANNOT_START_CODE, format!("cannot open {} for its output: {error}", text::excerpt(path)))
         })
     });
     let (to_file, file_pipe) = to_file.transpose()?.unzip();
     let [stdout, stderr] = [stdout, stderr].map(|pipe| file_pipe.as_ref().map_or(pipe.as_fd(), AsFd::as_fd));
-    process::set_descriptor_limit(spec.descriptor_limit);
 
-    let mut command = Command::new(program);
-    command.args(arguments).current_dir(&directory).env("PWD", &directory).envs(&spec.env);
+    let mut command = Command::new(around.find_program(program));
+    command.arg0(program).args(arguments).current_dir(&around.directory).env_clear().envs(&around.variables);
     command
         .stdin(Stdio::null())
         .stdout(stdout.try_clone_to_owned().map_err(never_started)?)
         .stderr(stderr.try_clone_to_owned().map_err(never_started)?);
+    if let Some(account) = account {
+        account.hand_to(&mut command);
+    }
+    // After the change of user, which would undo it.
     if spec.info.pause_after_ms.is_some() {
         end_with_the_shim(&mut command);
     }
@@ -93,11 +113,11 @@ pub fn spawn(spec: &ExecSpec, [stdout, stderr]: &Pipes) -> Result<Started, News>
         Ok((Some(Feed::open(spec.info.lease, input::watch(writer.into())?, false)?), None))
     };
     let (feed, from_terminal) = connect_input().map_err(never_started)?;
-    let error = match as_first_victim(|| spawn_program_or_script(&mut command)) {
+    let error = match spawn_program_or_script(&mut command) {
         Ok(child) => return Ok(Started { command: Pid::from_child(&child), to_file, feed, from_terminal }),
         Err(error) => error,
     };
-    let exists = program.contains('/') && directory.join(program).exists();
+    let exists = program.contains('/') && around.directory.join(program).exists();
     let program = text::clipped(program, 128);
     Err(match (Errno::from_io_error(&error), error.kind()) {
         (Some(Errno::AGAIN | Errno::NOMEM | Errno::MFILE | Errno::NFILE), _) => never_started(error),
@@ -145,27 +165,3 @@ fn end_with_the_shim(command: &mut Command) {
     unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
 }
 
-/// Absolute, and without `.` or `..`, as PWD must be. `notify` gets a line for the command's stderr.
-fn working_directory(spec: &ExecSpec, notify: impl FnOnce(String)) -> PathBuf {
-    let wanted = files::expand_home(spec.cwd.clone().into());
-    let own = || std::env::current_dir().unwrap_or_else(|_| "/".into());
-    let base = match Path::new(&spec.caller_dir) {
-        _ if wanted.is_absolute() => PathBuf::new(),
-        none if none == "" => own(),
-        callers if check_directory(callers).is_ok() => own().join(callers),
-        callers => {
-            let [host, callers, ours] =
-                [process::host_name().as_str(), &callers.to_string_lossy(), &own().to_string_lossy()]
-                    .map(text::printable);
-            notify(format!("muster: {host} cannot use the directory {callers}, so the raylet's {ours} stands in\n"));
-            own()
-        }
-    };
-    let directory = PathBuf::from_iter(base.join(wanted).components());
-    if directory.iter().any(|part| part == "..") { directory.canonicalize().unwrap_or(directory) } else { directory }
-}
-
-fn check_directory(path: &Path) -> io::Result<()> {
-    // The dot makes it fail for what is no directory.
-    Ok(access(path.join("."), Access::EXEC_OK)?)
-}

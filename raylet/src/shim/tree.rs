@@ -1,6 +1,5 @@
 //! A command and all of its descendants, until the last is gone.
 
-use std::os::unix::fs::FileTypeExt;
 use std::os::unix::process::ExitStatusExt;
 use std::pin::pin;
 use std::process::ExitStatus;
@@ -8,6 +7,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use muster_common::{process, text};
+use muster_proto::v1::Cause;
 use rustix::process::{Pid, Signal};
 use tokio::signal::unix::{self, SignalKind};
 use tokio::time::{Instant, sleep_until};
@@ -16,6 +16,8 @@ use super::meter::{Meter, Reaped};
 use super::permit::Permit;
 use super::processes::{Processes, signal};
 use super::protocol::{ExecSpec, Exit, News, Order, Pipes};
+use super::signalling::{self, Termination, reads_from_a_pipe};
+use super::timetable::{Due, Timetable};
 use super::uplink::{Event, Uplink};
 
 const TIME_LIMIT_CODE: i32 = 124;
@@ -50,8 +52,8 @@ enum Phase {
         give_up_at: Instant,
         bytes_moved: u64,
     },
-    /// All have had SIGTERM.
     Stopping {
+        termination: Termination,
         kill_at: Instant,
     },
 }
@@ -61,7 +63,12 @@ pub struct ProcessTree<'a> {
     processes: &'a mut Processes,
     pipes: Pipes,
     grace: Duration,
-    time_limit: Option<Duration>,
+    timetable: Timetable,
+    /// Its warning is due, and no process has had a handler for it yet.
+    owes_warning: bool,
+    was_told_to_stop: bool,
+    /// The stop is its raylet's own.
+    is_evicted: bool,
     phase: Phase,
     /// When to act, if nothing happens before.
     alarm: Option<Instant>,
@@ -82,15 +89,18 @@ impl<'a> ProcessTree<'a> {
         meter: Meter,
         processes: &'a mut Processes,
     ) -> Self {
-        let time_limit = spec.time_limit_ms.map(Duration::from_millis);
+        let timetable = Timetable::new(spec, Instant::now());
         Self {
             command,
             processes,
             pipes,
             grace: Duration::from_millis(spec.grace_ms),
-            time_limit,
+            alarm: timetable.next(),
+            timetable,
+            owes_warning: false,
+            was_told_to_stop: false,
+            is_evicted: false,
             phase: Phase::Running,
-            alarm: time_limit.and_then(|limit| Instant::now().checked_add(limit)),
             exit: None,
             has_reported_stuck: false,
             permit,
@@ -102,7 +112,6 @@ impl<'a> ProcessTree<'a> {
     /// `deserted` resolves if the client that feeds the command's input has gone.
     pub async fn supervise(mut self, uplink: &mut Uplink, signals: &mut Signals, deserted: impl Future) -> Exit {
         let mut deserted = pin!(deserted.fuse());
-        let mut was_told_to_stop = false;
         let mut sample_at = Instant::now() + SAMPLE_PERIOD / 4;
         while self.reap() {
             if matches!(self.phase, Phase::Running) && self.exit.is_some() && self.paused_at.is_none() {
@@ -111,6 +120,7 @@ impl<'a> ProcessTree<'a> {
             let permit_ends = Instant::now() + self.permit.time_left().min(SAMPLE_PERIOD);
             let look_at = if self.permit.has_lapsed() { sample_at } else { sample_at.min(permit_ends) };
             self.follow_permit();
+            self.follow_up_on_signals();
             tokio::select! {
                 _ = signals.child_ended.recv() => {}
                 _ = signals.terminated.recv() => self.terminate(),
@@ -119,17 +129,14 @@ impl<'a> ProcessTree<'a> {
                     self.terminate();
                 }
                 event = uplink.next() => match event {
-                    Event::Order(Order::Renew(at)) => self.permit.renew(at),
-                    Event::Order(Order::Stop(())) | Event::Abandoned => {
-                        was_told_to_stop = true;
-                        self.terminate();
-                    }
+                    Event::Order(order) => self.obey(order),
+                    Event::Abandoned => self.obey(Order::Stop(())),
                     // Whoever killed a raylet that was ending its work does not want to wait.
-                    Event::RayletGone if was_told_to_stop => {
+                    Event::RayletGone if self.is_evicted => {
                         uplink.abandon();
                         self.alarm = Some(Instant::now());
                     }
-                    Event::RayletGone | Event::Order(Order::Run(_) | Order::Release(())) => {}
+                    Event::RayletGone => {}
                 },
                 () = sleep_until(self.alarm.unwrap_or(look_at)), if self.alarm.is_some() && self.paused_at.is_none() => {
                     if let Some(trouble) = self.on_alarm() {
@@ -145,8 +152,41 @@ impl<'a> ProcessTree<'a> {
                 }
             }
         }
-        let exit = self.exit.expect("the command was among the children");
-        self.meter.complete(Exit { was_stopped: was_told_to_stop, ..exit })
+        let mut exit = self.exit.expect("the command was among the children");
+        if let Some(limit) = self.timetable.imminent_limit().filter(|_| exit.code != 0 && exit.cause() == Cause::Unspecified) {
+            exit.message = format!("it ended after the warning of its time limit of {}", text::span(limit));
+            exit.set_cause(Cause::TimeLimit);
+        }
+        self.meter.complete(Exit { was_stopped: self.was_told_to_stop, ..exit })
+    }
+
+    fn obey(&mut self, order: Order) {
+        self.was_told_to_stop |= order.is_a_stop();
+        self.is_evicted |= order == Order::Evict(());
+        match order {
+            Order::Renew(at) => self.permit.renew(at),
+            Order::WarnAndStop(()) if self.is_running() => self.owes_warning |= self.timetable.give_notice(Instant::now()),
+            Order::WarnAndStop(()) | Order::Stop(()) | Order::Evict(()) => self.terminate(),
+            Order::Warn(()) => self.owes_warning = true,
+            Order::SetTimeLimit(ms) => self.timetable.set_time_limit(Duration::from_millis(ms), Instant::now()),
+            Order::Signal(number) if self.paused_at.is_none() => {
+                Signal::from_named_raw(number as i32).into_iter().for_each(signalling::send);
+            }
+            Order::Signal(_) | Order::Run(_) | Order::Release(()) => {}
+        }
+    }
+
+    fn is_running(&self) -> bool {
+        matches!(self.phase, Phase::Running) && self.paused_at.is_none()
+    }
+
+    fn follow_up_on_signals(&mut self) {
+        if let Phase::Stopping { termination, .. } = &mut self.phase {
+            termination.advance();
+        } else if self.is_running() {
+            self.alarm = self.timetable.next();
+            self.owes_warning = self.owes_warning && self.timetable.signal().is_some_and(|it| !signalling::warn(it));
+        }
     }
 
     fn follow_permit(&mut self) {
@@ -163,6 +203,7 @@ impl<'a> ProcessTree<'a> {
             (false, Some(paused_at)) => {
                 self.paused_at = None;
                 self.alarm = self.alarm.and_then(|alarm| alarm.checked_add(paused_at.elapsed()));
+                self.timetable.on_paused_for(paused_at.elapsed());
                 self.processes.resume();
             }
             (true, Some(_)) | (false, None) => {}
@@ -172,15 +213,19 @@ impl<'a> ProcessTree<'a> {
     /// Returns why the processes cannot be stopped, the first time that this is plain.
     fn on_alarm(&mut self) -> Option<String> {
         match self.phase {
-            Phase::Running => {
-                let message =
-                    format!("it reached its time limit of {}", text::span(self.time_limit.unwrap_or_default()));
-                self.exit = Some(Exit::new(TIME_LIMIT_CODE, message));
-                self.terminate();
-            }
+            Phase::Running => match self.timetable.take_due(Instant::now()) {
+                Some(Due::Warning) => self.owes_warning = true,
+                Some(Due::TimeLimit(limit)) => {
+                    let message = format!("it reached its time limit of {}", text::span(limit));
+                    self.exit = Some(Exit { cause: Cause::TimeLimit.into(), ..Exit::new(TIME_LIMIT_CODE, message) });
+                    self.terminate();
+                }
+                Some(Due::EndOfNotice) => self.terminate(),
+                None => {}
+            },
             Phase::Settling { until } => self.begin_draining(until),
             Phase::Draining { .. } => self.check_draining(),
-            Phase::Stopping { kill_at } => return self.kill(kill_at),
+            Phase::Stopping { kill_at, .. } => return self.kill(kill_at),
         }
         None
     }
@@ -250,10 +295,15 @@ impl<'a> ProcessTree<'a> {
         }
         let is_paused = self.paused_at.take().is_some();
         let kill_at = Instant::now() + if is_paused { Duration::ZERO } else { self.grace };
-        (self.phase, self.alarm) = (Phase::Stopping { kill_at }, Some(kill_at));
-        if !is_paused {
-            signal(&process::descendants(|_| true), &[Signal::TERM, Signal::CONT]);
-        }
+        let termination = match self.phase {
+            _ if is_paused => Termination::default(),
+            Phase::Running => Termination::begin(),
+            _ => {
+                signal(&process::descendants(|_| true), &[Signal::TERM, Signal::CONT]);
+                Termination::default()
+            }
+        };
+        (self.phase, self.alarm) = (Phase::Stopping { termination, kill_at }, Some(kill_at));
     }
 
     /// It is repeated, for any that were forked while the list was being made.
@@ -284,6 +334,3 @@ fn describe(status: ExitStatus) -> Exit {
     }
 }
 
-fn reads_from_a_pipe(pid: u32) -> bool {
-    std::fs::metadata(format!("/proc/{pid}/fd/0")).is_ok_and(|stdin| stdin.file_type().is_fifo())
-}

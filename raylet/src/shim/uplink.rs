@@ -23,6 +23,8 @@ pub struct Uplink {
     raylet_gone_at: Instant,
     /// `None` once abandoned.
     listener: Option<UnixListener>,
+    /// A raylet that connected before the last one's end was noticed.
+    successor: Option<UnixStream>,
     holding: Option<Holding>,
 }
 
@@ -41,6 +43,7 @@ impl Uplink {
             raylet: Some(ToRaylet::new(raylet)),
             raylet_gone_at: Instant::now(),
             listener: Some(UnixListener::bind(protocol::socket_path(name))?),
+            successor: None,
             holding: None,
         })
     }
@@ -89,7 +92,15 @@ impl Uplink {
     pub async fn next(&mut self) -> Event {
         loop {
             if let Some(raylet) = &mut self.raylet {
-                match raylet.receive().await {
+                let received = tokio::select! {
+                    biased;
+                    received = raylet.receive() => received,
+                    socket = accept_a_raylet(self.listener.as_ref()) => {
+                        self.successor = Some(socket);
+                        continue;
+                    }
+                };
+                match received {
                     Received::Message(order) => return Event::Order(order),
                     Received::Unreadable(_) => continue,
                     Received::Closed => {}
@@ -97,12 +108,15 @@ impl Uplink {
                 (self.raylet, self.raylet_gone_at) = (None, Instant::now());
                 return Event::RayletGone;
             }
-            let (Some(listener), Some(holding)) = (&self.listener, &self.holding) else {
+            let (listener @ Some(_), Some(holding)) = (&self.listener, &self.holding) else {
                 return std::future::pending().await;
             };
-            match timeout_at(self.raylet_gone_at + holding.lost_after, listener.accept()).await {
-                Ok(Ok((socket, _))) => self.raylet = holding.greet(socket),
-                Ok(Err(_)) => tokio::time::sleep(Duration::from_millis(100)).await,
+            if let Some(socket) = self.successor.take() {
+                self.raylet = holding.greet(socket);
+                continue;
+            }
+            match timeout_at(self.raylet_gone_at + holding.lost_after, accept_a_raylet(listener.as_ref())).await {
+                Ok(socket) => self.successor = Some(socket),
                 Err(_) => {
                     self.abandon();
                     return Event::Abandoned;
@@ -112,11 +126,20 @@ impl Uplink {
     }
 }
 
+/// Other users are turned away at all times, or they could fill the backlog and so hide the shim from a raylet.
+async fn accept_a_raylet(listener: Option<&UnixListener>) -> UnixStream {
+    let Some(listener) = listener else { return std::future::pending().await };
+    loop {
+        match listener.accept().await {
+            Ok((socket, _)) if protocol::is_our_user(&socket) => return socket,
+            Ok(_) => {}
+            Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+        }
+    }
+}
+
 impl Holding {
     fn greet(&self, socket: UnixStream) -> Option<ToRaylet> {
-        if !protocol::is_our_user(&socket) {
-            return None;
-        }
         protocol::send_pipes(&socket, &self.read_ends.each_ref().map(AsFd::as_fd)).ok()?;
         let mut raylet = ToRaylet::new(socket);
         raylet.queue(News::Greeting(self.greeting.clone().into()));

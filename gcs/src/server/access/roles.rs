@@ -9,7 +9,7 @@ use tonic::Status;
 use super::page::PageAuthenticator;
 use crate::runs::Run;
 
-const READING: [&str; 15] = [
+const READING: [&str; 17] = [
     cluster::GET_STATUS.path,
     cluster::LIST_NODES.path,
     cluster::LIST_RAY_WORK.path,
@@ -22,16 +22,24 @@ const READING: [&str; 15] = [
     runs::READ_OUTPUT.path,
     runs::READ_TASK_OUTPUTS.path,
     runs::GET_USAGE.path,
+    runs::LIST_LIMITS.path,
+    tokens::CREATE_PAGE_KEY.path,
     kv::GET.path,
     kv::LIST.path,
     failover::LIST_MEMBERS.path,
 ];
 
 /// The handlers of these keep a user to what is their own.
-const WORKING: [&str; 7] = [
+const WORKING: [&str; 13] = [
     runs::SUBMIT_RUN.path,
     runs::RERUN.path,
+    runs::UPDATE_RUN.path,
+    runs::HOLD_RUN.path,
+    runs::REQUEUE_RUN.path,
+    runs::SIGNAL_RUN.path,
     runs::CANCEL_RUN.path,
+    runs::CANCEL_RUNS.path,
+    runs::CANCEL_TASK.path,
     runs::RELEASE_RUNS.path,
     runs::WRITE_INPUT.path,
     kv::PUT.path,

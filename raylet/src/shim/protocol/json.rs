@@ -64,24 +64,26 @@ pub fn decode(frame: &[u8]) -> serde_json::Result<messages::News> {
     })
 }
 
-pub fn encode(order: &Order) -> Vec<u8> {
+/// `None` for an order that such a shim does not know.
+pub fn encode(order: &Order) -> Option<Vec<u8>> {
     let order = match order {
-        Order::Stop(()) => json!("Stop"),
+        Order::Stop(()) | Order::Evict(()) | Order::WarnAndStop(()) => json!("Stop"),
         Order::Renew(at_ms) => json!({ "Vouch": Duration::from_millis(*at_ms) }),
         Order::Release(()) => json!("Release"),
+        Order::Warn(()) | Order::SetTimeLimit(_) | Order::Signal(_) => return None,
         Order::Run(_) => unreachable!("a shim that was adopted is given no command"),
     };
-    order.to_string().into()
+    Some(order.to_string().into())
 }
 
 impl From<Exit> for messages::Exit {
     fn from(Exit { code, message, was_stopped, run_time, used }: Exit) -> Self {
-        Self { code, message, was_stopped, run_time_us: run_time.as_micros() as u64, used: used.into() }
+        Self { code, message, was_stopped, run_time_us: run_time.as_micros() as u64, used: used.into(), ..Self::default() }
     }
 }
 
 impl From<Use> for ResourceUse {
     fn from(Use { peak_memory, cpu }: Use) -> Self {
-        Self { peak_memory, cpu_us: cpu.as_micros() as u64, run_time_ms: 0 }
+        Self { peak_memory, cpu_us: cpu.as_micros() as u64, ..Self::default() }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use muster_common::text;
-use muster_proto::v1::{ResourceUse, Terminal};
+use muster_proto::v1::{Cause, Lack, ResourceUse, Submitter, Terminal, Tools, Warning};
 use prost::{Message, Oneof};
 
 use crate::output::StartRecord;
@@ -13,7 +13,7 @@ const KILLED_CODE: i32 = 128 + libc::SIGKILL;
 
 #[derive(Clone, PartialEq, Message)]
 pub(super) struct OrderFrame {
-    #[prost(oneof = "Order", tags = "1, 2, 3, 4")]
+    #[prost(oneof = "Order", tags = "1, 2, 3, 4, 5, 6, 7, 8, 9")]
     pub order: Option<Order>,
 }
 
@@ -30,6 +30,19 @@ pub enum Order {
     /// The GCS has all that the lease produced.
     #[prost(message, tag = 4)]
     Release(()),
+    /// A stop because the raylet is leaving.
+    #[prost(message, tag = 5)]
+    Evict(()),
+    #[prost(message, tag = 6)]
+    Warn(()),
+    /// The command has its warning's time before the stop.
+    #[prost(message, tag = 7)]
+    WarnAndStop(()),
+    /// In milliseconds from the command's start.
+    #[prost(uint64, tag = 8)]
+    SetTimeLimit(u64),
+    #[prost(uint32, tag = 9)]
+    Signal(u32),
 }
 
 /// It is sent, since in the shim's own environment the command's would act on the shim.
@@ -67,6 +80,24 @@ pub struct ExecSpec {
     /// The soft limit that the raylet was started with, before it raised its own.
     #[prost(uint64, optional, tag = 14)]
     pub descriptor_limit: Option<u64>,
+    #[prost(message, required, tag = 15)]
+    pub identity: Identity,
+    #[prost(message, required, tag = 16)]
+    pub tools: Tools,
+    #[prost(message, optional, tag = 17)]
+    pub warning: Option<Warning>,
+}
+
+/// What decides the account that a command runs as.
+#[derive(Clone, PartialEq, Message)]
+pub struct Identity {
+    #[prost(string, tag = 1)]
+    pub owner: String,
+    #[prost(enumeration = "Submitter", tag = 2)]
+    pub submitter: i32,
+    /// The raylet's `--run-as`.
+    #[prost(string, optional, tag = 3)]
+    pub run_as: Option<String>,
 }
 
 #[derive(Clone, PartialEq, Oneof)]
@@ -103,7 +134,7 @@ pub(super) struct NewsFrame {
     /// The shim's [`VERSION`](super::VERSION).
     #[prost(uint32, tag = 1)]
     pub version: u32,
-    #[prost(oneof = "News", tags = "2, 3, 4, 5, 6, 7")]
+    #[prost(oneof = "News", tags = "2, 3, 4, 5, 6, 7, 8")]
     pub news: Option<News>,
 }
 
@@ -123,9 +154,20 @@ pub enum News {
     /// Every process is gone.
     #[prost(message, tag = 6)]
     Exited(Exit),
-    /// The node lacked something, and the command has not run.
+    /// The node cannot start any command, so this one has not run.
     #[prost(string, tag = 7)]
     NeverStarted(String),
+    /// The node lacks what this command needs, so it has not run.
+    #[prost(message, tag = 8)]
+    Lacking(Lacking),
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Lacking {
+    #[prost(enumeration = "Lack", tag = 1)]
+    pub lack: i32,
+    #[prost(string, tag = 2)]
+    pub message: String,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -159,6 +201,20 @@ pub struct Exit {
     /// Without its run time.
     #[prost(message, required, tag = 5)]
     pub used: ResourceUse,
+    #[prost(enumeration = "Cause", tag = 6)]
+    pub cause: i32,
+}
+
+impl Order {
+    pub fn is_a_stop(&self) -> bool {
+        matches!(self, Self::Stop(()) | Self::Evict(()) | Self::WarnAndStop(()))
+    }
+}
+
+impl News {
+    pub fn lacking(lack: Lack, why: &anyhow::Error) -> Self {
+        Self::Lacking(Lacking { lack: lack.into(), message: format!("{why:#}") })
+    }
 }
 
 impl ExecSpec {

@@ -19,7 +19,7 @@ use rustix::net::{
 };
 
 pub use self::connection::{Received, ToRaylet, ToShim};
-pub use self::messages::{CommandInfo, ExecSpec, Exit, Greeting, News, Order, Ready, Stdin};
+pub use self::messages::{CommandInfo, ExecSpec, Exit, Greeting, Identity, Lacking, News, Order, Ready, Stdin};
 
 /// A new field needs no new version. It rises only when a raylet that skipped what is new would act wrongly, and the
 /// raylet must then go on reading the earlier ones.

@@ -84,6 +84,15 @@ impl AddAssign<Duration> for Time {
 }
 
 /// Zero if `earlier` is in fact later.
+/// It stops at the start of time.
+impl Sub<Duration> for Time {
+    type Output = Self;
+
+    fn sub(self, duration: Duration) -> Self {
+        Self::AT_ONCE + (self - Self::AT_ONCE).saturating_sub(duration)
+    }
+}
+
 impl Sub for Time {
     type Output = Duration;
 

@@ -69,6 +69,10 @@ pub struct Settings {
     #[arg(long, default_value = "30s", value_parser = parse_period, value_name = "DURATION")]
     pub overtake_for: Duration,
 
+    /// How long it takes for what an owner has had to count half as much against them
+    #[arg(long, default_value = "1d", value_parser = parse_period, value_name = "DURATION")]
+    pub fair_share_half_life: Duration,
+
     /// The longest pause between reports of an unchanged node; at most a quarter of --node-timeout
     #[arg(long, default_value = "1s", value_parser = parse_period, value_name = "DURATION", help_heading = "Poller")]
     pub idle_poll_period: Duration,

@@ -1,12 +1,14 @@
 //! One node, and the form in which it is shown and stored.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use bytes::Bytes;
+use muster_common::resources::GPU;
 use muster_common::{Address, Labels, NodeId, Resources, Time, labels, time};
 use muster_proto::Word;
 use muster_proto::store::NodeRecord;
-use muster_proto::v1::{self, Death, DeathCause, FailedPoll, NodeKind, NodeState};
+use muster_proto::v1::{self, Death, DeathCause, FailedPoll, Gpu, NodeKind, NodeState};
 use prost::Message;
 
 use super::reports::{Latest, Report};
@@ -27,6 +29,37 @@ impl Drain {
     }
 }
 
+/// What an operator has said of a machine, beside its [`Drain`]. It passes to the next node of the same name.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Maintenance {
+    pub drain_reason: String,
+    /// With the reason for each. A device is known by its UUID if it has one, since a reboot may change its index.
+    drained_gpus: BTreeMap<String, String>,
+}
+
+impl Maintenance {
+    pub fn why_drained(&self, gpu: &Gpu) -> Option<&String> {
+        self.drained_gpus.get(&Self::key(gpu))
+    }
+
+    /// With no `reason`, it is put back.
+    pub fn set_drained(&mut self, gpu: &Gpu, reason: Option<String>) {
+        match reason {
+            Some(reason) => self.drained_gpus.insert(Self::key(gpu), reason),
+            None => self.drained_gpus.remove(&Self::key(gpu)),
+        };
+    }
+
+    /// Forgets the devices that have been taken out of the machine.
+    pub fn keep_only(&mut self, gpus: &[Gpu]) {
+        self.drained_gpus.retain(|key, _| gpus.iter().any(|gpu| Self::key(gpu) == *key));
+    }
+
+    fn key(gpu: &Gpu) -> String {
+        if gpu.uuid.is_empty() { gpu.index.to_string() } else { gpu.uuid.clone() }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct NodeEntry {
     pub id: NodeId,
@@ -34,6 +67,8 @@ pub struct NodeEntry {
     pub kind: NodeKind,
     pub address: Address,
     pub tls: bool,
+    /// If not, it has one that the raylets of release 0.2.0 share, or none of the cluster's.
+    pub certificate_names_the_node: bool,
     /// Where it reaches the GCS's machine, if it is on another.
     pub gcs_ip: Option<IpAddr>,
     /// Of the token that it joined with. Empty for the cluster's.
@@ -44,6 +79,7 @@ pub struct NodeEntry {
     pub joined_at_ms: u64,
     /// It outlasts the node, for its successor's sake.
     pub drain: Option<Drain>,
+    pub maintenance: Maintenance,
     pub death: Option<Death>,
 }
 
@@ -56,12 +92,14 @@ impl NodeEntry {
             kind: NodeKind::Muster,
             address,
             tls: false,
+            certificate_names_the_node: false,
             gcs_ip: None,
             token_id: String::new(),
             total: report.total.clone(),
             labels: report.labels.clone(),
             joined_at_ms: now.unix_ms(),
             drain: None,
+            maintenance: Maintenance::default(),
             death: None,
         }
     }
@@ -103,6 +141,7 @@ impl NodeEntry {
             labels: self.labels.clone(),
             joined_at_ms: self.joined_at_ms,
             drain_deadline_at_ms: self.drain.map_or(0, |drain| drain.deadline.deadline_ms()),
+            drain_reason: self.maintenance.drain_reason.clone(),
             death: self.death.clone(),
             ..v1::Node::default()
         }
@@ -111,9 +150,15 @@ impl NodeEntry {
     pub fn describe_with(&self, latest: Option<Latest>, failed_polls: Vec<FailedPoll>) -> v1::Node {
         let (None, Some(Latest { report, confirmed })) = (&self.death, latest) else { return self.describe() };
         let held = report.leases.iter().filter(|lease| lease.state() != v1::held_lease::State::Ended);
+        let with_drain = |gpu: &Gpu| Gpu { drained: self.maintenance.why_drained(gpu).cloned(), ..gpu.clone() };
+        let gpus = Vec::from_iter(report.devices.iter().map(with_drain));
+        let drained = gpus.iter().filter(|gpu| gpu.drained.is_some()).map(|gpu| gpu.index);
+        let mut available = report.available.clone();
+        available.set(GPU, available.get(GPU) - report.gpus.clone().set_aside(drained));
         v1::Node {
+            gpus,
             total: report.total.to_map(),
-            available: report.available.to_map_over(&report.total),
+            available: available.to_map_over(&report.total),
             labels: report.labels.clone(),
             report_age_ms: Some(time::millis(Time::now() - confirmed)),
             usage: report.usage,
@@ -144,7 +189,8 @@ impl NodeEntry {
     }
 
     /// The inverse of [`Row::encode`].
-    pub fn restore(NodeRecord { node, tls, gcs_ip, drained, token_id }: NodeRecord) -> anyhow::Result<Self> {
+    pub fn restore(record: NodeRecord) -> anyhow::Result<Self> {
+        let NodeRecord { node, tls, gcs_ip, drained, token_id, certificate_names_the_node, drained_gpus } = record;
         let node = node.unwrap_or_default();
         let deadline = Time::from_deadline_ms(node.drain_deadline_at_ms);
         Ok(Self {
@@ -152,10 +198,12 @@ impl NodeEntry {
             kind: node.kind(),
             address: node.address.parse()?,
             tls,
+            certificate_names_the_node,
             gcs_ip: gcs_ip.parse().ok(),
             token_id,
             joined_at_ms: node.joined_at_ms,
             drain: (drained || node.state() == NodeState::Draining).then_some(Drain::by_operator(deadline)),
+            maintenance: Maintenance { drain_reason: node.drain_reason, drained_gpus },
             name: node.name,
             total: Resources::nearest(node.total),
             labels: node.labels,
@@ -173,6 +221,8 @@ impl Row for NodeEntry {
             gcs_ip,
             drained: self.drain.is_some(),
             token_id: self.token_id.clone(),
+            certificate_names_the_node: self.certificate_names_the_node,
+            drained_gpus: self.maintenance.drained_gpus.clone(),
         };
         record.encode_to_vec().into()
     }

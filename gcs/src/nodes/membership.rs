@@ -6,7 +6,7 @@ use muster_common::{NodeId, text};
 use muster_proto::v1::{Death, DeathCause, NodeKind};
 use tonic::Status;
 
-use super::{Drain, NodeEntry};
+use super::{Drain, Maintenance, NodeEntry};
 use crate::budget::{Budget, Full, MIB};
 use crate::machine::{Found, Row, Rows, Table, Writes};
 use crate::store::NODES;
@@ -93,12 +93,19 @@ impl Membership {
         }
     }
 
+    pub fn set_maintenance(&mut self, id: &NodeId, maintenance: Maintenance) {
+        if self.live(id).is_some_and(|entry| entry.maintenance != maintenance) {
+            self.update(id, |entry| entry.maintenance = maintenance);
+        }
+    }
+
     /// Takes the way to a live node from its new registration.
     pub fn move_to(&mut self, new: &NodeEntry) {
         self.update(&new.id, |entry| {
             entry.address = new.address.clone();
             entry.gcs_ip = new.gcs_ip;
             entry.tls = new.tls;
+            entry.certificate_names_the_node = new.certificate_names_the_node;
         });
     }
 

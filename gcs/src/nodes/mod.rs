@@ -5,5 +5,5 @@ mod membership;
 pub mod poller;
 pub mod reports;
 
-pub use entry::{Drain, NodeEntry, death};
+pub use entry::{Drain, Maintenance, NodeEntry, death};
 pub use membership::{Membership, NodeList};

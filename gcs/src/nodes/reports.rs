@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use dashmap::DashMap;
 use muster_common::{Gpus, Invalid, Labels, NodeId, Quantity, Resources, Time, labels, require, text};
-use muster_proto::v1::{self, HeldLease, NODE_PROTOCOL, ResourceUse, Sequence, Usage};
+use muster_proto::v1::{self, Gpu, HeldLease, NODE_PROTOCOL, ResourceUse, Sequence, Usage};
 
 pub const MAX_REPORT_BYTES: usize = 1 << 20;
+const IDLE_BELOW: f64 = 0.05;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Report {
@@ -19,6 +20,8 @@ pub struct Report {
     pub available: Resources,
     pub labels: Labels,
     pub gpus: Gpus,
+    /// One for each of the `gpus`.
+    pub devices: Vec<Gpu>,
     pub usage: Option<Usage>,
     pub leases: Vec<HeldLease>,
     pub applied: Sequence,
@@ -36,6 +39,13 @@ impl Report {
         require!(total.covers(&available), "more is available than there is in total");
         require!(report.gpus_free.len() <= Gpus::MAX_DEVICES, "a node can have at most {} GPUs", Gpus::MAX_DEVICES);
         labels::check(&report.labels)?;
+        // A raylet of release 0.2.0 describes none.
+        let described = report.gpus.into_iter().chain(std::iter::repeat_with(Gpu::default));
+        let devices = Vec::from_iter((0..report.gpus_free.len() as u32).zip(described).map(|(index, gpu)| Gpu {
+            index,
+            utilization: gpu.utilization.filter(|share| (0.0..=1.0).contains(share)),
+            ..gpu
+        }));
         Ok(Self {
             version: report.version,
             total,
@@ -44,7 +54,9 @@ impl Report {
             gpus: Gpus {
                 free: report.gpus_free.into_iter().map(|free| Quantity::nearest(free).min(Quantity::ONE)).collect(),
                 slices: report.gpu_slices as usize,
+                islands: devices.iter().map(|gpu| gpu.island).collect(),
             },
+            devices,
             usage: report.usage.filter(|usage| usage.cpu.is_finite()),
             leases: report.leases,
             lease_use: report.lease_use,
@@ -61,13 +73,14 @@ impl Report {
 
     /// Whether the two differ in anything that a decision rests on, rather than in measured use alone.
     pub fn differs_from(&self, other: &Self) -> bool {
-        (&self.available, &self.leases, &self.applied, &self.gpus, &self.total, &self.labels, &self.fault)
+        let [own_faults, other_faults] = [self, other].map(|it| it.devices.iter().map(|gpu| &gpu.fault));
+        own_faults.ne(other_faults) || (&self.available, &self.leases, &self.applied, &self.gpus, &self.total, &self.labels, &self.fault)
             != (&other.available, &other.leases, &other.applied, &other.gpus, &other.total, &other.labels, &other.fault)
     }
 
     fn bytes(&self) -> usize {
         let labels = labels::heap_bytes(&self.labels);
-        size_of::<Self>() + self.total.heap_bytes() + self.available.heap_bytes() + labels + size_of_val(&*self.leases)
+        size_of::<Self>() + self.total.heap_bytes() + self.available.heap_bytes() + labels + size_of_val(&*self.leases) + size_of_val(&*self.devices)
     }
 }
 
@@ -88,6 +101,9 @@ pub struct Summary {
     pub available: BTreeMap<String, f64>,
     pub bytes: usize,
     pub unheard_nodes: u64,
+    pub unhealthy_gpus: u64,
+    /// Those that are granted, and were not busy when they were last measured.
+    pub idle_gpus: u64,
 }
 
 impl Reports {
@@ -142,6 +158,11 @@ impl Reports {
             add(&mut summary.total, &latest.report.total);
             add(&mut summary.available, &latest.report.available);
             summary.unheard_nodes += u64::from(latest.report.version == 0);
+            for gpu in &latest.report.devices {
+                let is_idle = !gpu.holders.is_empty() && gpu.utilization.is_some_and(|share| share < IDLE_BELOW);
+                summary.unhealthy_gpus += u64::from(!gpu.fault.is_empty());
+                summary.idle_gpus += u64::from(is_idle);
+            }
             summary.bytes += latest.report.bytes();
         }
         for (name, total) in &mut summary.total {

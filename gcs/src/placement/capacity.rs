@@ -68,6 +68,19 @@ impl Available {
         }
     }
 
+    /// Leaves nothing free of these devices.
+    pub fn set_aside(&mut self, devices: &[u32]) {
+        if let Some(gpus) = self.gpus.as_mut().filter(|_| !devices.is_empty()) {
+            self.resources.set(GPU, self.resources.get(GPU) - gpus.set_aside(devices.iter().copied()));
+        }
+    }
+
+    /// Whether `demand` would leave GPUs free without the CPUs or memory that more such work needs beside them.
+    pub(super) fn would_strand_gpus(&self, demand: &Resources) -> bool {
+        let copies = |name: &str| self.resources.get(name).copies_of(demand.get(name));
+        demand.get(GPU) > Quantity::ZERO && demand.iter().any(|(name, _)| copies(name) < copies(GPU))
+    }
+
     /// Whether it has more of anything than `old`.
     pub(super) fn exceeds(&self, old: &Self) -> bool {
         let free_before = |device: usize| old.devices().get(device).copied().unwrap_or_default();

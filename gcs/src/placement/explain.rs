@@ -38,9 +38,9 @@ impl Obstacle {
     }
 
     fn between(node: &NodeId, capacity: &Capacity, demand: &Demand, request: &Request) -> Self {
-        let free = &capacity.free;
+        let free = &*request.share_of(capacity, Basis::Free);
         let need = &demand.resources;
-        if !demand.selector.matches(&capacity.labels) {
+        if !demand.selector.matches(&capacity.labels) || request.same.is_some_and(|key| !capacity.labels.contains_key(key)) {
             Self::Label
         } else if !capacity.total.fits(need) {
             Self::TooSmall
@@ -134,6 +134,7 @@ fn summarize(
         Strategy::StrictSpread => format!("{parts} separate nodes, one with {need}"),
         _ => format!("{parts} places at once, one of {need}"),
     };
+    let need = request.same.map_or(need.clone(), |key| format!("{need}, all with the same {key}"));
     // Obstacles are in order, so the first is that of the nodes that are nearest to taking it.
     let finding = match (verdict, counts.keys().find(|obstacle| **obstacle != Obstacle::None)) {
         (Verdict::Never, _) => "no node could ever fit this",

@@ -17,6 +17,13 @@ const RARE_LABEL: usize = 64;
 
 static NOTHING: Resources = Resources::NONE;
 
+/// Which nodes come first.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum First {
+    Emptiest,
+    Fullest,
+}
+
 /// For each resource, the nodes that have some, by how much.
 #[derive(Clone, Debug, Default, PartialEq)]
 struct ByAmount(OrdMap<String, OrdSet<(Quantity, NodeId)>>);
@@ -118,12 +125,23 @@ impl CapacityIndex {
         amounts.map(|(amount, _)| *amount).max().unwrap_or_default()
     }
 
-    /// Every node that might fit `demand`, those with the most of its scarcest resource first.
+    pub fn labelled(&self, key: &str, value: &str) -> impl Iterator<Item = NodeId> + use<'_> {
+        self.by_label.get(&(key.into(), value.into())).into_iter().flatten().copied()
+    }
+
+    /// The values that nodes have for a label, each with those nodes.
+    pub(super) fn values_of(&self, key: &str) -> impl Iterator<Item = (&String, &OrdSet<NodeId>)> {
+        let labels = self.by_label.range((key.to_owned(), String::new())..);
+        labels.take_while(move |((other, _), _)| other == key).map(|((_, value), nodes)| (value, nodes))
+    }
+
+    /// Every node that might fit `demand`, in the `order` of how much it has of the scarcest resource.
     pub(super) fn candidates<'a>(
         &'a self,
         demand: &Demand,
         basis: Basis,
         spares_gpus: bool,
+        order: First,
     ) -> Box<dyn Iterator<Item = NodeId> + 'a> {
         if demand.resources.iter().any(|(name, need)| self.most(name, basis) < need) {
             return Box::new(std::iter::empty());
@@ -132,16 +150,23 @@ impl CapacityIndex {
             |name: &str| Vec::from_iter(self.by_amount(basis, spares_gpus).filter_map(|index| index.0.get(name)));
         let count = |name| having(name).into_iter().map(OrdSet::len).sum::<usize>();
         // CPUs settle a tie, since every node has them and most work needs them.
-        let scarcest = demand.resources.iter().min_by_key(|(name, _)| (count(name), *name != CPU));
+        let packs_gpus = |name| order == First::Fullest && name == GPU;
+        let scarcest = demand.resources.iter().min_by_key(|(name, _)| (!packs_gpus(*name), count(name), *name != CPU));
         if let Some(mut few) = self.with_rare_label(demand) {
             if let Some((name, _)) = scarcest {
                 few.sort_by_key(|node| Reverse((self.nodes[node].available(basis).resources.get(name), *node)));
             }
+            if order == First::Fullest {
+                few.reverse();
+            }
             return Box::new(few.into_iter());
         }
         let Some((name, need)) = scarcest else { return Box::new(self.nodes.keys().copied()) };
-        let enough = having(name).into_iter().map(|nodes| nodes.range((need, NodeId::MIN)..).rev());
-        Box::new(enough.kmerge_by(|a, b| a > b).map(|(_, node)| *node))
+        let enough = having(name).into_iter().map(|nodes| nodes.range((need, NodeId::MIN)..));
+        match order {
+            First::Emptiest => Box::new(enough.map(Iterator::rev).kmerge_by(|a, b| a > b).map(|(_, node)| *node)),
+            First::Fullest => Box::new(enough.kmerge().map(|(_, node)| *node)),
+        }
     }
 
     fn with_rare_label(&self, demand: &Demand) -> Option<Vec<NodeId>> {

@@ -9,6 +9,7 @@ mod strategy;
 #[cfg(test)]
 mod tests;
 
+use muster_common::labels::Term;
 use muster_common::{NodeId, Resources, Selector};
 pub use muster_proto::v1::Strategy;
 
@@ -38,11 +39,19 @@ pub struct Request<'a> {
     pub veto: Veto<'a>,
     /// Leaves out the nodes that have a GPU free.
     pub spares_gpus: bool,
+    /// Takes the fullest node that fits, so that large holes stay open. Otherwise it takes the emptiest.
+    pub packs: bool,
+    /// The key of a label, of which all of its nodes have one value.
+    pub same: Option<&'a str>,
+    /// By demand, the node that is tried first. It may be empty.
+    pub homes: &'a [Option<NodeId>],
+    /// Devices that it must not have, on the nodes that match the term.
+    pub barred_gpus: &'a [(Term, Vec<u32>)],
 }
 
 impl<'a> Request<'a> {
     pub fn new(demands: Vec<&'a Demand>, strategy: Strategy) -> Self {
-        Self { demands, strategy, occupied: &[], preferred: None, veto: &|_, _| false, spares_gpus: false }
+        Self { demands, strategy, occupied: &[], preferred: None, veto: &|_, _| false, spares_gpus: false, packs: false, same: None, homes: &[], barred_gpus: &[] }
     }
 }
 

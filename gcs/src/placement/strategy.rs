@@ -1,21 +1,32 @@
 //! The four strategies.
 
+use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use itertools::Itertools;
 use muster_common::NodeId;
+use muster_common::labels::Term;
 use muster_common::resources::{CPU, GPU, MEMORY};
 
-use super::{Assignment, Available, Basis, CapacityIndex, Demand, Request, Strategy};
+use super::index::First;
+use super::{Assignment, Available, Basis, Capacity, CapacityIndex, Demand, Request, Strategy};
+
+/// Of this many nodes that fit, a request that packs takes the first on which it strands no GPU.
+const CHOICES: usize = 16;
 
 impl CapacityIndex {
     /// An assignment for each demand, in the request's order, or nothing. The index is not changed.
     pub fn place(&self, request: &Request, basis: Basis) -> Option<Vec<Assignment>> {
+        if let Some(key) = request.same {
+            return self.place_within_one(key, request, basis);
+        }
         if request.demands.len() == 1 && request.occupied.is_empty() {
             return self.place_together(request, basis);
         }
         match request.strategy {
             Strategy::StrictPack => self.place_together(request, basis),
+            _ if !request.homes.is_empty() => self.place_in_turn(request, basis),
             Strategy::Unspecified | Strategy::Pack => {
                 self.place_together(request, basis).or_else(|| self.place_in_turn(request, basis))
             }
@@ -28,6 +39,24 @@ impl CapacityIndex {
         Draft::new(self, request, Basis::Free).fits(node, demand)
     }
 
+    /// Where the request has homes comes first, and then the fullest, so that whole racks stay free.
+    fn place_within_one(&self, key: &str, request: &Request, basis: Basis) -> Option<Vec<Assignment>> {
+        let value_on = |node: NodeId| self.get(&node)?.labels.get(key);
+        let (grown, home) = (request.preferred.map(value_on), request.homes.iter().flatten().find_map(|it| value_on(*it)));
+        let need = &request.demands.first()?.resources;
+        let values = self.values_of(key).filter(|(value, _)| grown.is_none_or(|grown| grown == Some(value)));
+        let with_room = values.filter_map(|(value, nodes)| {
+            let room = nodes.iter().filter_map(|node| self.get(node)).map(|it| it.available(basis).copies(need));
+            let room = room.fold(0, u64::saturating_add);
+            (room >= request.demands.len() as u64).then_some((home != Some(value), room, value))
+        });
+        with_room.sorted().find_map(|(.., value)| {
+            let mut demands = Vec::from_iter(request.demands.iter().copied().cloned());
+            demands.iter_mut().for_each(|it| it.selector.0.push(Term::equal(key.into(), value.clone())));
+            self.place(&Request { demands: demands.iter().collect(), same: None, ..request.clone() }, basis)
+        })
+    }
+
     fn place_together(&self, request: &Request, basis: Basis) -> Option<Vec<Assignment>> {
         let whole = request.as_one_demand();
         let place_on = |node: NodeId| {
@@ -37,25 +66,40 @@ impl CapacityIndex {
             let mut draft = Draft::new(self, request, basis);
             request.demands.iter().map(|demand| draft.fits(node, demand).then(|| draft.take(node, demand))).collect()
         };
-        let mut favourites = request.occupied.first().into_iter().chain(&request.preferred).copied();
-        match favourites.find_map(place_on) {
-            None if request.occupied.is_empty() => {
-                self.candidates(&whole, basis, request.spares_gpus).find_map(place_on)
-            }
-            outcome => outcome,
+        let home = request.homes.iter().flatten().next();
+        let mut favourites = request.occupied.first().into_iter().chain(home).chain(&request.preferred).copied();
+        let favourite = favourites.find_map(place_on);
+        if favourite.is_some() || !request.occupied.is_empty() {
+            return favourite;
         }
+        if !request.packs {
+            return self.candidates(&whole, basis, request.spares_gpus, First::Emptiest).find_map(place_on);
+        }
+        let strands = |placed: &Vec<Assignment>| {
+            self.get(&placed[0].node).is_some_and(|it| it.available(basis).would_strand_gpus(&whole.resources))
+        };
+        let fitting = self.candidates(&whole, basis, request.spares_gpus, First::Fullest).filter_map(place_on);
+        fitting.take(CHOICES).find_or_first(|placed| !strands(placed))
     }
 
     fn place_in_turn(&self, request: &Request, basis: Basis) -> Option<Vec<Assignment>> {
         let mut draft = Draft::new(self, request, basis);
-        let mut order = Vec::from_iter(0..request.demands.len());
-        order.sort_by_key(|index| hardest_first(request.demands[*index]));
         let mut assignments = BTreeMap::new();
+        for (index, (home, demand)) in request.homes.iter().zip(&request.demands).enumerate() {
+            let is_open = |node: &NodeId| request.strategy != Strategy::StrictSpread || !draft.left.contains_key(node);
+            if let Some(node) = home.filter(|node| is_open(node) && draft.fits(*node, demand)) {
+                assignments.insert(index, draft.take(node, demand));
+            }
+        }
+        // Parts that may share nodes start on the emptiest, so as to need the fewest.
+        let first = if request.packs && request.strategy == Strategy::StrictSpread { First::Fullest } else { First::Emptiest };
+        let mut order = Vec::from_iter((0..request.demands.len()).filter(|index| !assignments.contains_key(index)));
+        order.sort_by_key(|index| hardest_first(request.demands[*index]));
         for equals in order.chunk_by(|a, b| request.demands[*a] == request.demands[*b]) {
             let demand = request.demands[equals[0]];
             let mut choice = Choice {
                 demand,
-                unused: self.candidates(demand, basis, request.spares_gpus),
+                unused: self.candidates(demand, basis, request.spares_gpus, first),
                 used: draft.left.keys().copied().collect(),
             };
             for index in equals {
@@ -102,6 +146,15 @@ impl Choice<'_> {
 }
 
 impl Request<'_> {
+    /// What the request may have of a node.
+    pub(super) fn share_of<'c>(&self, node: &'c Capacity, basis: Basis) -> Cow<'c, Available> {
+        let mut available = Cow::Borrowed(node.available(basis));
+        for (_, devices) in self.barred_gpus.iter().filter(|(term, _)| term.matches(&node.labels)) {
+            available.to_mut().set_aside(devices);
+        }
+        available
+    }
+
     /// What a node needs to hold the whole request.
     pub(super) fn as_one_demand(&self) -> Demand {
         let mut whole = Demand::default();
@@ -140,7 +193,7 @@ impl<'a> Draft<'a> {
 
     fn fits(&self, node: NodeId, demand: &Demand) -> bool {
         let Some(capacity) = self.nodes.get(&node) else { return false };
-        let available = self.left.get(&node).unwrap_or(capacity.available(self.basis));
+        let available = &*self.left.get(&node).map_or_else(|| self.request.share_of(capacity, self.basis), Cow::Borrowed);
         let is_spared = self.request.spares_gpus && capacity.has_free_gpu();
         let is_open = || !capacity.draining && !is_spared && !(self.request.veto)(&node, available);
         available.fits(&demand.resources)
@@ -149,7 +202,7 @@ impl<'a> Draft<'a> {
     }
 
     fn take(&mut self, node: NodeId, demand: &Demand) -> Assignment {
-        let untouched = || self.nodes.get(&node).expect("it fits").available(self.basis).clone();
+        let untouched = || self.request.share_of(self.nodes.get(&node).expect("it fits"), self.basis).into_owned();
         let available = self.left.entry(node).or_insert_with(untouched);
         let used = self.devices.entry(node).or_default();
         let gpus = available.choose_devices(&demand.resources, used);

@@ -1,4 +1,4 @@
-//! Runs that wait for others to succeed.
+//! Runs that wait for others to end.
 //!
 //! One run can have any number waiting for it, so they are told of its end a few in each turn. Its outcome is stored
 //! until the last has been, since the history may forget it sooner.

@@ -4,19 +4,20 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use muster_common::{NodeId, RunId, Time, rpc};
-use muster_proto::v1::{self, Death, Goal};
+use muster_common::{NodeId, RunId, Time, rpc, text};
+use muster_proto::v1::{self, Cause, Death, Goal, Limit, Submitter};
 use tonic::Status;
 
 use super::arrays::Arrays;
+use super::controls::{Actor, Control, Controls, Patience, require_format_3};
 use super::dependencies::{self, Dependencies};
 use super::effect::{Effect, Turn};
 use super::history::{Expired, History};
-use super::leases::{self, Lease, LeaseRef, Leases, Predecessors};
+use super::leases::{self, Lease, LeaseRef, Leases, News, Predecessors};
 use super::lifecycle::{self, Lifecycle};
 use super::replicas::Replicas;
-use super::run::{Dependency, Ending, Reason, Run, Spec};
-use super::scheduler::{Scheduler, Wait};
+use super::run::{Dependency, Ending, Reason, Run, Spec, needs_format_3};
+use super::scheduler::{Scheduler, Verdict, Wait};
 use super::snapshot::Snapshot;
 use super::supervisor::{Step, Supervisor};
 use crate::budget::Full;
@@ -32,10 +33,9 @@ pub struct Config {
     pub epoch: u64,
     /// How long smaller work may pass a run before nodes are reserved for it.
     pub overtake_for: Duration,
-    /// How long a dead node is waited for, unless a run says otherwise.
-    pub lost_after: Duration,
-    /// The least such wait for a run that may be retried. With less, a healthy node would pause it between two polls.
-    pub shortest_pause: Duration,
+    /// How long it takes for what an owner has had to count half as much.
+    pub half_life: Duration,
+    pub patience: Patience,
     pub max_unfinished: usize,
     /// In memory.
     pub max_finished: usize,
@@ -73,7 +73,7 @@ impl Runs {
         Self {
             config,
             runs: Lifecycle::new(config.max_unfinished, config.max_finished),
-            leases: Leases::new(config.epoch, config.seed),
+            leases: Leases::new(config.epoch, config.half_life, config.seed),
             scheduler: Scheduler::new(config.overtake_for),
             dependencies: Dependencies::new(),
             history: History::default(),
@@ -102,48 +102,62 @@ impl Runs {
     }
 
     /// A repeat returns the run that the first call made, if that is still in memory.
-    pub fn submit(&mut self, id: RunId, spec: Spec, turn: &mut Turn) -> Result<v1::Run, Status> {
+    pub fn submit(&mut self, id: RunId, mut spec: Spec, turn: &mut Turn) -> Result<v1::Run, Status> {
         if let Some(known) = self.runs.get_any(&id) {
             return Ok(known.describe());
+        }
+        if needs_format_3(&spec.shown) {
+            require_format_3(turn.format)?;
+        }
+        let limits = self.scheduler.limits();
+        if !limits.is_empty() {
+            limits.fill_in(Arc::make_mut(&mut spec.shown));
+            limits.admit(&spec.shown, None, spec.shown.submitter() != Submitter::User)?;
         }
         let dependencies = spec.dependencies.iter().map(|seen| self.refresh(*seen)).collect::<Result<Vec<_>, _>>()?;
         let waiting_for = dependencies.iter().filter(|it| !it.state.is_final()).map(|it| it.id).collect();
         let mut run = Run { version: 1, waiting_for, ..Run::new(id, self.runs.next_seq(), spec, turn.now) };
-        run.lost_after = run.spec.lost_after_ms.map_or(self.config.lost_after, Duration::from_millis);
-        if run.is_pausable() {
-            run.lost_after = run.lost_after.max(self.config.shortest_pause);
-        }
+        run.lost_after = self.config.patience.for_run(&run.spec);
         self.runs.budget.check_fits(run.bytes())?;
         self.scheduler.check_has_lane_for(&run.shape)?;
 
-        let admitted = run.describe();
+        let (admitted, failure) = (run.describe(), dependencies.into_iter().find_map(|ended| run.ending_after(ended)));
         self.index(&run);
         self.runs.admit(run, turn);
         self.deliver_events(turn);
-        let Some(failure) = dependencies.into_iter().find_map(Ending::of_dependency) else { return Ok(admitted) };
+        let Some(failure) = failure else { return Ok(admitted) };
         self.stop(id, failure, turn);
         self.deliver_events(turn);
         Ok(self.runs.get_any(&id).map_or(admitted, Run::describe))
     }
 
-    /// Final: once this is stored, the run makes no further attempt. `None` if it is not in memory.
-    pub fn cancel(&mut self, id: RunId, turn: &mut Turn) -> Option<v1::Run> {
-        if self.runs.get(&id).is_some() {
-            self.runs.mark_cancelled(id);
-            self.stop(id, Ending::new(Reason::Cancelled, ""), turn);
-            self.deliver_events(turn);
-        }
-        self.runs.get_any(&id).map(Run::describe)
+    /// Returns the run as it then is. `None` if it had ended.
+    pub fn control(&mut self, id: RunId, actor: &Actor, control: Control, turn: &mut Turn) -> Result<Option<v1::Run>, Status> {
+        let outcome = self.with_controls(id, actor, turn, |controls| controls.apply(control)).transpose()?;
+        Ok(outcome.and_then(|()| self.runs.get_any(&id)).map(Run::describe))
     }
 
-    /// Lets a held run start.
-    pub fn release(&mut self, id: RunId, turn: &mut Turn) -> Result<(), Status> {
-        self.deliver_after(turn, |this, turn| this.runs.release(id, turn))
+    /// For an owner who has no token left. Nothing more of theirs starts until an admin releases it.
+    pub fn hold_all_of(&mut self, owner: &str, by: &str, turn: &mut Turn) {
+        let actor = Actor { name: by.into(), is_admin: true };
+        let theirs = self.runs.live(..).filter(|(_, run)| run.spec.owner == owner).map(|(id, _)| *id);
+        for id in Vec::from_iter(theirs) {
+            self.with_controls(id, &actor, turn, |controls| controls.hold_for_good("its owner's last token was revoked"));
+        }
     }
 
     /// Lets some of the held runs start. Returns how many: 0 once none is held.
-    pub fn release_some(&mut self, turn: &mut Turn) -> usize {
-        self.deliver_after(turn, |this, turn| this.runs.release_some(turn))
+    pub fn release_some(&mut self, by: &str, turn: &mut Turn) -> usize {
+        self.deliver_after(turn, |this, turn| this.runs.release_some(by, turn))
+    }
+
+    pub fn set_limit(&mut self, limit: Limit, turn: &mut Turn) -> Result<Limit, Status> {
+        require_format_3(turn.format)?;
+        self.scheduler.change_limits(|limits| limits.set(limit, &mut turn.writes), &self.leases)
+    }
+
+    pub fn clear_limit(&mut self, owner: &str, turn: &mut Turn) -> Result<Limit, Status> {
+        self.scheduler.change_limits(|limits| limits.clear(owner, &mut turn.writes), &self.leases)
     }
 
     pub fn forget(&mut self, expired: Expired, turn: &mut Turn) {
@@ -170,12 +184,25 @@ impl Runs {
     }
 
     /// The node takes no more work, and what it still has at the `deadline` is stopped.
-    pub fn drain(&mut self, node: NodeId, deadline: Time, turn: &mut Turn) {
-        self.deliver_after(turn, |this, turn| this.leases.set_drain(node, Some(Drain::by_operator(deadline)), turn));
+    pub fn drain(&mut self, node: NodeId, deadline: Time, reason: &str, turn: &mut Turn) {
+        self.set_drain(node, Some(Drain::by_operator(deadline)), reason, turn);
     }
 
     pub fn undrain(&mut self, node: NodeId, turn: &mut Turn) {
-        self.deliver_after(turn, |this, turn| this.leases.set_drain(node, None, turn));
+        self.set_drain(node, None, "", turn);
+    }
+
+    /// With no `reason`, the device takes work again.
+    pub fn drain_gpu(&mut self, node: NodeId, index: u32, reason: Option<String>, turn: &mut Turn) -> Result<(), Status> {
+        require_format_3(turn.format)?;
+        let leases = self.leases.on(&node).ok_or_else(|| Status::not_found("the node is gone"))?;
+        let (mut maintenance, gpus) = (leases.maintenance.clone(), leases.devices());
+        let has = text::count(gpus.len(), "GPU");
+        let lacks = || Status::invalid_argument(format!("node {} has {has}, counted from 0, so no GPU {index}", leases.name));
+        maintenance.set_drained(gpus.get(index as usize).ok_or_else(lacks)?, reason);
+        maintenance.keep_only(gpus);
+        self.deliver_after(turn, |this, turn| this.leases.set_maintenance(node, maintenance, turn));
+        Ok(())
     }
 
     pub fn mark_dead(&mut self, node: NodeId, death: Death, turn: &mut Turn) {
@@ -214,6 +241,7 @@ impl Runs {
     fn load(&mut self, contents: &mut Contents, is_from_backup: bool, turn: &mut Turn) -> anyhow::Result<()> {
         let records = contents.take_records(RUNS)?;
         self.leases.load(contents, is_from_backup, turn)?;
+        self.scheduler.change_limits(|limits| limits.load(contents), &self.leases)?;
         self.dependencies.load(contents)?;
         self.supervisors.replicas.load(contents, &records)?;
         self.supervisors.arrays.load(contents)?;
@@ -229,7 +257,7 @@ impl Runs {
     fn index(&mut self, run: &Run) {
         self.dependencies.add(run);
         if run.array.is_some() {
-            self.supervisors.arrays.add(run.id);
+            self.supervisors.arrays.add(run);
         }
     }
 
@@ -246,17 +274,42 @@ impl Runs {
         for (node, capacity) in self.leases.changed_capacities(turn.membership) {
             self.scheduler.set_node(node, capacity);
         }
-        self.leases.changed_owners().for_each(|owner| self.scheduler.on_share_changed(owner));
+        self.leases.changed_owners().for_each(|owner| self.scheduler.on_share_changed(owner, &self.leases));
     }
 
     fn place_waiting(&mut self, turn: &mut Turn) {
         let mut pass = Pass::default();
-        while let Some((id, assignments)) = self.scheduler.place_next(&mut pass, self.leases.usage(), turn.now) {
+        while let Some((id, assignments)) = self.scheduler.place_next(&mut pass, &self.leases, turn.now) {
             let (run, by_rank) = (self.runs.unfinished(&id), assignments.into_iter().enumerate());
             let places = by_rank.map(|(rank, at)| self.leases.add_tentative(run, rank, at, turn.now)).collect();
-            self.scheduler.on_share_changed(&run.shape.lane.owner);
+            self.scheduler.on_share_changed(&run.shape.lane.owner, &self.leases);
             self.supervise(id, turn, |supervisor, step| supervisor.on_placed(id, places, step));
         }
+    }
+
+    fn preempt(&mut self, turn: &mut Turn) {
+        for Verdict { for_run, victims } in self.scheduler.preempt(&self.leases, turn.now) {
+            let message = format!("it was preempted for {}", self.runs.unfinished(&for_run).mention());
+            for victim in victims {
+                let news = News::Evicted(Ending::new(Reason::Interrupted(Cause::Preempted), message.clone()));
+                self.supervise(victim.run, turn, |supervisor, step| supervisor.on_lease(victim, news, step));
+            }
+        }
+    }
+
+    fn set_drain(&mut self, node: NodeId, drain: Option<Drain>, reason: &str, turn: &mut Turn) {
+        let Some(mut maintenance) = self.leases.on(&node).map(|it| it.maintenance.clone()) else { return };
+        maintenance.drain_reason = reason.into();
+        self.leases.set_maintenance(node, maintenance, turn);
+        self.deliver_after(turn, |this, turn| this.leases.set_drain(node, drain, turn));
+    }
+
+    /// `None` if the run has ended.
+    fn with_controls<T>(&mut self, id: RunId, actor: &Actor, turn: &mut Turn, act: impl FnOnce(&mut Controls) -> T) -> Option<T> {
+        let patience = self.config.patience;
+        self.deliver_after(turn, |this, turn| {
+            this.supervise(id, turn, |supervisor, step| act(&mut Controls { id, actor, patience, supervisor, step }))
+        })
     }
 
     fn stop(&mut self, id: RunId, ending: Ending, turn: &mut Turn) {
@@ -270,10 +323,10 @@ impl Runs {
     }
 
     /// Does nothing if the run has ended, as it may have since an event was raised.
-    fn supervise(&mut self, id: RunId, turn: &mut Turn, act: impl FnOnce(&mut dyn Supervisor, &mut Step)) {
+    fn supervise<T>(&mut self, id: RunId, turn: &mut Turn, act: impl FnOnce(&mut dyn Supervisor, &mut Step) -> T) -> Option<T> {
         let Self { runs, leases, scheduler, supervisors, .. } = self;
-        let Some(supervisor) = runs.get(&id).map(|run| supervisors.of_mut(run)) else { return };
-        act(supervisor, &mut Step { runs, leases, scheduler, turn });
+        let supervisor = supervisors.of_mut(runs.get(&id)?);
+        Some(act(supervisor, &mut Step { runs, leases, scheduler, turn }))
     }
 
     fn deliver_after<T>(&mut self, turn: &mut Turn, act: impl FnOnce(&mut Self, &mut Turn) -> T) -> T {
@@ -300,10 +353,11 @@ impl Runs {
     fn on_run_event(&mut self, event: lifecycle::Event, turn: &mut Turn) {
         use lifecycle::Event;
         match event {
-            Event::Ready(id) => self.supervise(id, turn, |supervisor, step| supervisor.on_ready(id, step)),
+            Event::Ready(id) => _ = self.supervise(id, turn, |supervisor, step| supervisor.on_ready(id, step)),
             Event::Expired(id, ending) => self.stop(id, ending, turn),
             Event::Stopping(id) => self.stop_waiting_if_ending(id, turn.now),
             Event::Finished(run) => {
+                self.scheduler.release_nodes_of(&run);
                 self.dependencies.on_finished(&run);
                 self.history.add(&run, &mut turn.writes);
             }
@@ -328,7 +382,7 @@ impl Runs {
     }
 
     fn on_dependency_ended(&mut self, dependencies::Event { dependent, ended }: dependencies::Event, turn: &mut Turn) {
-        match Ending::of_dependency(ended) {
+        match self.runs.get(&dependent).and_then(|run| run.ending_after(ended)) {
             Some(failure) => self.stop(dependent, failure, turn),
             None => self.runs.on_dependency_met(dependent, ended.id, turn),
         }
@@ -346,19 +400,24 @@ impl Machine for Runs {
             open_tasks: self.supervisors.arrays.snapshot(),
             ended_ranks: self.supervisors.replicas.snapshot(),
             usage: self.leases.usage().clone(),
+            limits: self.scheduler.limits().clone(),
         }
     }
 
     fn next_time(&self) -> Time {
-        let Self { runs, leases, scheduler, dependencies, .. } = self;
-        runs.next_time().min(leases.next_time()).min(scheduler.next_time()).min(dependencies.next_time())
+        let Self { runs, leases, scheduler, dependencies, supervisors, .. } = self;
+        let times = [runs.next_time(), leases.next_time(), scheduler.next_time(), dependencies.next_time()];
+        times.into_iter().fold(supervisors.arrays.next_time(), Time::min)
     }
 
     fn on_time(&mut self, turn: &mut Turn) {
         self.deliver_after(turn, |this, _| this.dependencies.on_time());
+        let Self { runs, leases, scheduler, supervisors, .. } = self;
+        supervisors.arrays.on_time(&mut Step { runs, leases, scheduler, turn });
         self.scheduler.review(&self.leases, turn.now);
         // Placing comes first, so that a run that fits is not failed by a deadline that passed a moment ago.
         self.place_waiting(turn);
+        self.deliver_after(turn, Self::preempt);
         self.deliver_after(turn, |this, turn| this.runs.on_time(turn.now));
         self.deliver_after(turn, |this, turn| this.leases.on_time(turn));
     }

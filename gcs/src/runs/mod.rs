@@ -8,15 +8,16 @@
 //! | `run` | nothing: it defines a run, and the forms in which one is asked for, shown, stored and launched |
 //! | `lifecycle` | the runs, their stages and their deadlines |
 //! | `leases` | what each node should hold and says that it holds, and what each owner has had |
-//! | `scheduler` | the waiting queue, and the reservations |
+//! | `scheduler` | the waiting queue, the reservations and the `limits`, and it chooses whom to preempt |
 //! | `dependencies` | which runs wait for which |
 //! | `history` | what has ended |
 //! | `replicas`, `arrays` | how far each run of one kind has got with its leases: each is a `supervisor` |
 //!
-//! Clients read through the `catalog`. `dispatch` carries the effects out, and brings the nodes' answers in.
+//! Clients change a run through its `controls`, and read through the `catalog`. `dispatch` carries the effects out, and brings the nodes' answers in.
 
 mod arrays;
 mod catalog;
+mod controls;
 mod dependencies;
 pub(crate) mod dispatch;
 mod effect;
@@ -24,6 +25,7 @@ mod explain;
 mod history;
 mod leases;
 mod lifecycle;
+mod limits;
 mod machine;
 mod replicas;
 mod run;
@@ -32,6 +34,7 @@ mod snapshot;
 mod supervisor;
 
 pub use catalog::{Catalog, Retention};
+pub use controls::{Actor, Control, Patience, not_held};
 pub use effect::Effect;
 pub use explain::explain;
 pub use leases::Predecessors;

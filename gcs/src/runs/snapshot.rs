@@ -1,12 +1,13 @@
 //! What readers see of the machine.
 
-use muster_common::{RunId, Time};
+use muster_common::RunId;
 use muster_proto::store::HistoryRecord;
-use muster_proto::v1::OwnerUsage;
+use muster_proto::v1::Limit;
 
 use super::arrays::OpenTasks;
 use super::leases::Usage;
 use super::lifecycle::RunList;
+use super::limits::Limits;
 use super::replicas::EndedRanks;
 use crate::machine::Rows;
 
@@ -16,10 +17,11 @@ pub struct Snapshot {
     pub(super) open_tasks: OpenTasks,
     pub(super) ended_ranks: Rows<RunId, EndedRanks>,
     pub(super) usage: Usage,
+    pub(super) limits: Limits,
 }
 
 impl Snapshot {
-    pub fn usage(&self, now: Time) -> Vec<OwnerUsage> {
-        self.usage.describe(now)
+    pub fn limits(&self) -> Vec<Limit> {
+        self.limits.list()
     }
 }

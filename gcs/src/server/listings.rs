@@ -63,6 +63,8 @@ impl Gcs {
             let matches = (request.states.is_empty() || request.states().any(|state| state == run.state()))
                 && name.is_none_or(|name| name == run.spec.name)
                 && (request.owner.is_empty() || request.owner == run.spec.owner)
+                && (request.until_at_ms == 0 || run.submitted_at_ms < request.until_at_ms)
+                && (!run.state().is_final() || run.ended_at_ms >= request.since_at_ms)
                 && wanted(run)
                 && (request.node.is_empty() || is_on(&catalog, run, &request.node));
             matches.then(|| catalog.describe(run, &self.core.reports))

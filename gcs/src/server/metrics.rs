@@ -12,6 +12,7 @@ use muster_proto::v1::{ReportingMode, TableUse};
 
 use crate::Gcs;
 use crate::blocking::run_blocking;
+use crate::nodes::reports::Summary;
 use crate::store::Election;
 
 pub fn router(gcs: &Arc<Gcs>) -> Router {
@@ -37,6 +38,10 @@ fn scrape(gcs: &Gcs) -> Scrape {
     let is_pushing = status.reporting() == ReportingMode::Push;
     scrape.gauges("muster_resources_capacity", "Summed over live nodes", "resource", built_in(status.total));
     scrape.gauges("muster_resources_available", "Summed over live nodes", "resource", built_in(status.available));
+
+    let Summary { unhealthy_gpus, idle_gpus, .. } = gcs.core.reports.summary();
+    scrape.gauge("muster_gpus_unhealthy", "Devices that take no work because of a fault", unhealthy_gpus as f64);
+    scrape.gauge("muster_gpus_granted_idle", "Devices that a run holds, and that are under 5% busy", idle_gpus as f64);
 
     let tables =
         |figure: fn(&TableUse) -> u64| status.tables.iter().map(move |table| (&table.name, figure(table) as f64));

@@ -51,6 +51,13 @@ impl<Id, S: Shape> Lines<Id, S> {
         self.by_shape.get(shape)?.first().map(|seq| (*seq, self.waiting[seq]))
     }
 
+    pub fn line(&self, shape: &S) -> impl Iterator<Item = Id>
+    where
+        Id: Copy,
+    {
+        self.by_shape.get(shape).into_iter().flatten().map(|seq| self.waiting[seq])
+    }
+
     /// The first untried one, and the first blocked one.
     pub fn first_heads(&self) -> [Option<Seq>; 2] {
         [self.untried.first().copied(), self.blocked.heads().next().copied()]

@@ -117,6 +117,14 @@ impl<Id: Copy, S: Shape> Queue<Id, S> {
         self.remove(candidate.seq, &candidate.shape);
     }
 
+    /// For work that something other than the nodes has kept waiting. Its head is tried on the whole fleet again.
+    pub fn try_again(&mut self, shape: &S) {
+        let Some((seq, _)) = self.head_of(shape) else { return };
+        let (lane, needs) = self.change(shape.lane());
+        lane.blocked.remove(seq, needs);
+        lane.untried.insert(seq);
+    }
+
     /// The precedence of these lanes has changed, so the next attempt asks for it again.
     pub fn reorder(&mut self, lanes: impl RangeBounds<S::Lane>) {
         for key in Vec::from_iter(self.sorted.range(lanes).map(|(key, _)| key.clone())) {
@@ -188,6 +196,11 @@ impl<Id: Copy, S: Shape> Queue<Id, S> {
 
     pub fn head_of(&self, shape: &S) -> Option<(Seq, Id)> {
         self.lanes.get(shape.lane())?.head_of(shape)
+    }
+
+    /// All that waits with this shape, in order.
+    pub fn line(&self, shape: &S) -> impl Iterator<Item = Id> {
+        self.lanes.get(shape.lane()).into_iter().flat_map(move |lane| lane.line(shape))
     }
 
     /// The first of each shape in a lane, in order, from `seq` on.

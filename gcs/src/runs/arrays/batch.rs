@@ -7,11 +7,11 @@ use bytes::Bytes;
 use muster_common::RunId;
 use muster_common::id::Id;
 use muster_proto::store::{BatchRecord, StretchRecord};
-use muster_proto::v1::TaskResult;
+use muster_proto::v1::{Cause, TaskResult};
 use prost::Message;
 
 use crate::machine::Row;
-use crate::runs::run::Place;
+use crate::runs::run::{Ending, Place, Reason};
 
 pub type BatchKey = Id<16, 'b'>;
 pub type StretchKey = Id<12, 's'>;
@@ -42,11 +42,18 @@ pub struct Stretch {
     pub start: u32,
     pub end: u32,
     pub attempt: u32,
+    /// How many of their earlier attempts used up no retry.
+    pub free_retries: u32,
 }
 
 impl Stretch {
     pub fn len(self) -> u32 {
         self.end - self.start
+    }
+
+    /// How many retries each has used.
+    pub fn paid(self) -> u32 {
+        self.attempt.saturating_sub(self.free_retries)
     }
 
     pub fn contains(self, position: u32) -> bool {
@@ -60,12 +67,12 @@ impl Stretch {
         Self { start, end: self.start, ..*self }
     }
 
-    pub fn restore(StretchRecord { start, end, attempt }: StretchRecord) -> Self {
-        Self { start, end: end.max(start), attempt }
+    pub fn restore(StretchRecord { start, end, attempt, free_retries }: StretchRecord) -> Self {
+        Self { start, end: end.max(start), attempt, free_retries }
     }
 
     fn record(self) -> StretchRecord {
-        StretchRecord { start: self.start, end: self.end, attempt: self.attempt }
+        StretchRecord { start: self.start, end: self.end, attempt: self.attempt, free_retries: self.free_retries }
     }
 }
 
@@ -88,20 +95,29 @@ pub struct Batch {
     pub open: Stretch,
     pub place: Place,
     /// Why it is being stopped while the rest of its array goes on.
-    pub stop_cause: Option<String>,
+    pub stop: Option<Ending>,
     pub started_at_ms: u64,
 }
 
 impl Batch {
     pub fn restore(record: Bytes) -> anyhow::Result<Self> {
         let record = BatchRecord::decode(record).context("a stored batch is damaged")?;
+        let reason = match record.cause() {
+            _ if record.cancelled => Reason::Cancelled,
+            cause @ (Cause::Preempted | Cause::Requeued) => Reason::Interrupted(cause),
+            _ => Reason::Lost,
+        };
         Ok(Self {
             launched: Stretch::restore(record.launched.unwrap_or_default()),
             open: Stretch::restore(record.open.unwrap_or_default()),
             place: Place::restore(record.place.unwrap_or_default(), record.node_name)?,
-            stop_cause: (!record.stop_cause.is_empty()).then_some(record.stop_cause),
+            stop: (!record.stop_cause.is_empty()).then(|| Ending::new(reason, record.stop_cause)),
             started_at_ms: record.started_at_ms,
         })
+    }
+
+    pub fn stop_reason(&self) -> Option<Reason> {
+        self.stop.as_ref().map(|stop| stop.reason)
     }
 
     /// Of all the `results` that its node has, those of its open tasks.
@@ -118,7 +134,9 @@ impl Row for Batch {
             open: Some(self.open.record()),
             place: Some(self.place.record()),
             node_name: self.place.node_name.clone(),
-            stop_cause: self.stop_cause.clone().unwrap_or_default(),
+            stop_cause: self.stop.as_ref().map(|stop| stop.message.clone()).unwrap_or_default(),
+            cause: self.stop_reason().map_or(Cause::Unspecified, Reason::cause).into(),
+            cancelled: self.stop_reason() == Some(Reason::Cancelled),
             started_at_ms: self.started_at_ms,
         };
         record.encode_to_vec().into()

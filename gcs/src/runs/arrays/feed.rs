@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use muster_common::Time;
 
+use super::batch::Stretch;
+use super::black_holes::BlackHoles;
 use crate::runs::run::{Input, Place, Run, Stage};
 
 /// Long enough to hide a placement, and short enough that other work soon has its chance at the slot.
@@ -12,6 +14,9 @@ const BATCH_TIME: Duration = Duration::from_millis(100);
 const MAX_BATCH: u32 = 1024;
 /// A batch takes no further task once its lines have this much.
 const BATCH_LINE_BYTES: usize = 64 << 10;
+
+/// Beyond this many stretches, tasks are tried again without a pause.
+const MAX_PAUSED: usize = 1024;
 
 /// None of it is stored.
 #[derive(Default)]
@@ -21,6 +26,10 @@ pub struct Feed {
     pub is_queued: bool,
     /// How many tasks are in its returned stretches.
     pub returned: u32,
+    /// Those of them that pause before their next attempt, by where each starts.
+    paused: BTreeMap<u32, Time>,
+    paused_tasks: u32,
+    pub black_holes: BlackHoles,
     /// How many tasks should fill a batch, by what has been seen of them. 0 is as 1.
     size: u32,
     pub placed_at: Time,
@@ -31,6 +40,29 @@ impl Feed {
     pub fn waiting(&self, run: &Run) -> u32 {
         let progress = run.array().progress;
         progress.total - progress.next + self.returned
+    }
+
+    /// Those of them that could start now.
+    pub fn due(&self, run: &Run) -> u32 {
+        self.waiting(run) - self.paused_tasks
+    }
+
+    /// Returns whether it does pause.
+    pub fn pause(&mut self, returned: Stretch, until: Time) -> bool {
+        let has_room = self.paused.len() < MAX_PAUSED;
+        if has_room {
+            self.paused.insert(returned.start, until);
+            self.paused_tasks += returned.len();
+        }
+        has_room
+    }
+
+    pub fn paused_until(&self, returned: Stretch) -> Option<Time> {
+        self.paused.get(&returned.start).copied()
+    }
+
+    pub fn resume(&mut self, returned: Stretch) {
+        self.paused_tasks -= self.paused.remove(&returned.start).map_or(0, |_| returned.len());
     }
 
     /// It grows by steps, since a few short tasks say little of the rest.
@@ -47,11 +79,13 @@ impl Feed {
         run.array().progress.running + self.tentative.len() as u32
     }
 
-    pub fn wants_a_lease(&self, run: &Run) -> bool {
-        matches!(run.stage, Stage::Waiting | Stage::Running)
-            && run.waiting_for.is_empty()
-            && self.waiting(run) > self.tentative.len() as u32
-            && run.max_parallel().is_none_or(|most| self.leases(run) < most)
+    /// How many more it could use.
+    pub fn leases_wanted(&self, run: &Run) -> u32 {
+        if !matches!(run.stage, Stage::Waiting | Stage::Running) || !run.is_due() {
+            return 0;
+        }
+        let room = run.max_parallel().map_or(u32::MAX, |most| most.saturating_sub(self.leases(run)));
+        self.due(run).saturating_sub(self.tentative.len() as u32).min(room)
     }
 
     /// Towards the end batches shrink, so that all slots finish together.
@@ -60,8 +94,8 @@ impl Feed {
     }
 
     pub fn check_invariants(&self, run: &Run, returned: u32) {
-        assert_eq!((self.is_queued, self.returned), (self.wants_a_lease(run), returned));
-        assert!(run.max_parallel().is_none_or(|most| self.leases(run) <= most));
+        assert_eq!((self.is_queued, self.returned), (self.leases_wanted(run) > 0, returned));
+        assert!(self.tentative.is_empty() || run.max_parallel().is_none_or(|most| self.leases(run) <= most));
     }
 }
 

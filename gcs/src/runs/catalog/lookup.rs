@@ -18,7 +18,7 @@ use crate::machine::Found;
 use crate::placement::Seq;
 use crate::runs::history::{IDS, NAMES, RUNS, name_key, seq_key};
 use crate::runs::lifecycle::RunList;
-use crate::runs::run::{Dependency, Run, Spec};
+use crate::runs::run::{Run, Spec};
 use crate::runs::snapshot::Snapshot;
 use crate::store::cold::{Cold, Direction, in_direction};
 use crate::store::{Format, Journal};
@@ -73,9 +73,7 @@ impl Catalog {
             if let Some(known) = catalog.get(id)? {
                 return Ok(Either::Left(known));
             }
-            let found = spec.after().iter().map(|reference| catalog.find(reference).map(|run| run.as_dependency()));
-            let dependencies: Vec<Dependency> = found.try_collect()?;
-            spec.set_dependencies(dependencies);
+            spec.find_dependencies(|reference| catalog.find(reference).map(|run| run.as_dependency()))?;
             Ok(Either::Right(spec))
         })
         .await

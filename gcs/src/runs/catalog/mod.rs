@@ -5,6 +5,7 @@ mod inputs;
 mod lookup;
 mod rerun;
 mod tasks;
+mod usage;
 
 pub use expiry::Retention;
 pub use inputs::RecentInputs;

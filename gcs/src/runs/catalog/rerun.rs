@@ -3,15 +3,15 @@
 use itertools::Itertools;
 use muster_common::{RunId, text};
 use muster_proto::Word;
-use muster_proto::v1::{RerunRequest, RunSpec, RunState};
+use muster_proto::v1::{RerunRequest, RunSpec, RunState, Submitter};
 use tonic::Status;
 
 use super::lookup::Catalog;
-use crate::runs::run::{Input, Run, Spec};
+use crate::runs::run::{Input, Run, Spec, change};
 
 impl Catalog {
-    pub fn spec_for_rerun(&self, old: Run, request: RerunRequest) -> Result<Spec, Status> {
-        if request.failed_only && !old.state().is_final() {
+    pub fn spec_for_rerun(&self, old: Run, request: RerunRequest, submitter: Submitter) -> Result<Spec, Status> {
+        if request.failed_only && !old.state().is_final() && old.array.is_none() {
             let refusal =
                 format!("run {:.8} has not ended, so more of it may yet fail: wait for it, or cancel it", old.id);
             return Err(Status::failed_precondition(refusal));
@@ -33,19 +33,30 @@ impl Catalog {
         }
         let after = if request.after.is_empty() { self.still_awaited(&old)? } else { request.after };
         let owner = if request.owner.is_empty() { old.spec.owner.clone() } else { request.owner };
-        Ok(Spec::with_input(RunSpec { env, after, owner, attached: false, ..(*old.spec).clone() }, input)?)
+        let after_any = if request.after_any.is_empty() { self.unfinished_among(&old.spec.after_any)? } else { request.after_any };
+        let mut spec = RunSpec { env, after, after_any, owner, attached: false, ..(*old.spec).clone() };
+        spec.set_submitter(submitter);
+        (spec.tools, spec.on_drained) = (old.tools.as_deref().cloned(), spec.on_drained && submitter != Submitter::User);
+        change::apply(request.change.unwrap_or_default(), &mut spec)?;
+        Ok(Spec::with_input(spec, input)?)
     }
 
     fn unsuccessful_tasks(&self, run: &Run) -> Result<Input, Status> {
         let input = self.input(run)?;
-        let mut indexes = input.indexes().clone();
+        // Of an array that is still going, the tasks without a result may yet succeed.
+        let mut indexes = if run.state().is_final() { input.indexes().clone() } else { Default::default() };
         for result in self.results_from(run, None, 0)? {
-            let (_, task) = result?;
-            if task.state() == RunState::Succeeded {
-                indexes.remove(task.index);
-            }
+            match result? {
+                (_, task) if task.state() == RunState::Succeeded => indexes.remove(task.index),
+                (_, task) => indexes.insert(task.index),
+            };
         }
         if indexes.is_empty() { Err(nothing_failed(run)) } else { Ok(input.only(indexes, self.format)) }
+    }
+
+    fn unfinished_among(&self, ids: &[String]) -> Result<Vec<String>, Status> {
+        let known: Vec<_> = ids.iter().map(|id| self.get(RunId::from_hex(id)?)).try_collect()?;
+        Ok(known.into_iter().flatten().filter(|run| !run.state().is_final()).map(|run| run.id.to_string()).collect())
     }
 
     /// Those of its dependencies that have not ended.

@@ -62,7 +62,7 @@ impl Catalog {
         for retried in [None, attempt].into_iter().dedup() {
             let result = self.results_from(run, retried, index)?.next().transpose()?;
             if let Some((row, task)) = result.filter(|(row, task)| task.index == index && is_meant(row.attempt)) {
-                return task.has_output.then(|| output_of(&row)).transpose();
+                return task.has_output.then(|| output_of(&row, &task)).transpose();
             }
         }
         let input = self.input(run)?;
@@ -93,15 +93,24 @@ impl Catalog {
         }
         let using = |place: &Place| reports.get(&place.node)?.report.lease_use.get(&place.lease).copied();
         let used = self.places_of(run).map(using).fold(run.used(), ResourceUse::and);
-        v1::Run { peak_memory: used.peak_memory, cpu_seconds: used.cpu_seconds(), ..run.describe() }
+        v1::Run {
+            peak_memory: used.peak_memory,
+            cpu_seconds: used.cpu_seconds(),
+            gpu_use: used.gpu_use(),
+            peak_gpu_memory: used.peak_gpu_memory,
+            gpu_devices: self.places_of(run).flat_map(Place::granted_gpus).collect(),
+            ..run.describe()
+        }
     }
 
     /// Whether the run has a lease on a node of this name.
     pub fn is_now_on(&self, run: &Run, node_name: &str) -> bool {
-        let ended = self.hot.ended_ranks.get(&run.id);
-        let mut places = self.places_of(run).enumerate();
-        !run.state().is_final()
-            && places.any(|(rank, place)| place.node_name == node_name && ended.is_none_or(|it| !it.contains(rank)))
+        self.running_places(run).any(|place| place.node_name == node_name)
+    }
+
+    /// The ids of its leases that have a command, by node.
+    pub fn running_leases(&self, run: &Run) -> BTreeMap<NodeId, Vec<u64>> {
+        self.running_places(run).map(|place| (place.node, place.lease)).into_group_map().into_iter().collect()
     }
 
     /// Of those `tasks`, which are in order, that have a final result and have printed something.
@@ -114,7 +123,7 @@ impl Catalog {
                 break;
             }
             if task.has_output && tasks.binary_search(&task.index).is_ok() {
-                found.insert(task.index, output_of(&row)?);
+                found.insert(task.index, output_of(&row, &task)?);
             }
         }
         Ok(found)
@@ -129,6 +138,12 @@ impl Catalog {
         };
         self.places_of(run).any(|place| place.node_name == node_name)
             || (run.array.is_some() && has_results_from_there())
+    }
+
+    fn running_places<'a>(&'a self, run: &'a Run) -> impl Iterator<Item = &'a Place> {
+        let ended = self.hot.ended_ranks.get(&run.id);
+        let is_running = move |rank| !run.state().is_final() && ended.is_none_or(|it| !it.contains(rank));
+        self.places_of(run).enumerate().filter(move |(rank, _)| is_running(*rank)).map(|(_, place)| place)
     }
 
     fn places_of<'a>(&'a self, run: &'a Run) -> impl Iterator<Item = &'a Place> {
@@ -180,8 +195,8 @@ impl Catalog {
 /// By where each starts, with its batch if it is on a node.
 type OpenStretches<'a> = BTreeMap<u32, (Stretch, Option<&'a Batch>)>;
 
-fn output_of(row: &ResultsRecord) -> Result<OutputLocation, Status> {
-    Ok(OutputLocation { node: NodeId::parse(&row.node_id)?, node_name: row.node_name.clone(), lease: row.lease_id })
+fn output_of(row: &ResultsRecord, task: &TaskRecord) -> Result<OutputLocation, Status> {
+    Ok(OutputLocation { node: NodeId::parse(&row.node_id)?, node_name: row.node_name.clone(), lease: row.lease_id, printed: task.printed })
 }
 
 fn describe_result((row, task): Outcome) -> Task {

@@ -46,6 +46,7 @@ impl Exchange {
             cluster_id: self.core.cluster_id.clone(),
             protocol: NODE_PROTOCOL,
             check_in_after_ms: self.check_in_after_ms(),
+            is_copy: false,
         }
     }
 

@@ -14,6 +14,7 @@ use dashmap::DashMap;
 use muster_common::NodeId;
 use muster_common::metrics::{Histogram, Scrape, exponential_buckets};
 use muster_common::rpc::{self, Channel, Dialer};
+use muster_common::tls::node_name;
 use muster_proto::v1::standing::State;
 use muster_proto::v1::*;
 use tonic::Status;
@@ -27,6 +28,7 @@ use crate::machine::{Driver, while_alive};
 use crate::nodes::NodeEntry;
 use crate::nodes::poller::Purpose;
 use crate::runs::catalog::{Catalog, RecentInputs, Retention};
+use crate::runs::controls::Patience;
 use crate::runs::effect::Effect;
 use crate::runs::machine::{Config, Runs};
 use crate::store::Contents;
@@ -58,8 +60,8 @@ impl Dispatcher {
         let machine = Runs::new(Config {
             epoch: core.epoch,
             overtake_for: settings.overtake_for,
-            lost_after: settings.lost_after,
-            shortest_pause: settings.node_timeout,
+            half_life: settings.fair_share_half_life,
+            patience: Patience { lost_after: settings.lost_after, least: settings.node_timeout },
             max_unfinished: settings.max_unfinished_runs,
             max_finished: retention.min_runs as usize,
             seed: fastrand::u64(..),
@@ -142,11 +144,11 @@ impl Dispatcher {
     }
 
     /// A connection of its own.
-    fn channel_to(&self, entry: &NodeEntry) -> Channel {
+    pub fn channel_to(&self, entry: &NodeEntry) -> Channel {
         let token = self.dialer.token.as_ref().map(|token| token.for_node(&entry.id));
-        let dialer =
-            Dialer { token, tls: if entry.tls { self.dialer.tls.clone() } else { None }, ..self.dialer.clone() };
-        dialer.channel(entry.address.clone())
+        let tls = self.dialer.tls.clone().filter(|_| entry.tls);
+        let tls = tls.map(|tls| if entry.certificate_names_the_node { tls.expecting(node_name(&entry.id)) } else { tls });
+        Dialer { token, tls, ..self.dialer.clone() }.channel(entry.address.clone())
     }
 
     fn perform(self: Arc<Self>, effect: Effect) {

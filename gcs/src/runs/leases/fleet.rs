@@ -8,7 +8,6 @@ use super::accounts::Accounts;
 use super::lease::Lease;
 use super::node::NodeLeases;
 
-#[derive(Default)]
 pub struct Fleet {
     nodes: BTreeMap<NodeId, NodeLeases>,
     changed: BTreeSet<NodeId>,
@@ -16,6 +15,10 @@ pub struct Fleet {
 }
 
 impl Fleet {
+    pub fn new(accounts: Accounts) -> Self {
+        Self { nodes: BTreeMap::new(), changed: BTreeSet::new(), accounts }
+    }
+
     pub fn insert(&mut self, node: NodeId, leases: NodeLeases) {
         self.accounts.on_node_joined(&leases.offered);
         self.nodes.insert(node, leases);
@@ -25,7 +28,7 @@ impl Fleet {
     pub fn remove(&mut self, node: &NodeId) -> Option<NodeLeases> {
         let leases = self.nodes.remove(node)?;
         self.accounts.on_node_left(&leases.offered);
-        leases.wanted().values().for_each(|lease| self.on_released(lease));
+        leases.wanted().values().for_each(|lease| self.accounts.count(lease, -1));
         self.changed.remove(node);
         Some(leases)
     }
@@ -46,14 +49,24 @@ impl Fleet {
 
     /// For a live node.
     pub fn want(&mut self, node: &NodeId, lease: Lease) {
-        self.accounts.on_lease_wanted(&lease.shape.lane.owner, &lease.shape.demand.resources);
+        self.accounts.count(&lease, 1);
         self.get_mut(node).expect("the node is alive").want(lease);
     }
 
     /// Changes nothing for a lease that has been released.
     pub fn release(&mut self, node: &NodeId, lease: u64) {
         if let Some(lease) = self.get_mut(node).and_then(|leases| leases.release(lease)) {
-            self.on_released(&lease);
+            self.accounts.count(&lease, -1);
+        }
+    }
+
+    /// Changes nothing for a lease that has been released.
+    pub fn change(&mut self, node: &NodeId, lease: u64, change: impl FnOnce(&mut Lease)) {
+        if let Some(lease) = self.nodes.get_mut(node).and_then(|leases| leases.change(lease)) {
+            self.changed.insert(*node);
+            self.accounts.count(lease, -1);
+            change(lease);
+            self.accounts.count(lease, 1);
         }
     }
 
@@ -66,9 +79,5 @@ impl Fleet {
         for node in std::mem::take(&mut self.changed) {
             visit(node, self.nodes.get_mut(&node).expect("removing a node unmarks it"));
         }
-    }
-
-    fn on_released(&mut self, lease: &Lease) {
-        self.accounts.on_lease_released(&lease.shape.lane.owner, &lease.shape.demand.resources);
     }
 }

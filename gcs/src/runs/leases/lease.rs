@@ -10,7 +10,10 @@ use muster_common::{NodeId, RunId, Time};
 use muster_proto::v1::held_lease::State;
 use muster_proto::v1::{Goal, Grant, HeldLease};
 
-use crate::runs::run::{Place, Run, RunShape};
+use crate::runs::run::{Ending, Place, Run, RunShape};
+
+/// A lease that is still there this long after it should have ended is paused or stuck.
+pub const OVERRUN: Duration = Duration::from_mins(1);
 
 /// A lease that the GCS wants.
 pub struct Lease {
@@ -25,6 +28,15 @@ pub struct Lease {
     pub lost_after: Duration,
     pub began: Time,
     pub goal: Goal,
+    /// Its command is to have its warning. With [`Goal::Stop`], it then has the `notice` before SIGTERM.
+    pub is_warned: bool,
+    /// How long before the end its warning comes. `None` if it asks for none.
+    pub notice: Option<Duration>,
+    grace: Duration,
+    /// From the end of the turn in which its goal became [`Goal::Stop`].
+    pub(super) stopping_since: Option<Time>,
+    /// It has passed to a node that has had no list since.
+    pub(super) is_inherited: bool,
     /// The furthest state that the node has reported to this start of the GCS.
     pub seen: State,
 }
@@ -48,10 +60,8 @@ pub enum News {
     /// It is running a batch, and has results or gives tasks back.
     Progressed(Box<HeldLease>),
     Ended(Box<HeldLease>),
-    /// Its node lives, and must be emptied.
-    Evicted {
-        cause: String,
-    },
+    /// It is running, and must make way: for other work, or because its node is to be emptied.
+    Evicted(Ending),
     /// Its node is dead, and is waited for.
     Stranded,
     /// Its node is dead, and is not waited for.
@@ -77,6 +87,11 @@ impl Lease {
             lost_after: run.lost_after,
             began,
             goal,
+            is_warned: run.is_interrupted(),
+            notice: run.spec.warning.map(|warning| Duration::from_millis(warning.before_ms)),
+            grace: Duration::from_millis(run.spec.grace_ms()),
+            stopping_since: None,
+            is_inherited: false,
             seen: State::Unspecified,
         }
     }
@@ -92,6 +107,12 @@ impl Lease {
     /// By its time limit, if it has one.
     pub fn ends_by(&self) -> Option<Time> {
         self.shape.time_limit.map(|limit| self.began + limit)
+    }
+
+    /// Whether it is being stopped, and has not outstayed the time that this takes.
+    pub fn is_leaving(&self, now: Time) -> bool {
+        let takes = self.notice.unwrap_or_default() + self.grace + OVERRUN;
+        self.goal == Goal::Stop && self.stopping_since.is_none_or(|since| now < since + takes)
     }
 
     pub(super) fn grant(&self) -> Grant {

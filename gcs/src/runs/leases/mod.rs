@@ -3,6 +3,9 @@
 //! It knows of a run only what a [`Lease`] says. What becomes of a lease leaves here as an [`Event`].
 
 mod accounts;
+mod amounts;
+mod days;
+mod drains;
 mod fleet;
 mod lease;
 mod node;
@@ -14,19 +17,23 @@ use std::time::Duration;
 
 use muster_common::{NodeId, RunId, Time};
 use muster_proto::v1::held_lease::State;
-use muster_proto::v1::{Death, DeathCause, Goal, HeldLease, Launch, NodeKind};
+use muster_proto::v1::{Death, DeathCause, Goal, HeldLease, Launch, NodeKind, ResourceUse};
 
-pub use self::accounts::{HALF_LIFE, Usage, decay};
+use self::accounts::Accounts;
+pub use self::accounts::{Usage, decay};
+pub use self::amounts::Amounts;
+pub use self::days::{DAYS, Day, Tally};
+use self::drains::{Drains, Due};
 use self::fleet::Fleet;
-pub use self::lease::{Lease, LeaseRef, News};
-use self::node::NodeLeases;
+pub use self::lease::{Lease, LeaseRef, News, OVERRUN};
+pub use self::node::NodeLeases;
 use self::stranded::{Stranded, Wait};
 use super::effect::{Effect, Turn};
-use super::run::{Owner, Place, Run};
+use super::run::{Owner, Place, Run, RunShape};
 use crate::budget::Full;
 use crate::machine::{Alarms, Transition};
 use crate::nodes::reports::Report;
-use crate::nodes::{Drain, Membership, NodeEntry, death};
+use crate::nodes::{Drain, Maintenance, Membership, NodeEntry, death};
 use crate::placement::{Assignment, Capacity};
 use crate::store::{Contents, NODES};
 
@@ -62,18 +69,16 @@ pub enum Event {
 pub struct Predecessors {
     pub ids: Vec<NodeId>,
     pub was_reloaded: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Alarm {
-    EndDrain(NodeId),
-    EndCooldown(NodeId),
+    /// For how long no permit of their commands has been renewed.
+    pub unreached_for: Duration,
 }
 
 pub struct Leases {
     fleet: Fleet,
     stranded: Stranded,
-    alarms: Alarms<Alarm>,
+    drains: Drains,
+    /// Their ends.
+    cooldowns: Alarms<NodeId>,
     /// Of this start of the GCS.
     epoch: u64,
     rng: fastrand::Rng,
@@ -81,9 +86,10 @@ pub struct Leases {
 }
 
 impl Leases {
-    pub fn new(epoch: u64, seed: u64) -> Self {
-        let (fleet, stranded, alarms, events) = Default::default();
-        Self { fleet, stranded, alarms, epoch, rng: fastrand::Rng::with_seed(seed), events }
+    pub fn new(epoch: u64, half_life: Duration, seed: u64) -> Self {
+        let (fleet, rng) = (Fleet::new(Accounts::new(half_life)), fastrand::Rng::with_seed(seed));
+        let (stranded, drains, cooldowns, events) = Default::default();
+        Self { fleet, stranded, drains, cooldowns, epoch, rng, events }
     }
 
     pub fn next_event(&mut self) -> Option<Event> {
@@ -110,9 +116,18 @@ impl Leases {
         self.fleet.accounts.usage()
     }
 
-    /// What has happened to a dead node that the run waits for, if there is one.
-    pub fn awaited_death(&self, run: RunId, membership: &Membership) -> Option<String> {
-        self.stranded.first_of(run).map(|wait| describe_death(wait.node, &wait.node_name, membership))
+    /// Among the leases that could be stopped for other work.
+    pub fn lowest_preemptible_priority(&self) -> Option<i32> {
+        self.fleet.accounts.lowest_preemptible_priority()
+    }
+
+    pub fn on_command_ended(&mut self, owner: &Owner, used: Option<ResourceUse>, run_time: Duration) {
+        self.fleet.accounts.on_command_ended(owner, used.unwrap_or_default(), run_time);
+    }
+
+    /// The name of a dead node that the run waits for, if there is one, and what has happened to it.
+    pub fn awaited_death(&self, run: RunId, membership: &Membership) -> Option<(String, String)> {
+        self.stranded.first_of(run).map(|wait| (wait.node_name.clone(), describe_death(wait.node, &wait.node_name, membership)))
     }
 
     pub fn load(&mut self, contents: &mut Contents, is_from_backup: bool, turn: &mut Turn) -> anyhow::Result<()> {
@@ -130,7 +145,7 @@ impl Leases {
     pub fn resume(&mut self, place: &Place, lease: Lease, now: Time) {
         match self.fleet.get(&place.node) {
             Some(_) => self.fleet.want(&place.node, lease),
-            None => self.stranded.insert(lease, place.node, place.node_name.clone(), now),
+            None => self.strand(lease, place.node, place.node_name.clone(), now),
         }
     }
 
@@ -147,8 +162,10 @@ impl Leases {
     }
 
     pub fn add_tentative(&mut self, run: &Run, rank: usize, Assignment { node, gpus }: Assignment, now: Time) -> Place {
-        let node_name = self.fleet.get(&node).expect("the scheduler knows only live nodes").name.clone();
-        let place = Place { node, node_name, lease: self.rng.u64(..), gpus };
+        let leases = self.fleet.get(&node).expect("the scheduler knows only live nodes");
+        let uuids = gpus.iter().filter_map(|index| leases.devices().get(*index as usize)).map(|gpu| gpu.uuid.clone());
+        let gpu_uuids = uuids.take_while(|uuid| !uuid.is_empty()).collect();
+        let place = Place { node, node_name: leases.name.clone(), lease: self.rng.u64(..), gpus, gpu_uuids, printed: 0 };
         self.fleet.want(&node, Lease::new(run, rank, &place, Goal::Reserve, now));
         place
     }
@@ -158,14 +175,19 @@ impl Leases {
         self.fleet.release(&place.node, place.lease);
     }
 
-    /// Leases that have been released are passed over.
+    /// Leases that have been released are passed over, here and below.
     pub fn set_goal<'a>(&mut self, places: impl IntoIterator<Item = &'a Place>, goal: Goal) {
-        for place in places {
-            match self.fleet.get_mut(&place.node) {
-                Some(leases) => leases.set_goal(place.lease, goal),
-                None => self.stranded.set_goal(place.node, place.lease, goal),
-            }
-        }
+        self.change(places, |lease| (lease.goal, lease.is_warned) = (goal, false));
+    }
+
+    /// Their commands are warned, and stopped once their notice has passed.
+    pub fn interrupt<'a>(&mut self, places: impl IntoIterator<Item = &'a Place>) {
+        self.change(places, |lease| (lease.goal, lease.is_warned) = (Goal::Stop, true));
+    }
+
+    /// For a new priority or time limit.
+    pub fn reshape<'a>(&mut self, places: impl IntoIterator<Item = &'a Place>, shape: &Arc<RunShape>) {
+        self.change(places, |lease| lease.shape = shape.clone());
     }
 
     /// The run's stranded leases are given up at the next chance.
@@ -194,6 +216,7 @@ impl Leases {
             let is_predecessor = predecessors.ids.contains(&namesake.id);
             node.drain =
                 namesake.drain.map(|drain| if is_predecessor { drain } else { Drain::by_operator(Time::NEVER) });
+            node.maintenance = namesake.maintenance.clone();
         }
         turn.membership.admit(node.clone())?;
         self.add_node(&node);
@@ -206,9 +229,15 @@ impl Leases {
             if let Some(leases) = self.remove_node(predecessor, restart.clone(), turn) {
                 leases.into_wanted().into_values().for_each(|lease| self.hand_over(lease, &node));
             }
-            while let Some(Wait { lease, .. }) = self.stranded.take_one_on(predecessor) {
-                let run = lease.run;
-                self.hand_over(lease, &node);
+            while let Some(wait) = self.stranded.take_one_on(predecessor) {
+                // A node that can call, and cannot be called, would otherwise begin the wait again at each return.
+                if wait.lease.is_inherited && predecessors.unreached_for >= wait.lease.lost_after {
+                    self.give_up(wait, turn.membership);
+                    continue;
+                }
+                let run = wait.lease.run;
+                self.fleet.accounts.count_stranded(&wait.lease, -1);
+                self.hand_over(wait.lease, &node);
                 self.on_wait_ended(run);
             }
         }
@@ -220,11 +249,17 @@ impl Leases {
     pub fn on_report(&mut self, node: NodeId, report: Arc<Report>, turn: &mut Turn) {
         let Some(leases) = self.fleet.get_mut(&node) else { return };
         let has_other_fault = leases.fault() != report.fault;
+        let was_faulty = |index: usize| leases.devices().get(index).is_some_and(|gpu| !gpu.fault.is_empty());
+        let changed = report.devices.iter().filter(|gpu| was_faulty(gpu.index as usize) == gpu.fault.is_empty());
+        let changed_gpus = Vec::from_iter(changed);
         if !leases.accept(&report) {
             return;
         }
         if has_other_fault {
-            turn.log("node", || fault_transition(node, leases));
+            turn.log("node", || fault_transition(node, leases.name.clone(), leases.fault()));
+        }
+        for gpu in changed_gpus {
+            turn.log("gpu", || fault_transition(node, format!("{} GPU {}", leases.name, gpu.index), &gpu.fault));
         }
         report.leases.iter().for_each(|held| self.on_lease_seen(node, held, turn.now));
 
@@ -247,10 +282,20 @@ impl Leases {
     }
 
     pub fn set_drain(&mut self, node: NodeId, drain: Option<Drain>, turn: &mut Turn) {
-        let (Some(_), Some(before)) = (self.fleet.get_mut(&node), turn.membership.live(&node)) else { return };
-        self.alarms.cancel(before.end_of_drain(), Alarm::EndDrain(node));
-        self.alarms.set(drain.map_or(Time::NEVER, |drain| drain.deadline), Alarm::EndDrain(node));
+        let Some(leases) = self.fleet.get_mut(&node) else { return };
+        // Another deadline calls for another warning.
+        for lease in leases.select(|lease| lease.goal == Goal::Run && lease.is_warned) {
+            self.fleet.change(&node, lease.id, |lease| lease.is_warned = false);
+        }
+        self.drains.set_deadline(node, drain.map_or(Time::NEVER, |drain| drain.deadline));
         turn.membership.set_drain(&node, drain);
+        self.withdraw_all_on(node);
+    }
+
+    pub fn set_maintenance(&mut self, node: NodeId, maintenance: Maintenance, turn: &mut Turn) {
+        let Some(leases) = self.fleet.get_mut(&node) else { return };
+        leases.maintenance = maintenance.clone();
+        turn.membership.set_maintenance(&node, maintenance);
         self.withdraw_all_on(node);
     }
 
@@ -263,7 +308,7 @@ impl Leases {
             if may_return {
                 self.events.push_back(Event::OutOfTouch { run: lease.run, node_name: node_name.clone() });
                 self.raise(lease.reference(), News::Stranded);
-                self.stranded.insert(lease, node, node_name.clone(), turn.now);
+                self.strand(lease, node, node_name.clone(), turn.now);
             } else {
                 self.raise(lease.reference(), News::Lost { cause: describe_death(node, &node_name, turn.membership) });
             }
@@ -284,28 +329,26 @@ impl Leases {
     }
 
     pub fn next_time(&self) -> Time {
-        self.alarms.next_time().min(self.stranded.next_time()).min(self.fleet.accounts.next_time())
+        let Self { cooldowns, drains, stranded, fleet, .. } = self;
+        cooldowns.next_time().min(drains.next_time()).min(stranded.next_time()).min(fleet.accounts.next_time())
     }
 
     pub fn on_time(&mut self, turn: &mut Turn) {
         for _ in 0..ALARMS_PER_TURN {
-            match self.alarms.pop_due(turn.now) {
-                Some(Alarm::EndDrain(node)) => self.end_drain(node),
-                Some(Alarm::EndCooldown(node)) => self.end_cooldown(node),
-                None => match self.stranded.take_due(turn.now) {
-                    Some(wait) => self.give_up(wait, turn.membership),
-                    None => return,
-                },
+            if let Some(node) = self.cooldowns.pop_due(turn.now) {
+                self.end_cooldown(node);
+            } else if let Some(node) = self.drains.pop_due(turn.now) {
+                self.advance_drain(node, turn);
+            } else if let Some(wait) = self.stranded.take_due(turn.now) {
+                self.give_up(wait, turn.membership);
+            } else {
+                return;
             }
         }
     }
 
     pub fn on_clock_step(&self, membership: &mut Membership) {
-        for (_, alarm) in self.alarms.iter() {
-            if let Alarm::EndDrain(node) = alarm {
-                membership.mark_dirty(node);
-            }
-        }
+        self.drains.nodes().for_each(|node| membership.mark_dirty(node));
     }
 
     /// Of the nodes that have changed in this turn.
@@ -320,9 +363,9 @@ impl Leases {
 
     /// Ends the turn: each node whose leases have changed is sent its list.
     pub fn settle(&mut self, launch: impl Fn(LeaseRef) -> Launch, turn: &mut Turn) {
-        self.fleet.accounts.settle(turn.now, &mut turn.writes);
+        self.fleet.accounts.settle(turn);
         self.fleet.for_each_changed(|node, leases| {
-            leases.note_obstruction(turn.now);
+            leases.note_time(turn.now);
             if let Some(request) = leases.next_list(node, &launch) {
                 turn.emit(Effect::SetLeases { node, request });
             }
@@ -344,7 +387,22 @@ impl Leases {
 
     fn add_node(&mut self, node: &NodeEntry) {
         self.fleet.insert(node.id, NodeLeases::new(node, self.epoch));
-        self.alarms.set(node.end_of_drain(), Alarm::EndDrain(node.id));
+        self.drains.set_deadline(node.id, node.end_of_drain());
+    }
+
+    /// The `change` must leave what a stranded lease holds as it is.
+    fn change<'a>(&mut self, places: impl IntoIterator<Item = &'a Place>, change: impl Fn(&mut Lease)) {
+        for place in places {
+            match self.stranded.get_mut(place.node, place.lease) {
+                Some(lease) => change(lease),
+                None => self.fleet.change(&place.node, place.lease, &change),
+            }
+        }
+    }
+
+    fn strand(&mut self, lease: Lease, node: NodeId, node_name: String, now: Time) {
+        self.fleet.accounts.count_stranded(&lease, 1);
+        self.stranded.insert(lease, node, node_name, now);
     }
 
     /// Returns the leases that had been started there, for the caller to settle. `None` unless the node was alive.
@@ -352,15 +410,15 @@ impl Leases {
         self.withdraw_all_on(node);
         let leases = self.fleet.remove(&node)?;
         turn.emit(Effect::Gone { node, dismiss: death.cause() == DeathCause::Removed });
-        let (dead, _) = turn.membership.mark_dead(&node, death).expect("a node in the fleet is alive");
-        self.alarms.cancel(dead.end_of_drain(), Alarm::EndDrain(node));
+        turn.membership.mark_dead(&node, death);
+        self.drains.set_deadline(node, Time::NEVER);
         self.events.push_back(Event::NodeLeft(node));
         Some(leases)
     }
 
     fn hand_over(&mut self, mut lease: Lease, successor: &NodeEntry) {
         self.raise(lease.reference(), News::Moved { node: successor.id, node_name: successor.name.clone() });
-        lease.seen = State::Unspecified;
+        (lease.seen, lease.is_inherited) = (State::Unspecified, true);
         self.fleet.want(&successor.id, lease);
     }
 
@@ -368,6 +426,7 @@ impl Leases {
         let leases = self.fleet.get_mut(&node).expect("it reported");
         let Some(wanted) = leases.wanted().get(&held.id) else { return };
         let (lease, is_tentative) = (wanted.reference(), wanted.is_tentative());
+        let is_warned_of_drain = wanted.is_warned && wanted.goal == Goal::Run;
         let is_new_state = leases.see(held.id, held.state()) < held.state();
         match held.state() {
             State::Reserved if is_tentative && is_new_state => self.raise(lease, News::Confirmed { port: held.port }),
@@ -383,7 +442,11 @@ impl Leases {
             }
             State::Ended => {
                 self.fleet.release(&node, lease.id);
-                self.raise(lease, News::Ended(Box::new(held.clone())));
+                let mut held = Box::new(held.clone());
+                if is_warned_of_drain {
+                    drains::blame_the_drain(&mut held);
+                }
+                self.raise(lease, News::Ended(held));
             }
         }
     }
@@ -393,7 +456,7 @@ impl Leases {
         let leases = self.fleet.get_mut(&node).expect("it reported");
         if !leases.is_cooling_down {
             leases.is_cooling_down = true;
-            self.alarms.set(now + COOLDOWN, Alarm::EndCooldown(node));
+            self.cooldowns.set(now + COOLDOWN, node);
         }
     }
 
@@ -416,16 +479,26 @@ impl Leases {
         }
     }
 
-    fn end_drain(&mut self, node: NodeId) {
-        let Some(leases) = self.fleet.get(&node) else { return };
-        let cause = format!("node {} reached the deadline of its drain", leases.name);
-        for lease in leases.select(|_| true) {
-            self.raise(lease, News::Evicted { cause: cause.clone() });
+    fn advance_drain(&mut self, node: NodeId, turn: &Turn) {
+        let (Some(leases), Some(entry)) = (self.fleet.get(&node), turn.membership.live(&node)) else { return };
+        let (deadline, mut next_look) = (entry.end_of_drain(), Time::NEVER);
+        let step = |lease: &Lease| Some((lease.reference(), drains::next_step(lease, deadline, &entry.name)?));
+        for (lease, (time, due)) in Vec::from_iter(leases.wanted().values().filter_map(step)) {
+            match due {
+                _ if time > turn.now => next_look = next_look.min(time),
+                Due::Eviction(ending) => self.raise(lease, News::Evicted(ending)),
+                Due::Warning => {
+                    self.fleet.change(&node, lease.id, |lease| lease.is_warned = true);
+                    next_look = next_look.min(deadline);
+                }
+            }
         }
+        self.drains.look_at(node, next_look);
     }
 
     fn give_up(&mut self, Wait { lease, node, node_name, .. }: Wait, membership: &Membership) {
         let cause = describe_death(node, &node_name, membership);
+        self.fleet.accounts.count_stranded(&lease, -1);
         self.events.push_back(Event::GivenUp { run: lease.run, node_name });
         self.raise(lease.reference(), News::Lost { cause });
         self.on_wait_ended(lease.run);
@@ -445,9 +518,8 @@ fn describe_death(node: NodeId, name: &str, membership: &Membership) -> String {
     }
 }
 
-fn fault_transition(node: NodeId, leases: &NodeLeases) -> Transition {
-    let is_failure = !leases.fault().is_empty();
-    let (state, cause) = if is_failure { ("faulty", leases.fault()) } else { ("alive", "it takes work again") };
-    let (id, name) = (node.to_string(), leases.name.clone());
-    Transition { id, name, state: state.into(), cause: cause.into(), owner: None, is_failure }
+fn fault_transition(node: NodeId, name: String, fault: &str) -> Transition {
+    let is_failure = !fault.is_empty();
+    let (state, cause) = if is_failure { ("faulty", fault) } else { ("alive", "it takes work again") };
+    Transition { id: node.to_string(), name, state: state.into(), cause: cause.into(), owner: None, is_failure }
 }

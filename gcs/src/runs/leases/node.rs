@@ -7,14 +7,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use muster_common::resources::GPU;
-use muster_common::{Gpus, NodeId, Resources, Time};
+use muster_common::{Gpus, NodeId, Resources, Time, time};
 use muster_proto::v1::held_lease::State;
-use muster_proto::v1::{Goal, Launch, MAX_LEASES, Sequence, SetLeasesRequest, WantedLease};
+use muster_proto::v1::{Goal, Gpu, Launch, MAX_LEASES, Sequence, SetLeasesRequest, WantedLease};
 use prost::Message;
 
 use super::lease::{Lease, LeaseRef};
-use crate::nodes::NodeEntry;
 use crate::nodes::reports::Report;
+use crate::nodes::{Maintenance, NodeEntry};
 use crate::placement::{Available, Capacity};
 use crate::runs::run::NAME_LABEL;
 
@@ -25,6 +25,8 @@ pub struct NodeLeases {
     pub name: String,
     /// When it joined.
     pub offered: Resources,
+    /// As the membership has it.
+    pub maintenance: Maintenance,
     wanted: BTreeMap<u64, Lease>,
     report: Arc<Report>,
     /// Of this start of the GCS.
@@ -46,6 +48,7 @@ impl NodeLeases {
         Self {
             name: entry.name.clone(),
             offered: entry.total.clone(),
+            maintenance: entry.maintenance.clone(),
             wanted: BTreeMap::new(),
             report: entry.unheard().into(),
             epoch,
@@ -85,7 +88,22 @@ impl NodeLeases {
         self.obstructed_since
     }
 
-    pub fn note_obstruction(&mut self, now: Time) {
+    pub fn devices(&self) -> &[Gpu] {
+        &self.report.devices
+    }
+
+    /// Those that are unhealthy or drained.
+    pub fn gpus_set_aside(&self) -> Vec<u32> {
+        self.gpus_where(|gpu| !gpu.fault.is_empty() || self.maintenance.why_drained(gpu).is_some())
+    }
+
+    /// Ends each turn in which it has changed.
+    pub fn note_time(&mut self, now: Time) {
+        let is_up_to_date = self.is_up_to_date();
+        for lease in self.wanted.values_mut() {
+            lease.stopping_since = lease.stopping_since.or((lease.goal == Goal::Stop).then_some(now));
+            lease.is_inherited &= !is_up_to_date;
+        }
         let mut held = self.report.leases.iter();
         let has_unwanted = held.any(|held| held.state() != State::Ended && !self.wanted.contains_key(&held.id));
         let is_obstructed = has_unwanted || !self.takes_work();
@@ -97,12 +115,11 @@ impl NodeLeases {
         self.version += 1;
     }
 
-    /// Changes nothing for a lease that has been released.
-    pub fn set_goal(&mut self, id: u64, goal: Goal) {
-        if let Some(lease) = self.wanted.get_mut(&id) {
-            lease.goal = goal;
-            self.version += 1;
-        }
+    /// The node is sent the lease again.
+    pub fn change(&mut self, id: u64) -> Option<&mut Lease> {
+        let lease = self.wanted.get_mut(&id)?;
+        self.version += 1;
+        Some(lease)
     }
 
     pub fn release(&mut self, id: u64) -> Option<Lease> {
@@ -151,7 +168,8 @@ impl NodeLeases {
         let mut launch_bytes = 0;
         let mut leases = Vec::with_capacity(self.wanted.len());
         for (id, lease) in &self.wanted {
-            let mut wanted = WantedLease { id: *id, goal: lease.goal.into(), grant: None, launch: None };
+            let mut wanted = WantedLease { id: *id, goal: lease.goal.into(), warn: lease.is_warned, ..WantedLease::default() };
+            wanted.time_limit_ms = lease.shape.time_limit.filter(|_| lease.goal == Goal::Run).map(time::millis);
             match lease.goal {
                 Goal::Reserve => wanted.grant = Some(lease.grant()),
                 Goal::Run if lease.seen >= State::Running => {}
@@ -165,20 +183,40 @@ impl NodeLeases {
         Some(SetLeasesRequest { node_id: node.bytes(), sequence, leases, vouched_at_ms: 0 })
     }
 
-    /// What the node reports as free, less the leases that its report does not count yet. So an old report cannot
-    /// erase a tentative lease.
-    pub fn capacity(&self, draining: bool) -> Capacity {
-        let Report { total, available, labels, gpus, leases, fault, .. } = &*self.report;
-        let slots = if self.takes_work() { MAX_LEASES.saturating_sub(leases.len()) } else { 0 };
-        let mut free = Available { resources: available.clone(), gpus: Some(gpus.clone()), slots };
-        for lease in self.wanted.values().filter(|lease| lease.seen == State::Unspecified) {
-            free.take(&lease.shape.demand.resources, &lease.gpus);
+    /// What an admin's test may have, whether or not the node is drained: of its GPUs, the drained ones if there are any.
+    pub fn free_for_tests(&self) -> Available {
+        let (mut free, in_service) = (self.free(), self.gpus_where(|gpu| self.maintenance.why_drained(gpu).is_none()));
+        if in_service.len() < self.devices().len() {
+            free.set_aside(&in_service);
         }
+        free
+    }
+
+    pub fn capacity(&self, draining: bool) -> Capacity {
+        let Report { total, labels, gpus, fault, .. } = &*self.report;
+        let mut free = self.free();
+        free.set_aside(&self.gpus_set_aside());
         let devices = Gpus::idle((total.get(GPU).as_f64() as usize).min(Gpus::MAX_DEVICES), gpus.slices);
         let total = Available { resources: total.clone(), gpus: Some(devices), slots: MAX_LEASES };
         let mut labels = labels.clone();
         labels.insert(NAME_LABEL.into(), self.name.clone());
         Capacity { total, free, labels, draining, fault: fault.clone() }
+    }
+
+    /// What the node reports as free, less the leases that its report does not count yet. So an old report cannot
+    /// erase a tentative lease.
+    fn free(&self) -> Available {
+        let Report { available, gpus, leases, .. } = &*self.report;
+        let slots = if self.takes_work() { MAX_LEASES.saturating_sub(leases.len()) } else { 0 };
+        let mut free = Available { resources: available.clone(), gpus: Some(gpus.clone()), slots };
+        for lease in self.wanted.values().filter(|lease| lease.seen == State::Unspecified) {
+            free.take(&lease.shape.demand.resources, &lease.gpus);
+        }
+        free
+    }
+
+    fn gpus_where(&self, is_meant: impl Fn(&Gpu) -> bool) -> Vec<u32> {
+        self.devices().iter().filter(|gpu| is_meant(gpu)).map(|gpu| gpu.index).collect()
     }
 
     fn applied_version(&self) -> u64 {

@@ -7,7 +7,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use muster_common::{NodeId, RunId, Time};
-use muster_proto::v1::Goal;
 
 use super::lease::Lease;
 use crate::machine::Alarms;
@@ -45,11 +44,8 @@ impl Stranded {
         self.keys_of(run).next().map(|key| &self.waits[&key])
     }
 
-    /// Changes nothing for a lease that is not stranded.
-    pub fn set_goal(&mut self, node: NodeId, lease: u64, goal: Goal) {
-        if let Some(wait) = self.waits.get_mut(&(node, lease)) {
-            wait.lease.goal = goal;
-        }
+    pub fn get_mut(&mut self, node: NodeId, lease: u64) -> Option<&mut Lease> {
+        self.waits.get_mut(&(node, lease)).map(|wait| &mut wait.lease)
     }
 
     /// Makes the run's leases due now.

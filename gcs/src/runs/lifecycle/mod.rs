@@ -7,7 +7,7 @@
 
 mod table;
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,23 +15,20 @@ use std::time::Duration;
 use muster_common::{NodeId, RunId, Time, text};
 use muster_proto::store::ProgressRecord;
 use muster_proto::v1::event::Change;
-use muster_proto::v1::{ResourceUse, RunState};
-use tonic::Status;
+use muster_proto::v1::{self, Avoided, Cause, ResourceUse, RunSpec, RunState};
 
 use self::table::RunTable;
 pub use self::table::{RunList, restore};
 use super::effect::{Effect, Turn};
-use super::run::{Ending, Placement, Reason, Run, RunShape, Stage};
+use super::run::{Attempt, Ending, Placement, Reason, Run, RunShape, Stage};
 use crate::machine::Alarms;
 use crate::placement::Seq;
 use crate::store::Format;
 
-/// Of how many a run remembers where their output is.
-const MAX_EARLIER_ATTEMPTS: u32 = 100;
 const MAX_TROUBLE_BYTES: usize = 512;
 /// Keeps one turn short.
 const RUNS_PER_TURN: usize = 256;
-const HELD: &str = "it may have run since the backup that it was restored from; `muster release` lets it start";
+const RESTORED: &str = "it may have run since the backup that it was restored from; `muster release` lets it start";
 
 pub enum Event {
     /// Nothing but the lack of a place keeps it from starting.
@@ -48,6 +45,8 @@ pub struct Lifecycle {
     table: RunTable,
     held: BTreeSet<RunId>,
     deadlines: Alarms<RunId>,
+    /// The ends of pauses between attempts. One is left to pass if its run has moved on.
+    pauses: Alarms<RunId>,
     last_seq: Seq,
     events: VecDeque<Event>,
 }
@@ -66,6 +65,7 @@ impl Lifecycle {
             table: RunTable::new(max_unfinished, max_finished),
             held: BTreeSet::new(),
             deadlines: Alarms::default(),
+            pauses: Alarms::default(),
             last_seq: 0,
             events: VecDeque::new(),
         }
@@ -91,7 +91,7 @@ impl Lifecycle {
         let wants_a_place = run.stage == Stage::Waiting || (run.stage == Stage::Running && run.array.is_some());
         match run.stage {
             Stage::Held => self.begin_wait(id),
-            _ if wants_a_place && is_from_backup => self.hold(id, turn),
+            _ if wants_a_place && is_from_backup => self.hold(id, RESTORED.into(), turn),
             _ if wants_a_place => self.begin_wait(id),
             _ if is_from_backup => _ = self.table.update(&id, |run| run.is_unconfirmed = true),
             _ => {}
@@ -143,12 +143,46 @@ impl Lifecycle {
     }
 
     /// Once this is stored, the run makes no further attempt.
-    pub fn mark_cancelled(&mut self, id: RunId) {
-        self.table.update(&id, |run| run.is_cancelled = true);
+    pub fn mark_cancelled(&mut self, id: RunId, by: &str) {
+        if !self.unfinished(&id).is_cancelled {
+            self.table.update(&id, |run| (run.is_cancelled, run.cancelled_by) = (true, by.into()));
+        }
+    }
+
+    pub fn mark_changed_by(&mut self, id: RunId, by: &str) {
+        self.table.update(&id, |run| run.changed_by = by.into());
+    }
+
+    /// For a run that is not in the queue. It is [`Event::Ready`] again if it wants a place.
+    pub fn respecify(&mut self, id: RunId, spec: RunSpec, lost_after: Duration, turn: &mut Turn) {
+        self.pause_deadline(id);
+        self.change(id, turn, |run| {
+            if (&spec.cwd, &spec.node) != (&run.spec.cwd, &run.spec.node) {
+                run.avoided = Arc::default();
+            }
+            (run.spec, run.lost_after) = (Arc::new(spec), lost_after);
+            run.reshape();
+        });
+        if self.unfinished(&id).placement.is_none() {
+            self.begin_wait(id);
+        }
+    }
+
+    /// For a run that is not in the queue.
+    pub fn set_avoided(&mut self, id: RunId, avoided: Vec<Avoided>, turn: &mut Turn) {
+        self.change(id, turn, |run| {
+            run.avoided = avoided.into();
+            run.reshape();
+        });
+    }
+
+    pub fn count_preemption(&mut self, id: RunId) {
+        self.table.update(&id, |run| run.attempts.preemptions += 1);
     }
 
     /// Says how the run is to end. Of two endings the first stands, unless the second overrides it.
-    pub fn stop(&mut self, id: RunId, Ending { reason, message }: Ending) {
+    /// `suspect` names the node that is to blame, or is empty.
+    pub fn stop(&mut self, id: RunId, Ending { reason, message }: Ending, suspect: &str) {
         self.events.push_back(Event::Stopping(id));
         let run = self.unfinished(&id);
         if matches!(run.stage, Stage::Stopping(first) if !reason.overrides(first, run.is_cancelled)) {
@@ -158,11 +192,12 @@ impl Lifecycle {
         self.held.remove(&id);
         self.table.update(&id, |run| {
             run.stage = Stage::Stopping(reason.state());
-            run.exit_code = reason.exit_code();
+            (run.stop_cause, run.exit_code) = (reason.cause(), reason.exit_code());
+            (run.attempts.suspect, run.attempts.resumes_at) = (suspect.into(), None);
             if !run.is_stuck {
                 run.message = message;
             }
-            run.free_retries += u32::from(reason == Reason::NeverStarted);
+            run.attempts.free += u32::from(reason.is_free());
         });
     }
 
@@ -173,17 +208,16 @@ impl Lifecycle {
     }
 
     /// Every replica's processes are gone, or beyond reach. The run ends, or waits for another attempt.
-    pub fn end_attempt(&mut self, id: RunId, used: ResourceUse, turn: &mut Turn) {
+    /// `printed` is by rank.
+    pub fn end_attempt(&mut self, id: RunId, used: ResourceUse, printed: &BTreeMap<u32, u64>, turn: &mut Turn) {
         let run = self.table.update(&id, |run| {
             run.used = ResourceUse { run_time_ms: used.run_time_ms, ..run.used.and(Some(used)) };
+            let places = run.placement.iter_mut().flat_map(|placement| &mut Arc::make_mut(placement).replicas);
+            places.zip(0..).for_each(|(place, rank)| place.printed = printed.get(&rank).copied().unwrap_or(0));
         });
         match run.stage {
-            Stage::Stopping(RunState::Lost) if run.may_retry(run.attempt) => {
-                self.table.update(&id, |run| {
-                    run.earlier_attempts.extend(run.placement.take().map(|placement| (run.attempt, placement)));
-                    run.earlier_attempts.retain(|(attempt, _)| run.attempt - attempt < MAX_EARLIER_ATTEMPTS);
-                    run.attempt += 1;
-                });
+            _ if run.will_retry() => {
+                self.table.update(&id, |run| begin_next_attempt(run, turn.now));
                 self.requeue(id, turn);
             }
             Stage::Stopping(state) => self.finish(id, state, turn),
@@ -217,20 +251,36 @@ impl Lifecycle {
         self.table.forget(id);
     }
 
-    pub fn release(&mut self, id: RunId, turn: &mut Turn) -> Result<(), Status> {
-        if !self.held.contains(&id) {
-            return Err(Status::failed_precondition(format!(
-                "run {id:.8} is not held; `muster why` says what it does"
-            )));
+    /// For a run that is not in the queue, and waits or is an array.
+    pub fn hold(&mut self, id: RunId, why: String, turn: &mut Turn) {
+        self.change(id, turn, |run| (run.stage, run.message) = (Stage::Held, why));
+        self.begin_wait(id);
+    }
+
+    pub fn mark_held_by_admin(&mut self, id: RunId) {
+        self.table.update(&id, |run| run.is_held_by_admin = true);
+    }
+
+    pub fn release(&mut self, id: RunId, turn: &mut Turn) {
+        self.table.update(&id, |run| run.is_held_by_admin = false);
+        if !self.held.remove(&id) {
+            return;
         }
-        self.release_held(id, turn);
-        Ok(())
+        self.change(id, turn, |run| {
+            run.stage = if run.state() == RunState::Running { Stage::Running } else { Stage::Waiting };
+            run.is_unconfirmed = false;
+            run.message.clear();
+        });
+        self.begin_wait(id);
     }
 
     /// Returns how many: 0 once none is held.
-    pub fn release_some(&mut self, turn: &mut Turn) -> usize {
+    pub fn release_some(&mut self, by: &str, turn: &mut Turn) -> usize {
         let some = Vec::from_iter(self.held.iter().take(RUNS_PER_TURN).copied());
-        some.iter().for_each(|id| self.release_held(*id, turn));
+        for id in &some {
+            self.mark_changed_by(*id, by);
+            self.release(*id, turn);
+        }
         some.len()
     }
 
@@ -270,12 +320,12 @@ impl Lifecycle {
     /// The run no longer waits for a dead node, where its command may still be running.
     pub fn on_given_up(&mut self, id: RunId, node_name: &str) {
         self.table.update(&id, |run| {
-            if run.is_cancelled {
+            if run.is_cancelled || (run.is_interrupted() && !run.is_pausable()) {
                 run.message = format!("node {node_name} is out of touch, and ends its processes if it comes back");
             }
             if !run.is_pausable() {
                 // So not even a retry that another replica has earned can follow.
-                run.free_retries = 0;
+                run.attempts.free = 0;
             }
         });
     }
@@ -300,10 +350,16 @@ impl Lifecycle {
     }
 
     pub fn next_time(&self) -> Time {
-        self.deadlines.next_time()
+        self.deadlines.next_time().min(self.pauses.next_time())
     }
 
     pub fn on_time(&mut self, now: Time) {
+        for id in Vec::from_iter(std::iter::from_fn(|| self.pauses.pop_due(now)).take(RUNS_PER_TURN)) {
+            if self.get(&id).is_some_and(|run| run.attempts.resumes_at.is_some_and(|at| at <= now)) {
+                self.table.update(&id, |run| (run.attempts.resumes_at, run.queued_at) = (None, now));
+                self.begin_wait(id);
+            }
+        }
         for id in std::iter::from_fn(|| self.deadlines.pop_due(now)).take(RUNS_PER_TURN) {
             let deadline = Duration::from_millis(self.table.unfinished(&id).spec.deadline_ms());
             let message = format!("no place was found within {}", text::span(deadline));
@@ -333,39 +389,28 @@ impl Lifecycle {
 
     fn requeue(&mut self, id: RunId, turn: &mut Turn) {
         let run = self.table.update(&id, |run| {
-            run.stage = Stage::Waiting;
+            (run.stage, run.stop_cause, run.exit_code) = (Stage::Waiting, Cause::Unspecified, None);
             (run.placement, run.is_stuck, run.out_of_touch) = (None, false, None);
             (run.queued_at, run.used.run_time_ms) = (turn.now, 0);
         });
-        if run.is_unconfirmed {
-            return self.hold(id, turn);
+        match (run.is_unconfirmed, run.is_held_by_admin) {
+            (true, _) => self.hold(id, RESTORED.into(), turn),
+            (_, true) => self.hold(id, "an admin has held its owner's runs".into(), turn),
+            _ => {
+                self.change(id, turn, |_| ());
+                self.begin_wait(id);
+            }
         }
-        self.change(id, turn, |_| ());
-        self.begin_wait(id);
     }
 
-    fn hold(&mut self, id: RunId, turn: &mut Turn) {
-        self.change(id, turn, |run| (run.stage, run.message) = (Stage::Held, HELD.into()));
-        self.begin_wait(id);
-    }
-
-    fn release_held(&mut self, id: RunId, turn: &mut Turn) {
-        self.held.remove(&id);
-        self.change(id, turn, |run| {
-            run.stage = if run.state() == RunState::Running { Stage::Running } else { Stage::Waiting };
-            run.is_unconfirmed = false;
-            run.message.clear();
-        });
-        self.begin_wait(id);
-    }
-
-    /// For an operator, for other runs, or for a place.
+    /// For a release, for other runs, for the end of a pause, or for a place.
     fn begin_wait(&mut self, id: RunId) {
         self.resume_deadline(id);
         let run = self.table.unfinished(&id);
+        self.pauses.set(run.attempts.resumes_at.unwrap_or(Time::NEVER), id);
         if run.stage == Stage::Held {
             self.held.insert(id);
-        } else if run.waiting_for.is_empty() {
+        } else if run.is_due() {
             self.events.push_back(Event::Ready(id));
         }
     }
@@ -378,6 +423,21 @@ impl Lifecycle {
         });
         announce(run, turn);
     }
+}
+
+fn begin_next_attempt(run: &mut Run, now: Time) {
+    let details = v1::Attempt {
+        number: run.attempt,
+        node_names: Vec::new(),
+        started_at_ms: run.started_at_ms,
+        ended_at_ms: now.unix_ms(),
+        cause: run.stop_cause.into(),
+        exit_code: run.exit_code,
+        message: run.message.clone(),
+    };
+    run.attempts.add(Attempt { details, placement: run.placement.take().unwrap_or_default() }, now);
+    run.attempt += 1;
+    run.reshape();
 }
 
 fn announce(run: &Run, turn: &mut Turn) {

@@ -6,10 +6,12 @@
 mod ranks;
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use muster_common::{RunId, Time};
 use muster_proto::store::RunRecord;
-use muster_proto::v1::{Goal, Launch, ResourceUse, RunState};
+use muster_proto::v1::{Cause, Goal, HeldLease, Lack, Launch, RunState};
+use tonic::Status;
 
 use self::ranks::ENDED_RANKS;
 pub use self::ranks::EndedRanks;
@@ -38,7 +40,12 @@ struct Starting {
 
 impl Supervisor for Replicas {
     fn on_ready(&mut self, id: RunId, step: &mut Step) {
-        step.enqueue(id, step.runs.unfinished(&id).queued_at);
+        step.enqueue(id, step.runs.unfinished(&id).queued_at, 1);
+    }
+
+    fn leave_queue(&mut self, id: RunId, step: &mut Step) {
+        self.withdraw(id, step);
+        step.dequeue(id);
     }
 
     fn on_placed(&mut self, id: RunId, places: Vec<Place>, step: &mut Step) {
@@ -59,33 +66,40 @@ impl Supervisor for Replicas {
             News::Progressed(_) => {}
             News::Ended(held) => {
                 let failure = Ending::of_lease(&held, &run.replicas()[rank].node_name, run.spec.replicas.map(|_| rank));
-                self.on_ended(id, rank, failure, held.used, step);
+                self.on_ended(id, rank, failure, &held, step);
             }
-            News::Evicted { cause } => self.stop(id, Ending::new(Reason::Lost, cause), step),
+            News::Evicted(ending) if run.stage == Stage::Running => {
+                let suspect = run.replicas()[rank].node_name.clone();
+                if ending.reason.cause() == Cause::Preempted {
+                    step.runs.count_preemption(id);
+                }
+                self.stop_blaming(&suspect, id, ending, step);
+            }
+            News::Evicted(_) => {}
             News::Stranded => {
                 if run.stage == Stage::Stopping(RunState::Failed)
-                    && let Some(loss) = blame_a_dead_node(id, &run.message, step)
+                    && let Some((node_name, loss)) = blame_a_dead_node(id, &run.message, step)
                 {
-                    self.stop(id, loss, step);
+                    self.stop_blaming(&node_name, id, loss, step);
                 }
             }
-            News::Lost { cause } => self.on_ended(id, rank, Some(Ending::new(Reason::NodeGone, cause)), None, step),
+            News::Lost { cause } => {
+                self.on_ended(id, rank, Some(Ending::new(Reason::NodeGone, cause)), &HeldLease::default(), step);
+            }
             News::Moved { node, node_name } => step.runs.move_replica(id, rank, node, node_name),
         }
     }
 
     fn stop(&mut self, id: RunId, ending: Ending, step: &mut Step) {
-        let (before, state) = (step.runs.unfinished(&id).stage, ending.reason.state());
-        step.runs.stop(id, ending);
-        match before {
-            Stage::Waiting | Stage::Held => {
-                self.withdraw(id, step);
-                step.dequeue(id);
-                step.runs.finish(id, state, step.turn);
-            }
-            Stage::Running => step.leases.set_goal(step.runs.unfinished(&id).replicas(), Goal::Stop),
-            Stage::Stopping(_) | Stage::Finished(_) => {}
-        }
+        self.stop_blaming("", id, ending, step);
+    }
+
+    fn interrupt(&mut self, id: RunId, cause: Cause, message: String, step: &mut Step) {
+        self.stop(id, Ending::new(Reason::Interrupted(cause), message), step);
+    }
+
+    fn cancel_task(&mut self, id: RunId, _: u32, _: &mut Step) -> Result<(), Status> {
+        Err(Status::invalid_argument(format!("run {id:.8} is not an array, so it has no tasks")))
     }
 
     fn leases_of<'a>(&'a self, run: &'a Run) -> Vec<(&'a Place, Lease)> {
@@ -99,7 +113,7 @@ impl Supervisor for Replicas {
     }
 
     fn is_queued(&self, run: &Run) -> bool {
-        run.stage == Stage::Waiting && run.waiting_for.is_empty() && !self.starting.contains_key(&run.id)
+        run.stage == Stage::Waiting && run.is_due() && !self.starting.contains_key(&run.id)
     }
 
     fn launch(&self, run: &Run, lease: LeaseRef) -> Launch {
@@ -174,42 +188,75 @@ impl Replicas {
         true
     }
 
-    /// The replica's processes are gone, or beyond reach. `failure` is `None` if it succeeded.
-    fn on_ended(
-        &mut self,
-        id: RunId,
-        rank: usize,
-        failure: Option<Ending>,
-        used: Option<ResourceUse>,
-        step: &mut Step,
-    ) {
+    /// `suspect` is the name of a node, or is empty.
+    fn stop_blaming(&mut self, suspect: &str, id: RunId, ending: Ending, step: &mut Step) {
         let run = step.runs.unfinished(&id);
-        let replicas = run.replicas().len();
-        match failure {
-            Some(Ending { reason: Reason::NeverStarted, message }) if replicas == 1 && run.stage == Stage::Running => {
+        let (before, cause_before, state) = (run.stage, run.stop_cause, ending.reason.state());
+        step.runs.stop(id, ending, suspect);
+        let run = step.runs.unfinished(&id);
+        match before {
+            Stage::Waiting | Stage::Held => {
+                self.leave_queue(id, step);
+                return step.runs.finish(id, state, step.turn);
+            }
+            _ if (run.stage, run.stop_cause) == (before, cause_before) && !run.is_cancelled => return,
+            _ if run.is_interrupted() => step.leases.interrupt(run.replicas()),
+            _ => step.leases.set_goal(run.replicas(), Goal::Stop),
+        }
+        // The last of its replicas may be on a node that is waited for.
+        keep_sound_nodes(run.lost_after + Duration::from_millis(run.spec.grace_ms()), id, step);
+    }
+
+    /// The replica's processes are gone, or beyond reach. `failure` is `None` if it succeeded.
+    fn on_ended(&mut self, id: RunId, rank: usize, failure: Option<Ending>, held: &HeldLease, step: &mut Step) {
+        let run = step.runs.unfinished(&id);
+        let (replicas, node_name, stage) = (run.replicas().len(), run.replicas()[rank].node_name.clone(), run.stage);
+        let run_time = Duration::from_millis(held.used.unwrap_or_default().run_time_ms);
+        step.leases.on_command_ended(&run.shape.lane.owner, held.used, run_time);
+        let is_lacking = held.lacks() != Lack::Unspecified;
+        match is_lacking.then(|| step.pass_over(id, &node_name, held, false)).flatten().or(failure) {
+            Some(Ending { reason: Reason::NeverStarted, message }) if replicas == 1 && stage == Stage::Running => {
                 return step.runs.take_back(id, message, step.turn);
             }
             Some(exit @ Ending { reason: Reason::Exited(_), .. }) => {
-                self.stop(id, blame_a_dead_node(id, &exit.message, step).unwrap_or(exit), step);
+                let (suspect, ending) = blame_a_dead_node(id, &exit.message, step).unwrap_or((node_name, exit));
+                self.stop_blaming(&suspect, id, ending, step);
             }
-            Some(loss) => self.stop(id, loss, step),
+            Some(limit @ Ending { reason: Reason::TimeLimit(_), .. }) => self.stop(id, limit, step),
+            Some(loss) => self.stop_blaming(&node_name, id, loss, step),
             None => {}
         }
         let mut ended = self.ended.remove(&id).unwrap_or_default();
         ended.insert(rank);
-        ended.used = ended.used.and(used);
+        ended.used = ended.used.and(held.used);
+        ended.printed.extend((held.printed > 0).then_some((rank as u32, held.printed)));
         if ended.len() < replicas {
             self.ended.insert(id, ended);
         } else {
-            step.runs.end_attempt(id, ended.used, step.turn);
+            keep_sound_nodes(Duration::ZERO, id, step);
+            step.runs.end_attempt(id, ended.used, &ended.printed, step.turn);
         }
     }
 }
 
-/// When a node goes, a gang's other replicas often fail for that reason alone. `None` if no node has gone.
-fn blame_a_dead_node(id: RunId, failure: &str, step: &Step) -> Option<Ending> {
-    let death = step.leases.awaited_death(id, step.turn.membership)?;
-    Some(Ending::new(Reason::NodeGone, format!("{failure}, but {death}")))
+/// A gang that has gone wrong restarts in place, so others must not take its nodes as its replicas end one by one. One
+/// that has used up its time limit has had its turn.
+fn keep_sound_nodes(restarts_within: Duration, id: RunId, step: &mut Step) {
+    let run = step.runs.unfinished(&id);
+    if run.replicas().len() > 1 && run.will_retry() && matches!(run.stop_cause, Cause::Lost | Cause::Failure) {
+        // After a failure, the suspect is kept too, in case that there is no other.
+        let is_kept = |place: &&Place| run.stop_cause == Cause::Failure || place.node_name != run.attempts.suspect;
+        let nodes = run.replicas().iter().filter(is_kept).map(|place| place.node);
+        step.scheduler.keep_nodes_of(run, nodes, restarts_within, step.turn.now);
+    } else {
+        step.scheduler.release_nodes_of(run);
+    }
+}
+
+/// When a node goes, a gang's other replicas often fail for that reason alone. Returns its name, if one has gone.
+fn blame_a_dead_node(id: RunId, failure: &str, step: &Step) -> Option<(String, Ending)> {
+    let (node_name, death) = step.leases.awaited_death(id, step.turn.membership)?;
+    Some((node_name, Ending::new(Reason::NodeGone, format!("{failure}, but {death}"))))
 }
 
 /// Where all replicas can reach rank 0. If the GCS knows its node by loopback, it is on the GCS's machine, and a node

@@ -1,5 +1,7 @@
 //! Which replicas of a running gang have ended. It is stored apart from the run, which is large and does not change.
 
+use std::collections::BTreeMap;
+
 use bytes::Bytes;
 use muster_proto::store::EndedRanksRecord;
 use muster_proto::v1::ResourceUse;
@@ -13,12 +15,14 @@ pub struct EndedRanks {
     /// One for each rank.
     bits: Vec<u8>,
     pub used: ResourceUse,
+    /// In bytes, by rank.
+    pub printed: BTreeMap<u32, u64>,
 }
 
 impl EndedRanks {
     pub fn restore(record: Bytes) -> anyhow::Result<Self> {
-        let EndedRanksRecord { ranks, used } = EndedRanksRecord::decode(record)?;
-        Ok(Self { bits: ranks.into(), used: used.unwrap_or_default() })
+        let EndedRanksRecord { ranks, used, printed } = EndedRanksRecord::decode(record)?;
+        Ok(Self { bits: ranks.into(), used: used.unwrap_or_default(), printed })
     }
 
     pub fn insert(&mut self, rank: usize) {
@@ -40,10 +44,10 @@ pub const ENDED_RANKS: TableName = "MUSTER_RUN_ENDED";
 
 impl Row for EndedRanks {
     fn encode(&self) -> Bytes {
-        EndedRanksRecord { ranks: self.bits.clone().into(), used: Some(self.used) }.encode_to_vec().into()
+        EndedRanksRecord { ranks: self.bits.clone().into(), used: Some(self.used), printed: self.printed.clone() }.encode_to_vec().into()
     }
 
     fn bytes(&self) -> usize {
-        self.bits.len()
+        self.bits.len() + self.printed.len() * size_of::<(u32, u64)>()
     }
 }

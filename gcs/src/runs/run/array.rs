@@ -28,8 +28,8 @@ impl Array {
 
     /// Tasks that have no result take the `state` of a run that has ended.
     pub fn counts(&self, state: RunState) -> BTreeMap<String, u64> {
-        let ProgressRecord { total, running, succeeded, failed, lost, .. } = self.progress;
-        let rest = total.saturating_sub(running + succeeded + failed + lost);
+        let ProgressRecord { total, running, succeeded, failed, lost, cancelled, .. } = self.progress;
+        let rest = total.saturating_sub(running + succeeded + failed + lost + cancelled);
         let counts = [
             (RunState::Pending, 0),
             (RunState::Running, running),
@@ -39,7 +39,8 @@ impl Array {
             (if state.is_final() { state } else { RunState::Pending }, rest),
         ];
         let mut by_word = BTreeMap::new();
-        counts.into_iter().for_each(|(state, count)| *by_word.entry(state.word()).or_default() += u64::from(count));
+        let counts = counts.into_iter().chain((cancelled > 0).then_some((RunState::Cancelled, cancelled)));
+        counts.for_each(|(state, count)| *by_word.entry(state.word()).or_default() += u64::from(count));
         by_word
     }
 }

@@ -23,6 +23,11 @@ impl Run {
             attached: self.spec.attached,
             stdin: self.spec.stdin,
             terminal: self.spec.terminal.clone(),
+            owner: self.spec.owner.clone(),
+            submitter: self.spec.submitter,
+            tools: self.tools.as_deref().cloned(),
+            warning: self.spec.warning,
+            grace_ms: self.spec.grace_ms,
             tasks: Vec::new(),
             lost_after_ms: time::millis(self.lost_after),
             pause_after_ms: self.is_pausable().then(|| time::millis(self.lost_after.mul_f64(PAUSE_SHARE))),
@@ -34,6 +39,7 @@ impl Run {
     /// a node.
     fn environment(&self, rank: usize, attempt: u32) -> Vec<(&'static str, String)> {
         let mut variables = vec![("MUSTER_RUN_ID", self.id.to_string()), ("MUSTER_ATTEMPT", attempt.to_string())];
+        variables.extend((!self.spec.owner.is_empty()).then(|| ("MUSTER_OWNER", self.spec.owner.clone())));
         if let (Some(replicas), Some(placement)) = (self.spec.replicas, &self.placement) {
             variables.extend(["RANK", "NODE_RANK", "GROUP_RANK"].map(|name| (name, rank.to_string())));
             variables.extend([

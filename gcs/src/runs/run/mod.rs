@@ -1,6 +1,8 @@
 //! One run, and the form in which it is shown.
 
 mod array;
+mod attempts;
+pub mod change;
 mod ending;
 mod input;
 mod launch;
@@ -15,14 +17,15 @@ use std::time::Duration;
 
 use muster_common::{RunId, Time, text};
 use muster_proto::Word;
-use muster_proto::v1::{self, Goal, ResourceUse, RunSpec, RunState};
+use muster_proto::v1::{self, Avoided, Cause, Goal, ResourceUse, RunSpec, RunState, Tools};
 
 pub use self::array::Array;
+pub use self::attempts::{AT_ONCE, Attempt, Attempts, pause_after};
 pub use self::ending::{Ending, Reason};
 pub use self::input::Input;
 pub use self::place::{OutputLocation, Place, Placement};
 pub use self::shape::{Lane, NAME_LABEL, Owner, Precedence, RunShape};
-pub use self::spec::{Dependency, Spec};
+pub use self::spec::{Dependency, MAX_NOTICE, Spec, needs_format_3};
 use crate::machine::Transition;
 use crate::placement::Seq;
 
@@ -33,7 +36,7 @@ const DEFAULT_LOST_AFTER: Duration = Duration::from_mins(5);
 pub enum Stage {
     /// For other runs, or in the queue, or for its nodes to confirm its tentative leases, which are not stored.
     Waiting,
-    /// It may have run since the backup that it came from, so it waits for an operator.
+    /// It waits to be released: somebody has held it, or it may have run since the backup that it came from.
     Held,
     Running,
     /// Its processes are being stopped. This is what it becomes once they are gone, unless it is retried.
@@ -51,15 +54,19 @@ pub struct Run {
     pub(super) env: Option<Arc<BTreeMap<String, String>>>,
     /// The names in `env`, which outlast it.
     pub(super) variables: Arc<[String]>,
+    pub(super) tools: Option<Arc<Tools>>,
+    /// It follows from `spec`, `avoided` and `attempts`: see [`Run::reshape`].
     pub(super) shape: Arc<RunShape>,
+    pub(super) avoided: Arc<[Avoided]>,
     pub(super) array: Option<Box<Array>>,
-    /// The runs that it has yet to see succeed.
+    /// The runs that it has yet to see end.
     pub(super) waiting_for: Vec<RunId>,
     pub(super) stage: Stage,
+    /// Why it is stopping.
+    pub(super) stop_cause: Cause,
     /// `None` while it waits, and for an array.
     pub(super) placement: Option<Arc<Placement>>,
-    /// By attempt, for the sake of their output.
-    pub(super) earlier_attempts: Vec<(u32, Arc<Placement>)>,
+    pub(super) attempts: Attempts,
     /// How long a dead node is waited for. Its nodes were told this, so it does not follow the GCS's flag.
     pub lost_after: Duration,
     /// While it waits for a dead node, says which.
@@ -69,8 +76,10 @@ pub struct Run {
     pub(super) exit_code: Option<i32>,
     pub(super) message: String,
     pub attempt: u32,
-    /// Attempts that a node's fault kept from starting whole. They use up no retry.
-    pub(super) free_retries: u32,
+    pub(super) cancelled_by: String,
+    pub(super) changed_by: String,
+    /// Its owner cannot release it. If it is running, it is held once it waits again.
+    pub(super) is_held_by_admin: bool,
     /// A cancel has been acknowledged, so no attempt follows this one, however it ends.
     pub(super) is_cancelled: bool,
     /// It came from a backup, and no node has since reported it, so later attempts may already have run.
@@ -80,32 +89,37 @@ pub struct Run {
     pub(super) version: u64,
     /// When its present wait for a place began.
     pub(super) queued_at: Time,
-    pub(super) submitted_at_ms: u64,
+    pub submitted_at_ms: u64,
     pub started_at_ms: u64,
-    pub(super) ended_at_ms: u64,
+    pub ended_at_ms: u64,
 }
 
 impl Run {
-    pub(super) fn new(id: RunId, seq: Seq, Spec { shown, env, shape, input, .. }: Spec, now: Time) -> Self {
+    pub(super) fn new(id: RunId, seq: Seq, Spec { shown, env, tools, input, .. }: Spec, now: Time) -> Self {
         Self {
             id,
             seq,
+            shape: Arc::new(RunShape::new(&shown, &[], None)),
+            avoided: Arc::default(),
             spec: shown,
             variables: env.keys().cloned().collect(),
             array: input.map(|input| Box::new(Array::new(input))),
             waiting_for: Vec::new(),
             env: (!env.is_empty()).then(|| Arc::new(env)),
-            shape: Arc::new(shape),
+            tools: tools.map(Arc::new),
             stage: Stage::Waiting,
+            stop_cause: Cause::Unspecified,
             placement: None,
-            earlier_attempts: Vec::new(),
+            attempts: Attempts::default(),
             lost_after: DEFAULT_LOST_AFTER,
             out_of_touch: None,
             used: ResourceUse::default(),
             exit_code: None,
             message: String::new(),
             attempt: 0,
-            free_retries: 0,
+            cancelled_by: String::new(),
+            changed_by: String::new(),
+            is_held_by_admin: false,
             is_cancelled: false,
             is_unconfirmed: false,
             is_stuck: false,
@@ -115,6 +129,12 @@ impl Run {
             started_at_ms: 0,
             ended_at_ms: 0,
         }
+    }
+
+    /// For a run that is not in the queue.
+    pub(super) fn reshape(&mut self) {
+        let restart = self.attempts.restart().filter(|restart| Some(restart.homes.len() as u32) == self.spec.replicas);
+        self.shape = Arc::new(RunShape::new(&self.spec, &self.avoided, restart));
     }
 
     pub fn state(&self) -> RunState {
@@ -140,8 +160,7 @@ impl Run {
     }
 
     pub fn output_of(&self, rank: usize, attempt: u32) -> Option<OutputLocation> {
-        let earlier = self.earlier_attempts.iter().find(|(number, _)| *number == attempt).map(|(_, it)| &*it.replicas);
-        let replicas = if attempt == self.attempt { self.replicas() } else { earlier? };
+        let replicas = if attempt == self.attempt { self.replicas() } else { &self.attempts.placement_of(attempt)?.replicas };
         replicas.get(rank).map(Place::output)
     }
 
@@ -162,18 +181,50 @@ impl Run {
         self.spec.retries > 0
     }
 
-    /// Whether another attempt follows if this one is lost. For an array, `attempt` is that of a task.
-    pub(super) fn may_retry(&self, attempt: u32) -> bool {
-        !self.is_cancelled && attempt < self.spec.retries.saturating_add(self.free_retries)
+    /// Whether another attempt follows one that has ended for this `cause`, after those that were `paid` for.
+    pub(super) fn retries_after(&self, cause: Cause, paid: u32) -> bool {
+        let is_covered = cause == Cause::Lost || self.spec.retry_on.contains(&cause.into());
+        !self.is_cancelled && is_covered && paid < self.spec.retries
     }
 
-    /// Whether it is being stopped, and nothing would be gained by waiting for a dead node to pause it.
+    /// Whether another attempt follows if this one is lost, or is free.
+    fn may_retry(&self) -> bool {
+        !self.is_cancelled && self.attempt < self.spec.retries.saturating_add(self.attempts.free)
+    }
+
+    /// Whether it is being stopped, and then waits again.
+    pub(super) fn will_retry(&self) -> bool {
+        match self.stage {
+            Stage::Stopping(RunState::Lost) => self.may_retry(),
+            Stage::Stopping(RunState::Failed) => self.may_retry() && self.spec.retry_on.contains(&self.stop_cause.into()),
+            _ => false,
+        }
+    }
+
+    /// Whether it is being stopped, and has its warning's time first.
+    pub(super) fn is_interrupted(&self) -> bool {
+        matches!(self.stage, Stage::Stopping(_)) && self.stop_cause.is_interruption()
+    }
+
+    /// Whether it is being stopped, and nothing would be gained by waiting for a dead node. A failure may yet turn out
+    /// to be that node's doing.
     pub(super) fn is_ending_for_good(&self) -> bool {
         match self.stage {
-            Stage::Stopping(RunState::Lost) => !self.is_pausable() || !self.may_retry(self.attempt),
+            _ if self.is_interrupted() => false,
+            Stage::Stopping(RunState::Lost | RunState::Failed) => !self.is_pausable() || !self.may_retry(),
             Stage::Stopping(_) => true,
             _ => false,
         }
+    }
+
+    /// Whether neither another run nor a pause keeps it waiting.
+    pub(super) fn is_due(&self) -> bool {
+        self.waiting_for.is_empty() && self.attempts.resumes_at.is_none()
+    }
+
+    /// What the end of a dependency means for it: nothing, unless it needed a success that did not come.
+    pub(super) fn ending_after(&self, dependency: Dependency) -> Option<Ending> {
+        Ending::of_dependency(dependency).filter(|_| self.spec.after.contains(&dependency.id.to_string()))
     }
 
     /// What it wants of the leases that it has started.
@@ -193,7 +244,7 @@ impl Run {
     pub(super) fn expiry(&self) -> Time {
         let waits = matches!(self.stage, Stage::Waiting | Stage::Held) && !self.is_array_under_way();
         match self.spec.deadline_ms {
-            Some(ms) if waits && self.waiting_for.is_empty() => self.queued_at + Duration::from_millis(ms),
+            Some(ms) if waits && self.is_due() => self.queued_at + Duration::from_millis(ms),
             _ => Time::NEVER,
         }
     }
@@ -221,6 +272,15 @@ impl Run {
             cpu_seconds: self.used().cpu_seconds(),
             owner: self.spec.owner.clone(),
             priority: self.spec.priority,
+            avoided: self.avoided.to_vec(),
+            cancelled_by: self.cancelled_by.clone(),
+            changed_by: self.changed_by.clone(),
+            preemptions: self.attempts.preemptions,
+            earlier_attempts: self.attempts.describe(),
+            gpu_devices: self.replicas().iter().flat_map(Place::granted_gpus).collect(),
+            gpu_use: self.used().gpu_use(),
+            peak_gpu_memory: self.used().peak_gpu_memory,
+            held: self.stage == Stage::Held,
         }
     }
 
@@ -240,6 +300,7 @@ impl Run {
         match (self.stage, self.exit_code, self.replicas()) {
             _ if !self.message.is_empty() => self.message.clone(),
             (Stage::Finished(_), Some(code), _) => format!("it exited with {code}"),
+            _ if !self.cancelled_by.is_empty() => format!("{} cancelled it", self.cancelled_by),
             _ if self.is_cancelled => "a client cancelled it".into(),
             (Stage::Running, _, []) => "its first tasks were placed".into(),
             _ if !self.waiting_for.is_empty() => self.describe_dependencies(),

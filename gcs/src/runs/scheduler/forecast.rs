@@ -3,16 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 use std::sync::Arc;
-use std::time::Duration;
 
 use muster_common::{NodeId, Time};
 
-use crate::placement::{CapacityIndex, Strategy};
-use crate::runs::leases::{Lease, Leases};
+use crate::placement::CapacityIndex;
+use crate::runs::leases::{Lease, Leases, OVERRUN};
 use crate::runs::run::RunShape;
-
-/// A lease that is still there this long after its limit is paused or stuck, and its limit no longer says anything.
-const OVERRUN: Duration = Duration::from_mins(1);
 
 /// When a run can start. Sooner is less.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -65,13 +61,13 @@ impl Forecaster<'_> {
     /// For as many replicas as the node can come to hold, within these bounds.
     fn prospect(&self, shape: &RunShape, node: NodeId, (fewest, most): (u32, u32)) -> Option<Prospect> {
         let (capacity, leases, need) = (self.nodes.get(&node)?, self.leases.on(&node)?, &shape.demand.resources);
-        if capacity.is_set_aside() || !capacity.total.fits(need) || !shape.demand.selector.matches(&capacity.labels) {
-            return None;
-        }
+        shape.group_of(capacity)?;
+        let unusable = Vec::from_iter(shape.gpus_barred_on(capacity).chain(leases.gpus_set_aside()));
         let is_lasting = |lease: &&Lease| self.end_of(lease) == Start::Unknown && self.has_lasted(lease.began);
         let (lasting, mut passing): (Vec<_>, Vec<_>) = leases.wanted().values().partition(is_lasting);
         let mut room = capacity.total.clone();
         lasting.iter().for_each(|lease| room.take(&lease.shape.demand.resources, &lease.gpus));
+        room.set_aside(&unusable);
         let replicas = room.copies(need).min(most.into()) as u32;
         if replicas < fewest {
             return None;
@@ -80,9 +76,11 @@ impl Forecaster<'_> {
         // It counts up from what the node says is free, since a node can be full of what the GCS has not granted.
         passing.sort_by_key(|lease| self.end_of(lease));
         let (mut free, mut start) = (capacity.free.clone(), Start::Now);
+        free.set_aside(&unusable);
         for lease in passing {
             if free.copies(need) < replicas.into() {
                 free.give_back(&lease.shape.demand.resources, &lease.gpus);
+                free.set_aside(&unusable);
                 start = self.end_of(lease);
             }
         }
@@ -109,31 +107,28 @@ impl Forecaster<'_> {
 pub struct Search {
     shape: Arc<RunShape>,
     from: Bound<NodeId>,
-    best: BTreeSet<Prospect>,
+    /// For each [group](RunShape::group_of) of nodes.
+    best: BTreeMap<String, BTreeSet<Prospect>>,
 }
 
 impl Search {
     pub fn new(shape: Arc<RunShape>) -> Self {
-        Self { shape, from: Bound::Unbounded, best: BTreeSet::new() }
+        Self { shape, from: Bound::Unbounded, best: BTreeMap::new() }
     }
 
     /// Returns whether it has seen the whole fleet. Each node and each lease costs one of the `looks`.
     pub fn advance(&mut self, forecaster: Forecaster, looks: &mut usize) -> bool {
-        let replicas = self.shape.replicas as u32;
-        let bounds = match self.shape.strategy {
-            Strategy::StrictPack => (replicas, replicas),
-            Strategy::StrictSpread => (1, 1),
-            _ => (1, replicas),
-        };
-        for (node, _) in forecaster.nodes.range((self.from, Bound::Unbounded)) {
+        for (node, capacity) in forecaster.nodes.range((self.from, Bound::Unbounded)) {
             if *looks == 0 {
                 return false;
             }
             *looks = looks.saturating_sub(1 + forecaster.leases.on(node).map_or(0, |leases| leases.wanted().len()));
             self.from = Bound::Excluded(*node);
-            self.best.extend(forecaster.prospect(&self.shape, *node, bounds));
-            if self.best.len() > self.shape.replicas {
-                self.best.pop_last();
+            let Some(prospect) = forecaster.prospect(&self.shape, *node, self.shape.replicas_per_node()) else { continue };
+            let best = self.best.entry(self.shape.group_of(capacity).unwrap_or_default().into()).or_default();
+            best.insert(prospect);
+            if best.len() > self.shape.replicas {
+                best.pop_last();
             }
         }
         true
@@ -141,14 +136,15 @@ impl Search {
 
     /// How many replicas go on each node. `None` if all that it has seen could not hold the run.
     pub fn choose(&self) -> Option<BTreeMap<NodeId, u32>> {
-        let (mut left, mut chosen) = (self.shape.replicas as u32, BTreeMap::new());
-        for prospect in &self.best {
-            chosen.insert(prospect.node, prospect.replicas.min(left));
-            left = left.saturating_sub(prospect.replicas);
-            if left == 0 {
-                return Some(chosen);
-            }
-        }
-        None
+        let choose_among = |prospects: &BTreeSet<Prospect>| {
+            let (mut left, mut chosen) = (self.shape.replicas as u32, BTreeMap::new());
+            let last = prospects.iter().find(|prospect| {
+                chosen.insert(prospect.node, prospect.replicas.min(left));
+                left = left.saturating_sub(prospect.replicas);
+                left == 0
+            });
+            last.map(|last| ((last.start, last.shortfall), chosen))
+        };
+        self.best.values().filter_map(choose_among).min().map(|(_, chosen)| chosen)
     }
 }

@@ -8,14 +8,14 @@ use imbl::OrdMap;
 use muster_common::resources::GPU;
 use muster_common::{NodeId, Quantity, Resources, RunId, Time};
 
+use super::clearing::{Beneficiary, Clearing, Clearings};
 use super::forecast::Start;
 use super::order::{Order, Waiter};
 use crate::placement::{Available, Capacity, CapacityIndex, Seq};
-use crate::runs::leases::HALF_LIFE;
 use crate::runs::run::{Precedence, RunShape};
 
 /// A plan for work that needs no GPU gives way to GPU work for this long, and then has its turn.
-const GPU_WORK_FIRST_FOR: Duration = HALF_LIFE;
+const GPU_WORK_FIRST_FOR: Duration = Duration::from_mins(15);
 /// Every placement looks at them all. The review has a lower limit of its own for those with a plan.
 const MAX_UNPLANNED: usize = 64;
 
@@ -63,10 +63,16 @@ pub struct Contender<'a> {
 /// Whose reservation keeps a node from a contender.
 #[derive(Clone, Copy)]
 pub struct Claim {
-    pub seq: Seq,
     pub run: RunId,
-    /// If not, it is for the sake of the node's GPUs.
-    pub is_planned: bool,
+    pub ground: Ground,
+}
+
+#[derive(Clone, Copy)]
+pub enum Ground {
+    Plan(Seq),
+    /// For the sake of the node's GPUs.
+    Gpus(Seq),
+    Clearing,
 }
 
 #[derive(Default)]
@@ -74,12 +80,13 @@ pub struct Reservations {
     by_seq: OrdMap<Seq, Arc<Reservation>>,
     /// The nodes that each has kept from some run. They are offered again when it changes.
     denied: BTreeMap<Seq, BTreeSet<NodeId>>,
+    pub clearings: Clearings,
 }
 
 impl Reservations {
     /// For a reader. It takes constant time.
     pub fn snapshot(&self) -> Self {
-        Self { by_seq: self.by_seq.clone(), denied: BTreeMap::new() }
+        Self { by_seq: self.by_seq.clone(), denied: BTreeMap::new(), clearings: self.clearings.clone() }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Seq, &Reservation)> {
@@ -118,9 +125,11 @@ impl Reservations {
         }
     }
 
-    pub fn note_denied(&mut self, denied: Vec<(Seq, NodeId)>) {
-        for (seq, node) in denied {
-            self.denied.entry(seq).or_default().insert(node);
+    pub fn note_denied(&mut self, denied: Vec<(Ground, NodeId)>) {
+        for (ground, node) in denied {
+            if let Ground::Plan(seq) | Ground::Gpus(seq) = ground {
+                self.denied.entry(seq).or_default().insert(node);
+            }
         }
     }
 
@@ -131,6 +140,15 @@ impl Reservations {
     /// `None` if the contender may have what is `available` on the node.
     pub fn claim(&self, it: &Contender, node: &NodeId, capacity: &Capacity, available: &Available) -> Option<Claim> {
         let (own, order, demand) = (self.plan(it.seq), it.order, &it.shape.demand.resources);
+        if self.clearings.on(node).any(|(beneficiary, _)| beneficiary.is(it.seq, it.shape)) {
+            return None;
+        }
+        let is_in_the_way = |(beneficiary, clearing): &(&Beneficiary, &Clearing)| {
+            eats_into(&clearing.shape, clearing.nodes[node], available, demand) && !it.outranks(beneficiary, clearing)
+        };
+        if let Some((_, clearing)) = self.clearings.on(node).find(is_in_the_way) {
+            return Some(Claim { run: clearing.run, ground: Ground::Clearing });
+        }
         let yields_to_gpu_work = !it.shape.needs_gpus()
             && available.resources.get(GPU) > Quantity::ZERO
             && own.is_none_or(|own| own.gives_way_to_gpu_work(order.now));
@@ -147,7 +165,7 @@ impl Reservations {
                 && !plan.lends_to(it)
         });
         if let Some((seq, other, _)) = planned {
-            return Some(Claim { seq, run: other.waiter.run, is_planned: true });
+            return Some(Claim { run: other.waiter.run, ground: Ground::Plan(seq) });
         }
         if !yields_to_gpu_work {
             return None;
@@ -155,7 +173,7 @@ impl Reservations {
         let (seq, other) = self.iter().find(|(_, other)| {
             other.could_use_gpus_of(capacity, available) && eats_into(&other.shape, 1, available, demand)
         })?;
-        Some(Claim { seq, run: other.waiter.run, is_planned: false })
+        Some(Claim { run: other.waiter.run, ground: Ground::Gpus(seq) })
     }
 
     pub fn check_invariants(&self, waits: impl Fn(Seq, RunId) -> bool) {
@@ -174,6 +192,15 @@ impl Reservations {
         if reservation.plan().is_some() || self.unplanned() < MAX_UNPLANNED {
             self.by_seq.insert(seq, Arc::new(reservation));
         }
+    }
+}
+
+impl Contender<'_> {
+    /// A gang that restarts yields only to those who could preempt it.
+    pub fn outranks(&self, beneficiary: &Beneficiary, Clearing { shape, .. }: &Clearing) -> bool {
+        (shape.lane.is_preemptible || matches!(beneficiary, Beneficiary::Line(_)))
+            && self.shape.lane.priority > shape.lane.priority
+            && self.order.room_for(self.shape) > 0
     }
 }
 
@@ -216,7 +243,7 @@ impl Plan {
 
 /// Whether it needs GPUs on one node. A gang cannot use one node's free GPUs alone, so it has only its plan.
 pub fn is_gpu_work(shape: &RunShape) -> bool {
-    shape.needs_gpus() && shape.replicas == 1
+    shape.needs_gpus() && shape.replicas == 1 && shape.on_drained.is_none()
 }
 
 /// Whether granting `demand` would leave less than `replicas` of `kept_for` need.

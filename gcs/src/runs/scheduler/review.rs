@@ -137,7 +137,7 @@ impl Review {
             Item::Reservation(seq) => {
                 let Reservation { waiter, shape, extent } = context.reservations.get(seq)?;
                 let may_have_plan = matches!(extent, Extent::Planned(_)) || context.has_room_for_plan(seq, &shape.lane);
-                may_have_plan.then(|| (seq, *waiter, shape.clone()))
+                (may_have_plan || context.order.is_over_limit(shape)).then(|| (seq, *waiter, shape.clone()))
             }
             Item::Heads(lane, from) => {
                 let (seq, waiter, shape) = context.queue.heads(&lane, from).next()?;
@@ -154,6 +154,11 @@ impl Review {
     /// Brings an overdue run's plan up to date, and begins a search for other nodes if one is due.
     fn visit(&mut self, seq: Seq, waiter: Waiter, shape: Arc<RunShape>, context: &mut Context, looks: &mut usize) {
         let now = context.order.now;
+        if context.order.is_over_limit(&shape) || shape.on_drained.is_some() {
+            // What it waits for is nothing that others could take.
+            self.forget(seq);
+            return context.release(seq);
+        }
         if now - waiter.since < self.overtake_for {
             return;
         }
@@ -221,7 +226,11 @@ impl Review {
     }
 }
 
-impl Context<'_> {
+impl<'a> Context<'a> {
+    pub fn fleet(&self) -> (&CapacityIndex, &'a Leases, &Reservations) {
+        (self.nodes, self.leases, self.reservations)
+    }
+
     fn agenda(&self) -> Vec<Item> {
         let mut lanes = Vec::from_iter(self.queue.lanes());
         lanes.sort_by_cached_key(|lane| std::cmp::Reverse(self.order.precedence(lane)));

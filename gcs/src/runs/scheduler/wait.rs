@@ -8,12 +8,14 @@ use std::time::Duration;
 use muster_common::{NodeId, RunId, Time, text};
 use muster_proto::v1::{Explanation, Verdict};
 
+use super::clearing::Beneficiary;
 use super::forecast::{Forecaster, Search, Start};
 use super::order::{Order, RunQueue};
-use super::reservation::{Claim, Contender, Reservations};
+use super::reservation::{Claim, Contender, Ground, Reservations};
 use crate::nodes::NodeList;
 use crate::placement::{Available, CapacityIndex, Seq};
 use crate::runs::leases::{Leases, Usage};
+use crate::runs::limits::Limits;
 use crate::runs::run::{Precedence, Run, RunShape};
 
 /// These two bound the time under the lock.
@@ -26,6 +28,7 @@ pub struct Wait {
     shape: Arc<RunShape>,
     precedence: Precedence,
     usage: Usage,
+    limits: Limits,
     now: Time,
     nodes: CapacityIndex,
     reservations: Reservations,
@@ -44,6 +47,7 @@ struct Ahead {
 
 #[derive(Clone, Copy)]
 enum Advantage {
+    Limit,
     Priority,
     Share,
     Arrival,
@@ -63,6 +67,7 @@ impl Ahead {
             let (waiting, precedence) = (queue.waiting(lane).expect("it was listed"), it.order.precedence(lane));
             let (earlier, advantage) = match precedence.cmp(&it.precedence) {
                 Ordering::Greater => continue,
+                Ordering::Less if it.precedence.is_borrowing && !precedence.is_borrowing => (waiting.len(), Advantage::Limit),
                 Ordering::Less if lane.priority > it.shape.lane.priority => (waiting.len(), Advantage::Priority),
                 Ordering::Less => (waiting.len(), Advantage::Share),
                 Ordering::Equal => {
@@ -93,9 +98,9 @@ impl Wait {
         reservations: &Reservations,
         has_let_go: bool,
         leases: &Leases,
-        now: Time,
+        order: Order,
     ) -> Self {
-        let (seq, order, plan) = (*seq, Order { usage: leases.usage(), now }, reservations.plan(*seq));
+        let (seq, now, plan) = (*seq, order.now, reservations.plan(*seq));
         let precedence = plan.map_or(order.precedence(&shape.lane), |plan| plan.precedence(shape, order));
         let forecast = || {
             let (forecaster, mut search) =
@@ -108,6 +113,7 @@ impl Wait {
             shape: shape.clone(),
             precedence,
             usage: order.usage.clone(),
+            limits: order.limits.clone(),
             now,
             nodes: nodes.snapshot(),
             reservations: reservations.snapshot(),
@@ -120,6 +126,12 @@ impl Wait {
     /// `name` says which run an id is.
     pub fn explain(&self, node_list: &NodeList, name: impl Fn(RunId) -> String) -> Explanation {
         let it = Contender { seq: self.seq, shape: &self.shape, precedence: self.precedence, order: self.order() };
+        if let Some(summary) = self.limits.explain(&self.shape, &self.usage) {
+            return Explanation::plain(Verdict::Busy, summary);
+        }
+        if self.reservations.clearings.has(&Beneficiary::Line(self.shape.clone())) {
+            return Explanation::plain(Verdict::Busy, "preemptible work is being stopped for it");
+        }
         let last_claim = Cell::new(None);
         let veto = |node: &NodeId, available: &Available| {
             let claim =
@@ -134,7 +146,11 @@ impl Wait {
         }
         let mut remarks = vec![std::mem::take(&mut why.summary)];
         match last_claim.get() {
-            Some(Claim { run, is_planned: true, .. }) => {
+            Some(Claim { run, ground: Ground::Clearing }) => {
+                why.held_for = run.to_string();
+                remarks.push(format!("what is free is held for {}, which is about to start", name(run)));
+            }
+            Some(Claim { run, ground: Ground::Plan(_) }) => {
                 why.held_for = run.to_string();
                 remarks.push(format!(
                     "what is free is held for {}, and a --time-limit that ends in time may use it",
@@ -147,6 +163,7 @@ impl Wait {
         if let Some((first, advantage)) = self.ahead.first {
             why.first_in_line = first.to_string();
             let reason = match advantage {
+                Advantage::Limit => "is of an owner who is within their limit",
                 Advantage::Priority => "has a higher priority",
                 Advantage::Share => "is of an owner who has lately had less",
                 Advantage::Arrival => "came earlier",
@@ -164,7 +181,7 @@ impl Wait {
     }
 
     fn order(&self) -> Order<'_> {
-        Order { usage: &self.usage, now: self.now }
+        Order { usage: &self.usage, limits: &self.limits, now: self.now }
     }
 
     fn outlook(&self, starts_by_at_ms: &mut u64) -> Option<String> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::{Stream, StreamExt};
 use muster_common::rpc::{self, Caller, Routes};
-use muster_common::{NodeId, Time};
+use muster_common::{NodeId, Time, require};
 use muster_proto::Encoded;
 use muster_proto::v1::*;
 use tonic::Status;
@@ -14,6 +14,8 @@ use crate::blocking::run_blocking;
 use crate::nodes::death;
 use crate::store::backup;
 use crate::{Gcs, NodeProvider};
+
+const MAX_REASON_BYTES: usize = 256;
 
 pub fn route(routes: &mut Routes, gcs: &Arc<Gcs>) {
     routes
@@ -52,9 +54,15 @@ fn find_node(gcs: &Gcs, reference: &str) -> Result<(NodeId, Option<Arc<dyn NodeP
 async fn drain(gcs: Arc<Gcs>, request: DrainNodeRequest) -> Result<Node, Status> {
     let deadline = request.deadline_ms.map_or(Time::NEVER, |ms| Time::now() + Duration::from_millis(ms));
     let (node, provider) = find_node(&gcs, &request.node)?;
-    match provider {
-        Some(provider) => provider.drain(node, deadline).await?,
-        None => gcs.runs().request(|runs, turn| runs.drain(node, deadline, turn)).await?,
+    require!(request.reason.len() <= MAX_REASON_BYTES, "a reason can have at most {MAX_REASON_BYTES} bytes");
+    match (provider, request.gpu) {
+        (Some(_), Some(_)) => return Err(Status::failed_precondition("Ray drains only whole nodes")),
+        (Some(provider), None) => provider.drain(node, deadline).await?,
+        (None, Some(gpu)) => {
+            require!(deadline == Time::NEVER, "a GPU's drain takes no deadline: `muster requeue` what holds it");
+            gcs.runs().request(|runs, turn| runs.drain_gpu(node, gpu, Some(request.reason), turn)).await??;
+        }
+        (None, None) => gcs.runs().request(|runs, turn| runs.drain(node, deadline, &request.reason, turn)).await?,
     }
     gcs.describe_node(&node)
 }
@@ -63,7 +71,10 @@ async fn undrain(gcs: Arc<Gcs>, request: NodeRef) -> Result<Node, Status> {
     let (node, None) = find_node(&gcs, &request.node)? else {
         return Err(Status::failed_precondition("Ray cannot undo a drain: start another node in its place"));
     };
-    gcs.runs().request(|runs, turn| runs.undrain(node, turn)).await?;
+    match request.gpu {
+        Some(gpu) => gcs.runs().request(|runs, turn| runs.drain_gpu(node, gpu, None, turn)).await??,
+        None => gcs.runs().request(|runs, turn| runs.undrain(node, turn)).await?,
+    }
     gcs.describe_node(&node)
 }
 

@@ -49,10 +49,7 @@ pub async fn read(
 async fn find(gcs: &Gcs, caller: &Caller, request: &ReadOutputRequest) -> Result<Option<Source>, Status> {
     let catalog = gcs.catalog(caller);
     let run = catalog.fetch(&request.id).await?;
-    // An attached reader sets the command's pace.
-    if request.cursor.is_some_and(|cursor| cursor.attach) {
-        require_owner(caller, &run)?;
-    }
+    require_owner(caller, &run)?;
     let location = match request.task {
         Some(task) => {
             let (run, attempt) = (run.clone(), request.attempt);
@@ -60,7 +57,7 @@ async fn find(gcs: &Gcs, caller: &Caller, request: &ReadOutputRequest) -> Result
         }
         None => Some(locate_replica(&run, request)?),
     };
-    let Some(OutputLocation { node, node_name, lease }) = location else { return Ok(None) };
+    let Some(OutputLocation { node, node_name, lease, printed }) = location else { return Ok(None) };
 
     let node_list = gcs.core.host.nodes();
     let candidates = match node_list.live(&node) {
@@ -79,6 +76,7 @@ async fn find(gcs: &Gcs, caller: &Caller, request: &ReadOutputRequest) -> Result
             lease_id: lease,
             cursor: request.cursor,
             task: request.task,
+            printed,
         };
         match while_alive(gcs, node, channel.stream(raylet::READ_LEASE_OUTPUT, &of_lease)).await {
             Ok(chunks) => return Ok(Some(Source { node, channel, chunks })),

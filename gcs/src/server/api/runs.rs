@@ -1,4 +1,4 @@
-//! The `Runs` service, but for input and output.
+//! The `Runs` service, but for input, output and changes.
 
 use std::sync::Arc;
 
@@ -7,7 +7,6 @@ use itertools::Either;
 use muster_common::rpc::{Caller, Routes};
 use muster_common::{RunId, Time};
 use muster_proto::Encoded;
-use muster_proto::v1::release_runs_request::Runs as Which;
 use muster_proto::v1::*;
 use tonic::Status;
 
@@ -24,21 +23,21 @@ pub fn route(routes: &mut Routes, gcs: &Arc<Gcs>) {
         .unary_by(runs::GET_RUN, gcs, get)
         .unary(runs::LIST_RUNS.pre_encoded(), gcs, list)
         .unary_by(runs::LIST_TASKS.pre_encoded(), gcs, list_tasks)
-        .unary_by(runs::RELEASE_RUNS, gcs, release)
         .stream_by(runs::FOLLOW_RUN, gcs, follow)
-        .unary_by(runs::CANCEL_RUN, gcs, cancel)
         .stream_by(runs::READ_OUTPUT, gcs, output::read)
         .stream_by(runs::READ_TASK_OUTPUTS, gcs, task_outputs::read)
         .unary_by(runs::WRITE_INPUT, gcs, input::write)
-        .unary(runs::GET_USAGE, gcs, usage)
+        .unary_by(runs::GET_USAGE, gcs, usage)
         .limit_requests(MAX_LINES_BYTES + MIB)
         .unary_by(runs::SUBMIT_RUN, gcs, submit);
 }
 
 async fn submit(gcs: Arc<Gcs>, caller: Caller, request: SubmitRunRequest) -> Result<Run, Status> {
     let mut spec = request.spec.unwrap_or_default();
-    if let Some(token) = caller.token() {
-        spec.owner = token.info.user.clone();
+    spec.owner = owner(&caller, std::mem::take(&mut spec.owner), request.on_behalf_of)?;
+    spec.set_submitter(submitter(&caller));
+    if spec.on_drained && !caller.is_admin() {
+        return Err(Status::permission_denied("only an admin may run on what is drained"));
     }
     let spec = match spec {
         array @ RunSpec { array: Some(_), .. } => run_blocking(move || Spec::parse(array)).await??,
@@ -58,11 +57,28 @@ async fn rerun(gcs: Arc<Gcs>, caller: Caller, mut request: RerunRequest) -> Resu
     let old = catalog.fetch(&request.id).await?;
     // The new run would be given the old one's variables.
     require_owner(&caller, &old)?;
-    if let Some(token) = caller.token() {
-        request.owner = token.info.user.clone();
-    }
-    let spec = run_blocking(move || catalog.spec_for_rerun(old, request)).await??;
+    request.owner = owner(&caller, request.owner, std::mem::take(&mut request.on_behalf_of))?;
+    let submitter = submitter(&caller);
+    let spec = run_blocking(move || catalog.spec_for_rerun(old, request, submitter)).await??;
     queue(&gcs, &caller, &id, spec).await
+}
+
+/// A token's name takes the place of the `claimed` one.
+fn owner(caller: &Caller, claimed: String, on_behalf_of: String) -> Result<String, Status> {
+    let own = caller.token().map_or(claimed, |token| token.info.user.clone());
+    match on_behalf_of {
+        other if other.is_empty() || other == own => Ok(own),
+        other if caller.is_admin() => Ok(other),
+        _ => Err(Status::permission_denied(format!("only an admin may name an owner, and this token is {own}'s"))),
+    }
+}
+
+fn submitter(caller: &Caller) -> Submitter {
+    match caller {
+        Caller::Cluster => Submitter::Cluster,
+        _ if caller.is_admin() => Submitter::Admin,
+        _ => Submitter::User,
+    }
 }
 
 async fn queue(gcs: &Gcs, caller: &Caller, id: &str, spec: Spec) -> Result<Run, Status> {
@@ -76,13 +92,6 @@ async fn queue(gcs: &Gcs, caller: &Caller, id: &str, spec: Spec) -> Result<Run, 
 async fn get(gcs: Arc<Gcs>, caller: Caller, run: RunRef) -> Result<Run, Status> {
     let catalog = gcs.catalog(&caller);
     Ok(catalog.describe(&catalog.fetch(&run.id).await?, &gcs.core.reports))
-}
-
-async fn cancel(gcs: Arc<Gcs>, caller: Caller, run: RunRef) -> Result<Run, Status> {
-    let run = gcs.catalog(&caller).fetch(&run.id).await?;
-    require_owner(&caller, &run)?;
-    let cancelled = gcs.runs().request(|runs, turn| runs.cancel(run.id, turn)).await?;
-    Ok(cancelled.unwrap_or_else(|| run.describe()))
 }
 
 async fn list(gcs: Arc<Gcs>, request: ListRunsRequest) -> Result<Encoded<ListRunsReply>, Status> {
@@ -106,28 +115,6 @@ async fn follow(gcs: Arc<Gcs>, caller: Caller, run: RunRef) -> Result<impl Strea
     Ok(states.map(Ok))
 }
 
-async fn release(gcs: Arc<Gcs>, caller: Caller, request: ReleaseRunsRequest) -> Result<ReleaseRunsReply, Status> {
-    let mut released = 0;
-    match request.runs {
-        Some(Which::Id(reference)) => {
-            let run = gcs.catalog(&caller).fetch(&reference).await?;
-            require_owner(&caller, &run)?;
-            gcs.runs().request(|runs, turn| runs.release(run.id, turn)).await??;
-            released = 1;
-        }
-        Some(Which::All(true)) if !caller.is_admin() => {
-            return Err(Status::permission_denied("only an admin may release every run: name your own"));
-        }
-        Some(Which::All(true)) => {
-            while let more @ 1.. = gcs.runs().request(|runs, turn| runs.release_some(turn)).await? {
-                released += more;
-            }
-        }
-        _ => return Err(Status::invalid_argument("name a run, or ask for all")),
-    }
-    Ok(ReleaseRunsReply { released: released as u64 })
-}
-
-async fn usage(gcs: Arc<Gcs>, _: GetUsageRequest) -> Result<GetUsageReply, Status> {
-    Ok(GetUsageReply { owners: gcs.runs().stored().usage(Time::now()) })
+async fn usage(gcs: Arc<Gcs>, caller: Caller, request: GetUsageRequest) -> Result<GetUsageReply, Status> {
+    Ok(GetUsageReply { owners: run_blocking(move || gcs.catalog(&caller).usage(request, Time::now())).await?? })
 }

@@ -16,6 +16,7 @@ use tonic::Status;
 
 use super::output::while_alive;
 use crate::blocking::look_up;
+use crate::server::access::require_owner;
 use crate::server::gcs::Gcs;
 
 /// The page ends before the task that would need another.
@@ -44,6 +45,7 @@ pub async fn read(
     require!(tasks.is_sorted_by(|a, b| a < b), "the tasks must be in rising order");
     let catalog = gcs.catalog(&caller);
     let run = catalog.fetch(&id).await?;
+    require_owner(&caller, &run)?;
     let locations = look_up(move || catalog.locate_results(&run, &tasks)).await??;
 
     let node_list = gcs.core.host.nodes();
@@ -55,7 +57,7 @@ pub async fn read(
             break;
         }
         tasks.push_back((task, node.id));
-        by_node.entry(node.id).or_insert((node, Vec::new())).1.push(LeaseTask { lease_id: location.lease, task });
+        by_node.entry(node.id).or_insert((node, Vec::new())).1.push(LeaseTask { lease_id: location.lease, task, printed: location.printed });
     }
     let sources = join_all(by_node.into_iter().map(|(id, (node, tasks))| {
         let (gcs, channel) = (&gcs, gcs.dispatcher.borrow_channel(node));

@@ -1,0 +1,131 @@
+//! Nodes and devices on which an array's tasks fail at once, while they do well elsewhere.
+//!
+//! Such a site would eat the whole array, since it is always free. So it is barred after a few failures, on the evidence
+//! that other tasks still run or have succeeded, and until a task succeeds there it gets one at a time.
+//!
+//! The fault may be the tasks', though. If the evidence goes, because the other sites fail too, every site is let off. And
+//! once later tasks have succeeded elsewhere, a barred site is probed with another. A bar holds for one array alone.
+
+use std::collections::BTreeMap;
+
+use muster_proto::v1::Avoided;
+
+use crate::runs::run::Place;
+
+const FEWEST_STRIKES: u32 = 3;
+/// In an array of which some tasks fail anyway, it takes a streak that is this unlikely.
+const CHANCE: f64 = 1e-4;
+/// For each probe, how many batches that began after the bar must have succeeded.
+const PROBE_AFTER: [u32; 2] = [1, 8];
+/// A site that has gone on failing without being barred is like the others, and gets whole batches again.
+const STRIKES_TO_GIVE_UP: u32 = 32;
+/// Sites beyond this many are trusted.
+const MAX_SITES: usize = 16_384;
+/// Leaves room for nodes that are avoided for what they lack.
+const MAX_BARRED: usize = 128;
+
+/// A node's name, and the devices if the tasks have any.
+type Site = (String, Vec<u32>);
+
+#[derive(Default)]
+pub struct BlackHoles {
+    /// Of each site that has had a result: how many batches in a row have done nothing but fail at once.
+    strikes: BTreeMap<Site, u32>,
+    barred: BTreeMap<Site, Bar>,
+    /// Of the sites that have been probed, how often.
+    probes: BTreeMap<Site, usize>,
+    /// Batches with a success, and those without on sites that have had one since.
+    successes: u32,
+    excused: u32,
+    /// Every site has been let off, and no task has succeeded since.
+    fails_everywhere: bool,
+}
+
+struct Bar {
+    since_ms: u64,
+    later_successes: u32,
+}
+
+impl BlackHoles {
+    pub fn restore(avoided: &[Avoided]) -> Self {
+        let sites = || avoided.iter().filter(|it| it.is_black_hole).map(|it| (it.node_name.clone(), it.gpus.clone()));
+        let barred = sites().map(|site| (site, Bar { since_ms: 0, later_successes: 0 })).collect();
+        Self { barred, strikes: sites().map(|site| (site, FEWEST_STRIKES)).collect(), ..Self::default() }
+    }
+
+    /// Whether it gets more than one task at a time.
+    pub fn trusts(&self, place: &Place) -> bool {
+        self.strikes.get(&site_of(place)).map_or(self.strikes.len() >= MAX_SITES, |it| !(1..STRIKES_TO_GIVE_UP).contains(it))
+    }
+
+    /// Whether its latest tasks have failed at once, so that a retry is better made elsewhere.
+    pub fn suspects(&self, place: &Place) -> bool {
+        self.strikes.get(&site_of(place)).is_some_and(|strikes| *strikes > 0)
+    }
+
+    /// For a batch in which a task has succeeded. Returns whether the bars have changed.
+    pub fn on_success(&mut self, place: &Place, began_ms: u64) -> bool {
+        let (site, barred_before) = (site_of(place), self.barred.len());
+        self.barred.remove(&site);
+        self.probes.remove(&site);
+        self.excused = self.excused.saturating_add(self.set_strikes(site, |_| 0));
+        (self.successes, self.fails_everywhere) = (self.successes.saturating_add(1), false);
+        self.barred.retain(|site, bar| {
+            bar.later_successes += u32::from(began_ms > bar.since_ms);
+            let probes = self.probes.entry(site.clone()).or_default();
+            let is_probed = PROBE_AFTER.get(*probes).is_some_and(|enough| bar.later_successes >= *enough);
+            *probes += usize::from(is_probed);
+            !is_probed
+        });
+        self.barred.len() != barred_before
+    }
+
+    /// For a batch whose tasks have all failed at once. `others` are the array's other batches. Returns whether the bars
+    /// have changed.
+    pub fn on_failure<'a>(&mut self, place: &Place, mut others: impl Iterator<Item = &'a Place>, now_ms: u64) -> bool {
+        let site = site_of(place);
+        let strikes = 1 + self.set_strikes(site.clone(), |strikes| strikes.saturating_add(1));
+        let rate = f64::from(self.excused) / f64::from(self.excused.saturating_add(self.successes).max(1));
+        if strikes < FEWEST_STRIKES || rate.powf(strikes.into()) > CHANCE || self.fails_everywhere || self.barred.contains_key(&site) {
+            return false;
+        }
+        let has_evidence = others.any(|other| !self.suspects(other)) || self.has_sound_site();
+        if !has_evidence {
+            self.fails_everywhere = self.strikes.len() > 1;
+            return self.let_all_off();
+        }
+        self.barred.len() < MAX_BARRED && self.barred.insert(site, Bar { since_ms: now_ms, later_successes: 0 }).is_none()
+    }
+
+    /// Returns whether any was barred.
+    pub fn let_all_off(&mut self) -> bool {
+        !std::mem::take(&mut self.barred).is_empty()
+    }
+
+    /// Whether some site is known to be good.
+    pub fn has_sound_site(&self) -> bool {
+        self.strikes.values().any(|strikes| *strikes == 0)
+    }
+
+    pub fn describe(&self) -> impl Iterator<Item = Avoided> {
+        self.barred.keys().cloned().map(|(node_name, gpus)| Avoided {
+            node_name,
+            gpus,
+            cause: "its tasks failed at once there, and not elsewhere".into(),
+            is_black_hole: true,
+        })
+    }
+
+    /// Returns those that it had.
+    fn set_strikes(&mut self, site: Site, change: impl FnOnce(u32) -> u32) -> u32 {
+        let before = self.strikes.get(&site).copied();
+        if before.is_some() || self.strikes.len() < MAX_SITES {
+            self.strikes.insert(site, change(before.unwrap_or(0)));
+        }
+        before.unwrap_or(0)
+    }
+}
+
+fn site_of(place: &Place) -> Site {
+    (place.node_name.clone(), place.gpus.clone())
+}

@@ -67,7 +67,9 @@ fn json_form(field: &FieldDescriptor) -> Option<String> {
         // Variables may be secrets.
         _ if field.name() == "env" => return Some("skip".into()),
         // These are only ever sent.
-        _ if ["muster.v1.Array.lines", "muster.v1.RunSpec.tools"].contains(&field.full_name()) => return Some("skip".into()),
+        _ if ["muster.v1.Array.lines", "muster.v1.RunSpec.tools"].contains(&field.full_name()) => {
+            return Some("skip".into());
+        }
         Kind::Enum(kind) => format!("word::<{}, _, _>", rust_path(&kind)),
         Kind::Bytes => "text".into(),
         Kind::Message(entry) if field.is_map() && entry.map_entry_value_field().kind() == Kind::Double => {

@@ -163,7 +163,8 @@ impl Membership {
         if let Some((key, serving)) = key.zip(issued.as_ref()) {
             let request = IssueCertificateRequest { public_key_pem: key.public_pem(), node: Some(identity(node)) };
             certificate = self.gcs.call_within(JOIN_DEADLINE, membership::ISSUE_CERTIFICATE, &request).await?;
-            let installed = key.certified_by(&certificate.certificate_pem).and_then(|identity| serving.serve_as(identity));
+            let installed =
+                key.certified_by(&certificate.certificate_pem).and_then(|identity| serving.serve_as(identity));
             installed
                 .map_err(|error| Status::failed_precondition(format!("it issued a bad certificate: {error:#}")))?;
         }

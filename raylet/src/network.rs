@@ -108,7 +108,8 @@ impl<'a> Endpoint<'a> {
     pub async fn keep_current(&mut self) -> ! {
         let mut looked_up_at = Instant::now();
         loop {
-            let is_same_gcs = timeout(ROUTE_CHECK_PERIOD, self.service.leases.node.gcs_changed.notified()).await.is_err();
+            let is_same_gcs =
+                timeout(ROUTE_CHECK_PERIOD, self.service.leases.node.gcs_changed.notified()).await.is_err();
             let route = if is_same_gcs && looked_up_at.elapsed() < LOOKUP_PERIOD {
                 Route::through(self.route.gcs).ok()
             } else {

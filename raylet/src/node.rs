@@ -108,7 +108,9 @@ impl Node {
     /// Refuses a GCS that another has replaced. It may not know yet, and must neither give orders nor renew a permit.
     pub(crate) fn check_epoch(&self, epoch: u64) -> Result<(), Status> {
         match self.epoch.fetch_max(epoch, Relaxed) {
-            latest if epoch < latest => return Err(Status::aborted("the node has heard from a later GCS than this one")),
+            latest if epoch < latest => {
+                return Err(Status::aborted("the node has heard from a later GCS than this one"));
+            }
             latest if epoch > latest && latest > 0 => self.gcs_changed.notify_one(),
             _ => {}
         }

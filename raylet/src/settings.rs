@@ -113,7 +113,8 @@ impl Offer {
             None => Gpu { index, name: name.clone(), ..Gpu::default() },
         };
         let slices = self.gpus.iter().filter(|gpu| gpu.is_slice).count();
-        Ledger::new(self.total.clone(), self.labels.clone()).with_gpus((0..).zip(&self.gpus).map(describe).collect(), slices)
+        Ledger::new(self.total.clone(), self.labels.clone())
+            .with_gpus((0..).zip(&self.gpus).map(describe).collect(), slices)
     }
 }
 
@@ -162,7 +163,10 @@ impl Settings {
         let Some(name) = &self.run_as else { return Ok(()) };
         let (own, shown) = (rustix::process::geteuid(), text::excerpt(name));
         let account = Account::look_up(name)?.with_context(|| format!("--run-as: there is no account {shown}"))?;
-        ensure!(own.is_root() || account.uid == own, "--run-as: only root can run commands as another account, {shown}");
+        ensure!(
+            own.is_root() || account.uid == own,
+            "--run-as: only root can run commands as another account, {shown}"
+        );
         Ok(())
     }
 
@@ -189,7 +193,8 @@ impl Settings {
             tracing::warn!("another raylet on this machine offers GPU {}, so {outcome}", gpu.name);
         }
         if is_set_by_flag {
-            let unseen = machine.gpus.spare_names().map(|name| Device { uuid: name.clone(), name, ..Device::default() });
+            let unseen =
+                machine.gpus.spare_names().map(|name| Device { uuid: name.clone(), name, ..Device::default() });
             chosen.extend(taken.into_iter().chain(unseen).take(missing));
         }
         chosen.sort_by_key(|gpu| gpu.is_slice);

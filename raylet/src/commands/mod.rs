@@ -22,7 +22,7 @@ use crate::node::{Executor, Node};
 
 pub struct Commands {
     pub launcher: Launcher,
-    /// By lease, from its start until its shim is released. 
+    /// By lease, from its start until its shim is released.
     controls: Mutex<HashMap<u64, Control>>,
     released: Notify,
 }

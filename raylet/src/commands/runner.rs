@@ -94,7 +94,11 @@ impl Runner {
     }
 
     /// Returns the command to start next. If there is none, the lease has ended.
-    async fn see_through(&mut self, recording: Recording, template: Option<&Template>) -> Result<Option<Prepared>, NotStarted> {
+    async fn see_through(
+        &mut self,
+        recording: Recording,
+        template: Option<&Template>,
+    ) -> Result<Option<Prepared>, NotStarted> {
         let (node, lease) = (self.node.clone(), self.info.lease);
         let Some(outcome) = self.await_outcome().await else {
             self.on_shim_killed().await;
@@ -142,7 +146,8 @@ impl Runner {
 
     /// `None` if the shim ends without saying how the command did. An error means that nothing has run.
     async fn await_outcome(&mut self) -> Option<Result<Exit, NotStarted>> {
-        let Self { node, commands, info: CommandInfo { lease, run_id, pause_after_ms, .. }, control, sent, shim } = self;
+        let Self { node, commands, info: CommandInfo { lease, run_id, pause_after_ms, .. }, control, sent, shim } =
+            self;
         let Shim { connection, process, .. } = shim.as_mut()?;
         let mut orders = control.orders.subscribe();
         orders.mark_changed();
@@ -234,7 +239,10 @@ async fn await_recovery(node: Arc<Node>, commands: Arc<Commands>) {
 }
 
 /// `printed` is `None` if it is not known.
-pub(super) fn result_of(Exit { code, message, run_time_us, used, cause, .. }: Exit, printed: Option<u64>) -> TaskResult {
+pub(super) fn result_of(
+    Exit { code, message, run_time_us, used, cause, .. }: Exit,
+    printed: Option<u64>,
+) -> TaskResult {
     TaskResult {
         exit_code: code,
         message,

@@ -189,7 +189,8 @@ fn read_facts(nvml: &Nvml) -> Vec<CardFacts> {
 impl CardFacts {
     /// What nodes are chosen by: `NVIDIA A100-SXM4-80GB` is `A100`, and `NVIDIA GeForce RTX 4090` is `RTX-4090`.
     pub fn labels(&self) -> [(&'static str, String); 2] {
-        let words = Vec::from_iter(self.model.split([' ', '-']).filter(|it| !["NVIDIA", "Tesla", "GeForce"].contains(it)));
+        let words =
+            Vec::from_iter(self.model.split([' ', '-']).filter(|it| !["NVIDIA", "Tesla", "GeForce"].contains(it)));
         let through_number = words.split_inclusive(|word| word.contains(|it: char| it.is_ascii_digit())).next();
         let gibibytes = (self.memory as f64 / f64::from(1 << 30)).round();
         [("gpu-model", through_number.unwrap_or_default().join("-")), ("gpu-memory", format!("{gibibytes}GiB"))]

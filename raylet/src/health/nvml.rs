@@ -59,15 +59,19 @@ pub fn serve(devices: Vec<Device>, requests: &Receiver<oneshot::Sender<Look>>) {
             events.iter().for_each(|events| take_events(events, &mut watched));
             let looks = Vec::from_iter(watched.iter_mut().map(|it| it.look(nvml.as_ref())));
             let are_indexes_unreliable = looks.iter().any(|(_, has_moved)| *has_moved);
-            let _ = answer.send(Look { readings: looks.into_iter().map(|(it, _)| it).collect(), are_indexes_unreliable });
+            let _ =
+                answer.send(Look { readings: looks.into_iter().map(|(it, _)| it).collect(), are_indexes_unreliable });
         }
     }
 }
 
 fn subscribe<'a>(nvml: &'a Nvml, watched: &[Watched]) -> Option<EventSet<'a>> {
     let cards = watched.iter().filter_map(|it| nvml.device_by_uuid(it.device.card.as_ref()?.uuid.as_str()).ok());
-    let mut capable = cards.filter(|card| card.supported_event_types().is_ok_and(|it| it.contains(EventTypes::CRITICAL_XID_ERROR)));
-    capable.try_fold(nvml.create_event_set().ok()?, |set, card| card.register_events(EventTypes::CRITICAL_XID_ERROR, set).ok())
+    let mut capable =
+        cards.filter(|card| card.supported_event_types().is_ok_and(|it| it.contains(EventTypes::CRITICAL_XID_ERROR)));
+    capable.try_fold(nvml.create_event_set().ok()?, |set, card| {
+        card.register_events(EventTypes::CRITICAL_XID_ERROR, set).ok()
+    })
 }
 
 fn take_events(events: &EventSet, watched: &mut [Watched]) {
@@ -83,22 +87,27 @@ fn take_events(events: &EventSet, watched: &mut [Watched]) {
 impl Watched {
     /// Also returns whether its index may have changed.
     fn look(&mut self, nvml: Result<&Nvml, &NvmlError>) -> (Reading, bool) {
-        let found = nvml.map_err(ToString::to_string).and_then(|nvml| self.read(nvml).map_err(|error| error.to_string()));
+        let found =
+            nvml.map_err(ToString::to_string).and_then(|nvml| self.read(nvml).map_err(|error| error.to_string()));
         self.is_away = found.is_err();
-        found.unwrap_or_else(|cause| (Reading { fault: format!("NVML cannot read it: {cause}"), ..Reading::default() }, true))
+        found.unwrap_or_else(|cause| {
+            (Reading { fault: format!("NVML cannot read it: {cause}"), ..Reading::default() }, true)
+        })
     }
 
     fn read(&mut self, nvml: &Nvml) -> Result<(Reading, bool), NvmlError> {
         let Some(known) = &self.device.card else { return Ok(Default::default()) };
         let card = nvml.device_by_uuid(known.uuid.as_str())?;
         let has_moved = card.index()? != known.index;
-        let ecc_errors = if_supported(card.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile))?.unwrap_or(0);
+        let ecc_errors =
+            if_supported(card.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile))?.unwrap_or(0);
         // NVML measures no use of a card that is in slices.
         let (utilization, memory) = match self.device.is_slice {
             true => (None, None),
             false => (if_supported(card.utilization_rates())?, if_supported(card.memory_info())?),
         };
-        let known_ecc_errors = self.known_ecc_errors.insert(self.known_ecc_errors.unwrap_or(ecc_errors).min(ecc_errors));
+        let known_ecc_errors =
+            self.known_ecc_errors.insert(self.known_ecc_errors.unwrap_or(ecc_errors).min(ecc_errors));
         self.xid.take_if(|(_, at)| self.is_away || at.elapsed() > XID_COUNTS_FOR);
         let ecc = (ecc_errors > *known_ecc_errors).then(|| "it has an uncorrectable ECC error".into());
         let reading = Reading {

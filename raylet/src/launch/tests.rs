@@ -14,12 +14,15 @@ use crate::shim::protocol::{Greeting, NAME_VARIABLE, News, ToRaylet};
 use crate::shim::tests::{CHILDREN, until};
 
 fn launcher(directory: &TempDir) -> Launcher {
-    let gpu = |name: &str| Device { name: name.into(), uuid: format!("GPU-{name}"), is_slice: false };
+    let gpu = |name: &str| Device { name: name.into(), uuid: format!("GPU-{name}"), ..Device::default() };
     Launcher {
         outputs: Outputs::open(&directory.path().join("output"), None, None).unwrap(),
         shims: Shims::new(Token::random(), format!("muster-{:x}-", fastrand::u64(..)), Err("this is a test".into())),
         gpus: vec![gpu("5"), gpu("7")],
+        gpu_watch: GpuWatch::default(),
         grace: Duration::ZERO,
+        run_as: None,
+        gcs_variables: Vec::new(),
     }
 }
 

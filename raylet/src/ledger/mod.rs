@@ -11,8 +11,8 @@ use muster_common::resources::{CPU, GPU, MEMORY};
 use muster_common::{Gpus, Labels, Quantity, Resources, text};
 use muster_proto::v1::held_lease::State;
 use muster_proto::v1::{
-    Cause, Goal, Gpu, Grant, HeldLease, Lack, Launch, TaskResult, MAX_LEASES, NODE_PROTOCOL, ResourceReport, ResourceUse, Sequence, TaskInput, Usage,
-    WantedLease,
+    Cause, Goal, Gpu, Grant, HeldLease, Lack, Launch, MAX_LEASES, NODE_PROTOCOL, ResourceReport, ResourceUse, Sequence,
+    TaskInput, TaskResult, Usage, WantedLease,
 };
 
 use self::batch::Batch;
@@ -229,7 +229,8 @@ impl Ledger {
     pub fn on_result(&mut self, id: u64, mut result: TaskResult) {
         let Some(lease) = self.leases.get_mut(&id) else { return };
         lease.complete(&mut result);
-        lease.held.used = Some(ResourceUse { run_time_ms: result.run_time_us / 1000, ..result.used.unwrap_or_default() });
+        lease.held.used =
+            Some(ResourceUse { run_time_ms: result.run_time_us / 1000, ..result.used.unwrap_or_default() });
         (lease.held.printed, lease.held.cause) = (result.printed, result.cause);
         self.on_exit(id, result.exit_code, &result.message);
     }

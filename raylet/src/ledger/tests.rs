@@ -11,6 +11,7 @@ fn set(ledger: &mut Ledger, number: u64, leases: &[(u64, Goal)]) -> Vec<Action> 
         goal: goal.into(),
         grant: Some(grant.clone()),
         launch: Some(Launch::default()),
+        ..WantedLease::default()
     };
     let actions = ledger.set_leases(Sequence { epoch: 1, number }, leases.iter().map(wanted).collect(), &mut ());
     ledger.check_invariants();
@@ -45,7 +46,7 @@ fn a_batch_that_is_cut_or_stopped_starts_no_further_task() {
         set(&mut ledger, 1, &[(1, Goal::Reserve)]);
         let tasks = (1..=5).map(|index| TaskInput { index, line: None }).collect();
         let launch = Some(Launch { tasks, ..Launch::default() });
-        let run = WantedLease { id: 1, goal: Goal::Run.into(), grant: None, launch };
+        let run = WantedLease { id: 1, goal: Goal::Run.into(), launch, ..WantedLease::default() };
         ledger.set_leases(Sequence { epoch: 1, number: 2 }, vec![run], &mut ());
         assert_eq!(ledger.on_task_ended(1, Default::default()).map(|next| next.index), Some(2));
         assert_eq!(ledger.report().leases[0].results, []);

@@ -49,7 +49,11 @@ impl Kept {
     }
 
     pub fn bytes_in_memory(&self) -> u64 {
-        self.segments.iter().filter(|segment| matches!(segment.medium, Medium::Memory(_))).map(|segment| segment.length).sum()
+        self.segments
+            .iter()
+            .filter(|segment| matches!(segment.medium, Medium::Memory(_)))
+            .map(|segment| segment.length)
+            .sum()
     }
 
     /// The one that has the byte at `offset`, or else the next.

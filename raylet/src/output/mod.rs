@@ -92,7 +92,13 @@ impl Outputs {
     }
 
     pub fn of_lease(self: &Arc<Self>, lease: u64) -> Arc<LeaseOutput> {
-        Arc::new(LeaseOutput { outputs: self.clone(), lease, bytes: 0.into(), is_batch: false.into(), pack: Mutex::default() })
+        Arc::new(LeaseOutput {
+            outputs: self.clone(),
+            lease,
+            bytes: 0.into(),
+            is_batch: false.into(),
+            pack: Mutex::default(),
+        })
     }
 
     /// If it is being written, or is otherwise in memory.

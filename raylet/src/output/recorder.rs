@@ -161,14 +161,19 @@ impl Recorder {
         data.truncate(length);
         self.log.state.send_modify(|state| {
             let kept = &mut state.streams[stream];
-            kept.segments.push_back(Segment { start: kept.end(), length: length as u64, medium: Medium::Memory(data.into()) });
+            kept.segments.push_back(Segment {
+                start: kept.end(),
+                length: length as u64,
+                medium: Medium::Memory(data.into()),
+            });
         });
         self.log.mark_end(stream);
     }
 
     /// For when the disk is full. Returns whether that has freed any of it.
     async fn cut_a_file(&self, stream: usize, pipe: &Receiver) -> bool {
-        let oldest_is_a_file = self.kept(stream, |kept| kept.segments.front().is_some_and(|it| it.medium == Medium::File));
+        let oldest_is_a_file =
+            self.kept(stream, |kept| kept.segments.front().is_some_and(|it| it.medium == Medium::File));
         oldest_is_a_file && self.cut(stream, 0, pipe).await
     }
 

@@ -100,7 +100,9 @@ async fn read_output(
     };
     let warning = match log.as_ref().map_or(0, |log| log.printed()) {
         _ if was_cut_short => Some("its raylet was away when it ended, and missed its last output"),
-        kept if kept < request.printed => Some("the node has lost some of it, as by a power cut or a cleaner of old files"),
+        kept if kept < request.printed => {
+            Some("the node has lost some of it, as by a power cut or a cleaner of old files")
+        }
         _ => None,
     };
     let warning = warning.map(|warning| Err(Status::data_loss(warning)));

@@ -63,7 +63,10 @@ impl Accounts {
             }
             Some(account) if is_ones_own(&account) => Ok(None),
             Some(account) => {
-                ensure!(own.is_root(), "its raylet is not root, so cannot run as {shown}: start it as root, or with --run-as");
+                ensure!(
+                    own.is_root(),
+                    "its raylet is not root, so cannot run as {shown}: start it as root, or with --run-as"
+                );
                 Ok(Some(account))
             }
         }
@@ -103,6 +106,10 @@ impl Account {
             home: user.dir,
             shell: user.shell,
         }))
+    }
+
+    pub fn limits_processes(&self) -> bool {
+        self.limits.iter().any(|(resource, limit)| *resource == Resource::Nproc && limit.current.is_some())
     }
 
     /// Gives this thread the account's rights, and no others, until the result is dropped.

@@ -80,7 +80,8 @@ mod tests {
 
     #[test]
     fn the_closest_line_wins_and_a_soft_limit_stays_within_the_hard_one() {
-        let text = "ann soft nofile 900 # hers\n@lab hard nofile 500\n* - nofile 100\nbob - nproc 5\n* - memlock unlimited";
+        let text =
+            "ann soft nofile 900 # hers\n@lab hard nofile 500\n* - nofile 100\nbob - nproc 5\n* - memlock unlimited";
         let domains = [("ann", Match::User), ("@lab", Match::Group), ("*", Match::Everyone)];
         let limits = read(text, |domain| domains.iter().find(|(name, _)| *name == domain).map(|(_, it)| *it));
         let both = |value| Rlimit { current: value, maximum: value };

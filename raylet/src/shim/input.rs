@@ -29,6 +29,11 @@ pub async fn write(lease: u64, input: &Input) -> io::Result<WriteInputReply> {
     receive(&mut shim).await
 }
 
+/// The raylet checks which account listens, so this must not be done with the rights of the command's.
+pub fn listen(lease: u64) -> io::Result<UnixListener> {
+    UnixListener::bind(socket_path(lease))
+}
+
 pub struct Feed {
     listener: UnixListener,
     /// `None` once closed.
@@ -38,8 +43,8 @@ pub struct Feed {
 }
 
 impl Feed {
-    pub fn open(lease: u64, sink: Arc<AsyncFd<OwnedFd>>, is_terminal: bool) -> io::Result<Self> {
-        Ok(Self { listener: UnixListener::bind(socket_path(lease))?, sink: Some(sink), is_terminal, taken: 0 })
+    pub fn new(listener: UnixListener, sink: Arc<AsyncFd<OwnedFd>>, is_terminal: bool) -> Self {
+        Self { listener, sink: Some(sink), is_terminal, taken: 0 }
     }
 
     /// Returns if the client has been silent for `lost_after` while the input is open. Closing that instead would pass

@@ -13,6 +13,7 @@ use muster_proto::v1::{Lack, Terminal};
 use rustix::fs::Mode;
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, set_parent_process_death_signal, umask};
+use tokio::net::UnixListener;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::account::Account;
@@ -59,10 +60,11 @@ pub fn spawn(spec: &ExecSpec, pipes: &Pipes, account: Option<&Arc<Account>>) -> 
         let chown = |pipe| rustix::fs::fchown(pipe, Some(account.uid), Some(account.gid));
         pipes.iter().try_for_each(chown).map_err(|error| never_started(error.into()))?;
     }
+    let listener = spec.stdin.as_ref().map(|_| input::listen(spec.info.lease)).transpose().map_err(never_started)?;
     let own_umask = spec.tools.umask.map(|mask| umask(Mode::from_bits_truncate(mask)));
     let started = as_first_victim(|| {
         let _rights = account.map(|account| account.assume()).transpose().map_err(never_started)?;
-        spawn_as_owner(spec, pipes, account)
+        spawn_as_owner(spec, pipes, listener, account)
     });
     own_umask.map(umask);
     started
@@ -72,7 +74,12 @@ fn never_started(error: io::Error) -> News {
     News::NeverStarted(error.to_string())
 }
 
-fn spawn_as_owner(spec: &ExecSpec, [stdout, stderr]: &Pipes, account: Option<&Arc<Account>>) -> Result<Started, News> {
+fn spawn_as_owner(
+    spec: &ExecSpec,
+    [stdout, stderr]: &Pipes,
+    listener: Option<UnixListener>,
+    account: Option<&Arc<Account>>,
+) -> Result<Started, News> {
     let fail = |code, message: String| News::Exited(Exit::new(code, message));
     let Some((program, arguments)) = spec.command.split_first() else {
         return Err(fail(NOT_FOUND_CODE, "the command is empty".into()));
@@ -99,18 +106,18 @@ fn spawn_as_owner(spec: &ExecSpec, [stdout, stderr]: &Pipes, account: Option<&Ar
     if spec.info.pause_after_ms.is_some() {
         end_with_the_shim(&mut command);
     }
-    let mut connect_input = || {
+    let connect_input = || {
         if let Some(Stdin::Terminal(Terminal { rows, columns, .. })) = spec.stdin {
             let master = input::watch(terminal::attach(&mut command, rows, columns)?)?;
             let copying = tokio::spawn(terminal::copy_output(master.clone(), stdout.try_clone_to_owned()?));
-            return Ok((Some(Feed::open(spec.info.lease, master, true)?), Some(AbortOnDropHandle::new(copying))));
+            return Ok((listener.map(|it| Feed::new(it, master, true)), Some(AbortOnDropHandle::new(copying))));
         }
         // In a group of its own, so that a script's `kill 0` spares the shim.
         command.process_group(0);
-        let Some(Stdin::Pipe(())) = spec.stdin else { return Ok((None, None)) };
+        let Some(listener) = listener else { return Ok((None, None)) };
         let (reader, writer) = io::pipe()?;
         command.stdin(reader);
-        Ok((Some(Feed::open(spec.info.lease, input::watch(writer.into())?, false)?), None))
+        Ok((Some(Feed::new(listener, input::watch(writer.into())?, false)), None))
     };
     let (feed, from_terminal) = connect_input().map_err(never_started)?;
     let error = match spawn_program_or_script(&mut command) {
@@ -120,6 +127,10 @@ fn spawn_as_owner(spec: &ExecSpec, [stdout, stderr]: &Pipes, account: Option<&Ar
     let exists = program.contains('/') && around.directory.join(program).exists();
     let program = text::clipped(program, 128);
     Err(match (Errno::from_io_error(&error), error.kind()) {
+        // It is no fault of the node's, which goes on taking others' work.
+        (Some(Errno::AGAIN), _) if account.is_some_and(|it| it.limits_processes()) => {
+            News::lacking(Lack::Account, &anyhow::anyhow!("the account has reached its limit of processes there"))
+        }
         (Some(Errno::AGAIN | Errno::NOMEM | Errno::MFILE | Errno::NFILE), _) => never_started(error),
         (_, ErrorKind::NotFound) if exists => {
             let advice = "check its first line, and that its lines do not end in CRLF";
@@ -164,4 +175,3 @@ fn end_with_the_shim(command: &mut Command) {
     // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.
     unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
 }
-

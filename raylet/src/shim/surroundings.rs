@@ -62,7 +62,8 @@ impl Surroundings {
     /// Given a bare name and another PATH than its own, the standard library would start a process the slow way.
     pub fn find_program(&self, program: &str) -> PathBuf {
         let folders = self.variables.get(&OsString::from("PATH")).filter(|_| !program.contains('/'));
-        let mut candidates = folders.into_iter().flat_map(std::env::split_paths).map(|it| self.directory.join(it).join(program));
+        let mut candidates =
+            folders.into_iter().flat_map(std::env::split_paths).map(|it| self.directory.join(it).join(program));
         candidates.find(|path| may_execute(path).is_ok() && !path.is_dir()).unwrap_or_else(|| program.into())
     }
 }
@@ -77,7 +78,8 @@ fn variables(spec: &ExecSpec, account: Option<&Account>, directory: &Path) -> BT
         variables.extend(login.map(|(name, value)| (name.into(), value)));
     }
     for (name, value) in &spec.tools.variables {
-        let own = variables.remove(&OsString::from(name)).filter(|own| SEARCH_PATHS.contains(&&**name) && !own.is_empty());
+        let own =
+            variables.remove(&OsString::from(name)).filter(|own| SEARCH_PATHS.contains(&&**name) && !own.is_empty());
         let value = match own {
             Some(own) => value.split(':').chain(own.to_string_lossy().split(':')).unique().join(":"),
             None => value.clone(),

@@ -94,7 +94,8 @@ mod tests {
     fn a_raised_limit_is_warned_of_again_and_a_notice_is_given_once() {
         let (start, seconds) = (Instant::now(), Duration::from_secs);
         let warning = Some(Warning { signal: 10, before_ms: 10_000 });
-        let mut table = Timetable::new(&ExecSpec { time_limit_ms: Some(60_000), warning, ..ExecSpec::default() }, start);
+        let mut table =
+            Timetable::new(&ExecSpec { time_limit_ms: Some(60_000), warning, ..ExecSpec::default() }, start);
         assert_eq!(table.next(), Some(start + seconds(50)));
         assert_eq!([50, 51].map(|at| table.take_due(start + seconds(at))), [Some(Due::Warning), None]);
         table.set_time_limit(seconds(100), start + seconds(55));

@@ -153,7 +153,9 @@ impl<'a> ProcessTree<'a> {
             }
         }
         let mut exit = self.exit.expect("the command was among the children");
-        if let Some(limit) = self.timetable.imminent_limit().filter(|_| exit.code != 0 && exit.cause() == Cause::Unspecified) {
+        if let Some(limit) =
+            self.timetable.imminent_limit().filter(|_| exit.code != 0 && exit.cause() == Cause::Unspecified)
+        {
             exit.message = format!("it ended after the warning of its time limit of {}", text::span(limit));
             exit.set_cause(Cause::TimeLimit);
         }
@@ -165,7 +167,9 @@ impl<'a> ProcessTree<'a> {
         self.is_evicted |= order == Order::Evict(());
         match order {
             Order::Renew(at) => self.permit.renew(at),
-            Order::WarnAndStop(()) if self.is_running() => self.owes_warning |= self.timetable.give_notice(Instant::now()),
+            Order::WarnAndStop(()) if self.is_running() => {
+                self.owes_warning |= self.timetable.give_notice(Instant::now())
+            }
             Order::WarnAndStop(()) | Order::Stop(()) | Order::Evict(()) => self.terminate(),
             Order::Warn(()) => self.owes_warning = true,
             Order::SetTimeLimit(ms) => self.timetable.set_time_limit(Duration::from_millis(ms), Instant::now()),
@@ -333,4 +337,3 @@ fn describe(status: ExitStatus) -> Exit {
         None => Exit::new(status.code().unwrap_or(1), ""),
     }
 }
-

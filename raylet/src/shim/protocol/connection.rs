@@ -32,8 +32,11 @@ impl ToShim {
 
     /// It goes out during [`ToShim::flush`] or [`ToShim::receive`], so a hung shim holds nothing up.
     pub fn queue(&mut self, order: Order) {
-        let frame =
-            if self.speaks_json { json::encode(&order) } else { Some(OrderFrame { order: Some(order) }.encode_to_vec()) };
+        let frame = if self.speaks_json {
+            json::encode(&order)
+        } else {
+            Some(OrderFrame { order: Some(order) }.encode_to_vec())
+        };
         frame.into_iter().for_each(|frame| self.frames.queue(frame));
     }
 

@@ -78,7 +78,14 @@ pub fn encode(order: &Order) -> Option<Vec<u8>> {
 
 impl From<Exit> for messages::Exit {
     fn from(Exit { code, message, was_stopped, run_time, used }: Exit) -> Self {
-        Self { code, message, was_stopped, run_time_us: run_time.as_micros() as u64, used: used.into(), ..Self::default() }
+        Self {
+            code,
+            message,
+            was_stopped,
+            run_time_us: run_time.as_micros() as u64,
+            used: used.into(),
+            ..Self::default()
+        }
     }
 }
 

@@ -19,8 +19,8 @@ const GREETING_OF_0_3: &[u8] = b"\x08\x01\x1a\x38\x0a\x25\x09\x07\0\0\0\0\0\0\0\
 const EXIT_OF_0_3: &[u8] = b"\x08\x01\x32\x0f\x08\x03\x12\x01m\x18\x01\x20\x04\x2a\x04\x08\x05\x10\x06";
 
 fn exit() -> Exit {
-    let used = ResourceUse { peak_memory: 5, cpu_us: 6, run_time_ms: 0 };
-    Exit { code: 3, message: "m".into(), was_stopped: true, run_time_us: 4, used }
+    let used = ResourceUse { peak_memory: 5, cpu_us: 6, ..ResourceUse::default() };
+    Exit { code: 3, message: "m".into(), was_stopped: true, run_time_us: 4, used, ..Exit::default() }
 }
 
 fn greeting() -> News {

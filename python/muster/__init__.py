@@ -19,6 +19,7 @@ from muster._errors import (
     Unavailable,
 )
 from muster._kv import Kv
+from muster._limits import Limits
 from muster._run import Run
 from muster._spec import RunOptions
 
@@ -28,6 +29,7 @@ __all__ = [
     "EventsMissed",
     "InvalidRequest",
     "Kv",
+    "Limits",
     "MusterError",
     "NotFound",
     "OutputLost",

@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from muster import _discovery
+from muster import _caller, _discovery
 from muster._connection import Connection
 from muster._kv import Kv
+from muster._limits import Limits
 from muster._run import Run
 from muster._spec import RunOptions, join_lines, make_spec
 from muster.v1 import cluster_pb2, runs_pb2
@@ -43,6 +45,7 @@ class Cluster:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self.kv = Kv(connection)
+        self.limits = Limits(connection)
 
     def __enter__(self) -> Cluster:
         return self
@@ -55,29 +58,27 @@ class Cluster:
 
     def run(self, command: Sequence[str | os.PathLike[str]], **options: Unpack[RunOptions]) -> Run:
         """Returns once the run is stored."""
-        return self._submit(make_spec(command, options))
+        return self._submit(make_spec(command, options), options)
 
     def map(
         self,
         command: Sequence[str | os.PathLike[str]],
         inputs: Iterable[object],
-        *,
-        max_parallel: int = 0,
         **options: Unpack[RunOptions],
     ) -> Run:
         """Runs a task for each input, which it finds as text in MUSTER_LINE. Tasks count from 1."""
         spec = make_spec(command, options)
-        spec.array.lines, spec.array.max_parallel = join_lines(inputs), max_parallel
-        return self._submit(spec)
+        spec.array.lines = join_lines(inputs)
+        return self._submit(spec, options)
 
     def get(self, reference: str) -> Run:
         """By its id, the start of that, or its name."""
         return Run(self._connection, self._connection.call("Runs/GetRun", runs_pb2.RunRef(id=reference), runs_pb2.Run))
 
-    def runs(self, *, finished: bool = False, name: str = "", owner: str = "") -> Iterator[Run]:
-        """Those that wait or run, and the `finished` too if asked, newest first."""
+    def runs(self, *, finished: bool = False, name: str = "", owner: str = "", since: datetime | None = None, until: datetime | None = None) -> Iterator[Run]:
+        """Those that wait or run, and the `finished` too if asked or with a period, newest first."""
         request = runs_pb2.ListRunsRequest(
-            include_finished=finished, name=name, owner=owner, newest_first=True, page_size=_PAGE_SIZE
+            include_finished=bool(finished or since or until), since_at_ms=_unix_ms(since), until_at_ms=_unix_ms(until), name=name, owner=owner, newest_first=True, page_size=_PAGE_SIZE
         )
         while True:
             page = self._connection.call("Runs/ListRuns", request, runs_pb2.ListRunsReply)
@@ -85,6 +86,16 @@ class Cluster:
             if not page.next_page_token:
                 return
             request.page_token = page.next_page_token
+
+    def cancel_all(self, owner: str = "") -> int:
+        """Cancels every unfinished run of the caller's, or of `owner`. Returns how many, without waiting."""
+        request = runs_pb2.CancelRunsRequest(owner=owner, by=_caller.login_name())
+        return self._connection.call("Runs/CancelRuns", request, runs_pb2.CancelRunsReply).cancelled
+
+    def usage(self, *, since: datetime | None = None, until: datetime | None = None) -> list[runs_pb2.OwnerUsage]:
+        """A period counts in whole days, in UTC."""
+        request = runs_pb2.GetUsageRequest(since_at_ms=_unix_ms(since), until_at_ms=_unix_ms(until))
+        return list(self._connection.call("Runs/GetUsage", request, runs_pb2.GetUsageReply).owners)
 
     def nodes(self) -> list[cluster_pb2.Node]:
         return list(self._list_nodes(page_size=0).nodes)
@@ -103,7 +114,11 @@ class Cluster:
         request = cluster_pb2.ListNodesRequest(page_size=page_size)
         return self._connection.call("Cluster/ListNodes", request, cluster_pb2.ListNodesReply)
 
-    def _submit(self, spec: runs_pb2.RunSpec) -> Run:
+    def _submit(self, spec: runs_pb2.RunSpec, options: RunOptions) -> Run:
         # With an id of its own, the request is safe to repeat.
-        request = runs_pb2.SubmitRunRequest(spec=spec, id=secrets.token_hex(8))
+        request = runs_pb2.SubmitRunRequest(spec=spec, id=secrets.token_hex(8), on_behalf_of=options.get("owner"))
         return Run(self._connection, self._connection.call("Runs/SubmitRun", request, runs_pb2.Run))
+
+
+def _unix_ms(time: datetime | None) -> int:
+    return 0 if time is None else max(1, round(time.timestamp() * 1000))

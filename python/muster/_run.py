@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import secrets
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
+from google.protobuf.message import Message
+
+from muster import _caller
 from muster._connection import Connection
 from muster._errors import InvalidRequest, MusterError, OutputLost, RunFailed, state_word
+from muster._spec import RunOptions, make_change, parse_signal
 from muster.v1 import cluster_pb2, runs_pb2
+
+if TYPE_CHECKING:
+    from typing import Unpack
 
 _UNFINISHED = (runs_pb2.RUN_STATE_PENDING, runs_pb2.RUN_STATE_RUNNING)
 _TASKS_READ_AT_ONCE = 1000
@@ -48,10 +57,52 @@ class Run:
             raise RunFailed(self.info)
         return self
 
-    def cancel(self) -> Run:
-        """Returns once its processes are gone."""
-        self.info = self._connection.call("Runs/CancelRun", runs_pb2.RunRef(id=self.id), runs_pb2.Run)
-        return self.wait(check=False)
+    def cancel(self, *, task: int | None = None) -> Run:
+        """Returns once its processes are gone. For one `task` of an array, it returns at once."""
+        if task is not None:
+            return self._change("Runs/CancelTask", runs_pb2.TaskRef(run=self._signed(), task=task))
+        return self._change("Runs/CancelRun", self._signed()).wait(check=False)
+
+    def update(self, **options: Unpack[RunOptions]) -> Run:
+        """Changes what it asks for while it waits, or its time limit or priority while it runs."""
+        if fixed := options.keys() & {"owner", "env_all", "clean_env"}:
+            raise InvalidRequest(f"a run's {fixed.pop()} cannot be changed")
+        return self._change("Runs/UpdateRun", runs_pb2.UpdateRunRequest(run=self._signed(), change=make_change(options)))
+
+    def hold(self) -> Run:
+        """Keeps it, or the rest of an array, from starting until `release`."""
+        return self._change("Runs/HoldRun", self._signed())
+
+    def release(self) -> Run:
+        request = runs_pb2.ReleaseRunsRequest(id=self.id, by=_caller.login_name())
+        self._connection.call("Runs/ReleaseRuns", request, runs_pb2.ReleaseRunsReply)
+        return self.refresh()
+
+    def requeue(self) -> Run:
+        """It is warned and stopped, and then waits again without using a retry."""
+        request = runs_pb2.RequeueRunRequest(run=self._signed(), attempt=self.refresh().info.attempt)
+        return self._change("Runs/RequeueRun", request)
+
+    def signal(self, signal: int | str) -> int:
+        """Returns how many commands got it."""
+        request = runs_pb2.SignalRunRequest(id=self.id, signal=parse_signal(signal))
+        return self._connection.call("Runs/SignalRun", request, runs_pb2.SignalRunReply).commands
+
+    def rerun(self, *, failed: bool = False, **options: Unpack[RunOptions]) -> Run:
+        """A new run from this one's record, with the `options` changed. With `failed`, only of the tasks that have."""
+        change = make_change(options)
+        request = runs_pb2.RerunRequest(
+            id=self.id,
+            new_id=secrets.token_hex(8),
+            failed_only=failed,
+            env=change.values.env,
+            after=change.values.after,
+            after_any=change.values.after_any,
+            owner=_caller.login_name(),
+            on_behalf_of=options.get("owner"),
+            change={"values": change.values, "fields": set(change.fields) - {"env", "after", "after_any"}},
+        )
+        return Run(self._connection, self._connection.call("Runs/Rerun", request, runs_pb2.Run))
 
     def why(self) -> str:
         """Why it is not running."""
@@ -111,6 +162,13 @@ class Run:
             field = "stderr_offset" if chunk.is_stderr else "stdout_offset"
             setattr(request.cursor, field, chunk.offset + len(chunk.data))
             yield chunk
+
+    def _signed(self) -> runs_pb2.RunRef:
+        return runs_pb2.RunRef(id=self.id, by=_caller.login_name())
+
+    def _change(self, method: str, request: Message) -> Run:
+        self.info = self._connection.call(method, request, runs_pb2.Run)
+        return self
 
     def _whole_outputs(self, tasks: list[int]) -> Iterator[tuple[int, bytes]]:
         """Leaves out the tasks whose stdout the one call does not give whole."""

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import getpass
 import os
 import re
+import signal
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
+from muster import _caller
 from muster._errors import InvalidRequest
 from muster.v1 import runs_pb2
 
@@ -28,16 +28,27 @@ class RunOptions(TypedDict, total=False):
     labels: Mapping[str, str]
     node: str
     priority: int
+    preemptible: bool
     replicas: int
     strategy: Literal["pack", "spread", "strict-pack", "strict-spread"]
+    same: str
     after: Run | str | Sequence[Run | str]
+    after_any: Run | str | Sequence[Run | str]
     env: Mapping[str, str]
+    env_all: bool
+    clean_env: bool
     cwd: str | os.PathLike[str]
     output: str | os.PathLike[str]
     deadline: float
     time_limit: float
     lost_after: float
+    warn: tuple[int | str, float] | str
+    grace: float
     retries: int
+    retry_on: str | Sequence[Literal["lost", "failure", "time-limit"]]
+    max_parallel: int
+    owner: str
+    on_drained: bool
 
 
 # A smaller number without a unit was probably meant as megabytes.
@@ -47,38 +58,96 @@ _FIELDS_OF: dict[str, Callable[[Any], dict[str, Any]]] = {
     "command": lambda it: {"command": [os.fspath(word) for word in it]},
     "name": lambda it: {"name": it},
     "cpus": lambda it: {"resources": {"CPU": it}},
-    "memory": lambda it: {"resources": {"memory": _parse_size(it)}},
+    "memory": lambda it: {"resources": {"memory": parse_size(it)}},
     "gpus": lambda it: {"resources": {"GPU": it}},
     "resources": lambda it: {"resources": it},
     "labels": lambda it: {"labels": it},
     "node": lambda it: {"node": it},
     "priority": lambda it: {"priority": it},
     "replicas": lambda it: {"replicas": it},
-    "strategy": lambda it: {"strategy": "STRATEGY_" + it.upper().replace("-", "_")},
+    "strategy": lambda it: {"strategy": _word("STRATEGY", it)},
     "after": lambda it: {"after": _ids(it)},
     "env": lambda it: {"env": it},
     "cwd": lambda it: {"cwd": os.fspath(it)},
     "output": lambda it: {"output": os.fspath(it)},
-    "deadline": lambda it: {"deadline_ms": _to_ms(it)},
-    "time_limit": lambda it: {"time_limit_ms": _to_ms(it, least=1)},
-    "lost_after": lambda it: {"lost_after_ms": _to_ms(it)},
+    "deadline": lambda it: {"deadline_ms": to_ms(it)},
+    "time_limit": lambda it: {"time_limit_ms": to_ms(it, least=1)},
+    "lost_after": lambda it: {"lost_after_ms": to_ms(it)},
     "retries": lambda it: {"retries": it},
+    "retry_on": lambda it: {"retry_on": [_word("CAUSE", cause) for cause in (it.split(",") if isinstance(it, str) else it)]},
+    "preemptible": lambda it: {"preemptible": it},
+    "same": lambda it: {"same": it},
+    "after_any": lambda it: {"after_any": _ids(it)},
+    "warn": lambda it: {"warning": _parse_warning(it)},
+    "grace": lambda it: {"grace_ms": to_ms(it)},
+    "max_parallel": lambda it: {"array": {"max_parallel": it}},
+    "on_drained": lambda it: {"on_drained": it},
+    # The request has these, and not its spec.
+    "owner": lambda _: {},
+    "clean_env": lambda _: {},
+    "env_all": lambda _: {},
 }
+
+_SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_LINUX_SIGNALS = (
+    "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT "
+    "CHLD CONT STOP TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS"
+).split(" ")
 
 
 def make_spec(command: Sequence[str | os.PathLike[str]], options: RunOptions) -> runs_pb2.RunSpec:
     if isinstance(command, str):
         raise InvalidRequest('a command is a list of words, and no shell reads it: write ["sh", "-c", "…"]')
-    spec = runs_pb2.RunSpec(caller_dir=os.getcwd(), owner=_login_name())
-    for name, value in {"command": command, **options}.items():
+    spec, _ = _read({"command": command, **options})
+    spec.caller_dir, spec.owner = os.getcwd(), _caller.login_name()
+    spec.tools.CopyFrom(_caller.tools(options.get("clean_env", False)))
+    return spec
+
+
+def make_change(options: RunOptions) -> runs_pb2.SpecChange:
+    spec, fields = _read(options)
+    # The GCS sets the entries of maps one by one.
+    fields = ["max_parallel" if field == "array" else field for field in fields if field not in ("resources", "labels")]
+    return runs_pb2.SpecChange(values=spec, fields=fields)
+
+
+def parse_signal(name: int | str) -> int:
+    """Linux's number, since that is what the nodes run."""
+    if isinstance(name, signal.Signals):
+        name = name.name
+    if isinstance(name, int) or name.strip().isdigit():
+        return int(name)
+    if (word := name.strip().upper().removeprefix("SIG")) not in _LINUX_SIGNALS:
+        raise InvalidRequest(f"there is no signal {name}: name one such as USR1, TERM or INT")
+    return _LINUX_SIGNALS.index(word) + 1
+
+
+def _read(options: Mapping[str, object]) -> tuple[runs_pb2.RunSpec, list[str]]:
+    """Also returns the names of the fields that the options have set."""
+    spec, fields = runs_pb2.RunSpec(env=_caller.variables() if options.get("env_all") else {}), []
+    for name, value in options.items():
         if name not in _FIELDS_OF:
             raise InvalidRequest(f"there is no option {name}; they are {', '.join(RunOptions.__annotations__)}")
         try:
-            if value is not None:
-                spec.MergeFrom(runs_pb2.RunSpec(**_FIELDS_OF[name](value)))
+            values = {} if value is None else _FIELDS_OF[name](value)
+            spec.MergeFrom(runs_pb2.RunSpec(**values))
+            fields += values
         except (TypeError, ValueError, AttributeError) as error:
             raise InvalidRequest(f"bad value for {name}; see muster.RunOptions: {error}") from None
-    return spec
+    return spec, fields
+
+
+def _word(kind: str, word: str) -> str:
+    return f"{kind}_{word.strip().upper().replace('-', '_')}"
+
+
+def _parse_warning(warning: tuple[int | str, float] | str) -> dict[str, int]:
+    if isinstance(warning, str):
+        if not (match := re.fullmatch(r"(\w+)@(\d+\.?\d*)(ms|s|m|h)", warning.strip().lower())):
+            raise ValueError(f'expected ("USR1", 120) or "USR1@2m", not {warning!r}')
+        warning = (match[1], float(match[2]) * _SECONDS_IN[match[3]])
+    name, before = warning
+    return {"signal": parse_signal(name), "before_ms": to_ms(before)}
 
 
 def join_lines(inputs: Iterable[object]) -> str:
@@ -117,7 +186,7 @@ def _lossy_part(value: object) -> str | None:
     return kind.__name__ if has_no_text or is_array else None
 
 
-def _parse_size(size: int | str) -> int:
+def parse_size(size: int | str) -> int:
     match = re.fullmatch(r"(\d+\.?\d*|\.\d+)[ \t]*((?:([kmgtpe])(i?))?b?)", str(size).strip().lower(), re.ASCII)
     if not match or (not match[2] and 0 < Decimal(match[1]) < _SURELY_BYTES):
         raise ValueError(f"expected a size with a unit, such as 512MiB or 4G, not {size!r}")
@@ -129,14 +198,7 @@ def _ids(runs: Run | str | Sequence[Run | str]) -> list[str]:
     return [run if isinstance(run, str) else run.id for run in several]
 
 
-def _to_ms(seconds: float, least: int = 0) -> int:
+def to_ms(seconds: float, least: int = 0) -> int:
     if (ms := round(float(seconds) * 1000)) < least:
         raise ValueError(f"{seconds} seconds is too short")
     return ms
-
-
-def _login_name() -> str:
-    """A container's user may have only a number."""
-    with contextlib.suppress(KeyError, OSError):
-        return getpass.getuser()
-    return str(os.getuid())

@@ -10,6 +10,7 @@ use muster_proto::v1::*;
 use tokio::task::JoinSet;
 
 use super::arrays::{self, Bar, Counts};
+use super::caller;
 use super::relay::{Copied, Relay, Selection};
 use crate::client::Client;
 use crate::terminal::{note, short};
@@ -63,7 +64,7 @@ impl<'a> Follower<'a> {
         feeding: impl Future<Output = anyhow::Result<()>>,
     ) -> anyhow::Result<Outcome> {
         let client = self.client;
-        let run = RunRef { id: self.run.id.clone() };
+        let run = caller::signed(self.run.id.clone());
         let cancel = async || {
             while let Err(status) = client.try_call(runs::CANCEL_RUN, &run).await {
                 client.ride_out(status).await?;
@@ -130,7 +131,7 @@ impl<'a> Follower<'a> {
                 update = updates.try_next(), if !state.is_final() => {
                     let run = update?.unwrap_or_default();
                     if self.narrates && run.attempt > self.run.attempt {
-                        note(format_args!("muster: a node was lost, so the run starts again (retry {})", run.attempt));
+                        note(format_args!("muster: {}, so the run starts again (retry {})", why_it_restarts(&run), run.attempt));
                     }
                     if self.narrates && self.run.out_of_touch.is_empty() && !run.out_of_touch.is_empty() {
                         note(format_args!("muster: {}", run.out_of_touch));
@@ -149,6 +150,15 @@ impl<'a> Follower<'a> {
                 else => return Ok(Outcome { run: self.run, output }),
             }
         }
+    }
+}
+
+fn why_it_restarts(run: &Run) -> String {
+    match run.earlier_attempts.last() {
+        Some(Attempt { message, exit_code: Some(code), .. }) if message.is_empty() => format!("it exited with {code}"),
+        Some(attempt) if attempt.cause() != Cause::Lost => attempt.message.clone(),
+        Some(attempt) => format!("a node was lost ({})", attempt.message),
+        None => "a node was lost".into(),
     }
 }
 
@@ -174,7 +184,7 @@ pub fn updates(client: Client, id: String) -> BoxStream<'static, anyhow::Result<
             }
         }
     };
-    stream::try_unfold((client, RunRef { id }, None), next).boxed()
+    stream::try_unfold((client, RunRef::new(id), None), next).boxed()
 }
 
 /// Speaks only when the verdict is not the `last` one.

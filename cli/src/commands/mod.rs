@@ -2,25 +2,32 @@
 
 mod arrays;
 pub mod bench;
+mod caller;
+mod cancel;
+mod change;
 mod follow;
 mod forward;
 mod input;
 mod kv;
+mod limit;
 mod logs;
 mod members;
+mod node;
 mod nodes;
+mod period;
 mod ps;
 mod ray;
 mod relay;
+mod request;
 mod rerun;
 mod run;
-mod runs;
 mod show;
 mod status;
 mod store;
 mod token;
 mod up;
 mod usage;
+mod wait;
 mod watch;
 mod why;
 
@@ -36,6 +43,8 @@ use crate::{Failure, Outcome, block_on, gcs, parse, raylet};
 
 /// For listings. The GCS makes a page shorter if its rows are large.
 const PAGE_SIZE: u32 = 5000;
+/// How many calls about different runs are in flight at once.
+const CALLS_AT_ONCE: usize = 64;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -87,24 +96,29 @@ enum Remote {
     Ui,
     Nodes(nodes::List),
     Run(Box<run::Run>),
-    Rerun(rerun::Rerun),
+    Rerun(Box<rerun::Rerun>),
     Ps(ps::Ps),
     Show(show::Show),
     Logs(logs::Logs),
-    /// Wait for runs to end, and exit as `muster run` would for the first that did not succeed
-    #[command(after_help = "Examples:\n  muster wait 3f2a\n  muster wait nightly 81c0")]
-    Wait(runs::Targets),
-    /// End runs, and wait until their processes are gone
-    #[command(after_help = "Examples:\n  muster cancel 3f2a\n  muster cancel nightly 81c0")]
-    Cancel(runs::Targets),
-    Release(runs::Release),
+    Wait(wait::Wait),
+    Cancel(cancel::Cancel),
+    Update(Box<change::Update>),
+    /// Keep waiting runs, or the rest of an array, from starting
+    #[command(after_help = "Example:\n  muster hold 3f2a nightly")]
+    Hold(change::Targets),
+    Release(change::Release),
+    /// Warn and stop runs, which then wait again without using a retry
+    #[command(after_help = "Example:\n  muster requeue 3f2a")]
+    Requeue(change::Targets),
+    Signal(change::Signal),
     Why(why::Why),
     Usage(usage::Usage),
+    /// Limit what each owner may hold and ask for
+    #[command(subcommand, after_help = limit::EXAMPLES)]
+    Limit(limit::Limit),
     Watch(watch::Watch),
     Drain(nodes::Drain),
-    /// Let a drained node take work again
-    #[command(after_help = "Example:\n  muster undrain gpu-7")]
-    Undrain(nodes::Target),
+    Undrain(nodes::Undrain),
     /// End a node's work and make its raylet exit, or stop waiting for a dead one's work
     #[command(after_help = "Example:\n  muster remove gpu-7")]
     Remove(nodes::Target),
@@ -141,7 +155,7 @@ impl Remote {
         let client = &Client::new(discovery).await?;
         match self {
             Self::Run(run) => return run.run(client).await,
-            Self::Wait(targets) => return targets.wait(client).await,
+            Self::Wait(wait) => return wait.run(client).await,
             Self::Status(status) => status.run(client).await?,
             Self::Ui => status::link(client).await?,
             Self::Nodes(list) => list.run(client).await?,
@@ -150,11 +164,16 @@ impl Remote {
             Self::Show(show) => show.run(client).await?,
             Self::Logs(logs) => return logs.run(client).await,
             Self::Release(release) => release.run(client).await?,
-            Self::Cancel(targets) => return targets.cancel(client).await,
+            Self::Cancel(cancel) => return cancel.run(client).await,
+            Self::Update(update) => update.run(client).await?,
+            Self::Hold(targets) => targets.hold(client).await?,
+            Self::Requeue(targets) => targets.requeue(client).await?,
+            Self::Signal(signal) => signal.run(client).await?,
+            Self::Limit(limit) => limit.run(client).await?,
             Self::Why(why) => why.run(client).await?,
             Self::Watch(watch) => watch.run(client).await?,
             Self::Drain(drain) => drain.run(client).await?,
-            Self::Undrain(target) => target.undrain(client).await?,
+            Self::Undrain(undrain) => undrain.run(client).await?,
             Self::Remove(target) => target.remove(client).await?,
             Self::Reporting(reporting) => reporting.run(client).await?,
             Self::Usage(usage) => usage.run(client).await?,

@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
+use anyhow::Context;
 use muster_common::resources::{self, CPU, GPU, MEMORY};
+use muster_common::settings::SELECTORS;
 use muster_common::{text, time};
 use muster_proto::Word;
 use muster_proto::v1::*;
 
-use super::{Format, PAGE_SIZE, ps};
+use super::{Format, PAGE_SIZE, node, ps};
 use crate::client::Client;
 use crate::terminal::{self, line, short};
 
@@ -15,17 +17,35 @@ const LOOK_AGAIN: Duration = Duration::from_millis(500);
 
 /// List the nodes, with what each has free, and how the silent and the dead ones failed
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  muster nodes\n  muster nodes --json")]
+#[command(after_help = "Examples:\n  muster nodes\n  muster nodes gpu-7\n  muster nodes --json")]
 pub struct List {
+    /// Show this one in full, with each of its GPUs: a name, or the start of an id
+    node: Option<String>,
+
     #[command(flatten)]
     format: Format,
 }
 
 impl List {
     pub async fn run(self, client: &Client) -> anyhow::Result<()> {
+        if let Some(reference) = &self.node {
+            let node = find(client, reference).await?;
+            return Ok(if self.format.json { terminal::json(&node) } else { node::print(&node) }?);
+        }
         let nodes = all(client).await?;
         Ok(if self.format.json { terminal::json(&nodes) } else { table(&nodes) }?)
     }
+}
+
+/// The living come first.
+async fn find(client: &Client, reference: &str) -> anyhow::Result<Node> {
+    let request = ListNodesRequest { name: reference.into(), ..Default::default() };
+    let named = client.call(cluster::LIST_NODES, &request).await?.nodes.into_iter().find(|node| node.name == reference && !node.superseded);
+    let found = match named {
+        None if reference.len() >= 4 => all(client).await?.into_iter().find(|node| node.id.starts_with(reference)),
+        named => named,
+    };
+    found.with_context(|| format!("there is no node {}; `muster nodes` lists them", text::excerpt(reference)))
 }
 
 pub async fn all(client: &Client) -> anyhow::Result<Vec<Node>> {
@@ -64,7 +84,9 @@ fn row(node: &Node) -> [String; 10] {
         (None, None) => {
             let no_cgroups =
                 (!node.why_no_cgroups.is_empty()).then(|| format!("(no cgroups: {})", node.why_no_cgroups));
-            Vec::from_iter(labels.chain(no_cgroups)).join(" ")
+            let reason = (!node.drain_reason.is_empty()).then(|| format!("({})", node.drain_reason));
+            let gpus = node.gpus.iter().filter_map(|gpu| Some(format!("(GPU {}: {})", gpu.index, node::why_set_aside(gpu)?)));
+            Vec::from_iter(reason.into_iter().chain(gpus).chain(labels).chain(no_cgroups)).join(" ")
         }
     };
     [
@@ -82,9 +104,9 @@ fn row(node: &Node) -> [String; 10] {
     ]
 }
 
-/// Stop new work on a node, and let its running work finish
+/// Stop new work on a node or one of its GPUs, and let its running work finish
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  muster drain gpu-7\n  muster drain gpu-7 --deadline 10m --wait")]
+#[command(after_help = "Examples:\n  muster drain gpu-7\n  muster drain gpu-7 --deadline 10m --wait\n  muster drain gpu-7 --gpu 3 --reason overheats")]
 pub struct Drain {
     #[command(flatten)]
     target: Target,
@@ -93,6 +115,14 @@ pub struct Drain {
     #[arg(long, value_name = "DURATION", value_parser = text::parse_duration)]
     deadline: Option<Duration>,
 
+    /// Only the GPU with this index
+    #[arg(long, value_name = "N", help_heading = SELECTORS)]
+    gpu: Option<u32>,
+
+    /// Why, for `muster nodes` to show
+    #[arg(long, value_name = "TEXT")]
+    reason: Option<String>,
+
     /// Return only once nothing runs there
     #[arg(long)]
     wait: bool,
@@ -100,7 +130,7 @@ pub struct Drain {
 
 impl Drain {
     pub async fn run(self, client: &Client) -> anyhow::Result<()> {
-        let request = DrainNodeRequest { node: self.target.node, deadline_ms: self.deadline.map(time::millis) };
+        let request = DrainNodeRequest { node: self.target.node, deadline_ms: self.deadline.map(time::millis), gpu: self.gpu, reason: self.reason.unwrap_or_default() };
         let node = client.call(cluster::DRAIN_NODE, &request).await?;
         let deadline = self
             .deadline
@@ -111,25 +141,30 @@ impl Drain {
         } else {
             "`muster undrain` reverses this."
         };
-        line(format_args!("{} is draining{deadline}. {undo}", node.name))?;
+        line(format_args!("{} is draining{deadline}. {undo}", subject(&node, self.gpu)))?;
         if node.kind() == NodeKind::Ray {
             return if self.wait { until_gone(client, &node).await } else { Ok(()) };
         }
-        let mut running = runs_on(client, &node).await?;
+        let mut running = runs_on(client, &node, self.gpu).await?;
         if !running.is_empty() {
             line("Still running there:")?;
             ps::table(running.clone())?;
         }
         while self.wait && !running.is_empty() {
             tokio::time::sleep(LOOK_AGAIN).await;
-            running = runs_on(client, &node).await?;
+            running = runs_on(client, &node, self.gpu).await?;
         }
         Ok(if running.is_empty() { line("Nothing runs there.") } else { Ok(()) }?)
     }
 }
 
+fn subject(node: &Node, gpu: Option<u32>) -> String {
+    gpu.map_or_else(|| node.name.clone(), |gpu| format!("GPU {gpu} of {}", node.name))
+}
+
 /// By the node's name, which outlasts a restart of its raylet.
-async fn runs_on(client: &Client, node: &Node) -> anyhow::Result<Vec<Run>> {
+async fn runs_on(client: &Client, node: &Node, gpu: Option<u32>) -> anyhow::Result<Vec<Run>> {
+    let has_it = |run: &Run| gpu.is_none_or(|gpu| run.gpu_devices.iter().any(|it| (&it.node_name, it.index) == (&node.name, gpu)));
     let request = ListRunsRequest {
         node: node.name.clone(),
         node_now: true,
@@ -138,7 +173,7 @@ async fn runs_on(client: &Client, node: &Node) -> anyhow::Result<Vec<Run>> {
     };
     loop {
         match client.try_call(runs::LIST_RUNS, &request).await {
-            Ok(reply) => return Ok(reply.runs),
+            Ok(reply) => return Ok(reply.runs.into_iter().filter(has_it).collect()),
             Err(status) => client.ride_out(status).await?,
         }
     }
@@ -153,6 +188,29 @@ async fn until_gone(client: &Client, node: &Node) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Let a drained node or GPU take work again
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  muster undrain gpu-7\n  muster undrain gpu-7 --gpu 3")]
+pub struct Undrain {
+    #[command(flatten)]
+    target: Target,
+
+    /// Only the GPU with this index
+    #[arg(long, value_name = "N", help_heading = SELECTORS)]
+    gpu: Option<u32>,
+}
+
+impl Undrain {
+    pub async fn run(self, client: &Client) -> anyhow::Result<()> {
+        let node = client.call(cluster::UNDRAIN_NODE, &NodeRef { node: self.target.node, gpu: self.gpu }).await?;
+        line(format_args!("{} takes work again.", subject(&node, self.gpu)))?;
+        for (gpu, why) in node.gpus.iter().filter_map(|gpu| Some((gpu.index, node::why_set_aside(gpu)?))) {
+            line(format_args!("Its GPU {gpu} does not: {why}."))?;
+        }
+        Ok(())
+    }
+}
+
 #[derive(clap::Args)]
 pub struct Target {
     /// A name, or the start of an id
@@ -160,13 +218,8 @@ pub struct Target {
 }
 
 impl Target {
-    pub async fn undrain(self, client: &Client) -> anyhow::Result<()> {
-        let node = client.call(cluster::UNDRAIN_NODE, &NodeRef { node: self.node }).await?;
-        Ok(line(format_args!("{} takes work again.", node.name))?)
-    }
-
     pub async fn remove(self, client: &Client) -> anyhow::Result<()> {
-        let node = client.call(cluster::REMOVE_NODE, &NodeRef { node: self.node }).await?;
+        let node = client.call(cluster::REMOVE_NODE, &NodeRef { node: self.node, gpu: None }).await?;
         Ok(line(format_args!("{} is removed.", node.name))?)
     }
 }

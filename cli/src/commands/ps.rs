@@ -7,6 +7,7 @@ use muster_common::{Time, resources, text};
 use muster_proto::Word;
 use muster_proto::v1::*;
 
+use super::period::Period;
 use super::{Format, PAGE_SIZE, arrays};
 use crate::client::Client;
 use crate::terminal::{self, short, shortened};
@@ -16,7 +17,7 @@ const DEFAULT_LIMIT: usize = 100;
 /// List the runs that are pending or running, and under Ray its jobs and what waits
 #[derive(clap::Args)]
 #[command(
-    after_help = "Examples:\n  muster ps\n  muster ps --all --json\n  muster ps --state failed,lost --node gpu-7"
+    after_help = "Examples:\n  muster ps\n  muster ps --all --json\n  muster ps --state failed,lost --node gpu-7\n  muster ps --since 2d"
 )]
 pub struct Ps {
     /// List finished runs too
@@ -28,7 +29,7 @@ pub struct Ps {
     limit: Option<usize>,
 
     /// List only Ray's jobs, and its actors and groups that wait; with --json, they are otherwise left out
-    #[arg(long, conflicts_with_all = ["all", "any_of", "name", "node", "owner"], help_heading = SELECTORS)]
+    #[arg(long, conflicts_with_all = ["all", "any_of", "name", "node", "owner", "since", "until"], help_heading = SELECTORS)]
     ray: bool,
 
     #[command(flatten)]
@@ -48,6 +49,9 @@ pub struct Ps {
     /// Only runs that are, or were, on the node of this name
     #[arg(long, value_name = "NAME", help_heading = SELECTORS)]
     node: Option<String>,
+
+    #[command(flatten)]
+    period: Period,
 }
 
 #[derive(clap::Args)]
@@ -71,7 +75,7 @@ impl Ps {
             Some(limit) => limit,
         };
         let is_filtered =
-            !self.states.any_of.is_empty() || [&self.name, &self.node, &self.owner].iter().any(|it| it.is_some());
+            !self.states.any_of.is_empty() || self.period.is_given() || [&self.name, &self.node, &self.owner].iter().any(|it| it.is_some());
         let mut of_ray = Vec::new();
         if self.ray || !(self.format.json || is_filtered) {
             let request = ListRayWorkRequest { limit: limit.try_into().unwrap_or(0) };
@@ -80,10 +84,13 @@ impl Ps {
         if self.ray {
             return Ok(if self.format.json { terminal::json(&of_ray) } else { table_of_ray(of_ray) }?);
         }
+        let all = self.all || self.period.is_given();
         let mut request = ListRunsRequest {
+            since_at_ms: self.period.since.unwrap_or_default(),
+            until_at_ms: self.period.until.unwrap_or_default(),
             node_now: false,
-            include_finished: self.all,
-            newest_first: self.all || self.states.any_of.iter().any(|state| state.is_final()),
+            include_finished: all,
+            newest_first: all || self.states.any_of.iter().any(|state| state.is_final()),
             states: self.states.any_of.into_iter().map(Into::into).collect(),
             name: self.name.unwrap_or_default(),
             node: self.node.unwrap_or_default(),
@@ -140,7 +147,11 @@ fn row(run: Run) -> [String; 11] {
     [
         short(&run.id).into(),
         spec.name.clone(),
-        if run.out_of_touch.is_empty() { run.state().word() } else { "out of touch".into() },
+        match &run {
+            Run { held: true, .. } => "held".into(),
+            Run { out_of_touch, .. } if !out_of_touch.is_empty() => "out of touch".into(),
+            _ => run.state().word(),
+        },
         run.exit_code.map(|code| code.to_string()).unwrap_or_default(),
         terminal::ago(run.submitted_at_ms),
         run_time(&run).map(text::span).unwrap_or_default(),

@@ -1,15 +1,18 @@
 //! `muster rerun`.
 
 use muster_common::RunId;
+use muster_common::settings::{CHANGES, SELECTORS};
 use muster_proto::v1::{RerunRequest, runs};
 
-use super::run::{explain_submission, login_name, parse_variable};
+use super::caller::{Variables, login_name};
+use super::request::Request;
+use super::run::explain_submission;
 use crate::client::Client;
 use crate::terminal::line;
 
 const HELP: &str = "\
 Examples:
-  muster rerun 3f2a
+  muster rerun 3f2a --memory 16GiB
   muster rerun sweep --failed --env API_KEY=secret
 
 The values of a run's variables are erased when it ends. If any is needed, the refusal names it.";
@@ -21,17 +24,27 @@ pub struct Rerun {
     /// A run's id, the start of it, or its name
     id: String,
 
-    /// Only the tasks that did not succeed
+    /// Only the tasks that have ended without success
     #[arg(long)]
     failed: bool,
 
-    /// Set a variable, or pass one on from here if there is no `=`; may be repeated
-    #[arg(long, value_name = "K[=V]", value_parser = parse_variable)]
-    env: Vec<(String, String)>,
+    #[command(flatten)]
+    variables: Variables,
 
     /// Wait for this run to succeed, in place of those that the old one waited for; may be repeated
     #[arg(long, value_name = "ID")]
     after: Vec<String>,
+
+    /// Likewise, however it ends
+    #[arg(long, value_name = "ID")]
+    after_any: Vec<String>,
+
+    /// For admins: run it as this owner's
+    #[arg(long, value_name = "NAME", help_heading = SELECTORS)]
+    owner: Option<String>,
+
+    #[command(flatten, next_help_heading = CHANGES)]
+    request: Request,
 }
 
 impl Rerun {
@@ -40,9 +53,12 @@ impl Rerun {
             id: self.id,
             new_id: RunId::random().to_string(),
             failed_only: self.failed,
-            env: self.env.into_iter().collect(),
+            env: self.variables.into_map(),
             after: self.after,
+            after_any: self.after_any,
             owner: login_name(),
+            on_behalf_of: self.owner.unwrap_or_default(),
+            change: Some(self.request.into_change()?),
         };
         let run = client.try_call(runs::RERUN, &request).await;
         Ok(line(run.map_err(|status| explain_submission(client, status, &request.new_id))?.id)?)

@@ -17,9 +17,10 @@ FROM debian:bookworm-slim AS muster
 COPY --from=build /out/bin/ /usr/local/bin/
 # The authorities are for rediss://.
 RUN apt-get update && apt-get install --yes --no-install-recommends ca-certificates && rm -r /var/lib/apt/lists/*
-RUN useradd --uid 10001 --create-home --home-dir /var/lib/muster muster
+RUN useradd --uid 10001 --create-home muster && install --directory --owner muster --mode 700 /var/lib/muster
 USER 10001
 ENV MUSTER_HOME=/var/lib/muster
-WORKDIR /var/lib/muster
+# A command starts where it was submitted, which must not be among a daemon's files.
+WORKDIR /home/muster
 EXPOSE 7379
 CMD ["gcs", "--listen", "0.0.0.0:7379"]

@@ -5,7 +5,8 @@
 #   export MUSTER_PIN=$(docker compose exec -T gcs muster status --json | grep -o 'sha256:[0-9a-f]*')
 #   docker compose up -d --scale raylet=3
 #   docker compose exec gcs muster run -- hostname
-# From the host the port is TLS too, so `muster` there needs MUSTER_TOKEN and MUSTER_PIN.
+# From the host the port is TLS too, so `muster` there needs MUSTER_TOKEN and MUSTER_PIN, and a run `--cwd /home/muster`.
+# All commands share one account, so those in one container can reach each other. None reaches its raylet.
 x-member: &member
   image: muster:0.3.0
   command: [gcs, --listen, "0.0.0.0:7379"]
@@ -34,8 +35,14 @@ services:
 
   raylet:
     image: muster:0.3.0
-    command: [raylet, --gcs, "gcs,gcs-2,gcs-3", --cpus, "1", --memory, 1GiB]
+    command: [raylet, --gcs, "gcs,gcs-2,gcs-3", --cpus, "1", --memory, 1GiB, --run-as, muster]
+    # Only in order to start, watch and end commands under another account than its own.
+    user: root
+    cap_drop: [ALL]
+    cap_add: [CHOWN, KILL, SETGID, SETUID, SYS_PTRACE]
+    security_opt: ["no-new-privileges:true"]
     environment:
+      MUSTER_HOME: /root/.muster
       MUSTER_TOKEN: ${MUSTER_NODE_TOKEN:-}
       MUSTER_PIN: ${MUSTER_PIN:-}
     # It reaps what a killed shim leaves behind.

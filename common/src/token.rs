@@ -88,6 +88,12 @@ impl Token {
         self.derive(&format!("node {node}"))
     }
 
+    /// From what [`Token::for_node`] gave: that with which a raylet asks whether its token is gone, and that with which the
+    /// GCS says so. Neither can then show a token, and whoever has taken the GCS's port must not end the node's work.
+    pub fn proofs_of_dismissal(&self) -> [[u8; 32]; 2] {
+        ["asking about a refusal", "dismissal"].map(|purpose| self.derive_bytes(purpose))
+    }
+
     /// What one GCS of a cluster proves to another that it holds.
     pub fn for_members(&self) -> Self {
         self.derive("members")

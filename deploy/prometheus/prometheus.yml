@@ -1,5 +1,5 @@
 # Beside this file put a token and the cluster's authority, and list every member as a target:
-#   muster token create --user prometheus --role viewer >token
+#   muster token create --user prometheus --role viewer | install --owner prometheus --mode 600 /dev/stdin token
 #   cp ~/.muster/gcs/ca.crt .        # from a GCS's data directory
 # Keep the job that matches your cluster.
 rule_files:

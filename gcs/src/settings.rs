@@ -13,7 +13,7 @@ use muster_proto::v1::ReportingMode;
 
 use crate::nodes::poller::{Limits, Policy, Rule};
 use crate::runs::Retention;
-use crate::store::{Location, RedisLocation};
+use crate::store::{Location, RedisLocation, SealSettings};
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum Mode {
@@ -48,6 +48,9 @@ pub struct Settings {
 
     #[command(flatten)]
     pub store: StoreSettings,
+
+    #[command(flatten)]
+    pub seal: SealSettings,
 
     /// How reports reach the GCS [default: the last `muster reporting`, or pull]
     #[arg(long, value_enum, value_name = "MODE")]

@@ -105,6 +105,13 @@ pub mod v1 {
         }
     }
 
+    impl Role {
+        /// Whether its holder may run commands.
+        pub fn can_work(self) -> bool {
+            matches!(self, Self::User | Self::Admin)
+        }
+    }
+
     impl Cause {
         /// Whether the attempt was stopped in order to be made again, and so uses up no retry.
         pub fn is_interruption(self) -> bool {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import hmac
 import http.client
 import ipaddress
 import socket
@@ -32,11 +33,18 @@ def dial(target: Target, address: str) -> grpc.Channel:
     if target.pin:
         credentials = grpc.ssl_channel_credentials(_fetch_authority(address, target.pin))
         return grpc.secure_channel(address, credentials, [*_OPTIONS, ("grpc.ssl_target_name_override", "gcs.muster")])
-    return grpc.insecure_channel(address if target.plaintext else _on_loopback(address), _OPTIONS)
+    if target.plaintext:
+        return grpc.insecure_channel(address, _OPTIONS)
+    candidates = _on_loopback(address)
+    if not target.token:
+        return grpc.insecure_channel(_for_grpc(candidates), _OPTIONS)
+    found, certificate = _fetch_attested(candidates, target.token)
+    options = [*_OPTIONS, ("grpc.ssl_target_name_override", "loopback.muster")]
+    return grpc.secure_channel(_for_grpc([found]), grpc.ssl_channel_credentials(certificate), options)
 
 
-def _on_loopback(address: str) -> str:
-    """A target for gRPC with only the host's loopback addresses, so that no later look-up can lead elsewhere."""
+def _on_loopback(address: str) -> list[str]:
+    """Only the host's loopback addresses, so that no later look-up can lead elsewhere."""
     host, _, port = address.rpartition(":")
     try:
         found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
@@ -46,18 +54,42 @@ def _on_loopback(address: str) -> str:
     loopback = [it for ip in ips if (it := getattr(ip, "ipv4_mapped", None) or ip).is_loopback]
     if not loopback:
         raise InvalidRequest(f"{address} is not on loopback, so it needs TLS: pass the pin that the GCS printed")
-    if all(ip.version == 4 for ip in loopback):
-        return "ipv4:" + ",".join(f"{ip}:{port}" for ip in loopback)
-    return "ipv6:" + ",".join(f"[{'::ffff:' if ip.version == 4 else ''}{ip}]:{port}" for ip in loopback)
+    return [f"{ip}:{port}" if ip.version == 4 else f"[{ip}]:{port}" for ip in loopback]
 
 
-def _fetch_authority(address: str, pin: str) -> bytes:
-    """The server is not trusted yet and is sent nothing. What it returns is checked against the pin."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    connection = http.client.HTTPSConnection(address, timeout=6, context=context)
+def _for_grpc(addresses: list[str]) -> str:
+    if not any(address.startswith("[") for address in addresses):
+        return "ipv4:" + ",".join(addresses)
+    return "ipv6:" + ",".join(it if it.startswith("[") else "[::ffff:" + it.replace(":", "]:") for it in addresses)
+
+
+def _fetch_attested(candidates: list[str], token: str) -> tuple[str, bytes]:
+    """The first that answers, and its certificate. Only a server that knows the token can make the MAC that comes with that.
+
+    Whoever has taken the port learns only a name that is derived from the token.
+    """
+    name, key = (hmac.digest(token.encode(), purpose, "sha256") for purpose in (b"server name", b"server key"))
+    for address in candidates:
+        try:
+            status, text = _get(http.client.HTTPConnection(address, timeout=6), f"/proof/{name[:16].hex()}.token.muster")
+            break
+        except Unavailable:
+            if address == candidates[-1]:
+                raise
+    if status == http.client.NOT_FOUND:
+        raise AuthenticationError("the token is wrong, or has been revoked")
+    mac, _, certificate = text.encode().partition(b"\n")
+    if not hmac.compare_digest(mac, hmac.digest(key, certificate, "sha256").hex().encode()):
+        raise AuthenticationError(
+            f"the server at {address} cannot prove that it knows the token, so it was sent nothing: "
+            "it is another program, or a GCS before 0.3.0"
+        )
+    return address, certificate
+
+
+def _get(connection: http.client.HTTPConnection, path: str) -> tuple[int, str]:
     try:
-        connection.request("GET", "/ca.crt")
+        connection.request("GET", path)
         reply = connection.getresponse()
         text = reply.read(_MAX_CERTIFICATE_BYTES).decode("ascii", "replace")
     except (OSError, http.client.HTTPException) as error:
@@ -66,6 +98,14 @@ def _fetch_authority(address: str, pin: str) -> bytes:
         connection.close()
     if reply.status == http.client.SERVICE_UNAVAILABLE:
         raise Unavailable(text.strip())
+    return reply.status, text
+
+
+def _fetch_authority(address: str, pin: str) -> bytes:
+    """The server is not trusted yet and is sent nothing. What it returns is checked against the pin."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    _, text = _get(http.client.HTTPSConnection(address, timeout=6, context=context), "/ca.crt")
     try:
         certificate = ssl.PEM_cert_to_DER_cert(text)
     except ValueError:

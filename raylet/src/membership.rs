@@ -43,12 +43,13 @@ pub struct Membership {
     /// A refusal of the first attempt to join is a mistake in how the raylet was started, and ends it. Once it has
     /// joined, or if it was reloaded, it may have commands to keep.
     pub(crate) outlasts_refusals: bool,
-    has_joined: bool,
+    /// The id under which it last joined, and the token that the GCS calls that with.
+    joined_as: Option<(NodeId, Arc<Token>)>,
 }
 
 impl Membership {
     pub fn new(gcs: Channel, token: Token, registration: watch::Receiver<Registration>) -> Self {
-        Self { gcs, token, registration, outlasts_refusals: false, has_joined: false }
+        Self { gcs, token, registration, outlasts_refusals: false, joined_as: None }
     }
 
     /// Returns how the membership ended.
@@ -122,22 +123,29 @@ impl Membership {
             last_code = Some(status.code());
             sleep(jittered(backoff(Duration::from_millis(50), failures, Duration::from_secs(1)))).await;
         }
-        (self.outlasts_refusals, self.has_joined) = (true, true);
+        self.outlasts_refusals = true;
+        self.joined_as = node.token.load_full().map(|token| (node.id(), token));
         Ok(())
     }
 
     /// A token that worked, and that its own cluster no longer has, removes the node. Any other refusal may be a mistake
     /// in how the GCS was started, and counts as an outage.
     async fn is_dismissal(&self, node: &Node, failure: &Status) -> bool {
-        if failure.code() != Code::Unauthenticated || !self.token.is_named() || !self.has_joined {
+        let is_refused = failure.code() == Code::Unauthenticated && self.token.is_named();
+        let Some((id, token)) = self.joined_as.as_ref().filter(|_| is_refused) else { return false };
+        let ([question, dismissal], cluster_id) = (token.proofs_of_dismissal(), node.lineage.lock().cluster_id.clone());
+        let request = CheckRefusalRequest {
+            cluster_id: cluster_id.clone(),
+            token_digest: self.token.digest().to_vec().into(),
+            node_id: id.bytes(),
+            proof: question.to_vec().into(),
+        };
+        let answer = self.gcs.anonymous().call_within(DEADLINE, membership::CHECK_REFUSAL, &request).await;
+        if !answer.is_ok_and(|answer| *answer.proof_of_dismissal == dismissal) {
             return false;
         }
-        let cluster_id = node.lineage.lock().cluster_id.clone();
-        let request = CheckRefusalRequest { cluster_id, token_digest: self.token.digest().to_vec().into() };
-        let answer = self.gcs.anonymous().call_within(DEADLINE, membership::CHECK_REFUSAL, &request).await;
-        let Some(standing) = answer.ok().filter(|standing| standing.state() == State::Removed) else { return false };
         tracing::error!("this node's token has been revoked, or the store was restored from before it was made");
-        node.on_standing(standing);
+        node.on_standing(Standing { state: State::Removed.into(), cluster_id, ..Standing::default() });
         true
     }
 

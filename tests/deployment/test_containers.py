@@ -12,6 +12,8 @@ from test_deploy import DEPLOY, check
 pytestmark = pytest.mark.timeout(3600)
 
 MEMBERS = ["gcs", "gcs-2", "gcs-3"]
+# It prints more if it reaches the node's token, other runs' output or its shim.
+PRYING = "exec 2>/dev/null; pwd; id -un; grep -ls muster_nod[e] /proc/*/environ; ls /root/.muster; kill -0 $PPID && echo shim; true"
 RAY = """
 import pathlib, subprocess
 (pathlib.Path.home() / "ray_bootstrap_config.yaml").write_text("{}")
@@ -76,6 +78,9 @@ def test_compose_outlives_its_leader_and_a_restart_of_everything(compose):
     assert compose.muster("kv", "get", "kept") == "yes"
     assert json.loads(compose.muster("show", "sweep", "--json"))["tasks"]["succeeded"] == 60
     assert compose.muster("run", "--", "id", "-u") == "10001"
+
+    ann = ["exec", "-T", "-e", "MUSTER_TOKEN=" + compose.muster("token", "create", "--user", "ann"), "gcs", "muster"]
+    assert compose(*ann, "run", "--", "sh", "-c", PRYING).split() == ["/home/muster", "muster"]
 
 
 def test_rays_image_runs_ray_on_musters_gcs():

@@ -67,7 +67,7 @@ def test_nothing_of_the_raylets_own_process_state_reaches_a_command(home):
     assert (environment["PWD"], {"OLDPWD", "NOTIFY_SOCKET"} & set(environment)) == ("/usr", set())
 
 
-def test_a_command_starts_in_the_callers_directory_or_says_that_its_node_lacks_it(home):
+def test_a_command_starts_in_the_callers_directory_or_not_at_all(home):
     home.start_gcs()
     project = home.directory / "projects" / "mine"
     (project / "data").mkdir(parents=True)
@@ -80,9 +80,31 @@ def test_a_command_starts_in_the_callers_directory_or_says_that_its_node_lacks_i
     hidden = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs tmpfs {project.parent} && exec "$@"', "-"]
     home.add_node("far", prefix=hidden)
     result = home.try_muster("run", "--label", "sees=!yes", "--", "pwd", "-P", prefix=here)
-    assert (result.returncode, result.stdout.decode()) == (0, f"{home.directory}\n")
-    assert result.stderr.count(b"\n") == 1
-    assert str(project) in result.stderr.decode()
+    assert result.returncode != 0 and result.stdout == b""
+    assert str(project) in result.stderr.decode() and "--cwd" in result.stderr.decode()
+    assert home.muster("run", "--array", "1-20", "--", "pwd", "-P", prefix=here).count(f"{project}\n") == 20
+
+
+@pytest.mark.parametrize("damage", ["emptied", "deleted"])
+@pytest.mark.parametrize("flags", [[], ["--array", "1-30"]])
+def test_output_that_the_node_has_lost_is_said_to_be_missing(site, damage, flags):
+    """As by a power cut, and by a cleaner of old files."""
+    run = site.detach("seq 100", *flags)
+    site.muster("wait", run)
+    site.a.kill()
+    for file in (site.directory / ".muster").glob("raylet-*/output/*/*"):
+        file.write_bytes(b"") if damage == "emptied" else file.unlink()
+    site.add_node("a")
+    result = site.try_muster("logs", run)
+    assert result.returncode != 0 and result.stderr
+
+
+def test_tasks_that_print_a_line_take_far_less_than_a_block_each(site):
+    run = site.detach("echo $MUSTER_TASK", "--array", "1-2000")
+    site.muster("wait", run)
+    assert site.muster("logs", run) == "".join(f"[{task}] {task}\n" for task in range(1, 2001))
+    kept = (site.directory / ".muster").glob("raylet-*/output/**/*")
+    assert sum(path.stat().st_blocks * 512 for path in kept) < 2000 * 2048
 
 
 @pytest.mark.parametrize("how", ["cancel", "time limit"])

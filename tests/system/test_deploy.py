@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from accounts import needs_accounts
 from harness import BIN, ROOT, eventually, http_get
 from members import Group
 
@@ -49,14 +50,17 @@ def kuberay_manifests():
 
 
 def form_a_cluster(home, gcs_argv, raylet_argv):
-    """Runs the two command lines as they are, but for the GCS's host name, and a command on the result."""
+    """Runs the two command lines as they are, but for the GCS's host name and the image's account, and a command on the result."""
     home.env.update(MUSTER_TOKEN="from-a-secret", MUSTER_GCS="127.0.0.1:7379")
     pin = re.search("sha256:[0-9a-f]*", home.spawn(*gcs_argv).says("sha256:").output)[0]
     raylet_argv = [re.sub(r"^gcs,.*", "localhost:7379", argument) for argument in raylet_argv]
+    raylet_argv = ["nobody" if argument == "muster" else argument for argument in raylet_argv]
     home.spawn(*raylet_argv, env={"MUSTER_PIN": pin}).says("joined the cluster")
-    assert home.muster("run", "--", "echo", "hi") == "hi\n"
+    account = home.muster("run", "--clean-env", "--cwd", "/", "--", "id", "-un").strip()
+    assert account == ("nobody" if "--run-as" in raylet_argv else "root")
 
 
+@needs_accounts
 def test_compose(home):
     services = yaml.safe_load(
         check("docker-compose", "-f", DEPLOY / "compose.yaml", "config", env={**home.env, "MUSTER_TOKEN": "t"})
@@ -66,6 +70,7 @@ def test_compose(home):
     assert json.loads(re.search(r"CMD (\[.*)", (DEPLOY / "Dockerfile").read_text())[1]) == services["gcs"]["command"]
 
 
+@needs_accounts
 def test_kubernetes(home):
     pods = home.directory / "pods.yaml"
     pods.write_text(yaml.safe_dump_all(kuberay_manifests()))

@@ -53,7 +53,10 @@ def test_off_loopback_traffic_is_tls_with_no_set_up(home, there):
         with pytest.raises(OSError):
             http_get("http://{}:{}/healthz".format(*address))
     authority = ssl.create_default_context(cafile=home.directory / ".muster" / "gcs" / "ca.crt")
-    with authority.wrap_socket(socket.create_connection((host, port)), server_hostname="raylet.muster") as session:
+    own_name = home.node("far")["id"] + ".node.muster"
+    with pytest.raises(ssl.SSLCertVerificationError, match="Hostname mismatch"):
+        authority.wrap_socket(socket.create_connection((host, port)), server_hostname="raylet.muster")
+    with authority.wrap_socket(socket.create_connection((host, port)), server_hostname=own_name) as session:
         assert host == THERE
         assert session.version() == "TLSv1.3"
 
@@ -70,6 +73,64 @@ def test_other_clients_verify_the_gcs_at_any_of_its_addresses(home, there):
     for host in (HERE, "127.0.0.1", "localhost"):
         authority.wrap_socket(socket.create_connection((host, home.port)), server_hostname=host).close()
     one_line(home.try_muster("nodes", "--gcs", f"{HERE}:{home.port}", "--plaintext"), "requires TLS", "--pin")
+
+
+def test_what_browsers_are_given_vouches_for_the_gcs_and_for_no_other_site(home, there):
+    home.start_gcs("--listen", f"0.0.0.0:{home.port}")
+    store = home.directory / ".muster" / "gcs"
+    narrow = ssl.create_default_context(cafile=store / "browser.crt")
+    for host in (HERE, "localhost"):
+        narrow.wrap_socket(socket.create_connection((host, home.port)), server_hostname=host).close()
+    (trusted,) = narrow.get_ca_certs()
+    assert ssl.cert_time_to_seconds(trusted["notAfter"]) < time.time() + 3 * 365 * 86400
+
+    stored = b"".join(file.read_bytes() for file in store.glob("store.*"))
+    key = re.search(rb"-----BEGIN PRIVATE KEY-----.*?-----END PRIVATE KEY-----", stored, re.S)[0]
+    for number, name in enumerate(["DNS:bank.example", "IP:192.0.2.1"]):
+        files = make_certificates(home.directory / f"site-{number}", name)
+        (files / "ca.key").write_bytes(key)
+        shell(
+            f"cd {files} && openssl x509 -req -in node.csr -CA {store}/ca.crt -CAkey ca.key -set_serial 1"
+            f" -extfile extensions -out node.crt && openssl verify -CAfile {store}/ca.crt node.crt"
+            f" && openssl verify -CAfile {store}/browser.crt node.crt 2>&1 | grep 'permitted subtree violation'"
+        )
+
+
+def test_a_copy_on_another_machine_takes_nothing_from_a_node_that_answers(home, there):
+    join = start_joinable(home)
+    home.add_node("a", "--data-dir", "data")
+    run, pid = home.start_sleeper()
+    shutil.copytree(home.directory / "data", home.directory / "copy")
+    apart = [*there, "unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
+    home.add_node("b", *join, "--data-dir", "copy", "--no-cgroups", prefix=apart).says("still answers")
+    assert [node["state"] for node in home.json("nodes")] == ["alive"] * 2
+    assert home.muster("run", "--", "echo", "hi") == "hi\n"
+    assert is_running(pid) and home.run(run)["state"] == "running"
+
+
+def test_a_node_that_can_only_call_out_does_not_hold_its_run_for_ever(home, there):
+    join = start_joinable(home, "--node-timeout", "1s", "--lost-after", "4s")
+    home.add_node("far", *join, "--listen", f"{THERE}:7380", prefix=there)
+    run, _ = home.start_sleeper("--retries", 1)
+    home.add_node("near")
+    shell(f"{' '.join(there)} ip rule add ipproto tcp sport 7380 blackhole")
+    eventually(lambda: (home.run(run)["attempt"], home.run(run)["node_names"]) == (1, ["near"]))
+
+
+def test_a_gang_is_told_the_new_address_of_a_head_that_has_moved(home, there):
+    hosts = home.directory / "hosts"
+    hosts.write_text(f"{HERE} head\n")
+    home.start_gcs("--listen", f"0.0.0.0:{home.port}")
+    home.add_node("near", cpus=2)
+    own_hosts = [*there, "unshare", "--mount", "sh", "-c", f'mount --bind {hosts} /etc/hosts && exec "$@"', "-"]
+    home.add_node("far", "--gcs", f"head:{home.port}", "--pin", home.json("status")["pin"], prefix=own_hosts)
+    moved = "198.18.0.9"
+    home.gcs.kill()
+    shell(f"ip addr add {moved}/32 dev here && {' '.join(there)} ip route add {moved} dev there")
+    hosts.write_text(f"{moved} head\n")
+    home.restart_gcs()
+    gang = ["run", "--replicas", 2, "--strategy", "strict-spread", "--", "printenv", "MASTER_ADDR"]
+    eventually(lambda: home.muster(*gang).split()[1] == moved, 15)
 
 
 def test_plain_text_off_loopback_takes_a_flag_on_both_sides(home, there):

@@ -121,7 +121,7 @@ def open_page(cluster, browser, **options):
     return page
 
 
-def test_a_failed_run_has_its_cause_and_shows_its_output_only_to_a_token(site, browser):
+def test_a_failed_run_has_its_cause_and_shows_its_output_only_to_a_link_that_may_read_it(site, browser):
     run = site.detach("echo '<b>last words'; exit 3", "--name", "broken", "--memory", "64MiB")
     site.detach("exit $((MUSTER_TASK == 7))", "--name", "sweep", "--array", "1-9")
     page = open_page(site, browser)
@@ -129,14 +129,14 @@ def test_a_failed_run_has_its_cause_and_shows_its_output_only_to_a_token(site, b
     expect(page.locator("#runs tr", has_text="sweep")).to_contain_text("9 of 9 tasks, 1 failed")
     page.get_by_role("link", name="broken").click()
     expect(page.locator("#run")).to_contain_text("of the 64 MiB asked for")
-    expect(page.locator("#unlock")).to_be_visible()
-    page.fill("#token", "typo")
-    page.keyboard.press("Enter")
-    expect(page.locator("#refused")).to_be_visible()
-    expect(page.locator("#connection")).to_have_text("Live")
-    page.fill("#token", site.muster("token", "create", "--user", "vi", "--role", "viewer").strip())
-    page.keyboard.press("Enter")
     expect(page.locator("#output")).to_have_text("<b>last words")
+
+    viewer = site.muster("token", "create", "--user", "vi", "--role", "viewer").strip()
+    other = browser.new_page()
+    other.goto(site.muster("ui", env={"MUSTER_TOKEN": viewer}).strip() + f"&run={run}")
+    expect(other.locator("#output")).to_contain_text("belongs to")
+    expect(other.locator("#connection")).to_have_text("Live")
+    assert viewer not in other.evaluate("JSON.stringify([localStorage, sessionStorage])")
 
     shared = page.url
     assert shared.endswith(f"#run={run}")

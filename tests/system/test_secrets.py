@@ -1,6 +1,7 @@
 """The token goes only to a peer that has proved itself, and secrets are not left where others can read them."""
 
 import contextlib
+import hmac
 import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,9 @@ from pathlib import Path
 
 import grpc
 import pytest
-from harness import TIMEOUT, Redis, one_line
+from harness import TIMEOUT, Redis, free_port, http_get, one_line
+
+import muster
 
 TLS_HANDSHAKE = b"\x16\x03"
 
@@ -69,6 +72,30 @@ def test_a_client_gives_no_token_to_a_server_that_only_asks_for_it(home, variabl
     one_line(result, home.address, "cannot prove")
 
 
+def test_python_gives_no_token_to_whoever_takes_the_port(site):
+    cluster = muster.connect(site.address, token=site.token)
+    cluster.kv.put("key", "value")
+    site.restart_gcs()
+    assert cluster.kv.get("key") == b"value"
+    # All that an impostor could have noted from another user's exchange with the real GCS.
+    other = site.muster("token", "create", "--user", "other").strip()
+    name = hmac.digest(other.encode(), b"server name", "sha256")[:16].hex()
+    status, replayed = http_get(f"http://{site.address}/proof/{name}.token.muster")
+    assert status == 200
+    site.a.kill()
+    site.gcs.kill()
+
+    with socket.create_server(("127.0.0.1", free_port())) as squatter, ThreadPoolExecutor(1) as pool:
+        squatter.settimeout(TIMEOUT)
+        connecting = pool.submit(muster.connect, "{}:{}".format(*squatter.getsockname()), token=site.token)
+        with squatter.accept()[0] as caller:
+            heard = caller.recv(65536)
+            caller.sendall(f"HTTP/1.0 200 OK\r\n\r\n{replayed}".encode())
+        with pytest.raises(muster.AuthenticationError, match="cannot prove"):
+            connecting.result()
+    assert heard.startswith(b"GET /proof/") and site.token.encode() not in heard
+
+
 def test_a_command_finds_no_secret_in_the_proc_entries_of_the_daemons(home):
     url = Redis(home, "--requirepass", "secret-password").url.replace("//", "//:secret-password@")
     home.env.update(MUSTER_TOKEN="secret-token", A_COPY="secret-token", KEPT="for commands")
@@ -110,9 +137,9 @@ def test_the_variables_of_format_1_reach_their_runs_and_leave_the_files(home, fo
     assert b"secret-" not in stored_bytes(home.directory / "gcs")
     home.restart_gcs()
     backup = home.try_muster("store", "export").stdout
-    assert b"secret-in-the-database" in backup and b"secret-in-the-log" in backup
-    if form == "directory":
-        home.add_node("a")
-        for name in ("in-the-database", "in-the-log"):
-            home.muster("wait", name)
-            assert home.muster("logs", name) == f"secret-{name}\n"
+    assert backup and b"secret-" not in backup
+    home.muster("release", "--all")
+    home.add_node("a")
+    for name in ("in-the-database", "in-the-log"):
+        home.muster("wait", name)
+        assert home.muster("logs", name) == f"secret-{name}\n"

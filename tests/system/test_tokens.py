@@ -13,19 +13,29 @@ from test_api import services
 
 # Beside an admin, who may call each RPC of the GCS.
 ALSO_ALLOWED = {
-    "viewer user node": "Failover.AwaitLeader",
+    "viewer user node": "Failover.AwaitLeader Membership.CheckRefusal",
     "viewer user": """Cluster.GetStatus Cluster.ListNodes Cluster.ListRayWork Cluster.Explain Cluster.Watch Runs.GetRun
         Runs.ListRuns Runs.ListTasks Runs.FollowRun Runs.ReadOutput Runs.ReadTaskOutputs Runs.GetUsage Kv.Get
-        Kv.List Failover.ListMembers""",
-    "user": "Runs.SubmitRun Runs.Rerun Runs.CancelRun Runs.ReleaseRuns Runs.WriteInput Kv.Put Kv.Delete",
+        Kv.List Failover.ListMembers Runs.ListLimits Tokens.CreatePageKey""",
+    "user": """Runs.SubmitRun Runs.Rerun Runs.CancelRun Runs.ReleaseRuns Runs.WriteInput Kv.Put Kv.Delete Runs.UpdateRun
+        Runs.HoldRun Runs.RequeueRun Runs.SignalRun Runs.CancelRuns Runs.CancelTask""",
     "node": """Membership.Enroll Membership.IssueCertificate Membership.Register Membership.CheckIn
         Membership.PushResourceReport Membership.Leave""",
     "": """Cluster.DrainNode Cluster.UndrainNode Cluster.RemoveNode Cluster.SwitchReporting Cluster.ExportStore
         Failover.AddMember Failover.RemoveMember Failover.HandOver Tokens.CreateToken Tokens.ListTokens
         Tokens.RevokeToken Raylet.RequestResourceReport Raylet.AwaitNews Raylet.Notify Raylet.SetLeases
-        Raylet.ReadLeaseOutput Raylet.ReadLeaseOutputs Raylet.WriteLeaseInput""",
+        Raylet.ReadLeaseOutput Raylet.ReadLeaseOutputs Raylet.WriteLeaseInput Raylet.SignalLeases Runs.SetLimit
+        Runs.ClearLimit Tokens.ReleaseTokens""",
 }
 REFUSED = {grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.UNAUTHENTICATED}
+
+
+@pytest.fixture
+def shared(home):
+    """As `site`, for users who have no account."""
+    home.start_gcs()
+    home.add_node("a", "--stop-grace", "1s", "--run-as", "root")
+    return home
 
 
 def make(cluster, user, role="user"):
@@ -57,26 +67,26 @@ def test_every_rpc_of_both_daemons_with_every_role(site, api):
         assert statuses == {"admin": 200, "user": 200, "viewer": 200, "node": 403}
 
 
-def test_a_user_changes_only_their_own(site):
-    ann, bob = holding(make(site, "ann")), holding(make(site, "bob"))
-    hers = site.muster("run", "-d", "--name", "job", "--env", "KEY=secret", "--", "sleep", "600", **ann).strip()
-    assert site.reaches(hers, "running")["owner"] == "ann"
+def test_a_user_changes_only_their_own(shared):
+    ann, bob = holding(make(shared, "ann")), holding(make(shared, "bob"))
+    hers = shared.muster("run", "-d", "--name", "job", "--env", "KEY=secret", "--", "sleep", "600", **ann).strip()
+    assert shared.reaches(hers, "running")["owner"] == "ann"
     for command in ("cancel", "rerun"):
-        one_line(site.try_muster(command, hers, **bob), "belongs to ann")
-    one_line(site.try_muster("release", "--all", **bob), "only an admin")
-    one_line(site.try_muster("drain", "a", **bob), "role user", "DrainNode")
-    one_line(site.try_muster("kv", "put", "ann/x", "1", **bob), "start with bob/")
-    site.muster("kv", "put", "bob/x", "1", **bob)
-    assert [run["state"] for run in site.json("ps", "--all", "--owner", "ann")] == ["running"]
-    assert "ann" in site.muster("ps", **bob)
-    his = site.muster("run", "-d", "--name", "job", "--", "true", **bob).strip()
-    assert his[:8] in site.muster("cancel", "job", **bob)
-    assert hers[:8] in site.muster("cancel", "job", **ann)
+        one_line(shared.try_muster(command, hers, **bob), "belongs to ann")
+    one_line(shared.try_muster("release", "--all", **bob), "only an admin")
+    one_line(shared.try_muster("drain", "a", **bob), "role user", "DrainNode")
+    one_line(shared.try_muster("kv", "put", "ann/x", "1", **bob), "start with bob/")
+    shared.muster("kv", "put", "bob/x", "1", **bob)
+    assert [run["state"] for run in shared.json("ps", "--all", "--owner", "ann")] == ["running"]
+    assert "ann" in shared.muster("ps", **bob)
+    his = shared.muster("run", "-d", "--name", "job", "--", "true", **bob).strip()
+    assert his[:8] in shared.muster("cancel", "job", **bob)
+    assert hers[:8] in shared.muster("cancel", "job", **ann)
 
-    site.muster("run", "--", "true", env={"LOGNAME": "cy"})
-    site.gcs.says('owner="cy"')
-    site.restart_gcs()
-    usage = {row["owner"]: row for row in json.loads(site.muster("usage", "--json", **bob))}
+    shared.muster("run", "--", "true", env={"LOGNAME": "cy"})
+    shared.gcs.says('owner="cy"')
+    shared.restart_gcs()
+    usage = {row["owner"]: row for row in json.loads(shared.muster("usage", "--json", **bob))}
     assert set(usage) == {"ann", "cy"} and usage["ann"]["cpu_seconds"] > 0 == usage["ann"]["gpu_seconds"]
 
 
@@ -168,6 +178,7 @@ def test_a_node_cannot_speak_for_another(site, api):
     joining = {"address": "127.0.0.1:1", "report": {"version": 1, "protocol": 1}, "secrets": [secret]}
     for call, request in [
         (stub.Enroll, pb.NodeIdentity(node_id=other, secret=secret)),
+        (stub.IssueCertificate, pb.IssueCertificateRequest(node=pb.NodeIdentity(node_id=other, secret=secret))),
         (stub.CheckIn, pb.NodeIdentity(node_id=other, secret=secret)),
         (stub.Leave, pb.PushResourceReportRequest(node_id=other, secret=secret)),
         (stub.PushResourceReport, pb.PushResourceReportRequest(node_id=other, secret=secret)),
@@ -179,12 +190,75 @@ def test_a_node_cannot_speak_for_another(site, api):
     assert [(node["name"], node["state"]) for node in site.json("nodes")] == [("a", "alive"), ("b", "alive")]
 
 
-def test_a_colleague_sets_the_address_once(site):
-    home = site.directory / "ann"
+def test_a_node_whose_token_was_revoked_while_it_was_away_ends_its_work(home):
+    home.start_gcs("--node-timeout", "2s")
+    raylet = home.add_node("a", "--stop-grace", "1s", **holding(make(home, "rack-1", "node")))
+    _, pid = home.start_sleeper()
+    with raylet.paused():
+        eventually(lambda: home.node("a")["state"] == "dead")
+        home.muster("token", "revoke", "rack-1")
+    assert raylet.wait() == 0 and not is_running(pid) and "has been revoked" in raylet.output
+
+
+def test_a_gcs_on_the_wrong_store_dismisses_no_node_until_a_backup_lacks_its_token(home, api):
+    home.start_gcs()
+    home.muster("store", "export", "backup")
+    raylet = home.add_node("a", "--stop-grace", "1s", **holding(make(home, "rack-1", "node")))
+    _, pid = home.start_sleeper()
+    question = {"cluster_id": home.json("status")["cluster_id"], "node_id": bytes.fromhex(home.node("a")["id"])}
+    ask = api.node_pb2_grpc.MembershipStub(connect(home.address)).CheckRefusal
+    assert ask(api.node_pb2.CheckRefusalRequest(**question)).proof_of_dismissal == b""
+    assert refusal(ask, api.node_pb2.CheckRefusalRequest(cluster_id="x" * 999)).code() == grpc.StatusCode.OUT_OF_RANGE
+
+    home.gcs.kill()
+    home.start_gcs("--data-dir", "wrong")
+    eventually(lambda: "CheckRefusal" in http_get(f"http://{home.address}/metrics", home.token)[1])
+    home.gcs.kill()
+    assert raylet.process.poll() is None and is_running(pid)
+    home.muster("store", "import", "backup", "--data-dir", "restored")
+    home.start_gcs("--data-dir", "restored")
+    assert raylet.wait() == 0 and not is_running(pid)
+
+
+def test_the_waiting_runs_of_a_user_who_has_no_token_left_are_held(home):
+    home.start_gcs()
+    first, _ = make(home, "ann"), make(home, "ann")
+    run = home.muster("run", "-d", "--", "touch", "ran", **holding(first)).strip()
+    home.muster("token", "revoke", home.json("token", "list")[0]["id"])
+    assert not home.run(run)["held"]
+    make(home, "ann", "viewer")
+    home.muster("token", "revoke", home.json("token", "list")[0]["id"])
+    home.add_node("a", "--run-as", "root")
+    home.muster("run", "--", "true")
+    assert home.run(run)["held"] and not (home.directory / "ran").exists()
+    home.muster("release", run)
+    home.muster("wait", run)
+
+
+def test_a_link_ends_with_its_time_or_with_its_makers_token(site):
+    def key(*flags, **options):
+        return site.muster("ui", *flags, **options).strip().split("#key=")[1]
+
+    def opens(key):
+        return http_get(f"http://{site.address}/api/nodes", key)[0] == 200
+
+    brief, lasting, hers = key("--valid-for", "1s"), key(), key(**holding(make(site, "ann")))
+    site.restart_gcs()
+    eventually(lambda: not opens(brief))
+    assert opens(lasting) and opens(hers)
+    assert not opens("cluster." + hers.split(".", 1)[1])
+    assert not any(is_let_in(site.address, it, "Tokens.CreatePageKey") for it in (lasting, hers))
+    site.muster("token", "revoke", "ann")
+    assert not opens(hers)
+    one_line(site.try_muster("ui", "--valid-for", "31d"), "30 days")
+
+
+def test_a_colleague_sets_the_address_once(shared):
+    home = shared.directory / "ann"
     (home / ".muster").mkdir(parents=True)
-    (home / ".muster/token").write_text(make(site, "ann") + "\r\n")
-    (home / ".muster/config.toml").write_text(f'gcs = "{site.address}"\r\n')
+    (home / ".muster/token").write_text(make(shared, "ann") + "\r\n")
+    (home / ".muster/config.toml").write_text(f'gcs = "{shared.address}"\r\n')
     env = {"HOME": str(home), "MUSTER_GCS": ""}
-    assert site.muster("run", "--", "echo", "hi", env=env) == "hi\n"
-    key = site.muster("ui", env=env).strip().split("#key=")[1]
-    assert [http_get(f"http://{site.address}/{path}", key)[0] for path in ("api/overview", "metrics")] == [200, 401]
+    assert shared.muster("run", "--", "echo", "hi", env=env) == "hi\n"
+    key = shared.muster("ui", env=env).strip().split("#key=")[1]
+    assert [http_get(f"http://{shared.address}/{path}", key)[0] for path in ("api/overview", "metrics")] == [200, 401]

@@ -19,6 +19,7 @@ mod show;
 mod status;
 mod store;
 mod token;
+mod ui;
 mod up;
 mod usage;
 mod watch;
@@ -82,9 +83,7 @@ enum Command<Bench: clap::Args> {
 #[derive(Subcommand)]
 enum Remote {
     Status(status::Status),
-    /// Print a link that opens the status page, signed in
-    #[command(after_help = "Example:\n  muster ui")]
-    Ui,
+    Ui(ui::Ui),
     Nodes(nodes::List),
     Run(Box<run::Run>),
     Rerun(rerun::Rerun),
@@ -143,7 +142,7 @@ impl Remote {
             Self::Run(run) => return run.run(client).await,
             Self::Wait(targets) => return targets.wait(client).await,
             Self::Status(status) => status.run(client).await?,
-            Self::Ui => status::link(client).await?,
+            Self::Ui(ui) => ui.run(client).await?,
             Self::Nodes(list) => list.run(client).await?,
             Self::Rerun(rerun) => rerun.run(client).await?,
             Self::Ps(ps) => ps.run(client).await?,

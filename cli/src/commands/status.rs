@@ -1,4 +1,4 @@
-//! `muster status` and `muster ui`.
+//! `muster status`.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -39,15 +39,6 @@ impl Status {
         }
         Ok(())
     }
-}
-
-pub async fn link(client: &Client) -> anyhow::Result<()> {
-    client.call(cluster::GET_STATUS, &GetStatusRequest {}).await?;
-    Ok(terminal::line(muster_gcs::sign_in_link(
-        &client.channel.address(),
-        client.dialer.tls.is_some(),
-        client.dialer.token.as_ref(),
-    ))?)
 }
 
 fn table_row(table: &TableUse) -> [String; 5] {

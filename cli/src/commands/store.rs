@@ -23,7 +23,7 @@ Examples:
 
 #[derive(clap::Subcommand)]
 pub enum Store {
-    /// Write a consistent backup of a live GCS. It holds the cluster's secrets, except for the token
+    /// Write a consistent backup of a live GCS. Its secrets are sealed under the cluster's token, which it lacks
     #[command(after_help = EXAMPLES)]
     Export {
         /// [default: stdout]

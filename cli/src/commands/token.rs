@@ -1,6 +1,6 @@
 //! `muster token`.
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
 use muster_common::settings::SELECTORS;
 use muster_proto::Word;
 use muster_proto::v1::*;
@@ -15,6 +15,7 @@ Examples:
   muster token create --user gpu-7 --role node
   muster token list
   muster token revoke alice
+  muster token release --all
 
 A user runs work and changes their own, a viewer reads, a node joins and reports, and an admin does all.";
 
@@ -31,10 +32,20 @@ pub enum Token {
     },
     /// List the tokens, without their secrets
     List(Format),
-    /// End a token's calls at once, and remove the nodes that joined with it; runs go on
+    /// End a token's calls at once, remove the nodes that joined with it, and hold the waiting runs of a user who has no other
     Revoke {
         /// A token's id, or a user's name for all of theirs
         id: String,
+    },
+    /// Let tokens work again that are held since a backup was restored; first revoke those that should stay gone
+    Release {
+        /// A token's id, or a user's name for all of theirs
+        #[arg(required_unless_present = "all", value_parser = NonEmptyStringValueParser::new())]
+        id: Option<String>,
+
+        /// Every token that is held
+        #[arg(long, conflicts_with = "id", help_heading = SELECTORS)]
+        all: bool,
     },
 }
 
@@ -55,13 +66,24 @@ impl Token {
                     return Ok(terminal::json(&tokens)?);
                 }
                 let row = |it: &TokenInfo| {
-                    [it.id.clone(), it.user.clone(), it.role().word(), terminal::ago(it.created_at_ms)]
+                    let role = it.role().word() + if it.held { " (held)" } else { "" };
+                    [it.id.clone(), it.user.clone(), role, terminal::ago(it.created_at_ms)]
                 };
                 terminal::table(["ID", "USER", "ROLE", "AGE"], tokens.iter().map(row))?;
             }
             Self::Revoke { id } => {
                 for token in client.call(tokens::REVOKE_TOKEN, &RevokeTokenRequest { id }).await?.tokens {
                     line(format_args!("Revoked the token {} of {}.", token.id, token.user))?;
+                }
+            }
+            Self::Release { id, all: _ } => {
+                let request = ReleaseTokensRequest { id: id.unwrap_or_default() };
+                let released = client.call(tokens::RELEASE_TOKENS, &request).await?.tokens;
+                if released.is_empty() {
+                    line("No token is held.")?;
+                }
+                for token in released {
+                    line(format_args!("Released the token {} of {}.", token.id, token.user))?;
                 }
             }
         }

@@ -64,7 +64,6 @@ impl Up {
         }
         let advice = Advice {
             flag: if note.is_some() && elsewhere.is_none() { String::new() } else { format!(" --gcs {address}") },
-            link: muster_gcs::sign_in_link(&address, needs_tls, Some(&gcs.token)),
             join: gcs.join_command(),
         };
         let discovery =
@@ -141,7 +140,6 @@ fn share(whole: &Offer, index: u32, nodes: u32) -> Offer {
 struct Advice {
     /// What other commands need, to find this cluster.
     flag: String,
-    link: String,
     join: Option<String>,
 }
 
@@ -149,7 +147,7 @@ async fn greet(
     discovery: &Discovery,
     offers: &[Offer],
     whole: &Offer,
-    Advice { flag, link, join }: &Advice,
+    Advice { flag, join }: &Advice,
 ) -> anyhow::Result<()> {
     let client = Client::new(discovery).await?;
     // Nodes of an earlier `muster up` that was killed count as alive until they have been polled in vain.
@@ -172,7 +170,7 @@ async fn greet(
     let mut next = vec![
         ("Run a command", format!("muster{flag} run -- echo hello")),
         ("Look around", format!("muster{flag} status")),
-        ("Status page", link.clone()),
+        ("Status page", super::ui::link(&client, None).await?),
     ];
     if let Some(command) = join {
         next.push((

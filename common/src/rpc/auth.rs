@@ -47,6 +47,15 @@ pub trait Authenticator: Send + Sync {
     }
 }
 
+/// As [`Authenticator::proof`], also for a token that was made a moment ago at another server.
+pub async fn proof_for_client(authenticator: &dyn Authenticator, name: &str) -> Option<Proof> {
+    if let Some(known) = authenticator.proof(name) {
+        return Some(known);
+    }
+    authenticator.catch_up().await;
+    authenticator.proof(name)
+}
+
 /// Asks for the token everywhere but at `/healthz`.
 pub struct TokenAuthenticator(pub Token);
 

@@ -26,7 +26,7 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 
-pub use auth::{Admission, Authenticator, REALM_HEADER, TokenAuthenticator, is_grpc};
+pub use auth::{Admission, Authenticator, REALM_HEADER, TokenAuthenticator, is_grpc, proof_for_client};
 pub use caller::{Caller, NamedToken, revoked};
 pub use channel::Channel;
 pub use codec::{frame, frame_header};

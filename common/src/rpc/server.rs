@@ -20,14 +20,14 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::body::Body;
 use tower::ServiceBuilder;
 
-use super::auth::{AuthLayer, log_refusal};
+use super::auth::{AuthLayer, log_refusal, proof_for_client};
 use super::limits::{ConnectionState, UnauthenticatedConnections};
 use super::metrics::MetricsLayer;
 use super::trace::TraceLayer;
 use super::{Authenticator, Routes, SERVER_WINDOW, STREAM_WINDOW, Socket, tune};
 use crate::Token;
 use crate::address::{Address, is_loopback};
-use crate::tls::{Proof, Tls, loopback, proof};
+use crate::tls::{Tls, loopback, proof};
 
 /// A whole fleet reconnects at once after a restart. The kernel caps this at `somaxconn`.
 const BACKLOG: u32 = 16_384;
@@ -220,20 +220,12 @@ impl Server {
         }
         let mut found = self.member_token.as_ref().and_then(|token| token.proof(name));
         if found.is_none() && may_do_without {
-            found = self.proof_for_client(name).await;
+            found = proof_for_client(&*self.authenticator, name).await;
         }
         if found.is_none() {
             log_refusal(peer, "the token is wrong");
         }
         Ok(proof::server(found.as_ref()))
-    }
-
-    async fn proof_for_client(&self, name: &str) -> Option<Proof> {
-        if let Some(known) = self.authenticator.proof(name) {
-            return Some(known);
-        }
-        self.authenticator.catch_up().await;
-        self.authenticator.proof(name)
     }
 
     async fn serve_connection(

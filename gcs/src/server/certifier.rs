@@ -13,10 +13,7 @@ use muster_common::tls::{Authority, Tls};
 use muster_common::{files, process};
 
 use crate::Settings;
-use crate::store::{Contents, Election, Journal, META, Write};
-
-const CERTIFICATE_KEY: &str = "authority_certificate";
-const PRIVATE_KEY: &str = "authority_key";
+use crate::store::{AUTHORITY_CERTIFICATE_KEY, AUTHORITY_KEY, Contents, Election, Journal, META, Unsealer, Write};
 
 pub struct Certifier<'a> {
     pub tls: Arc<Tls>,
@@ -25,21 +22,28 @@ pub struct Certifier<'a> {
 }
 
 impl Certifier<'_> {
-    /// Off loopback, this leaves the authority's certificate where other clients can be given it.
+    /// Off loopback, this leaves the authority's certificate where other clients can be given it, and one for browsers,
+    /// which would let the authority itself vouch for any site.
     pub fn certify(&self, authority: &Authority) -> anyhow::Result<()> {
-        self.tls.serve_as(authority.gcs_identity(own_names(self.settings, self.bound))?)?;
-        if !is_loopback(&self.bound) {
-            let path = self.settings.store.directory().join("ca.crt");
-            files::write_private(&path, authority.certificate_pem.as_bytes())
+        let names = own_names(self.settings, self.bound);
+        let for_browsers = authority.narrowed_to(&names)?;
+        self.tls.serve_as(authority.gcs_identity(names)?)?;
+        if is_loopback(&self.bound) {
+            return Ok(());
+        }
+        for (name, certificate) in [("ca.crt", &authority.certificate_pem), ("browser.crt", &for_browsers)] {
+            let path = self.settings.store.directory().join(name);
+            files::write_private(&path, certificate.as_bytes())
                 .with_context(|| format!("cannot write {} (see --data-dir)", path.display()))?;
         }
         Ok(())
     }
 
     /// Certifies as soon as the leader's authority has reached this GCS.
-    pub async fn certify_as_follower(&self, election: &Election) -> anyhow::Result<()> {
+    pub async fn certify_as_follower(&self, election: &Election, unsealer: &Unsealer) -> anyhow::Result<()> {
         loop {
-            match stored_authority(&election.meta())? {
+            let opened = election.meta().into_iter().filter_map(|(key, row)| Some((key.clone(), unsealer.open(&key, &row)?)));
+            match stored_authority(&opened.collect())? {
                 Some(authority) => return self.certify(&authority),
                 None => tokio::time::sleep(Duration::from_millis(20)).await,
             }
@@ -54,13 +58,13 @@ pub fn restore_authority(journal: &Journal, contents: &Contents) -> anyhow::Resu
     }
     let (certificate, key) = Authority::generate()?;
     let authority = Authority::from_pem(&certificate, &key)?;
-    journal.submit(vec![Write::put(META, CERTIFICATE_KEY, certificate), Write::put(META, PRIVATE_KEY, key)], || ());
+    journal.submit(vec![Write::put(META, AUTHORITY_CERTIFICATE_KEY, certificate), Write::put(META, AUTHORITY_KEY, key)], || ());
     Ok(authority)
 }
 
 fn stored_authority(meta: &BTreeMap<Bytes, Bytes>) -> anyhow::Result<Option<Authority>> {
     let text = |key: &str| meta.get(key.as_bytes()).map(|value| String::from_utf8_lossy(value));
-    let Some((certificate, key)) = text(CERTIFICATE_KEY).zip(text(PRIVATE_KEY)) else { return Ok(None) };
+    let Some((certificate, key)) = text(AUTHORITY_CERTIFICATE_KEY).zip(text(AUTHORITY_KEY)) else { return Ok(None) };
     Authority::from_pem(&certificate, &key).map(Some).context("the stored certificate authority is damaged")
 }
 

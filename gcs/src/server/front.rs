@@ -3,7 +3,7 @@
 //! A leader answers. Any other passes each call on to the leader, with its caller's own credentials, so every member's
 //! address serves every client. While there is no leader, calls are held for a few seconds.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use axum::response::IntoResponse;
@@ -13,6 +13,7 @@ use muster_common::metrics::Scrape;
 use muster_common::rpc::leader::ELECTION_PATIENCE;
 use muster_common::rpc::{self, Answer, Authenticator, Channel, Dialer, OTHERWISE, Request, Response, Routes};
 use muster_common::rpc::{Listener, Serving};
+use muster_common::tls::loopback;
 use muster_proto::v1::{AwaitLeaderRequest, failover};
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -21,7 +22,7 @@ use tonic::Code;
 use tonic::body::Body;
 
 use super::access::{FrontAuthenticator, Tokens};
-use super::public::READINESS;
+use super::public::{PROOF, READINESS};
 use super::role::{GcsRole, Succession};
 use super::{Gcs, api, leader_lease, metrics};
 use crate::store::{Contents, Election, Fenced, Journal, Leader, group};
@@ -52,6 +53,8 @@ pub struct Front {
     pub(super) tokens: Arc<Tokens>,
     /// For the other GCSs.
     dialer: Dialer,
+    /// Set before the port opens.
+    authenticator: OnceLock<Arc<dyn Authenticator>>,
     serving: Mutex<Option<Serving>>,
     /// A standby that the leader refuses must not take over, since no node would let it in.
     refused: CancellationToken,
@@ -63,6 +66,7 @@ impl Front {
             succession: Succession::new(election).into(),
             tokens: Arc::default(),
             dialer,
+            authenticator: OnceLock::new(),
             serving: Mutex::default(),
             refused: CancellationToken::new(),
         })
@@ -87,9 +91,10 @@ impl Front {
         if let Some(election) = &self.succession.election {
             self.tokens.follow(election);
         }
-        let named = self.dialer.token.is_some().then(|| self.tokens.clone());
-        let authenticator = FrontAuthenticator { others: clients, members: listener.members_of.clone(), named };
-        *self.serving.lock() = Some(listener.spawn(self.routes(), Arc::new(authenticator)));
+        let tokens = self.dialer.token.clone().map(|cluster| (cluster, self.tokens.clone()));
+        let authenticator = FrontAuthenticator { others: clients, members: listener.members_of.clone(), tokens };
+        let authenticator = self.authenticator.get_or_init(|| Arc::new(authenticator)).clone();
+        *self.serving.lock() = Some(listener.spawn(self.routes(), authenticator));
         if let Some(election) = &self.succession.election {
             tokio::spawn(self.clone().keep_following(election.leader()));
         }
@@ -212,6 +217,9 @@ impl Front {
         if path.starts_with(READINESS) {
             return plainly(self.readiness(path != READINESS));
         }
+        if let Some((name, authenticator)) = path.strip_prefix(PROOF).zip(self.authenticator.get()) {
+            return attest(authenticator.clone(), name.into()).then(plainly).boxed();
+        }
         if let GcsRole::Leading(_, routes, _) = &*self.succession.role.borrow() {
             return routes.answer(request);
         }
@@ -262,6 +270,14 @@ impl Front {
             return refusal.into_http();
         }
         (StatusCode::SERVICE_UNAVAILABLE, format!("{}\n", refusal.message())).into_response().map(Body::new)
+    }
+}
+
+/// Each GCS answers for itself, since the certificate is its own process's.
+async fn attest(authenticator: Arc<dyn Authenticator>, name: String) -> (StatusCode, String) {
+    match rpc::proof_for_client(&*authenticator, &name).await {
+        Some(proof) => (StatusCode::OK, loopback::attested_certificate(&proof)),
+        None => (StatusCode::NOT_FOUND, "the token is wrong\n".into()),
     }
 }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use muster_common::rpc::Caller;
 use muster_common::tls::Authority;
 use muster_common::{Time, Token};
+use tonic::Status;
 
 use super::access::Tokens;
 use super::provider::NodeProvider;
@@ -12,7 +13,7 @@ use crate::Core;
 use crate::machine::Driver;
 use crate::runs::dispatch::Dispatcher;
 use crate::runs::{Catalog, Runs};
-use crate::store::{Election, Leader};
+use crate::store::{Election, Format, Leader, Seal, Snapshot};
 
 pub struct Gcs {
     pub core: Arc<Core>,
@@ -34,6 +35,16 @@ pub struct Gcs {
 impl Gcs {
     pub(crate) fn runs(&self) -> &Driver<Runs> {
         self.dispatcher.machine()
+    }
+
+    /// The rows for a backup.
+    pub(crate) async fn export(&self) -> Result<Snapshot, Status> {
+        let seal = self.token.as_ref().filter(|_| self.core.journal.format() >= Format::V3).map(Seal::of);
+        let rows = self.core.journal.export().await?;
+        Ok(match seal {
+            Some(seal) => Box::new(rows.map(move |row| Ok(seal.apply(row?)))),
+            None => rows,
+        })
     }
 
     pub(crate) fn catalog(&self, caller: &Caller) -> Catalog {

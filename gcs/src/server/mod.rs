@@ -20,7 +20,7 @@ mod standalone;
 mod startup;
 mod views;
 
-pub use access::{PageAuthenticator, sign_in_link};
+pub use access::{is_page_data, sign_in_link};
 pub use front::{Departure, Front};
 pub use gcs::Gcs;
 pub use provider::NodeProvider;

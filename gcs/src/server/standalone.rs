@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use muster_common::address::is_loopback;
-use muster_common::rpc::{Dialer, Listener, Plaintext};
+use muster_common::rpc::{Dialer, Listener, Plaintext, TokenAuthenticator};
 use muster_common::security::Security;
 use muster_common::tls::{Pin, RAYLET_NAME, Tls};
 use muster_common::{Address, Addresses, Token, process};
 
 use super::certifier::{Certifier, restore_authority};
-use super::{Additions, Departure, PageAuthenticator, Plan, Started, Startup, Takeover};
+use super::{Additions, Departure, Plan, Started, Startup, Takeover};
 use crate::nodes::reports::MAX_REPORT_BYTES;
 use crate::store::Contents;
 use crate::store::group::Preference;
@@ -32,7 +32,7 @@ impl Standalone {
     /// Where it shares its store, it follows until it leads. `None` if `stop` resolves first.
     pub async fn start(settings: &Settings, security: &Security, stop: impl Future) -> anyhow::Result<Option<Self>> {
         settings.raylet_policy()?;
-        let store = settings.store.location()?;
+        let mut store = settings.store.location()?;
         let own_tls = security.own_tls()?;
         ensure!(
             own_tls.is_none() || security.tls_cert.is_some(),
@@ -42,12 +42,14 @@ impl Standalone {
         let bound = listener.address;
         check_reachable(settings, bound).await?;
         let token = security.token_or_new()?;
+        let unsealer = store.seal_under(Some(&token), &settings.seal)?;
         let plaintext = Plaintext::from_flag(security.plaintext);
         let serving_tls = own_tls.clone().unwrap_or_else(Tls::awaiting_identity);
         (listener.tls, listener.plaintext) = (Some(serving_tls.clone()), plaintext);
         let certifier = own_tls.is_none().then_some(Certifier { tls: serving_tls, settings, bound });
 
         let restore = |core: &Arc<Core>, contents: &mut Contents| {
+            unsealer.restore(&core.journal, contents)?;
             let authority = certifier.is_some().then(|| restore_authority(&core.journal, contents)).transpose()?;
             let tls = own_tls.clone().or(authority.as_ref().map(|authority| Tls::pinned(authority.pin, RAYLET_NAME)));
             let to_raylets = Dialer {
@@ -73,10 +75,10 @@ impl Standalone {
         }
         let certify_as_follower = async {
             let Some((certifier, election)) = certifier.as_ref().zip(election) else { return Ok(()) };
-            certifier.certify_as_follower(&election).await
+            certifier.certify_as_follower(&election, &unsealer).await
         };
         let started = tokio::select! {
-            started = startup.start(listener, Arc::new(PageAuthenticator::new(token.clone())), stop) => started?,
+            started = startup.start(listener, Arc::new(TokenAuthenticator(token.clone())), stop) => started?,
             Err(error) = certify_as_follower => return Err(error),
         };
         let Some((started, ())) = started else { return Ok(None) };

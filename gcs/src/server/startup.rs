@@ -11,6 +11,7 @@ use muster_common::rpc::{Authenticator, Dialer, Listener, Routes};
 use muster_common::tls::Authority;
 use muster_common::{Address, Time};
 
+use super::access::hold_if_restored;
 use super::public::AUTHORITY;
 use super::{Departure, Front, Gcs, NodeProvider, api, metrics, page};
 use crate::runs::dispatch::Dispatcher;
@@ -111,6 +112,7 @@ where
                 (None, journal, contents, Some((listener, clients)))
             }
         };
+        hold_if_restored(&journal, &mut contents);
         front.tokens.take_over(contents.take(TOKENS));
         let (core, dispatcher, additions) = restore_all(plan.settings, journal, contents, &restore)?;
         core.journal.flush_at_start().await?;

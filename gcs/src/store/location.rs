@@ -3,9 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
+use muster_common::Token;
 
 use super::embedded::{Damaged, Embedded};
 use super::redis::Redis;
+use super::seal::{Seal, SealSettings, Unsealer};
 use super::{Backend, Contents, Format, GROUP, Journal, META, RESTORED_KEY, RedisLocation, Write, format, group};
 
 const NOT_EMPTY: &str = "it already holds data; import into a new --data-dir or an empty Redis";
@@ -47,6 +49,14 @@ impl Location {
             Journal::open(backend, self.to_string(), contents)
         };
         open().with_context(|| format!("cannot open the store at {self}"))
+    }
+
+    /// From now on, Redis is given secrets only sealed under the `token`. Returns what opens them at the start.
+    pub fn seal_under(&mut self, token: Option<&Token>, settings: &SealSettings) -> anyhow::Result<Unsealer> {
+        if let Self::Redis(location) = self {
+            location.seal = token.map(Seal::of);
+        }
+        Unsealer::new(settings, token, matches!(self, Self::Redis(_)))
     }
 
     /// Fills an empty store, all or none, in the newest format.

@@ -26,6 +26,10 @@ pub const RESTORED_KEY: &str = "restored";
 /// In [`META`].
 pub const CLUSTER_KEY: &str = "cluster_id";
 
+/// Both in [`META`], as PEM.
+pub const AUTHORITY_CERTIFICATE_KEY: &str = "authority_certificate";
+pub const AUTHORITY_KEY: &str = "authority_key";
+
 /// Whether it is one of the [`super::cold`] tables.
 pub fn is_cold(table: &str) -> bool {
     table.starts_with("MUSTER_HISTORY")

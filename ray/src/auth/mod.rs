@@ -8,10 +8,10 @@ use std::sync::{Arc, OnceLock};
 use http::header::{AUTHORIZATION, HOST};
 use http::{HeaderMap, HeaderValue};
 use muster_common::rate::RateLimit;
-use muster_common::rpc::{Admission, Authenticator, Caller, REALM_HEADER};
+use muster_common::rpc::{Admission, Authenticator, Caller, REALM_HEADER, TokenAuthenticator};
 use muster_common::tls::Proof;
 use muster_common::{Address, Time, Token, TokenFile, text};
-use muster_gcs::PageAuthenticator;
+use muster_gcs::is_page_data;
 use parking_lot::Mutex;
 use tonic::Status;
 
@@ -26,7 +26,7 @@ const WRONG_CLUSTER: &str =
 
 pub struct RayAuthenticator {
     /// `None` if the cluster has no token of its own.
-    token: Option<PageAuthenticator>,
+    token: Option<TokenAuthenticator>,
     reviewer: Option<Arc<Reviewer>>,
     /// What Kubernetes has given this GCS to show, where the cluster has no token.
     pub own_token: Option<Arc<TokenFile>>,
@@ -43,7 +43,7 @@ impl RayAuthenticator {
             _ => None,
         };
         Ok(Self {
-            token: token.map(PageAuthenticator::new),
+            token: token.map(TokenAuthenticator),
             reviewer: kubernetes.cloned().map(Reviewer::new).transpose()?,
             own_token,
             cluster_id: OnceLock::new(),
@@ -106,7 +106,7 @@ impl RayAuthenticator {
         }
         // Another site could otherwise point its own name at this address, and read the page's data as its own.
         let host = headers.get(HOST).and_then(|host| Address::parse_or_port(host.to_str().ok()?, 0).ok());
-        if PageAuthenticator::is_page_data(path)
+        if is_page_data(path)
             && host.is_some_and(|host| host.host() != "localhost" && host.host().parse::<IpAddr>().is_err())
         {
             return Err(Status::unauthenticated(
@@ -125,7 +125,7 @@ fn bad_token() -> Status {
 
 impl Authenticator for RayAuthenticator {
     fn is_public(&self, path: &str) -> bool {
-        path == "/healthz" || path.starts_with("/grpc.health.") || PageAuthenticator::is_asset(path)
+        path == "/healthz" || path.starts_with("/grpc.health.")
     }
 
     fn proof(&self, name: &str) -> Option<Proof> {

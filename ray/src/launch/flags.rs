@@ -120,6 +120,7 @@ impl Launch {
             password,
             database: 0,
             namespace: config.redis.namespace.clone(),
+            seal: None,
         })))
     }
 }

@@ -44,7 +44,8 @@ impl Launch {
         let authenticator = Arc::new(RayAuthenticator::new(&config.auth, token.clone())?);
         let tls = config.tls.clone().map(Tls::from_files).transpose()?;
         let plaintext = if tls.is_some() { Plaintext::Nowhere } else { Plaintext::Anywhere };
-        let store = self.store(&config, &settings)?;
+        let mut store = self.store(&config, &settings)?;
+        let unsealer = store.seal_under(token.as_ref(), &settings.seal)?;
         check_election(&config, &settings, &store)?;
         tokio::select! {
             () = wait_for_redis(&store, config.redis.patience) => {}
@@ -69,7 +70,10 @@ impl Launch {
         let takeover =
             if config.leader_election { Takeover::ByElection(Preference::Preferred) } else { Takeover::AtOnce };
         let plan = Plan { settings: &settings, store: &store, address, takeover, to_other_gcss };
-        let startup = Startup::prepare(plan, |core, contents| self.restore(core, &config, &dialer, contents))?;
+        let startup = Startup::prepare(plan, |core, contents| {
+            unsealer.restore(&core.journal, contents)?;
+            self.restore(core, &config, &dialer, contents)
+        })?;
 
         if config.leader_election {
             let head = self.own_head(to_own_port, dialer.clone())?;

@@ -5,6 +5,7 @@
 
 use std::ffi::CString;
 use std::io;
+use std::ops::RangeInclusive;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
@@ -25,7 +26,8 @@ const LOOK_UP_DEADLINE: Duration = Duration::from_secs(10);
 /// A change of groups, or the removal of an account, takes effect within this long.
 const REMEMBERED_FOR: Duration = Duration::from_secs(10);
 const DEFAULT_FIRST_UID: u32 = 1000;
-const NOBODY: u32 = 65534;
+/// The accounts that systemd makes for services, and `nobody`.
+const RESERVED_UIDS: RangeInclusive<u32> = 61184..=65535;
 
 pub struct Account {
     pub name: String,
@@ -98,7 +100,7 @@ impl Account {
         let uid = user.uid.as_raw();
         Ok(Some(Self {
             limits: account_limits::of(&user, &groups),
-            is_a_persons: uid >= first_persons_uid().max(1) && uid != NOBODY,
+            is_a_persons: uid >= first_persons_uid().max(1) && !RESERVED_UIDS.contains(&uid),
             uid: Uid::from_raw(uid),
             gid: Gid::from_raw(user.gid.as_raw()),
             groups: groups.iter().map(|group| Gid::from_raw(group.as_raw())).collect(),

@@ -6,28 +6,29 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use http::HeaderMap;
 use http::header::AUTHORIZATION;
-use muster_common::Token;
+use muster_common::{Time, Token};
 use muster_common::rpc::{Admission, Authenticator, Caller, TokenAuthenticator};
 use muster_common::tls::Proof;
 use tonic::Status;
 
+use super::page::{Maker, check_page_key, is_page_data};
 use super::roles;
-use super::tokens::{Tokens, may_be_named};
-use crate::server::public::{AUTHORITY, READINESS};
+use super::tokens::Tokens;
+use crate::server::public;
 use crate::store::group::PEER_SERVICE;
 
-/// Lets anyone ask for readiness or the authority, only the cluster's own token speak as a member, and a named token do
-/// what its role allows. `others` decides the rest.
+/// Lets anyone ask for what is [public](crate::server::public), only the cluster's own token speak as a member, and a named
+/// token or a page's key do what its role allows. `others` decides the rest.
 pub struct FrontAuthenticator {
     pub others: Arc<dyn Authenticator>,
     pub members: Option<Token>,
-    /// `None` in a cluster that has no token of its own.
-    pub named: Option<Arc<Tokens>>,
+    /// The cluster's own token, if it has one, and the named ones.
+    pub tokens: Option<(Token, Arc<Tokens>)>,
 }
 
 impl Authenticator for FrontAuthenticator {
     fn is_public(&self, path: &str) -> bool {
-        matches!(path.strip_prefix(READINESS), Some("" | "/leader")) || path == AUTHORITY || self.others.is_public(path)
+        public::includes(path) || self.others.is_public(path)
     }
 
     fn check(&self, path: &str, headers: &HeaderMap) -> Result<Admission, Status> {
@@ -36,9 +37,17 @@ impl Authenticator for FrontAuthenticator {
         {
             return TokenAuthenticator(token.clone()).check(path, headers);
         }
-        let shown = headers.get(AUTHORIZATION).and_then(Token::in_header).filter(|shown| may_be_named(shown, path));
-        let Some((tokens, shown)) = self.named.as_ref().zip(shown) else { return self.others.check(path, headers) };
-        if let Some(verdict) = check_named(tokens, &shown, path) {
+        let Some(((cluster, tokens), shown)) = self.tokens.as_ref().zip(headers.get(AUTHORIZATION).and_then(Token::in_header)) else {
+            return self.others.check(path, headers);
+        };
+        let key = is_page_data(path).then(|| check_page_key(cluster, shown.secret(), Time::now())).flatten();
+        let claim = match key.transpose()? {
+            Some(Maker::Cluster) => return Ok(Admission::Granted(Caller::Cluster)),
+            Some(Maker::Named(id)) => Claim::KeyOf(id.into()),
+            None if shown.is_named() => Claim::Token(shown),
+            None => return self.others.check(path, headers),
+        };
+        if let Some(verdict) = claim.check(tokens, path) {
             return verdict.map(Admission::Granted);
         }
         let of_others = match self.others.check(path, headers) {
@@ -49,7 +58,7 @@ impl Authenticator for FrontAuthenticator {
         let (tokens, path) = (tokens.clone(), path.to_owned());
         let after_catching_up = async move {
             tokens.catch_up().await;
-            match check_named(&tokens, &shown, &path) {
+            match claim.check(&tokens, &path) {
                 Some(verdict) => verdict,
                 None => of_others.await,
             }
@@ -58,12 +67,12 @@ impl Authenticator for FrontAuthenticator {
     }
 
     fn proof(&self, name: &str) -> Option<Proof> {
-        self.others.proof(name).or_else(|| self.named.as_ref()?.proof(name))
+        self.others.proof(name).or_else(|| self.tokens.as_ref()?.1.proof(name))
     }
 
     fn catch_up(&self) -> BoxFuture<'_, ()> {
         async {
-            if let Some(tokens) = &self.named {
+            if let Some((_, tokens)) = &self.tokens {
                 tokens.catch_up().await;
             }
         }
@@ -71,8 +80,20 @@ impl Authenticator for FrontAuthenticator {
     }
 }
 
-/// `None` if the token is unknown.
-fn check_named(tokens: &Tokens, shown: &Token, path: &str) -> Option<Result<Caller, Status>> {
-    let token = tokens.find(shown, path)?;
-    Some(roles::check(&token.info, path).map(|()| Caller::Named(token)))
+/// Which named token a caller shows that it speaks for.
+enum Claim {
+    Token(Token),
+    /// By the id in a page's key.
+    KeyOf(String),
+}
+
+impl Claim {
+    /// `None` if the token is unknown.
+    fn check(&self, tokens: &Tokens, path: &str) -> Option<Result<Caller, Status>> {
+        let token = match self {
+            Self::Token(shown) => tokens.with_digest(&shown.digest()),
+            Self::KeyOf(id) => tokens.with_id(id),
+        }?;
+        Some(roles::check(&token.info, path).map(|()| Caller::Named(token)))
+    }
 }

@@ -6,6 +6,6 @@ mod roles;
 mod tokens;
 
 pub(super) use authenticator::FrontAuthenticator;
-pub use page::{PageAuthenticator, sign_in_link};
+pub use page::{is_page_data, make_page_key, sign_in_link};
 pub use roles::{require_owner, user_of};
-pub use tokens::Tokens;
+pub use tokens::{Tokens, hold_if_restored};

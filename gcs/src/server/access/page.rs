@@ -1,62 +1,70 @@
-//! Who may read the status page.
+//! The key that a browser holds. It opens the status page's data alone, so a link that leaks cannot run a command.
+//!
+//! It names its maker's token and its end, under a MAC that any GCS of the cluster can check. So none is stored.
 
-use http::HeaderMap;
-use http::header::AUTHORIZATION;
-use muster_common::rpc::{Admission, Authenticator, Caller, TokenAuthenticator};
-use muster_common::tls::Proof;
-use muster_common::{Address, Token};
+use muster_common::rpc::Caller;
+use muster_common::{Address, Time, Token};
+use subtle::ConstantTimeEq;
 use tonic::Status;
 
-use crate::server::public::ASSETS;
+/// In place of an id, for the cluster's own token.
+const CLUSTER: &str = "cluster";
 
-/// The browser gets a key that opens the page alone, so a link that leaks cannot run a command.
-pub(super) fn page_key(token: &Token) -> Token {
-    token.derive("status page")
+pub fn is_page_data(path: &str) -> bool {
+    path.starts_with("/api/")
 }
 
 /// The key is in the fragment, which a browser sends to no server.
-pub fn sign_in_link(address: &Address, tls: bool, token: Option<&Token>) -> String {
-    let key = token.map(|token| format!("#key={}", page_key(token).secret())).unwrap_or_default();
+pub fn sign_in_link(address: &Address, tls: bool, key: Option<&str>) -> String {
+    let key = key.map(|key| format!("#key={key}")).unwrap_or_default();
     format!("{}://{address}/{key}", if tls { "https" } else { "http" })
 }
 
-/// The cluster's token for everything, or the page's key for the page's data.
-pub struct PageAuthenticator {
-    cluster: TokenAuthenticator,
-    key: Token,
+pub fn make_page_key(cluster: &Token, maker: &Caller, ends: Time) -> String {
+    let claim = format!("{}.{}", maker.token().map_or(CLUSTER, |token| &token.info.id), ends.unix_ms());
+    format!("{claim}.{}", mac(cluster, &claim).secret())
 }
 
-impl PageAuthenticator {
-    pub fn new(token: Token) -> Self {
-        Self { key: page_key(&token), cluster: TokenAuthenticator(token) }
-    }
-
-    pub fn is_page_data(path: &str) -> bool {
-        path.starts_with("/api/")
-    }
-
-    /// What commands print may be secret, so the page shows that only to a token.
-    pub(super) fn is_open_to_key(path: &str) -> bool {
-        Self::is_page_data(path) && path != "/api/output"
-    }
-
-    pub fn is_asset(path: &str) -> bool {
-        ASSETS.iter().any(|(asset, ..)| *asset == path)
-    }
+/// Whose token a key was made with.
+#[derive(Debug, PartialEq)]
+pub(super) enum Maker<'a> {
+    Cluster,
+    /// By its id.
+    Named(&'a str),
 }
 
-impl Authenticator for PageAuthenticator {
-    fn is_public(&self, path: &str) -> bool {
-        self.cluster.is_public(path) || Self::is_asset(path)
-    }
+/// `None` if it is no key of this cluster's.
+pub(super) fn check_page_key<'a>(cluster: &Token, key: &'a str, now: Time) -> Option<Result<Maker<'a>, Status>> {
+    let (claim, shown) = key.rsplit_once('.')?;
+    let (maker, ends_ms) = claim.split_once('.').filter(|_| mac(cluster, claim).secret().as_bytes().ct_eq(shown.as_bytes()).into())?;
+    Some(match maker {
+        _ if now.unix_ms() >= ends_ms.parse().ok()? => Err(Status::unauthenticated("the link has expired")),
+        CLUSTER => Ok(Maker::Cluster),
+        id => Ok(Maker::Named(id)),
+    })
+}
 
-    fn check(&self, path: &str, headers: &HeaderMap) -> Result<Admission, Status> {
-        let has_key =
-            Self::is_open_to_key(path) && headers.get(AUTHORIZATION).is_some_and(|header| self.key.is_in(header));
-        if has_key { Ok(Admission::Granted(Caller::Page)) } else { self.cluster.check(path, headers) }
-    }
+fn mac(cluster: &Token, claim: &str) -> Token {
+    cluster.derive(&format!("page key {claim}"))
+}
 
-    fn proof(&self, name: &str) -> Option<Proof> {
-        self.cluster.proof(name)
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_key_works_until_its_end_and_no_part_of_it_can_be_changed() {
+        let (cluster, now) = (Token::random(), Time::now());
+        let ends = now + Duration::from_secs(60);
+        let key = make_page_key(&cluster, &Caller::Cluster, ends);
+        assert_eq!(check_page_key(&cluster, &key, now).unwrap().unwrap(), Maker::Cluster);
+        assert!(check_page_key(&cluster, &key, ends).unwrap().is_err());
+        assert!(check_page_key(&Token::random(), &key, now).is_none());
+        for at in 0..key.len() {
+            let changed = format!("{}{}{}", &key[..at], if &key[at..=at] == "9" { 8 } else { 9 }, &key[at + 1..]);
+            assert!(check_page_key(&cluster, &changed, now).is_none(), "{changed}");
+        }
     }
 }

@@ -6,7 +6,7 @@ use muster_proto::Word;
 use muster_proto::v1::*;
 use tonic::Status;
 
-use super::page::PageAuthenticator;
+use super::page::is_page_data;
 use crate::runs::Run;
 
 const READING: [&str; 17] = [
@@ -47,11 +47,17 @@ const WORKING: [&str; 13] = [
 ];
 
 pub(super) fn check(token: &TokenInfo, path: &str) -> Result<(), Status> {
+    if token.held {
+        return Err(Status::permission_denied(format!(
+            "this token is held, since the cluster was restored from a backup: an admin can run `muster token release {}`",
+            token.id
+        )));
+    }
     // Ray's services run any code on any of its nodes.
     if path.starts_with("/ray.") {
         return Err(Status::permission_denied("only the cluster's own token reaches Ray's services"));
     }
-    let is_reading = READING.contains(&path) || path == "/metrics" || PageAuthenticator::is_page_data(path);
+    let is_reading = READING.contains(&path) || path == "/metrics" || is_page_data(path);
     let is_allowed = match token.role() {
         _ if path == failover::AWAIT_LEADER.path || path.starts_with("/grpc.") => true,
         Role::Admin => true,

@@ -20,9 +20,8 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 use tonic::Status;
 
-use super::page::{PageAuthenticator, page_key};
 use crate::machine::Turn;
-use crate::store::{Election, META, TOKENS, TOKENS_VERSION_KEY};
+use crate::store::{Contents, Election, Journal, META, RESTORED_KEY, TOKENS, TOKENS_VERSION_KEY, Write};
 
 /// One for each node of the largest fleet.
 const MAX_TOKENS: usize = 100_000;
@@ -42,7 +41,7 @@ pub struct Tokens {
 #[derive(Default)]
 struct Index {
     by_digest: HashMap<Bytes, (Arc<NamedToken>, TokenRecord)>,
-    by_page_key: HashMap<Bytes, Arc<NamedToken>>,
+    by_id: HashMap<String, Arc<NamedToken>>,
     /// By name.
     proofs: HashMap<String, Proof>,
     /// How many have been made, and are not yet stored.
@@ -51,19 +50,13 @@ struct Index {
     being_revoked: HashSet<String>,
 }
 
-/// Whether it has the form of a named token, or is shown where the page key of one would do.
-pub(super) fn may_be_named(shown: &Token, path: &str) -> bool {
-    shown.is_named() || PageAuthenticator::is_open_to_key(path)
-}
-
 impl Tokens {
-    /// The token that was shown for `path`, or whose page key was.
-    pub(super) fn find(&self, shown: &Token, path: &str) -> Option<Arc<NamedToken>> {
-        if shown.is_named() {
-            return self.index.read().by_digest.get(&shown.digest()[..]).map(|(token, _)| token.clone());
-        }
-        let digest = PageAuthenticator::is_open_to_key(path).then(|| shown.digest())?;
-        self.index.read().by_page_key.get(&digest[..]).cloned()
+    pub fn with_digest(&self, digest: &[u8]) -> Option<Arc<NamedToken>> {
+        self.index.read().by_digest.get(digest).map(|(token, _)| token.clone())
+    }
+
+    pub(super) fn with_id(&self, id: &str) -> Option<Arc<NamedToken>> {
+        self.index.read().by_id.get(id).cloned()
     }
 
     pub(super) fn proof(&self, name: &str) -> Option<Proof> {
@@ -95,13 +88,9 @@ impl Tokens {
             return Err(Status::resource_exhausted(format!("a cluster has at most {MAX_TOKENS} tokens: revoke some")));
         }
         let id = Id::<6, 't'>::random().to_string();
-        let (info, token) =
-            (TokenInfo { id, user, role: role.into(), created_at_ms: turn.now.unix_ms() }, Token::named(role));
-        let record = TokenRecord {
-            info: Some(info.clone()),
-            proof: Proof::of(&token).encode().into(),
-            page_key_digest: page_key(&token).digest().to_vec().into(),
-        };
+        let info = TokenInfo { id, user, role: role.into(), created_at_ms: turn.now.unix_ms(), held: false };
+        let token = Token::named(role);
+        let record = TokenRecord { info: Some(info.clone()), proof: Proof::of(&token).encode().into() };
         let (tokens, digest) = (self.clone(), Bytes::copy_from_slice(&token.digest()));
         turn.put(TOKENS, &digest, || record.encode_to_vec());
         mark_changed(turn);
@@ -117,8 +106,7 @@ impl Tokens {
     /// The token with this id, or all of the user of this name. They work until the turn is stored.
     pub fn revoke<Effect>(self: &Arc<Self>, reference: &str, turn: &mut Turn<Effect>) -> Vec<TokenInfo> {
         let index = &mut *self.index.write();
-        let is_meant = |token: &TokenInfo| token.id.eq_ignore_ascii_case(reference) || token.user == reference;
-        let meant = index.by_digest.iter().filter(|(_, (token, _))| is_meant(&token.info));
+        let meant = index.by_digest.iter().filter(|(_, (token, _))| is_meant_by(reference, &token.info));
         let (digests, revoked): (HashSet<_>, Vec<_>) =
             meant.map(|(digest, (token, _))| (digest.clone(), token.info.clone())).unzip();
         digests.iter().for_each(|digest| turn.delete(TOKENS, digest));
@@ -127,6 +115,32 @@ impl Tokens {
         let tokens = self.clone();
         turn.on_stored(move || tokens.index.write().remove_if(|digest| digests.contains(digest)));
         revoked
+    }
+
+    /// Those that are held, of the ones that [`Tokens::revoke`] would take, or with no `reference` of all. They work once the
+    /// turn is stored.
+    pub fn release<Effect>(self: &Arc<Self>, reference: &str, turn: &mut Turn<Effect>) -> Vec<TokenInfo> {
+        let index = self.index.read();
+        let is_due = |token: &TokenInfo| {
+            token.held && !index.being_revoked.contains(&token.id) && (reference.is_empty() || is_meant_by(reference, token))
+        };
+        let mut records = Vec::new();
+        for (digest, (token, record)) in index.by_digest.iter().filter(|(_, (token, _))| is_due(&token.info)) {
+            let record = TokenRecord { info: Some(TokenInfo { held: false, ..token.info.clone() }), ..record.clone() };
+            turn.put(TOKENS, digest, || record.encode_to_vec());
+            records.push((digest.clone(), record));
+        }
+        mark_changed(turn);
+        let (tokens, released) = (self.clone(), records.iter().filter_map(|(_, record)| record.info.clone()).collect());
+        turn.on_stored(move || records.into_iter().for_each(|(digest, record)| tokens.index.write().insert(digest, record)));
+        released
+    }
+
+    /// For a turn: whether the user is left with a token that can run work.
+    pub fn can_work(&self, user: &str) -> bool {
+        let index = self.index.read();
+        let is_left = |token: &TokenInfo| !index.being_revoked.contains(&token.id);
+        index.by_id.values().any(|it| it.info.user == user && it.info.role().can_work() && is_left(&it.info))
     }
 
     /// For a GCS that is about to lead, with the stored table.
@@ -164,8 +178,35 @@ impl Tokens {
     }
 }
 
+/// A backup may have tokens that were revoked after it was made. Those of nodes go on working, or all work would end.
+pub fn hold_if_restored(journal: &Journal, contents: &mut Contents) {
+    if contents.get(META, RESTORED_KEY).is_none() {
+        return;
+    }
+    let hold = |(digest, row): (Bytes, Bytes)| {
+        let mut record = TokenRecord::decode(row).ok()?;
+        record.info.as_mut().filter(|info| info.role() != Role::Node)?.held = true;
+        Some(Write::put(TOKENS, digest, record.encode_to_vec()))
+    };
+    let mut writes = Vec::from_iter(contents.table(TOKENS).into_iter().filter_map(hold));
+    if !writes.is_empty() {
+        tracing::warn!(tokens = writes.len(), "people's tokens are held after this restore, until `muster token release`");
+    }
+    writes.push(Write::put(META, TOKENS_VERSION_KEY, new_version()));
+    writes.iter().for_each(|write| contents.apply(write.clone()));
+    journal.submit(writes, || ());
+}
+
+fn is_meant_by(reference: &str, token: &TokenInfo) -> bool {
+    token.id.eq_ignore_ascii_case(reference) || token.user == reference
+}
+
 fn mark_changed<Effect>(turn: &mut Turn<Effect>) {
-    turn.put(META, TOKENS_VERSION_KEY, || fastrand::u64(..).to_string());
+    turn.put(META, TOKENS_VERSION_KEY, new_version);
+}
+
+fn new_version() -> String {
+    fastrand::u64(..).to_string()
 }
 
 impl Index {
@@ -173,8 +214,8 @@ impl Index {
     fn load(&mut self, rows: BTreeMap<Bytes, Bytes>) {
         self.remove_if(|digest| !rows.contains_key(digest));
         for (digest, row) in rows {
-            if !self.by_digest.contains_key(&digest)
-                && let Ok(record) = TokenRecord::decode(row)
+            if let Ok(record) = TokenRecord::decode(row)
+                && self.by_digest.get(&digest).map(|(known, _)| &known.info) != record.info.as_ref()
             {
                 self.insert(digest, record);
             }
@@ -182,16 +223,17 @@ impl Index {
     }
 
     fn insert(&mut self, digest: Bytes, mut record: TokenRecord) {
-        let token = Arc::new(NamedToken { info: record.info.take().unwrap_or_default(), revoked: <_>::default() });
+        let revoked = self.by_digest.get(&digest).map(|(known, _)| known.revoked.clone()).unwrap_or_default();
+        let token = Arc::new(NamedToken { info: record.info.take().unwrap_or_default(), revoked });
         self.proofs.extend(Proof::decode(&record.proof).map(|proof| (proof.name(), proof)));
-        self.by_page_key.insert(record.page_key_digest.clone(), token.clone());
+        self.by_id.insert(token.info.id.clone(), token.clone());
         self.by_digest.insert(digest, (token, record));
     }
 
     /// Ends their calls too.
     fn remove_if(&mut self, is_meant: impl Fn(&Bytes) -> bool) {
         for (_, (token, record)) in self.by_digest.extract_if(|digest, _| is_meant(digest)) {
-            self.by_page_key.remove(&record.page_key_digest);
+            self.by_id.remove(&token.info.id);
             self.proofs.remove(&Proof::decode(&record.proof).map(|proof| proof.name()).unwrap_or_default());
             self.being_revoked.remove(&token.info.id);
             token.revoked.cancel();
@@ -233,15 +275,15 @@ mod tests {
         let (journal, tokens) = (Journal::without_writer(), Arc::<Tokens>::default());
         let driver = Driver::new(Host::new(journal.clone(), Arc::new(Events::new(0)), 1, Time::now), NoState, drop);
         let (info, secret) = driver.on_event(|_, turn| tokens.create("ann".into(), Role::User, turn)).unwrap();
-        assert!(tokens.list().is_empty() && tokens.find(&secret, "/").is_none());
+        assert!(tokens.list().is_empty() && tokens.with_digest(&secret.digest()).is_none());
         journal.next_batch(usize::MAX).finish();
-        let token = tokens.find(&secret, "/").unwrap();
+        let token = tokens.with_digest(&secret.digest()).unwrap();
         assert!(!tokens.is_revoked(&token));
 
         assert_eq!(driver.on_event(|_, turn| tokens.revoke("ann", turn)), std::slice::from_ref(&info));
         assert_eq!(tokens.list(), [info]);
         assert!(tokens.is_revoked(&token) && !token.revoked.is_cancelled());
         journal.next_batch(usize::MAX).finish();
-        assert!(tokens.list().is_empty() && tokens.find(&secret, "/").is_none() && token.revoked.is_cancelled());
+        assert!(tokens.list().is_empty() && tokens.with_digest(&secret.digest()).is_none() && token.revoked.is_cancelled());
     }
 }

@@ -2,11 +2,13 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use muster_common::rpc::{self, Caller, Routes};
-use muster_common::{NodeId, Time, require, text};
+use muster_common::{Address, NodeId, Time, require, text};
 use muster_proto::v1::*;
+use subtle::ConstantTimeEq;
 use tonic::Status;
 
 use crate::Gcs;
@@ -15,12 +17,16 @@ use crate::nodes::{NodeEntry, death};
 use crate::runs::Predecessors;
 
 const MAX_PREDECESSORS: usize = 64;
+const MAX_PUBLIC_REQUEST_BYTES: usize = 256;
+const PROBE_DEADLINE: Duration = Duration::from_secs(2);
 
 pub fn route(routes: &mut Routes, gcs: &Arc<Gcs>) {
     routes
+        .limit_requests(MAX_PUBLIC_REQUEST_BYTES)
+        .unary(membership::CHECK_REFUSAL, gcs, check_refusal)
         .limit_requests(MAX_REPORT_BYTES)
         .unary_by(membership::ENROLL, gcs, enroll)
-        .unary(membership::ISSUE_CERTIFICATE, gcs, issue_certificate)
+        .unary_by(membership::ISSUE_CERTIFICATE, gcs, issue_certificate)
         .unary_by(membership::REGISTER, gcs, register)
         .unary_by(membership::CHECK_IN, gcs, check_in)
         .unary_by(membership::PUSH_RESOURCE_REPORT, gcs, push)
@@ -42,16 +48,53 @@ async fn enroll(gcs: Arc<Gcs>, caller: Caller, request: NodeIdentity) -> Result<
     Ok(EnrollReply { token: cluster.for_node(&node).secret().into() })
 }
 
-async fn issue_certificate(gcs: Arc<Gcs>, request: IssueCertificateRequest) -> Result<IssueCertificateReply, Status> {
+async fn issue_certificate(gcs: Arc<Gcs>, caller: Caller, request: IssueCertificateRequest) -> Result<IssueCertificateReply, Status> {
     let none = || {
         Status::failed_precondition(
             "this GCS issues no certificates: give the raylet --tls-cert and --tls-key, or --plaintext",
         )
     };
-    let chain = gcs.authority.as_ref().ok_or_else(none)?.certify_raylet(&request.public_key_pem);
+    let node = request.node.map(|node| own_id(&caller, &node.node_id, &[node.secret])).transpose()?;
+    let chain = gcs.authority.as_ref().ok_or_else(none)?.certify_raylet(&request.public_key_pem, node);
     Ok(IssueCertificateReply {
         certificate_pem: chain.map_err(|error| Status::invalid_argument(format!("bad public key: {error}")))?,
+        names_the_node: node.is_some(),
     })
+}
+
+async fn check_refusal(gcs: Arc<Gcs>, request: CheckRefusalRequest) -> Result<CheckRefusalReply, Status> {
+    let node = NodeId::parse(&request.node_id)?;
+    let proofs = gcs.token.as_ref().map(|cluster| cluster.for_node(&node).proofs_of_dismissal());
+    let proofs = proofs.filter(|[question, _]| question.ct_eq(&request.proof).into());
+    let is_gone = request.cluster_id == gcs.core.cluster_id && gcs.tokens.with_digest(&request.token_digest).is_none();
+    let proof = proofs.filter(|_| is_gone).map(|[_, dismissal]| dismissal.to_vec().into());
+    Ok(CheckRefusalReply { proof_of_dismissal: proof.unwrap_or_default() })
+}
+
+/// Whether one of them still answers, and so has had its data directory copied to the raylet that joins at `address`.
+async fn is_any_running(gcs: &Gcs, predecessors: &[NodeId], address: &Address) -> Result<bool, Status> {
+    let entries = {
+        let nodes = gcs.core.host.nodes();
+        let is_elsewhere = |entry: &&NodeEntry| entry.death.is_none() && entry.address != *address;
+        Vec::from_iter(predecessors.iter().filter_map(|id| nodes.get(id)).filter(is_elsewhere).cloned())
+    };
+    let probe = async |entry: &NodeEntry| {
+        let request = NotifyRequest { node_id: entry.id.bytes(), standing: Some(gcs.dispatcher.standing(&entry.id)) };
+        match gcs.dispatcher.borrow_channel(entry).call_within(PROBE_DEADLINE, raylet::NOTIFY, &request).await {
+            Ok(_) => Ok(true),
+            Err(status) if rpc::was_refused(&status) || rpc::was_another_process(&status) => Ok(false),
+            Err(_) => Err(rpc::unavailable(format!(
+                "the raylet that had this data directory may still run at {}; this one joins once that is found dead",
+                entry.address
+            ))),
+        }
+    };
+    for entry in &entries {
+        if probe(entry).await? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 async fn register(gcs: Arc<Gcs>, caller: Caller, request: RegisterRequest) -> Result<Standing, Status> {
@@ -72,14 +115,21 @@ async fn register(gcs: Arc<Gcs>, caller: Caller, request: RegisterRequest) -> Re
         return Err(Status::failed_precondition(refusal));
     }
     let report = Report::parse(report)?;
-    let ids = request.predecessors.iter().map(|id| own_id(&caller, id, &request.secrets)).collect::<Result<_, _>>()?;
-    let predecessors = Predecessors { ids, was_reloaded: request.was_reloaded };
+    let ids = request.predecessors.iter().map(|id| own_id(&caller, id, &request.secrets)).collect::<Result<Vec<_>, _>>()?;
+    let address = request.address.parse()?;
+    let is_copy = is_any_running(&gcs, &ids, &address).await?;
+    let predecessors = Predecessors {
+        ids: if is_copy { Vec::new() } else { ids },
+        was_reloaded: request.was_reloaded && !is_copy,
+        unreached_for: Duration::from_millis(request.unreached_for_ms),
+    };
     let gcs_ip = request.gcs_ip.parse::<IpAddr>().ok().filter(|ip| !ip.to_canonical().is_loopback());
     let entry = NodeEntry {
         tls: request.tls,
+        certificate_names_the_node: request.certificate_names_the_node,
         gcs_ip,
         token_id: caller.token().map(|token| token.info.id.clone()).unwrap_or_default(),
-        ..NodeEntry::joining(id, request.name, request.address.parse()?, &report, Time::now())
+        ..NodeEntry::joining(id, request.name, address, &report, Time::now())
     };
     let joining = gcs.runs().request(|runs, turn| {
         if caller.token().is_some_and(|token| gcs.tokens.is_revoked(token)) {
@@ -93,7 +143,7 @@ async fn register(gcs: Arc<Gcs>, caller: Caller, request: RegisterRequest) -> Re
         Ok(runs.join(entry, Arc::new(report), predecessors, turn)?)
     });
     joining.await??;
-    gcs.dispatcher.renewing_standing(&id)
+    Ok(Standing { is_copy, ..gcs.dispatcher.renewing_standing(&id)? })
 }
 
 /// A node that can call is worth another try, however many others are failing too.

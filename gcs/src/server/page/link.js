@@ -23,21 +23,18 @@ export function goWithoutHistory(changes) {
   location.replace(addressWith(changes));
 }
 
-/** It opens output, and lasts only as long as this tab. A chat or a terminal easily adds a stray character. */
-export const useToken = (token) => sessionStorage.setItem("token", token.replace(/[^ -~]/g, "").trim());
-
 // The key leaves the address bar at once, and is sent only as a header, which no other site can cause.
 function takeKey() {
   const { key } = place();
   if (!key) return;
-  // Other tabs share it, so that an address from a colleague opens.
-  localStorage.setItem("key", key.match(/[0-9a-f]{64}/)?.[0] ?? "none");
+  // Other tabs share it, so that an address from a colleague opens. A chat or a terminal easily adds a stray character.
+  localStorage.setItem("key", key.match(/\w+\.\d+\.[0-9a-f]{64}/)?.[0] ?? "none");
   history.replaceState(null, "", addressWith({ key: null }));
 }
 
 export async function read(path, query = {}) {
   takeKey();
-  const key = (path === "output" && sessionStorage.getItem("token")) || localStorage.getItem("key");
+  const key = localStorage.getItem("key");
   const reply = await fetch(`api/${path}?${new URLSearchParams(Object.entries(query).filter(([, value]) => value))}`, {
     headers: key ? { authorization: `Bearer ${key}` } : {},
     signal: AbortSignal.timeout(10_000),

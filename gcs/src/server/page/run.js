@@ -1,7 +1,7 @@
 // One run in full, with the end of its output.
 
 import { $, amount, element, facts, number, quoted, showDialog, size, span, table, time, update } from "./dom.js";
-import { Refused, SignedOut, go, keep, link, place, read, useToken } from "./link.js";
+import { Refused, SignedOut, go, keep, link, place, read } from "./link.js";
 import { cause, progress, runState, runTime } from "./runs.js";
 
 const MOST_NODES = 16;
@@ -50,9 +50,6 @@ function show({ run, why, failures, task_nodes }) {
 async function showOutput(id, part) {
   if (document.activeElement !== $("part")) $("part").value = part;
   const text = await read("output", { id, part }).catch((error) => error);
-  $("unlock").hidden = !(text instanceof SignedOut);
-  $("output").hidden = text instanceof SignedOut;
-  $("refused").hidden = !sessionStorage.getItem("token");
   const box = $("output");
   const isAtTheEnd = box.scrollTop + box.clientHeight >= box.scrollHeight - 2;
   update(box, text instanceof Error ? `(${text.message})` : text || "(it has printed nothing)");
@@ -77,8 +74,3 @@ keep(async () => {
 
 $("run").onclose = () => go({ run: null, part: null });
 $("part").onchange = () => go({ part: $("part").value });
-$("unlock").onsubmit = (event) => {
-  event.preventDefault();
-  useToken($("token").value);
-  $("token").value = "";
-};

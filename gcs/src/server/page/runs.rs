@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use axum::Router;
 use axum::extract::{Query, State};
 use axum::response::Response;
 use axum::routing::get;
+use axum::{Extension, Router};
 use futures_util::TryStreamExt;
 use muster_common::rpc::Caller;
 use muster_proto::Word;
@@ -78,9 +78,9 @@ fn matches(run: &Run, word: &str) -> bool {
     }
 }
 
-async fn one(State(gcs): State<Arc<Gcs>>, Query(Part { id, .. }): Query<Part>) -> Response {
+async fn one(State(gcs): State<Arc<Gcs>>, Extension(caller): Extension<Caller>, Query(Part { id, .. }): Query<Part>) -> Response {
     json(move || {
-        let catalog = gcs.catalog(&Caller::Page);
+        let catalog = gcs.catalog(&caller);
         let run = catalog.describe(&catalog.find(&id)?, &gcs.core.reports);
         let unsuccessful = [RunState::Failed, RunState::Lost];
         let has_failures =
@@ -91,7 +91,7 @@ async fn one(State(gcs): State<Arc<Gcs>>, Query(Part { id, .. }): Query<Part>) -
         let placed = (!run.tasks.is_empty()).then(|| catalog.list_tasks(&first)).transpose()?.unwrap_or_default();
         Ok(serde_json::json!({
             "task_nodes": BTreeSet::from_iter(placed.tasks.iter().map(|task| &task.node_name).filter(|it| !it.is_empty())),
-            "why": (run.state() == RunState::Pending).then(|| gcs.explain(&Caller::Page, &run.id)).transpose()?,
+            "why": (run.state() == RunState::Pending).then(|| gcs.explain(&caller, &run.id)).transpose()?,
             "failures": has_failures.then(|| catalog.list_tasks(&failures)).transpose()?.unwrap_or_default().tasks,
             "run": run,
         }))
@@ -99,9 +99,9 @@ async fn one(State(gcs): State<Arc<Gcs>>, Query(Part { id, .. }): Query<Part>) -
     .await
 }
 
-async fn tail(State(gcs): State<Arc<Gcs>>, Query(Part { id, part }): Query<Part>) -> Response {
+async fn tail(State(gcs): State<Arc<Gcs>>, Extension(caller): Extension<Caller>, Query(Part { id, part }): Query<Part>) -> Response {
     let read = async {
-        let task = gcs.catalog(&Caller::Page).fetch(&id).await?.spec.array.as_ref().map(|_| part);
+        let task = gcs.catalog(&caller).fetch(&id).await?.spec.array.as_ref().map(|_| part);
         let cursor = Some(OutputCursor { tail_lines: Some(TAIL_LINES), ..OutputCursor::default() });
         let request = ReadOutputRequest { id, task, rank: task.map_or(part, |_| 0), cursor, ..Default::default() };
         let keep_the_end = async |mut text: Vec<u8>, chunk: OutputChunk| {
@@ -109,7 +109,7 @@ async fn tail(State(gcs): State<Arc<Gcs>>, Query(Part { id, part }): Query<Part>
             text.drain(..text.len().saturating_sub(TAIL_BYTES));
             Ok::<_, Status>(text)
         };
-        output::read(gcs, Caller::Page, request).await?.try_fold(Vec::new(), keep_the_end).await
+        output::read(gcs, caller, request).await?.try_fold(Vec::new(), keep_the_end).await
     };
     read.await.map_or_else(refusal, |text| guarded(axum::Json(String::from_utf8_lossy(&text))))
 }

@@ -12,7 +12,7 @@ use redis::{ConnectionAddr, IntoConnectionInfo, RedisError, RedisResult, cmd};
 
 use super::layout::Layout;
 use super::link::Link;
-use crate::store::Fenced;
+use crate::store::{Fenced, Seal};
 
 /// For connecting, and for the answer to a small command.
 const TIMEOUT: Duration = Duration::from_secs(4);
@@ -29,6 +29,8 @@ pub struct RedisLocation {
     pub password: String,
     pub database: i64,
     pub namespace: String,
+    /// `None` in a cluster that has no token, and so no secrets.
+    pub seal: Option<Seal>,
 }
 
 /// A failure that waiting may mend.
@@ -52,6 +54,7 @@ impl RedisLocation {
                 password: login.password().unwrap_or_default().into(),
                 database: login.db(),
                 namespace: namespace.to_owned(),
+                seal: None,
             })
         };
         parse().context("--store must read redis://[USER:PASSWORD@]HOST[:PORT][/DB], or rediss:// for TLS")

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 
 use super::scripts::Size;
-use crate::store::{Contents, JOB_COUNTER, Write};
+use crate::store::{Contents, JOB_COUNTER, Table, Write};
 
 /// A clone shares its rows, so it costs next to nothing.
 #[derive(Clone, Default)]
@@ -27,6 +27,10 @@ impl Mirror {
     /// Those with rows: Redis has no empty hash.
     pub fn tables(&self) -> impl Iterator<Item = &str> {
         self.0.iter().filter(|(_, rows)| !rows.is_empty()).map(|(table, _)| table.as_str())
+    }
+
+    pub fn rows(&self, table: Table) -> impl Iterator<Item = Write> {
+        self.0.get(table).into_iter().flatten().map(move |(key, value)| Write::put(table, key.clone(), value.clone()))
     }
 
     /// `key_of` names the key that holds a table.

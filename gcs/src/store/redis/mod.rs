@@ -14,6 +14,7 @@ mod link;
 mod location;
 mod mirror;
 mod scripts;
+mod sealing;
 mod standby;
 mod store;
 #[cfg(test)]

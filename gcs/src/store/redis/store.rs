@@ -14,6 +14,7 @@ use super::link::Link;
 use super::location::{Connection, RedisLocation};
 use super::mirror::Mirror;
 use super::scripts::{Applied, Outcome, Term, Transaction, WriterRecord, commands};
+use super::sealing::Sealing;
 use crate::budget::MIB;
 use crate::store::{Backend, Contents, Receipt, Snapshot, Write, format, upgrade};
 
@@ -37,6 +38,7 @@ pub struct Redis {
     /// The number of the last batch, counted from the start of the term.
     committed: u64,
     mirror: Mirror,
+    sealing: Sealing,
     /// After a refill: a successor's term may be among what Redis forgot, and this gives it time to come back.
     paused_until: Time,
 }
@@ -90,8 +92,8 @@ impl Redis {
         let (mut connection, layout) = (Connection::to(location.clone()), Layout::new(&location.namespace));
         let writer = connection.run(0, |redis| WriterRecord::read(redis, &layout))?;
         let term = Term::after(&writer, None);
-        let store =
-            Self { connection, layout, term, committed: 0, mirror: Mirror::default(), paused_until: Time::default() };
+        let (mirror, sealing) = (Mirror::default(), Sealing::new(location.seal.clone()));
+        let store = Self { connection, layout, term, committed: 0, mirror, sealing, paused_until: Time::default() };
         Ok((store, writer))
     }
 
@@ -193,6 +195,7 @@ impl Backend for Redis {
             self.send(&self.renewal())?;
             bail!(REFILLED);
         }
+        let writes = &*self.sealing.batch_for(writes, &self.mirror);
         let key_of = |table: &str| self.layout.table(table);
         let transaction = Transaction {
             previous: Applied::Batch(self.committed),
@@ -207,6 +210,7 @@ impl Backend for Redis {
         };
         self.committed = transaction.batch;
         writes.iter().for_each(|write| self.mirror.apply(write.clone()));
+        self.sealing.on_committed(&self.mirror);
         Ok(Receipt { leader_lease_ends: sent_at + LEADER_LEASE, is_full, has_caught_up: false })
     }
 

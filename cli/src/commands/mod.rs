@@ -25,6 +25,7 @@ mod show;
 mod status;
 mod store;
 mod token;
+mod ui;
 mod up;
 mod usage;
 mod wait;
@@ -91,9 +92,7 @@ enum Command<Bench: clap::Args> {
 #[derive(Subcommand)]
 enum Remote {
     Status(status::Status),
-    /// Print a link that opens the status page, signed in
-    #[command(after_help = "Example:\n  muster ui")]
-    Ui,
+    Ui(ui::Ui),
     Nodes(nodes::List),
     Run(Box<run::Run>),
     Rerun(Box<rerun::Rerun>),
@@ -157,7 +156,7 @@ impl Remote {
             Self::Run(run) => return run.run(client).await,
             Self::Wait(wait) => return wait.run(client).await,
             Self::Status(status) => status.run(client).await?,
-            Self::Ui => status::link(client).await?,
+            Self::Ui(ui) => ui.run(client).await?,
             Self::Nodes(list) => list.run(client).await?,
             Self::Rerun(rerun) => rerun.run(client).await?,
             Self::Ps(ps) => ps.run(client).await?,

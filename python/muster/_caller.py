@@ -15,7 +15,7 @@ _TOOLS = {
 _NEVER_PASSED = {
     *("_", "PWD", "OLDPWD", "SHLVL", "HOSTNAME", "CUDA_VISIBLE_DEVICES", "MASTER_ADDR", "MASTER_PORT"),
     *("RANK", "NODE_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
-    *(f"MUSTER_{name}" for name in ("RUN_ID", "ATTEMPT", "TASK", "LINE", "CPUS", "END_TIME", "OWNER", "NODE")),
+    *(f"MUSTER_{name}" for name in ("RUN_ID", "ATTEMPT", "TASK", "LINE", "CPUS", "END_TIME", "OWNER", "SHIM")),
 }
 
 

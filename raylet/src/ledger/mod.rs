@@ -371,7 +371,7 @@ impl Ledger {
             lease_use: self.leases.iter().filter_map(using).collect(),
             why_no_cgroups: self.why_no_cgroups.clone(),
             gpu_slices: self.gpus.slices as u32,
-            gpus: self.devices.shown.clone(),
+            gpus: self.describe_gpus(),
             gpus_free: gpus.free.iter().map(|free| free.as_f64()).collect(),
         }
     }
@@ -379,6 +379,15 @@ impl Ledger {
     /// `None` if nothing has changed since the version `known`.
     pub fn report_unless(&self, known: u64) -> Option<ResourceReport> {
         (self.version != known).then(|| self.report())
+    }
+
+    fn describe_gpus(&self) -> Vec<Gpu> {
+        let mut gpus = self.devices.shown.clone();
+        for lease in self.leases.values().filter(|lease| lease.held.state() != State::Ended) {
+            let held = gpus.iter_mut().filter(|gpu| lease.gpus.contains(&gpu.index));
+            held.for_each(|gpu| gpu.holders.push(lease.held.run_id.clone()));
+        }
+        gpus
     }
 
     /// Why nothing is granted.

@@ -17,13 +17,13 @@ impl World {
         }
     }
 
-    fn running_tasks(&self) -> Vec<u32> {
+    pub(super) fn running_tasks(&self) -> Vec<u32> {
         let processes = self.nodes.values().flat_map(|node| node.processes.values());
         BTreeSet::from_iter(processes.filter_map(|process| process.task)).into_iter().collect()
     }
 
     /// Ends each task as it starts, for as long as `exit_code` gives any a code.
-    fn work(&mut self, exit_code: impl Fn(u32) -> Option<i32>) {
+    pub(super) fn work(&mut self, exit_code: impl Fn(u32) -> Option<i32>) {
         while self.running_tasks().into_iter().any(|task| exit_code(task).is_some()) {
             self.end_processes(|process| exit_code(process.task?));
             self.settle();
@@ -31,7 +31,7 @@ impl World {
     }
 }
 
-fn array(indexes: &str, max_parallel: u32) -> RunSpec {
+pub(super) fn array(indexes: &str, max_parallel: u32) -> RunSpec {
     let array = Some(v1::Array { indexes: indexes.into(), max_parallel, ..Default::default() });
     RunSpec { array, replicas: None, ..single(1.0, 0.0) }
 }
@@ -93,7 +93,7 @@ fn an_array_from_a_backup_starts_no_further_task_until_it_is_released() {
     world.restore(world.gcs.disk.clone());
     world.work(|_| Some(0));
     assert_eq!(world.starts_of(run), 1);
-    world.gcs.turn(|runs, turn| runs.release(run, turn)).unwrap();
+    world.control(run, Control::Release).unwrap();
     world.settle();
     world.work(|_| Some(0));
     assert_eq!(world.state_of(run), RunState::Succeeded);

@@ -9,6 +9,7 @@ impl World {
     pub(super) fn check(&mut self) {
         self.gcs.driver.check_invariants();
         self.check_nodes();
+        self.check_limits_and_consent();
         self.check_that_nothing_shown_is_undone();
         self.check_that_cancels_are_final();
         self.check_that_the_store_restores_to_memory();
@@ -23,6 +24,8 @@ impl World {
         assert!(is_whole, "a gang started without all of its reservations");
         let mut dependencies = run.spec.after.iter().map(|id| self.state_of(RunId::from_hex(id).unwrap()));
         assert!(dependencies.all(|state| state == RunState::Succeeded), "run {id} started before its dependency");
+        let mut others = run.spec.after_any.iter().map(|id| self.state_of(RunId::from_hex(id).unwrap()));
+        assert!(others.all(RunState::is_final), "run {id} started before one that it comes after had ended");
     }
 
     /// Each result is what really happened, and stays. The counts agree with them.
@@ -34,7 +37,7 @@ impl World {
             if let Some(code) = task.exit_code {
                 assert_eq!(self.exit_codes.get(&(id, task.attempt, task.index)), Some(&code), "{task:?}");
             }
-            assert!(task.attempt <= self.specs[&id].retries);
+            assert!(task.attempt <= self.specs[&id].retries || self.specs[&id].preemptible || self.requeued.contains(&id));
             let shown = self.shown_tasks.get(&(id, task.index));
             assert!(shown.is_none_or(|shown| *shown == task), "an acknowledged result changed to {task:?}");
             if task.state().is_final() {
@@ -97,6 +100,25 @@ impl World {
             (runs, Vec::from_iter(gcs.nodes().all().map(Row::encode)), gcs.machine().started_leases())
         };
         assert_eq!(state(&self.gcs.successor(machine(0, 0), Runs::restore)), state(&self.gcs));
+    }
+
+    /// Counted from what runs on the nodes, apart from the GCS's books. What it has given up on is beyond its reach.
+    fn check_limits_and_consent(&self) {
+        let wanted = BTreeSet::from_iter(self.gcs.machine().started_leases().into_iter().map(|(_, lease, _)| lease));
+        let mut held = BTreeMap::<&str, f64>::new();
+        for (lease, process) in self.nodes.values().flat_map(|node| &node.processes) {
+            let spec = &self.specs[&process.run];
+            if !spec.preemptible && wanted.contains(lease) {
+                *held.entry(&spec.owner).or_default() += spec.resources[CPU];
+            }
+        }
+        for (owner, most) in &self.most_cpus {
+            assert!(held.get(&**owner).is_none_or(|held| held <= most), "{owner} is past their limit");
+        }
+        for (id, run) in self.shown.iter().filter(|(id, _)| !self.specs[id].preemptible) {
+            let was_preempted = run.earlier_attempts.iter().any(|attempt| attempt.cause() == v1::Cause::Preempted);
+            assert!(run.preemptions == 0 && !was_preempted, "run {id} was preempted without its consent");
+        }
     }
 
     fn check_nodes(&self) {

@@ -10,11 +10,13 @@ use crate::{for_each_seed, pluck};
 
 /// A plan lasts as long again as its run has waited, which is a few minutes here, and several can follow each other.
 const LONGEST_HOLD_UP: Duration = Duration::from_hours(1);
+/// The highest of her limits.
+const ANNS_CPUS: u8 = 5;
 
 impl World {
     fn random_step(&mut self) {
         let node = self.rng.choice(self.nodes.keys().copied().collect::<Vec<_>>());
-        match (self.rng.u32(..206), node) {
+        match (self.rng.u32(..218), node) {
             (..12, _) => {
                 let mut spec = RunSpec {
                     owner: self.rng.choice(["ann", "bob", "cy"]).unwrap().into(),
@@ -22,19 +24,26 @@ impl World {
                     time_limit_ms: self.rng.choice([None, Some(2000), Some(100_000)]).unwrap(),
                     deadline_ms: self.rng.choice([None, None, Some(0), Some(5000)]).unwrap(),
                     retries: self.rng.u32(..3),
+                    preemptible: self.rng.bool(),
+                    warning: self.rng.bool().then_some(v1::Warning { signal: 10, before_ms: 1000 }),
+                    cwd: self.rng.choice(["", "", "", "a"]).unwrap().into(),
+                    same: self.rng.choice(["", "zone"]).unwrap().into(),
                     ..self.random_spec()
                 };
+                spec.retry_on.extend((spec.retries > 0 && self.rng.bool()).then_some(v1::Cause::Failure as i32));
                 if self.rng.u8(..3) == 0 {
                     let indexes = format!("3-{}:{}", self.rng.u32(3..60), self.rng.u32(1..3));
                     spec.array = Some(v1::Array { indexes, max_parallel: self.rng.u32(..4), ..Default::default() });
-                    spec.replicas = None;
+                    (spec.replicas, spec.same) = Default::default();
                 }
                 if self.rng.u8(..4) == 0 {
                     let known = self.shown.keys().map(RunId::to_string);
                     let count = self.rng.usize(1..3);
-                    spec.after = self.rng.choose_multiple(known, count);
+                    *(if self.rng.bool() { &mut spec.after } else { &mut spec.after_any }) = self.rng.choose_multiple(known, count);
                 }
-                self.submit(spec);
+                if let Err(refusal) = self.try_submit(spec) {
+                    assert!(refusal.message().contains("may hold at once"), "{refusal}");
+                }
             }
             (12..15, _) => {
                 if let Some(run) = self.rng.choice(self.specs.keys().copied().collect::<Vec<_>>()) {
@@ -70,8 +79,8 @@ impl World {
             (192, _) => self.mark_dead(|world, _| world.rng.u8(..4) == 0),
             (193, Some(node)) => match self.rng.u8(..3) {
                 0 => self.gcs.turn(|runs, turn| runs.undrain(node, turn)),
-                1 => self.gcs.turn(|runs, turn| runs.drain(node, Time::NEVER, turn)),
-                _ => self.gcs.turn(|runs, turn| runs.drain(node, turn.now + Duration::from_secs(2), turn)),
+                1 => self.gcs.turn(|runs, turn| runs.drain(node, Time::NEVER, "", turn)),
+                _ => self.gcs.turn(|runs, turn| runs.drain(node, turn.now + Duration::from_secs(2), "", turn)),
             },
             (194 | 195, _) => self.crash(),
             (196 | 197, _) if self.nodes.len() < 6 => _ = self.add_random_node(),
@@ -81,8 +90,36 @@ impl World {
             (201, Some(node)) => _ = self.reboot(node),
             (202..205, Some(node)) if self.gcs.nodes().live(&node).is_none() => _ = self.come_back(node),
             (205, Some(node)) => self.nodes.get_mut(&node).unwrap().is_wedged = true,
+            (206..214, _) => self.control_a_run(),
+            (214, _) => {
+                let most = self.rng.u8(2..=ANNS_CPUS).into();
+                self.limit("ann", CPU, most);
+            }
+            (215 | 216, Some(node)) => {
+                let faulty = Vec::from_iter(self.rng.bool().then_some(0));
+                self.break_gpus(node, &faulty);
+            }
+            (217, Some(node)) => {
+                let reason = self.rng.bool().then(String::new);
+                let _ = self.gcs.turn(|runs, turn| runs.drain_gpu(node, 1, reason, turn));
+            }
             _ => {}
         }
+    }
+
+    /// It may be refused.
+    fn control_a_run(&mut self) {
+        let unfinished = self.shown.iter().filter(|(_, run)| !run.state().is_final()).map(|(id, _)| *id);
+        let Some(run) = self.rng.choice(Vec::from_iter(unfinished)) else { return };
+        let control = match self.rng.u8(..7) {
+            0 => Control::Hold,
+            1 | 2 => Control::Release,
+            3 => Control::Requeue { attempt: None },
+            4 => Control::CancelTask(self.rng.u32(3..20)),
+            5 => update("priority", RunSpec { priority: self.rng.i32(-1..=2), ..RunSpec::default() }),
+            _ => update("time_limit_ms", RunSpec { time_limit_ms: Some(self.rng.u64(2000..100_000)), ..RunSpec::default() }),
+        };
+        let _ = self.control(run, control);
     }
 
     /// A call fails, and its request is lost or arrives later all the same; or a report comes twice.
@@ -161,15 +198,19 @@ impl World {
         for node in Vec::from_iter(self.nodes.keys().copied()) {
             let node = if self.gcs.nodes().live(&node).is_some() { node } else { self.come_back(node) };
             self.nodes.get_mut(&node).unwrap().mend();
+            self.break_gpus(node, &[]);
             self.gcs.turn(|runs, turn| runs.undrain(node, turn));
+            let _ = self.gcs.turn(|runs, turn| runs.drain_gpu(node, 1, None, turn));
         }
+        self.limit("ann", CPU, ANNS_CPUS.into());
+        self.gcs.turn(|runs, turn| runs.release_some("", turn));
         let mut quiet_rounds = 0;
         while quiet_rounds < 5 {
             let is_quiet = self.nodes.values().all(|node| node.processes.is_empty());
             quiet_rounds = if is_quiet { quiet_rounds + 1 } else { 0 };
             self.end_processes(|_| Some(0));
             self.settle();
-            self.gcs.pass(Duration::from_secs(2));
+            self.gcs.pass(OVERTAKE_FOR);
         }
         self.settle();
     }
@@ -178,6 +219,12 @@ impl World {
 fn scenario(seed: u64, tells_before_storing: bool) {
     let mut world = World::new(seed);
     world.gcs.tells_before_storing = tells_before_storing;
+    for (owner, most) in [("ann", ANNS_CPUS.into()), ("bob", 3.0)] {
+        world.limit(owner, CPU, most);
+        world.most_cpus.insert(owner.into(), most);
+    }
+    // A planted bug must not be able to lose them.
+    (0..2).for_each(|_| world.commit(usize::MAX));
     for _ in 0..3 {
         world.add_random_node();
     }
@@ -190,7 +237,7 @@ fn scenario(seed: u64, tells_before_storing: bool) {
     for run in world.gcs.driver.stored().runs.in_order(.., false) {
         let why = world.why(run.id);
         let waits_for_another =
-            run.spec.after.iter().any(|id| !world.state_of(RunId::from_hex(id).unwrap()).is_final());
+            run.spec.after.iter().chain(&run.spec.after_any).any(|id| !world.state_of(RunId::from_hex(id).unwrap()).is_final());
         assert!(
             why.summary.contains("no node could ever fit this") || waits_for_another,
             "run {} is stuck: {}",

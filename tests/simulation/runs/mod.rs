@@ -3,7 +3,12 @@
 mod arrays;
 mod checks;
 mod faults;
+mod gpus;
+mod limits;
+mod month;
 mod node;
+mod preemption;
+mod retries;
 mod returns;
 mod scheduling;
 mod sharing;
@@ -19,15 +24,17 @@ use muster_common::{Labels, NodeId, Quantity, Resources, RunId, Time};
 use muster_gcs::machine::Machine;
 use muster_gcs::nodes::NodeEntry;
 use muster_gcs::nodes::reports::Report;
-use muster_gcs::runs::{self, Catalog, Config, Effect, Predecessors, Runs, Spec};
+use muster_gcs::runs::{self, Actor, Catalog, Config, Control, Effect, Patience, Predecessors, Runs, Spec};
 use muster_gcs::store::Contents;
 use muster_proto::v1::{self, RunSpec, RunState, SetLeasesRequest, Strategy};
-use muster_raylet::ledger::{self, Action, Ledger};
+use muster_raylet::ledger::{self, Action, Adjustment, Ledger, Reading};
+use tonic::Status;
 
 use self::node::{Node, Started};
 use crate::gcs::{Gcs, Receipt};
 
 const OVERTAKE_FOR: Duration = Duration::from_secs(30);
+const MINUTE: Duration = Duration::from_mins(1);
 const LOST_AFTER: Duration = Duration::from_secs(3);
 
 /// `life` is the start of the GCS that waits for the reply, or 0 if none does.
@@ -72,6 +79,10 @@ struct World {
     exit_codes: BTreeMap<(RunId, u32, u32), i32>,
     /// The results that readers have been shown, by run and task.
     shown_tasks: BTreeMap<(RunId, u32), v1::Task>,
+    /// The runs that a client has asked to requeue.
+    requeued: BTreeSet<RunId>,
+    /// By owner, the most CPUs that a limit has ever allowed.
+    most_cpus: BTreeMap<String, f64>,
     rng: fastrand::Rng,
 }
 
@@ -79,8 +90,8 @@ fn machine(epoch: u64, seed: u64) -> Runs {
     Runs::new(Config {
         epoch,
         overtake_for: OVERTAKE_FOR,
-        lost_after: LOST_AFTER,
-        shortest_pause: LOST_AFTER,
+        half_life: Duration::from_hours(24),
+        patience: Patience { lost_after: LOST_AFTER, least: LOST_AFTER },
         max_unfinished: 10_000,
         max_finished: 10_000,
         seed,
@@ -96,6 +107,18 @@ fn spec(cpus: f64, gpus: f64, replicas: u32, strategy: Strategy) -> RunSpec {
         strategy: strategy.into(),
         ..RunSpec::default()
     }
+}
+
+fn of(owner: &str, spec: RunSpec) -> RunSpec {
+    RunSpec { owner: owner.into(), ..spec }
+}
+
+fn preemptible(spec: RunSpec) -> RunSpec {
+    RunSpec { preemptible: true, ..spec }
+}
+
+fn update(field: &str, values: RunSpec) -> Control {
+    Control::Update(v1::SpecChange { values: Some(values), fields: vec![field.into()] }.into())
 }
 
 impl World {
@@ -116,6 +139,8 @@ impl World {
             ever_started: BTreeSet::new(),
             exit_codes: BTreeMap::new(),
             shown_tasks: BTreeMap::new(),
+            requeued: BTreeSet::new(),
+            most_cpus: BTreeMap::new(),
             rng: fastrand::Rng::with_seed(!seed),
         }
     }
@@ -123,8 +148,9 @@ impl World {
     fn add_node(&mut self, cpus: u64, gpus: u64, zone: &str) -> NodeId {
         let labels = Labels::from([("zone".into(), zone.into())]);
         let total = Resources::from_iter([(CPU, Quantity::whole(cpus)), (GPU, Quantity::whole(gpus))]);
+        let devices = (0..gpus as u32).map(|index| v1::Gpu { index, ..Default::default() });
         let node = Node {
-            ledger: Ledger::new(total.clone(), labels.clone()),
+            ledger: Ledger::new(total.clone(), labels.clone()).with_gpus(devices.collect(), 0),
             total,
             labels,
             processes: BTreeMap::new(),
@@ -142,10 +168,10 @@ impl World {
     /// Under a new id.
     fn join(&mut self, mut node: Node) -> NodeId {
         let id = NodeId::drawn_from(&mut self.rng);
-        let predecessors = Predecessors { ids: node.lineage.clone(), was_reloaded: false };
+        let predecessors = Predecessors { ids: node.lineage.clone(), ..Predecessors::default() };
         node.lineage.push(id);
         node.ledger.on_new_id();
-        let name = format!("{:.4}", node.lineage[0]);
+        let name = format!("{:.8}", node.lineage[0]);
         self.nodes.insert(id, node);
         let report = self.report_of(id);
         let entry = NodeEntry::joining(id, name, "127.0.0.1:1".parse().unwrap(), &report, self.gcs.now());
@@ -185,19 +211,39 @@ impl World {
     }
 
     fn submit(&mut self, spec: RunSpec) -> RunId {
+        self.try_submit(spec).unwrap()
+    }
+
+    fn try_submit(&mut self, asked: RunSpec) -> Result<RunId, Status> {
         let id = RunId::drawn_from(&mut self.rng);
-        self.specs.insert(id, spec.clone());
-        let dependencies = spec.after.iter().map(|id| self.run(RunId::from_hex(id).unwrap()).as_dependency()).collect();
-        let mut spec = Spec::parse(spec).unwrap();
-        spec.set_dependencies(dependencies);
-        self.gcs.turn(|runs, turn| runs.submit(id, spec, turn)).unwrap();
-        id
+        let mut spec = Spec::parse(asked.clone())?;
+        spec.find_dependencies(|id| RunId::from_hex(id).map(|id| self.run(id).as_dependency()))?;
+        self.gcs.turn(|runs, turn| runs.submit(id, spec, turn))?;
+        self.specs.insert(id, asked);
+        Ok(id)
+    }
+
+    /// As its owner.
+    fn control(&mut self, run: RunId, control: Control) -> Result<Option<v1::Run>, Status> {
+        self.requeued.extend(matches!(control, Control::Requeue { .. }).then_some(run));
+        self.gcs.turn(|runs, turn| runs.control(run, &Actor::default(), control, turn))
     }
 
     fn cancel(&mut self, run: RunId) {
-        if let Some(reply) = self.gcs.turn(|runs, turn| runs.cancel(run, turn)) {
+        if let Some(reply) = self.control(run, Control::Cancel).unwrap() {
             self.cancels.push((self.gcs.receipt(), reply));
         }
+    }
+
+    /// An empty `owner` stands for the default.
+    fn limit(&mut self, owner: &str, resource: &str, most: f64) {
+        let limit = v1::Limit { owner: owner.into(), held: [(resource.into(), most)].into(), ..Default::default() };
+        self.gcs.turn(|runs, turn| runs.set_limit(limit, turn)).unwrap();
+    }
+
+    /// In memory.
+    fn show(&self, run: RunId) -> v1::Run {
+        self.run(run).describe()
     }
 
     /// As it is in memory.
@@ -270,6 +316,12 @@ impl World {
     fn settle(&mut self) {
         self.come_to_rest();
         self.check();
+    }
+
+    /// Those that are stopped meanwhile end too.
+    fn settle_stops(&mut self) {
+        self.come_to_rest();
+        self.settle();
     }
 
     fn come_to_rest(&mut self) {

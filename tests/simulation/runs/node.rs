@@ -11,6 +11,7 @@ pub struct Process {
     pub results: Vec<v1::TaskResult>,
     pub pause_after: Option<Duration>,
     pub is_stopping: bool,
+    pub is_warned: bool,
     /// It was paused when it was told to stop, so it never runs again.
     pub is_killed: bool,
 }
@@ -82,14 +83,40 @@ impl World {
         let Node { ledger, started, ended, .. } = self.nodes.get_mut(&id).unwrap();
         let actions = ledger.set_leases(request.sequence.unwrap(), request.leases, started);
         ended.retain(|lease, _| ledger.state_of(*lease).is_some());
+        self.perform(id, actions);
+        self.nodes.get_mut(&id).unwrap().vouch(Duration::ZERO);
+        let held = self.nodes[&id].ledger.report().leases.into_iter();
+        let reserved = held.filter(|lease| lease.state() == v1::held_lease::State::Reserved);
+        self.ever_reserved.extend(reserved.map(|lease| lease.id));
+        self.report_of(id)
+    }
+
+    /// Those of the node's GPUs are faulty, and its others are sound.
+    pub(super) fn break_gpus(&mut self, id: NodeId, faulty: &[u32]) {
+        let Node { ledger, total, .. } = self.nodes.get_mut(&id).unwrap();
+        let reading = |index| Reading { fault: if faulty.contains(&index) { "Xid 79" } else { "" }.into(), ..Reading::default() };
+        let actions = ledger.on_gpus_read((0..total.get(GPU).as_f64() as u32).map(reading).collect(), Duration::ZERO);
+        self.perform(id, actions);
+    }
+
+    fn perform(&mut self, id: NodeId, actions: Vec<Action>) {
         for action in actions {
             let node = &self.nodes[&id];
             let is_paused = |lease| node.is_paused(&node.processes[lease], self.gcs.now());
-            let is_killed = matches!(&action, Action::Stop(lease) if is_paused(lease));
-            let Node { ledger, processes, is_broken, started, .. } = self.nodes.get_mut(&id).unwrap();
+            let is_killed = matches!(&action, Action::Stop(lease) | Action::Adjust(lease, Adjustment::WarnAndStop) if is_paused(lease));
+            let Node { ledger, processes, is_broken, started, labels, .. } = self.nodes.get_mut(&id).unwrap();
             match action {
                 Action::Stop(lease) => {
                     processes.entry(lease).and_modify(|it| (it.is_stopping, it.is_killed) = (true, is_killed));
+                }
+                Action::Adjust(lease, Adjustment::WarnAndStop) => {
+                    processes.entry(lease).and_modify(|it| (it.is_warned, it.is_stopping, it.is_killed) = (true, true, is_killed));
+                }
+                Action::Adjust(lease, Adjustment::Warn) => _ = processes.entry(lease).and_modify(|it| it.is_warned = true),
+                Action::Adjust(_, Adjustment::TimeLimit(_)) => {}
+                // Each zone has a directory of its name.
+                Action::Start { lease, launch, .. } if !["", &labels["zone"]].contains(&&*launch.cwd) => {
+                    ledger.on_lacking(lease, v1::Lack::Directory, "it lacks the directory");
                 }
                 Action::Start { lease, .. } if *is_broken => ledger.on_launch_failed(lease, "it is broken"),
                 Action::Start { lease, grant, launch, task } => {
@@ -98,10 +125,10 @@ impl World {
                     let attempt = launch.env["MUSTER_ATTEMPT"].parse().unwrap();
                     let task = task.map(|task| task.index);
                     let pause_after = launch.pause_after_ms.map(Duration::from_millis);
-                    let (results, is_stopping, is_killed) = Default::default();
+                    let (results, is_stopping, is_warned, is_killed) = Default::default();
                     processes.insert(
                         lease,
-                        Process { run, task, attempt, grant, results, pause_after, is_stopping, is_killed },
+                        Process { run, task, attempt, grant, results, pause_after, is_stopping, is_warned, is_killed },
                     );
                     self.check_start(
                         run,
@@ -111,11 +138,6 @@ impl World {
                 }
             }
         }
-        self.nodes.get_mut(&id).unwrap().vouch(Duration::ZERO);
-        let held = self.nodes[&id].ledger.report().leases.into_iter();
-        let reserved = held.filter(|lease| lease.state() == v1::held_lease::State::Reserved);
-        self.ever_reserved.extend(reserved.map(|lease| lease.id));
-        self.report_of(id)
     }
 
     /// Ends the processes that `ends` picks, with that exit code. The next task of a batch then starts.
@@ -135,7 +157,7 @@ impl World {
                         node.ledger.on_task_ended(lease, result.clone())
                     }
                     None => {
-                        node.ledger.on_exit(lease, exit_code, "");
+                        node.ledger.on_result(lease, result.clone());
                         None
                     }
                 };

@@ -84,7 +84,7 @@ fn why_counts_nodes_by_reason_and_names_the_nearest_miss() {
         world.start(single(1.0, 0.6));
     }
     let drained = world.add_node(8, 2, "a");
-    world.gcs.turn(|runs, turn| runs.drain(drained, Time::NEVER, turn));
+    world.gcs.turn(|runs, turn| runs.drain(drained, Time::NEVER, "", turn));
     world.add_node(8, 0, "a");
     world.add_node(8, 2, "b");
 

@@ -4,18 +4,12 @@ use super::scheduling::single;
 use super::*;
 use crate::for_each_seed;
 
-const MINUTE: Duration = Duration::from_mins(1);
-
-fn of(owner: &str, spec: RunSpec) -> RunSpec {
-    RunSpec { owner: owner.into(), ..spec }
-}
-
-fn within(limit: Duration, spec: RunSpec) -> RunSpec {
+pub(super) fn within(limit: Duration, spec: RunSpec) -> RunSpec {
     RunSpec { time_limit_ms: Some(limit.as_millis() as u64), ..spec }
 }
 
 impl World {
-    fn is_running(&self, run: RunId) -> bool {
+    pub(super) fn is_running(&self, run: RunId) -> bool {
         self.state_of(run) == RunState::Running
     }
 
@@ -237,7 +231,7 @@ fn the_run_that_why_puts_first_is_the_next_to_start() {
             world.gcs.pass(time);
             world.come_to_rest();
             // The end of a run changes its owner's share, so the order is read between that and the next start.
-            world.gcs.turn(|runs, turn| runs.drain(node, Time::NEVER, turn));
+            world.gcs.turn(|runs, turn| runs.drain(node, Time::NEVER, "", turn));
             world.finish(running);
             waiting.sort_by_cached_key(|run| world.why(*run).place);
             assert!(waiting.iter().map(|run| world.why(*run).place).eq(1..=waiting.len() as u64));

@@ -81,9 +81,9 @@ fn after_a_restore_nothing_whose_fate_is_unknown_starts_until_it_is_released() {
     use RunState::*;
     assert_eq!([ended, ongoing, queued].map(|run| world.state_of(run)), [Pending, Running, Pending]);
     assert!(world.why(queued).summary.contains("muster release"));
-    assert!(world.gcs.turn(|runs, turn| runs.release(ongoing, turn)).is_err());
+    assert!(world.control(ongoing, Control::Release).is_err());
     world.cancel(queued);
-    assert_eq!(world.gcs.turn(|runs, turn| runs.release_some(turn)), 1);
+    assert_eq!(world.gcs.turn(|runs, turn| runs.release_some("", turn)), 1);
     world.settle();
     assert_eq!([ended, ongoing, queued].map(|run| world.starts_of(run)), [2, 1, 1]);
 }
@@ -153,7 +153,7 @@ fn why_says_that_nodes_are_draining_and_how_a_run_ended() {
     let node = world.add_node(1, 0, "a");
     let failed = world.start(single(1.0, 0.0));
     world.end_processes(|_| Some(3));
-    world.gcs.turn(|runs, turn| runs.drain(node, Time::NEVER, turn));
+    world.gcs.turn(|runs, turn| runs.drain(node, Time::NEVER, "", turn));
     let waiting = world.start(single(1.0, 0.0));
     assert_eq!(world.why(failed).summary, "it has ended: failed; rank 0 exited with 3");
     assert!(world.why(waiting).summary.starts_with("the nodes that it needs are draining"));

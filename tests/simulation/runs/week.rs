@@ -9,6 +9,8 @@ const CPUS: f64 = 160.0;
 /// The kind that only backfill lets past a reservation.
 const SHORT_AND_LIMITED: &str = "short run with a time limit";
 
+const SWEEP: &str = "sweep point";
+
 /// Times are in minutes.
 struct Job {
     kind: &'static str,
@@ -20,7 +22,7 @@ struct Job {
 fn arrivals(rng: &mut fastrand::Rng) -> Vec<(&'static str, RunSpec, u32)> {
     let mut arrivals = Vec::new();
     for (kind, every, copies, spec, lengths) in [
-        ("sweep point", 150, rng.u32(100..300), single(rng.u8(1..=2).into(), 0.0), 20..60),
+        (SWEEP, 150, rng.u32(100..300), single(rng.u8(1..=2).into(), 0.0), 20..60),
         ("gang", 300, 1, spec(16.0, 0.0, rng.u32(2..=6), Strategy::StrictSpread), 60..240),
         ("GPU run", 60, 1, single(4.0, rng.u8(1..=2).into()), 60..300),
         ("short run", 20, 1, single(1.0, 0.0), 1..5),
@@ -41,6 +43,9 @@ struct Figures {
     busy: f64,
     /// In minutes, of short runs with a time limit.
     short_wait_p95: u32,
+    gpu_wait_p95: u32,
+    /// The share of CPU time that went to attempts which were preempted.
+    lost: f64,
 }
 
 impl Figures {
@@ -51,38 +56,60 @@ impl Figures {
 
 #[test]
 fn cpus_are_busy_and_short_runs_pass_reservations() {
-    assert!(week(|spec| spec).are_good());
+    assert!(week(false, |spec| spec).are_good());
 }
 
 #[test]
 fn a_week_without_backfill_is_caught() {
-    assert!(!week(|spec| RunSpec { time_limit_ms: None, ..spec }).are_good());
+    assert!(!week(false, |spec| RunSpec { time_limit_ms: None, ..spec }).are_good());
 }
 
+#[test]
+fn with_limits_idle_machines_are_lent_and_little_is_lost() {
+    let Figures { busy, gpu_wait_p95, lost, .. } = week(true, |spec| spec);
+    assert!(busy >= 0.97 && gpu_wait_p95 < 10 && lost < 0.03);
+}
+
+/// With `has_limits`, each owner may hold the largest gang, and sweeps are preemptible and go last. A victim starts over.
 /// `as_submitted` has the last word on each spec.
-fn week(as_submitted: fn(RunSpec) -> RunSpec) -> Figures {
+fn week(has_limits: bool, as_submitted: fn(RunSpec) -> RunSpec) -> Figures {
     let seed = std::env::var("SEED").map_or(0, |seed| seed.parse().unwrap());
     let (mut world, mut rng) = (World::new(seed), fastrand::Rng::with_seed(seed));
     for gpus in [0, 0, 0, 0, 0, 0, 0, 0, 4, 4] {
         world.add_node(16, gpus, "a");
     }
+    if has_limits {
+        world.limit("", CPU, 96.0);
+    }
+    let (mut running, mut granted, mut lost) = (BTreeMap::<RunId, (Job, u32)>::new(), 0.0, 0.0);
     let (mut waiting, mut ends) = (BTreeMap::<RunId, Job>::new(), BTreeMap::new());
     let (mut waits, mut while_work_fits, mut while_any_waits) =
         (BTreeMap::<_, Vec<u32>>::new(), Vec::new(), Vec::new());
     for minute in 0..WEEK {
         world.end_processes(|process| (ends[&process.run] <= minute).then_some(0));
+        running.retain(|run, _| ends[run] > minute);
         for (kind, spec, length) in arrivals(&mut rng) {
+            let spec = if has_limits && kind == SWEEP { RunSpec { priority: -1, ..preemptible(spec) } } else { spec };
             waiting.insert(world.submit(as_submitted(spec)), Job { kind, submitted: minute, length });
         }
         world.come_to_rest();
+        while let victims @ [_, ..] = &world.stopping()[..] {
+            for (run, (job, began)) in victims.iter().filter_map(|run| running.remove_entry(run)) {
+                lost += f64::from(minute - began) * world.specs[&run].resources[CPU];
+                waiting.insert(run, Job { submitted: minute, ..job });
+            }
+            world.come_to_rest();
+        }
         let processes = Vec::from_iter(world.nodes.values().flat_map(|node| node.processes.values()));
         for process in &processes {
             if let Some(job) = waiting.remove(&process.run) {
                 ends.insert(process.run, minute + job.length);
                 waits.entry(job.kind).or_default().push(minute - job.submitted);
+                running.insert(process.run, (job, minute));
             }
         }
         let busy = processes.iter().map(|process| process.grant.resources[CPU]).sum::<f64>() / CPUS;
+        granted += busy * CPUS;
         let empty_nodes = world.nodes.values().filter(|node| node.processes.is_empty()).count() as u32;
         // No order could give free CPUs to a run that lacks a GPU, or to a gang that lacks whole nodes.
         let fits = |(id, job): (&RunId, &Job)| match job.kind {
@@ -113,6 +140,8 @@ fn week(as_submitted: fn(RunSpec) -> RunSpec) -> Figures {
             shares.len()
         );
     }
+    println!("{:.1}% of the work was lost to preemption", 100.0 * lost / granted);
     assert!(while_work_fits.len() > WEEK as usize / 3, "the cluster was too idle for its order to matter");
-    Figures { busy: mean(&while_work_fits), short_wait_p95: percentile(&waits[SHORT_AND_LIMITED], 95) }
+    let [short_wait_p95, gpu_wait_p95] = [SHORT_AND_LIMITED, "GPU run"].map(|kind| percentile(&waits[kind], 95));
+    Figures { busy: mean(&while_work_fits), short_wait_p95, gpu_wait_p95, lost: lost / granted }
 }

@@ -429,10 +429,10 @@ impl Arrays {
 
     fn judge_site(&mut self, id: RunId, batch: &Batch, results: &[TaskResult], step: &mut Step) {
         let black_holes = &mut self.feeds.get_mut(&id).expect("an unfinished array has a feed").black_holes;
-        let others = self.batches.live(keys_of(id)).map(|(_, it)| &it.place).filter(|it| it.lease != batch.place.lease);
         let has_changed = if results.iter().any(|result| result.exit_code == 0) {
             black_holes.on_success(&batch.place, batch.started_at_ms)
         } else {
+            let others = self.batches.live(keys_of(id)).map(|(_, it)| &it.place).filter(|it| it.lease != batch.place.lease);
             results.iter().all(has_failed_at_once) && black_holes.on_failure(&batch.place, others, step.turn.now.unix_ms())
         };
         if has_changed {

@@ -31,7 +31,7 @@ impl Tasks<'_> {
     #[must_use]
     pub fn exited(&self, results: &[TaskResult], step: &mut Step) -> Vec<Retry> {
         let run = step.runs.unfinished(&self.run);
-        let is_retried = |result| cause_of(result).is_some_and(|cause| run.retries_after(cause, self.stretch.paid()));
+        let is_retried = |result: &TaskResult| cause_of(result).is_some_and(|cause| run.retries_after(cause, self.stretch.paid()));
         let chunks = results.chunk_by(|a, b| is_retried(a) == is_retried(b));
         let (mut rest, mut retries) = (self.stretch, Vec::new());
         for (alike, is_retried) in Vec::from_iter(chunks.map(|alike| (alike, is_retried(&alike[0])))) {

@@ -97,6 +97,7 @@ impl Runs {
             self.runs.resume(id, is_from_backup, turn);
             self.deliver_events(turn);
         }
+        self.cancel_those_without_variables(turn);
         self.leases.connect_nodes(turn);
         Ok(())
     }
@@ -314,6 +315,20 @@ impl Runs {
 
     fn stop(&mut self, id: RunId, ending: Ending, turn: &mut Turn) {
         self.supervise(id, turn, |supervisor, step| supervisor.stop(id, ending, step));
+    }
+
+    /// Their token was lost, or the backup left them out. A command that started without them could do anything.
+    fn cancel_those_without_variables(&mut self, turn: &mut Turn) {
+        let bereft = self.runs.live(..).filter(|(_, run)| run.env.is_none() && !run.variables.is_empty() && !run.is_cancelled);
+        for id in Vec::from_iter(bereft.map(|(id, _)| *id)) {
+            // It may have ended with a run that it waited for.
+            if self.runs.get(&id).is_some() {
+                self.runs.mark_cancelled(id, "");
+                self.stop(id, Ending::new(Reason::Cancelled, "the store has lost its variables"), turn);
+                self.stop_waiting_if_ending(id, turn.now);
+                self.deliver_events(turn);
+            }
+        }
     }
 
     fn stop_waiting_if_ending(&mut self, id: RunId, now: Time) {

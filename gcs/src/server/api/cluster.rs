@@ -112,7 +112,7 @@ async fn export_store(
 ) -> Result<impl Stream<Item = Result<ExportChunk, Status>>, Status> {
     let busy = |_| Status::unavailable("another export is under way; try again when it has ended");
     let turn = gcs.exporting.clone().try_lock_owned().map_err(busy)?;
-    Ok(backup::stream(gcs.core.journal.export().await?).map(move |piece| {
+    Ok(backup::stream(gcs.export().await?).map(move |piece| {
         let _held_until_the_end = &turn;
         let data = piece.map_err(|error| rpc::unavailable(format!("the export is cut short: {error:#}")))?;
         Ok(ExportChunk { data })

@@ -56,7 +56,9 @@ def test_every_kind_of_run_has_its_owners_account_files_and_limits(home, people)
     add_node(home, people)
     ann = people.of("ann")
     for flags, commands in [([], 1), (["--array", "1-40"], 40), (["--replicas", 2], 2), (["--retries", 1], 1)]:
-        lines = home.muster("run", *flags, "--", "sh", "-c", f"touch made; {WHO} >/dev/stdout", **ann).splitlines()
+        run = home.muster("run", "-d", *flags, "--", "sh", "-c", f"touch made; {WHO} >/dev/stdout", **ann).strip()
+        home.muster("wait", run)
+        lines = home.muster("logs", run, **ann).splitlines()
         assert [line.split("] ")[-1] for line in lines] == [AS_ANN] * commands
     assert home.muster("run", "--stdin", "--", "sh", "-c", f"cat; {WHO}", stdin=b"in\n", **ann) == f"in\n{AS_ANN}\n"
     home.muster("run", "--output", "~/logs/out", "--", "sh", "-c", WHO, **ann)
@@ -200,7 +202,7 @@ def test_a_node_without_the_account_is_passed_over_unless_it_shares_one(home, pe
     add_node(home, people)
     stranger = people.of("stranger")
     run = home.muster("run", "-d", "--", "id", "-un", **stranger).strip()
-    eventually(lambda: 'no account "stranger"' in home.muster("why", run))
+    eventually(lambda: 'no account stranger' in home.muster("why", run))
     add_node(home, people, "shared", "--run-as", "service")
     run = home.muster("run", "-d", "--", "id", "-un", **stranger).strip()
     assert home.muster("logs", "--follow", run, **stranger) == "service\n"

@@ -82,7 +82,8 @@ def test_a_command_starts_in_the_callers_directory_or_not_at_all(home):
     result = home.try_muster("run", "--label", "sees=!yes", "--", "pwd", "-P", prefix=here)
     assert result.returncode != 0 and result.stdout == b""
     assert str(project) in result.stderr.decode() and "--cwd" in result.stderr.decode()
-    assert home.muster("run", "--array", "1-20", "--", "pwd", "-P", prefix=here).count(f"{project}\n") == 20
+    home.muster("run", "--name", "sweep", "--array", "1-20", "--", "pwd", "-P", prefix=here)
+    assert home.muster("logs", "sweep").count(f"{project}\n") == 20
 
 
 @pytest.mark.parametrize("damage", ["emptied", "deleted"])
@@ -191,6 +192,8 @@ int nvmlDeviceGetUUID(intptr_t card, char *uuid, unsigned length) {
     snprintf(uuid, length, "%s-%d", card < 10 ? "GPU" : "MIG", (int) card);
     return 0;
 }
+int nvmlDeviceGetHandleByUUID(const char *uuid, intptr_t *card) { *card = uuid[4] - '0'; return 0; }
+int nvmlDeviceGetIndex(intptr_t card, unsigned *index) { *index = card; return 0; }
 int nvmlDeviceGetMigMode(intptr_t card, unsigned *now, unsigned *next) { *now = *next = card == 3; return 0; }
 int nvmlDeviceGetMaxMigDeviceCount(intptr_t card, unsigned *count) { *count = 7; return 0; }
 int nvmlDeviceGetMigDeviceHandleByIndex(intptr_t card, unsigned index, intptr_t *slice) {

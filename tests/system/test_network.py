@@ -131,6 +131,7 @@ def test_a_gang_is_told_the_new_address_of_a_head_that_has_moved(home, there):
     home.restart_gcs()
     gang = ["run", "--replicas", 2, "--strategy", "strict-spread", "--", "printenv", "MASTER_ADDR"]
     eventually(lambda: home.muster(*gang).split()[1] == moved, 15)
+    assert home.json("ps", "--all")[-1]["node_names"] == ["near", "far"]
 
 
 def test_plain_text_off_loopback_takes_a_flag_on_both_sides(home, there):

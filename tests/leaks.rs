@@ -34,8 +34,8 @@ fn runs_that_miss_their_deadline_leave_nothing_but_history() {
     let runs = Runs::new(Config {
         epoch: 1,
         overtake_for: Duration::from_secs(1),
-        lost_after: Duration::ZERO,
-        shortest_pause: Duration::ZERO,
+        half_life: Duration::from_hours(24),
+        patience: muster_gcs::runs::Patience { lost_after: Duration::ZERO, least: Duration::ZERO },
         max_unfinished: 2000,
         max_finished: 1000,
         seed: 1,

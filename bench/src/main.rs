@@ -35,6 +35,7 @@ struct Flags {
 enum Scenario {
     Tasks(own::Tasks),
     Busy(own::Busy),
+    Interruptions(own::Interruptions),
     Reporting(own::Reporting),
     Scale(own::Scale),
     Soak(own::Soak),
@@ -74,6 +75,7 @@ impl Scenario {
         Ok(Some(match self {
             Self::Tasks(scenario) => scenario.run(gcs).await?,
             Self::Busy(scenario) => scenario.run(gcs).await?,
+            Self::Interruptions(scenario) => scenario.run(gcs).await?,
             Self::Reporting(scenario) => scenario.run(gcs).await?,
             Self::Scale(scenario) => scenario.run(gcs).await?,
             Self::Soak(scenario) => scenario.run(gcs).await?,

@@ -110,6 +110,20 @@ groups:
         annotations:
           summary: "Most runs wait over an hour. `muster usage` says who has the cluster, and `muster why` what is in the way."
 
+      - alert: MusterGpuUnhealthy
+        expr: muster_gpus_unhealthy > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "A GPU has a fault, and takes no work. `muster nodes` names it and the error."
+
+      - alert: MusterGpusGrantedAndIdle
+        expr: min_over_time(muster_gpus_granted_idle[1h]) > 0
+        for: 5m
+        labels: {severity: info}
+        annotations:
+          summary: "GPUs have been held and idle for an hour. `muster nodes NAME` shows their holders."
+
       - alert: MusterSubscriberFellBehind
         expr: increase(muster_ray_control_messages_dropped_total[10m]) > 0
         for: 0s

@@ -103,7 +103,11 @@ pub mod v1 {
         /// The node, or its devices, in words.
         pub fn site(&self) -> String {
             let gpus = Vec::from_iter(self.gpus.iter().map(u32::to_string)).join(",");
-            if gpus.is_empty() { format!("node {}", self.node_name) } else { format!("GPU {gpus} of node {}", self.node_name) }
+            if gpus.is_empty() {
+                format!("node {}", self.node_name)
+            } else {
+                format!("GPU {gpus} of node {}", self.node_name)
+            }
         }
     }
 

@@ -170,7 +170,10 @@ async fn busy_fleet(program: &Path, nodes: usize, report: &mut Report) -> anyhow
     until("every node has joined", async || Ok(group.status().await?.nodes["alive"] == nodes as u64)).await?;
     let submit = async |spec: RunSpec| {
         let spec = RunSpec { resources: [(CPU.into(), 32.0)].into(), ..spec };
-        group.channel.call(runs::SUBMIT_RUN, &SubmitRunRequest { spec: Some(spec), id: String::new() }).await
+        group
+            .channel
+            .call(runs::SUBMIT_RUN, &SubmitRunRequest { spec: Some(spec), id: String::new(), ..Default::default() })
+            .await
     };
     let whole_nodes =
         stream::iter(0..nodes).map(|_| submit(RunSpec { command: vec!["work".into()], ..RunSpec::default() }));

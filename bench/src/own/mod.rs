@@ -2,6 +2,8 @@
 
 mod busy;
 mod fleet;
+mod interruptions;
+mod peer;
 mod placement;
 mod reporting;
 mod scale;
@@ -18,6 +20,7 @@ use muster_common::rpc::Channel;
 use muster_proto::v1::*;
 
 pub use busy::Busy;
+pub use interruptions::Interruptions;
 pub use reporting::Reporting;
 pub use scale::Scale;
 pub use simulated::serve_fleet;
@@ -55,6 +58,22 @@ impl Gcs {
         Ok(gcs)
     }
 
+    /// A real one, which has run a command when this returns.
+    async fn add_raylet(&self, program: &Path, cpus: usize) -> anyhow::Result<Server> {
+        let raylet = Server::start(&program.with_file_name("raylet"), |command, port, _, _| {
+            command
+                .env("MUSTER_TOKEN", self.server.token.secret())
+                .env("PATH", std::env::var_os("PATH").unwrap_or_default());
+            command.args(["--gcs", &self.server.address.to_string(), "--cpus", &cpus.to_string()]);
+            command.args([format!("--listen=127.0.0.1:{port}"), format!("--name={port}")]);
+        })
+        .await?;
+        let warm_up =
+            RunSpec { command: vec!["true".into()], node: raylet.address.port().to_string(), ..RunSpec::default() };
+        self.until_succeeded(&self.submit(1, &warm_up).await?[0]).await?;
+        Ok(raylet)
+    }
+
     async fn status(&self) -> anyhow::Result<Status> {
         Ok(self.channel.call(cluster::GET_STATUS, &GetStatusRequest {}).await?)
     }
@@ -74,13 +93,13 @@ impl Gcs {
 
     async fn submit_each(&self, specs: impl Iterator<Item = RunSpec>) -> anyhow::Result<Vec<Run>> {
         let submit = |spec| async move {
-            self.channel.call(runs::SUBMIT_RUN, &SubmitRunRequest { spec: Some(spec), id: String::new() }).await
+            self.channel.call(runs::SUBMIT_RUN, &SubmitRunRequest { spec: Some(spec), ..Default::default() }).await
         };
         Ok(stream::iter(specs).map(submit).buffered(16).try_collect().await?)
     }
 
     async fn until_succeeded(&self, run: &Run) -> anyhow::Result<Run> {
-        let mut states = self.channel.stream(runs::FOLLOW_RUN, &RunRef { id: run.id.clone() }).await?;
+        let mut states = self.channel.stream(runs::FOLLOW_RUN, &RunRef::new(&run.id)).await?;
         loop {
             let run = states.next().await?.context("the run's stream ended")?;
             if run.state().is_final() {

@@ -13,11 +13,11 @@ use muster_gcs::machine::{Driver, Host, Machine, Turn};
 use muster_gcs::nodes::NodeEntry;
 use muster_gcs::nodes::poller::{self, Outcome, Policy, Purpose, Schedule};
 use muster_gcs::nodes::reports::{Report, Reports};
-use muster_gcs::runs::{Config, Effect, Runs, Spec};
+use muster_gcs::runs::{Config, Effect, Patience, Runs, Spec};
 use muster_gcs::store::Journal;
 use muster_gcs::store::events::Events;
-use muster_proto::v1::RunSpec;
-use muster_raylet::ledger::{Action, Ledger};
+use muster_proto::v1::{Array, RunSpec};
+use muster_raylet::ledger::{Action, Adjustment, Ledger};
 
 const CPUS_PER_NODE: usize = 4;
 const ZONES: usize = 4;
@@ -54,6 +54,37 @@ pub fn cost(nodes: usize, waiting: usize) -> anyhow::Result<Duration> {
     );
     cluster.driver.check_invariants();
     Ok(cluster.spent / cluster.started as u32)
+}
+
+pub struct Turns {
+    pub spent: Duration,
+    pub longest_turn: Duration,
+}
+
+/// Of finding victims for urgent work and starting it, in a fleet that is full of preemptible runs.
+pub fn preemptions(nodes: usize) -> anyhow::Result<Vec<(&'static str, Turns)>> {
+    let mut cluster = Cluster::of(nodes)?;
+    let plain = RunSpec { command: vec!["work".into()], ..RunSpec::default() };
+    (0..nodes * CPUS_PER_NODE).try_for_each(|_| cluster.submit_as(RunSpec { preemptible: true, ..plain.clone() }))?;
+    let urgent = RunSpec { priority: 1, resources: [(CPU.into(), CPUS_PER_NODE as f64)].into(), ..plain };
+    let tasks = Some(Array { indexes: "1-1000".into(), ..Array::default() });
+    let loads = [
+        ("victims for a whole node, among 10,000", 1, urgent.clone()),
+        ("victims for a gang of 64 nodes, among 10,000", 64, RunSpec { replicas: Some(64), ..urgent.clone() }),
+        ("victims for 1,000 tasks of a node each, among 10,000", 1000, RunSpec { array: tasks, ..urgent }),
+    ];
+    let measure = |(load, starts, spec)| {
+        (cluster.started, cluster.spent, cluster.longest_turn) = Default::default();
+        cluster.submit_as(spec)?;
+        let began = Instant::now();
+        while cluster.started < starts {
+            ensure!(began.elapsed() < Duration::from_mins(5), "only {} of {starts} started", cluster.started);
+            std::thread::sleep(Duration::from_millis(1));
+            cluster.catch_up()?;
+        }
+        Ok((load, Turns { spent: cluster.spent, longest_turn: cluster.longest_turn }))
+    };
+    loads.into_iter().map(measure).collect()
 }
 
 pub struct Upkeep {
@@ -112,8 +143,8 @@ impl Cluster {
         let config = Config {
             epoch: 1,
             overtake_for: Duration::from_secs(30),
-            lost_after: Duration::ZERO,
-            shortest_pause: Duration::ZERO,
+            half_life: Duration::from_hours(24),
+            patience: Patience { lost_after: Duration::ZERO, least: Duration::ZERO },
             max_unfinished: usize::MAX,
             max_finished: 10_000,
             seed: 1,
@@ -150,13 +181,17 @@ impl Cluster {
     /// There are 50 shapes: ten sizes of memory, each for any zone or for one of the four.
     fn submit(&mut self) -> anyhow::Result<()> {
         let zone = Some(self.rng.usize(..=ZONES)).filter(|zone| *zone < ZONES);
-        let spec = Spec::parse(RunSpec {
+        let spec = RunSpec {
             command: vec!["work".into()],
             resources: [(MEMORY.into(), (self.rng.u64(1..=10) << 30) as f64)].into(),
             labels: zone.map(|zone| ("zone".into(), zone.to_string())).into_iter().collect(),
             ..RunSpec::default()
-        })?;
-        let id = RunId::drawn_from(&mut self.rng);
+        };
+        self.submit_as(spec)
+    }
+
+    fn submit_as(&mut self, spec: RunSpec) -> anyhow::Result<()> {
+        let (id, spec) = (RunId::drawn_from(&mut self.rng), Spec::parse(spec)?);
         Ok(self.step(|runs, turn| runs.submit(id, spec, turn).map(drop))??)
     }
 
@@ -173,14 +208,23 @@ impl Cluster {
     /// Takes a turn, and every turn that follows from it.
     fn step<T>(&mut self, first: impl FnOnce(&mut Runs, &mut Turn<Effect>) -> T) -> anyhow::Result<T> {
         let result = self.turn(first);
+        self.catch_up().map(|()| result)
+    }
+
+    /// Takes every turn that is due. A command that is stopped ends at once.
+    fn catch_up(&mut self) -> anyhow::Result<()> {
         loop {
             match self.effects.try_recv().ok() {
                 Some(Effect::SetLeases { node, request }) => {
                     let ledger = self.ledgers.get_mut(&node).context("an unknown node")?;
                     for action in ledger.set_leases(request.sequence.unwrap_or_default(), request.leases, &mut ()) {
-                        if let Action::Start { lease, .. } = action {
-                            self.running.push_back((node, lease));
-                            self.started += 1;
+                        match action {
+                            Action::Start { lease, .. } => {
+                                self.running.push_back((node, lease));
+                                self.started += 1;
+                            }
+                            Action::Adjust(lease, Adjustment::WarnAndStop) => ledger.on_exit(lease, 143, ""),
+                            Action::Adjust(..) | Action::Stop(_) => {}
                         }
                     }
                     let report = Arc::new(Report::parse(ledger.report())?);
@@ -188,7 +232,7 @@ impl Cluster {
                 }
                 Some(_) => {}
                 None if self.driver.latest().next_time() <= Time::now() => self.turn(Runs::on_time),
-                None => return Ok(result),
+                None => return Ok(()),
             }
         }
     }

@@ -84,7 +84,7 @@ async fn expire_runs(gcs: &Gcs) -> anyhow::Result<()> {
         deadline_ms: Some(50),
         ..RunSpec::default()
     };
-    let request = SubmitRunRequest { spec: Some(spec), id: String::new() };
+    let request = SubmitRunRequest { spec: Some(spec), id: String::new(), ..Default::default() };
     let submit = async |_| match gcs.channel.call(runs::SUBMIT_RUN, &request).await {
         Err(status) if status.code() != tonic::Code::Unavailable => Err(status),
         _ => Ok(()),

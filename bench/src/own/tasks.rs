@@ -1,4 +1,4 @@
-//! Short tasks on one real raylet, beside HyperQueue and beside `xargs -P`, which has no cluster to pay for.
+//! Short tasks on one real raylet, beside HyperQueue, Slurm and `xargs -P`, which has no cluster to pay for.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -6,17 +6,20 @@ use std::process::Stdio;
 use std::time::Instant;
 
 use anyhow::{Context, ensure};
+use muster_common::text;
 use muster_proto::v1::RunSpec;
 use tokio::process::Command;
 
+use super::peer::{output_of, with_slurm};
 use super::{Gcs, array_of};
 use crate::Progress;
 use crate::report::{Report, Target};
-use crate::server::Server;
 
 const PEER: &str = include_str!("../../hyperqueue_peer.py");
-/// Leaves a line that is the task's own, under any of the three.
-const SIGN: &str = "echo $0 $MUSTER_RUN_ID $MUSTER_TASK $HQ_JOB_ID $HQ_TASK_ID >> ran";
+/// It is too slow for the whole of a load.
+const MOST_FOR_SLURM: usize = 100;
+/// Leaves a line that is the task's own, under any of them.
+const SIGN: &str = "echo $0 $MUSTER_RUN_ID $MUSTER_TASK $HQ_JOB_ID $HQ_TASK_ID $SLURM_JOB_ID >> ran";
 
 struct Load {
     name: &'static str,
@@ -63,12 +66,16 @@ const LOADS: [Load; 6] = [
     Load { name: "sh and a file, 2 slots, one array", tasks: 2000, is_array: true, ..SIGNING },
 ];
 
-/// Short tasks on a real raylet, against HyperQueue and xargs, in turns
+/// Short tasks on a real raylet, against HyperQueue, Slurm and xargs, in turns
 #[derive(clap::Args)]
 pub struct Tasks {
     /// A Python that has the package hyperqueue [default: leave HyperQueue out]
     #[arg(long, value_name = "PATH")]
     python: Option<PathBuf>,
+
+    /// Compare with Slurm too, which must be installed; it needs root
+    #[arg(long)]
+    slurm: bool,
 
     /// How many times each load is run on each
     #[arg(long, default_value_t = 3, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
@@ -96,6 +103,11 @@ impl Tasks {
                 let peer = load.rate(async |directory| load.on_hyperqueue(python, directory).await).await?;
                 compare("tasks a second, beside HyperQueue", peer, load.of_peer);
             }
+            if self.slurm {
+                let fewer = Load { tasks: load.tasks.min(MOST_FOR_SLURM), ..*load };
+                let peer = fewer.rate(async |directory| fewer.on_slurm(directory).await).await?;
+                compare("tasks a second, beside Slurm", peer, Target::TimesHigher(2.0));
+            }
         }
         report
             .notes
@@ -119,16 +131,7 @@ impl Load {
 
     async fn on_muster(&self, program: &Path, owners: usize, directory: &Path) -> anyhow::Result<f64> {
         let gcs = Gcs::start_on_defaults(program).await?;
-        let _raylet = Server::start(&program.with_file_name("raylet"), |command, port, _, _| {
-            command
-                .env("MUSTER_TOKEN", gcs.server.token.secret())
-                .env("PATH", std::env::var_os("PATH").unwrap_or_default());
-            command.args(["--gcs", &gcs.server.address.to_string(), "--cpus", &self.slots.to_string()]);
-            command.arg(format!("--listen=127.0.0.1:{port}"));
-        })
-        .await?;
-        let warm_up = RunSpec { command: vec!["true".into()], ..RunSpec::default() };
-        gcs.until_succeeded(&gcs.submit(1, &warm_up).await?[0]).await?;
+        let _raylet = gcs.add_raylet(program, self.slots).await?;
 
         let command = Vec::from_iter(self.command.iter().map(|word| word.to_string()));
         let spec = |index: usize| {
@@ -165,6 +168,21 @@ impl Load {
         Ok(start.elapsed().as_secs_f64())
     }
 
+    async fn on_slurm(&self, directory: &Path) -> anyhow::Result<f64> {
+        let command = text::quoted(&Vec::from_iter(self.command.iter().map(|word| word.to_string())));
+        std::fs::write(directory.join("job"), format!("#!/bin/sh\nexec {command}\n"))?;
+        let (sbatch, tasks) = ("sbatch --quiet --output /dev/null", self.tasks);
+        let submit = match self.is_array {
+            true => format!("{sbatch} --array 1-{tasks} job"),
+            false => format!("for _ in $(seq {tasks}); do {sbatch} job; done"),
+        };
+        let script =
+            format!("date +%s.%N; {submit}; while squeue --noheader | grep -q .; do sleep 0.1; done; date +%s.%N");
+        let times = with_slurm(self.slots, &script, directory).await?;
+        let (start, end) = times.trim().split_once('\n').context("Slurm's times are missing")?;
+        Ok(end.parse::<f64>()? - start.parse::<f64>()?)
+    }
+
     async fn on_hyperqueue(&self, python: &Path, directory: &Path) -> anyhow::Result<f64> {
         let is_a_path = python.components().count() > 1;
         let mut peer = Command::new(if is_a_path { std::path::absolute(python)? } else { python.into() });
@@ -173,13 +191,4 @@ impl Load {
         let output = output_of(peer, directory).await.context("HyperQueue failed")?;
         Ok(output.lines().last().unwrap_or_default().parse()?)
     }
-}
-
-/// With as small an environment as the raylet's.
-async fn output_of(mut command: Command, directory: &Path) -> anyhow::Result<String> {
-    command.env_clear().env("PATH", std::env::var_os("PATH").unwrap_or_default()).env("HOME", directory);
-    let output = command.current_dir(directory).kill_on_drop(true).output().await?;
-    let errors = String::from_utf8_lossy(&output.stderr);
-    ensure!(output.status.success(), "{}", errors.lines().last().unwrap_or("it gave no reason"));
-    Ok(String::from_utf8(output.stdout)?)
 }

@@ -9,7 +9,8 @@ use muster_proto::v1::{RunRef, Tools};
 use rustix::fs::Mode;
 
 /// How a shell finds programs and libraries, and its language. None is a secret.
-const TOOLS: [&str; 7] = ["PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "PYTHONPATH", "LD_LIBRARY_PATH", "LANG"];
+const TOOLS: [&str; 7] =
+    ["PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "PYTHONPATH", "LD_LIBRARY_PATH", "LANG"];
 /// They describe this shell, or the run that it is in, and would be wrong for another.
 const NEVER_PASSED: &str = "_ PWD OLDPWD SHLVL HOSTNAME CUDA_VISIBLE_DEVICES RANK NODE_RANK GROUP_RANK WORLD_SIZE LOCAL_RANK \
     LOCAL_WORLD_SIZE MASTER_ADDR MASTER_PORT MUSTER_RUN_ID MUSTER_ATTEMPT MUSTER_TASK MUSTER_LINE MUSTER_CPUS MUSTER_END_TIME \
@@ -31,7 +32,8 @@ pub struct Variables {
 
 impl Variables {
     pub fn into_map(self) -> BTreeMap<String, String> {
-        let is_passed = |name: &str| self.env_all && !is_tool(name) && NEVER_PASSED.split(' ').all(|never| never != name);
+        let is_passed =
+            |name: &str| self.env_all && !is_tool(name) && NEVER_PASSED.split(' ').all(|never| never != name);
         own_variables().filter(|(name, _)| is_passed(name)).chain(self.configured_env).chain(self.env).collect()
     }
 }
@@ -41,13 +43,20 @@ pub fn tools(is_clean: bool) -> Tools {
     // It can be read only by setting it.
     let umask = rustix::process::umask(Mode::RWXG | Mode::RWXO);
     rustix::process::umask(umask);
-    Tools { variables: own_variables().filter(|(name, _)| !is_clean && is_tool(name)).collect(), umask: Some(umask.bits()) }
+    Tools {
+        variables: own_variables().filter(|(name, _)| !is_clean && is_tool(name)).collect(),
+        umask: Some(umask.bits()),
+    }
 }
 
 /// The owner of what is run under the cluster's token. A container's user may have only a number.
 pub fn login_name() -> String {
-    let given = ["MUSTER_OWNER", "LOGNAME", "USER"].into_iter().find_map(|name| std::env::var(name).ok().filter(|it| !it.is_empty()));
-    given.or_else(|| whoami::fallible::username().ok()).unwrap_or_else(|| rustix::process::getuid().as_raw().to_string())
+    let given = ["MUSTER_OWNER", "LOGNAME", "USER"]
+        .into_iter()
+        .find_map(|name| std::env::var(name).ok().filter(|it| !it.is_empty()));
+    given
+        .or_else(|| whoami::fallible::username().ok())
+        .unwrap_or_else(|| rustix::process::getuid().as_raw().to_string())
 }
 
 /// For a change to the run.
@@ -57,10 +66,13 @@ pub fn signed(id: String) -> RunRef {
 
 /// As the shell has it, since the target of a symbolic link may be another path on another machine.
 pub fn directory() -> anyhow::Result<String> {
-    let real = std::env::current_dir().map_err(|error| anyhow::anyhow!("this directory is gone ({error}): change to another"))?;
+    let real = std::env::current_dir()
+        .map_err(|error| anyhow::anyhow!("this directory is gone ({error}): change to another"))?;
     let is_same = |path: &PathBuf| path.is_absolute() && path.canonicalize().is_ok_and(|path| path == real);
     let path = std::env::var_os("PWD").map(PathBuf::from).filter(is_same).unwrap_or(real);
-    path.into_os_string().into_string().map_err(|_| anyhow::anyhow!("this directory's name is not UTF-8: change to another"))
+    path.into_os_string()
+        .into_string()
+        .map_err(|_| anyhow::anyhow!("this directory's name is not UTF-8: change to another"))
 }
 
 fn own_variables() -> impl Iterator<Item = (String, String)> {

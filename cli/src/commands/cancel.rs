@@ -74,36 +74,36 @@ async fn cancel_task(client: &Client, request: TaskRef) -> anyhow::Result<()> {
     Ok(line(format_args!("Task {} of run {} {outcome}.", request.task, short(&run.id)))?)
 }
 
-    /// One that cannot be cancelled does not spare the others.
-    async fn cancel_each(client: &Client, ids: Vec<String>) -> anyhow::Result<u8> {
-        let found = stream::iter(ids).map(async |id| client.call(runs::GET_RUN, &RunRef::new(id)).await);
-        let mut runs = found.buffered(CALLS_AT_ONCE).collect::<Vec<_>>().await;
-        // Whatever could take a place goes first, or it would start in the places of the others.
-        let waits = |run: &Run| run.state() == RunState::Pending;
-        let is_array = |run: &Run| !run.tasks.is_empty();
-        let mut uncancelled = Vec::from_iter(runs.iter_mut().filter(|run| run.is_ok()));
-        for goes_now in [waits, is_array, |_: &Run| true] {
-            let due = uncancelled.extract_if(.., |run| run.as_ref().is_ok_and(goes_now));
-            let cancel = |run: &mut anyhow::Result<Run>| {
-                let request = caller::signed(run.as_ref().map(|run| run.id.clone()).unwrap_or_default());
-                async move { client.call(runs::CANCEL_RUN, &request).await }
-            };
-            let calls = stream::iter(due).map(|run| cancel(run).map(|cancelled| *run = cancelled));
-            calls.buffer_unordered(CALLS_AT_ONCE).collect::<()>().await;
-        }
-        let mut has_failed = false;
-        for cancelled in runs {
-            match async { Follower::new(client, cancelled?).follow().await }.await.map(|outcome| outcome.run) {
-                Ok(run) if run.state() == RunState::Cancelled => {
-                    let remark = if run.message.is_empty() { String::new() } else { format!(": {}", run.message) };
-                    line(format_args!("Run {} is cancelled{remark}.", short(&run.id)))?
-                }
-                Ok(run) => line(format_args!("Run {} had already ended: {}.", short(&run.id), run.state().word()))?,
-                Err(error) => {
-                    note(format_args!("muster: {error:#}"));
-                    has_failed = true;
-                }
+/// One that cannot be cancelled does not spare the others.
+async fn cancel_each(client: &Client, ids: Vec<String>) -> anyhow::Result<u8> {
+    let found = stream::iter(ids).map(async |id| client.call(runs::GET_RUN, &RunRef::new(id)).await);
+    let mut runs = found.buffered(CALLS_AT_ONCE).collect::<Vec<_>>().await;
+    // Whatever could take a place goes first, or it would start in the places of the others.
+    let waits = |run: &Run| run.state() == RunState::Pending;
+    let is_array = |run: &Run| !run.tasks.is_empty();
+    let mut uncancelled = Vec::from_iter(runs.iter_mut().filter(|run| run.is_ok()));
+    for goes_now in [waits, is_array, |_: &Run| true] {
+        let due = uncancelled.extract_if(.., |run| run.as_ref().is_ok_and(goes_now));
+        let cancel = |run: &mut anyhow::Result<Run>| {
+            let request = caller::signed(run.as_ref().map(|run| run.id.clone()).unwrap_or_default());
+            async move { client.call(runs::CANCEL_RUN, &request).await }
+        };
+        let calls = stream::iter(due).map(|run| cancel(run).map(|cancelled| *run = cancelled));
+        calls.buffer_unordered(CALLS_AT_ONCE).collect::<()>().await;
+    }
+    let mut has_failed = false;
+    for cancelled in runs {
+        match async { Follower::new(client, cancelled?).follow().await }.await.map(|outcome| outcome.run) {
+            Ok(run) if run.state() == RunState::Cancelled => {
+                let remark = if run.message.is_empty() { String::new() } else { format!(": {}", run.message) };
+                line(format_args!("Run {} is cancelled{remark}.", short(&run.id)))?
+            }
+            Ok(run) => line(format_args!("Run {} had already ended: {}.", short(&run.id), run.state().word()))?,
+            Err(error) => {
+                note(format_args!("muster: {error:#}"));
+                has_failed = true;
             }
         }
-        Ok(has_failed.into())
     }
+    Ok(has_failed.into())
+}

@@ -11,7 +11,9 @@ use crate::terminal::{line, short};
 
 /// Change what a waiting run asks for, or the time limit or priority of one that runs
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  muster update 3f2a --time-limit 12h\n  muster update sweep --max-parallel 8 --priority -1")]
+#[command(
+    after_help = "Examples:\n  muster update 3f2a --time-limit 12h\n  muster update sweep --max-parallel 8 --priority -1"
+)]
 pub struct Update {
     /// A run's id, the start of it, or its name
     id: String,
@@ -22,7 +24,8 @@ pub struct Update {
 
 impl Update {
     pub async fn run(self, client: &Client) -> anyhow::Result<()> {
-        let request = UpdateRunRequest { run: Some(caller::signed(self.id)), change: Some(self.request.into_change()?) };
+        let request =
+            UpdateRunRequest { run: Some(caller::signed(self.id)), change: Some(self.request.into_change()?) };
         Ok(line(format_args!("Run {} is updated.", short(&client.call(runs::UPDATE_RUN, &request).await?.id)))?)
     }
 }
@@ -74,7 +77,10 @@ impl Release {
             if self.ids.is_empty() { vec![Runs::All(self.all)] } else { self.ids.into_iter().map(Runs::Id).collect() };
         let mut released = 0;
         for runs in requests {
-            released += client.call(runs::RELEASE_RUNS, &ReleaseRunsRequest { runs: Some(runs), by: caller::login_name() }).await?.released;
+            released += client
+                .call(runs::RELEASE_RUNS, &ReleaseRunsRequest { runs: Some(runs), by: caller::login_name() })
+                .await?
+                .released;
         }
         Ok(line(format_args!("Released {}.", text::count(released as usize, "run")))?)
     }
@@ -95,6 +101,10 @@ pub struct Signal {
 impl Signal {
     pub async fn run(self, client: &Client) -> anyhow::Result<()> {
         let reply = client.call(runs::SIGNAL_RUN, &SignalRunRequest { id: self.id, signal: self.signal }).await?;
-        Ok(line(format_args!("Sent {} to {}.", signals::name(self.signal), text::count(reply.commands as usize, "command")))?)
+        Ok(line(format_args!(
+            "Sent {} to {}.",
+            signals::name(self.signal),
+            text::count(reply.commands as usize, "command")
+        ))?)
     }
 }

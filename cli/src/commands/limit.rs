@@ -87,7 +87,10 @@ impl Limit {
             }
             Self::Clear(whose) => {
                 let request = ClearLimitRequest { owner: whose.owner.unwrap_or_default() };
-                line(format_args!("Cleared the limits of {}.", name_of(&client.call(runs::CLEAR_LIMIT, &request).await?)))?
+                line(format_args!(
+                    "Cleared the limits of {}.",
+                    name_of(&client.call(runs::CLEAR_LIMIT, &request).await?)
+                ))?
             }
         }
         Ok(())

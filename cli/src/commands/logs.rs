@@ -52,7 +52,7 @@ pub struct Logs {
 
 impl Logs {
     pub async fn run(self, client: &Client) -> anyhow::Result<u8> {
-        let run = client.call(runs::GET_RUN, &RunRef { id: self.id.clone() }).await?;
+        let run = client.call(runs::GET_RUN, &RunRef::new(&self.id)).await?;
         let id = short(&run.id);
         let replicas = run.spec.as_ref().and_then(|spec| spec.replicas).unwrap_or(1);
         let is_array = !run.tasks.is_empty();

@@ -15,7 +15,10 @@ pub fn print(node: &Node) -> std::io::Result<()> {
         ("kind", node.kind().word()),
         ("state", node.state().word()),
         ("drain reason", node.drain_reason.clone()),
-        ("drain deadline", if node.drain_deadline_at_ms > 0 { terminal::timestamp(node.drain_deadline_at_ms) } else { String::new() }),
+        (
+            "drain deadline",
+            if node.drain_deadline_at_ms > 0 { terminal::timestamp(node.drain_deadline_at_ms) } else { String::new() },
+        ),
         ("fault", node.fault.clone()),
         ("death", node.death.as_ref().map(|death| death.message.clone()).unwrap_or_default()),
         ("last failed poll", node.failed_polls.last().map(|poll| poll.error.clone()).unwrap_or_default()),
@@ -37,7 +40,10 @@ pub fn print(node: &Node) -> std::io::Result<()> {
 
 /// `None` if it takes work.
 pub fn why_set_aside(gpu: &Gpu) -> Option<String> {
-    let drained = gpu.drained.as_ref().map(|reason| if reason.is_empty() { "drained".into() } else { format!("drained: {reason}") });
+    let drained = gpu
+        .drained
+        .as_ref()
+        .map(|reason| if reason.is_empty() { "drained".into() } else { format!("drained: {reason}") });
     let causes = Vec::from_iter([gpu.fault.clone()].into_iter().filter(|fault| !fault.is_empty()).chain(drained));
     (!causes.is_empty()).then(|| causes.join("; "))
 }
@@ -49,7 +55,11 @@ fn row(gpu: &Gpu) -> [String; 8] {
         gpu.uuid.clone(),
         if gpu.island > 0 { gpu.island.to_string() } else { String::new() },
         gpu.utilization.map(|share| format!("{:.0}%", share * 100.0)).unwrap_or_default(),
-        if gpu.memory_total > 0 { format!("{} / {}", text::size(gpu.memory_used), text::size(gpu.memory_total)) } else { String::new() },
+        if gpu.memory_total > 0 {
+            format!("{} / {}", text::size(gpu.memory_used), text::size(gpu.memory_total))
+        } else {
+            String::new()
+        },
         Vec::from_iter(gpu.holders.iter().map(|run| short(run))).join(","),
         why_set_aside(gpu).unwrap_or_else(|| if gpu.uuid.is_empty() { "not watched" } else { "sound" }.into()),
     ];

@@ -40,7 +40,12 @@ impl List {
 /// The living come first.
 async fn find(client: &Client, reference: &str) -> anyhow::Result<Node> {
     let request = ListNodesRequest { name: reference.into(), ..Default::default() };
-    let named = client.call(cluster::LIST_NODES, &request).await?.nodes.into_iter().find(|node| node.name == reference && !node.superseded);
+    let named = client
+        .call(cluster::LIST_NODES, &request)
+        .await?
+        .nodes
+        .into_iter()
+        .find(|node| node.name == reference && !node.superseded);
     let found = match named {
         None if reference.len() >= 4 => all(client).await?.into_iter().find(|node| node.id.starts_with(reference)),
         named => named,
@@ -85,7 +90,8 @@ fn row(node: &Node) -> [String; 10] {
             let no_cgroups =
                 (!node.why_no_cgroups.is_empty()).then(|| format!("(no cgroups: {})", node.why_no_cgroups));
             let reason = (!node.drain_reason.is_empty()).then(|| format!("({})", node.drain_reason));
-            let gpus = node.gpus.iter().filter_map(|gpu| Some(format!("(GPU {}: {})", gpu.index, node::why_set_aside(gpu)?)));
+            let gpus =
+                node.gpus.iter().filter_map(|gpu| Some(format!("(GPU {}: {})", gpu.index, node::why_set_aside(gpu)?)));
             Vec::from_iter(reason.into_iter().chain(gpus).chain(labels).chain(no_cgroups)).join(" ")
         }
     };
@@ -106,7 +112,9 @@ fn row(node: &Node) -> [String; 10] {
 
 /// Stop new work on a node or one of its GPUs, and let its running work finish
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  muster drain gpu-7\n  muster drain gpu-7 --deadline 10m --wait\n  muster drain gpu-7 --gpu 3 --reason overheats")]
+#[command(
+    after_help = "Examples:\n  muster drain gpu-7\n  muster drain gpu-7 --deadline 10m --wait\n  muster drain gpu-7 --gpu 3 --reason overheats"
+)]
 pub struct Drain {
     #[command(flatten)]
     target: Target,
@@ -130,7 +138,12 @@ pub struct Drain {
 
 impl Drain {
     pub async fn run(self, client: &Client) -> anyhow::Result<()> {
-        let request = DrainNodeRequest { node: self.target.node, deadline_ms: self.deadline.map(time::millis), gpu: self.gpu, reason: self.reason.unwrap_or_default() };
+        let request = DrainNodeRequest {
+            node: self.target.node,
+            deadline_ms: self.deadline.map(time::millis),
+            gpu: self.gpu,
+            reason: self.reason.unwrap_or_default(),
+        };
         let node = client.call(cluster::DRAIN_NODE, &request).await?;
         let deadline = self
             .deadline
@@ -164,7 +177,9 @@ fn subject(node: &Node, gpu: Option<u32>) -> String {
 
 /// By the node's name, which outlasts a restart of its raylet.
 async fn runs_on(client: &Client, node: &Node, gpu: Option<u32>) -> anyhow::Result<Vec<Run>> {
-    let has_it = |run: &Run| gpu.is_none_or(|gpu| run.gpu_devices.iter().any(|it| (&it.node_name, it.index) == (&node.name, gpu)));
+    let has_it = |run: &Run| {
+        gpu.is_none_or(|gpu| run.gpu_devices.iter().any(|it| (&it.node_name, it.index) == (&node.name, gpu)))
+    };
     let request = ListRunsRequest {
         node: node.name.clone(),
         node_now: true,

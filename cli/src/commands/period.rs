@@ -35,7 +35,8 @@ fn parse(when: &str, now: Time) -> anyhow::Result<u64> {
     let time = if time.contains('-') { time.into() } else { format!("{} {time:0>5}", &today[..10]) };
     let whole = format!("{time}{}", START_OF_A_MONTH.get(time.len()..).unwrap_or_default());
     let since_1970 = humantime::parse_rfc3339_weak(&whole).ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
-    let expected = "expected a date or time in UTC, such as 2027-01-31 or '2027-01-31 14:00', or a duration, such as 7d";
+    let expected =
+        "expected a date or time in UTC, such as 2027-01-31 or '2027-01-31 14:00', or a duration, such as 7d";
     Ok(time::millis(since_1970.context(expected)?).max(1))
 }
 

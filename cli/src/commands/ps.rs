@@ -74,8 +74,9 @@ impl Ps {
             None | Some(0) => usize::MAX,
             Some(limit) => limit,
         };
-        let is_filtered =
-            !self.states.any_of.is_empty() || self.period.is_given() || [&self.name, &self.node, &self.owner].iter().any(|it| it.is_some());
+        let is_filtered = !self.states.any_of.is_empty()
+            || self.period.is_given()
+            || [&self.name, &self.node, &self.owner].iter().any(|it| it.is_some());
         let mut of_ray = Vec::new();
         if self.ray || !(self.format.json || is_filtered) {
             let request = ListRayWorkRequest { limit: limit.try_into().unwrap_or(0) };

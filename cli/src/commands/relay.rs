@@ -110,7 +110,7 @@ impl Relay {
             match status.code() {
                 Code::FailedPrecondition if may_yet_start => {
                     tokio::time::sleep(Duration::from_millis(100)).await;
-                    let run = self.client.try_call(runs::GET_RUN, &RunRef { id: self.request.id.clone() }).await;
+                    let run = self.client.try_call(runs::GET_RUN, &RunRef::new(&self.request.id)).await;
                     may_yet_start = !run.is_ok_and(|run| run.state().is_final());
                 }
                 Code::FailedPrecondition => {

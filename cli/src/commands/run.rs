@@ -167,7 +167,11 @@ impl Run {
             command: self.command,
             env: self.variables.into_map(),
             tools: Some(caller::tools(self.clean_env)),
-            caller_dir: if Path::new(&asked.cwd).is_absolute() { caller::directory().unwrap_or_default() } else { caller::directory()? },
+            caller_dir: if Path::new(&asked.cwd).is_absolute() {
+                caller::directory().unwrap_or_default()
+            } else {
+                caller::directory()?
+            },
             attached: !self.detach,
             array,
             after: self.after,

@@ -96,7 +96,14 @@ fn outcome(run: &Run, why_it_waits: Option<String>) -> [(&'static str, String); 
         ("cause", why_it_waits.unwrap_or_else(|| run.message.clone())),
         ("tasks", listed(tasks)),
         ("nodes", run.node_names.join(", ")),
-        ("GPUs", listed(run.gpu_devices.iter().map(|gpu| format!("{}:{} {}", gpu.node_name, gpu.index, gpu.uuid).trim_end().into()))),
+        (
+            "GPUs",
+            listed(
+                run.gpu_devices
+                    .iter()
+                    .map(|gpu| format!("{}:{} {}", gpu.node_name, gpu.index, gpu.uuid).trim_end().into()),
+            ),
+        ),
         ("kept off", Vec::from_iter(run.avoided.iter().map(|it| format!("{} ({})", it.site(), it.cause))).join("; ")),
         ("attempt", unless_zero(run.attempt)),
         ("preemptions", unless_zero(run.preemptions)),
@@ -139,7 +146,12 @@ fn request(run: &Run) -> [(&'static str, String); 24] {
         ("after any", listed(spec.after_any.iter().map(|id| short(id).to_owned()))),
         ("deadline", span(spec.deadline_ms)),
         ("time limit", span(spec.time_limit_ms)),
-        ("warning", spec.warning.map(|it| format!("{}@{}", signals::name(it.signal), span(Some(it.before_ms)))).unwrap_or_default()),
+        (
+            "warning",
+            spec.warning
+                .map(|it| format!("{}@{}", signals::name(it.signal), span(Some(it.before_ms))))
+                .unwrap_or_default(),
+        ),
         ("grace", span(spec.grace_ms)),
         ("retries", unless_zero(spec.retries)),
         ("retry on", listed(spec.retry_on().map(Word::word))),

@@ -10,7 +10,9 @@ use crate::terminal;
 
 /// Show the CPU, memory and GPU time that each owner's runs were granted, and what they used
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  muster usage\n  muster usage --since 2027-01-01 --until 2027-02-01 --json\n\nA period counts in whole days, in UTC.")]
+#[command(
+    after_help = "Examples:\n  muster usage\n  muster usage --since 2027-01-01 --until 2027-02-01 --json\n\nA period counts in whole days, in UTC."
+)]
 pub struct Usage {
     #[command(flatten)]
     format: Format,
@@ -26,7 +28,8 @@ impl Usage {
         if self.format.json {
             return Ok(terminal::json(&owners)?);
         }
-        let headings = ["OWNER", "CPU HOURS", "USED", "GiB HOURS", "USED", "GPU HOURS", "USED", "RECENT SHARE", "HOLDS NOW"];
+        let headings =
+            ["OWNER", "CPU HOURS", "USED", "GiB HOURS", "USED", "GPU HOURS", "USED", "RECENT SHARE", "HOLDS NOW"];
         Ok(terminal::table(headings, owners.iter().map(row))?)
     }
 }

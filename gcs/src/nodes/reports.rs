@@ -74,13 +74,27 @@ impl Report {
     /// Whether the two differ in anything that a decision rests on, rather than in measured use alone.
     pub fn differs_from(&self, other: &Self) -> bool {
         let [own_faults, other_faults] = [self, other].map(|it| it.devices.iter().map(|gpu| &gpu.fault));
-        own_faults.ne(other_faults) || (&self.available, &self.leases, &self.applied, &self.gpus, &self.total, &self.labels, &self.fault)
-            != (&other.available, &other.leases, &other.applied, &other.gpus, &other.total, &other.labels, &other.fault)
+        own_faults.ne(other_faults)
+            || (&self.available, &self.leases, &self.applied, &self.gpus, &self.total, &self.labels, &self.fault)
+                != (
+                    &other.available,
+                    &other.leases,
+                    &other.applied,
+                    &other.gpus,
+                    &other.total,
+                    &other.labels,
+                    &other.fault,
+                )
     }
 
     fn bytes(&self) -> usize {
         let labels = labels::heap_bytes(&self.labels);
-        size_of::<Self>() + self.total.heap_bytes() + self.available.heap_bytes() + labels + size_of_val(&*self.leases) + size_of_val(&*self.devices)
+        size_of::<Self>()
+            + self.total.heap_bytes()
+            + self.available.heap_bytes()
+            + labels
+            + size_of_val(&*self.leases)
+            + size_of_val(&*self.devices)
     }
 }
 

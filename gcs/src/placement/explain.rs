@@ -40,7 +40,9 @@ impl Obstacle {
     fn between(node: &NodeId, capacity: &Capacity, demand: &Demand, request: &Request) -> Self {
         let free = &*request.share_of(capacity, Basis::Free);
         let need = &demand.resources;
-        if !demand.selector.matches(&capacity.labels) || request.same.is_some_and(|key| !capacity.labels.contains_key(key)) {
+        if !demand.selector.matches(&capacity.labels)
+            || request.same.is_some_and(|key| !capacity.labels.contains_key(key))
+        {
             Self::Label
         } else if !capacity.total.fits(need) {
             Self::TooSmall

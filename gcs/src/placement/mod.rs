@@ -51,7 +51,18 @@ pub struct Request<'a> {
 
 impl<'a> Request<'a> {
     pub fn new(demands: Vec<&'a Demand>, strategy: Strategy) -> Self {
-        Self { demands, strategy, occupied: &[], preferred: None, veto: &|_, _| false, spares_gpus: false, packs: false, same: None, homes: &[], barred_gpus: &[] }
+        Self {
+            demands,
+            strategy,
+            occupied: &[],
+            preferred: None,
+            veto: &|_, _| false,
+            spares_gpus: false,
+            packs: false,
+            same: None,
+            homes: &[],
+            barred_gpus: &[],
+        }
     }
 }
 

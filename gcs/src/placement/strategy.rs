@@ -42,7 +42,8 @@ impl CapacityIndex {
     /// Where the request has homes comes first, and then the fullest, so that whole racks stay free.
     fn place_within_one(&self, key: &str, request: &Request, basis: Basis) -> Option<Vec<Assignment>> {
         let value_on = |node: NodeId| self.get(&node)?.labels.get(key);
-        let (grown, home) = (request.preferred.map(value_on), request.homes.iter().flatten().find_map(|it| value_on(*it)));
+        let (grown, home) =
+            (request.preferred.map(value_on), request.homes.iter().flatten().find_map(|it| value_on(*it)));
         let need = &request.demands.first()?.resources;
         let values = self.values_of(key).filter(|(value, _)| grown.is_none_or(|grown| grown == Some(value)));
         let with_room = values.filter_map(|(value, nodes)| {
@@ -92,7 +93,8 @@ impl CapacityIndex {
             }
         }
         // Parts that may share nodes start on the emptiest, so as to need the fewest.
-        let first = if request.packs && request.strategy == Strategy::StrictSpread { First::Fullest } else { First::Emptiest };
+        let first =
+            if request.packs && request.strategy == Strategy::StrictSpread { First::Fullest } else { First::Emptiest };
         let mut order = Vec::from_iter((0..request.demands.len()).filter(|index| !assignments.contains_key(index)));
         order.sort_by_key(|index| hardest_first(request.demands[*index]));
         for equals in order.chunk_by(|a, b| request.demands[*a] == request.demands[*b]) {
@@ -193,7 +195,8 @@ impl<'a> Draft<'a> {
 
     fn fits(&self, node: NodeId, demand: &Demand) -> bool {
         let Some(capacity) = self.nodes.get(&node) else { return false };
-        let available = &*self.left.get(&node).map_or_else(|| self.request.share_of(capacity, self.basis), Cow::Borrowed);
+        let available =
+            &*self.left.get(&node).map_or_else(|| self.request.share_of(capacity, self.basis), Cow::Borrowed);
         let is_spared = self.request.spares_gpus && capacity.has_free_gpu();
         let is_open = || !capacity.draining && !is_spared && !(self.request.veto)(&node, available);
         available.fits(&demand.resources)

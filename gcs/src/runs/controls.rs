@@ -24,7 +24,9 @@ pub enum Control {
     Hold,
     Release,
     /// Unless this attempt is over already.
-    Requeue { attempt: Option<u32> },
+    Requeue {
+        attempt: Option<u32>,
+    },
     /// Final: once this is stored, the run makes no further attempt.
     Cancel,
     CancelTask(u32),
@@ -133,7 +135,9 @@ impl Controls<'_, '_, '_> {
             return Err(not_held(id));
         }
         if run.is_held_by_admin && !self.actor.is_admin {
-            return Err(Status::permission_denied(format!("an admin has held run {id:.8}, so only an admin may release it")));
+            return Err(Status::permission_denied(format!(
+                "an admin has held run {id:.8}, so only an admin may release it"
+            )));
         }
         self.step.runs.mark_changed_by(id, &self.actor.name);
         self.step.runs.release(id, self.step.turn);
@@ -161,7 +165,9 @@ impl Controls<'_, '_, '_> {
     fn refuse_if_stopping(&self) -> Result<(), Status> {
         let run = self.step.runs.unfinished(&self.id);
         match run.stage {
-            Stage::Stopping(_) => Err(Status::failed_precondition(format!("run {:.8} is being stopped: {}", run.id, run.cause()))),
+            Stage::Stopping(_) => {
+                Err(Status::failed_precondition(format!("run {:.8} is being stopped: {}", run.id, run.cause())))
+            }
             _ => Ok(()),
         }
     }

@@ -20,7 +20,10 @@ pub fn explain(run: &Run, machine: &Driver<Runs>, node_list: &NodeList, now: Tim
         Stage::Waiting if !run.waiting_for.is_empty() => Explanation::plain(Verdict::Busy, run.cause()),
         Stage::Waiting if let Some(at) = run.attempts.resumes_at => {
             let (failures, pause) = (run.attempts.quick_failures, text::span(at - now));
-            Explanation::plain(Verdict::Busy, format!("its last {failures} attempts failed at once, so the next waits for {pause}"))
+            Explanation::plain(
+                Verdict::Busy,
+                format!("its last {failures} attempts failed at once, so the next waits for {pause}"),
+            )
         }
         Stage::Waiting if !run.spec.node.is_empty() && node_list.live_named(&run.spec.node).next().is_none() => {
             let summary = format!("no live node is named {}; `muster nodes` lists the names for --node", run.spec.node);
@@ -44,7 +47,8 @@ pub fn explain(run: &Run, machine: &Driver<Runs>, node_list: &NodeList, now: Tim
     let explanation = match &*run.avoided {
         [first, others @ ..] if !run.state().is_final() => {
             let and_others = if others.is_empty() { String::new() } else { format!(", and {} more", others.len()) };
-            let summary = format!("{}; it is kept off {}{and_others}: {}", explanation.summary, first.site(), first.cause);
+            let summary =
+                format!("{}; it is kept off {}{and_others}: {}", explanation.summary, first.site(), first.cause);
             Explanation { summary, ..explanation }
         }
         _ => explanation,

@@ -61,7 +61,8 @@ impl Limits {
 
     pub fn clear(&mut self, owner: &str, writes: &mut Writes) -> Result<Limit, Status> {
         let whose = if owner == DEFAULT { "the default".into() } else { text::excerpt(owner) };
-        let none = || Status::not_found(format!("no limit is set for {whose}; `muster limit list` shows those that are"));
+        let none =
+            || Status::not_found(format!("no limit is set for {whose}; `muster limit list` shows those that are"));
         self.0.remove(owner).inspect(|_| writes.delete(LIMITS, key(owner))).ok_or_else(none)
     }
 
@@ -79,20 +80,30 @@ impl Limits {
     pub fn admit(&self, spec: &RunSpec, old: Option<&RunSpec>, is_by_admin: bool) -> Result<(), Status> {
         let (limit, owner) = (self.of(&spec.owner), name_of(&spec.owner));
         let refuse = |what: String| Err(Status::failed_precondition(format!("{what}; see `muster limit list`")));
-        if let Some(most) = limit.max_priority.filter(|most| spec.priority > (*most).max(old.map_or(0, |old| old.priority)))
+        if let Some(most) =
+            limit.max_priority.filter(|most| spec.priority > (*most).max(old.map_or(0, |old| old.priority)))
             && !is_by_admin
         {
             return refuse(format!("the highest priority that {owner} may give is {most}"));
         }
-        let is_new_time = old.is_none_or(|old| !is_by_admin && spec.time_limit_ms.unwrap_or(u64::MAX) > old.time_limit_ms.unwrap_or(u64::MAX));
-        if let Some(most) = limit.max_time_ms.filter(|most| is_new_time && spec.time_limit_ms.is_none_or(|it| it > *most)) {
-            return refuse(format!("the longest time limit that {owner} may give is {}", text::span(Duration::from_millis(most))));
+        let is_new_time = old.is_none_or(|old| {
+            !is_by_admin && spec.time_limit_ms.unwrap_or(u64::MAX) > old.time_limit_ms.unwrap_or(u64::MAX)
+        });
+        if let Some(most) =
+            limit.max_time_ms.filter(|most| is_new_time && spec.time_limit_ms.is_none_or(|it| it > *most))
+        {
+            return refuse(format!(
+                "the longest time limit that {owner} may give is {}",
+                text::span(Duration::from_millis(most))
+            ));
         }
         let size = |spec: &RunSpec| (!spec.preemptible).then(|| (spec.resources.clone(), spec.replicas));
         if size(spec).is_some() && old.is_none_or(|old| size(old) != size(spec)) {
             let need = Amounts::of(&Resources::nearest(spec.resources.clone())) * spec.replicas.unwrap_or(1).into();
             if let Some(most) = self.passed_by(&spec.owner, need, need) {
-                return refuse(format!("it needs more than the {most} that {owner} may hold at once, unless it is --preemptible"));
+                return refuse(format!(
+                    "it needs more than the {most} that {owner} may hold at once, unless it is --preemptible"
+                ));
             }
         }
         Ok(())
@@ -114,8 +125,12 @@ impl Limits {
     /// Says which limit [`Limits::holds_back`] the shape, if one does.
     pub fn explain(&self, shape: &RunShape, usage: &Usage) -> Option<String> {
         let (owner, need) = (&shape.lane.owner, need_of(shape));
-        let most = self.passed_by(owner, counted(&shape.lane, usage) + need, need).filter(|_| !shape.lane.is_preemptible)?;
-        Some(format!("it would take {} past their limit of {most} at once; --preemptible work may pass that", name_of(owner)))
+        let most =
+            self.passed_by(owner, counted(&shape.lane, usage) + need, need).filter(|_| !shape.lane.is_preemptible)?;
+        Some(format!(
+            "it would take {} past their limit of {most} at once; --preemptible work may pass that",
+            name_of(owner)
+        ))
     }
 
     /// Whether more work of the lane is likely to be borrowing.
@@ -139,7 +154,10 @@ impl Limits {
     fn most_held(&self, owner: &str) -> Option<Amounts> {
         let limits = [owner, DEFAULT].map(|owner| self.0.get(owner));
         let most = |name| limits.iter().flatten().find_map(|limit| limit.held.get(name).copied());
-        limits.iter().any(Option::is_some).then(|| Amounts(Amounts::NAMES.map(|name| most(name).unwrap_or(f64::INFINITY))))
+        limits
+            .iter()
+            .any(Option::is_some)
+            .then(|| Amounts(Amounts::NAMES.map(|name| most(name).unwrap_or(f64::INFINITY))))
     }
 
     /// The first limit that `held` is past, in words, among the resources of which there is a `need`.
@@ -186,7 +204,10 @@ fn check(limit: &Limit) -> Result<(), Invalid> {
     if limit.owner != DEFAULT {
         text::check_name("an owner's name", &limit.owner)?;
     }
-    require!(*limit != Limit { owner: limit.owner.clone(), ..Limit::default() }, "no limit is given: try --gpus or --max-time");
+    require!(
+        *limit != Limit { owner: limit.owner.clone(), ..Limit::default() },
+        "no limit is given: try --gpus or --max-time"
+    );
     for (name, most) in &limit.held {
         require!(Amounts::NAMES.contains(&name.as_str()), "only CPUs, memory and GPUs can be limited");
         require!(most.is_finite() && *most >= 0.0, "a limit cannot be {most}");

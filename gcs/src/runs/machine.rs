@@ -133,7 +133,13 @@ impl Runs {
     }
 
     /// Returns the run as it then is. `None` if it had ended.
-    pub fn control(&mut self, id: RunId, actor: &Actor, control: Control, turn: &mut Turn) -> Result<Option<v1::Run>, Status> {
+    pub fn control(
+        &mut self,
+        id: RunId,
+        actor: &Actor,
+        control: Control,
+        turn: &mut Turn,
+    ) -> Result<Option<v1::Run>, Status> {
         let outcome = self.with_controls(id, actor, turn, |controls| controls.apply(control)).transpose()?;
         Ok(outcome.and_then(|()| self.runs.get_any(&id)).map(Run::describe))
     }
@@ -143,7 +149,9 @@ impl Runs {
         let actor = Actor { name: by.into(), is_admin: true };
         let theirs = self.runs.live(..).filter(|(_, run)| run.spec.owner == owner).map(|(id, _)| *id);
         for id in Vec::from_iter(theirs) {
-            self.with_controls(id, &actor, turn, |controls| controls.hold_for_good("its owner's last token was revoked"));
+            self.with_controls(id, &actor, turn, |controls| {
+                controls.hold_for_good("its owner's last token was revoked")
+            });
         }
     }
 
@@ -194,12 +202,19 @@ impl Runs {
     }
 
     /// With no `reason`, the device takes work again.
-    pub fn drain_gpu(&mut self, node: NodeId, index: u32, reason: Option<String>, turn: &mut Turn) -> Result<(), Status> {
+    pub fn drain_gpu(
+        &mut self,
+        node: NodeId,
+        index: u32,
+        reason: Option<String>,
+        turn: &mut Turn,
+    ) -> Result<(), Status> {
         require_format_3(turn.format)?;
         let leases = self.leases.on(&node).ok_or_else(|| Status::not_found("the node is gone"))?;
         let (mut maintenance, gpus) = (leases.maintenance.clone(), leases.devices());
         let has = text::count(gpus.len(), "GPU");
-        let lacks = || Status::invalid_argument(format!("node {} has {has}, counted from 0, so no GPU {index}", leases.name));
+        let lacks =
+            || Status::invalid_argument(format!("node {} has {has}, counted from 0, so no GPU {index}", leases.name));
         maintenance.set_drained(gpus.get(index as usize).ok_or_else(lacks)?, reason);
         maintenance.keep_only(gpus);
         self.deliver_after(turn, |this, turn| this.leases.set_maintenance(node, maintenance, turn));
@@ -306,7 +321,13 @@ impl Runs {
     }
 
     /// `None` if the run has ended.
-    fn with_controls<T>(&mut self, id: RunId, actor: &Actor, turn: &mut Turn, act: impl FnOnce(&mut Controls) -> T) -> Option<T> {
+    fn with_controls<T>(
+        &mut self,
+        id: RunId,
+        actor: &Actor,
+        turn: &mut Turn,
+        act: impl FnOnce(&mut Controls) -> T,
+    ) -> Option<T> {
         let patience = self.config.patience;
         self.deliver_after(turn, |this, turn| {
             this.supervise(id, turn, |supervisor, step| act(&mut Controls { id, actor, patience, supervisor, step }))
@@ -319,7 +340,8 @@ impl Runs {
 
     /// Their token was lost, or the backup left them out. A command that started without them could do anything.
     fn cancel_those_without_variables(&mut self, turn: &mut Turn) {
-        let bereft = self.runs.live(..).filter(|(_, run)| run.env.is_none() && !run.variables.is_empty() && !run.is_cancelled);
+        let bereft =
+            self.runs.live(..).filter(|(_, run)| run.env.is_none() && !run.variables.is_empty() && !run.is_cancelled);
         for id in Vec::from_iter(bereft.map(|(id, _)| *id)) {
             // It may have ended with a run that it waited for.
             if self.runs.get(&id).is_some() {
@@ -338,7 +360,12 @@ impl Runs {
     }
 
     /// Does nothing if the run has ended, as it may have since an event was raised.
-    fn supervise<T>(&mut self, id: RunId, turn: &mut Turn, act: impl FnOnce(&mut dyn Supervisor, &mut Step) -> T) -> Option<T> {
+    fn supervise<T>(
+        &mut self,
+        id: RunId,
+        turn: &mut Turn,
+        act: impl FnOnce(&mut dyn Supervisor, &mut Step) -> T,
+    ) -> Option<T> {
         let Self { runs, leases, scheduler, supervisors, .. } = self;
         let supervisor = supervisors.of_mut(runs.get(&id)?);
         Some(act(supervisor, &mut Step { runs, leases, scheduler, turn }))

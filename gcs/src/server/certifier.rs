@@ -42,7 +42,8 @@ impl Certifier<'_> {
     /// Certifies as soon as the leader's authority has reached this GCS.
     pub async fn certify_as_follower(&self, election: &Election, unsealer: &Unsealer) -> anyhow::Result<()> {
         loop {
-            let opened = election.meta().into_iter().filter_map(|(key, row)| Some((key.clone(), unsealer.open(&key, &row)?)));
+            let opened =
+                election.meta().into_iter().filter_map(|(key, row)| Some((key.clone(), unsealer.open(&key, &row)?)));
             match stored_authority(&opened.collect())? {
                 Some(authority) => return self.certify(&authority),
                 None => tokio::time::sleep(Duration::from_millis(20)).await,
@@ -58,7 +59,10 @@ pub fn restore_authority(journal: &Journal, contents: &Contents) -> anyhow::Resu
     }
     let (certificate, key) = Authority::generate()?;
     let authority = Authority::from_pem(&certificate, &key)?;
-    journal.submit(vec![Write::put(META, AUTHORITY_CERTIFICATE_KEY, certificate), Write::put(META, AUTHORITY_KEY, key)], || ());
+    journal.submit(
+        vec![Write::put(META, AUTHORITY_CERTIFICATE_KEY, certificate), Write::put(META, AUTHORITY_KEY, key)],
+        || (),
+    );
     Ok(authority)
 }
 

@@ -39,7 +39,8 @@ impl Seal {
     pub fn apply(&self, write: Write) -> Write {
         let Some(value) = write.value.as_ref().filter(|_| Self::is_needed_by(&write)) else { return write };
         let (nonce, mut secret) = (Id::<NONCE_LEN, 'n'>::random().0, value.to_vec());
-        let sealing = self.key.seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::from(&write.key), &mut secret);
+        let sealing =
+            self.key.seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::from(&write.key), &mut secret);
         sealing.expect("no row is too large for the cipher");
         Write { value: Some([&[0], &self.id.0[..], &nonce, &secret].concat().into()), ..write }
     }
@@ -143,7 +144,10 @@ mod tests {
 
     fn in_clear() -> Contents {
         let secrets = [Write::put(RUN_ENV, "run", "a secret"), Write::put(META, AUTHORITY_KEY, "a secret key")];
-        secrets.into_iter().chain([Write::put(META, AUTHORITY_CERTIFICATE_KEY, "public"), Write::put(KV, "k", "\0value")]).collect()
+        secrets
+            .into_iter()
+            .chain([Write::put(META, AUTHORITY_CERTIFICATE_KEY, "public"), Write::put(KV, "k", "\0value")])
+            .collect()
     }
 
     fn sealed(seal: &Seal) -> Contents {
@@ -181,7 +185,8 @@ mod tests {
     #[test]
     fn one_run_cannot_be_given_the_variables_of_another() {
         let seal = Seal::of(&Token::random());
-        let mut contents = Contents::from_iter([Write::put(RUN_ENV, "other", sealed(&seal).get(RUN_ENV, "run").unwrap().clone())]);
+        let mut contents =
+            Contents::from_iter([Write::put(RUN_ENV, "other", sealed(&seal).get(RUN_ENV, "run").unwrap().clone())]);
         assert!(unsealer(&seal).unseal(&mut contents).unwrap_err().to_string().contains("damaged"));
     }
 }

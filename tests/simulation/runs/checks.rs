@@ -37,7 +37,9 @@ impl World {
             if let Some(code) = task.exit_code {
                 assert_eq!(self.exit_codes.get(&(id, task.attempt, task.index)), Some(&code), "{task:?}");
             }
-            assert!(task.attempt <= self.specs[&id].retries || self.specs[&id].preemptible || self.requeued.contains(&id));
+            assert!(
+                task.attempt <= self.specs[&id].retries || self.specs[&id].preemptible || self.requeued.contains(&id)
+            );
             let shown = self.shown_tasks.get(&(id, task.index));
             assert!(shown.is_none_or(|shown| *shown == task), "an acknowledged result changed to {task:?}");
             if task.state().is_final() {

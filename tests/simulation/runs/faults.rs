@@ -39,7 +39,8 @@ impl World {
                 if self.rng.u8(..4) == 0 {
                     let known = self.shown.keys().map(RunId::to_string);
                     let count = self.rng.usize(1..3);
-                    *(if self.rng.bool() { &mut spec.after } else { &mut spec.after_any }) = self.rng.choose_multiple(known, count);
+                    *(if self.rng.bool() { &mut spec.after } else { &mut spec.after_any }) =
+                        self.rng.choose_multiple(known, count);
                 }
                 if let Err(refusal) = self.try_submit(spec) {
                     assert!(refusal.message().contains("may hold at once"), "{refusal}");
@@ -117,7 +118,10 @@ impl World {
             3 => Control::Requeue { attempt: None },
             4 => Control::CancelTask(self.rng.u32(3..20)),
             5 => update("priority", RunSpec { priority: self.rng.i32(-1..=2), ..RunSpec::default() }),
-            _ => update("time_limit_ms", RunSpec { time_limit_ms: Some(self.rng.u64(2000..100_000)), ..RunSpec::default() }),
+            _ => update(
+                "time_limit_ms",
+                RunSpec { time_limit_ms: Some(self.rng.u64(2000..100_000)), ..RunSpec::default() },
+            ),
         };
         let _ = self.control(run, control);
     }
@@ -236,8 +240,12 @@ fn scenario(seed: u64, tells_before_storing: bool) {
     world.heal();
     for run in world.gcs.driver.stored().runs.in_order(.., false) {
         let why = world.why(run.id);
-        let waits_for_another =
-            run.spec.after.iter().chain(&run.spec.after_any).any(|id| !world.state_of(RunId::from_hex(id).unwrap()).is_final());
+        let waits_for_another = run
+            .spec
+            .after
+            .iter()
+            .chain(&run.spec.after_any)
+            .any(|id| !world.state_of(RunId::from_hex(id).unwrap()).is_final());
         assert!(
             why.summary.contains("no node could ever fit this") || waits_for_another,
             "run {} is stuck: {}",

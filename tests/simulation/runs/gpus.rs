@@ -14,12 +14,16 @@ impl World {
     /// A task that `fails`, given its node and its process, does so at once. Others take a second.
     fn sweep(&mut self, run: RunId, fails: impl Fn(&NodeId, &node::Process) -> bool) -> v1::Run {
         for _ in 0..10_000 {
-            let all = self.nodes.iter().flat_map(|(id, node)| node.processes.values().map(move |process| (id, process)));
-            let failing = BTreeSet::from_iter(all.filter(|(id, process)| fails(id, process)).map(|(_, process)| process.task));
+            let all =
+                self.nodes.iter().flat_map(|(id, node)| node.processes.values().map(move |process| (id, process)));
+            let failing =
+                BTreeSet::from_iter(all.filter(|(id, process)| fails(id, process)).map(|(_, process)| process.task));
             if failing.is_empty() {
                 self.gcs.pass(Duration::from_secs(1));
             }
-            self.end_processes(|process| failing.contains(&process.task).then_some(1).or(failing.is_empty().then_some(0)));
+            self.end_processes(|process| {
+                failing.contains(&process.task).then_some(1).or(failing.is_empty().then_some(0))
+            });
             self.come_to_rest();
             if self.state_of(run).is_final() {
                 self.check();
@@ -95,7 +99,8 @@ fn one_bad_gpu_of_32_fails_five_tasks_at_most_and_none_that_is_retried() {
     for (retries, most) in [(0, 5), (1, 0)] {
         let mut world = World::new(0);
         let bad = [(); 4].map(|()| world.add_node(8, 8, "a"))[2];
-        let run = world.start(if retries > 0 { retried_on_failure(retries, on_a_gpu("1-1000")) } else { on_a_gpu("1-1000") });
+        let run =
+            world.start(if retries > 0 { retried_on_failure(retries, on_a_gpu("1-1000")) } else { on_a_gpu("1-1000") });
         let ended = world.sweep(run, |node, process| *node == bad && process.grant.gpus == [5]);
         assert!(ended.tasks["failed"] <= most, "{:?}", ended.tasks);
         assert_eq!(Vec::from_iter(ended.avoided.iter().map(|it| &it.gpus)), [&[5]]);
@@ -125,7 +130,9 @@ fn failures_that_are_scattered_seldom_bar_a_device() {
             world.add_node(8, 8, "a");
             let bad = BTreeSet::from_iter((1..=200).filter(|_| world.rng.u8(..10) < 3));
             let run = world.start(on_a_gpu("1-200"));
-            barred.update(|count| count + world.sweep(run, |_, process| bad.contains(&process.task.unwrap())).avoided.len());
+            barred.update(|count| {
+                count + world.sweep(run, |_, process| bad.contains(&process.task.unwrap())).avoided.len()
+            });
             sweeps.update(|count| count + 1);
         }
     });

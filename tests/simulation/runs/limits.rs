@@ -46,10 +46,18 @@ fn a_borrower_gives_way_whatever_its_priority_and_only_what_it_has_borrowed() {
 fn priority_and_time_are_limited_at_submission_and_at_each_change() {
     let mut world = World::new(0);
     world.add_node(1, 0, "a");
-    let limit = v1::Limit { max_priority: Some(5), max_time_ms: Some(600_000), default_time_ms: Some(60_000), ..Default::default() };
+    let limit = v1::Limit {
+        max_priority: Some(5),
+        max_time_ms: Some(600_000),
+        default_time_ms: Some(60_000),
+        ..Default::default()
+    };
     world.gcs.turn(|runs, turn| runs.set_limit(limit, turn)).unwrap();
     let by = |submitter: Submitter| RunSpec { submitter: submitter.into(), ..single(1.0, 0.0) };
-    assert!(world.try_submit(urgent(by(Submitter::User))).is_err() && world.try_submit(within(DAY, by(Submitter::User))).is_err());
+    assert!(
+        world.try_submit(urgent(by(Submitter::User))).is_err()
+            && world.try_submit(within(DAY, by(Submitter::User))).is_err()
+    );
     let run = world.start(by(Submitter::User));
     assert_eq!(world.run(run).spec.time_limit_ms, Some(60_000));
 

@@ -43,7 +43,11 @@ fn sound_gpus_are_busy_while_work_waits() {
     let (seed, load) = (setting("SEED", 0), setting("LOAD", 95) as f64 / 100.0);
     let (mut world, mut rng) = (World::new(seed), fastrand::Rng::with_seed(seed));
     let nodes = [(); NODES].map(|()| world.add_node(96, 8, "a"));
-    let mean_size = (0..100_000).map(|_| arrival(&mut rng, 0).1).map(|job| f64::from(job.gpus * job.left.next_multiple_of(STEP))).sum::<f64>() / 1e5;
+    let mean_size = (0..100_000)
+        .map(|_| arrival(&mut rng, 0).1)
+        .map(|job| f64::from(job.gpus * job.left.next_multiple_of(STEP)))
+        .sum::<f64>()
+        / 1e5;
     let (mut jobs, mut broken) = (BTreeMap::<RunId, Job>::new(), BTreeMap::<NodeId, u32>::new());
     let (mut waits, mut while_work_waits, mut always) = (BTreeMap::<u32, Vec<u32>>::new(), Vec::new(), Vec::new());
     let mut next_arrival = 0.0;
@@ -67,7 +71,8 @@ fn sound_gpus_are_busy_while_work_waits() {
         }
 
         let processes = Vec::from_iter(world.nodes.values().flat_map(|node| node.processes.values()));
-        let busy = processes.iter().map(|process| process.grant.gpus.len()).sum::<usize>() as f64 / (GPUS - broken.len()) as f64;
+        let busy = processes.iter().map(|process| process.grant.gpus.len()).sum::<usize>() as f64
+            / (GPUS - broken.len()) as f64;
         let running = BTreeSet::from_iter(processes.iter().map(|process| process.run));
         for job in jobs.iter_mut().filter(|(run, _)| running.contains(run)).map(|(_, job)| job) {
             if !std::mem::replace(&mut job.has_started, true) && job.submitted >= WARM_UP {
@@ -83,15 +88,24 @@ fn sound_gpus_are_busy_while_work_waits() {
         world.gcs.pass(MINUTE * STEP - Duration::from_millis(31_100));
     }
 
-    jobs.values().filter(|job| !job.has_started).for_each(|job| waits.entry(job.gpus).or_default().push(MONTH - job.submitted));
+    jobs.values()
+        .filter(|job| !job.has_started)
+        .for_each(|job| waits.entry(job.gpus).or_default().push(MONTH - job.submitted));
     for (gpus, waits) in &mut waits {
         waits.sort();
         let [median, tail] = [50, 95].map(|percent| waits[(waits.len() - 1) * percent / 100]);
         let mean = waits.iter().sum::<u32>() as usize / waits.len();
-        println!("{} jobs of {gpus} GPUs waited {median} min in the median, {mean} in the mean, {tail} at p95", waits.len());
+        println!(
+            "{} jobs of {gpus} GPUs waited {median} min in the median, {mean} in the mean, {tail} at p95",
+            waits.len()
+        );
     }
     let mean = |shares: &[f64]| 100.0 * shares.iter().sum::<f64>() / shares.len() as f64;
     println!("{:.1}% of sound GPUs were busy", mean(&always));
-    println!("{:.1}% in the {} hours in which work waited", mean(&while_work_waits), while_work_waits.len() * STEP as usize / 60);
+    println!(
+        "{:.1}% in the {} hours in which work waited",
+        mean(&while_work_waits),
+        while_work_waits.len() * STEP as usize / 60
+    );
     assert!(mean(&while_work_waits) >= 95.0);
 }

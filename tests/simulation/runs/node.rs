@@ -94,7 +94,8 @@ impl World {
     /// Those of the node's GPUs are faulty, and its others are sound.
     pub(super) fn break_gpus(&mut self, id: NodeId, faulty: &[u32]) {
         let Node { ledger, total, .. } = self.nodes.get_mut(&id).unwrap();
-        let reading = |index| Reading { fault: if faulty.contains(&index) { "Xid 79" } else { "" }.into(), ..Reading::default() };
+        let reading =
+            |index| Reading { fault: if faulty.contains(&index) { "Xid 79" } else { "" }.into(), ..Reading::default() };
         let actions = ledger.on_gpus_read((0..total.get(GPU).as_f64() as u32).map(reading).collect(), Duration::ZERO);
         self.perform(id, actions);
     }
@@ -110,9 +111,13 @@ impl World {
                     processes.entry(lease).and_modify(|it| (it.is_stopping, it.is_killed) = (true, is_killed));
                 }
                 Action::Adjust(lease, Adjustment::WarnAndStop) => {
-                    processes.entry(lease).and_modify(|it| (it.is_warned, it.is_stopping, it.is_killed) = (true, true, is_killed));
+                    processes
+                        .entry(lease)
+                        .and_modify(|it| (it.is_warned, it.is_stopping, it.is_killed) = (true, true, is_killed));
                 }
-                Action::Adjust(lease, Adjustment::Warn) => _ = processes.entry(lease).and_modify(|it| it.is_warned = true),
+                Action::Adjust(lease, Adjustment::Warn) => {
+                    _ = processes.entry(lease).and_modify(|it| it.is_warned = true)
+                }
                 Action::Adjust(_, Adjustment::TimeLimit(_)) => {}
                 // Each zone has a directory of its name.
                 Action::Start { lease, launch, .. } if !["", &labels["zone"]].contains(&&*launch.cwd) => {

@@ -41,7 +41,11 @@ fn nothing_is_stopped_without_consent_for_an_equal_or_in_vain() {
     let mut world = World::new(0);
     world.add_node(4, 0, "a");
     world.start_a_minute_apart([single(2.0, 0.0), preemptible(single(2.0, 0.0))]);
-    world.start_a_minute_apart([urgent(single(3.0, 0.0)), single(1.0, 0.0), urgent(spec(1.0, 0.0, 2, Strategy::StrictSpread))]);
+    world.start_a_minute_apart([
+        urgent(single(3.0, 0.0)),
+        single(1.0, 0.0),
+        urgent(spec(1.0, 0.0, 2, Strategy::StrictSpread)),
+    ]);
     assert!(world.stopping().is_empty() && world.told.values().all(|run| run.preemptions == 0));
 }
 
@@ -66,8 +70,8 @@ fn what_is_freed_is_kept_until_the_last_victim_has_gone_even_across_a_restart() 
     for crashes in [false, true] {
         let mut world = World::new(0);
         for _ in 0..2 {
-world.add_node(1, 0, "a");
-}
+            world.add_node(1, 0, "a");
+        }
         let [quick, slow] = world.start_a_minute_apart([(); 2].map(|()| preemptible(single(1.0, 0.0))));
         let gang = world.start(urgent(spec(1.0, 0.0, 2, Strategy::StrictSpread)));
         world.nodes.values_mut().for_each(|node| node.is_wedged = node.processes.values().any(|it| it.run == slow));
@@ -100,8 +104,8 @@ fn an_array_loses_only_the_tasks_that_are_stopped_and_one_that_is_urgent_gets_al
 fn one_gang_is_stopped_where_one_will_do() {
     let mut world = World::new(0);
     for _ in 0..4 {
-world.add_node(1, 0, "a");
-}
+        world.add_node(1, 0, "a");
+    }
     let [_, younger] = world.start_a_minute_apart([(); 2].map(|()| preemptible(spec(1.0, 0.0, 2, Strategy::Spread))));
     world.start(urgent(spec(1.0, 0.0, 2, Strategy::Spread)));
     assert_eq!(world.stopping(), [younger]);
@@ -123,5 +127,8 @@ fn a_drain_warns_ahead_and_costs_preemptible_work_no_retry() {
     world.end_processes(|process| (process.run == saving).then_some(1));
     world.wait(MINUTE);
     world.settle();
-    assert_eq!([patient, saving, lent].map(|run| world.state_of(run)), [RunState::Lost, RunState::Pending, RunState::Pending]);
+    assert_eq!(
+        [patient, saving, lent].map(|run| world.state_of(run)),
+        [RunState::Lost, RunState::Pending, RunState::Pending]
+    );
 }

@@ -48,7 +48,9 @@ fn a_node_that_lacks_the_directory_is_passed_over_and_a_few_such_end_the_run() {
         for (zones, exit_code) in [("bba", 0), ("bb", 126), ("bbbbbbbbb", 126)] {
             let mut world = World::new(0);
             // The fullest is tried first.
-            zones.split_inclusive(|_| true).for_each(|zone| _ = world.add_node(if zone == "a" { 3 } else { 2 }, 0, zone));
+            zones
+                .split_inclusive(|_| true)
+                .for_each(|zone| _ = world.add_node(if zone == "a" { 3 } else { 2 }, 0, zone));
             let run = world.start(RunSpec { cwd: "a".into(), ..spec.clone() });
             (0..9).for_each(|_| world.finish(run));
             let shown = world.show(run);
@@ -93,7 +95,9 @@ fn a_gang_whose_gpu_fails_preempts_for_one_node_and_names_the_device() {
 
     let after = world.show(gang);
     assert_eq!((after.attempt, &after.nodes[0]), (1, &before[0]));
-    assert!(after.earlier_attempts[0].message.contains("GPU 0") && after.earlier_attempts[0].message.contains("Xid 79"));
+    assert!(
+        after.earlier_attempts[0].message.contains("GPU 0") && after.earlier_attempts[0].message.contains("Xid 79")
+    );
     assert_eq!(others.map(|run| world.show(run).preemptions).iter().sum::<u32>(), 1);
 }
 

@@ -55,7 +55,9 @@ impl BlackHoles {
 
     /// Whether it gets more than one task at a time.
     pub fn trusts(&self, place: &Place) -> bool {
-        self.strikes.get(&site_of(place)).map_or(self.strikes.len() >= MAX_SITES, |it| !(1..STRIKES_TO_GIVE_UP).contains(it))
+        self.strikes
+            .get(&site_of(place))
+            .map_or(self.strikes.len() >= MAX_SITES, |it| !(1..STRIKES_TO_GIVE_UP).contains(it))
     }
 
     /// Whether its latest tasks have failed at once, so that a retry is better made elsewhere.
@@ -86,7 +88,11 @@ impl BlackHoles {
         let site = site_of(place);
         let strikes = 1 + self.set_strikes(site.clone(), |strikes| strikes.saturating_add(1));
         let rate = f64::from(self.excused) / f64::from(self.excused.saturating_add(self.successes).max(1));
-        if strikes < FEWEST_STRIKES || rate.powf(strikes.into()) > CHANCE || self.fails_everywhere || self.barred.contains_key(&site) {
+        if strikes < FEWEST_STRIKES
+            || rate.powf(strikes.into()) > CHANCE
+            || self.fails_everywhere
+            || self.barred.contains_key(&site)
+        {
             return false;
         }
         let has_evidence = others.any(|other| !self.suspects(other)) || self.has_sound_site();
@@ -94,7 +100,8 @@ impl BlackHoles {
             self.fails_everywhere = self.strikes.len() > 1;
             return self.let_all_off();
         }
-        self.barred.len() < MAX_BARRED && self.barred.insert(site, Bar { since_ms: now_ms, later_successes: 0 }).is_none()
+        self.barred.len() < MAX_BARRED
+            && self.barred.insert(site, Bar { since_ms: now_ms, later_successes: 0 }).is_none()
     }
 
     /// Returns whether any was barred.

@@ -140,7 +140,9 @@ impl Supervisor for Arrays {
                 self.stop_batch(key, Ending::new(Reason::Cancelled, "it was cancelled"), step);
                 return Ok(());
             }
-            (Some(_), _) => return Err(rpc::unavailable(format!("task {index} is in a batch of short tasks; try again"))),
+            (Some(_), _) => {
+                return Err(rpc::unavailable(format!("task {index} is in a batch of short tasks; try again")));
+            }
             (_, Some(stretch)) => self.take_returned(id, stretch),
             _ if position < next => return Ok(()),
             _ => {
@@ -164,7 +166,10 @@ impl Supervisor for Arrays {
             lease.is_warned = run.goal() == Goal::Run && matches!(batch.stop_reason(), Some(Reason::Interrupted(_)));
             (&batch.place, lease)
         });
-        tentative.map(|place| (place, Lease::new(run, 0, place, Goal::Reserve, Time::default()))).chain(started).collect()
+        tentative
+            .map(|place| (place, Lease::new(run, 0, place, Goal::Reserve, Time::default())))
+            .chain(started)
+            .collect()
     }
 
     fn is_queued(&self, run: &Run) -> bool {
@@ -308,8 +313,10 @@ impl Arrays {
     /// At least one task must be due. Those that were returned go first, unless the place `spares_retries`.
     fn take_tasks(&mut self, id: RunId, most: u32, spares_retries: bool, runs: &mut Lifecycle) -> Stretch {
         let (array, feed) = (runs.unfinished(&id).array(), &self.feeds[&id]);
-        let mut untouched = Stretch { start: array.progress.next, end: array.progress.total, attempt: 0, free_retries: 0 };
-        let due = self.returned.live(keys_of(id)).map(|(_, stretch)| *stretch).find(|it| feed.paused_until(*it).is_none());
+        let mut untouched =
+            Stretch { start: array.progress.next, end: array.progress.total, attempt: 0, free_retries: 0 };
+        let due =
+            self.returned.live(keys_of(id)).map(|(_, stretch)| *stretch).find(|it| feed.paused_until(*it).is_none());
         let Some(returned) = due.filter(|due| !spares_retries || due.attempt == 0 || untouched.len() == 0) else {
             let taken = untouched.take(count_that_fit(array.input(), untouched.start, most));
             runs.progress_mut(id).next = taken.end;
@@ -338,7 +345,9 @@ impl Arrays {
     fn try_again(&mut self, id: RunId, retries: impl IntoIterator<Item = Retry>, step: &Step) {
         for Retry { stretch, pause } in retries {
             self.put_back(id, stretch);
-            if let Some(until) = pause.map(|pause| step.turn.now + pause).filter(|until| self.feed(id).pause(stretch, *until)) {
+            if let Some(until) =
+                pause.map(|pause| step.turn.now + pause).filter(|until| self.feed(id).pause(stretch, *until))
+            {
                 self.pauses.set(until, stretch_key(id, stretch));
             }
         }
@@ -384,7 +393,9 @@ impl Arrays {
         self.take_results(id, &mut batch, held, step);
         let rest = Tasks { run: id, batch: &batch, stretch: batch.open };
         match Ending::of_lease(held, &batch.place.node_name, None) {
-            Some(loss) if held.exit_code.is_none() && !held.never_started => self.try_again(id, rest.lost(&loss.message, step), step),
+            Some(loss) if held.exit_code.is_none() && !held.never_started => {
+                self.try_again(id, rest.lost(&loss.message, step), step)
+            }
             _ if batch.stop_reason() == Some(Reason::Cancelled) => self.try_again(id, rest.lost("", step), step),
             _ => self.put_back(id, batch.open),
         }
@@ -432,8 +443,10 @@ impl Arrays {
         let has_changed = if results.iter().any(|result| result.exit_code == 0) {
             black_holes.on_success(&batch.place, batch.started_at_ms)
         } else {
-            let others = self.batches.live(keys_of(id)).map(|(_, it)| &it.place).filter(|it| it.lease != batch.place.lease);
-            results.iter().all(has_failed_at_once) && black_holes.on_failure(&batch.place, others, step.turn.now.unix_ms())
+            let others =
+                self.batches.live(keys_of(id)).map(|(_, it)| &it.place).filter(|it| it.lease != batch.place.lease);
+            results.iter().all(has_failed_at_once)
+                && black_holes.on_failure(&batch.place, others, step.turn.now.unix_ms())
         };
         if has_changed {
             self.apply_bars(id, step);

@@ -31,11 +31,13 @@ impl Tasks<'_> {
     #[must_use]
     pub fn exited(&self, results: &[TaskResult], step: &mut Step) -> Vec<Retry> {
         let run = step.runs.unfinished(&self.run);
-        let is_retried = |result: &TaskResult| cause_of(result).is_some_and(|cause| run.retries_after(cause, self.stretch.paid()));
+        let is_retried =
+            |result: &TaskResult| cause_of(result).is_some_and(|cause| run.retries_after(cause, self.stretch.paid()));
         let chunks = results.chunk_by(|a, b| is_retried(a) == is_retried(b));
         let (mut rest, mut retries) = (self.stretch, Vec::new());
         for (alike, is_retried) in Vec::from_iter(chunks.map(|alike| (alike, is_retried(&alike[0])))) {
-            let (tasks, records) = (Tasks { stretch: rest.take(alike.len() as u32), ..*self }, alike.iter().map(record_of));
+            let (tasks, records) =
+                (Tasks { stretch: rest.take(alike.len() as u32), ..*self }, alike.iter().map(record_of));
             if is_retried {
                 let pause = pause_after(self.stretch.paid() + 1).filter(|_| alike.iter().all(has_failed_at_once));
                 retries.push(Retry { pause, ..tasks.retry(records, step) });

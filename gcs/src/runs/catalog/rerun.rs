@@ -33,10 +33,12 @@ impl Catalog {
         }
         let after = if request.after.is_empty() { self.still_awaited(&old)? } else { request.after };
         let owner = if request.owner.is_empty() { old.spec.owner.clone() } else { request.owner };
-        let after_any = if request.after_any.is_empty() { self.unfinished_among(&old.spec.after_any)? } else { request.after_any };
+        let after_any =
+            if request.after_any.is_empty() { self.unfinished_among(&old.spec.after_any)? } else { request.after_any };
         let mut spec = RunSpec { env, after, after_any, owner, attached: false, ..(*old.spec).clone() };
         spec.set_submitter(submitter);
-        (spec.tools, spec.on_drained) = (old.tools.as_deref().cloned(), spec.on_drained && submitter != Submitter::User);
+        (spec.tools, spec.on_drained) =
+            (old.tools.as_deref().cloned(), spec.on_drained && submitter != Submitter::User);
         change::apply(request.change.unwrap_or_default(), &mut spec)?;
         Ok(Spec::with_input(spec, input)?)
     }

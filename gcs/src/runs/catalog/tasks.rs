@@ -196,7 +196,12 @@ impl Catalog {
 type OpenStretches<'a> = BTreeMap<u32, (Stretch, Option<&'a Batch>)>;
 
 fn output_of(row: &ResultsRecord, task: &TaskRecord) -> Result<OutputLocation, Status> {
-    Ok(OutputLocation { node: NodeId::parse(&row.node_id)?, node_name: row.node_name.clone(), lease: row.lease_id, printed: task.printed })
+    Ok(OutputLocation {
+        node: NodeId::parse(&row.node_id)?,
+        node_name: row.node_name.clone(),
+        lease: row.lease_id,
+        printed: task.printed,
+    })
 }
 
 fn describe_result((row, task): Outcome) -> Task {

@@ -15,7 +15,11 @@ use crate::store::cold::Direction;
 const ROWS_PER_ROUND: usize = 4096;
 
 impl Catalog {
-    pub fn usage(&self, GetUsageRequest { since_at_ms, until_at_ms }: GetUsageRequest, now: Time) -> Result<Vec<OwnerUsage>, Status> {
+    pub fn usage(
+        &self,
+        GetUsageRequest { since_at_ms, until_at_ms }: GetUsageRequest,
+        now: Time,
+    ) -> Result<Vec<OwnerUsage>, Status> {
         if (since_at_ms, until_at_ms) == (0, 0) {
             return Ok(self.hot.usage.describe(now));
         }
@@ -33,7 +37,8 @@ impl Catalog {
 
     pub fn expired_usage(&self, now: Time) -> Result<Option<Expired>, Status> {
         let rows = self.cold.scan(DAYS, ..Day::oldest_kept(now).key(""), Direction::Ascending).map_err(unreadable)?;
-        let rows: Vec<_> = rows.take(ROWS_PER_ROUND).map_ok(|(key, _)| (DAYS, key)).try_collect().map_err(unreadable)?;
+        let rows: Vec<_> =
+            rows.take(ROWS_PER_ROUND).map_ok(|(key, _)| (DAYS, key)).try_collect().map_err(unreadable)?;
         Ok((!rows.is_empty()).then(|| Expired { rows, ..Expired::default() }))
     }
 }

@@ -147,7 +147,8 @@ impl Dispatcher {
     pub fn channel_to(&self, entry: &NodeEntry) -> Channel {
         let token = self.dialer.token.as_ref().map(|token| token.for_node(&entry.id));
         let tls = self.dialer.tls.clone().filter(|_| entry.tls);
-        let tls = tls.map(|tls| if entry.certificate_names_the_node { tls.expecting(node_name(&entry.id)) } else { tls });
+        let tls =
+            tls.map(|tls| if entry.certificate_names_the_node { tls.expecting(node_name(&entry.id)) } else { tls });
         Dialer { token, tls, ..self.dialer.clone() }.channel(entry.address.clone())
     }
 

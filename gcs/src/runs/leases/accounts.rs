@@ -110,7 +110,8 @@ impl Usage {
 
     /// Of all time.
     pub fn describe(&self, now: Time) -> Vec<OwnerUsage> {
-        let describe = |(owner, account): (&Owner, &Account)| self.row(owner, account.at(now, self.half_life).total, now);
+        let describe =
+            |(owner, account): (&Owner, &Account)| self.row(owner, account.at(now, self.half_life).total, now);
         self.accounts.iter().map(describe).collect()
     }
 
@@ -121,7 +122,8 @@ impl Usage {
         stored: impl Iterator<Item = (Day, Owner, Tally)>,
         now: Time,
     ) -> Vec<OwnerUsage> {
-        let is_over = |(day, owner, _): &(Day, Owner, _)| self.accounts.get(owner).is_none_or(|it| *day < Day::of(it.as_of));
+        let is_over =
+            |(day, owner, _): &(Day, Owner, _)| self.accounts.get(owner).is_none_or(|it| *day < Day::of(it.as_of));
         let open = self.accounts.iter().flat_map(|(owner, account)| {
             let until = if account.rate == Amounts::default() { account.as_of } else { now };
             account.days_until(until).map(|(day, tally)| (day, owner.clone(), tally))
@@ -130,13 +132,21 @@ impl Usage {
         for (_, owner, tally) in stored.filter(is_over).chain(open).filter(|(day, ..)| days.contains(day)) {
             sums.entry(owner).or_default().add(tally);
         }
-        sums.iter().filter(|(_, sum)| **sum != Tally::default()).map(|(owner, sum)| self.row(owner, *sum, now)).collect()
+        sums.iter()
+            .filter(|(_, sum)| **sum != Tally::default())
+            .map(|(owner, sum)| self.row(owner, *sum, now))
+            .collect()
     }
 
     fn row(&self, owner: &str, tally: Tally, now: Time) -> OwnerUsage {
         let held = self.accounts.get(owner).map(|account| account.held).unwrap_or_default();
         OwnerUsage {
-            held: Amounts::NAMES.map(String::from).into_iter().zip(held.0).filter(|(_, it)| *it > Amounts::CRUMB).collect(),
+            held: Amounts::NAMES
+                .map(String::from)
+                .into_iter()
+                .zip(held.0)
+                .filter(|(_, it)| *it > Amounts::CRUMB)
+                .collect(),
             recent_share: self.share(owner, now).min(1.0),
             ..tally.describe(owner)
         }
@@ -216,14 +226,16 @@ impl Accounts {
     pub fn on_command_ended(&mut self, owner: &Owner, used: ResourceUse, run_time: Duration) {
         let memory = used.peak_memory as f64 * run_time.as_secs_f64();
         self.change(owner);
-        *self.changed.entry(owner.clone()).or_default() += Amounts([used.cpu_seconds(), memory, used.gpu_busy_ms as f64 / 1e3]);
+        *self.changed.entry(owner.clone()).or_default() +=
+            Amounts([used.cpu_seconds(), memory, used.gpu_busy_ms as f64 / 1e3]);
     }
 
     /// Commands went on while no GCS ran, so that time counts, unless the store is a backup of any age.
     pub fn load(&mut self, contents: &mut Contents, is_backup: bool, now: Time) -> anyhow::Result<()> {
         for (owner, row) in contents.take(ACCOUNTS) {
             let record = AccountRecord::decode(row).context("a stored account is damaged")?;
-            let [rate, granted, recent, used] = [record.held, record.total, record.recent, record.used].map(Amounts::restore);
+            let [rate, granted, recent, used] =
+                [record.held, record.total, record.recent, record.used].map(Amounts::restore);
             *self.change(&String::from_utf8_lossy(&owner).into()) = Account {
                 as_of: Time::from_unix_ms(record.as_of_ms).min(now),
                 rate: if is_backup { Amounts::default() } else { rate },
@@ -264,7 +276,8 @@ impl Accounts {
     pub fn check_invariants<'a>(&self, owners: impl Iterator<Item = &'a Owner>) {
         let mut expected = Vec::from_iter(owners);
         expected.sort();
-        let counted = self.usage.accounts.iter().flat_map(|(owner, account)| std::iter::repeat_n(owner, account.leases));
+        let counted =
+            self.usage.accounts.iter().flat_map(|(owner, account)| std::iter::repeat_n(owner, account.leases));
         assert!(counted.eq(expected));
         for Account { holding, .. } in self.usage.accounts.values().filter(|it| it.leases + it.stranded == 0) {
             assert!((holding.firm + holding.preemptible).0.iter().all(|left| left.abs() < Amounts::CRUMB));
@@ -289,7 +302,8 @@ impl Accounts {
     fn forget_the_idlest(&mut self, turn: &mut Turn) {
         let accounts = &mut self.usage.accounts;
         while accounts.len() > MAX_ACCOUNTS
-            && let Some((owner, account)) = accounts.iter().filter(|(_, it)| it.leases + it.stranded == 0).min_by_key(|(_, it)| it.as_of)
+            && let Some((owner, account)) =
+                accounts.iter().filter(|(_, it)| it.leases + it.stranded == 0).min_by_key(|(_, it)| it.as_of)
         {
             store_days(owner, account.days_until(account.as_of), turn);
             turn.delete(ACCOUNTS, owner.as_bytes());

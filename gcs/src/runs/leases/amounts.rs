@@ -25,7 +25,12 @@ impl Amounts {
 
     /// Of the resource of which it is the largest part.
     pub fn share_of(self, whole: Self) -> f64 {
-        self.0.into_iter().zip(whole.0).filter(|(_, whole)| *whole > 0.0).map(|(part, whole)| part / whole).fold(0.0, f64::max)
+        self.0
+            .into_iter()
+            .zip(whole.0)
+            .filter(|(_, whole)| *whole > 0.0)
+            .map(|(part, whole)| part / whole)
+            .fold(0.0, f64::max)
     }
 }
 

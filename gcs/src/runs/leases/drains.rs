@@ -53,7 +53,8 @@ pub fn next_step(lease: &Lease, deadline: Time, node_name: &str) -> Option<(Time
     if lease.goal != Goal::Run || lease.shape.on_drained.is_some() {
         return None;
     }
-    let eviction = |reason| Due::Eviction(Ending::new(reason, format!("node {node_name} reached the deadline of its drain")));
+    let eviction =
+        |reason| Due::Eviction(Ending::new(reason, format!("node {node_name} reached the deadline of its drain")));
     Some(match lease.notice {
         notice if lease.shape.lane.is_preemptible => {
             (deadline - notice.unwrap_or_default(), eviction(Reason::Interrupted(Cause::Preempted)))
@@ -68,7 +69,9 @@ pub fn blame_the_drain(held: &mut HeldLease) {
     const MESSAGE: &str = "it stopped at the warning of a drain";
     match held.results.last_mut() {
         Some(task) if task.exit_code != 0 => (task.cause, task.message) = (Cause::Lost.into(), MESSAGE.into()),
-        None if held.exit_code.is_some_and(|code| code != 0) => (held.cause, held.message) = (Cause::Lost.into(), MESSAGE.into()),
+        None if held.exit_code.is_some_and(|code| code != 0) => {
+            (held.cause, held.message) = (Cause::Lost.into(), MESSAGE.into())
+        }
         _ => {}
     }
 }

@@ -127,7 +127,9 @@ impl Leases {
 
     /// The name of a dead node that the run waits for, if there is one, and what has happened to it.
     pub fn awaited_death(&self, run: RunId, membership: &Membership) -> Option<(String, String)> {
-        self.stranded.first_of(run).map(|wait| (wait.node_name.clone(), describe_death(wait.node, &wait.node_name, membership)))
+        self.stranded
+            .first_of(run)
+            .map(|wait| (wait.node_name.clone(), describe_death(wait.node, &wait.node_name, membership)))
     }
 
     pub fn load(&mut self, contents: &mut Contents, is_from_backup: bool, turn: &mut Turn) -> anyhow::Result<()> {
@@ -165,7 +167,8 @@ impl Leases {
         let leases = self.fleet.get(&node).expect("the scheduler knows only live nodes");
         let uuids = gpus.iter().filter_map(|index| leases.devices().get(*index as usize)).map(|gpu| gpu.uuid.clone());
         let gpu_uuids = uuids.take_while(|uuid| !uuid.is_empty()).collect();
-        let place = Place { node, node_name: leases.name.clone(), lease: self.rng.u64(..), gpus, gpu_uuids, printed: 0 };
+        let place =
+            Place { node, node_name: leases.name.clone(), lease: self.rng.u64(..), gpus, gpu_uuids, printed: 0 };
         self.fleet.want(&node, Lease::new(run, rank, &place, Goal::Reserve, now));
         place
     }

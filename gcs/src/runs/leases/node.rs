@@ -168,7 +168,8 @@ impl NodeLeases {
         let mut launch_bytes = 0;
         let mut leases = Vec::with_capacity(self.wanted.len());
         for (id, lease) in &self.wanted {
-            let mut wanted = WantedLease { id: *id, goal: lease.goal.into(), warn: lease.is_warned, ..WantedLease::default() };
+            let mut wanted =
+                WantedLease { id: *id, goal: lease.goal.into(), warn: lease.is_warned, ..WantedLease::default() };
             wanted.time_limit_ms = lease.shape.time_limit.filter(|_| lease.goal == Goal::Run).map(time::millis);
             match lease.goal {
                 Goal::Reserve => wanted.grant = Some(lease.grant()),

@@ -44,7 +44,9 @@ pub const ENDED_RANKS: TableName = "MUSTER_RUN_ENDED";
 
 impl Row for EndedRanks {
     fn encode(&self) -> Bytes {
-        EndedRanksRecord { ranks: self.bits.clone().into(), used: Some(self.used), printed: self.printed.clone() }.encode_to_vec().into()
+        EndedRanksRecord { ranks: self.bits.clone().into(), used: Some(self.used), printed: self.printed.clone() }
+            .encode_to_vec()
+            .into()
     }
 
     fn bytes(&self) -> usize {

@@ -42,7 +42,8 @@ impl Attempts {
     pub fn add(&mut self, attempt: Attempt, now: Time) {
         let v1::Attempt { started_at_ms, ended_at_ms, .. } = attempt.details;
         let is_quick = Duration::from_millis(ended_at_ms.saturating_sub(started_at_ms)) < AT_ONCE;
-        self.quick_failures = if is_quick && attempt.details.cause() == Cause::Failure { self.quick_failures + 1 } else { 0 };
+        self.quick_failures =
+            if is_quick && attempt.details.cause() == Cause::Failure { self.quick_failures + 1 } else { 0 };
         self.resumes_at = pause_after(self.quick_failures).map(|pause| now + pause);
         self.earlier.drain(..self.earlier.len().saturating_sub(MAX_KEPT - 1));
         self.earlier.push(Arc::new(attempt));
@@ -54,12 +55,18 @@ impl Attempts {
 
     /// For a gang whose last attempt has gone wrong.
     pub fn restart(&self) -> Option<Restart> {
-        let last = self.earlier.last().filter(|it| it.placement.replicas.len() > 1 && !it.details.cause().is_interruption())?;
+        let last = self
+            .earlier
+            .last()
+            .filter(|it| it.placement.replicas.len() > 1 && !it.details.cause().is_interruption())?;
         Some(Restart { homes: last.placement.node_names(), suspect: self.suspect.clone() })
     }
 
     pub fn describe(&self) -> Vec<v1::Attempt> {
-        self.earlier.iter().map(|it| v1::Attempt { node_names: it.placement.node_names(), ..it.details.clone() }).collect()
+        self.earlier
+            .iter()
+            .map(|it| v1::Attempt { node_names: it.placement.node_names(), ..it.details.clone() })
+            .collect()
     }
 }
 

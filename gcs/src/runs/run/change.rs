@@ -59,6 +59,9 @@ pub fn updated(old: &RunSpec, change: SpecChange, has_started: bool, is_by_admin
     if !is_by_admin && (&new.cwd, &new.output) != (&old.cwd, &old.output) {
         new.set_submitter(Submitter::User);
     }
-    require!(is_by_admin || !new.on_drained || new.node == old.node, "only an admin may move a run that has --on-drained");
+    require!(
+        is_by_admin || !new.on_drained || new.node == old.node,
+        "only an admin may move a run that has --on-drained"
+    );
     Ok(new)
 }

@@ -160,7 +160,8 @@ impl Run {
     }
 
     pub fn output_of(&self, rank: usize, attempt: u32) -> Option<OutputLocation> {
-        let replicas = if attempt == self.attempt { self.replicas() } else { &self.attempts.placement_of(attempt)?.replicas };
+        let replicas =
+            if attempt == self.attempt { self.replicas() } else { &self.attempts.placement_of(attempt)?.replicas };
         replicas.get(rank).map(Place::output)
     }
 
@@ -196,7 +197,9 @@ impl Run {
     pub(super) fn will_retry(&self) -> bool {
         match self.stage {
             Stage::Stopping(RunState::Lost) => self.may_retry(),
-            Stage::Stopping(RunState::Failed) => self.may_retry() && self.spec.retry_on.contains(&self.stop_cause.into()),
+            Stage::Stopping(RunState::Failed) => {
+                self.may_retry() && self.spec.retry_on.contains(&self.stop_cause.into())
+            }
             _ => false,
         }
     }

@@ -45,7 +45,11 @@ impl Placement {
 impl Place {
     pub fn granted_gpus(&self) -> impl Iterator<Item = GrantedGpu> {
         let uuids = self.gpu_uuids.iter().cloned().chain(std::iter::repeat(String::new()));
-        self.gpus.iter().zip(uuids).map(|(index, uuid)| GrantedGpu { node_name: self.node_name.clone(), index: *index, uuid })
+        self.gpus.iter().zip(uuids).map(|(index, uuid)| GrantedGpu {
+            node_name: self.node_name.clone(),
+            index: *index,
+            uuid,
+        })
     }
 
     pub fn output(&self) -> OutputLocation {
@@ -53,7 +57,14 @@ impl Place {
     }
 
     pub fn record(&self) -> ReplicaRecord {
-        ReplicaRecord { node_id: self.node.bytes(), lease_id: self.lease, gpus: self.gpus.clone(), gpu_uuids: self.gpu_uuids.clone(), printed: self.printed, ended: false }
+        ReplicaRecord {
+            node_id: self.node.bytes(),
+            lease_id: self.lease,
+            gpus: self.gpus.clone(),
+            gpu_uuids: self.gpu_uuids.clone(),
+            printed: self.printed,
+            ended: false,
+        }
     }
 
     pub fn restore(record: ReplicaRecord, node_name: String) -> anyhow::Result<Self> {

@@ -145,11 +145,20 @@ impl Row for Run {
         let env = env.map(|(name, value)| name.len() + value.len() + 2 * size_of::<String>()).sum::<usize>();
         let tools = self.tools.as_deref().map_or(0, Message::encoded_len);
         let selected = self.shape.demand.selector.0.iter().map(|term| term.values.len()).sum::<usize>();
-        let texts = (self.spec.command.len() + self.variables.len() + 3 * (selected + self.spec.after.len() + self.spec.after_any.len()))
+        let texts = (self.spec.command.len()
+            + self.variables.len()
+            + 3 * (selected + self.spec.after.len() + self.spec.after_any.len()))
             * size_of::<String>();
         let replicas = (1 + self.attempts.earlier.len()) * self.shape.replicas * size_of::<Place>();
         let input = self.array.iter().flat_map(|array| &array.input).map(|input| input.bytes()).sum::<usize>();
-        size_of::<(Self, RunSpec)>() + MAPS_AND_INDEXES + self.spec.encoded_len() + tools + env + texts + replicas + input
+        size_of::<(Self, RunSpec)>()
+            + MAPS_AND_INDEXES
+            + self.spec.encoded_len()
+            + tools
+            + env
+            + texts
+            + replicas
+            + input
     }
 
     fn name(&self) -> (&str, u64) {

@@ -115,7 +115,10 @@ impl RunShape {
 
     /// Nodes for which it is equal can share the run. `None` if the node cannot have any of it.
     pub fn group_of<'a>(&self, node: &'a Capacity) -> Option<&'a str> {
-        if node.is_set_aside() || !node.total.fits(&self.demand.resources) || !self.demand.selector.matches(&node.labels) {
+        if node.is_set_aside()
+            || !node.total.fits(&self.demand.resources)
+            || !self.demand.selector.matches(&node.labels)
+        {
             return None;
         }
         self.same.as_ref().map_or(Some(""), |key| node.labels.get(key).map(String::as_str))

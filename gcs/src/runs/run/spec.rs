@@ -57,7 +57,10 @@ impl Spec {
             spec.array.get_or_insert_default().indexes = input.summary();
             spec.attached = false;
         }
-        require!(spec.after.len() + spec.after_any.len() <= MAX_DEPENDENCIES, "a run can come after at most {MAX_DEPENDENCIES} others");
+        require!(
+            spec.after.len() + spec.after_any.len() <= MAX_DEPENDENCIES,
+            "a run can come after at most {MAX_DEPENDENCIES} others"
+        );
         require!(spec.command.first().is_some_and(|program| !program.is_empty()), "the command is empty");
         let all_variables = || spec.env.iter().chain(spec.tools.iter().flat_map(|tools| &tools.variables));
         let variables = all_variables().flat_map(|(name, value)| [name, value]);
@@ -70,7 +73,10 @@ impl Spec {
             .any(|text| text.contains('\0'));
         require!(!has_nul, "a command and its environment cannot hold a NUL");
         let is_variable = |name: &String| !name.is_empty() && !name.contains('=');
-        require!(all_variables().all(|(name, _)| is_variable(name)), "the name of an environment variable cannot be empty or hold `=`");
+        require!(
+            all_variables().all(|(name, _)| is_variable(name)),
+            "the name of an environment variable cannot be empty or hold `=`"
+        );
         require!(
             all_variables().all(|(name, _)| name != "CUDA_VISIBLE_DEVICES"),
             "CUDA_VISIBLE_DEVICES names the GPUs that the run is granted, so it cannot be set: ask with --gpus"
@@ -108,8 +114,12 @@ pub(super) fn settle_request(spec: &mut RunSpec) -> Result<(), Invalid> {
     require!(spec.encoded_len() <= MAX_SPEC_BYTES, "a command and its environment can have at most 256 KiB");
     require!(!spec.cwd.contains('\0') && !spec.output.contains('\0'), "a path cannot hold a NUL");
     check_output(&spec.output, is_array)?;
-    let names =
-        [("a run's name", &spec.name), ("an owner's name", &spec.owner), ("a node's name", &spec.node), ("a label's key", &spec.same)];
+    let names = [
+        ("a run's name", &spec.name),
+        ("an owner's name", &spec.owner),
+        ("a node's name", &spec.node),
+        ("a label's key", &spec.same),
+    ];
     names.into_iter().filter(|(_, name)| !name.is_empty()).try_for_each(|(what, name)| text::check_name(what, name))?;
     check_input(spec, is_array)?;
     check_interruptions(spec)?;
@@ -136,7 +146,11 @@ pub(super) fn check_priority(priority: i32, is_admin: bool) -> Result<(), Invali
 /// Whether a GCS of release 0.2.0 would take it to mean something else.
 pub fn needs_format_3(spec: &RunSpec) -> bool {
     let RunSpec { warning, grace_ms, retry_on, preemptible, after_any, same, on_drained, .. } = spec;
-    warning.is_some() || grace_ms.is_some() || *preemptible || *on_drained || retry_on.len() + after_any.len() + same.len() > 0
+    warning.is_some()
+        || grace_ms.is_some()
+        || *preemptible
+        || *on_drained
+        || retry_on.len() + after_any.len() + same.len() > 0
 }
 
 fn check_interruptions(spec: &RunSpec) -> Result<(), Invalid> {
@@ -151,7 +165,8 @@ fn check_interruptions(spec: &RunSpec) -> Result<(), Invalid> {
             require!(before < limit, "a warning {ahead} ahead does not fit within a time limit of {within}");
         }
     }
-    let can_be_retried = |cause: &i32| matches!(Cause::try_from(*cause), Ok(Cause::Lost | Cause::Failure | Cause::TimeLimit));
+    let can_be_retried =
+        |cause: &i32| matches!(Cause::try_from(*cause), Ok(Cause::Lost | Cause::Failure | Cause::TimeLimit));
     require!(spec.retry_on.iter().all(can_be_retried), "--retry-on takes lost, failure and time-limit");
     require!(spec.retry_on.is_empty() || spec.retries > 0, "--retry-on needs --retries, which says how often");
     Ok(())

@@ -42,7 +42,12 @@ pub fn choose(
 }
 
 /// For an admin's test of the node of this name, which neither a drain nor a reservation keeps off it.
-pub fn choose_on_drained(shape: &RunShape, name: &str, nodes: &CapacityIndex, leases: &Leases) -> Option<Vec<Assignment>> {
+pub fn choose_on_drained(
+    shape: &RunShape,
+    name: &str,
+    nodes: &CapacityIndex,
+    leases: &Leases,
+) -> Option<Vec<Assignment>> {
     nodes.labelled(NAME_LABEL, name).find_map(|node| {
         let (free, need) = (leases.on(&node)?.free_for_tests(), &shape.demand.resources);
         let fits = free.fits(need) && shape.demand.selector.matches(&nodes.get(&node)?.labels);

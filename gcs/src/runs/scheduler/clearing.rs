@@ -44,10 +44,6 @@ impl Beneficiary {
 }
 
 impl Clearings {
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
     pub fn iter(&self) -> impl Iterator<Item = (&Beneficiary, &Clearing)> {
         self.0.iter().map(|(beneficiary, clearing)| (beneficiary, &**clearing))
     }

@@ -124,7 +124,9 @@ impl Search {
             }
             *looks = looks.saturating_sub(1 + forecaster.leases.on(node).map_or(0, |leases| leases.wanted().len()));
             self.from = Bound::Excluded(*node);
-            let Some(prospect) = forecaster.prospect(&self.shape, *node, self.shape.replicas_per_node()) else { continue };
+            let Some(prospect) = forecaster.prospect(&self.shape, *node, self.shape.replicas_per_node()) else {
+                continue;
+            };
             let best = self.best.entry(self.shape.group_of(capacity).unwrap_or_default().into()).or_default();
             best.insert(prospect);
             if best.len() > self.shape.replicas {

@@ -165,13 +165,25 @@ impl Scheduler {
 
     pub fn review(&mut self, leases: &Leases, now: Time) {
         let Self { queue, nodes, reservations, review, limits, .. } = self;
-        review.step(&mut Context { queue, nodes, reservations, leases, order: Order { usage: leases.usage(), limits, now } });
+        review.step(&mut Context {
+            queue,
+            nodes,
+            reservations,
+            leases,
+            order: Order { usage: leases.usage(), limits, now },
+        });
     }
 
     /// For after all that fits has been placed. The caller stops the victims.
     pub fn preempt(&mut self, leases: &Leases, now: Time) -> Vec<Verdict> {
         let Self { queue, nodes, reservations, preemption, limits, .. } = self;
-        preemption.step(&mut Context { queue, nodes, reservations, leases, order: Order { usage: leases.usage(), limits, now } })
+        preemption.step(&mut Context {
+            queue,
+            nodes,
+            reservations,
+            leases,
+            order: Order { usage: leases.usage(), limits, now },
+        })
     }
 
     /// Takes the next run that fits out of the queue, and its resources out of its nodes.
@@ -226,7 +238,12 @@ impl Scheduler {
         self.queue.check_invariants(in_queue);
     }
 
-    fn place(&mut self, candidate: &Candidate<Waiter, RunShape>, leases: &Leases, order: Order) -> Option<Vec<Assignment>> {
+    fn place(
+        &mut self,
+        candidate: &Candidate<Waiter, RunShape>,
+        leases: &Leases,
+        order: Order,
+    ) -> Option<Vec<Assignment>> {
         let Candidate { seq, shape, grown, .. } = candidate;
         if order.is_over_limit(shape) {
             self.over_limit.entry(shape.lane.owner.clone()).or_default().insert(shape.clone());
@@ -250,7 +267,10 @@ impl Scheduler {
             self.over_limit.get_mut(&shape.lane.owner).map(|shapes| shapes.remove(shape));
             return;
         };
-        if reservation::is_gpu_work(shape) && !self.review.is_overdue(seq) && !self.limits.holds_back(shape, leases.usage()) {
+        if reservation::is_gpu_work(shape)
+            && !self.review.is_overdue(seq)
+            && !self.limits.holds_back(shape, leases.usage())
+        {
             self.reservations.open(seq, waiter, shape);
         }
     }

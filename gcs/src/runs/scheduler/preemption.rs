@@ -87,9 +87,12 @@ impl Preemption {
         }
         // A verdict changes the leases, so nothing else is judged in its turn.
         while looks > 0 && now >= self.rests_until && verdicts.is_empty() {
-            let Some(mut search) = self.search.take().or_else(|| Some(Search::new(self.agenda.pop_first()?.1))) else { break };
+            let Some(mut search) = self.search.take().or_else(|| Some(Search::new(self.agenda.pop_first()?.1))) else {
+                break;
+            };
             let beneficiary = Beneficiary::Line(search.shape.clone());
-            let line = Line::of(&search.shape, context).filter(|_| context.reservations.clearings.has_room_for(&beneficiary));
+            let line =
+                Line::of(&search.shape, context).filter(|_| context.reservations.clearings.has_room_for(&beneficiary));
             if let Some(line) = &line
                 && !search.advance(line, context, &mut looks)
             {

@@ -71,7 +71,10 @@ impl<'a> Room<'a> {
         let emptied = room.without(&[&gangs[..], &singles].concat());
         // What another has had cleared would be counted twice.
         let is_anothers = reservations.clearings.on(node).any(|(beneficiary, _)| !beneficiary.is(it.seq, it.shape));
-        if !emptied.fits(&it.shape.demand.resources) || is_anothers || reservations.claim(it, node, capacity, &emptied).is_some() {
+        if !emptied.fits(&it.shape.demand.resources)
+            || is_anothers
+            || reservations.claim(it, node, capacity, &emptied).is_some()
+        {
             return None;
         }
         let gangs = gangs.into_iter().into_group_map_by(|lease| lease.run).into_values();
@@ -86,12 +89,14 @@ impl<'a> Room<'a> {
         let fits = |free: &Available| free.copies(&demand.resources) >= replicas.into();
         let mut whole = demand.clone();
         (1..replicas).for_each(|_| whole.resources.add(&demand.resources));
-        let (mut free, mut trial) = (self.free.clone(), Chosen { given_up: chosen.given_up.clone(), ..Chosen::default() });
+        let (mut free, mut trial) =
+            (self.free.clone(), Chosen { given_up: chosen.given_up.clone(), ..Chosen::default() });
         while !fits(&free) {
             // Of equals, only the cheapest is worth a look.
             let distinct = self.candidates.iter().enumerate().unique_by(|(_, victim)| victim.kind());
             let allowed = distinct.filter(|(_, victim)| self.may_stop(victim.leases[0], &trial));
-            let outcomes = allowed.map(|(index, victim)| (self.freed(free.clone(), &victim.leases), victim.cost, index));
+            let outcomes =
+                allowed.map(|(index, victim)| (self.freed(free.clone(), &victim.leases), victim.cost, index));
             let (after, _, index) =
                 outcomes.min_by_key(|(after, cost, _)| (!fits(after), after.shortfall(&whole), *cost))?;
             trial.add(taken.push_mut(self.candidates.remove(index)));
@@ -119,7 +124,8 @@ impl<'a> Room<'a> {
         let (lane, order) = (&lease.shape.lane, self.it.order);
         let given_up = || chosen.given_up.get(&lane.owner).copied().unwrap_or_default();
         lane.is_preemptible
-            && (lane.priority < self.it.shape.lane.priority || order.limits.is_borrowed(&lease.shape, given_up(), order.usage))
+            && (lane.priority < self.it.shape.lane.priority
+                || order.limits.is_borrowed(&lease.shape, given_up(), order.usage))
     }
 
     fn without(&self, leases: &[&Lease]) -> Available {
@@ -149,7 +155,11 @@ impl<'a> Victim<'a> {
 
 impl Cost {
     pub fn and(self, other: Self) -> Self {
-        Self { commands: self.commands + other.commands, work: self.work.saturating_add(other.work), run: self.run.or(other.run) }
+        Self {
+            commands: self.commands + other.commands,
+            work: self.work.saturating_add(other.work),
+            run: self.run.or(other.run),
+        }
     }
 }
 
@@ -158,6 +168,7 @@ impl Chosen {
         let lease @ Lease { shape, run, .. } = victim.leases[0];
         self.victims.push(lease.reference());
         self.gangs.extend((shape.replicas > 1).then_some(*run));
-        *self.given_up.entry(shape.lane.owner.clone()).or_default() += Amounts::of(&shape.demand.resources) * shape.replicas as f64;
+        *self.given_up.entry(shape.lane.owner.clone()).or_default() +=
+            Amounts::of(&shape.demand.resources) * shape.replicas as f64;
     }
 }

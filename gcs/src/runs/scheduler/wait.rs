@@ -67,7 +67,9 @@ impl Ahead {
             let (waiting, precedence) = (queue.waiting(lane).expect("it was listed"), it.order.precedence(lane));
             let (earlier, advantage) = match precedence.cmp(&it.precedence) {
                 Ordering::Greater => continue,
-                Ordering::Less if it.precedence.is_borrowing && !precedence.is_borrowing => (waiting.len(), Advantage::Limit),
+                Ordering::Less if it.precedence.is_borrowing && !precedence.is_borrowing => {
+                    (waiting.len(), Advantage::Limit)
+                }
                 Ordering::Less if lane.priority > it.shape.lane.priority => (waiting.len(), Advantage::Priority),
                 Ordering::Less => (waiting.len(), Advantage::Share),
                 Ordering::Equal => {

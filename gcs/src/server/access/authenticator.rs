@@ -6,9 +6,9 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use http::HeaderMap;
 use http::header::AUTHORIZATION;
-use muster_common::{Time, Token};
 use muster_common::rpc::{Admission, Authenticator, Caller, TokenAuthenticator};
 use muster_common::tls::Proof;
+use muster_common::{Time, Token};
 use tonic::Status;
 
 use super::page::{Maker, check_page_key, is_page_data};
@@ -37,7 +37,9 @@ impl Authenticator for FrontAuthenticator {
         {
             return TokenAuthenticator(token.clone()).check(path, headers);
         }
-        let Some(((cluster, tokens), shown)) = self.tokens.as_ref().zip(headers.get(AUTHORIZATION).and_then(Token::in_header)) else {
+        let Some(((cluster, tokens), shown)) =
+            self.tokens.as_ref().zip(headers.get(AUTHORIZATION).and_then(Token::in_header))
+        else {
             return self.others.check(path, headers);
         };
         let key = is_page_data(path).then(|| check_page_key(cluster, shown.secret(), Time::now())).flatten();

@@ -36,7 +36,8 @@ pub(super) enum Maker<'a> {
 /// `None` if it is no key of this cluster's.
 pub(super) fn check_page_key<'a>(cluster: &Token, key: &'a str, now: Time) -> Option<Result<Maker<'a>, Status>> {
     let (claim, shown) = key.rsplit_once('.')?;
-    let (maker, ends_ms) = claim.split_once('.').filter(|_| mac(cluster, claim).secret().as_bytes().ct_eq(shown.as_bytes()).into())?;
+    let (maker, ends_ms) =
+        claim.split_once('.').filter(|_| mac(cluster, claim).secret().as_bytes().ct_eq(shown.as_bytes()).into())?;
     Some(match maker {
         _ if now.unix_ms() >= ends_ms.parse().ok()? => Err(Status::unauthenticated("the link has expired")),
         CLUSTER => Ok(Maker::Cluster),

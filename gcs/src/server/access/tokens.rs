@@ -122,7 +122,9 @@ impl Tokens {
     pub fn release<Effect>(self: &Arc<Self>, reference: &str, turn: &mut Turn<Effect>) -> Vec<TokenInfo> {
         let index = self.index.read();
         let is_due = |token: &TokenInfo| {
-            token.held && !index.being_revoked.contains(&token.id) && (reference.is_empty() || is_meant_by(reference, token))
+            token.held
+                && !index.being_revoked.contains(&token.id)
+                && (reference.is_empty() || is_meant_by(reference, token))
         };
         let mut records = Vec::new();
         for (digest, (token, record)) in index.by_digest.iter().filter(|(_, (token, _))| is_due(&token.info)) {
@@ -132,7 +134,9 @@ impl Tokens {
         }
         mark_changed(turn);
         let (tokens, released) = (self.clone(), records.iter().filter_map(|(_, record)| record.info.clone()).collect());
-        turn.on_stored(move || records.into_iter().for_each(|(digest, record)| tokens.index.write().insert(digest, record)));
+        turn.on_stored(move || {
+            records.into_iter().for_each(|(digest, record)| tokens.index.write().insert(digest, record))
+        });
         released
     }
 
@@ -190,7 +194,10 @@ pub fn hold_if_restored(journal: &Journal, contents: &mut Contents) {
     };
     let mut writes = Vec::from_iter(contents.table(TOKENS).into_iter().filter_map(hold));
     if !writes.is_empty() {
-        tracing::warn!(tokens = writes.len(), "people's tokens are held after this restore, until `muster token release`");
+        tracing::warn!(
+            tokens = writes.len(),
+            "people's tokens are held after this restore, until `muster token release`"
+        );
     }
     writes.push(Write::put(META, TOKENS_VERSION_KEY, new_version()));
     writes.iter().for_each(|write| contents.apply(write.clone()));
@@ -284,6 +291,8 @@ mod tests {
         assert_eq!(tokens.list(), [info]);
         assert!(tokens.is_revoked(&token) && !token.revoked.is_cancelled());
         journal.next_batch(usize::MAX).finish();
-        assert!(tokens.list().is_empty() && tokens.with_digest(&secret.digest()).is_none() && token.revoked.is_cancelled());
+        assert!(
+            tokens.list().is_empty() && tokens.with_digest(&secret.digest()).is_none() && token.revoked.is_cancelled()
+        );
     }
 }

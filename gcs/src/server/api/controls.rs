@@ -30,14 +30,18 @@ pub fn route(routes: &mut Routes, gcs: &Arc<Gcs>) {
         .unary_by(runs::REQUEUE_RUN, gcs, async |gcs, caller, RequeueRunRequest { run, attempt }| {
             control(&gcs, &caller, run, Control::Requeue { attempt }).await
         })
-        .unary_by(runs::CANCEL_RUN, gcs, async |gcs, caller, run| control(&gcs, &caller, Some(run), Control::Cancel).await)
+        .unary_by(runs::CANCEL_RUN, gcs, async |gcs, caller, run| {
+            control(&gcs, &caller, Some(run), Control::Cancel).await
+        })
         .unary_by(runs::CANCEL_TASK, gcs, async |gcs, caller, TaskRef { run, task }| {
             control(&gcs, &caller, run, Control::CancelTask(task)).await
         })
         .unary_by(runs::CANCEL_RUNS, gcs, cancel_all)
         .unary_by(runs::RELEASE_RUNS, gcs, release)
         .unary_by(runs::SIGNAL_RUN, gcs, signal)
-        .unary(runs::SET_LIMIT, gcs, async |gcs, limit| gcs.runs().request(|runs, turn| runs.set_limit(limit, turn)).await?)
+        .unary(runs::SET_LIMIT, gcs, async |gcs, limit| {
+            gcs.runs().request(|runs, turn| runs.set_limit(limit, turn)).await?
+        })
         .unary(runs::CLEAR_LIMIT, gcs, async |gcs, ClearLimitRequest { owner }| {
             gcs.runs().request(|runs, turn| runs.clear_limit(&owner, turn)).await?
         })
@@ -55,7 +59,10 @@ fn actor(caller: &Caller, by: String) -> Result<Actor, Status> {
 
 async fn control(gcs: &Gcs, caller: &Caller, run: Option<RunRef>, control: Control) -> Result<Run, Status> {
     let RunRef { id, by } = run.unwrap_or_default();
-    let (id, actor) = (gcs.catalog(caller).fetch(&id).await.and_then(|run| require_owner(caller, &run).map(|()| run.id))?, actor(caller, by)?);
+    let (id, actor) = (
+        gcs.catalog(caller).fetch(&id).await.and_then(|run| require_owner(caller, &run).map(|()| run.id))?,
+        actor(caller, by)?,
+    );
     if let Some(changed) = gcs.runs().request(|runs, turn| runs.control(id, &actor, control.clone(), turn)).await?? {
         return Ok(changed);
     }
@@ -68,14 +75,21 @@ async fn control(gcs: &Gcs, caller: &Caller, run: Option<RunRef>, control: Contr
 }
 
 fn has_ended(run: &Run) -> Status {
-    Status::failed_precondition(format!("run {:.8} has ended as {}; `muster rerun` starts another", run.id, run.state().word()))
+    Status::failed_precondition(format!(
+        "run {:.8} has ended as {}; `muster rerun` starts another",
+        run.id,
+        run.state().word()
+    ))
 }
 
 async fn cancel_all(gcs: Arc<Gcs>, caller: Caller, request: CancelRunsRequest) -> Result<CancelRunsReply, Status> {
     let actor = actor(&caller, request.by)?;
     let owner = if request.owner.is_empty() { actor.name.clone() } else { request.owner };
     if !actor.is_admin && owner != actor.name {
-        return Err(Status::permission_denied(format!("only an admin may cancel the runs of {}", text::excerpt(&owner))));
+        return Err(Status::permission_denied(format!(
+            "only an admin may cancel the runs of {}",
+            text::excerpt(&owner)
+        )));
     }
     let (stored, theirs) = (gcs.runs().stored(), owner.clone());
     // Those that wait go first, so that none starts in the place of another, and each before those that it waits for.
@@ -88,7 +102,9 @@ async fn cancel_all(gcs: Arc<Gcs>, caller: Caller, request: CancelRunsRequest) -
     let mut cancelled = 0;
     for some in runs.chunks(CANCELS_PER_TURN) {
         let cancelling = gcs.runs().request(|runs, turn| {
-            some.iter().filter(|(_, id)| matches!(runs.control(*id, &actor, Control::Cancel, turn), Ok(Some(_)))).count()
+            some.iter()
+                .filter(|(_, id)| matches!(runs.control(*id, &actor, Control::Cancel, turn), Ok(Some(_))))
+                .count()
         });
         cancelled += cancelling.await? as u64;
     }
@@ -116,7 +132,11 @@ async fn release(gcs: Arc<Gcs>, caller: Caller, request: ReleaseRunsRequest) -> 
     Ok(ReleaseRunsReply { released: released as u64 })
 }
 
-async fn signal(gcs: Arc<Gcs>, caller: Caller, SignalRunRequest { id, signal }: SignalRunRequest) -> Result<SignalRunReply, Status> {
+async fn signal(
+    gcs: Arc<Gcs>,
+    caller: Caller,
+    SignalRunRequest { id, signal }: SignalRunRequest,
+) -> Result<SignalRunReply, Status> {
     require!(signals::exists(signal), "there is no signal {signal}");
     let catalog = gcs.catalog(&caller);
     let run = catalog.fetch(&id).await?;
@@ -142,7 +162,11 @@ async fn signal(gcs: Arc<Gcs>, caller: Caller, SignalRunRequest { id, signal }: 
     let commands = replies.iter().flatten().map(|reply| reply.commands).sum::<u64>();
     // Not as unavailable, or a client would repeat it, and signal the others twice.
     match replies.into_iter().find_map(Result::err) {
-        Some(failure) => Err(Status::aborted(format!("only {} got it: {}", text::count(commands as usize, "command"), failure.message()))),
+        Some(failure) => Err(Status::aborted(format!(
+            "only {} got it: {}",
+            text::count(commands as usize, "command"),
+            failure.message()
+        ))),
         None => Ok(SignalRunReply { commands }),
     }
 }

@@ -48,7 +48,11 @@ async fn enroll(gcs: Arc<Gcs>, caller: Caller, request: NodeIdentity) -> Result<
     Ok(EnrollReply { token: cluster.for_node(&node).secret().into() })
 }
 
-async fn issue_certificate(gcs: Arc<Gcs>, caller: Caller, request: IssueCertificateRequest) -> Result<IssueCertificateReply, Status> {
+async fn issue_certificate(
+    gcs: Arc<Gcs>,
+    caller: Caller,
+    request: IssueCertificateRequest,
+) -> Result<IssueCertificateReply, Status> {
     let none = || {
         Status::failed_precondition(
             "this GCS issues no certificates: give the raylet --tls-cert and --tls-key, or --plaintext",
@@ -115,7 +119,8 @@ async fn register(gcs: Arc<Gcs>, caller: Caller, request: RegisterRequest) -> Re
         return Err(Status::failed_precondition(refusal));
     }
     let report = Report::parse(report)?;
-    let ids = request.predecessors.iter().map(|id| own_id(&caller, id, &request.secrets)).collect::<Result<Vec<_>, _>>()?;
+    let ids =
+        request.predecessors.iter().map(|id| own_id(&caller, id, &request.secrets)).collect::<Result<Vec<_>, _>>()?;
     let address = request.address.parse()?;
     let is_copy = is_any_running(&gcs, &ids, &address).await?;
     let predecessors = Predecessors {

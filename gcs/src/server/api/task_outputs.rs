@@ -57,7 +57,11 @@ pub async fn read(
             break;
         }
         tasks.push_back((task, node.id));
-        by_node.entry(node.id).or_insert((node, Vec::new())).1.push(LeaseTask { lease_id: location.lease, task, printed: location.printed });
+        by_node.entry(node.id).or_insert((node, Vec::new())).1.push(LeaseTask {
+            lease_id: location.lease,
+            task,
+            printed: location.printed,
+        });
     }
     let sources = join_all(by_node.into_iter().map(|(id, (node, tasks))| {
         let (gcs, channel) = (&gcs, gcs.dispatcher.borrow_channel(node));

@@ -78,7 +78,11 @@ fn matches(run: &Run, word: &str) -> bool {
     }
 }
 
-async fn one(State(gcs): State<Arc<Gcs>>, Extension(caller): Extension<Caller>, Query(Part { id, .. }): Query<Part>) -> Response {
+async fn one(
+    State(gcs): State<Arc<Gcs>>,
+    Extension(caller): Extension<Caller>,
+    Query(Part { id, .. }): Query<Part>,
+) -> Response {
     json(move || {
         let catalog = gcs.catalog(&caller);
         let run = catalog.describe(&catalog.find(&id)?, &gcs.core.reports);
@@ -99,7 +103,11 @@ async fn one(State(gcs): State<Arc<Gcs>>, Extension(caller): Extension<Caller>, 
     .await
 }
 
-async fn tail(State(gcs): State<Arc<Gcs>>, Extension(caller): Extension<Caller>, Query(Part { id, part }): Query<Part>) -> Response {
+async fn tail(
+    State(gcs): State<Arc<Gcs>>,
+    Extension(caller): Extension<Caller>,
+    Query(Part { id, part }): Query<Part>,
+) -> Response {
     let read = async {
         let task = gcs.catalog(&caller).fetch(&id).await?.spec.array.as_ref().map(|_| part);
         let cursor = Some(OutputCursor { tail_lines: Some(TAIL_LINES), ..OutputCursor::default() });

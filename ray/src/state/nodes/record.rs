@@ -65,6 +65,8 @@ pub(super) fn entry_of(id: NodeId, info: &GcsNodeInfo) -> NodeEntry {
         kind: NodeKind::Ray,
         address: stored_address(&info.node_manager_address, info.node_manager_port),
         tls: false,
+        certificate_names_the_node: false,
+        maintenance: Default::default(),
         gcs_ip: None,
         token_id: String::new(),
         total: Resources::nearest(info.resources_total.clone()),

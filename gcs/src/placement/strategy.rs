@@ -104,7 +104,12 @@ impl CapacityIndex {
                 unused: self.candidates(demand, basis, request.spares_gpus, first),
                 used: draft.left.keys().copied().collect(),
             };
-            for index in equals {
+            // In either order, rank 0, which often does more than the others, gets the node with the most room.
+            let mut equals = equals.to_vec();
+            if first == First::Fullest {
+                equals.reverse();
+            }
+            for index in &equals {
                 let node = choice.next(request.strategy, &draft)?;
                 assignments.insert(*index, draft.take(node, demand));
             }

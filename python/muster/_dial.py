@@ -64,14 +64,16 @@ def _for_grpc(addresses: list[str]) -> str:
 
 
 def _fetch_attested(candidates: list[str], token: str) -> tuple[str, bytes]:
-    """The first that answers, and its certificate. Only a server that knows the token can make the MAC that comes with that.
+    """The first that answers, and its certificate, which comes with a MAC that takes the token to make.
 
     Whoever has taken the port learns only a name that is derived from the token.
     """
     name, key = (hmac.digest(token.encode(), purpose, "sha256") for purpose in (b"server name", b"server key"))
     for address in candidates:
         try:
-            status, text = _get(http.client.HTTPConnection(address, timeout=6), f"/proof/{name[:16].hex()}.token.muster")
+            status, text = _get(
+                http.client.HTTPConnection(address, timeout=6), f"/proof/{name[:16].hex()}.token.muster"
+            )
             break
         except Unavailable:
             if address == candidates[-1]:

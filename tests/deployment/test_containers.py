@@ -13,7 +13,10 @@ pytestmark = pytest.mark.timeout(3600)
 
 MEMBERS = ["gcs", "gcs-2", "gcs-3"]
 # It prints more if it reaches the node's token, other runs' output or its shim.
-PRYING = "exec 2>/dev/null; pwd; id -un; grep -ls muster_nod[e] /proc/*/environ; ls /root/.muster; kill -0 $PPID && echo shim; true"
+PRYING = """
+exec 2>/dev/null; pwd; id -un
+grep -ls muster_nod[e] /proc/*/environ; ls /root/.muster; kill -0 $PPID && echo shim; true
+"""
 RAY = """
 import pathlib, subprocess
 (pathlib.Path.home() / "ray_bootstrap_config.yaml").write_text("{}")

@@ -202,7 +202,7 @@ def test_a_node_without_the_account_is_passed_over_unless_it_shares_one(home, pe
     add_node(home, people)
     stranger = people.of("stranger")
     run = home.muster("run", "-d", "--", "id", "-un", **stranger).strip()
-    eventually(lambda: 'no account stranger' in home.muster("why", run))
+    eventually(lambda: "no account stranger" in home.muster("why", run))
     add_node(home, people, "shared", "--run-as", "service")
     run = home.muster("run", "-d", "--", "id", "-un", **stranger).strip()
     assert home.muster("logs", "--follow", run, **stranger) == "service\n"
@@ -246,7 +246,9 @@ def test_a_command_has_its_callers_tools_and_can_submit_more(home, people):
     setup = f"""mkdir -p venv/bin .muster; echo {people.token("ann")} > .muster/token
         printf '#!/bin/sh\\necho her python\\n' > venv/bin/python; chmod +x venv/bin/python"""
     assert people.shell("ann", setup).returncode == 0
-    tools = f"umask 027; export MUSTER_GCS={home.address} VIRTUAL_ENV=~/venv PATH=~/venv/bin:{people.bin}:$PATH HF_TOKEN=x"
+    tools = (
+        f"umask 027; export MUSTER_GCS={home.address} VIRTUAL_ENV=~/venv PATH=~/venv/bin:{people.bin}:$PATH HF_TOKEN=x"
+    )
 
     def run(arguments):
         return people.shell("ann", f"{tools}; muster run {arguments}").stdout

@@ -36,6 +36,8 @@ def test_grpcio_lists_the_nodes_and_finds_health_and_reflection(site, api):
 def test_every_rpc_of_both_daemons_needs_the_token(site, api):
     paths = [f"/{service.full_name}/{method.name}" for service in services(api).values() for method in service.methods]
     paths += ["/grpc.health.v1.Health/Check", "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo"]
+    # Its request carries a proof in place of the token, which test_tokens.py checks.
+    paths.remove("/muster.v1.Membership/CheckRefusal")
     for address in (site.address, site.node("a")["address"]):
         for token in (None, site.token[:-1], site.token + "0"):
             channel = connect(address, token)

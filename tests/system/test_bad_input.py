@@ -55,7 +55,7 @@ def test_a_command_that_cannot_start_says_why_and_gives_its_room_back(site):
         (["--", "no-such-program"], 127, ["no-such-program", "not found"]),
         (["--", script], 126, ["interpreter", "CRLF"]),
         (["--", "/etc/passwd"], 126, ["Permission denied"]),
-        (["--cwd", "/no/such/place", "--", "true"], 126, ["working directory", "/no/such/place"]),
+        (["--cwd", "/no/such/place", "--", "true"], 126, ["directory", "/no/such/place", "--cwd"]),
     ]:
         result = site.try_muster("run", *arguments)
         one_line(result, *words)

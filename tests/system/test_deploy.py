@@ -50,7 +50,7 @@ def kuberay_manifests():
 
 
 def form_a_cluster(home, gcs_argv, raylet_argv):
-    """Runs the two command lines as they are, but for the GCS's host name and the image's account, and a command on the result."""
+    """Runs the two command lines, with this machine's host name and accounts, and a command on the result."""
     home.env.update(MUSTER_TOKEN="from-a-secret", MUSTER_GCS="127.0.0.1:7379")
     pin = re.search("sha256:[0-9a-f]*", home.spawn(*gcs_argv).says("sha256:").output)[0]
     raylet_argv = [re.sub(r"^gcs,.*", "localhost:7379", argument) for argument in raylet_argv]

@@ -157,4 +157,5 @@ def test_one_member_of_format_2_is_recovered_whole(home):
     home.muster("members", "recover", "--data-dir", survivor)
     home.env["MUSTER_GCS"] = home.address
     backup_of(home.start_gcs("--data-dir", survivor))
+    assert home.muster("token", "release", "--all").count("Released") == 2
     check_members_data(home, tokens)

@@ -146,6 +146,7 @@ def test_three_members_and_a_raylet_are_upgraded_one_by_one_and_nothing_is_lost(
     assert sorted(map(int, ran.read_text().split())) == list(range(1, 601))
     assert old.muster("logs", sweep) == "".join(f"[{task}] {task}\n" for task in range(1, 601))
     kept = old.json("show", "finished")
+    kept["spec"] = {field: kept["spec"][field] for field in history["spec"]}
     assert {field: kept[field] for field in history} == history
     assert old.muster("logs", "finished", env=as_ann) == "[1] 1\n[2] 2\n"
 

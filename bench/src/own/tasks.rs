@@ -1,6 +1,8 @@
 //! Short tasks on one real raylet, beside HyperQueue, Slurm and `xargs -P`, which has no cluster to pay for.
 
 use std::collections::HashSet;
+use std::fs::{File, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Instant;
@@ -81,7 +83,7 @@ pub struct Tasks {
     #[arg(long, default_value_t = 3, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pairs: u32,
 
-    /// How many owners share each of Muster's loads; each has an array of their own
+    /// How many owners share each of Muster's loads; each has an array of their own, and runs as `owner-N` if there is such an account
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=160))]
     owners: u8,
 }
@@ -120,9 +122,13 @@ impl Load {
     /// `seconds` runs the load in a new directory.
     async fn rate(&self, seconds: impl AsyncFnOnce(&Path) -> anyhow::Result<f64>) -> anyhow::Result<f64> {
         let directory = tempfile::tempdir()?;
+        // Where the owners have accounts, their tasks run as those.
+        let signatures = directory.path().join("ran");
+        File::create(&signatures)?.set_permissions(Permissions::from_mode(0o666))?;
+        std::fs::set_permissions(directory.path(), Permissions::from_mode(0o711))?;
         let seconds = seconds(directory.path()).await?;
         if self.command.contains(&SIGN) {
-            let signatures = std::fs::read_to_string(directory.path().join("ran"))?;
+            let signatures = std::fs::read_to_string(signatures)?;
             let (runs, distinct) = (signatures.lines().count(), HashSet::<&str>::from_iter(signatures.lines()).len());
             ensure!([runs, distinct] == [self.tasks; 2], "{distinct} of {} tasks ran, {runs} times in all", self.tasks);
         }
@@ -162,7 +168,7 @@ impl Load {
         let input = directory.join("input");
         std::fs::write(&input, String::from_iter((0..self.tasks).map(number)))?;
         let mut xargs = Command::new("xargs");
-        xargs.args(["-n1", "-P", &self.slots.to_string()]).args(self.command).stdin(std::fs::File::open(input)?);
+        xargs.args(["-n1", "-P", &self.slots.to_string()]).args(self.command).stdin(File::open(input)?);
         let start = Instant::now();
         output_of(xargs, directory).await?;
         Ok(start.elapsed().as_secs_f64())

@@ -67,7 +67,7 @@ pub struct Shims {
     why_no_cgroups: Mutex<String>,
     /// The longest idle first, each with when it became so.
     idle: Mutex<Vec<(Shim, Instant)>>,
-    discarded: Notify,
+    spare_taken: Notify,
 }
 
 impl Shims {
@@ -78,7 +78,7 @@ impl Shims {
             why_no_cgroups: Mutex::new(cgroups.as_ref().err().cloned().unwrap_or_default()),
             cgroups: cgroups.ok(),
             idle: Mutex::default(),
-            discarded: Notify::new(),
+            spare_taken: Notify::new(),
         })
     }
 
@@ -99,7 +99,7 @@ impl Shims {
     fn take_idle(&self, owner: &str) -> Option<Shim> {
         let mut idle = self.idle.lock();
         let latest = |owner: Option<&str>| idle.iter().rposition(|(shim, _)| shim.owner.as_deref() == owner);
-        let position = latest(Some(owner)).or_else(|| latest(None))?;
+        let position = latest(Some(owner)).or_else(|| latest(None).inspect(|_| self.spare_taken.notify_one()))?;
         Some(idle.remove(position).0)
     }
 
@@ -107,35 +107,41 @@ impl Shims {
     pub async fn release(&self, mut shim: Shim) {
         let memory_left = shim.process.cgroup.as_ref().and_then(|cgroup| cgroup.directory().memory_charged());
         shim.connection.queue(Order::Release(()));
-        let is_as_new =
-            shim.pipes.is_some() && memory_left <= Some(MOST_MEMORY_LEFT) && !shim.process.has_run_out_of_memory();
-        if is_as_new && self.idle.lock().len() < MAX_IDLE && shim.connection.flush().await.is_ok() {
-            return self.keep(shim);
+        if shim.pipes.is_none() || shim.connection.flush().await.is_err() {
+            return shim.process.end().await;
         }
-        self.discarded.notify_one();
-        shim.process.end().await;
+        if memory_left > Some(MOST_MEMORY_LEFT) || shim.process.has_run_out_of_memory() {
+            return shim.process.retire().await;
+        }
+        self.keep(shim);
+        let longest_idle = {
+            let mut idle = self.idle.lock();
+            (idle.len() > MAX_IDLE).then(|| idle.remove(0))
+        };
+        if let Some((shim, _)) = longest_idle {
+            shim.process.retire().await;
+        }
     }
 
     pub(super) fn keep(&self, shim: Shim) {
         self.idle.lock().push((shim, Instant::now()));
     }
 
-    /// Ends those that have been idle for long, but has one ready for the next command.
+    /// Ends those that have been idle for long, but has one ready for any owner's next command.
     pub async fn keep_one_spare(self: Arc<Self>) {
         loop {
-            if self.idle.lock().is_empty()
-                && let Ok(spare) = self.start().await
-            {
+            let has_spare = self.idle.lock().iter().any(|(shim, _)| shim.owner.is_none());
+            if !has_spare && let Ok(spare) = self.start().await {
                 self.keep(spare);
             }
-            let _ = tokio::time::timeout(KEPT_IDLE_FOR, self.discarded.notified()).await;
-            let expired = {
-                let mut idle = self.idle.lock();
-                let all_but_one = ..idle.len().saturating_sub(1);
-                Vec::from_iter(idle.extract_if(all_but_one, |(_, since)| since.elapsed() >= KEPT_IDLE_FOR))
+            let _ = tokio::time::timeout(KEPT_IDLE_FOR, self.spare_taken.notified()).await;
+            let mut is_first_spare = true;
+            let has_expired = |(shim, since): &mut (Shim, Instant)| {
+                !(shim.owner.is_none() && std::mem::take(&mut is_first_spare)) && since.elapsed() >= KEPT_IDLE_FOR
             };
+            let expired = Vec::from_iter(self.idle.lock().extract_if(.., has_expired));
             for (shim, _) in expired {
-                shim.process.end().await;
+                shim.process.retire().await;
             }
         }
     }
@@ -209,13 +215,26 @@ impl ShimProcess {
         SHIMS.lock().retain(|shim| *shim != self.pid);
     }
 
-    /// Returns once the shim is gone, and whatever it left behind if it was killed.
-    pub async fn end(mut self) {
+    /// For one that this raylet started, and that has no command. So no search for orphans is needed, which takes the
+    /// longer the more shims there are.
+    async fn retire(mut self) {
+        self.kill().await;
+        if let Some(cgroup) = self.cgroup {
+            let _ = tokio::task::spawn_blocking(move || cgroup.remove()).await;
+        }
+    }
+
+    async fn kill(&mut self) {
         if let Some(child) = &mut self.child {
             let _ = child.start_kill();
             let _ = child.wait().await;
         }
         self.forget();
+    }
+
+    /// Returns once the shim is gone, and whatever it left behind if it was killed.
+    pub async fn end(mut self) {
+        self.kill().await;
         let Self { name, pid, child, cgroup } = self;
         let clear_up = move || {
             strays::kill_orphans(pid, &name, cgroup.as_ref());

@@ -66,8 +66,10 @@ pub async fn run(
     };
     let is_reloaded = received.is_some();
     let (lineage, _shims_claim) = Lineage::open(&directory.path, received.map(|handover| handover.lineage)).await?;
+    // Shims have another working directory.
+    let path = std::path::absolute(&directory.path)?;
     let mut handover = Handover {
-        data_dir: std::path::absolute(&directory.path)?.into(),
+        data_dir: path.clone().into(),
         lineage: lineage.clone(),
         port: settings.listen.as_ref().map(Address::port),
         gcs: discovery.gcs.as_ref().map(ToString::to_string),
@@ -79,7 +81,7 @@ pub async fn run(
             () = reloader.until_requested(&handover) => Ending::Reload,
         }
     };
-    let start = Start { directory: &directory.path, lineage, is_reloaded };
+    let start = Start { directory: &path, lineage, is_reloaded };
     let (ending, lineage) = serve(settings, offer, discovery, start, stop).await?;
     handover.lineage = lineage;
     match reloader {

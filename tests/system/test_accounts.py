@@ -137,6 +137,10 @@ def test_what_one_user_might_try_on_anothers_command(home, people):
         assert home.try_muster("run", "--", "sh", "-c", script, **bob).returncode in (1, 2), what
     assert home.try_muster("run", "--", "sh", "-c", "kill -0 $PPID", **bob).returncode == 1
 
+    (home.directory / "within").write_text("the raylet's directory")
+    os.chmod(home.directory, 0o755)
+    assert home.try_muster("run", "--cwd=/proc/self/cwd", "--", "cat", "within", **bob).returncode == 1
+
     for flags, cause in [
         (["--cwd", HOMES / "ann"], "Permission denied"),
         (["--output", HOMES / "ann/notes"], "Permission denied"),
@@ -207,6 +211,12 @@ def test_a_node_without_the_account_is_passed_over_unless_it_shares_one(home, pe
     run = home.muster("run", "-d", "--", "id", "-un", **stranger).strip()
     assert home.muster("logs", "--follow", run, **stranger) == "service\n"
     one_line(home.execute("raylet", "--run-as", "stranger"), "--run-as", "no account")
+
+
+def test_muster_up_can_share_an_account(home, people):
+    home.gcs.kill()
+    home.spawn("muster", "up", "--listen", home.address, "--run-as", "service").says("is up")
+    assert home.muster("run", "--", "id", "-un", **people.of("stranger")) == "service\n"
 
 
 def test_a_raylet_that_is_not_root_runs_only_its_own_accounts_commands(home, people):

@@ -32,6 +32,10 @@ pub struct Up {
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u32).range(0..=256))]
     nodes: u32,
 
+    /// Run every owner's commands as this one account; if it is yours, they can read the cluster's token
+    #[arg(long, value_name = "ACCOUNT")]
+    run_as: Option<String>,
+
     #[command(flatten)]
     logging: Logging,
 
@@ -69,7 +73,7 @@ impl Up {
         let discovery =
             Discovery { gcs: Some(address.into()), security: Security { pin: local.pin, ..given.security.clone() } };
 
-        let settings = raylet_settings(gcs.bound()).await;
+        let settings = muster_raylet::Settings { run_as: self.run_as.clone(), ..raylet_settings(gcs.bound()).await };
         let whole = settings.offer(&Hardware::detect())?;
         let offers = Vec::from_iter((0..self.nodes).map(|index| share(&whole, index, self.nodes)));
         let stop_raylets = CancellationToken::new();

@@ -49,6 +49,7 @@ const LONGEST_WAIT_FOR_A_READER: Duration = Duration::from_secs(10);
 /// argument says where its cgroup goes.
 pub fn main() -> anyhow::Result<()> {
     spawn::shed_inherited_state()?;
+    surroundings::leave_raylets_directory()?;
     // Out of the raylet's session, so that Ctrl-C at its terminal reaches commands only as an orderly stop.
     sys::setsid()?;
     sys::set_child_subreaper(Some(sys::getpid()))?;

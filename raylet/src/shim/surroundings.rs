@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use anyhow::Context;
 use itertools::Itertools;
@@ -22,6 +23,14 @@ const ENVIRONMENTS: [&str; 2] = ["VIRTUAL_ENV", "CONDA_PREFIX"];
 const OF_THE_NODE: [&str; 6] = ["PATH", "LD_LIBRARY_PATH", "LANG", "TZ", "OMP_NUM_THREADS", NAME_VARIABLE];
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
+static RAYLETS_DIRECTORY: LazyLock<PathBuf> = LazyLock::new(|| std::env::current_dir().unwrap_or_else(|_| "/".into()));
+
+/// Through `/proc/self/cwd`, an owner would otherwise enter it past parents that are closed to them.
+pub fn leave_raylets_directory() -> io::Result<()> {
+    LazyLock::force(&RAYLETS_DIRECTORY);
+    std::env::set_current_dir("/")
+}
+
 pub struct Surroundings {
     /// Absolute, and without `.` or `..`, as PWD must be.
     pub directory: PathBuf,
@@ -33,10 +42,7 @@ impl Surroundings {
     /// The error says what the node lacks.
     pub fn of(spec: &ExecSpec, account: Option<&Account>) -> anyhow::Result<Self> {
         let home = account.map_or_else(|| std::env::home_dir().unwrap_or_default(), |account| account.home.clone());
-        let base = match account {
-            Some(_) => home.clone(),
-            None => std::env::current_dir().unwrap_or_else(|_| "/".into()),
-        };
+        let base = if account.is_some() { &home } else { &*RAYLETS_DIRECTORY };
         let directory = base.join(&spec.caller_dir).join(expand_home(&spec.cwd, &home));
         let directory = PathBuf::from_iter(directory.components());
         may_enter(&directory).map_err(|error| {

@@ -18,7 +18,7 @@ pub fn node_id(number: u8) -> NodeId {
 
 pub fn random_node(rng: &mut Rng) -> Capacity {
     let devices = rng.usize(..3);
-    let gpus = Gpus { free: vec![Quantity::ONE; devices], slices: rng.usize(..=devices) };
+    let gpus = Gpus { free: vec![Quantity::ONE; devices], slices: rng.usize(..=devices), ..Gpus::default() };
     let resources =
         Resources::from_iter([(CPU, Quantity::whole(rng.u64(1..6))), (GPU, Quantity::whole(devices as u64))]);
     let total = Available { resources, gpus: Some(gpus), slots: rng.usize(1..9) };

@@ -212,9 +212,7 @@ impl World {
         while quiet_rounds < 5 {
             let is_quiet = self.nodes.values().all(|node| node.processes.is_empty());
             quiet_rounds = if is_quiet { quiet_rounds + 1 } else { 0 };
-            self.end_processes(|_| Some(0));
-            self.settle();
-            self.gcs.pass(OVERTAKE_FOR);
+            self.work_for(OVERTAKE_FOR);
         }
         self.settle();
     }

@@ -24,10 +24,10 @@ spec:
           image: muster:0.3.0
           command: [raylet, --listen, "0.0.0.0:7380", --log-format, json, --run-as, muster]
           env:
-            - name: MUSTER_HOME
-              value: /root/.muster
             - name: MUSTER_GCS
               value: muster-gcs-0.muster-members,muster-gcs-1.muster-members,muster-gcs-2.muster-members
+            - name: MUSTER_HOME
+              value: /root/.muster
             - name: MUSTER_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}

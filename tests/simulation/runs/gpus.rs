@@ -76,6 +76,7 @@ fn a_drained_or_faulty_gpu_takes_no_work_but_an_admins_test_and_its_neighbours_g
     world.gcs.turn(|runs, turn| runs.drain_gpu(node, 0, Some("hot".into()), turn)).unwrap();
     assert!(world.gcs.turn(|runs, turn| runs.drain_gpu(node, 3, Some(String::new()), turn)).is_err());
     world.break_gpus(node, &[1]);
+    world.settle();
     world.crash();
     world.settle();
     let [first, second, third] = [(); 3].map(|()| world.start(single(1.0, 1.0)));

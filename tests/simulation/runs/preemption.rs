@@ -74,10 +74,12 @@ fn what_is_freed_is_kept_until_the_last_victim_has_gone_even_across_a_restart() 
         }
         let [quick, slow] = world.start_a_minute_apart([(); 2].map(|()| preemptible(single(1.0, 0.0))));
         let gang = world.start(urgent(spec(1.0, 0.0, 2, Strategy::StrictSpread)));
-        world.nodes.values_mut().for_each(|node| node.is_wedged = node.processes.values().any(|it| it.run == slow));
         if crashes {
+            world.nodes.values_mut().for_each(|node| node.is_wedged = true);
             world.crash();
+            (0..2).for_each(|_| world.wait(Duration::from_secs(1)));
         }
+        world.nodes.values_mut().for_each(|node| node.is_wedged = node.processes.values().any(|it| it.run == slow));
         world.settle_stops();
         world.wait(Duration::from_secs(2));
         assert_eq!(world.why(quick).held_for, gang.to_string());

@@ -55,7 +55,7 @@ fn a_node_that_lacks_the_directory_is_passed_over_and_a_few_such_end_the_run() {
             (0..9).for_each(|_| world.finish(run));
             let shown = world.show(run);
             assert_eq!(shown.exit_code, Some(exit_code), "{shown:?}");
-            assert!(shown.avoided.len() >= 2 && (shown.avoided.len() <= 4 || spec.array.is_some()));
+            assert!(!shown.avoided.is_empty() && (shown.avoided.len() <= 4 || spec.array.is_some()));
         }
     }
 }

@@ -25,7 +25,10 @@ impl Catalog {
         }
         require!(until_at_ms == 0 || since_at_ms < until_at_ms, "--since must be before --until");
         // A period that ends at midnight does not touch the day that begins then.
-        let (first, last) = (Day::at_ms(since_at_ms), Day::at_ms(until_at_ms.wrapping_sub(1)).min(Day::of(now)));
+        let (first, last) = (
+            Day::at_ms(since_at_ms).max(Day::oldest_kept(now)),
+            Day::at_ms(until_at_ms.wrapping_sub(1)).min(Day::of(now)),
+        );
         let keys = first.key("")..Day(last.0 + 1).max(first).key("");
         let rows = self.cold.scan(DAYS, keys, Direction::Ascending).map_err(unreadable)?;
         let days = rows.filter_map_ok(|(key, row)| {

@@ -155,7 +155,7 @@ impl Usage {
 
 pub struct Accounts {
     usage: Usage,
-    /// How many leases that can be preempted there are at each priority.
+    /// How many preemptible leases there are at each priority.
     preemptible: BTreeMap<i32, isize>,
     /// In this turn, each with what its commands that have ended in it have used.
     changed: BTreeMap<Owner, Amounts>,
@@ -199,18 +199,17 @@ impl Accounts {
     /// Counts a lease on a live node in, with 1, or out, with -1.
     pub fn count(&mut self, lease: &Lease, sign: isize) {
         let (lane, amounts) = (&lease.shape.lane, Amounts::of(&lease.shape.demand.resources) * sign as f64);
-        let can_be_preempted = lane.is_preemptible && lease.goal != Goal::Stop;
-        if can_be_preempted {
+        if lane.is_preemptible {
             let count = self.preemptible.remove(&lane.priority).unwrap_or(0) + sign;
             self.preemptible.extend((count > 0).then_some((lane.priority, count)));
         }
         let account = self.change(&lane.owner);
         account.leases = account.leases.strict_add_signed(sign);
         account.held = if account.leases == 0 { Amounts::default() } else { account.held + amounts };
-        if can_be_preempted {
-            account.holding.preemptible += amounts;
-        } else if !lane.is_preemptible {
+        if !lane.is_preemptible {
             account.holding.firm += amounts;
+        } else if lease.goal != Goal::Stop {
+            account.holding.preemptible += amounts;
         }
     }
 

@@ -116,7 +116,6 @@ impl Leases {
         self.fleet.accounts.usage()
     }
 
-    /// Among the leases that could be stopped for other work.
     pub fn lowest_preemptible_priority(&self) -> Option<i32> {
         self.fleet.accounts.lowest_preemptible_priority()
     }

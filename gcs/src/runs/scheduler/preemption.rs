@@ -99,9 +99,8 @@ impl Preemption {
                 self.search = Some(search);
                 break;
             }
-            let is_under_way = context.reservations.clearings.has(&beneficiary);
             let outcome = line.and_then(|line| Some((line.run, search.conclude(&line, context)?)));
-            match outcome.filter(|(_, (_, victims))| is_under_way || !victims.is_empty()) {
+            match outcome.filter(|(_, (nodes, victims))| !victims.is_empty() || has_leaving_victim(nodes, context)) {
                 Some((run, (nodes, victims))) => {
                     let clearing = Clearing { run, shape: search.shape, nodes, until: Time::NEVER };
                     context.reservations.clearings.set(beneficiary, clearing, context.nodes);
@@ -209,6 +208,12 @@ impl Search {
         }
         (nodes.values().sum::<u32>() >= self.shape.replicas as u32).then_some((nodes, chosen.victims))
     }
+}
+
+/// Clearings are not stored, so this is all that shows a preemption to be under way after a restart.
+fn has_leaving_victim(nodes: &BTreeMap<NodeId, u32>, context: &Context) -> bool {
+    let mut leases = nodes.keys().filter_map(|node| context.leases.on(node)).flat_map(|it| it.wanted().values());
+    leases.any(|lease| lease.shape.lane.is_preemptible && lease.is_warned && lease.is_leaving(context.order.now))
 }
 
 /// It errs towards yes, and takes no time.

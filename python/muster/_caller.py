@@ -41,4 +41,8 @@ def login_name() -> str:
 
 def _own_variables() -> dict[str, str]:
     """Without those that are not UTF-8."""
-    return {name: value for name, value in os.environ.items() if (text := name + value).encode(errors="ignore").decode() == text}
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if (text := name + value).encode(errors="ignore").decode() == text
+    }

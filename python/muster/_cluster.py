@@ -75,10 +75,24 @@ class Cluster:
         """By its id, the start of that, or its name."""
         return Run(self._connection, self._connection.call("Runs/GetRun", runs_pb2.RunRef(id=reference), runs_pb2.Run))
 
-    def runs(self, *, finished: bool = False, name: str = "", owner: str = "", since: datetime | None = None, until: datetime | None = None) -> Iterator[Run]:
+    def runs(
+        self,
+        *,
+        finished: bool = False,
+        name: str = "",
+        owner: str = "",
+        since: datetime | None = None,
+        until: datetime | None = None,
+    ) -> Iterator[Run]:
         """Those that wait or run, and the `finished` too if asked or with a period, newest first."""
         request = runs_pb2.ListRunsRequest(
-            include_finished=bool(finished or since or until), since_at_ms=_unix_ms(since), until_at_ms=_unix_ms(until), name=name, owner=owner, newest_first=True, page_size=_PAGE_SIZE
+            include_finished=bool(finished or since or until),
+            since_at_ms=_unix_ms(since),
+            until_at_ms=_unix_ms(until),
+            name=name,
+            owner=owner,
+            newest_first=True,
+            page_size=_PAGE_SIZE,
         )
         while True:
             page = self._connection.call("Runs/ListRuns", request, runs_pb2.ListRunsReply)

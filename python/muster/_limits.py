@@ -45,4 +45,6 @@ class Limits:
         self._connection.call("Runs/ClearLimit", runs_pb2.ClearLimitRequest(owner=owner), runs_pb2.Limit)
 
     def list(self) -> list[runs_pb2.Limit]:
-        return [*self._connection.call("Runs/ListLimits", runs_pb2.ListLimitsRequest(), runs_pb2.ListLimitsReply).limits]
+        return [
+            *self._connection.call("Runs/ListLimits", runs_pb2.ListLimitsRequest(), runs_pb2.ListLimitsReply).limits
+        ]

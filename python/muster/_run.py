@@ -67,7 +67,9 @@ class Run:
         """Changes what it asks for while it waits, or its time limit or priority while it runs."""
         if fixed := options.keys() & {"owner", "env_all", "clean_env"}:
             raise InvalidRequest(f"a run's {fixed.pop()} cannot be changed")
-        return self._change("Runs/UpdateRun", runs_pb2.UpdateRunRequest(run=self._signed(), change=make_change(options)))
+        return self._change(
+            "Runs/UpdateRun", runs_pb2.UpdateRunRequest(run=self._signed(), change=make_change(options))
+        )
 
     def hold(self) -> Run:
         """Keeps it, or the rest of an array, from starting until `release`."""

@@ -74,7 +74,9 @@ _FIELDS_OF: dict[str, Callable[[Any], dict[str, Any]]] = {
     "time_limit": lambda it: {"time_limit_ms": to_ms(it, least=1)},
     "lost_after": lambda it: {"lost_after_ms": to_ms(it)},
     "retries": lambda it: {"retries": it},
-    "retry_on": lambda it: {"retry_on": [_word("CAUSE", cause) for cause in (it.split(",") if isinstance(it, str) else it)]},
+    "retry_on": lambda it: {
+        "retry_on": [_word("CAUSE", cause) for cause in (it.split(",") if isinstance(it, str) else it)]
+    },
     "preemptible": lambda it: {"preemptible": it},
     "same": lambda it: {"same": it},
     "after_any": lambda it: {"after_any": _ids(it)},

@@ -17,7 +17,9 @@ assert all(torch.equal(first["model"][name], weights) for name, weights in secon
 
 
 def train(home, checkpoint, *flags):
-    return home.muster("run", "--detach", *flags, "--", PYTHON, ROOT / "examples/checkpoint/train.py", checkpoint).strip()
+    return home.muster(
+        "run", "--detach", *flags, "--", PYTHON, ROOT / "examples/checkpoint/train.py", checkpoint
+    ).strip()
 
 
 def has_printed(home, run, text, attempt):

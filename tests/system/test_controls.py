@@ -106,7 +106,7 @@ def test_cancel_takes_an_owner_all_or_a_task(team):
 
 
 def test_rerun_takes_the_flags_of_run_and_an_array_that_is_still_going(team):
-    sweep = team.detach('[ $MUSTER_TASK = 3 ] && sleep 600; [ $MUSTER_CPUS = 2 ]', "--array", "1-3")
+    sweep = team.detach("[ $MUSTER_TASK = 3 ] && sleep 600; [ $MUSTER_CPUS = 2 ]", "--array", "1-3")
     eventually(lambda: team.run(sweep)["tasks"]["failed"] == 2)
     again = team.muster("rerun", sweep, "--failed", "--cpus", 2).strip()
     assert team.reaches(again, "succeeded")["spec"]["array"]["indexes"] == "1-2"

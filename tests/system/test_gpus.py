@@ -49,7 +49,9 @@ def test_a_device_shows_its_holder_and_its_use_and_a_run_records_them(home, driv
     eventually(lambda: home.run(run).get("gpu_use", 0) > 0.2)
     home.muster("cancel", run)
     ended, (usage,) = home.run(run), home.json("usage")
-    assert 0.2 < ended["gpu_use"] <= 0.4 and ended["peak_gpu_memory"] == 3 << 30 and "GPU use" in home.muster("show", run)
+    assert (
+        0.2 < ended["gpu_use"] <= 0.4 and ended["peak_gpu_memory"] == 3 << 30 and "GPU use" in home.muster("show", run)
+    )
     assert 0 < usage["used_gpu_seconds"] < usage["gpu_seconds"] / 2
 
 

@@ -33,7 +33,7 @@ def test_the_recipe_for_a_checkpoint(site):
     write_script(site, "train.sh", script)
     assert follow(site, command) == "finished after 30 steps\n"
     (run,) = site.json("ps", "--all")
-    assert run["attempt"] >= 2 and site.muster("show", run["id"]).count(" failure ") == run["attempt"]
+    assert run["attempt"] >= 2 and site.muster("show", run["id"]).count(" time-limit ") == run["attempt"]
 
 
 def test_the_recipe_for_an_urgent_job(site):
@@ -89,7 +89,11 @@ def test_each_cause_is_retried_only_if_it_is_named(site):
         site.muster("wait", cleanup)
         ended = site.run(run)
         ends[causes] = ended["exit_code"], [attempt["cause"] for attempt in ended["earlier_attempts"]]
-    assert ends == {"lost": (7, []), "failure": (124, ["failure"]), "Failure,time-limit": (0, ["failure", "time_limit"])}
+    assert ends == {
+        "lost": (7, []),
+        "failure": (124, ["failure"]),
+        "Failure,time-limit": (0, ["failure", "time-limit"]),
+    }
     assert site.muster("logs", run, "--attempt", 1) == "1\n"
 
 

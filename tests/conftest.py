@@ -9,7 +9,7 @@ import pytest
 
 # Ray starts its programs by fork and exec. In between, grpcio's fork handlers would start threads in the child.
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
-pytest.register_assert_rewrite("harness", "members")
+pytest.register_assert_rewrite("harness", "members", "traffic")
 
 from harness import ROOT, Cluster  # noqa: E402
 from machines import Switch  # noqa: E402

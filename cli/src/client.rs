@@ -102,7 +102,7 @@ impl Client {
             // It would refuse, and whoever else may have taken its port must not be sent a command's variables.
             return Err(Status::permission_denied("Ray's authentication is disabled, so this GCS runs no commands"));
         }
-        self.across_failover(|| self.channel.call_within(DEADLINE, method, request)).await
+        self.across_failover(request, || self.channel.call_patiently(DEADLINE, method, request)).await
     }
 
     pub async fn stream<In: Message, Out>(
@@ -114,15 +114,15 @@ impl Client {
             let opened = tokio::time::timeout(DEADLINE, self.channel.stream(method, request)).await;
             opened.unwrap_or_else(|_| Err(Status::deadline_exceeded("no answer in time")))
         };
-        self.across_failover(open).await
+        self.across_failover(request, open).await
     }
 
     /// Repeats a call that a change of leader has cut off. The API makes that safe.
-    async fn across_failover<T, F>(&self, call: impl Fn() -> F) -> Result<T, Status>
+    async fn across_failover<T, F>(&self, request: &impl Message, call: impl Fn() -> F) -> Result<T, Status>
     where
         F: Future<Output = Result<T, Status>>,
     {
-        let deadline = Instant::now() + DEADLINE;
+        let deadline = Instant::now() + DEADLINE + rpc::transfer_time(request.encoded_len());
         let mut is_failing_over = false;
         loop {
             let status = match call().await {

@@ -11,6 +11,7 @@ use muster_common::logging::{self, Logging};
 use muster_common::process;
 use muster_common::security::Security;
 use muster_gcs::store::Fenced;
+use muster_gcs::store::group::AwaitsDisk;
 use muster_gcs::{Departure, Settings, Standalone};
 use muster_ray::launch::{Launch, ray_timestamp};
 
@@ -20,6 +21,7 @@ pub(crate) const NODE_TOKEN_COMMAND: &str = "muster token create --user NODE --r
 
 /// For a signal that has been handled to reach whoever waits for it.
 const SIGNAL_DELIVERY: Duration = Duration::from_millis(5);
+const DISK_RETRY: Duration = Duration::from_secs(2);
 
 type StopSignal = Shared<BoxFuture<'static, i32>>;
 
@@ -78,19 +80,29 @@ fn under_ray(launch: Launch, arguments: &[OsString]) -> anyhow::Result<()> {
     })
 }
 
-/// A GCS that is deposed starts again in place, unless it has been told to stop meanwhile.
+/// A GCS that is deposed, or that waits for its disk, starts again in place, unless it has been told to stop meanwhile.
 fn serve_or_follow(
     arguments: &[OsString],
     serve: impl AsyncFnOnce(StopSignal) -> anyhow::Result<Departure>,
 ) -> anyhow::Result<()> {
-    let must_follow = block_on(serving_threads(), async {
+    let must_start_again = block_on(serving_threads(), async {
         let stop = process::stop_signal().boxed().shared();
-        anyhow::Ok(serve(stop.clone()).await? == Departure::Deposed && !was_told_to_stop(stop).await)
+        match serve(stop.clone()).await {
+            Ok(Departure::Stopped) => return Ok(false),
+            Ok(Departure::Deposed) => {
+                tracing::warn!("another GCS has taken over, so this one starts again, to follow it")
+            }
+            Err(error) if error.is::<AwaitsDisk>() => {
+                tracing::error!("{error:#}");
+                let _ = tokio::time::timeout(DISK_RETRY, stop.clone()).await;
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(!was_told_to_stop(stop).await)
     })??;
-    if !must_follow {
+    if !must_start_again {
         return Ok(());
     }
-    tracing::warn!("another GCS has taken over, so this one starts again, to follow it");
     // Not the path that it was started from: by now another release may be there, or nothing.
     let mut same_program = Command::new("/proc/self/exe");
     same_program.arg0(&arguments[0]).args(&arguments[1..]);

@@ -34,7 +34,7 @@ groups:
         for: 1m
         labels: {severity: warning}
         annotations:
-          summary: "The disk or the clock of member {{ $labels.instance }} is at fault. `muster members` says which."
+          summary: "The disk, the clock or the links of member {{ $labels.instance }} are at fault. `muster members` says which."
 
       - alert: MusterLeaderUnsteady
         expr: changes(muster_raft_term[15m]) > 3

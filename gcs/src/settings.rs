@@ -13,6 +13,7 @@ use muster_proto::v1::ReportingMode;
 
 use crate::nodes::poller::{Limits, Policy, Rule};
 use crate::runs::Retention;
+use crate::store::group::parse_leader_lease;
 use crate::store::{Location, RedisLocation};
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
@@ -41,6 +42,10 @@ pub struct Settings {
     /// Replicate the store among these three or five GCSs; give each the same list, itself included
     #[arg(long, value_name = "ADDR,…")]
     pub members: Option<Addresses>,
+
+    /// How long members wait for a silent leader; at least four times the round trip between them
+    #[arg(long, default_value = "450ms", value_parser = parse_leader_lease, value_name = "DURATION")]
+    pub leader_lease: Duration,
 
     /// Where a standby on the same Redis reaches this GCS [default: --listen, or for all interfaces this host's name]
     #[arg(long, value_name = "ADDR", value_parser = Address::of_gcs)]

@@ -20,6 +20,7 @@ Reply = TypeVar("Reply", bound=Message)
 
 # Longer than the GCS waits for its store, so that its own explanation arrives.
 _DEADLINE = 15.0
+_SLOWEST_BYTES_A_SECOND = 32 << 10
 _PAUSE = 0.1
 # A proxy, or a connection that breaks, may give any of these.
 _PASSING = (
@@ -47,14 +48,19 @@ class Connection:
 
     def call(self, method: str, request: Message, reply: type[Reply]) -> Reply:
         """The API makes a call safe to repeat."""
-        give_up_at = time.monotonic() + self._patience
+        encoded = request.SerializeToString()
+        upload_time = len(encoded) // _SLOWEST_BYTES_A_SECOND
+        deadline, give_up_at = _DEADLINE + upload_time, time.monotonic() + self._patience + upload_time
         while True:
             channel = self._connect(give_up_at)
             try:
                 rpc = channel.unary_unary(f"/muster.v1.{method}")
-                return reply.FromString(rpc(request.SerializeToString(), timeout=_DEADLINE, metadata=self._metadata))
+                return reply.FromString(rpc(encoded, timeout=deadline, metadata=self._metadata))
             except grpc.RpcError as error:
                 self._ride_out(error, channel, give_up_at)
+                if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                    # A large reply may have been arriving, which grpcio does not show.
+                    deadline *= 2
 
     def stream(
         self, method: str, resume: Callable[[], Message], reply: type[Reply], timeout: float | None = None

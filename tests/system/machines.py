@@ -1,7 +1,10 @@
 """Several machines on one switch, each a network namespace. The test itself is one more."""
 
+import contextlib
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 SUBNET = "198.18.1"
 
@@ -28,6 +31,7 @@ class Machine:
     """`prefix` runs a program on it."""
 
     def __init__(self, cluster, number):
+        self._cluster = cluster
         self.ip, self.cable = f"{SUBNET}.{number}", f"cable{number}"
         holder = cluster.spawn(shutil.which("unshare"), "--net", "sh", "-c", "echo ready; exec sleep 86400")
         self.pid = pid = holder.says("ready").process.pid
@@ -47,6 +51,25 @@ class Machine:
     def throttle(self, mbit):
         """Of what it is sent."""
         shell(f"tc qdisc add dev {self.cable} root tbf rate {mbit}mbit burst 16kb latency 50ms")
+
+    def unthrottle(self):
+        shell(f"tc qdisc del dev {self.cable} root")
+
+    @contextlib.contextmanager
+    def far_away(self, ms, loss=0):
+        """Each way between it and the switch takes `ms`, and loses that share of the packets."""
+        near, far = f"{self.cable}-near", f"{self.cable}-far"
+        shell(f"ip link add {near} type veth peer name {far}; ip link set {near} master switch up")
+        shell(f"ip link set {far} arp off up; ip link set {self.cable} arp off")
+        program = Path(__file__).with_name("long_cable.py")
+        cable = self._cluster.spawn(sys.executable, program, self.cable, far, ms, loss).says("ready")
+        self.unplug()
+        try:
+            yield
+        finally:
+            cable.kill()
+            shell(f"ip link del {near}")
+            self.plug_in()
 
     def cut_off_from(self, others):
         """It sends them nothing. Others still reach it."""

@@ -30,9 +30,9 @@ class Member:
 class Group:
     """From now on, the cluster's commands and raylets are given all of its addresses."""
 
-    def __init__(self, home, machines=(None, None, None), ports=()):
+    def __init__(self, home, machines=(None, None, None), ports=(), kind=Member):
         self.home = home
-        self.members = [Member(home, machine, port) for machine, port in zip_longest(machines, ports)]
+        self.members = [kind(home, machine, port) for machine, port in zip_longest(machines, ports)]
         home.env["MUSTER_GCS"] = ",".join(member.address for member in self.members)
 
     def start(self, *flags):

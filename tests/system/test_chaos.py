@@ -1,33 +1,31 @@
-"""Members are killed, paused and cut off at random, under traffic. CHAOS_SECONDS and CHAOS_SEED make a longer run."""
+"""GCSs, their disks and their links fail at random, under traffic.
 
+Each fault comes once. With CHAOS_SECONDS, more follow for that long, in an order that CHAOS_SEED picks.
+"""
+
+import collections
+import contextlib
 import itertools
 import os
 import random
-import signal
+import shutil
 import subprocess
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import pytest
-from clients import connect
-from harness import ROOT, eventually
-from members import Group
+from disks import SickDisk
+from harness import eventually
+from members import Group, Member
+from traffic import NEVER, Traffic, keys_with_no_legal_order
 
-SECONDS = float(os.environ.get("CHAOS_SECONDS", 25))
+SECONDS = float(os.environ.get("CHAOS_SECONDS", 0))
 SEED = int(os.environ.get("CHAOS_SEED", 1))
-CHECKER = ROOT / "target/debug/examples/linearizable"
-NEVER = 2**63
-KEY_SECONDS = 3  # then the callers move to new keys, which keeps each key's history short enough to check
+# With one of these, no write can succeed. With any other, writes must resume while it lasts.
+OUTAGES = {"kill all", "kill Redis", "pause Redis"}
+# A leader goes on for a while without its disk, so a short hang would prove nothing.
+LEAST_SECONDS = {"hung disk": 5}
 
-
-def keys_with_no_legal_order(history):
-    """A put whose outcome is unknown may take effect at any later time, or never. One that nobody read is left out."""
-    read = {(key, value) for key, kind, value, *_ in history if kind == "get"}
-    calls = [call for call in history if call[4] != NEVER or (call[0], call[2]) in read]
-    lines = "".join(" ".join(map(str, call)) + "\n" for call in calls)
-    return subprocess.run([CHECKER], input=lines, capture_output=True, text=True, check=True).stdout.split()
+pytestmark = pytest.mark.timeout(SECONDS + 280)
 
 
 def test_the_checker_finds_a_stale_read_and_a_lost_write():
@@ -41,107 +39,133 @@ def test_the_checker_finds_a_stale_read_and_a_lost_write():
     assert keys_with_no_legal_order(history) == ["lost", "stale"]
 
 
-class Traffic:
-    def __init__(self, home, api):
-        self.home, self.api = home, api
-        self.stop, self.history, self.accepted = threading.Event(), [], []
-        self._values = itertools.count(1)
-
-    def stub(self, address):
-        return self.api.kv_pb2_grpc.KvStub(connect(address, self.home.token))
-
-    def get(self, kv, key, timeout):
-        called = time.monotonic_ns()
-        try:
-            value = int(kv.Get(self.api.kv_pb2.GetRequest(key=key.encode()), timeout=timeout).value)
-        except grpc.RpcError as error:
-            if error.code() != grpc.StatusCode.NOT_FOUND:
-                return False
-            value = 0
-        self.history.append((key, "get", value, called, time.monotonic_ns()))
-        return True
-
-    def put(self, kv, key):
-        value, called, returned = next(self._values), time.monotonic_ns(), NEVER
-        try:
-            kv.Put(self.api.kv_pb2.PutRequest(key=key.encode(), value=b"%d" % value), timeout=0.5)
-            returned = time.monotonic_ns()
-        except grpc.RpcError:
-            pass
-        self.history.append((key, "put", value, called, returned))
-
-    def call_one_member(self, address, writes):
-        """It stays with that member, so that one that is deposed and does not know it is still asked."""
-        kv, rng = self.stub(address), random.Random(f"{SEED} {address} {writes}")
-        while not self.stop.wait(0.02):
-            key = f"{int(time.monotonic() / KEY_SECONDS)}-{rng.randrange(2)}"
-            self.put(kv, key) if writes else self.get(kv, key, 0.5)
-
-    def submit_runs(self):
-        script = 'echo "$0-$MUSTER_TASK" >> starts; sleep 0.1'
-        for number in itertools.count():
-            if self.stop.wait(0.2):
-                return
-            flags = ["--detach", "--cpus", "0.1", "--retries", "1", "--array", "1-3"]
-            result = self.home.try_muster("run", *flags, "--", "sh", "-c", script, number)
-            if result.returncode == 0:
-                self.accepted.append((number, result.stdout.decode().strip()))
-
-
-def inflict(fault, victim, group, seconds):
-    others = [member.machine for member in group.members if member is not victim]
-    begin, end = {
-        "kill": (victim.daemon.kill, victim.restart),
-        "pause": (lambda: victim.daemon.signal(signal.SIGSTOP), lambda: victim.daemon.signal(signal.SIGCONT)),
-        "unplug": (victim.machine.unplug, victim.machine.plug_in),
-        "partition": (lambda: victim.machine.cut_off_from(others), victim.machine.mend),
-        "half a partition": (lambda: victim.machine.cut_off_from(others[:1]), victim.machine.mend),
-        "kill all": (
-            lambda: [it.daemon.kill() for it in group.members],
-            lambda: [it.restart() for it in group.members],
-        ),
-    }[fault]
+@contextlib.contextmanager
+def between(begin, end):
     begin()
-    time.sleep(seconds)
+    yield
     end()
 
 
-@pytest.mark.timeout(SECONDS + 180)
-def test_no_acknowledged_write_is_lost_no_read_is_stale_and_no_task_starts_twice(home, switch, api):
-    home.env["MUSTER_PLAINTEXT"] = "1"
-    group = Group(home, [switch.add() for _ in range(3)]).start()
+def faults_of_any_gcs(everyone):
+    """Each takes its victim, and lasts for a `with`."""
+    return {
+        "kill": lambda it: between(it.daemon.kill, it.restart),
+        "pause": lambda it: it.daemon.paused(),
+        "unplug": lambda it: between(it.machine.unplug, it.machine.plug_in),
+        "thin link": lambda it: between(lambda: it.machine.throttle(mbit=8), it.machine.unthrottle),
+        "lossy link": lambda it: it.machine.far_away(ms=30, loss=0.01),
+        "kill all": lambda _: between(
+            lambda: [it.daemon.kill() for it in everyone], lambda: [it.restart() for it in everyone]
+        ),
+    }
+
+
+def run_chaos(home, api, group, faults, addresses, puts_a_second):
     for name in "ab":
         home.add_node(name)
-    traffic, rng = Traffic(home, api), random.Random(SEED)
-    faults = ["partition", "kill", "pause", "unplug", "half a partition", "kill all"]
-    deadline, leaders = time.monotonic() + SECONDS, set()
-    with ThreadPoolExecutor(7) as pool:
-        callers = [
-            pool.submit(traffic.call_one_member, it.address, writes) for it in group.members for writes in (0, 1)
-        ]
-        callers.append(pool.submit(traffic.submit_runs))
-        try:
-            for fault in itertools.chain(faults, iter(lambda: rng.choice(faults), None)):
-                victim = group.leader if rng.random() < 0.8 or not leaders else rng.choice(group.members)
-                leaders.add(home.json("status")["started_at_ms"])
-                inflict(fault, victim, group, rng.uniform(1.5, 2.5))
-                if time.monotonic() > deadline:
-                    break
-                time.sleep(rng.uniform(0, 1))
-        finally:
-            traffic.stop.set()
-    for caller in callers:
-        caller.result()
+    traffic, rng, leaders, waits = Traffic(home, api, SEED), random.Random(SEED), set(), collections.defaultdict(list)
+    began = time.monotonic()
+    more = itertools.takewhile(lambda _: time.monotonic() < began + SECONDS, iter(lambda: rng.choice([*faults]), None))
+    with traffic.flowing(addresses):
+        for fault in itertools.chain(faults, more):
+            victim = group.leader if rng.random() < 0.7 else rng.choice(group.members)
+            leaders.add(eventually(lambda: home.json("status"))["started_at_ms"])
+            print(time.strftime("%T"), fault, victim.address, flush=True)
+            with faults[fault](victim):
+                time.sleep(LEAST_SECONDS.get(fault, 0.5) + rng.uniform(0, 8 if SECONDS else 1))
+                asked = time.monotonic()
+                eventually(lambda it=fault: it in OUTAGES or home.try_muster("kv", "put", "key", "").returncode == 0)
+                waits[fault].append(time.monotonic() - asked)
+            time.sleep(rng.uniform(0, 1 if SECONDS else 0.2))
+    seconds = time.monotonic() - began
 
-    kv = traffic.stub(group.settled().leader.address)
-    assert all(traffic.get(kv, key, 10) for key in {key for key, *_ in traffic.history})
-    acknowledged = sum(kind == "put" and returned != NEVER for _, kind, _, _, returned in traffic.history)
-    print(f"{len(leaders)} leaders, {len(traffic.history)} calls, {acknowledged} puts, {len(traffic.accepted)} arrays")
-    assert keys_with_no_legal_order(traffic.history) == []
-    assert len(leaders) > 3 and acknowledged > 10 * SECONDS and len(traffic.accepted) > SECONDS / 2
+    puts = traffic.check(group.leader.address)
+    print(f"{seconds:.0f} s, {sum(map(len, waits.values()))} faults, {len(leaders)} leaders,", end=" ")
+    print(f"{len(traffic.history)} calls, {puts} puts, {traffic.large_puts} large, {len(traffic.accepted)} arrays")
+    print("the longest wait for a write:", {it: round(max(waits[it]), 1) for it in waits if it not in OUTAGES})
+    assert (
+        len(leaders) > 2
+        and puts > puts_a_second * seconds
+        and len(traffic.accepted) > seconds / 2
+        and traffic.large_puts
+    )
+    assert [node["state"] for node in home.json("nodes") if not node["superseded"]] == ["alive"] * 2
 
-    eventually(lambda: home.json("ps") == [])
-    starts = (home.directory / "starts").read_text().split()
-    assert len(starts) == len(set(starts))
-    assert {f"{number}-{task}" for number, _ in traffic.accepted for task in (1, 2, 3)} <= set(starts)
-    assert [node["state"] for node in home.json("nodes")] == ["alive"] * 2
+
+def test_members_lose_no_write_start_no_task_twice_and_serve_while_one_is_sick(home, switch, api, request):
+    home.env["MUSTER_PLAINTEXT"] = "1"
+    group = Group(home, [switch.add() for _ in range(4)])
+    everyone = list(group.members)
+    for member in everyone:
+        member.volume, member.disk = member.directory, SickDisk(home, member.machine.cable)
+        member.directory = member.volume / "data"
+        member.volume.mkdir()
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=400m", "tmpfs", member.volume], check=True)
+        request.addfinalizer(lambda it=member: subprocess.run(["umount", "--lazy", it.volume], check=True))
+    group.members.pop()
+    for member in group.members:
+        member.start(group.members, env=member.disk.env)
+    group.settled()
+
+    def others(victim):
+        return [member.machine for member in group.members if member is not victim]
+
+    def fill(victim):
+        subprocess.run(["dd", "if=/dev/zero", f"of={victim.volume}/filler", "bs=1M"], capture_output=True)
+
+    def lose_disk(victim):
+        victim.daemon.kill()
+        shutil.rmtree(victim.directory)
+
+    def catch_up_from_a_snapshot(victim):
+        victim.restart().says("caught up from a snapshot")
+        group.settled()
+
+    def replace(victim):
+        (spare,) = [member for member in everyone if member not in group.members]
+        spare.start(everyone, env=spare.disk.env)
+        eventually(lambda: home.muster("members", "add", spare.address) == "")
+        eventually(lambda: home.try_muster("members", "remove", victim.address) and victim.address not in group.roles())
+        lose_disk(victim)
+        group.members[group.members.index(victim)] = spare
+
+    faults = {
+        "partition": lambda it: between(lambda: it.machine.cut_off_from(others(it)), it.machine.mend),
+        "half a partition": lambda it: between(lambda: it.machine.cut_off_from(others(it)[:1]), it.machine.mend),
+        "slow disk": lambda it: between(lambda: it.disk.delay(400), it.disk.mend),
+        "hung disk": lambda it: between(it.disk.hang, it.disk.mend),
+        "failing disk": lambda it: between(it.disk.fail, it.disk.mend),
+        "full disk": lambda it: between(lambda: fill(it), (it.volume / "filler").unlink),
+        "lost disk": lambda it: between(lambda: lose_disk(it), lambda: catch_up_from_a_snapshot(it)),
+        "another member": lambda it: between(lambda: replace(it), group.settled),
+        **faults_of_any_gcs(group.members),
+    }
+    run_chaos(home, api, group, faults, [member.address for member in everyone], puts_a_second=10)
+    group.settled()
+
+
+class OnRedis(Member):
+    def restart(self):
+        self.daemon = self.home.spawn("gcs", "--listen", self.address, prefix=self.machine.prefix)
+        return self.daemon
+
+
+def test_gcss_on_redis_lose_no_write_start_no_task_twice_and_serve_while_one_is_sick(home, switch, api):
+    machine = switch.add()
+    home.env |= {"MUSTER_PLAINTEXT": "1", "MUSTER_STORE": f"redis://:secret@{machine.ip}:6379"}
+    flags = "--bind", machine.ip, "--requirepass", "secret", "--appendonly", "yes", "--appendfsync", "always"
+    servers = []
+
+    def start_redis():
+        servers.append(home.spawn(shutil.which("redis-server"), *flags, prefix=machine.prefix).says("Ready to accept"))
+
+    start_redis()
+    group = Group(home, [switch.add() for _ in range(2)], kind=OnRedis)
+    for gcs, role in zip(group.members, ["is serving", "standing by"], strict=True):
+        gcs.restart().says(role)
+    faults = {
+        "kill Redis": lambda _: between(servers[-1].kill, start_redis),
+        "pause Redis": lambda _: servers[-1].paused(),
+        **faults_of_any_gcs(group.members),
+    }
+    run_chaos(home, api, group, faults, [gcs.address for gcs in group.members], puts_a_second=2)

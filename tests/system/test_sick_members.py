@@ -1,12 +1,13 @@
 """Members whose disk, link, clock or name is sick, and not dead."""
 
+import contextlib
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 from disks import SickDisk
-from harness import eventually, one_line
+from harness import eventually, http_get, one_line
 from members import Group
 
 INTRODUCTIONS = 'muster_request_duration_seconds_count{method="muster.store.Peer/Introduce"}'
@@ -47,9 +48,26 @@ def test_a_follower_whose_disk_hangs_is_named_and_is_not_handed_the_lead(home, g
     assert can_write(home)
     eventually(lambda: "disk has not answered" in note_on(home, sick))
     assert home.metric("muster_member_sick", sick.address) == 1
+    assert f"member {sick.address} is sick: its disk has not answered" in home.muster("status")
     assert home.try_muster("members", "handover", sick.address).returncode != 0
     sick.disk.mend()
     eventually(lambda: note_on(home, sick) == "")
+    sick.daemon.kill()
+    assert f"member {sick.address} is unreachable" in home.muster("status")
+
+
+def test_a_follower_whose_disk_hangs_does_not_make_the_leaders_log_grow(home, group):
+    leader, sick = group.leader, group.followers[0]
+    sick.disk.hang()
+    # With a large write under way, a hung disk looks like a thin link, whose calls are given ever longer.
+    home.muster("kv", "put", "large", stdin=bytes(8 << 20))
+    eventually(lambda: "disk has not answered" in note_on(home, sick))
+    for _ in range(2):
+        for _ in range(9):
+            home.muster("kv", "put", "large", stdin=bytes(8 << 20))
+        eventually(lambda: home.metric("muster_raft_log_bytes", leader.address) <= 64 << 20)
+    sick.disk.mend()
+    sick.daemon.says("caught up from a snapshot")
 
 
 @pytest.mark.parametrize("delays", [(600, 600), (0, 900)])
@@ -86,6 +104,27 @@ def test_members_whose_disks_fill_together_read_delete_and_resume(home, request)
     home.muster("kv", "del", "--prefix", "large/")
     eventually(lambda: can_write(home))
     assert [member.daemon.process.poll() for member in group.members] == [None] * 3
+
+
+def test_a_leader_whose_disk_has_no_room_or_fails_waits_for_it_and_does_not_exit(home, disk):
+    group = Group(home)
+    sick, *others = group.members
+    sick.directory, syncs = disk / "data", SickDisk(home)
+    sick.start(group.members, env=syncs.env)
+    for member in others:
+        member.start(group.members)
+    group.settled()
+    eventually(lambda: home.muster("members", "handover", sick.address) == "")
+    # The history, which a start must move from the store's log to its database.
+    home.muster("cancel", home.detach("true"))
+    eventually(lambda: b"MUSTER_HISTORY_RUN" in (sick.directory / "store.log").read_bytes())
+    subprocess.run(["dd", "if=/dev/zero", f"of={disk}/filler", "bs=4k"], capture_output=True)
+    assert "damaged" not in sick.daemon.says("waits for its disk").says("No space left").output
+    syncs.fail()
+    (disk / "filler").unlink()
+    sick.daemon.says("Input/output error")
+    syncs.mend()
+    group.settled()
 
 
 def test_a_member_whose_clock_is_fast_ends_no_deadline(home):
@@ -187,3 +226,55 @@ def test_a_large_write_on_a_thin_link_does_not_stop_later_ones(home, switch):
     home.try_muster("kv", "put", "large", stdin=bytes(3 << 20))
     eventually(lambda: can_write(home))
     assert len(home.muster("kv", "get", "large")) == 3 << 20
+
+
+def test_a_leader_that_is_cut_off_from_the_nodes_gives_way_only_to_a_member_that_is_not(home, switch):
+    home.env["MUSTER_PLAINTEXT"] = "1"
+    group, machine = Group(home, [switch.add() for _ in range(3)]).start("--node-timeout", "3s"), switch.add()
+    home.add_node("a", prefix=machine.prefix)
+    old = group.leader
+    machine.unplug()
+    compared = 'muster_request_duration_seconds_count{method="muster.store.Peer/Reach"}'
+    asked = group.followers[0].address
+    eventually(lambda: compared in http_get(f"http://{asked}/metrics", home.token)[1])
+    eventually(lambda: home.metric(compared, asked) >= 3)
+    machine.cut_off_from([old.machine])
+    assert group.leader is old
+    machine.plug_in()
+    old.daemon.says("reaches nodes that it cannot")
+    assert eventually(lambda: home.muster("run", "--", "echo", "ran")) == "ran\n" and group.leader is not old
+
+
+def test_members_that_are_far_apart_ask_for_a_longer_lease_and_serve_with_it(home, switch):
+    home.env["MUSTER_PLAINTEXT"] = "1"
+    group = Group(home, [switch.add() for _ in range(3)])
+    with contextlib.ExitStack() as distances:
+        for member in group.members:
+            distances.enter_context(member.machine.far_away(ms=125))
+            member.start(group.members)
+        eventually(lambda: any("give every member a --leader-lease" in it.daemon.output for it in group.members))
+        for member in group.members:
+            member.daemon.kill()
+        group.start("--leader-lease", "2s")
+        eventually(lambda: can_write(home))
+        group.leader.daemon.kill()
+        eventually(lambda: can_write(home))
+
+
+def test_a_leader_counts_on_no_longer_a_lease_than_its_followers_give(home):
+    group = Group(home).start("--leader-lease", "3s")
+    leader = group.leader
+    for member in group.followers:
+        member.daemon.kill()
+        member.start(group.members).says("waiting out this member's former leader lease of 3").says("standing by")
+    assert group.leader is leader
+    home.muster("kv", "put", "key", "old")
+    followers = group.followers
+    others = ",".join(member.address for member in followers)
+    with leader.daemon.paused():
+        eventually(lambda: home.try_muster("kv", "put", "key", "new", "--gcs", others).returncode == 0)
+        # Or they would tell it at once.
+        for member in followers:
+            member.daemon.kill()
+    assert home.try_muster("kv", "get", "key", "--gcs", leader.address).stdout != b"old"
+    one_line(home.execute("gcs", "--leader-lease", "100ms"), "from 450")

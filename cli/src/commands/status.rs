@@ -6,7 +6,9 @@ use std::time::Duration;
 use muster_common::resources::{self, CPU, GPU, MEMORY};
 use muster_common::text;
 use muster_proto::Word;
-use muster_proto::v1::{self, GetStatusRequest, PollerStatus, TableUse, cluster};
+use muster_proto::v1::{
+    self, GcsMember, GetStatusRequest, ListMembersRequest, MemberRole, PollerStatus, TableUse, cluster, failover,
+};
 
 use super::Format;
 use crate::client::Client;
@@ -35,7 +37,11 @@ impl Status {
             terminal::table(["TABLE", "ENTRIES", "LIMIT", "BYTES", "LIMIT"], status.tables.iter().map(table_row))?;
             terminal::line(format_args!("The GCS's process holds {} in all.", text::size(status.resident_bytes)))?;
         } else {
-            terminal::pairs(overview(&status))?;
+            let members =
+                client.try_call(failover::LIST_MEMBERS, &ListMembersRequest {}).await.unwrap_or_default().members;
+            let faults =
+                members.iter().filter(|member| !member.error.is_empty()).map(|it| ("Warning", describe_fault(it)));
+            terminal::pairs(Vec::from_iter(overview(&status).into_iter().chain(faults)))?;
         }
         Ok(())
     }
@@ -112,6 +118,15 @@ fn overview(status: &v1::Status) -> Vec<(&str, String)> {
         rows.push(("Warning", format!("{silent} failed the latest poll")));
     }
     rows
+}
+
+fn describe_fault(member: &GcsMember) -> String {
+    let state = match member.role() {
+        MemberRole::Unreachable => "is unreachable",
+        MemberRole::Learner => "has no vote",
+        _ => "is sick",
+    };
+    format!("member {} {state}: {}", member.address, member.error)
 }
 
 pub fn describe_heads(v1::RayHeads { active, standbys }: &v1::RayHeads) -> String {

@@ -14,16 +14,18 @@ use futures_util::future::BoxFuture;
 use h2::client::{ResponseFuture, SendRequest};
 use http::HeaderMap;
 use http_body::Frame;
+use http_body_util::BodyExt;
 use muster_proto::Method;
 use parking_lot::Mutex;
 use prost::Message;
+use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};
 
 use super::codec::frame;
 use super::dial::{Connection, Dialer};
 use super::status::{broken, is_explained, no_answer, was_refused};
-use super::{Replies, leader};
+use super::{Replies, STREAM_WINDOW, leader, transfer_time};
 use crate::{Address, Addresses};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -98,6 +100,44 @@ impl Channel {
             self.disconnect();
             Err(no_answer(deadline))
         })
+    }
+
+    /// Like [`Channel::call_within`], for messages of any size on a link of any speed. The answer must begin within
+    /// `patience` of the request's [`transfer_time`], and may then take as long as it keeps arriving.
+    pub async fn call_patiently<In: Message, Out: Message + Default>(
+        &self,
+        patience: Duration,
+        method: Method<In, Out>,
+        request: &In,
+    ) -> Result<Out, Status> {
+        let progress = Arc::new(Notify::new());
+        let call = async {
+            let (connection, response, mut body) = self.begin(method.path, HeaderMap::new()).await?;
+            let _ = body.send_data(frame(request), true);
+            let (response, progress) = (response.await.map_err(broken)?, progress.clone());
+            progress.notify_one();
+            let watched = |stream| {
+                Incoming { stream, _connection: connection }.map_frame(move |frame| {
+                    progress.notify_one();
+                    frame
+                })
+            };
+            Replies::<Out>::of(response.map(watched), self.0.dialer.reply_limit)?.only().await
+        };
+        let stall = async {
+            let mut deadline = patience + transfer_time(request.encoded_len());
+            while tokio::time::timeout(deadline, progress.notified()).await.is_ok() {
+                // A frame shows only once it is whole, and may be as large as the window.
+                deadline = patience + transfer_time(STREAM_WINDOW as usize);
+            }
+            self.disconnect();
+            no_answer(deadline)
+        };
+        tokio::select! {
+            biased;
+            reply = call => reply,
+            status = stall => Err(status),
+        }
     }
 
     pub async fn stream<In: Message, Out>(

@@ -53,6 +53,11 @@ trait Socket: AsyncRead + AsyncWrite + Unpin + Send {}
 
 impl<T: AsyncRead + AsyncWrite + Unpin + Send> Socket for T {}
 
+/// What to allow for sending so much: its time at a quarter of a megabit a second.
+pub fn transfer_time(bytes: usize) -> Duration {
+    Duration::from_secs((bytes >> 15) as u64)
+}
+
 pub fn tune(socket: &TcpStream) -> std::io::Result<()> {
     // Without this, every small call waits 40 ms for a delayed acknowledgement.
     socket.set_nodelay(true)?;

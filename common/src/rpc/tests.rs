@@ -5,6 +5,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use muster_proto::v1::{GetReply, GetRequest, ListRequest, kv};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinHandle;
 use tonic::{Code, Status};
@@ -98,6 +99,46 @@ async fn a_relay_works_and_reads_nothing() {
         assert_eq!(get(&channel, KEY).await.unwrap(), KEY);
         channel.close();
         assert_eq!(relay.await.unwrap().windows(KEY.len()).any(|bytes| bytes == KEY), is_readable);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_patient_call_outlasts_a_thin_link_and_not_a_silent_server() {
+    const PATIENCE: Duration = Duration::from_secs(15);
+    let token = Token::random();
+    let listener = Listener::bind(&"127.0.0.1:0".parse().unwrap()).await.unwrap();
+    let mut routes = Routes::default();
+    routes.limit_requests(LARGEST_MESSAGE).unary(kv::GET, &Arc::new(()), async |_, request| match request.key.len() {
+        0 => std::future::pending().await,
+        length => Ok(GetReply { value: vec![0; length.max(4 << 20)].into() }),
+    });
+    let (server, _server) = (listener.address, listener.spawn(routes, Arc::new(TokenAuthenticator(token.clone()))));
+    let (address, _thin_link) = once(async move |client| {
+        let trickle = async |mut from: OwnedReadHalf, mut to: OwnedWriteHalf| {
+            let mut chunk = [0; 16 << 10];
+            to.as_ref().set_nodelay(true).unwrap();
+            while let Ok(count @ 1..) = from.read(&mut chunk).await {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                let _ = to.write_all(&chunk[..count]).await;
+            }
+        };
+        let (client, server) = (client.into_split(), TcpStream::connect(server).await.unwrap().into_split());
+        tokio::join!(trickle(client.0, server.1), trickle(server.0, client.1));
+    })
+    .await;
+    // The clock jumps to the next timer whenever the sockets are idle, so there is always one that is near.
+    tokio::spawn(async {
+        loop {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    });
+    let channel = Dialer { reply_limit: LARGEST_MESSAGE, ..dialer(&token) }.channel(address);
+    for (key_bytes, code) in [(1, Code::Ok), (4 << 20, Code::Ok), (0, Code::DeadlineExceeded)] {
+        let request = GetRequest { key: vec![0; key_bytes].into(), ..GetRequest::default() };
+        let began = tokio::time::Instant::now();
+        let outcome = channel.call_patiently(PATIENCE, kv::GET, &request).await;
+        assert_eq!(outcome.map_or_else(|status| status.code(), |_| Code::Ok), code);
+        assert!(began.elapsed() >= PATIENCE);
     }
 }
 

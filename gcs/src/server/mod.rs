@@ -8,6 +8,7 @@ mod api;
 mod certifier;
 mod front;
 mod gcs;
+mod isolation;
 mod leader_lease;
 mod listings;
 mod members;

@@ -12,7 +12,7 @@ use muster_common::tls::Authority;
 use muster_common::{Address, Time};
 
 use super::public::AUTHORITY;
-use super::{Departure, Front, Gcs, NodeProvider, api, metrics, page};
+use super::{Departure, Front, Gcs, NodeProvider, api, isolation, metrics, page};
 use crate::runs::dispatch::Dispatcher;
 use crate::store::group::{Member, Preference};
 use crate::store::{Contents, Election, Journal, Leader, Location, Standby, TOKENS, Upgrade};
@@ -71,7 +71,8 @@ where
                 let token = plan.to_other_gcss.token.clone();
                 let token =
                     token.context("members prove themselves with the token, so Ray's authentication must be on")?;
-                Some(Election::Member(Member::start(directory, members.clone(), token, *preference)?))
+                let lease = plan.settings.leader_lease;
+                Some(Election::Member(Member::start(directory, members.clone(), token, *preference, lease)?))
             }
             (_, Some(_), _) => {
                 bail!("--members replicates the embedded store; with Redis, just start a second GCS on it")
@@ -161,6 +162,7 @@ impl Started {
         if let Some((listener, clients)) = unopened {
             front.listen(listener, clients);
         }
+        tokio::spawn(isolation::give_way_if_isolated(gcs.core.clone(), front.succession.clone()));
         front.lead(&gcs, routes, stop).await
     }
 }

@@ -27,7 +27,7 @@ impl Location {
     pub fn open(
         &self,
         backups: &Path,
-        rehearse: impl FnOnce(Contents) -> anyhow::Result<()>,
+        rehearse: impl Fn(Contents) -> anyhow::Result<()>,
     ) -> anyhow::Result<(Journal, Contents)> {
         let open = || {
             let (backend, contents): (Box<dyn Backend>, _) = match self {

@@ -1,6 +1,7 @@
 //! The embedded store's redb database: the tables, and the generation of the log that follows them.
 
 use std::collections::{BTreeMap, HashSet};
+use std::error::Error;
 use std::fs::{self, File};
 use std::io;
 use std::ops::Bound::Unbounded;
@@ -15,8 +16,8 @@ use muster_common::files;
 use muster_common::process::GUARDED_THREAD;
 use redb::backends::FileBackend;
 use redb::{
-    CompactionError, ReadOnlyTable, ReadTransaction, ReadableDatabase, StorageBackend, TableDefinition, TableError,
-    TableHandle,
+    CommitError, CompactionError, DatabaseError, ReadOnlyTable, ReadTransaction, ReadableDatabase, StorageBackend,
+    StorageError, TableDefinition, TableError, TableHandle, TransactionError,
 };
 
 use super::syncs::Syncs;
@@ -187,6 +188,18 @@ fn rows_of(
         let (key, value) = row?;
         Ok((Bytes::copy_from_slice(key.value()), Bytes::copy_from_slice(value.value())))
     }))
+}
+
+/// redb's errors name no source.
+pub fn io_cause<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a io::Error> {
+    let storage = match (error.downcast_ref(), error.downcast_ref(), error.downcast_ref(), error.downcast_ref()) {
+        (Some(DatabaseError::Storage(cause)), ..)
+        | (_, Some(TransactionError::Storage(cause)), ..)
+        | (.., Some(TableError::Storage(cause)), _)
+        | (.., Some(CommitError::Storage(cause))) => cause,
+        _ => error.downcast_ref()?,
+    };
+    if let StorageError::Io(cause) = storage { Some(cause) } else { None }
 }
 
 fn open_redb(path: &Path, syncs: &Syncs) -> anyhow::Result<redb::Database> {

@@ -50,7 +50,7 @@ impl Keyring {
     /// Decrypts the secrets in `contents`, which is all that the store holds.
     pub fn open(path: &Path, contents: &mut Contents, syncs: &Syncs) -> anyhow::Result<Self> {
         let mut file = OpenOptions::new().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)?;
-        File::open(path.with_file_name("."))?.sync_all()?;
+        syncs.note(File::open(path.with_file_name("."))?.sync_all())?;
         let mut bytes = Vec::new();
         file.read_to_end(&mut bytes)?;
         let keys = Keys(bytes.as_chunks().0.to_vec());

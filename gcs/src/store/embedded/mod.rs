@@ -32,6 +32,11 @@ const COPYING_FAILED: &str = "a sync has failed, and the files cannot be written
 #[error("it is damaged or unreadable ({0:#})")]
 pub struct Damaged(anyhow::Error);
 
+/// The context of a failure to open that says nothing of the files.
+#[derive(Debug, thiserror::Error)]
+#[error("its disk is full or failing")]
+pub struct DiskFault;
+
 pub struct Embedded {
     database: Database,
     log: WriteAheadLog,
@@ -57,13 +62,22 @@ impl Embedded {
             !["kv/CURRENT", "tables/CURRENT", "CURRENT"].iter().any(|marker| directory.join(marker).exists()),
             "it holds stock Ray's RocksDB data, which Muster cannot read; use an empty directory, or stock's GCS"
         );
-        let lock = DataDir::lock(directory)?;
         let syncs = Syncs::of(directory);
+        let is_disks_fault = |error: &anyhow::Error| syncs.have_failed() || error.chain().any(is_out_of_space);
+        let lock = DataDir::lock(directory)?;
+        let opened = Self::prepare_files(directory, &syncs).and_then(|()| {
+            Self::read(lock, syncs.clone())
+                .map_err(|error| if is_disks_fault(&error) { error } else { Damaged(error).into() })
+        });
+        opened.map_err(|error| if is_disks_fault(&error) { error.context(DiskFault) } else { error })
+    }
+
+    fn prepare_files(directory: &Path, syncs: &Syncs) -> anyhow::Result<()> {
         if !directory.join(DATABASE).try_exists()? {
             // The database comes last, so that once it exists, a missing or empty file is lost data.
             files::write_private_once(&directory.join(LOG), &WriteAheadLog::blank())?;
             File::open(directory)?.sync_all()?;
-            Database::create(&directory.join(DATABASE), &[], 0, &syncs)?;
+            Database::create(&directory.join(DATABASE), &[], 0, syncs)?;
         }
         if syncs.have_failed() {
             let files = [(DATABASE, Zeros::LeftAsHoles), (LOG, Zeros::Written), (KEYS, Zeros::Written)];
@@ -72,10 +86,7 @@ impl Embedded {
             }
             syncs.on_files_copied();
         }
-        Self::read(lock, syncs.clone()).map_err(|error| {
-            let is_disks_fault = syncs.have_failed() || error.chain().any(is_out_of_space);
-            if is_disks_fault { error.context("its disk is full or failing") } else { Damaged(error).into() }
-        })
+        Ok(())
     }
 
     fn read(directory: DataDir, syncs: Syncs) -> anyhow::Result<(Self, Contents)> {
@@ -174,10 +185,7 @@ impl Embedded {
 }
 
 fn is_out_of_space(error: &(dyn std::error::Error + 'static)) -> bool {
-    let cause = match error.downcast_ref() {
-        Some(redb::DatabaseError::Storage(redb::StorageError::Io(cause))) => Some(cause),
-        _ => error.downcast_ref::<io::Error>(),
-    };
+    let cause = database::io_cause(error).or_else(|| error.downcast_ref::<io::Error>());
     cause.is_some_and(|cause| matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded))
 }
 

@@ -234,8 +234,11 @@ impl Introductions {
                 let (voters, all) = (self.answers().filter(is_voter).count(), self.0.len());
                 let failures = self.failures();
                 let unreachable = if failures.is_empty() { failures } else { format!("; cannot reach {failures}") };
+                let is_new = self.answers().map(|(_, other)| other.applied).max() == Some(1);
                 let advice = if voters > all / 2 {
                     "That is a majority, and they go on electing; their disks or links may be slow"
+                } else if is_new {
+                    "The group is new, and has yet to store anything; `muster members` names any that is sick"
                 } else {
                     "If a majority is lost for good, see `muster members recover --help`"
                 };

@@ -1,6 +1,7 @@
 //! What a member knows of its own health, and has heard of the others'.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -15,6 +16,12 @@ pub const DISK_RETRY: Duration = Duration::from_millis(250);
 const DISK_PATIENCE: Duration = Duration::from_secs(4);
 /// Deadlines are stored as Unix times, so a new leader moves each by as much as its clock differs from the last one's.
 const CLOCK_TOLERANCE: Duration = Duration::from_secs(10);
+/// A link is slow once no round trip has been quick for this long.
+const LINK_PATIENCE: Duration = Duration::from_secs(5);
+/// An election, and a new leader's first heartbeat, must each connect and be answered within a lease.
+const ROUND_TRIPS_PER_LEASE: u32 = 4;
+/// For this long, a member's word that its log is stuck keeps entries from it.
+const STUCK_LOG_TRUST: Duration = Duration::from_secs(10);
 
 /// Why a member should not lead while another can.
 #[derive(Debug, PartialEq)]
@@ -23,6 +30,8 @@ pub enum Ailment {
     DiskFails(String),
     DiskIsFull,
     ClockDiffers(Duration),
+    /// With the round trip.
+    LinksAreSlow(Duration),
 }
 
 impl std::fmt::Display for Ailment {
@@ -32,6 +41,12 @@ impl std::fmt::Display for Ailment {
             Self::DiskFails(cause) => write!(f, "its disk is failing: {cause}"),
             Self::DiskIsFull => f.write_str("its disk is nearly full"),
             Self::ClockDiffers(time) => write!(f, "its clock differs from the others' by {}", text::span(*time)),
+            Self::LinksAreSlow(time) => write!(
+                f,
+                "a round trip to the others takes {}; if that is usual, give every member a --leader-lease of \
+                 {ROUND_TRIPS_PER_LEASE} times as much",
+                text::span(*time)
+            ),
         }
     }
 }
@@ -69,6 +84,8 @@ impl DiskWatch {
 #[derive(Default)]
 pub struct Heard {
     members: BTreeMap<MemberId, Condition>,
+    /// Also of those that have yet to join.
+    distances: BTreeMap<MemberId, Distance>,
     /// As in [`Introduction::acknowledged`].
     pub acknowledged: BTreeMap<MemberId, u64>,
 }
@@ -78,6 +95,15 @@ struct Condition {
     clock_ahead_ms: Option<i64>,
     ailment: Option<String>,
     is_disk_full: bool,
+    /// When it said so.
+    log_stuck_at: Option<Time>,
+}
+
+#[derive(Default)]
+struct Distance {
+    round_trip: Duration,
+    /// The first and the last of an unbroken run of round trips that were too long for the lease.
+    slow: Option<Range<Time>>,
 }
 
 /// Read anew each time: only a leader follows the setting of the clock.
@@ -99,9 +125,26 @@ impl Heard {
                 clock_ahead_ms,
                 ailment: introduction.ailment.clone(),
                 is_disk_full: introduction.is_disk_full,
+                log_stuck_at: introduction.is_log_stuck.then_some(now),
             },
         );
         self.note_acknowledged(introduction.acknowledged.clone());
+    }
+
+    /// One heartbeat's lease must last until the next is answered, which is two round trips.
+    pub fn note_round_trip(&mut self, member: MemberId, call: Range<Time>, lease: Duration) {
+        let distance = self.distances.entry(member).or_default();
+        distance.round_trip = call.end - call.start;
+        let since = distance.slow.as_ref().map_or(call.end, |slow| slow.start);
+        distance.slow = (2 * distance.round_trip > lease).then_some(since..call.end);
+    }
+
+    pub fn round_trip(&self, member: MemberId) -> Duration {
+        self.distances.get(&member).map_or(Duration::ZERO, |distance| distance.round_trip)
+    }
+
+    pub fn is_log_stuck(&self, member: MemberId, now: Time) -> bool {
+        self.members.get(&member).and_then(|it| it.log_stuck_at).is_some_and(|at| now < at + STUCK_LOG_TRUST)
     }
 
     pub fn note_acknowledged(&mut self, counts: impl IntoIterator<Item = (MemberId, u64)>) {
@@ -113,6 +156,7 @@ impl Heard {
 
     pub fn keep_only(&mut self, is_member: impl Fn(&MemberId) -> bool) {
         self.members.retain(|id, _| is_member(id));
+        self.distances.retain(|id, _| is_member(id));
         self.acknowledged.retain(|id, _| is_member(id));
     }
 
@@ -131,6 +175,14 @@ impl Heard {
         let too_large = Vec::from_iter(differences.map(Duration::from_millis).filter(|by| *by > CLOCK_TOLERANCE));
         let least = too_large.iter().min()?;
         (too_large.len() > group_size / 2).then_some(Ailment::ClockDiffers(*least))
+    }
+
+    /// If so many of the `group_size` members are far away that the rest are no majority.
+    pub fn own_link_ailment(&self, group_size: usize) -> Option<Ailment> {
+        let is_far = |it: &&Distance| it.slow.as_ref().is_some_and(|slow| slow.end - slow.start >= LINK_PATIENCE);
+        let far = Vec::from_iter(self.distances.values().filter(is_far).map(|distance| distance.round_trip));
+        let least = far.iter().min()?;
+        (2 * far.len() >= group_size).then_some(Ailment::LinksAreSlow(*least))
     }
 }
 
@@ -155,5 +207,21 @@ mod tests {
         assert_eq!(heard.own_clock_ailment(3, NOON + 3_600_000, start), Some(Ailment::ClockDiffers(hour)));
         assert_eq!(heard.own_clock_ailment(5, NOON + 3_600_000, start), None);
         assert_eq!(heard.own_clock_ailment(3, NOON + 3_600_000, start + hour), None, "what was heard an hour ago");
+    }
+
+    #[test]
+    fn links_are_slow_only_if_no_majority_has_been_near_for_a_while() {
+        let (start, ms) = (Time::now(), Duration::from_millis);
+        let mut heard = Heard::default();
+        let mut ailment_after = |member, at, round_trip| {
+            heard.note_round_trip(member, start + ms(at)..start + ms(at + round_trip), ms(450));
+            heard.own_link_ailment(3)
+        };
+        for (member, at) in [(1, 0), (2, 0), (1, 6000), (2, 1000)] {
+            assert_eq!(ailment_after(member, at, 400), None);
+        }
+        assert_eq!(ailment_after(2, 6000, 300), Some(Ailment::LinksAreSlow(ms(300))));
+        assert_eq!(ailment_after(2, 7000, 200), None);
+        assert_eq!(ailment_after(2, 8000, 300), None);
     }
 }

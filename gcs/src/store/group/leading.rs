@@ -11,7 +11,7 @@ use tokio::time::sleep;
 use super::member::{Member, Preference, Raft};
 use super::member_store::MemberStore;
 use super::proposer::Proposer;
-use super::timing::{HEARTBEAT, LEADER_LEASE, leader_lease_end};
+use super::timing::HEARTBEAT;
 use super::types::*;
 use crate::store::{Contents, Journal, Leader};
 
@@ -29,13 +29,13 @@ impl Member {
 
     /// Apart from the journal's commits, one of which can take longer than a lease.
     async fn keep_leader_lease(self: Arc<Self>, leader: LeaderId, journal: Journal) {
-        while let Some(until) = self.while_leading(leader, leader_lease_end) {
+        while let Some(until) = self.while_leading(leader, |metrics| self.lease.end(metrics)) {
             if let Some(ailment) = self.ailment()
                 && let Some(successor) = self.healthy_successor()
             {
                 tracing::error!("this leader gives way to another member: {ailment}");
                 // The journal's own thread may be the one that hangs.
-                return journal.abandon(self.try_to_hand_over(leader, successor)).await;
+                return journal.abandon(self.hand_over(leader, successor)).await;
             }
             journal.extend_leader_lease(until);
             sleep(HEARTBEAT / 2).await;
@@ -56,18 +56,14 @@ impl Member {
             let has_preferred = metrics.membership_config.nodes().any(|(_, member)| member.is_preferred);
             let mut better = if has_preferred { self.better_leader(&metrics).await } else { None };
             if better.is_none() && self.ailment().is_some() {
-                better = tokio::time::timeout(2 * LEADER_LEASE, self.until_healthy_successor()).await.ok();
+                better = tokio::time::timeout(2 * self.lease.length, self.until_healthy_successor()).await.ok();
             }
             match better {
-                Some(better) => self.try_to_hand_over(leader, better).await,
+                Some(better) => self.hand_over(leader, better).await,
                 None if has_preferred && self.preference == Preference::Ordinary => sleep(HEARTBEAT).await,
                 None => return Ok((raft.clone(), leader)),
             }
         }
-    }
-
-    async fn try_to_hand_over(&self, leader: LeaderId, successor: MemberId) {
-        let _ = tokio::time::timeout(2 * LEADER_LEASE, self.hand_over(leader, successor)).await;
     }
 
     async fn until_healthy_successor(&self) -> MemberId {

@@ -10,7 +10,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use muster_common::Time;
+use muster_common::{Time, time};
 use muster_proto::store::{self as record, EntryId, LogEntry, MemberRecord};
 use openraft::storage::{IOFlushed, LogState, RaftLogStorage};
 use openraft::{EntryPayload, LogIdOptionExt, RaftLogReader};
@@ -19,6 +19,7 @@ use prost::Message;
 use tokio::sync::{oneshot, watch};
 
 use super::health::{DISK_RETRY, DiskWatch};
+use super::lease::SHORTEST_LEASE;
 use super::types::*;
 use crate::budget::MIB;
 use crate::store::embedded::Embedded;
@@ -28,7 +29,10 @@ const ENTRIES: Table = "MUSTER_ENTRY";
 const VOTE_KEY: &str = "vote";
 const PURGED_KEY: &str = "purged";
 const IDENTITY_KEY: &str = "member";
+const LEASE_KEY: &str = "lease_ms";
 
+/// What is kept for a member that is catching up, from a snapshot or from entries.
+pub const MAX_ENTRY_BYTES: usize = 1024 * MIB;
 /// The most that one call to a follower carries.
 const BYTES_PER_APPEND: usize = 4 * MIB;
 
@@ -54,6 +58,7 @@ struct Held {
     vote: Option<Vote>,
     purged: Option<LogId>,
     identity: Option<MemberRecord>,
+    lease: Duration,
 }
 
 enum Job {
@@ -70,6 +75,7 @@ impl Log {
             vote: read::<record::Vote>(&contents, VOTE_KEY)?.map(vote_of),
             purged: read::<EntryId>(&contents, PURGED_KEY)?.map(id_of),
             identity: read(&contents, IDENTITY_KEY)?,
+            lease: read(&contents, LEASE_KEY)?.map_or(SHORTEST_LEASE, Duration::from_millis),
         };
         for table in [ENTRIES, RUN_ENV] {
             for record in contents.take_records::<LogEntry>(table)? {
@@ -93,6 +99,17 @@ impl Log {
     pub async fn save_identity(&self, identity: MemberRecord) -> io::Result<()> {
         self.store(vec![Write::put(META, IDENTITY_KEY, identity.encode_to_vec())]).await?;
         self.held.lock().identity = Some(identity);
+        Ok(())
+    }
+
+    /// The length of the leader lease that this member last ran with.
+    pub fn lease(&self) -> Duration {
+        self.held.lock().lease
+    }
+
+    pub async fn save_lease(&self, lease: Duration) -> io::Result<()> {
+        self.store(vec![Write::put(META, LEASE_KEY, time::millis(lease).encode_to_vec())]).await?;
+        self.held.lock().lease = lease;
         Ok(())
     }
 

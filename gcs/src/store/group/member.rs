@@ -21,9 +21,9 @@ use tokio::sync::{RwLock, watch};
 use tonic::Status;
 
 use super::health::{Ailment, Heard, wall_clock_ms};
+use super::lease::Lease;
 use super::log::Log;
 use super::member_store::MemberStore;
-use super::timing::leader_lease_end;
 use super::types::*;
 use crate::budget::MIB;
 use crate::store::embedded::Damaged;
@@ -34,7 +34,8 @@ use crate::store::{Format, Leader, META};
 pub const LOG_DIRECTORY: &str = "raft";
 pub const ADVICE_IF_DAMAGED: &str = "it is one member's copy, so once `muster members` shows a leader among the others, \
     move this directory aside and start the member again: it catches up from them";
-const INTRODUCTION_DEADLINE: Duration = Duration::from_millis(700);
+/// Beyond the length of the lease, which allows for the distance.
+const INTRODUCTION_MARGIN: Duration = Duration::from_millis(250);
 /// On a small disk, a quarter of it.
 const DISK_RESERVE: usize = 256 * MIB;
 /// Above the members of any group. Only addresses that were mistyped, or have left, could make more.
@@ -51,6 +52,11 @@ pub enum Preference {
     Preferred = 2,
 }
 
+/// The context of a failure to start that passes with the disk's. The member's data is needed, so it should try again.
+#[derive(Debug, thiserror::Error)]
+#[error("this member waits for its disk")]
+pub struct AwaitsDisk;
+
 /// What each of some addresses has said of itself.
 pub struct Introductions(pub Vec<(Address, Result<Introduction, Status>)>);
 
@@ -65,6 +71,7 @@ pub struct Member {
     pub(super) directory: PathBuf,
     pub(super) listed: Addresses,
     pub(super) preference: Preference,
+    pub(super) lease: Lease,
     pub(super) process: u64,
     pub(super) dialer: Dialer,
     /// For introductions, by address.
@@ -148,7 +155,9 @@ impl Member {
         let of_disk = self.log.disk_watch.ailment().or_else(|| self.store.disk_watch().ailment());
         let of_disk = of_disk.or(self.is_disk_full.load(Relaxed).then_some(Ailment::DiskIsFull));
         let group_size = self.store.applied().last_membership.nodes().count();
-        of_disk.or_else(|| self.heard.lock().own_clock_ailment(group_size, wall_clock_ms(), Time::now()))
+        let heard = self.heard.lock();
+        let of_clock = || heard.own_clock_ailment(group_size, wall_clock_ms(), Time::now());
+        of_disk.or_else(of_clock).or_else(|| heard.own_link_ailment(group_size))
     }
 
     /// Asks every member, or until this is one of them, all of `--members`.
@@ -192,7 +201,7 @@ impl Member {
             has_own_data: self.store.has_own_data(),
             member_ids: members.nodes().map(|(id, _)| *id).collect(),
             applied: applied.last_log_id.next_index(),
-            leads_term: metrics.as_ref().filter(|it| Time::now() < leader_lease_end(it)).map(|it| it.current_term),
+            leads_term: metrics.as_ref().filter(|it| Time::now() < self.lease.end(it)).map(|it| it.current_term),
             preference: self.preference as u32,
             version: env!("CARGO_PKG_VERSION").into(),
             format: self.store.format().map(Format::number),
@@ -200,6 +209,7 @@ impl Member {
             unix_ms: Some(wall_clock_ms()),
             ailment,
             is_disk_full: self.is_disk_full.load(Relaxed),
+            is_log_stuck: self.log.disk_watch.ailment().is_some(),
             acknowledged: self.heard.lock().acknowledged.clone(),
         }
     }
@@ -209,19 +219,23 @@ impl Member {
         // Apart from the call, so that over a slow link a later call finds the connection made.
         let connecting = channel.clone();
         self.runtime.spawn(async move { connecting.open().await });
-        let other = channel.call_within(INTRODUCTION_DEADLINE, peer::INTRODUCE, &IntroduceRequest {}).await?;
+        let (asked_at, deadline) = (Time::now(), self.lease.length + INTRODUCTION_MARGIN);
+        let other = channel.call_within(deadline, peer::INTRODUCE, &IntroduceRequest {}).await?;
         if other.member.as_ref().is_none_or(|member| member.address != address.to_string()) {
             // The name may be about to lead elsewhere.
             channel.disconnect();
         }
         let is_another = other.process != self.process;
+        if is_another && let Some(member) = &other.member {
+            self.heard.lock().note_round_trip(member.id, asked_at..Time::now(), self.lease.length);
+        }
         if is_another && other.group_id.is_some() && other.group_id == self.group_id() {
             self.heard.lock().note(&other, Time::now());
         }
         Ok(other)
     }
 
-    fn channel_to(&self, address: &Address) -> Channel {
+    pub(super) fn channel_to(&self, address: &Address) -> Channel {
         let channels = &mut *self.channels.lock();
         if channels.len() >= MAX_CHANNELS {
             channels.clear();
@@ -243,7 +257,7 @@ impl Member {
 
     pub(super) fn has_leader(&self) -> bool {
         self.other_leader.borrow().is_some()
-            || self.metrics().is_some_and(|metrics| Time::now() < leader_lease_end(&metrics))
+            || self.metrics().is_some_and(|metrics| Time::now() < self.lease.end(&metrics))
     }
 
     fn known_addresses(&self) -> Vec<Address> {
@@ -266,11 +280,15 @@ impl Member {
         while changes.borrow_and_update().vote.leader_id == leader && changes.changed().await.is_ok() {}
     }
 
+    /// Gives up on a successor that takes long.
     pub(super) async fn hand_over(&self, leader: LeaderId, successor: MemberId) {
-        if let Some(raft) = self.raft.get()
-            && raft.trigger().transfer_leader(successor).await.is_ok()
-        {
-            self.until_deposed(leader).await;
-        }
+        let handing_over = async {
+            if let Some(raft) = self.raft.get()
+                && raft.trigger().transfer_leader(successor).await.is_ok()
+            {
+                self.until_deposed(leader).await;
+            }
+        };
+        let _ = tokio::time::timeout(2 * self.lease.length, handing_over).await;
     }
 }

@@ -16,7 +16,7 @@ use muster_proto::store::{self as record, PositionRecord};
 use openraft::storage::{EntryResponder, RaftStateMachine};
 use openraft::type_config::alias::{SnapshotOf, StoredMembershipOf};
 use openraft::{EntryPayload, RaftSnapshotBuilder};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use prost::Message;
 
 use super::health::{DISK_RETRY, DiskWatch};
@@ -30,6 +30,9 @@ const ID_KEY: &str = "id";
 const POSITION_KEY: &str = "position";
 /// Past this, applying waits for the disk.
 const MAX_UNFLUSHED_BYTES: usize = 64 * MIB;
+/// A larger one, which may be millions of deletions, is applied off the thread that sends heartbeats.
+const LARGE_BATCH_BYTES: u64 = MIB as u64 / 4;
+const WRITES_PER_STEP: usize = 1024;
 
 #[derive(Clone)]
 pub struct MemberStore(Arc<Shared>);
@@ -203,6 +206,19 @@ impl MemberStore {
         Ok(position)
     }
 
+    /// Heartbeats need the memory's lock too, so it is never held for long. It blocks.
+    fn apply_in_steps(&self, entry: Entry) -> anyhow::Result<()> {
+        let batch = self.0.memory.lock().assemble(&entry)?.unwrap_or_default();
+        let writes = Vec::from_iter(Write::decode_batch(batch.clone())?);
+        for writes in writes.chunks(WRITES_PER_STEP) {
+            let mut memory = self.0.memory.lock();
+            memory.keep_warm(writes)?;
+            MutexGuard::unlock_fair(memory);
+        }
+        self.0.memory.lock().finish(entry, writes, batch.len());
+        Ok(())
+    }
+
     fn install(&self, position: &Position, rows: Snapshot) -> anyhow::Result<()> {
         let mut contents = Contents::read(rows)?;
         contents.apply(position_row(position));
@@ -255,7 +271,47 @@ impl Memory {
         Ok(Self { origin, format, applied, settled, warm, have_tokens_changed: true, ..Self::default() })
     }
 
-    fn apply(&mut self, Entry { log_id, payload }: Entry) -> anyhow::Result<()> {
+    fn apply(&mut self, entry: Entry) -> anyhow::Result<()> {
+        let batch = self.assemble(&entry)?.unwrap_or_default();
+        let writes = Vec::from_iter(Write::decode_batch(batch.clone())?);
+        self.keep_warm(&writes)?;
+        self.finish(entry, writes, batch.len());
+        Ok(())
+    }
+
+    /// The first step of applying an entry. Returns the batch that it makes whole.
+    fn assemble(&mut self, entry: &Entry) -> anyhow::Result<Option<Bytes>> {
+        let EntryPayload::Normal(Piece(record::Piece { offset, batch_bytes, data, .. })) = &entry.payload else {
+            return Ok(None);
+        };
+        ensure!(*offset == self.partial.len() as u64, "a piece of a batch is out of place");
+        if data.len() as u64 == *batch_bytes {
+            return Ok(Some(data.clone()));
+        }
+        self.partial.try_reserve_exact(batch_bytes.saturating_sub(*offset) as usize)?;
+        self.partial.extend_from_slice(data);
+        Ok((self.partial.len() as u64 >= *batch_bytes).then(|| std::mem::take(&mut self.partial).into()))
+    }
+
+    /// The second step, which may be taken a few writes at a time.
+    fn keep_warm(&mut self, writes: &[Write]) -> anyhow::Result<()> {
+        for write in writes {
+            self.have_tokens_changed |= write.table == TOKENS;
+            if let Some(format) = Format::set_by(write)? {
+                self.format = Some(format);
+            } else if let Some(tables) = &mut self.warm
+                && !is_cold(&write.table)
+            {
+                tables.apply(write.clone());
+            }
+        }
+        Ok(())
+    }
+
+    /// The last step, and the only one that a flush sees.
+    fn finish(&mut self, Entry { log_id, payload }: Entry, writes: Vec<Write>, bytes: usize) {
+        self.unflushed.extend(writes);
+        self.unflushed_bytes += bytes;
         self.applied.last_log_id = Some(log_id);
         match payload {
             // A new leader: the last one's batch will never be whole.
@@ -263,7 +319,7 @@ impl Memory {
             EntryPayload::Membership(members) => {
                 self.applied.last_membership = StoredMembershipOf::<Types>::new(Some(log_id), members);
             }
-            EntryPayload::Normal(Piece(piece)) => self.add(piece)?,
+            EntryPayload::Normal(_) => {}
         }
         if self.partial.is_empty() {
             self.settled.last_log_id = Some(log_id);
@@ -271,34 +327,6 @@ impl Memory {
                 self.settled.last_membership = self.applied.last_membership.clone();
             }
         }
-        Ok(())
-    }
-
-    fn add(&mut self, record::Piece { offset, batch_bytes, data, .. }: record::Piece) -> anyhow::Result<()> {
-        ensure!(offset == self.partial.len() as u64, "a piece of a batch is out of place");
-        let batch = if data.len() as u64 == batch_bytes {
-            data
-        } else {
-            self.partial.try_reserve_exact(batch_bytes.saturating_sub(offset) as usize)?;
-            self.partial.extend_from_slice(&data);
-            if (self.partial.len() as u64) < batch_bytes {
-                return Ok(());
-            }
-            std::mem::take(&mut self.partial).into()
-        };
-        self.unflushed_bytes += batch.len();
-        for write in Write::decode_batch(batch)? {
-            self.have_tokens_changed |= write.table == TOKENS;
-            if let Some(format) = Format::set_by(&write)? {
-                self.format = Some(format);
-            } else if let Some(tables) = &mut self.warm
-                && !is_cold(&write.table)
-            {
-                tables.apply(write.clone());
-            }
-            self.unflushed.push(write);
-        }
-        Ok(())
     }
 }
 
@@ -319,13 +347,13 @@ impl RaftStateMachine<Types> for MemberStore {
             if self.0.memory.lock().unflushed_bytes > MAX_UNFLUSHED_BYTES {
                 self.persistently(Self::flush).await;
             }
-            let is_large = size_of_entry(&entry) > MIB / 4;
-            self.0.memory.lock().apply(entry).map_err(io::Error::other)?;
+            if matches!(&entry.payload, EntryPayload::Normal(piece) if piece.0.batch_bytes > LARGE_BATCH_BYTES) {
+                self.blocking(|this| this.apply_in_steps(entry)).await?;
+            } else {
+                self.0.memory.lock().apply(entry).map_err(io::Error::other)?;
+            }
             if let Some(responder) = responder {
                 responder.send(());
-            }
-            if is_large {
-                tokio::task::yield_now().await;
             }
         }
         Ok(())

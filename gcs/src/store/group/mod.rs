@@ -12,11 +12,13 @@
 mod forming;
 mod health;
 mod leading;
+mod lease;
 mod log;
 mod member;
 mod member_store;
 mod network;
 mod proposer;
+mod reach;
 mod recovery;
 mod roster;
 mod service;
@@ -28,7 +30,9 @@ mod types;
 mod upgrading;
 mod upkeep;
 
+pub use lease::parse_leader_lease;
 pub(super) use member::{ADVICE_IF_DAMAGED, is_members_directory};
-pub use member::{Introductions, Member, Preference};
+pub use member::{AwaitsDisk, Introductions, Member, Preference};
+pub use reach::{Misses, REACH_SAMPLE, compare_reach};
 pub use recovery::recover;
 pub use service::{PEER_SERVICE, route};

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream, Stream, StreamExt, TryStreamExt};
-use muster_common::rpc::{Channel, Dialer};
-use muster_common::{Address, Invalid};
+use muster_common::rpc::Channel;
+use muster_common::{Address, Invalid, Time};
 use muster_proto::Method;
 use muster_proto::store::{self as record, Addressee, AppendReply, AppendRequest, MemberRecord, SnapshotPiece, peer};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
@@ -19,16 +19,18 @@ use openraft::raft::*;
 use openraft::type_config::alias::SnapshotOf;
 use openraft::{RaftNetworkFactory, RaftNetworkV2};
 use prost::Message;
-use tokio::sync::RwLock;
 use tonic::Code;
 
-use super::member_store::MemberStore;
+use super::log::MAX_ENTRY_BYTES;
+use super::member::Member;
 use super::types::*;
 use crate::budget::MIB;
 use crate::store::{Format, Snapshot, backup};
 
 /// Missing it drops the connection, which after a partition is quicker than waiting for TCP.
 const DEADLINE: Duration = Duration::from_secs(1);
+/// Each deadline also allows for this many: to connect, for TLS, for the call, and one to spare.
+const ROUND_TRIPS: u32 = 4;
 /// For a call that waits for the other's disk.
 const DISK_DEADLINE: Duration = Duration::from_secs(5);
 /// What a call is expected to carry in a second, at most and at least. Its deadline grows by the time that this takes.
@@ -39,41 +41,45 @@ const VOTE_DEADLINE: Duration = Duration::from_secs(30);
 const INSTALL_DEADLINE: Duration = Duration::from_secs(600);
 const COMMIT_NOTICE_DELAY: Duration = Duration::from_millis(2);
 
-pub struct Network {
-    pub dialer: Dialer,
-    pub store: MemberStore,
-    /// Read-locked while a snapshot is on its way, since the entries that follow it must be kept.
-    pub sending_snapshot: Arc<RwLock<()>>,
-}
+pub struct Network(pub Arc<Member>);
 
 pub struct Link {
+    own: Arc<Member>,
     channel: Result<Channel, Invalid>,
     member: MemberId,
     /// In bytes a second.
     pace: f64,
-    store: MemberStore,
-    sending_snapshot: Arc<RwLock<()>>,
 }
 
 impl RaftNetworkFactory<Types> for Network {
     type Network = Link;
 
     async fn new_client(&mut self, member: MemberId, record: &MemberRecord) -> Link {
-        let channel = record.address.parse::<Address>().map(|address| self.dialer.channel(address));
-        Link {
-            channel,
-            member,
-            pace: FASTEST_PACE,
-            store: self.store.clone(),
-            sending_snapshot: self.sending_snapshot.clone(),
-        }
+        let channel = record.address.parse::<Address>().map(|address| self.0.dialer.channel(address));
+        Link { own: self.0.clone(), channel, member, pace: FASTEST_PACE }
     }
 }
 
 impl Link {
     fn addressee(&self) -> Option<Addressee> {
         let senders_newest_format = Some(Format::NEWEST.number());
-        Some(Addressee { group_id: self.store.group_id(), member: self.member, senders_newest_format })
+        Some(Addressee { group_id: self.own.group_id(), member: self.member, senders_newest_format })
+    }
+
+    /// Raft purges no entry that is on its way to a member, and lets go only when the call fails.
+    fn check_log_moves(&self) -> Result<(), Unreachable<Types>> {
+        if self.own.heard.lock().is_log_stuck(self.member, Time::now()) {
+            return Err(Unreachable::from_string("its disk hangs or fails"));
+        }
+        Ok(())
+    }
+
+    /// Likewise, for a member that takes entries more slowly than they are made.
+    fn check_keeps_up(&self, next_index: u64) -> Result<(), Unreachable<Types>> {
+        if self.own.log.excess(Duration::MAX, MAX_ENTRY_BYTES).is_some_and(|last| next_index <= last) {
+            return Err(Unreachable::from_string("it is too far behind"));
+        }
+        Ok(())
     }
 
     async fn call<In: Message, Out: Message + Default>(
@@ -84,7 +90,8 @@ impl Link {
     ) -> Result<Out, Unreachable<Types>> {
         let channel = self.channel.as_ref().map_err(Unreachable::from_string)?;
         let (bytes, began) = (request.encoded_len() as f64, Instant::now());
-        let deadline = deadline + Duration::from_secs_f64(bytes / self.pace);
+        let round_trip = self.own.heard.lock().round_trip(self.member);
+        let deadline = deadline + ROUND_TRIPS * round_trip + Duration::from_secs_f64(bytes / self.pace);
         let reply = channel.call_within(deadline, method, request).await;
         // Only a large call tells of the link. Whether it made its deadline or not, the next such gets twice its time.
         if bytes >= 8.0 * SLOWEST_PACE && (reply.is_ok() || began.elapsed() >= deadline) {
@@ -120,21 +127,28 @@ impl Link {
         vote: Vote,
         snapshot: SnapshotOf<Types, Snapshot>,
     ) -> Result<Vote, Unreachable<Types>> {
-        let _entries_are_kept = self.sending_snapshot.clone().read_owned().await;
-        let (vote, transfer) = (Some(vote_record(&vote)), fastrand::u64(..));
-        let mut piece = SnapshotPiece { to: self.addressee(), vote, transfer, ..SnapshotPiece::default() };
+        self.check_log_moves()?;
+        let _entries_are_kept = self.own.sending_snapshot.clone().read_owned().await;
+        let (to, transfer) = (self.addressee(), fastrand::u64(..));
+        let mut piece = SnapshotPiece { to, vote: Some(vote_record(&vote)), transfer, ..SnapshotPiece::default() };
         // An empty piece first, so that the store is not read for a member that is away.
         self.call(DEADLINE, peer::SEND_SNAPSHOT, &piece).await?;
 
         let mut pieces = pin!(backup::stream(snapshot.snapshot));
         while let Some(data) = pieces.try_next().await.map_err(Unreachable::from_string)? {
+            self.check_log_moves()?;
             piece.data = data;
             self.call(DISK_DEADLINE, peer::SEND_SNAPSHOT, &piece).await?;
             piece.offset += piece.data.len() as u64;
         }
         piece.data = Bytes::new();
         piece.position = Some(position_record(&snapshot.meta));
-        Ok(vote_of(self.call(INSTALL_DEADLINE, peer::SEND_SNAPSHOT, &piece).await?.vote.unwrap_or_default()))
+        let reply = self.call(INSTALL_DEADLINE, peer::SEND_SNAPSHOT, &piece).await?;
+        let its_vote = vote_of(reply.vote.unwrap_or_default());
+        if its_vote == vote {
+            self.own.lease.note_promise(self.member, reply.lease_ms);
+        }
+        Ok(its_vote)
     }
 }
 
@@ -162,6 +176,10 @@ impl RaftNetworkV2<Types> for Link {
         request: AppendEntriesRequest<Types>,
         _: RPCOption,
     ) -> Result<AppendResult<Types>, RPCError<Types>> {
+        if let Some(first) = request.entries.first() {
+            self.check_log_moves()?;
+            self.check_keeps_up(first.log_id.index)?;
+        }
         let deadline = if request.entries.is_empty() { DEADLINE } else { DISK_DEADLINE };
         let request = AppendRequest {
             to: self.addressee(),
@@ -170,7 +188,11 @@ impl RaftNetworkV2<Types> for Link {
             entries: request.entries.iter().map(entry_record).collect(),
             committed: request.leader_commit.map(id_record),
         };
-        Ok(match self.call(deadline, peer::APPEND, &request).await? {
+        let reply = self.call(deadline, peer::APPEND, &request).await?;
+        if reply.higher_vote.is_none() {
+            self.own.lease.note_promise(self.member, reply.lease_ms);
+        }
+        Ok(match reply {
             AppendReply { higher_vote: Some(vote), .. } => Err(AppendError::HigherVote(vote_of(vote))),
             AppendReply { conflict: Some(id), .. } => Err(AppendError::Conflict { log_id: id_of(id), hint: None }),
             AppendReply { matched, .. } => Ok(matched.map(id_of)),

@@ -1,7 +1,6 @@
 //! The leader's end of the log: the journal's batches become entries.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::ensure;
 use bytes::Bytes;
@@ -13,7 +12,7 @@ use openraft::raft::WriteOption;
 use prost::Message;
 
 use super::member::{Member, Raft};
-use super::timing::{HEARTBEAT, leader_lease_end};
+use super::timing::HEARTBEAT;
 use super::types::*;
 use crate::budget::MIB;
 use crate::store::cold::ColdBase;
@@ -91,7 +90,7 @@ impl Backend for Proposer {
             self.member.store.caught_up_cold_base()?;
         }
         self.member.runtime.block_on(self.replicate(&pieces_of(writes)))?;
-        let read = |metrics: &Metrics| (leader_lease_end(metrics), metrics.membership_config.voter_ids().count());
+        let read = |metrics: &Metrics| (self.member.lease.end(metrics), metrics.membership_config.voter_ids().count());
         let (leader_lease_ends, voters) = self.member.while_leading(self.leader, read).ok_or(Fenced)?;
         ensure!(!writes.is_empty() || Time::now() < leader_lease_ends, "no majority of the members answers");
 
@@ -119,11 +118,7 @@ impl Backend for Proposer {
     fn release(&mut self) {
         let best = || self.member.successors(&self.member.metrics()?).first().map(|member| member.id);
         if let Some(successor) = self.member.successor.lock().or_else(best) {
-            let handing_over = self.member.hand_over(self.leader, successor);
-            let _ = self
-                .member
-                .runtime
-                .block_on(async { tokio::time::timeout(Duration::from_secs(1), handing_over).await });
+            self.member.runtime.block_on(self.member.hand_over(self.leader, successor));
         }
     }
 }

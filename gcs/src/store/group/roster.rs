@@ -12,7 +12,6 @@ use openraft::{ChangeMembers, Instant, LogIdOptionExt};
 use tonic::Status;
 
 use super::member::{Member, Raft};
-use super::timing::LEADER_LEASE;
 use super::types::*;
 use crate::store::Format;
 
@@ -40,7 +39,7 @@ impl Member {
         let (raft, metrics) = self.leading()?;
         let leaving = ids_at(&metrics, address)?;
         let staying = BTreeSet::from_iter(metrics.membership_config.voter_ids().filter(|id| !leaving.contains(id)));
-        let in_touch = staying.iter().filter(|id| is_in_touch(&metrics, **id)).count();
+        let in_touch = staying.iter().filter(|id| self.is_in_touch(&metrics, **id)).count();
         if in_touch <= staying.len() / 2 {
             let left = format!("only {in_touch} of the {} members that would be left are in touch", staying.len());
             return Err(Status::failed_precondition(format!("{left}, which is no majority")));
@@ -110,7 +109,7 @@ impl Member {
             // An earlier leader got half way.
             return change(raft, ChangeMembers::ReplaceAllVoters(wanted.clone())).await;
         }
-        let is_ready = |id: &MemberId| is_in_touch(&metrics, *id) && has_caught_up(&metrics, *id);
+        let is_ready = |id: &MemberId| self.is_in_touch(&metrics, *id) && has_caught_up(&metrics, *id);
         if let Some(MemberRecord { id, address, .. }) =
             members.non_write_voter_ids().find(is_ready).and_then(|id| members.get_node(&id))
         {
@@ -122,7 +121,7 @@ impl Member {
             tracing::info!(address, "a new member has caught up, and votes");
             return Ok(());
         }
-        let silent = members.nodes().filter(|(id, _)| !is_in_touch(&metrics, **id));
+        let silent = members.nodes().filter(|(id, _)| !self.is_in_touch(&metrics, **id));
         for address in silent.filter_map(|(_, member)| member.address.parse().ok()) {
             let _ = self.admit(&address).await;
         }
@@ -147,12 +146,6 @@ fn ids_at(metrics: &Metrics, address: &Address) -> Result<BTreeSet<MemberId>, St
     Ok(ids)
 }
 
-/// As the leader sees it.
-pub fn is_in_touch(metrics: &Metrics, member: MemberId) -> bool {
-    let answered_at = metrics.heartbeat.as_ref().and_then(|answers| *answers.get(&member)?);
-    member == metrics.id || answered_at.is_some_and(|at| at.elapsed() < LEADER_LEASE)
-}
-
 /// How many of the leader's entries a member lacks. `None` if it has none.
 pub fn lag(metrics: &Metrics, member: MemberId) -> Option<u64> {
     let matched = (*metrics.replication.as_ref()?.get(&member)?)?;
@@ -164,9 +157,16 @@ fn has_caught_up(metrics: &Metrics, member: MemberId) -> bool {
 }
 
 impl Member {
+    /// As the leader sees it.
+    pub(super) fn is_in_touch(&self, metrics: &Metrics, member: MemberId) -> bool {
+        let answered_at = metrics.heartbeat.as_ref().and_then(|answers| *answers.get(&member)?);
+        member == metrics.id || answered_at.is_some_and(|at| at.elapsed() < self.lease.length)
+    }
+
     /// The voters that could take over at once, best first.
     pub(super) fn successors<'a>(&self, metrics: &'a Metrics) -> Vec<&'a MemberRecord> {
-        let can_lead = |id: &MemberId| *id != metrics.id && is_in_touch(metrics, *id) && has_caught_up(metrics, *id);
+        let can_lead =
+            |id: &MemberId| *id != metrics.id && self.is_in_touch(metrics, *id) && has_caught_up(metrics, *id);
         let voters = metrics.membership_config.voter_ids().filter(can_lead);
         let mut voters = Vec::from_iter(voters.filter_map(|id| metrics.membership_config.get_node(&id)));
         let heard = self.heard.lock();
@@ -174,12 +174,16 @@ impl Member {
         voters
     }
 
-    /// One that is not sick, and would not hand the lead back.
-    pub(super) fn healthy_successor(&self) -> Option<MemberId> {
-        let metrics = self.metrics()?;
+    /// Those that are not sick, and would not hand the lead back.
+    pub(super) fn healthy_successors(&self) -> Vec<MemberRecord> {
+        let Some(metrics) = self.metrics() else { return Vec::new() };
         let has_preferred = metrics.membership_config.nodes().any(|(_, member)| member.is_preferred);
-        let best = *self.successors(&metrics).first()?;
-        let is_healthy = self.heard.lock().ailment_of(best.id).is_none();
-        (is_healthy && best.is_preferred == has_preferred).then_some(best.id)
+        let is_fit =
+            |it: &&MemberRecord| it.is_preferred == has_preferred && self.heard.lock().ailment_of(it.id).is_none();
+        self.successors(&metrics).into_iter().filter(is_fit).cloned().collect()
+    }
+
+    pub(super) fn healthy_successor(&self) -> Option<MemberId> {
+        self.healthy_successors().first().map(|member| member.id)
     }
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use muster_common::require;
 use muster_common::rpc::Routes;
+use muster_common::{require, time};
 use muster_proto::store::{self as record, Addressee, AppendReply, AppendRequest, SnapshotPiece, SnapshotReply, peer};
 use openraft::LogIdOptionExt;
 use openraft::raft::{AppendEntriesRequest, AppendError, TransferLeaderRequest, VoteRequest};
@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use tonic::Status;
 
 use super::member::{Member, Raft};
+use super::reach;
 use super::timing::HEARTBEAT;
 use super::types::*;
 use crate::budget::MIB;
@@ -38,7 +39,8 @@ pub fn route(routes: &mut Routes, member: &Arc<Member>) {
         .unary(peer::APPEND, member, append)
         .unary(peer::REQUEST_VOTE, member, vote)
         .unary(peer::SEND_SNAPSHOT, member, move |member, piece| receive_snapshot(member, transfer.clone(), piece))
-        .unary(peer::TAKE_OVER, member, take_over);
+        .unary(peer::TAKE_OVER, member, take_over)
+        .unary(peer::REACH, member, async |_, request| reach::answer(request).await);
 }
 
 impl Member {
@@ -85,14 +87,11 @@ async fn append(member: Arc<Member>, request: AppendRequest) -> Result<AppendRep
         require!(follows && log_id.leader_id <= request.vote.leader_id, "the entries are out of order");
         last = Some(*log_id);
     }
+    let reply = AppendReply { lease_ms: Some(time::millis(member.lease.length)), ..AppendReply::default() };
     Ok(match raft.append_entries(request).await.map_err(stopped)? {
-        Ok(matched) => AppendReply { matched: matched.map(id_record), ..AppendReply::default() },
-        Err(AppendError::Conflict { log_id, .. }) => {
-            AppendReply { conflict: Some(id_record(log_id)), ..AppendReply::default() }
-        }
-        Err(AppendError::HigherVote(vote)) => {
-            AppendReply { higher_vote: Some(vote_record(&vote)), ..AppendReply::default() }
-        }
+        Ok(matched) => AppendReply { matched: matched.map(id_record), ..reply },
+        Err(AppendError::Conflict { log_id, .. }) => AppendReply { conflict: Some(id_record(log_id)), ..reply },
+        Err(AppendError::HigherVote(vote)) => AppendReply { higher_vote: Some(vote_record(&vote)), ..reply },
     })
 }
 
@@ -138,7 +137,7 @@ async fn receive_snapshot(
     let snapshot = SnapshotOf::<Types, Snapshot> { meta: position, snapshot: Box::new(contents.into_writes().map(Ok)) };
     let answer = raft.install_full_snapshot(vote, snapshot).await.map_err(stopped)?;
     tokio::spawn(announce_vote(member.clone(), *raft.node_id()));
-    Ok(SnapshotReply { vote: Some(vote_record(&answer.vote)) })
+    Ok(SnapshotReply { vote: Some(vote_record(&answer.vote)), lease_ms: Some(time::millis(member.lease.length)) })
 }
 
 /// Whoever reads that this member has caught up may empty the next, which is safe only once this one votes.

@@ -3,16 +3,19 @@
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use muster_common::rpc::Dialer;
-use muster_common::{Addresses, Token};
+use muster_common::{Addresses, Token, text};
 use parking_lot::Mutex;
 use tokio::runtime::Builder;
 use tokio::sync::watch;
 
-use super::member::{Member, Preference, Raft, open_directory};
+use super::lease::Lease;
+use super::member::{AwaitsDisk, Member, Preference, Raft, open_directory};
 use super::network::Network;
 use super::timing::raft_config;
+use crate::store::embedded::DiskFault;
 
 impl Member {
     /// The others can find it only once [`super::route`] is being served.
@@ -21,13 +24,16 @@ impl Member {
         listed: Addresses,
         token: Token,
         preference: Preference,
+        lease: Duration,
     ) -> anyhow::Result<Arc<Self>> {
-        let (store, log) = open_directory(directory)?;
+        let (store, log) = open_directory(directory)
+            .map_err(|error| if error.is::<DiskFault>() { error.context(AwaitsDisk) } else { error })?;
         let runtime = Builder::new_current_thread().enable_all().build()?;
         let member = Arc::new(Self {
             directory: directory.to_owned(),
             listed,
             preference,
+            lease: Lease::new(lease),
             process: fastrand::u64(..),
             dialer: Dialer::between_members(token),
             channels: Mutex::default(),
@@ -57,12 +63,25 @@ impl Member {
         Ok(member)
     }
 
+    /// Raft keeps a promise from before a restart only for the length that it is now given.
+    async fn adopt_lease(&self) -> std::io::Result<()> {
+        let former = self.log.lease();
+        if former > self.lease.length {
+            tracing::info!("waiting out this member's former leader lease of {}", text::span(former));
+            tokio::time::sleep(former).await;
+        }
+        if former != self.lease.length {
+            self.log.save_lease(self.lease.length).await?;
+        }
+        Ok(())
+    }
+
     async fn run(self: &Arc<Self>) -> anyhow::Error {
         let start = async {
             let id = self.form().await?;
-            let (store, sending_snapshot) = (self.store.clone(), self.sending_snapshot.clone());
-            let network = Network { dialer: self.dialer.clone(), store: store.clone(), sending_snapshot };
-            anyhow::Ok(Raft::new(id, raft_config()?.into(), network, self.log.clone(), store).await?)
+            self.adopt_lease().await?;
+            let config = raft_config(self.lease.length)?.into();
+            anyhow::Ok(Raft::new(id, config, Network(self.clone()), self.log.clone(), self.store.clone()).await?)
         };
         let raft = match start.await {
             Ok(raft) => self.raft.get_or_init(|| raft),

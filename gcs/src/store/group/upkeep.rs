@@ -12,11 +12,11 @@ use openraft::{Instant, LogIdOptionExt};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use super::log::VoteSaving;
+use super::log::{MAX_ENTRY_BYTES, VoteSaving};
 use super::member::{Member, Raft};
 use super::member_store::MemberStore;
 use super::roster;
-use super::timing::{HEARTBEAT, LEADER_LEASE};
+use super::timing::HEARTBEAT;
 use crate::budget::MIB;
 use crate::store::Leader;
 
@@ -29,8 +29,6 @@ const CHORES_PERIOD: Duration = Duration::from_millis(500);
 /// deleted secret can still be read.
 const KEEP_ENTRIES_FOR: Duration = Duration::from_secs(60);
 const KEEP_ENTRY_BYTES: usize = 64 * MIB;
-/// While a snapshot is on its way, or the entries after it would be gone before it arrived.
-const KEEP_ENTRY_BYTES_FOR_SNAPSHOT: usize = 1024 * MIB;
 const ROOM_TO_SHRINK: u64 = 2 * MIB as u64;
 
 impl Member {
@@ -69,6 +67,7 @@ impl Member {
                 let matched = metrics.replication.iter().flatten();
                 heard.note_acknowledged(matched.map(|(id, matched)| (*id, matched.next_index().min(committed))));
                 heard.keep_only(|id| metrics.membership_config.get_node(id).is_some());
+                self.lease.keep_only(|id| metrics.membership_config.get_node(id).is_some());
             }
             let ailment = self.ailment();
             match &ailment {
@@ -86,7 +85,7 @@ impl Member {
     async fn keep_pacing_elections(&self, raft: &Raft) -> anyhow::Error {
         let (mut saving, mut backoff) = (self.log.vote_saving(), Duration::ZERO);
         loop {
-            if timeout(LEADER_LEASE, saving.changed()).await.is_err() {
+            if timeout(self.lease.length, saving.changed()).await.is_err() {
                 if self.has_leader() {
                     backoff = Duration::ZERO;
                 }
@@ -106,7 +105,8 @@ impl Member {
             let (age, bytes) = match self.sending_snapshot.try_write() {
                 _ if self.is_disk_full.load(Relaxed) => (CHORES_PERIOD, 0),
                 Ok(_) => (KEEP_ENTRIES_FOR, KEEP_ENTRY_BYTES),
-                Err(_) => (Duration::MAX, KEEP_ENTRY_BYTES_FOR_SNAPSHOT),
+                // Or the entries after the snapshot would be gone before it arrived.
+                Err(_) => (Duration::MAX, MAX_ENTRY_BYTES),
             };
             // Only what the last snapshot covers is purged, so the rest goes in the next round.
             if let Some(last) = self.log.excess(age, bytes)
@@ -139,6 +139,7 @@ impl Member {
     /// Raft waits out the lease, and then as long again in case the leader is only slow. One whose port is closed is
     /// not slow, so then the second wait is skipped.
     async fn keep_watching_leader(&self, raft: &Raft) -> anyhow::Error {
+        let lease = self.lease.length;
         let (mut changes, mut last_leader, mut probing) = (raft.server_metrics(), None, None);
         loop {
             let Some(metrics) = self.metrics() else { continue };
@@ -154,16 +155,16 @@ impl Member {
             }
             let other = if metrics.state.is_leader() { None } else { leader };
             let silence = metrics.last_leader_contact.map_or(Duration::MAX, |heard_at| heard_at.elapsed());
-            let live = if silence < 2 * LEADER_LEASE { other.clone() } else { None };
+            let live = if silence < 2 * lease { other.clone() } else { None };
             self.other_leader.send_if_modified(|known| std::mem::replace(known, live.clone()) != live);
 
             match other {
-                Some(Leader { address, .. }) if (LEADER_LEASE - HEARTBEAT..2 * LEADER_LEASE).contains(&silence) => {
+                Some(Leader { address, .. }) if (lease - HEARTBEAT..2 * lease).contains(&silence) => {
                     let (raft, channel, saving) = (raft.clone(), self.dialer.channel(address), self.log.vote_saving());
                     probing.get_or_insert_with(|| {
                         tokio_util::task::AbortOnDropHandle::new(tokio::spawn(async move {
                             if channel.open().await.is_err_and(|status| rpc::was_refused(&status)) {
-                                sleep(LEADER_LEASE.saturating_sub(silence)).await;
+                                sleep(lease.saturating_sub(silence)).await;
                                 stand_repeatedly(&raft, saving).await;
                             }
                         }))
@@ -206,7 +207,7 @@ impl Member {
         scrape.counter("muster_leader_changes", "Leaders that this member has seen", self.leader_changes.load(Relaxed));
         scrape.gauge(
             "muster_member_sick",
-            "1 while its disk or its clock is at fault",
+            "1 while its disk, its clock or its links are at fault",
             self.ailment().is_some().into(),
         );
         scrape.gauge("muster_raft_log_bytes", "Entries that are kept for members that lag", self.log.bytes() as f64);
@@ -215,7 +216,7 @@ impl Member {
         scrape.gauge("muster_raft_term", "Rises with each election", metrics.current_term as f64);
         scrape.gauge("muster_members", "Members with a vote", voters().count() as f64);
         if metrics.state.is_leader() {
-            let in_touch = voters().filter(|id| roster::is_in_touch(&metrics, *id)).count();
+            let in_touch = voters().filter(|id| self.is_in_touch(&metrics, *id)).count();
             scrape.gauge("muster_members_in_touch", "Members with a vote that answer the leader", in_touch as f64);
             let everything = metrics.last_log_index.unwrap_or_default();
             let lags = metrics.membership_config.nodes().filter(|(id, _)| **id != metrics.id);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use muster_common::Time;
 
 /// No store grants a longer one.
-const LONGEST: Duration = Duration::from_secs(2);
+pub const LONGEST_LEADER_LEASE: Duration = Duration::from_secs(5);
 /// Two clocks cannot be read at one instant.
 const SHORTEST_SUSPEND: Duration = Duration::from_millis(20);
 
@@ -40,7 +40,8 @@ impl LeaderLease {
             Self::Over => false,
             Self::Granted(grant) => {
                 if suspended_for > grant.suspended_for + SHORTEST_SUSPEND {
-                    *grant = Grant { ends: now.min(grant.ends), suspended_for, doubtful_until: now + LONGEST };
+                    *grant =
+                        Grant { ends: now.min(grant.ends), suspended_for, doubtful_until: now + LONGEST_LEADER_LEASE };
                 }
                 grant.doubtful_until <= now && now < grant.ends
             }
@@ -88,9 +89,9 @@ mod tests {
         assert!(lease.holds(start + ms(100), ms(1)));
         assert!(!lease.holds(start + ms(101), ms(60_000)));
 
-        lease.extend(start + ms(100) + LONGEST);
-        assert!([102, 2000, 2200].iter().all(|at| !lease.holds(start + ms(*at), ms(60_000))));
-        lease.extend(start + ms(3000));
-        assert!(lease.holds(start + ms(2201), ms(60_000)));
+        lease.extend(start + ms(100) + LONGEST_LEADER_LEASE);
+        assert!([102, 5000, 5200].iter().all(|at| !lease.holds(start + ms(*at), ms(60_000))));
+        lease.extend(start + ms(6000));
+        assert!(lease.holds(start + ms(5201), ms(60_000)));
     }
 }

@@ -22,6 +22,7 @@ use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
+pub(super) use self::leader_lease::LONGEST_LEADER_LEASE;
 use self::leader_lease::{LeaderLease, time_suspended};
 pub use self::recorder::Announcement;
 pub(super) use self::recorder::Recorder;

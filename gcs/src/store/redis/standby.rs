@@ -20,7 +20,7 @@ use tokio::sync::{oneshot, watch};
 
 use super::location::RedisLocation;
 use super::scripts::{Applied, Term, WriterRecord};
-use super::store::{OTHERS_LEASE, Redis, rehearse_if};
+use super::store::{OTHERS_LEASE, Redis};
 use crate::store::{Contents, Fenced, Format, Journal, Leader, META, TOKENS, TOKENS_VERSION_KEY};
 
 const LOOK_PERIOD: Duration = Duration::from_millis(50);
@@ -52,13 +52,15 @@ impl Standby {
         location: &RedisLocation,
         address: Address,
         backups: &Path,
-        rehearse: impl FnOnce(Contents) -> anyhow::Result<()>,
+        rehearse: impl Fn(Contents) -> anyhow::Result<()>,
     ) -> anyhow::Result<Arc<Self>> {
         let look = || {
             let (mut store, seen) = Redis::connect(location)?;
             let unchanged_since = Time::now();
-            let loaded = store.load()?;
-            rehearse_if(seen.may_be_alive(), &loaded, rehearse)?;
+            let (loaded, doubt) = store.load_and_rehearse(seen.may_be_alive(), rehearse)?;
+            if let Some(error) = doubt {
+                tracing::warn!("the store changes too fast to check that this GCS can start on it: {error:#}");
+            }
             let (furthest, backups) = (seen.progress(), backups.to_owned());
             let (meta, tokens) = (only_meta(loaded.table(META)), loaded.table(TOKENS));
             anyhow::Ok((

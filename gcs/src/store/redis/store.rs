@@ -26,6 +26,7 @@ const PIECE_BYTES: usize = 4 * MIB;
 /// A batch of this size can take a good part of a lease on a thin link.
 const SLOW_BYTES: usize = 64 << 10;
 const ROW_OVERHEAD: usize = 64;
+const REHEARSALS: usize = 3;
 
 const REFILLED: &str = "Redis had lost acknowledged writes, and was filled again; check its persistence, and that its \
     maxmemory-policy is noeviction";
@@ -47,12 +48,12 @@ impl Redis {
     pub fn take_over(
         location: &RedisLocation,
         backups: &Path,
-        rehearse: impl FnOnce(Contents) -> anyhow::Result<()>,
+        rehearse: impl Fn(Contents) -> anyhow::Result<()>,
     ) -> anyhow::Result<(Self, Contents)> {
         let (mut store, seen) = Self::connect(location)?;
         let mut last_renewal = Time::now();
-        let mut contents = store.load()?;
-        rehearse_if(seen.may_be_alive(), &contents, rehearse)?;
+        let (mut contents, doubt) = store.load_and_rehearse(seen.may_be_alive(), rehearse)?;
+        doubt.map_or(Ok(()), Err)?;
 
         let replaced = store.begin_term(Applied::Batch(0))?;
         if replaced != seen {
@@ -97,6 +98,34 @@ impl Redis {
 
     pub(super) fn load(&mut self) -> anyhow::Result<Contents> {
         self.connection.run(muster_common::rpc::LARGEST_MESSAGE, |redis| self.layout.load(redis))
+    }
+
+    /// Fails if this release cannot read the store, or with `is_in_use`, cannot start on it.
+    ///
+    /// A copy that was read while the leader wrote is of no one moment, so a failure on it proves nothing. If every copy
+    /// is such, the last failure is returned as a doubt.
+    pub(super) fn load_and_rehearse(
+        &mut self,
+        is_in_use: bool,
+        rehearse: impl Fn(Contents) -> anyhow::Result<()>,
+    ) -> anyhow::Result<(Contents, Option<anyhow::Error>)> {
+        let mut attempts = 0;
+        loop {
+            attempts += 1;
+            let (before, contents, after) = (self.progress()?, self.load()?, self.progress()?);
+            let mut copy = contents.clone();
+            format::make_usable(&mut copy)?;
+            match if is_in_use { rehearse(copy) } else { Ok(()) } {
+                Ok(()) => return Ok((contents, None)),
+                Err(error) if before == after => return Err(error),
+                Err(error) if attempts == REHEARSALS => return Ok((contents, Some(error))),
+                Err(_) => {}
+            }
+        }
+    }
+
+    fn progress(&mut self) -> anyhow::Result<(u64, Applied)> {
+        Ok(self.connection.run(0, |redis| WriterRecord::read(redis, &self.layout))?.progress())
     }
 
     fn begin_term(&mut self, applied: Applied) -> anyhow::Result<WriterRecord> {
@@ -162,17 +191,6 @@ impl Redis {
         ensure!(outcome != Outcome::Behind, "Redis loses data as it is being filled: set maxmemory-policy noeviction");
         Ok(())
     }
-}
-
-/// Fails if this release cannot read `contents`, or with `is_in_use`, cannot start on them.
-pub(super) fn rehearse_if(
-    is_in_use: bool,
-    contents: &Contents,
-    rehearse: impl FnOnce(Contents) -> anyhow::Result<()>,
-) -> anyhow::Result<()> {
-    let mut copy = contents.clone();
-    format::make_usable(&mut copy)?;
-    if is_in_use { rehearse(copy) } else { Ok(()) }
 }
 
 fn pipeline(redis: &mut Link, commands: Vec<Vec<Bytes>>) -> RedisResult<()> {

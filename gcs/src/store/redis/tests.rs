@@ -3,6 +3,7 @@
 use std::net::TcpListener;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::anyhow;
@@ -101,6 +102,28 @@ fn a_successor_waits_out_the_leader_lease_and_then_the_leader_is_fenced() {
     }
     second.commit(&put("second")).unwrap();
     assert_eq!(server.ask::<Vec<String>>(&["HKEYS", "RAYtest@KV"]), ["first", "second"]);
+}
+
+#[test]
+fn a_standby_starts_though_its_copy_of_a_busy_store_is_of_no_one_moment() {
+    let server = Server::start();
+    let (mut leader, _) = server.take_over();
+    let (torn_copies, address) = (AtomicUsize::new(0), Address::new("standby", 1).unwrap());
+    let rehearse = |copy: Contents| {
+        let is_torn = copy.get(KV, "count") != copy.get(HISTORY, "count");
+        torn_copies.fetch_add(is_torn.into(), Relaxed);
+        if is_torn { Err(anyhow!("it is damaged")) } else { Ok(()) }
+    };
+    std::thread::scope(|scope| {
+        let starting = scope.spawn(|| {
+            while torn_copies.load(Relaxed) < 10 {
+                Standby::start(&server.location, address.clone(), server.directory.path(), rehearse).unwrap();
+            }
+        });
+        for count in (0..).take_while(|_| !starting.is_finished()) {
+            leader.commit(&[KV, HISTORY].map(|table| Write::put(table, "count", count.to_string()))).unwrap();
+        }
+    });
 }
 
 #[test]

@@ -110,7 +110,8 @@ impl Failover {
     }
 
     async fn durable_puts(&self, program: &Path, report: &mut Report) -> anyhow::Result<()> {
-        for (callers, target) in [(256, 2.0), (32, 2.0), (1, 1.0)].map(|(n, times)| (n, Target::TimesHigher(times))) {
+        let target = Target::TimesHigher(2.0);
+        for callers in [256, 32, 1] {
             let load = format!("durable puts of 64 bytes, {callers} at a time");
             let etcd = Etcd::start(&self.etcd).await?;
             report.add(&load, "puts a second", 0, rate(callers, || etcd.connect(), etcd::put).await?, target);
@@ -192,7 +193,8 @@ async fn many_actors(program: &Path, actors: usize, report: &mut Report) -> anyh
     let workload = Workload::start(&group.all[0], 100).await?;
     workload.create(actors).await?;
     let load = format!("{actors} of Ray's actors; the leader hangs");
-    report.add(&load, UNTIL_WRITE, 1, group.time_failover(Signal::STOP).await?.as_secs_f64(), Target::AtMost(3.0));
+    let target = Target::AtMost(if actors <= 100_000 { 1.5 } else { 3.0 });
+    report.add(&load, UNTIL_WRITE, 1, group.time_failover(Signal::STOP).await?.as_secs_f64(), target);
     tokio::time::sleep(SETTLING).await;
     workload.check_constructed(actors)?;
     let status = group.status().await?;

@@ -6,16 +6,21 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, ensure};
 use bytes::Bytes;
 use muster_common::rpc::Channel;
+use muster_proto::ray::{GcsNodeInfo, RegisterNodeRequest, node_info_gcs_service};
 use muster_proto::v1::*;
 use rustix::process::Signal;
+use tokio::task::JoinSet;
 
 use crate::ray::launch_as_ray;
+use crate::ray::raylet::{HEAD, listen, node_info, raylet_routes};
 use crate::server::Server;
 use crate::until;
 
 pub struct Servers {
     pub all: Vec<Server>,
     pub channel: Channel,
+    /// Under Ray, serves as the head's raylet.
+    head: JoinSet<anyhow::Result<()>>,
 }
 
 impl Servers {
@@ -28,11 +33,26 @@ impl Servers {
     }
 
     pub async fn under_ray(program: &Path) -> anyhow::Result<Self> {
-        Self::ready(Server::start_group(program, 3, |command, port, token, directory, members| {
+        let mut group = Self::ready(Server::start_group(program, 3, |command, port, token, directory, members| {
             command.env("RAY_ENABLE_GCS_LEADER_ELECTION", "1").env("MUSTER_MEMBERS", members.to_string());
             launch_as_ray(command, port, token, directory);
         }))
-        .await
+        .await?;
+        group.register_head().await?;
+        Ok(group)
+    }
+
+    /// A GCS serves Ray's callers on its own machine only once its head is active. These share a machine, and so a head.
+    async fn register_head(&mut self) -> anyhow::Result<()> {
+        let port = listen(raylet_routes(HEAD), &self.all[0].token, &mut self.head).await?;
+        let node_info = Some(GcsNodeInfo { is_head_node: true, ..node_info(HEAD, port) });
+        let request = RegisterNodeRequest { node_info };
+        // Any but the one that founds the cluster stands by at first, and learns of the head in the second round.
+        for server in self.all.iter().chain(&self.all) {
+            let channel = crate::server::dialer(&server.token).channel(server.address.clone());
+            channel.call(node_info_gcs_service::REGISTER_NODE, &request).await?;
+        }
+        Ok(())
     }
 
     pub async fn on_redis(program: &Path, redis: &Server) -> anyhow::Result<Self> {
@@ -51,7 +71,7 @@ impl Servers {
             until("each GCS can serve", async || Ok(channel.call(failover::AWAIT_LEADER, &request).await.is_ok()))
                 .await?;
         }
-        Ok(Self { channel: servers[0].connect(), all: servers })
+        Ok(Self { channel: servers[0].connect(), all: servers, head: JoinSet::new() })
     }
 
     pub async fn leadership(&self) -> anyhow::Result<Leadership> {

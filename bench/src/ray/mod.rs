@@ -3,7 +3,7 @@
 pub(crate) mod actors;
 mod churn;
 mod kv;
-mod raylet;
+pub(crate) mod raylet;
 mod sync;
 mod view_checker;
 
@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use clap::ValueEnum;
-use muster_common::{NodeId, Token, text};
+use muster_common::{Token, text};
 use muster_proto::ray::{GcsStatus, GetClusterIdRequest, node_info_gcs_service};
 use muster_ray::Release;
 use muster_ray::install::Installation;
@@ -147,7 +147,7 @@ pub(crate) fn launch_as_ray(command: &mut Command, port: u16, token: &Token, dir
     command.args([
         format!("--gcs_server_port={port}"),
         format!("--ray-commit={}", Release::NEWEST.commit()),
-        format!("--node-id={}", NodeId::random()),
+        format!("--node-id={}", raylet::HEAD),
         format!("--log_dir={at}"),
         format!("--session-dir={at}"),
         format!("--stdout_filepath={at}/gcs_server.out"),

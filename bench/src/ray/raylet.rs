@@ -25,6 +25,8 @@ use super::view_checker::{ViewChecker, index_of};
 use crate::server::Server;
 
 const JOINING_AT_ONCE: usize = 32;
+/// The node that starts the GCS. Where it registers, it is no part of the fleet, and sends no views.
+pub const HEAD: NodeId = Id([0xee; 28]);
 
 pub struct Raylet {
     index: usize,
@@ -93,8 +95,10 @@ impl Raylet {
         let learn = {
             let checker = checker.clone();
             move |brief: &Bytes| {
-                let other = index_of(&GcsNodeAddressAndLiveness::decode(brief.clone())?.node_id)?;
-                checker.lock().known[index][other] = true;
+                let other = GcsNodeAddressAndLiveness::decode(brief.clone())?.node_id;
+                if other != HEAD.bytes() {
+                    checker.lock().known[index][index_of(&other)?] = true;
+                }
                 Ok(())
             }
         };
@@ -171,7 +175,7 @@ pub async fn register(gcs: &Channel, id: NodeId, port: u16) -> anyhow::Result<()
     accepted(gcs.call(nodes::REGISTER_NODE, &request).await?.status)
 }
 
-fn node_info(id: NodeId, port: u16) -> GcsNodeInfo {
+pub fn node_info(id: NodeId, port: u16) -> GcsNodeInfo {
     let session = "/tmp/ray/session_2026-01-01_00-00-00_000000_1";
     GcsNodeInfo {
         node_id: id.bytes(),

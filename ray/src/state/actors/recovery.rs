@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use anyhow::Context;
 use bytes::Bytes;
 use muster_gcs::store::Contents;
+use muster_proto::ray::ActorTableData;
 use muster_proto::ray::actor_table_data::ActorState;
-use muster_proto::ray::{ActorTableData, TaskSpec};
+use prost::Message;
 
 use super::actor::{Actor, CreationTask, Lease, LeaseStage, Placement};
 use super::causes::{self, OwnerLoss};
@@ -17,6 +18,13 @@ use crate::ids::{ActorId, LeaseId, NodeId, WorkerId, job_of};
 use crate::state::calls::{Rpc, WorkerAddress};
 use crate::state::tables::{ACTOR_TASKS, ACTORS, LEASES, UNCONFIRMED_ACTORS, stored_id, take_records};
 use crate::wire::decoded;
+
+/// One field of a `TaskSpec`. Decoding the rest again would take a fifth of a new leader's start.
+#[derive(Message)]
+struct TaskRoot {
+    #[prost(bytes = "bytes", tag = 40)]
+    root_detached_actor_id: Bytes,
+}
 
 impl Actors {
     pub fn load(&mut self, contents: &mut Contents, step: &mut Step) -> anyhow::Result<()> {
@@ -179,7 +187,7 @@ impl Actors {
     fn has_lost_owner(&self, id: ActorId, step: &Step) -> bool {
         let actor = self.actor(&id);
         let is_owner_dead = !step.is_alive(&actor.owner.node) || step.others.workers.is_dead(&actor.owner.id);
-        let is_root_dead = || match ActorId::parse(&decoded::<TaskSpec>(&self.task(&id).spec).root_detached_actor_id) {
+        let is_root_dead = || match ActorId::parse(&decoded::<TaskRoot>(&self.task(&id).spec).root_detached_actor_id) {
             Ok(root) => !self.is_registered(&root),
             Err(_) => !step.others.jobs.is_running(&job_of(&id)),
         };

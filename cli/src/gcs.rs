@@ -10,8 +10,7 @@ use futures_util::future::{BoxFuture, FutureExt, Shared};
 use muster_common::logging::{self, Logging};
 use muster_common::process;
 use muster_common::security::Security;
-use muster_gcs::store::Fenced;
-use muster_gcs::store::group::AwaitsDisk;
+use muster_gcs::store::{Fenced, is_disk_fault};
 use muster_gcs::{Departure, Settings, Standalone};
 use muster_ray::launch::{Launch, ray_timestamp};
 
@@ -54,7 +53,7 @@ pub fn main(arguments: Vec<OsString>) -> Outcome {
     }
     let Flags { logging, settings, security } = parse(arguments.clone())?;
     logging.start("info");
-    serve_or_follow(&arguments, async |stop| {
+    serve_or_follow(&arguments, settings.members.is_some(), async |stop| {
         let gcs = match Standalone::start(&settings, &security, stop.clone()).await {
             Ok(Some(gcs)) => gcs,
             Ok(None) => return Ok(Departure::Stopped),
@@ -74,15 +73,17 @@ fn under_ray(launch: Launch, arguments: &[OsString]) -> anyhow::Result<()> {
     launch.start_log()?;
     let Flags { settings, .. } = muster_common::settings::parse(["gcs".into()], &[])?;
     let can_follow = launch.elects_leader();
-    serve_or_follow(arguments, async |stop| match launch.serve(settings, stop).await {
+    serve_or_follow(arguments, settings.members.is_some(), async |stop| match launch.serve(settings, stop).await {
         Err(error) if can_follow && error.is::<Fenced>() => Ok(Departure::Deposed),
         served => served,
     })
 }
 
-/// A GCS that is deposed, or that waits for its disk, starts again in place, unless it has been told to stop meanwhile.
+/// A GCS that is deposed, or a member that waits for its disk, starts again in place, unless it has been told to stop
+/// meanwhile.
 fn serve_or_follow(
     arguments: &[OsString],
+    is_member: bool,
     serve: impl AsyncFnOnce(StopSignal) -> anyhow::Result<Departure>,
 ) -> anyhow::Result<()> {
     let must_start_again = block_on(serving_threads(), async {
@@ -92,8 +93,8 @@ fn serve_or_follow(
             Ok(Departure::Deposed) => {
                 tracing::warn!("another GCS has taken over, so this one starts again, to follow it")
             }
-            Err(error) if error.is::<AwaitsDisk>() => {
-                tracing::error!("{error:#}");
+            Err(error) if is_member && is_disk_fault(&error) => {
+                tracing::error!("this member waits for its disk: {error:#}");
                 let _ = tokio::time::timeout(DISK_RETRY, stop.clone()).await;
             }
             Err(error) => return Err(error),

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import threading
 import time
+from pathlib import Path
 
 import grpc
 import pytest
@@ -249,3 +250,17 @@ def test_a_store_that_cannot_be_read_is_refused_and_left_alone(home):
     redis = Redis(home)
     subprocess.run(["redis-cli", "-p", str(redis.port), "hset", "RAYdefault@MUSTER_META", "format", "4"], check=True)
     one_line(home.execute("gcs", "--listen", home.address, "--store", redis.url), "format", "newer Muster")
+
+
+def test_an_export_does_not_copy_the_store(home):
+    gcs = Path(f"/proc/{home.start_gcs().process.pid}")
+    for number in range(96):
+        home.muster("kv", "put", f"large/{number}", stdin=os.urandom(1_000_000))
+
+    def mib(figure):
+        return int((gcs / "status").read_text().partition(f"{figure}:")[2].split()[0]) >> 10
+
+    (gcs / "clear_refs").write_text("5")  # resets the peak
+    before = mib("VmRSS")
+    home.muster("store", "export", "backup")
+    assert mib("VmHWM") - before < 48 and (home.directory / "backup").stat().st_size > 96_000_000

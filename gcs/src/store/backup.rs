@@ -24,27 +24,23 @@ pub(super) fn write(
     rows: impl Iterator<Item = anyhow::Result<Write>>,
     mut output: impl FnMut(Bytes) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
-    let delimited = |entry| BackupEntry { entry: Some(entry) }.encode_length_delimited_to_vec();
-    let (mut unsent, mut digest) = (Vec::new(), digest::Context::new(&SHA256));
-    let mut append = |bytes: &[u8]| {
-        for part in bytes.chunks(PIECE_BYTES) {
-            if unsent.len() + part.len() > PIECE_BYTES {
-                output(std::mem::take(&mut unsent).into())?;
-            }
-            unsent.extend_from_slice(part);
-        }
-        anyhow::Ok(())
-    };
-    digest.update(SIGNATURE);
-    append(SIGNATURE)?;
+    // One buffer serves throughout, since the allocator holds on to large ones for a while.
+    let (mut unsent, mut digest) = (SIGNATURE.to_vec(), digest::Context::new(&SHA256));
+    let mut send = |bytes: &[u8]| bytes.chunks(PIECE_BYTES).try_for_each(|piece| output(Bytes::copy_from_slice(piece)));
     for row in rows {
         let Write { table, key, value } = row?;
-        let entry = delimited(Entry::Row(Row { table: table.into_owned(), key, value: value.unwrap_or_default() }));
-        digest.update(&entry);
-        append(&entry)?;
+        let row = Entry::Row(Row { table: table.into_owned(), key, value: value.unwrap_or_default() });
+        BackupEntry { entry: Some(row) }.encode_length_delimited(&mut unsent)?;
+        if unsent.len() >= PIECE_BYTES {
+            digest.update(&unsent);
+            send(&unsent)?;
+            unsent.clear();
+        }
     }
-    append(&delimited(Entry::Digest(Bytes::copy_from_slice(digest.finish().as_ref()))))?;
-    output(unsent.into())
+    digest.update(&unsent);
+    let digest = Entry::Digest(Bytes::copy_from_slice(digest.finish().as_ref()));
+    BackupEntry { entry: Some(digest) }.encode_length_delimited(&mut unsent)?;
+    send(&unsent)
 }
 
 /// The file in pieces, which are made on another thread, just ahead of the reader.

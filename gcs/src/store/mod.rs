@@ -24,6 +24,7 @@ pub use self::redis::{RedisLocation, Standby};
 pub use backend::{Backend, Fenced, Leader, Receipt, Snapshot};
 pub use contents::{Contents, Write};
 pub use election::Election;
+pub use embedded::is_disk_fault;
 pub use format::Format;
 pub use journal::{Commit, Journal};
 pub use location::Location;

@@ -13,6 +13,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use muster_common::files::{self, DataDir};
+use rustix::io::Errno;
 
 use self::database::Database;
 use self::keyring::Keyring;
@@ -35,7 +36,7 @@ pub struct Damaged(anyhow::Error);
 /// The context of a failure to open that says nothing of the files.
 #[derive(Debug, thiserror::Error)]
 #[error("its disk is full or failing")]
-pub struct DiskFault;
+struct DiskFault;
 
 pub struct Embedded {
     database: Database,
@@ -182,6 +183,12 @@ impl Embedded {
         self.database.close();
         Ok(copy_in_place(&database, Zeros::LeftAsHoles)?)
     }
+}
+
+/// Whether it may pass when the disk has room, or works, again.
+pub fn is_disk_fault(error: &anyhow::Error) -> bool {
+    let is_failing = |cause: &io::Error| Errno::from_io_error(cause) == Some(Errno::IO);
+    error.is::<DiskFault>() || error.chain().any(|it| is_out_of_space(it) || it.downcast_ref().is_some_and(is_failing))
 }
 
 fn is_out_of_space(error: &(dyn std::error::Error + 'static)) -> bool {

@@ -52,11 +52,6 @@ pub enum Preference {
     Preferred = 2,
 }
 
-/// The context of a failure to start that passes with the disk's. The member's data is needed, so it should try again.
-#[derive(Debug, thiserror::Error)]
-#[error("this member waits for its disk")]
-pub struct AwaitsDisk;
-
 /// What each of some addresses has said of itself.
 pub struct Introductions(pub Vec<(Address, Result<Introduction, Status>)>);
 

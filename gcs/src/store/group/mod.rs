@@ -32,7 +32,7 @@ mod upkeep;
 
 pub use lease::parse_leader_lease;
 pub(super) use member::{ADVICE_IF_DAMAGED, is_members_directory};
-pub use member::{AwaitsDisk, Introductions, Member, Preference};
+pub use member::{Introductions, Member, Preference};
 pub use reach::{Misses, REACH_SAMPLE, compare_reach};
 pub use recovery::recover;
 pub use service::{PEER_SERVICE, route};

@@ -12,10 +12,9 @@ use tokio::runtime::Builder;
 use tokio::sync::watch;
 
 use super::lease::Lease;
-use super::member::{AwaitsDisk, Member, Preference, Raft, open_directory};
+use super::member::{Member, Preference, Raft, open_directory};
 use super::network::Network;
 use super::timing::raft_config;
-use crate::store::embedded::DiskFault;
 
 impl Member {
     /// The others can find it only once [`super::route`] is being served.
@@ -26,8 +25,7 @@ impl Member {
         preference: Preference,
         lease: Duration,
     ) -> anyhow::Result<Arc<Self>> {
-        let (store, log) = open_directory(directory)
-            .map_err(|error| if error.is::<DiskFault>() { error.context(AwaitsDisk) } else { error })?;
+        let (store, log) = open_directory(directory)?;
         let runtime = Builder::new_current_thread().enable_all().build()?;
         let member = Arc::new(Self {
             directory: directory.to_owned(),

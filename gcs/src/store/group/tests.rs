@@ -65,3 +65,22 @@ async fn a_batch_is_stored_whole_or_not_at_all() {
     let (_, mut contents) = Embedded::open(directory.path()).unwrap();
     assert_eq!((contents.take(KV).len(), contents.take(GROUP).len()), (2, 1));
 }
+
+#[tokio::test]
+async fn a_large_batch_is_applied_off_rafts_thread() {
+    use futures_util::FutureExt;
+    use openraft::storage::RaftStateMachine;
+
+    let directory = tempfile::tempdir().unwrap();
+    let store = MemberStore::open(directory.path()).unwrap();
+    let writes = Vec::from_iter((0..50_000).map(|number| Write::put(KV, number.to_string(), "value")));
+    let data = Bytes::from(Write::batch_of(&writes).encode_to_vec());
+    let piece = Piece(record::Piece { offset: 0, batch_bytes: data.len() as u64, data, is_secret: false });
+    let mut applier = store.clone();
+    let entries = futures_util::stream::iter([Ok((entry(1, 0, EntryPayload::Normal(piece)), None))]);
+    let mut applying = std::pin::pin!(applier.apply(entries));
+    assert!(applying.as_mut().now_or_never().is_none());
+    applying.await.unwrap();
+    assert_eq!(store.table(KV).len(), writes.len());
+    assert_eq!(Contents::read(store.snapshot().unwrap().snapshot).unwrap().take(KV), store.table(KV));
+}

@@ -10,7 +10,7 @@ use futures_util::future::{BoxFuture, FutureExt, Shared};
 use muster_common::logging::{self, Logging};
 use muster_common::process;
 use muster_common::security::Security;
-use muster_gcs::store::{Fenced, is_disk_fault};
+use muster_gcs::store::{Fenced, NotUp, is_disk_fault};
 use muster_gcs::{Departure, Settings, Standalone};
 use muster_ray::launch::{Launch, ray_timestamp};
 
@@ -20,7 +20,9 @@ pub(crate) const NODE_TOKEN_COMMAND: &str = "muster token create --user NODE --r
 
 /// For a signal that has been handled to reach whoever waits for it.
 const SIGNAL_DELIVERY: Duration = Duration::from_millis(5);
-const DISK_RETRY: Duration = Duration::from_secs(2);
+const STORE_RETRY: Duration = Duration::from_secs(2);
+/// Set for a start in place. At a first start, a Redis that does not answer is more likely mistyped than away.
+const STARTED_AGAIN: &str = "_MUSTER_STARTED_AGAIN";
 
 type StopSignal = Shared<BoxFuture<'static, i32>>;
 
@@ -79,8 +81,7 @@ fn under_ray(launch: Launch, arguments: &[OsString]) -> anyhow::Result<()> {
     })
 }
 
-/// A GCS that is deposed, or a member that waits for its disk, starts again in place, unless it has been told to stop
-/// meanwhile.
+/// A GCS that is deposed, or that waits for its store, starts again in place, unless it has been told to stop meanwhile.
 fn serve_or_follow(
     arguments: &[OsString],
     is_member: bool,
@@ -95,7 +96,11 @@ fn serve_or_follow(
             }
             Err(error) if is_member && is_disk_fault(&error) => {
                 tracing::error!("this member waits for its disk: {error:#}");
-                let _ = tokio::time::timeout(DISK_RETRY, stop.clone()).await;
+                let _ = tokio::time::timeout(STORE_RETRY, stop.clone()).await;
+            }
+            Err(error) if error.is::<NotUp>() && std::env::var_os(STARTED_AGAIN).is_some() => {
+                tracing::error!("this GCS waits for Redis: {error:#}");
+                let _ = tokio::time::timeout(STORE_RETRY, stop.clone()).await;
             }
             Err(error) => return Err(error),
         }
@@ -106,7 +111,7 @@ fn serve_or_follow(
     }
     // Not the path that it was started from: by now another release may be there, or nothing.
     let mut same_program = Command::new("/proc/self/exe");
-    same_program.arg0(&arguments[0]).args(&arguments[1..]);
+    same_program.arg0(&arguments[0]).args(&arguments[1..]).env(STARTED_AGAIN, "1");
     Err(anyhow::Error::new(process::become_program(same_program)).context("cannot start again"))
 }
 

@@ -64,6 +64,17 @@ def test_a_gcs_that_is_cut_off_reads_nothing_once_its_successor_has_written(home
     assert home.muster("kv", "get", "key") == "new"
 
 
+def test_a_gcs_that_is_deposed_as_redis_goes_away_waits_and_stands_by(home, redis):
+    first = home.start_gcs("--store", redis.url)
+    with first.paused():
+        home.start_gcs("--listen", f"127.0.0.1:{free_port()}", "--store", redis.url)
+        # Connections that are open stay so, and through its own the first learns that it has been replaced.
+        ask(redis, "config", "set", "bind", "127.0.0.2")
+    first.says("waits for Redis")
+    ask(redis, "-h", "127.0.0.2", "config", "set", "bind", "127.0.0.1")
+    first.says("standing by")
+
+
 def test_a_redis_that_returns_from_before_this_gcs_started_is_filled_again(home, redis):
     home.start_gcs("--store", redis.url)
     home.muster("kv", "put", "deleted", "old")

@@ -127,6 +127,17 @@ def test_a_leader_whose_disk_has_no_room_or_fails_waits_for_it_and_does_not_exit
     group.settled()
 
 
+def test_a_member_without_room_for_a_snapshot_says_so_and_takes_a_later_one(home, group, disk):
+    small = group.followers[0]
+    small.daemon.kill()
+    for number in range(12):
+        home.muster("kv", "put", f"large/{number}", stdin=bytes(1 << 20))
+    small.directory = disk / "data"
+    small.restart().says("cannot catch up")
+    home.muster("kv", "del", "--prefix", "large/")
+    small.daemon.says("caught up from a snapshot")
+
+
 def test_a_member_whose_clock_is_fast_ends_no_deadline(home):
     (library,) = Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1")
     clock = {"FAKETIME": "+8h", "FAKETIME_DONT_FAKE_MONOTONIC": "1", "FAKETIME_FORCE_MONOTONIC_FIX": "0"}

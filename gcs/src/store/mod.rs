@@ -20,7 +20,7 @@ mod space;
 mod tables;
 mod upgrade;
 
-pub use self::redis::{RedisLocation, Standby};
+pub use self::redis::{NotUp, RedisLocation, Standby};
 pub use backend::{Backend, Fenced, Leader, Receipt, Snapshot};
 pub use contents::{Contents, Write};
 pub use election::Election;

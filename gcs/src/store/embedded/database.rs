@@ -48,7 +48,7 @@ impl Database {
         let redb = redb_on(files::create_private(&draft)?, syncs)?;
         let mut database =
             Self { redb: Handle::from_pointee(redb).into(), path: path.to_owned(), syncs: syncs.clone() };
-        database.write(writes, generation)?;
+        database.write(writes, generation).inspect_err(|_| _ = fs::remove_file(&draft))?;
         fs::rename(draft, path)?;
         File::open(path.with_file_name("."))?.sync_all()?;
         Ok(database)

@@ -71,6 +71,11 @@ impl DiskWatch {
         outcome
     }
 
+    /// For work that takes long on a healthy disk too. It counts until the next that is [`DiskWatch::run`].
+    pub fn note_failure(&self, error: &anyhow::Error) {
+        self.0.lock().failure = Some(format!("{error:#}"));
+    }
+
     pub fn ailment(&self) -> Option<Ailment> {
         let state = self.0.lock();
         match state.busy_since.map(|since| Time::now() - since) {

@@ -51,7 +51,9 @@ impl Member {
             let is_elected = |it: &Metrics| {
                 it.state.is_leader() && it.last_applied.is_some_and(|applied| applied.leader_id == it.vote.leader_id)
             };
-            let metrics = raft.wait(None).metrics(is_elected, "to be elected").await?;
+            let Ok(metrics) = raft.wait(None).metrics(is_elected, "to be elected").await else {
+                return Err(self.failure().await);
+            };
             let leader = metrics.vote.leader_id;
             let has_preferred = metrics.membership_config.nodes().any(|(_, member)| member.is_preferred);
             let mut better = if has_preferred { self.better_leader(&metrics).await } else { None };

@@ -223,7 +223,11 @@ impl MemberStore {
         let mut contents = Contents::read(rows)?;
         contents.apply(position_row(position));
         let mut disk = self.0.disk.lock();
-        disk.store.replace(contents.clone())?;
+        // An error would stop Raft for good. The lock is kept, since a failure may leave the files half replaced.
+        while let Err(error) = disk.store.replace(contents.clone()) {
+            self.0.disk_watch.note_failure(&error);
+            std::thread::sleep(4 * DISK_RETRY);
+        }
         disk.position = position.clone();
         contents.take_cold();
         let _dropped_off_the_lock = std::mem::replace(&mut *self.0.memory.lock(), Memory::of(contents)?);

@@ -39,6 +39,8 @@ const SLOWEST_PACE: f64 = 4096.0;
 /// Raft gives the call up sooner, when it begins the next election.
 const VOTE_DEADLINE: Duration = Duration::from_secs(30);
 const INSTALL_DEADLINE: Duration = Duration::from_secs(600);
+/// Or a member without room would be sent one snapshot after another.
+const NO_ROOM_PAUSE: Duration = Duration::from_secs(3);
 const COMMIT_NOTICE_DELAY: Duration = Duration::from_millis(2);
 
 pub struct Network(pub Arc<Member>);
@@ -96,6 +98,9 @@ impl Link {
         // Only a large call tells of the link. Whether it made its deadline or not, the next such gets twice its time.
         if bytes >= 8.0 * SLOWEST_PACE && (reply.is_ok() || began.elapsed() >= deadline) {
             self.pace = (bytes / began.elapsed().as_secs_f64() / 2.0).clamp(SLOWEST_PACE, FASTEST_PACE);
+        }
+        if reply.as_ref().is_err_and(|status| status.code() == Code::ResourceExhausted) {
+            tokio::time::sleep(NO_ROOM_PAUSE).await;
         }
         reply.map_err(|status| {
             if matches!(status.code(), Code::NotFound | Code::FailedPrecondition) {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use muster_common::rpc::Routes;
-use muster_common::{require, time};
+use muster_common::{require, text, time};
 use muster_proto::store::{self as record, Addressee, AppendReply, AppendRequest, SnapshotPiece, SnapshotReply, peer};
 use openraft::LogIdOptionExt;
 use openraft::raft::{AppendEntriesRequest, AppendError, TransferLeaderRequest, VoteRequest};
@@ -17,6 +17,7 @@ use super::reach;
 use super::timing::HEARTBEAT;
 use super::types::*;
 use crate::budget::MIB;
+use crate::store::space::Space;
 use crate::store::{Format, Snapshot, backup};
 
 /// Above the limits of all tables together.
@@ -117,6 +118,7 @@ async fn receive_snapshot(
     piece: SnapshotPiece,
 ) -> Result<SnapshotReply, Status> {
     let raft = member.addressed(piece.to)?;
+    check_room(&member, MAX_SNAPSHOT_BYTES.min(piece.offset as usize) + piece.data.len()).await?;
     let (backup, position) = {
         let transfer = &mut *transfer.lock();
         if piece.offset == 0 {
@@ -138,6 +140,21 @@ async fn receive_snapshot(
     let answer = raft.install_full_snapshot(vote, snapshot).await.map_err(stopped)?;
     tokio::spawn(announce_vote(member.clone(), *raft.node_id()));
     Ok(SnapshotReply { vote: Some(vote_record(&answer.vote)), lease_ms: Some(time::millis(member.lease.length)) })
+}
+
+/// Once Raft has a snapshot it waits for room, and would take no smaller one that deletions had made possible.
+async fn check_room(member: &Member, bytes: usize) -> Result<(), Status> {
+    let directory = member.directory.clone();
+    let space = tokio::task::spawn_blocking(move || Space::of(&directory)).await.map_err(stopped)?;
+    // The database's pages are at least half full.
+    if let Some(Space { free, .. }) = space.ok().filter(|space| !space.has_room(2 * bytes, 0, 1)) {
+        let (bytes, free) = (text::size(bytes as u64), text::size(free));
+        tracing::error!(
+            "this member cannot catch up: a snapshot of {bytes} or more needs twice that, and its disk has {free} free"
+        );
+        return Err(Status::resource_exhausted("its disk has no room for a snapshot"));
+    }
+    Ok(())
 }
 
 /// Whoever reads that this member has caught up may empty the next, which is safe only once this one votes.

@@ -31,10 +31,10 @@ pub struct RedisLocation {
     pub namespace: String,
 }
 
-/// A failure that waiting may mend.
+/// Redis is away: a failure that waiting may mend.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-struct NotUp(String);
+pub struct NotUp(String);
 
 impl RedisLocation {
     /// `tls` is for a `rediss://`. Errors never quote the URL, which may hold a password.

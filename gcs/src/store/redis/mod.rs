@@ -19,6 +19,6 @@ mod store;
 #[cfg(test)]
 mod tests;
 
-pub use location::RedisLocation;
+pub use location::{NotUp, RedisLocation};
 pub use standby::Standby;
 pub use store::Redis;

@@ -18,7 +18,7 @@ use muster_common::{Address, Time};
 use parking_lot::Mutex;
 use tokio::sync::{oneshot, watch};
 
-use super::location::RedisLocation;
+use super::location::{NotUp, RedisLocation};
 use super::scripts::{Applied, Term, WriterRecord};
 use super::store::{OTHERS_LEASE, Redis};
 use crate::store::{Contents, Fenced, Format, Journal, Leader, META, TOKENS, TOKENS_VERSION_KEY};
@@ -137,7 +137,11 @@ impl Watcher {
         loop {
             let standby = standby.upgrade()?;
             match self.copy_credentials(&standby).and_then(|()| self.look(&standby)) {
-                Ok(true) => break,
+                Ok(true) => match self.settle() {
+                    // Its own lease then ends like any other's.
+                    Err(error) if error.is::<NotUp>() => tracing::error!("this standby cannot take over: {error:#}"),
+                    settled => return Some(settled.map(|contents| (self.store, contents))),
+                },
                 Ok(false) => {}
                 // Another standby was quicker.
                 Err(error) if error.is::<Fenced>() => {}
@@ -153,12 +157,12 @@ impl Watcher {
             }
             std::thread::sleep(LOOK_PERIOD);
         }
-        let contents = self.loaded.take().map_or_else(|| self.store.while_renewing(Redis::load), Ok);
-        Some(
-            contents
-                .and_then(|contents| self.store.settle_on(contents, &self.backups))
-                .map(|contents| (self.store, contents)),
-        )
+    }
+
+    /// For when it has taken over. Returns what to serve from.
+    fn settle(&mut self) -> anyhow::Result<Contents> {
+        let contents = self.loaded.take().map_or_else(|| self.store.while_renewing(Redis::load), Ok)?;
+        self.store.settle_on(contents, &self.backups)
     }
 
     /// Returns whether it has taken over.

@@ -149,8 +149,9 @@ def test_members_lose_no_write_start_no_task_twice_and_serve_while_one_is_sick(h
 
 class OnRedis(Member):
     def restart(self):
+        """A GCS that cannot reach Redis at its first start exits, so the next fault must wait for that."""
         self.daemon = self.home.spawn("gcs", "--listen", self.address, prefix=self.machine.prefix)
-        return self.daemon
+        return self.daemon.says("is listening")
 
 
 def test_gcss_on_redis_lose_no_write_start_no_task_twice_and_serve_while_one_is_sick(home, switch, api):

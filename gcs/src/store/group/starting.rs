@@ -3,13 +3,15 @@
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use muster_common::rpc::Dialer;
-use muster_common::{Addresses, Token};
+use muster_common::{Addresses, Token, text};
 use parking_lot::Mutex;
 use tokio::runtime::Builder;
 use tokio::sync::watch;
 
+use super::lease::Lease;
 use super::member::{Member, Preference, Raft, open_directory};
 use super::network::Network;
 use super::timing::raft_config;
@@ -21,6 +23,7 @@ impl Member {
         listed: Addresses,
         token: Token,
         preference: Preference,
+        lease: Duration,
     ) -> anyhow::Result<Arc<Self>> {
         let (store, log) = open_directory(directory)?;
         let runtime = Builder::new_current_thread().enable_all().build()?;
@@ -28,6 +31,7 @@ impl Member {
             directory: directory.to_owned(),
             listed,
             preference,
+            lease: Lease::new(lease),
             process: fastrand::u64(..),
             dialer: Dialer::between_members(token),
             channels: Mutex::default(),
@@ -57,12 +61,25 @@ impl Member {
         Ok(member)
     }
 
+    /// Raft keeps a promise from before a restart only for the length that it is now given.
+    async fn adopt_lease(&self) -> std::io::Result<()> {
+        let former = self.log.lease();
+        if former > self.lease.length {
+            tracing::info!("waiting out this member's former leader lease of {}", text::span(former));
+            tokio::time::sleep(former).await;
+        }
+        if former != self.lease.length {
+            self.log.save_lease(self.lease.length).await?;
+        }
+        Ok(())
+    }
+
     async fn run(self: &Arc<Self>) -> anyhow::Error {
         let start = async {
             let id = self.form().await?;
-            let (store, sending_snapshot) = (self.store.clone(), self.sending_snapshot.clone());
-            let network = Network { dialer: self.dialer.clone(), store: store.clone(), sending_snapshot };
-            anyhow::Ok(Raft::new(id, raft_config()?.into(), network, self.log.clone(), store).await?)
+            self.adopt_lease().await?;
+            let config = raft_config(self.lease.length)?.into();
+            anyhow::Ok(Raft::new(id, config, Network(self.clone()), self.log.clone(), self.store.clone()).await?)
         };
         let raft = match start.await {
             Ok(raft) => self.raft.get_or_init(|| raft),

@@ -18,9 +18,9 @@ use muster_common::{Address, Time};
 use parking_lot::Mutex;
 use tokio::sync::{oneshot, watch};
 
-use super::location::RedisLocation;
+use super::location::{NotUp, RedisLocation};
 use super::scripts::{Applied, Term, WriterRecord};
-use super::store::{OTHERS_LEASE, Redis, rehearse_if};
+use super::store::{OTHERS_LEASE, Redis};
 use crate::store::{Contents, Fenced, Format, Journal, Leader, META, TOKENS, TOKENS_VERSION_KEY};
 
 const LOOK_PERIOD: Duration = Duration::from_millis(50);
@@ -52,13 +52,15 @@ impl Standby {
         location: &RedisLocation,
         address: Address,
         backups: &Path,
-        rehearse: impl FnOnce(Contents) -> anyhow::Result<()>,
+        rehearse: impl Fn(Contents) -> anyhow::Result<()>,
     ) -> anyhow::Result<Arc<Self>> {
         let look = || {
             let (mut store, seen) = Redis::connect(location)?;
             let unchanged_since = Time::now();
-            let loaded = store.load()?;
-            rehearse_if(seen.may_be_alive(), &loaded, rehearse)?;
+            let (loaded, doubt) = store.load_and_rehearse(seen.may_be_alive(), rehearse)?;
+            if let Some(error) = doubt {
+                tracing::warn!("the store changes too fast to check that this GCS can start on it: {error:#}");
+            }
             let (furthest, backups) = (seen.progress(), backups.to_owned());
             let (meta, tokens) = (only_meta(loaded.table(META)), loaded.table(TOKENS));
             anyhow::Ok((
@@ -135,7 +137,11 @@ impl Watcher {
         loop {
             let standby = standby.upgrade()?;
             match self.copy_credentials(&standby).and_then(|()| self.look(&standby)) {
-                Ok(true) => break,
+                Ok(true) => match self.settle() {
+                    // Its own lease then ends like any other's.
+                    Err(error) if error.is::<NotUp>() => tracing::error!("this standby cannot take over: {error:#}"),
+                    settled => return Some(settled.map(|contents| (self.store, contents))),
+                },
                 Ok(false) => {}
                 // Another standby was quicker.
                 Err(error) if error.is::<Fenced>() => {}
@@ -151,12 +157,12 @@ impl Watcher {
             }
             std::thread::sleep(LOOK_PERIOD);
         }
-        let contents = self.loaded.take().map_or_else(|| self.store.while_renewing(Redis::load), Ok);
-        Some(
-            contents
-                .and_then(|contents| self.store.settle_on(contents, &self.backups))
-                .map(|contents| (self.store, contents)),
-        )
+    }
+
+    /// For when it has taken over. Returns what to serve from.
+    fn settle(&mut self) -> anyhow::Result<Contents> {
+        let contents = self.loaded.take().map_or_else(|| self.store.while_renewing(Redis::load), Ok)?;
+        self.store.settle_on(contents, &self.backups)
     }
 
     /// Returns whether it has taken over.

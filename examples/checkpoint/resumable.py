@@ -1,7 +1,7 @@
 """A PyTorch job that can be preempted, or lose a rank or a node, and ends with the same weights.
 
-    muster run --preemptible --warn USR1@1m -- python train.py model.pt
-    muster run --replicas 2 --retries 3 --retry-on failure -- python train.py model.pt
+    muster run --preemptible --warn USR1@1m -- python resumable.py model.pt
+    muster run --replicas 2 --retries 3 --retry-on failure -- python resumable.py model.pt
 
 The checkpoint must be in a directory that every node has.
 """

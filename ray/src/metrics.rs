@@ -39,7 +39,9 @@ impl Ray {
                 key: key.into(),
                 value: Some(AnyValue { string_value: Some(value.into()) }),
             };
-            let attributes = labels.into_iter().chain(name.map(|name| ("Name", name))).map(attribute).collect();
+            // Stock declares `JobId` for actors, and leaves it empty.
+            let of_actors = name.into_iter().flat_map(|name| [("Name", name), ("JobId", "")]);
+            let attributes = labels.into_iter().chain(of_actors).map(attribute).collect();
             NumberDataPoint { as_double: Some(count as f64), attributes }
         };
         let gauge = |name: &str, description: &str, data_points| Metric {

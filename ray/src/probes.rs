@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use muster_common::Address;
 use muster_common::rpc::Channel;
+use muster_common::{Address, Time};
 use muster_gcs::nodes::poller::{Failure, Outcome, Policy, Probe, Purpose};
 use muster_proto::ray::{GetResourceLoadRequest, node_manager_service};
 use muster_proto::v1::Death;
+use parking_lot::Mutex;
 
 use crate::health::raylet_is_serving;
 use crate::ids::NodeId;
@@ -18,6 +19,8 @@ use crate::server::Ray;
 
 /// One might be the GCS's own pause.
 const TIMEOUTS_OF_A_STUCK_RAYLET: u32 = 2;
+/// A raylet dials its sync stream again every 2 s, and sends its view as soon as it has one.
+const LONGEST_WITHOUT_VIEWS: Duration = Duration::from_secs(10);
 
 /// The two share a connection, apart from the one for leases: a missed deadline drops it.
 struct Raylet {
@@ -34,13 +37,26 @@ struct Load {
     raylet: Arc<Raylet>,
     /// Since the last answer.
     timeouts: AtomicU32,
+    views: Mutex<Views>,
+}
+
+/// Whether a raylet that answers polls also streams its views. Without them, nobody knows what it has free.
+#[derive(Clone, Copy, PartialEq)]
+enum Views {
+    Coming,
+    MissingSince(Time),
+    Overdue,
 }
 
 pub fn of(ray: &Arc<Ray>, node: NodeId, address: Address) -> [(Purpose, Policy, Arc<dyn Probe>); 2] {
     let raylet = Arc::new(Raylet { ray: Arc::downgrade(ray), node, channel: ray.peers.dialer.channel(address) });
     [
         (Purpose::Liveness, ray.config.health, Arc::new(Health(raylet.clone()))),
-        (Purpose::Load, ray.config.load, Arc::new(Load { raylet, timeouts: AtomicU32::new(0) })),
+        (
+            Purpose::Load,
+            ray.config.load,
+            Arc::new(Load { raylet, timeouts: AtomicU32::new(0), views: Mutex::new(Views::Coming) }),
+        ),
     ]
 }
 
@@ -71,6 +87,25 @@ impl Probe for Health {
     }
 }
 
+impl Load {
+    fn check_views(&self, ray: &Ray) {
+        let (node, now, mut views) = (self.raylet.node, Time::now(), self.views.lock());
+        *views = match (*views, ray.syncer.silence_of(&node).is_some()) {
+            (Views::Overdue, true) => {
+                ray.machine.on_event(|state, turn| state.on_node_answered(node, turn));
+                Views::Coming
+            }
+            (_, true) => Views::Coming,
+            (Views::Coming, false) => Views::MissingSince(now),
+            (Views::MissingSince(since), false) if now - since >= LONGEST_WITHOUT_VIEWS => {
+                ray.machine.on_event(|state, turn| state.on_node_unanswered(node, "with a stream of its views", turn));
+                Views::Overdue
+            }
+            (unchanged, false) => unchanged,
+        };
+    }
+}
+
 impl Probe for Load {
     fn poll(self: Arc<Self>, deadline: Duration) -> BoxFuture<'static, Outcome> {
         async move {
@@ -86,6 +121,7 @@ impl Probe for Load {
                     if self.timeouts.swap(0, Relaxed) >= TIMEOUTS_OF_A_STUCK_RAYLET {
                         ray.machine.on_event(|state, turn| state.on_node_answered(*node, turn));
                     }
+                    self.check_views(&ray);
                     Outcome::Changed
                 }
                 Err(status) => {

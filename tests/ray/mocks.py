@@ -53,7 +53,7 @@ class MockRaylet(grpc.GenericRpcHandler):
     def __init__(self, head, number, resource):
         self.id, self.resource, self.groups, self.asked = bytes([number]) * 28, resource, set(), []
         self._hung, self._changed, self.lacks = set(), threading.Condition(), set()
-        self._version, self._views = 0, queue.Queue()
+        self._version = 0
         self._types = {name: GetMessageClass(kind) for name, kind in syncer_messages().message_types_by_name.items()}
         self._server = grpc.server(ThreadPoolExecutor(16), handlers=[self])
         address = {
@@ -63,6 +63,10 @@ class MockRaylet(grpc.GenericRpcHandler):
         self._server.start()
         info = {"node_id": self.id, "node_name": f"m{number}", "resources_total": {resource: 1}, **address}
         head.call("RegisterNode", node_info=info)
+        self.stream_to(head)
+
+    def stream_to(self, head):
+        self._views = queue.Queue()
         sync = head.call.channel.stream_stream("/ray.rpc.syncer.RaySyncer/StartSync")
         self._stream = sync(iter(self._views.get, None), metadata=[("node_id", self.id.hex())])
         self._send_view()

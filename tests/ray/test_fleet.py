@@ -96,6 +96,38 @@ def test_a_node_that_answers_only_health_checks_takes_no_work_until_it_recovers(
     eventually(lambda: head.is_ready(waiting))
 
 
+def test_after_a_restart_a_node_that_streams_no_view_takes_no_work_until_it_does(home, raylets):
+    head = Head(home)
+    (mute,) = raylets(head, "CPU")
+    head.restart()
+    head.daemon.says("node is unresponsive")
+    waiting = head.group(1, {"CPU": 1})
+    assert "m1 has not answered with a stream of its views" in home.muster("why", "g1")
+    assert "PrepareBundleResources" not in mute.asked
+    mute.stream_to(head)
+    eventually(lambda: head.is_ready(waiting))
+
+
+def test_a_dead_node_keeps_its_cause_and_evidence_through_a_restart(home, raylets):
+    head = Head(home)
+    crashed, _ = raylets(head, "CPU", "CPU")
+    crashed.crash()
+    home.muster("remove", "m2")
+    eventually(lambda: home.node("m1")["death"])
+    deaths = [home.node(name)["death"] for name in ("m1", "m2")]
+    assert [death["cause"] for death in deaths] == ["crashed", "removed"] and deaths[0]["evidence"]
+    head.restart()
+    assert [home.node(name)["death"] for name in ("m1", "m2")] == deaths
+
+
+def test_rays_own_agents_are_not_shown_as_jobs(home):
+    head = Head(home)
+    for number, namespace in enumerate(["_ray_internal_dashboard", "mine"], 1):
+        head.call("AddJob", data={"job_id": bytes([number, 0, 0, 0]), "config": {"ray_namespace": namespace}})
+    assert [job["id"] for job in home.json("ps", "--ray")] == ["02000000"]
+    assert home.json("status")["ray"]["jobs"] == {"RUNNING": 1, "FINISHED": 0}
+
+
 def test_after_a_restart_a_waiting_actor_neither_goes_to_the_first_raylet_to_answer_nor_dies_with_one(home, raylets):
     head = Head(home)
     owners, idle = raylets(head, "CPU", "CPU")

@@ -149,9 +149,8 @@ def test_both_pages_and_rays_metrics_show_the_cluster(bed, muster, browser):
     expect(page.locator("body")).to_contain_text("locate")
 
     agent = f"http://127.0.0.1:{node_record(bed.ids['head'])['MetricsExportPort']}/metrics"
-    eventually(
-        lambda: re.search(r'ray_actors\{.*Name="Tally".*Source="gcs".*State="ALIVE".*\} 1', http_get(agent, token())[1])
-    )
+    series = r'ray_actors\{.*JobId="",Name="Tally".*Source="gcs".*State="ALIVE".*\} 1'
+    eventually(lambda: re.search(series, http_get(agent, token())[1]))
 
 
 def test_a_crashed_raylet_is_told_from_a_silent_one(bed, muster):

@@ -263,6 +263,29 @@ def test_task_events_beyond_the_limit_evict_the_finished_first(home):
     )
 
 
+@pytest.mark.parametrize("program", [STOCK, SERVER])
+def test_a_task_that_comes_through_the_aggregator_is_named_as_stock_names_it(home, program):
+    client = Client(launch(home, program))
+    functions = [
+        ("PYTHON", "", "outer.<locals>.inner"),
+        ("PYTHON", "outer.<locals>.Class", "Base.method"),
+        ("JAVA", "io.ray.Class", "method"),
+    ]
+    for number, (language, class_name, function_name) in enumerate(functions):
+        event = {
+            "task_id": bytes([number]) * 20 + JOB,
+            "job_id": JOB,
+            "language": language,
+            "task_func": {
+                f"{language.lower()}_function_descriptor": {"class_name": class_name, "function_name": function_name}
+            },
+        }
+        events = [{"event_type": "TASK_DEFINITION_EVENT", "task_definition_event": event}]
+        client("AddEvents", events_data={"events": events})
+    names = {task.task_info.func_or_class_name for task in client("GetTaskEvents").events_by_task}
+    assert names == {"inner", "Class.method", "io.ray.Class.method"}
+
+
 class Stream:
     """One raylet's end of the syncer."""
 

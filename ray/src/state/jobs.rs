@@ -47,8 +47,10 @@ impl JobRows {
         live.chain(self.rows.ended(..).map(|(_, record)| decoded(record)))
     }
 
+    /// Those of users.
     pub fn running(&self) -> impl Iterator<Item = (&JobId, &JobTableData)> {
-        self.rows.live(..).map(|(id, Job(record))| (id, record)).filter(|(_, record)| !record.is_dead)
+        let live = self.rows.live(..).map(|(id, Job(record))| (id, record));
+        live.filter(|(_, record)| !record.is_dead && !is_rays_own(record))
     }
 
     pub fn remembered(&self) -> usize {
@@ -56,7 +58,7 @@ impl JobRows {
     }
 
     pub fn counts(&self) -> [(&'static str, usize); 2] {
-        [(RUNNING, self.running), (FINISHED, self.remembered() - self.running)]
+        [(RUNNING, self.running().count()), (FINISHED, self.remembered() - self.running)]
     }
 
     pub(super) fn budgets(&self) -> [Budget; 2] {
@@ -225,6 +227,11 @@ impl Jobs {
 /// Of a job that was submitted through the dashboard.
 pub fn submission_id(job: &JobTableData) -> Option<&String> {
     job.config.as_ref()?.metadata.get("job_submission_id")
+}
+
+/// Ray's dashboard and agents connect as drivers, and Ray's own listings leave them out by this.
+fn is_rays_own(job: &JobTableData) -> bool {
+    job.config.as_ref().is_some_and(|config| config.ray_namespace.starts_with("_ray_internal_"))
 }
 
 fn delete_functions(job: JobId, turn: &mut Turn) {

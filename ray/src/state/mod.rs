@@ -107,6 +107,7 @@ impl RayState {
                 self.with_actors(turn, |actors, step| actors.on_worker_exited(worker, &record, step));
             }
             Event::JobEnded(job) => self.with_groups(turn, |groups, step| groups.on_job_ended(job, step)),
+            Event::GroupReady(group) => self.with_actors(turn, |actors, step| actors.on_group_ready(group, step)),
             Event::GroupRemoved(group) => self.with_actors(turn, |actors, step| actors.on_group_removed(group, step)),
             Event::ActorRegistered(actor) => self.jobs.on_actor_registered(job_of(&actor)),
             Event::ActorStopped(actor) => self.with_groups(turn, |groups, step| groups.on_actor_stopped(actor, step)),

@@ -62,6 +62,7 @@ pub enum Event {
     NodeDied(NodeId, NodeDeathInfo),
     WorkerExited(WorkerId, Box<WorkerTableData>),
     JobEnded(JobId),
+    GroupReady(GroupId),
     GroupRemoved(GroupId),
     ActorRegistered(ActorId),
     /// It has died or is restarting, so the process that made its groups is gone.

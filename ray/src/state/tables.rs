@@ -18,6 +18,7 @@ pub const GROUPS: store::Table = "PLACEMENT_GROUP";
 // What stock forgets at a restart.
 pub const LEASES: store::Table = "MUSTER_RAY_LEASE";
 pub const DRAINS: store::Table = "MUSTER_RAY_DRAIN";
+pub const DEATHS: store::Table = "MUSTER_RAY_DEATH";
 pub const PINS: store::Table = "MUSTER_RAY_PIN";
 pub const UNCONFIRMED_ACTORS: store::Table = "MUSTER_RAY_UNCONFIRMED";
 

@@ -54,7 +54,6 @@ fn actor_definition(event: ActorTaskDefinitionEvent) -> TaskEvents {
 }
 
 fn definition(event: TaskDefinitionEvent, actor_id: Option<Bytes>) -> TaskEvents {
-    let (class, function) = class_and_function(event.task_func.as_ref());
     // The id of a creation task ends in its actor's.
     let created = (event.task_type == TaskType::ActorCreationTask as i32)
         .then(|| event.task_id.slice(event.task_id.len().saturating_sub(16)..));
@@ -62,7 +61,7 @@ fn definition(event: TaskDefinitionEvent, actor_id: Option<Bytes>) -> TaskEvents
         r#type: event.task_type,
         name: event.task_name,
         language: event.language,
-        func_or_class_name: if class.is_empty() { function.into() } else { format!("{class}.{function}") },
+        func_or_class_name: short_name(event.task_func.as_ref()),
         job_id: event.job_id.clone(),
         task_id: event.task_id.clone(),
         parent_task_id: event.parent_task_id,
@@ -85,6 +84,19 @@ fn definition(event: TaskDefinitionEvent, actor_id: Option<Bytes>) -> TaskEvents
         job_id: event.job_id,
         task_info: Some(encoded(&info)),
         ..Default::default()
+    }
+}
+
+/// As a worker that reports directly words it: each of Python's qualified names is cut to what follows its last dot.
+fn short_name(descriptor: Option<&FunctionDescriptor>) -> String {
+    let is_python = matches!(
+        descriptor.and_then(|descriptor| descriptor.function_descriptor.as_ref()),
+        Some(function_descriptor::FunctionDescriptor::PythonFunctionDescriptor(_))
+    );
+    let names = <[&str; 2]>::from(class_and_function(descriptor));
+    match names.map(|name| name.rsplit_once('.').filter(|_| is_python).map_or(name, |(_, last)| last)) {
+        ["", function] => function.into(),
+        [class, function] => format!("{class}.{function}"),
     }
 }
 

@@ -12,6 +12,7 @@ use super::*;
 pub struct Listings {
     nodes: BTreeMap<NodeId, GcsNodeInfo>,
     drains: BTreeMap<NodeId, Drain>,
+    deaths: BTreeMap<NodeId, muster_proto::v1::Death>,
     jobs: BTreeMap<Bytes, JobTableData>,
     live_workers: BTreeSet<Bytes>,
     dead_workers: BTreeSet<Bytes>,
@@ -28,6 +29,7 @@ impl Listings {
         Self {
             nodes: nodes.all().map(|(id, node)| (*id, node.info.clone())).collect(),
             drains: nodes.live().filter_map(|(id, _)| Some((*id, node_list.live(id)?.drain?))).collect(),
+            deaths: node_list.all().filter_map(|entry| Some((entry.id, entry.death.clone()?))).collect(),
             jobs: jobs.all().map(|job| (job.job_id.clone(), job)).collect(),
             live_workers: workers.living().cloned().collect(),
             dead_workers: workers.dead().cloned().collect(),

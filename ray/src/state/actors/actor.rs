@@ -1,6 +1,7 @@
 //! One actor, where it is, and the rows that are stored beside its own.
 
 use bytes::Bytes;
+use muster_common::Time;
 use muster_common::id::Id;
 use muster_gcs::machine::Row;
 use muster_proto::ray::actor_table_data::ActorState;
@@ -35,6 +36,8 @@ pub(super) enum Placement {
     Nowhere,
     /// Until this node is ready to be asked for a lease. It is nil if there was none to choose.
     AwaitingNode(NodeId),
+    /// Until it looks again for the node where it belongs.
+    Paused(Time),
     Leasing {
         node: NodeId,
         lease: LeaseId,
@@ -125,6 +128,13 @@ impl Placement {
         match self {
             Self::Leasing { node, .. } => Some(*node),
             _ => self.worker().map(|worker| worker.node),
+        }
+    }
+
+    pub fn paused_until(&self) -> Option<Time> {
+        match self {
+            Self::Paused(until) => Some(*until),
+            _ => None,
         }
     }
 

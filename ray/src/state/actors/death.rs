@@ -144,7 +144,7 @@ impl Actors {
             force,
         };
         match self.move_to(id, Placement::Nowhere) {
-            Placement::Nowhere | Placement::AwaitingNode(_) => {}
+            Placement::Nowhere | Placement::AwaitingNode(_) | Placement::Paused(_) => {}
             Placement::Leasing { node, lease } => self.abandon_lease(lease, node, step),
             Placement::Constructing { worker, lease } => self.kill_worker(kill(worker, lease), step),
             Placement::Running { worker } => self.kill_worker(kill(worker, None), step),

@@ -12,19 +12,23 @@ use muster_proto::ray::request_worker_lease_reply::SchedulingFailureType as Fail
 use muster_proto::ray::*;
 
 use super::actor::{Lease, LeaseStage, Placement};
+use super::routing::{Route, route};
 use super::{Actors, Step, causes, record};
-use crate::ids::{ActorId, LeaseId, NodeId, WorkerId, under};
+use crate::ids::{ActorId, GroupId, LeaseId, NodeId, WorkerId, under};
 use crate::state::calls::{Call, Rpc, WorkerAddress};
 use crate::state::nodes::Readiness;
 use crate::state::step::{Effect, ITEMS_PER_TURN};
 use crate::wire::decoded;
 
 const CANCEL_AGAIN: Duration = Duration::from_millis(500);
+const LOOK_AGAIN: Duration = Duration::from_secs(1);
 
 /// Whether a raylet that has no worker for the actor may queue the request or name another node.
 #[derive(Clone, Copy, PartialEq)]
 enum Terms {
     Open,
+    /// As `Open`, but the raylet is to prefer its own node.
+    Straight,
     GrantOrReject,
 }
 
@@ -60,12 +64,33 @@ impl Actors {
                 _ => nodes.readiness(&node) != Readiness::Recovering,
             };
             match self.first_awaiting(node) {
-                Some(id) if nodes.readiness(&node) == Readiness::Ready => {
+                Some(id) if nodes.readiness(&node) == Readiness::Ready && self.route(&id, step) == Route::Indirect => {
                     self.request_lease(Duration::ZERO, id, node, Terms::Open, step);
                 }
                 Some(id) if is_wait_over => self.find_worker(id, step),
                 _ => _ = self.woken.remove(&node),
             }
+        }
+    }
+
+    pub(super) fn end_pauses(&mut self, step: &mut Step) {
+        for _ in 0..ITEMS_PER_TURN {
+            let Some(id) = self.pauses.pop_due(step.now) else { break };
+            self.find_worker(id, step);
+        }
+    }
+
+    /// Its actors go to their bundles, even those that were left with their owner's raylet while it did not fit.
+    pub fn on_group_ready(&mut self, group: GroupId, step: &mut Step) {
+        for id in under(&self.by_group, group) {
+            match self.actor(&id).placement {
+                Placement::Paused(_) => {}
+                Placement::Leasing { node, lease } if self.belongs_elsewhere(&id, node, step) => {
+                    self.abandon_lease(lease, node, step);
+                }
+                _ => continue,
+            }
+            self.move_to(id, Placement::Paused(step.now));
         }
     }
 
@@ -124,8 +149,9 @@ impl Actors {
         }
     }
 
-    /// The owner's raylet is asked if the actor needs resources, since it knows of the owner's other requests. A node
-    /// that is recovering is chosen like any other and waited for, or the first to recover would get every actor.
+    /// Unless its node is known, the owner's raylet is asked if the actor needs resources, since it knows of the
+    /// owner's other requests. A node that is recovering is chosen like any other and waited for, or the first to
+    /// recover would get every actor.
     fn find_worker_after(&mut self, delay: Duration, id: ActorId, step: &mut Step) {
         self.move_to(id, Placement::Nowhere);
         let (actor, nodes) = (self.actor(&id), step.others.nodes);
@@ -133,16 +159,30 @@ impl Actors {
             return self.destroy(id, causes::group_removed(""), true, step);
         }
         let needs_resources = !actor.record.required_resources.is_empty();
-        let node = if needs_resources && nodes.readiness(&actor.owner.node) != Readiness::Unavailable {
-            actor.owner.node
-        } else {
-            nodes.choose(&mut self.rng).unwrap_or(NodeId::NIL)
+        let (node, terms) = match self.route(&id, step) {
+            Route::Straight(node) => (node, Terms::Straight),
+            Route::Later => {
+                self.move_to(id, Placement::Paused(step.now + LOOK_AGAIN));
+                return;
+            }
+            Route::Indirect if needs_resources && nodes.readiness(&actor.owner.node) != Readiness::Unavailable => {
+                (actor.owner.node, Terms::Open)
+            }
+            Route::Indirect => (nodes.choose(&mut self.rng).unwrap_or(NodeId::NIL), Terms::Open),
         };
         if nodes.readiness(&node) == Readiness::Ready {
-            self.request_lease(delay, id, node, Terms::Open, step);
+            self.request_lease(delay, id, node, terms, step);
         } else {
             self.move_to(id, Placement::AwaitingNode(node));
         }
+    }
+
+    fn route(&self, id: &ActorId, step: &Step) -> Route {
+        route(&decoded(&self.task(id).spec), step)
+    }
+
+    fn belongs_elsewhere(&self, id: &ActorId, asked: NodeId, step: &Step) -> bool {
+        matches!(self.route(id, step), Route::Straight(node) if node != asked)
     }
 
     fn first_awaiting(&self, node: NodeId) -> Option<ActorId> {
@@ -155,6 +195,7 @@ impl Actors {
         let request = RequestWorkerLeaseRequest {
             lease_spec: Some(record::lease_spec(lease, decoded(&self.task(&id).spec), attempt)),
             grant_or_reject: terms == Terms::GrantOrReject,
+            is_selected_based_on_locality: terms == Terms::Straight,
             ..Default::default()
         };
         self.move_to(id, Placement::Leasing { node, lease });

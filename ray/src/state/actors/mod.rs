@@ -12,6 +12,7 @@ mod killing;
 mod leasing;
 mod record;
 mod recovery;
+mod routing;
 mod rows;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -82,6 +83,7 @@ pub struct Actors {
     awaiting_node: BTreeSet<(NodeId, ActorId)>,
     /// Keys of `awaiting_node` whose wait may be over.
     woken: BTreeSet<NodeId>,
+    pauses: Alarms<ActorId>,
     /// Leases that are no longer wanted, but whose requests are still open.
     abandoned: BTreeSet<LeaseId>,
     exiting: BTreeMap<WorkerId, Exiting>,
@@ -114,6 +116,7 @@ impl Actors {
             by_worker: BTreeMap::new(),
             awaiting_node: BTreeSet::new(),
             woken: BTreeSet::new(),
+            pauses: Alarms::default(),
             abandoned: BTreeSet::new(),
             exiting: BTreeMap::new(),
             force_kills: Alarms::default(),
@@ -157,12 +160,13 @@ impl Actors {
     }
 
     pub fn next_time(&self) -> Time {
-        if self.woken.is_empty() { self.force_kills.next_time() } else { Time::AT_ONCE }
+        if self.woken.is_empty() { self.force_kills.next_time().min(self.pauses.next_time()) } else { Time::AT_ONCE }
     }
 
     pub fn on_time(&mut self, step: &mut Step) {
         self.force_overdue_kills(step);
         self.lease_for_woken(step);
+        self.end_pauses(step);
     }
 
     pub fn flush(&mut self, writes: &mut Writes) {
@@ -186,6 +190,8 @@ impl Actors {
         assert_eq!(self.by_node, all().filter_map(|(id, actor)| Some((actor.placement.node()?, id))).collect());
         assert_eq!(self.by_worker, all().filter_map(|(id, it)| Some((it.placement.worker()?.id, id))).collect());
         assert_eq!(self.awaiting_node, all().filter_map(|(id, it)| Some((it.placement.awaited()?, id))).collect());
+        let paused = BTreeSet::from_iter(all().filter_map(|(id, it)| Some((it.placement.paused_until()?, id))));
+        assert!(self.pauses.iter().eq(&paused));
         assert!(self.by_node.iter().all(|(node, _)| is_alive(membership, node)), "an actor is on a dead node");
         for (node, id) in &self.awaiting_node {
             let is_worth_waiting = match *node {
@@ -245,6 +251,12 @@ impl Actors {
         }
         if let Some(node) = old.awaited() {
             self.awaiting_node.remove(&(node, id));
+        }
+        if let Some(until) = old.paused_until() {
+            self.pauses.cancel(until, id);
+        }
+        if let Some(until) = actor.placement.paused_until() {
+            self.pauses.set(until, id);
         }
         if let Some(node) = actor.placement.node() {
             self.by_node.insert((node, id));

@@ -77,6 +77,13 @@ impl Group {
         placed
     }
 
+    /// The node of a bundle or, if none is named, the one node that has them all.
+    pub(super) fn host_of(&self, bundle: Option<usize>) -> Option<NodeId> {
+        let bundles = &self.record.bundles;
+        let host = node_of(bundles.get(bundle.unwrap_or(0))?)?;
+        (bundle.is_some() || bundles.iter().all(|other| node_of(other) == Some(host))).then_some(host)
+    }
+
     pub fn unplaced(&self) -> impl Iterator<Item = usize> {
         (0..self.demands.len()).filter(|index| node_of(&self.record.bundles[*index]).is_none())
     }

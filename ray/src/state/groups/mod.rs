@@ -117,6 +117,17 @@ impl Groups {
         self.table.get_ended(id).is_some()
     }
 
+    /// See [`Group::host_of`].
+    pub fn host_of(&self, id: &GroupId, bundle: Option<usize>) -> Option<NodeId> {
+        self.table.get(id)?.host_of(bundle)
+    }
+
+    /// Whether it is new, and has yet to be found too large for what is free.
+    pub fn is_being_placed(&self, id: &GroupId) -> bool {
+        let is_new = |group: &Group| matches!(group.record.state(), GroupState::Pending | GroupState::Prepared);
+        self.table.get(id).is_some_and(is_new) && (self.reserving.contains(id) || self.unjudged.contains(id))
+    }
+
     pub fn on_node_joined(&mut self, node: NodeId, report: Arc<Report>) {
         self.capacities.add_node(node, report);
     }

@@ -20,7 +20,7 @@ use super::progress::Progress;
 use super::{Groups, Step};
 use crate::ids::{GroupId, NodeId, under};
 use crate::state::calls::{PROMPT_ANSWER, Rpc};
-use crate::state::step::Effect;
+use crate::state::step::{Effect, Event};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
@@ -126,6 +126,7 @@ impl Groups {
         stats.end_to_end_creation_latency_us = microseconds_since(stats.creation_request_received_ns);
         self.set_state(id, GroupState::Created, "all of its nodes have committed", step);
         step.emit(Effect::GroupSettled { group: id, is_ready: true });
+        step.raise(Event::GroupReady(id));
     }
 
     /// Takes the group out of the queue, its back-off or its round. `refuser` holds nothing of that round.

@@ -18,6 +18,7 @@ use muster_common::Time;
 use muster_gcs::machine::{Alarms, Rows, Table, Writes};
 use muster_gcs::nodes::reports::Report;
 use muster_gcs::nodes::{self, Membership, NodeEntry};
+use muster_gcs::store::Format;
 use muster_proto::ray::gcs_node_info::GcsNodeState;
 use muster_proto::ray::node_death_info::Reason;
 use muster_proto::ray::pub_message::InnerMessage;
@@ -30,11 +31,11 @@ pub use record::{RayNode, brief_of};
 
 use self::drains::DrainRecord;
 use self::readiness::RandomSet;
-use self::record::{check_address, entry_of};
+use self::record::{DeathRecord, check_address, entry_of};
 use self::recovery::Resubscription;
 use super::calls::Rpc;
 use super::step::{Effect, Event, Step, is_rays};
-use super::tables::{DRAINS, NODES, dependent_table};
+use super::tables::{DEATHS, DRAINS, NODES, dependent_table};
 use crate::error::Error;
 use crate::events::Record;
 use crate::ids::{JobId, NodeId};
@@ -46,6 +47,8 @@ pub const REGISTRATION_VERSION: u64 = 1;
 pub struct Nodes {
     /// One for each of Ray's nodes that the membership table remembers, living or dead.
     records: Table<NodeId, RayNode>,
+    /// Of the dead among them, unless stock's GCS or an older format recorded the death.
+    deaths: Table<NodeId, DeathRecord>,
     /// The live head. A store of stock's may have several.
     heads: OrdSet<NodeId>,
     drains: Table<NodeId, DrainRecord>,
@@ -105,6 +108,7 @@ impl Nodes {
     pub fn new() -> Self {
         Self {
             records: dependent_table(NODES),
+            deaths: dependent_table(DEATHS),
             heads: OrdSet::new(),
             drains: dependent_table(DRAINS),
             drain_ends: Alarms::default(),
@@ -188,6 +192,7 @@ impl Nodes {
 
     pub fn flush(&mut self, writes: &mut Writes) {
         self.records.flush(writes);
+        self.deaths.flush(writes);
         self.drains.flush(writes);
     }
 
@@ -199,6 +204,7 @@ impl Nodes {
             |keep: &dyn Fn(&NodeEntry) -> bool| BTreeSet::from_iter(node_list().filter(|it| keep(it)).map(|it| it.id));
         assert_eq!(ids_of(&|_| true), self.records.live(..).map(|(id, _)| *id).collect());
         let live = ids_of(&|entry| entry.death.is_none());
+        assert!(self.deaths.live(..).all(|(id, _)| self.records.get(id).is_some_and(|node| !node.is_alive())));
         assert_eq!(live, self.snapshot().live().map(|(id, _)| *id).collect());
         assert_eq!(ids_of(&|it| membership.is_draining(&it.id)), self.drains.live(..).map(|(id, _)| *id).collect());
         assert!(self.heads.iter().chain(self.impaired.keys()).all(|id| live.contains(id)));
@@ -223,6 +229,9 @@ impl Nodes {
             return;
         }
         let evidence = death.message.clone();
+        if step.format >= Format::V3 {
+            self.deaths.insert(id, DeathRecord(death.clone()));
+        }
         let (entry, forgotten) = step.membership.mark_dead(&id, death).expect("it is alive");
         self.heads.remove(&id);
         self.responsive.remove(&id);
@@ -257,6 +266,7 @@ impl Nodes {
     fn forget(&mut self, dead: Vec<NodeId>) {
         for id in dead {
             self.records.remove(&id);
+            self.deaths.remove(&id);
         }
     }
 }

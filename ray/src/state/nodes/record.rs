@@ -7,7 +7,7 @@ use muster_gcs::nodes::{self, NodeEntry};
 use muster_proto::ray::gcs_node_info::GcsNodeState;
 use muster_proto::ray::node_death_info::Reason;
 use muster_proto::ray::{GcsNodeAddressAndLiveness, GcsNodeInfo};
-use muster_proto::v1::{DeathCause, NodeKind};
+use muster_proto::v1::{Death, DeathCause, NodeKind};
 use prost::Message;
 
 use crate::ids::NodeId;
@@ -41,6 +41,20 @@ impl Row for RayNode {
 
     fn bytes(&self) -> usize {
         size_of::<Self>() + self.info.encoded_len() + self.brief.len()
+    }
+}
+
+/// What the GCS saw of a node's death, for which stock's record has no room.
+#[derive(Clone)]
+pub(super) struct DeathRecord(pub Death);
+
+impl Row for DeathRecord {
+    fn encode(&self) -> Bytes {
+        encoded(&self.0)
+    }
+
+    fn bytes(&self) -> usize {
+        size_of::<Self>() + self.0.encoded_len()
     }
 }
 

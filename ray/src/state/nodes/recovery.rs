@@ -8,11 +8,11 @@ use muster_gcs::store::Contents;
 use muster_proto::ray::{Bundle, GcsNodeInfo};
 
 use super::Nodes;
-use super::record::{RayNode, entry_of};
+use super::record::{DeathRecord, RayNode, entry_of};
 use crate::ids::{NodeId, WorkerId};
 use crate::state::calls::Rpc;
 use crate::state::step::{ITEMS_PER_TURN, Step};
-use crate::state::tables::{NODES, take_records};
+use crate::state::tables::{DEATHS, NODES, take_records};
 
 /// One for a node's workers, and one for its bundles.
 const RECOVERY_CALLS: u8 = 2;
@@ -40,15 +40,24 @@ impl Resubscription {
 
 impl Nodes {
     pub fn load(&mut self, contents: &mut Contents, step: &mut Step) -> anyhow::Result<()> {
+        for row in take_records(contents, DEATHS) {
+            let (id, death) = row?;
+            self.deaths.load(id, DeathRecord(death));
+        }
         for row in take_records(contents, NODES) {
             let (id, info): (_, GcsNodeInfo) = row?;
-            let entry = entry_of(id, &info);
+            let mut entry = entry_of(id, &info);
+            entry.death = entry.death.map(|guessed| self.deaths.get(&id).map_or(guessed, |seen| seen.0.clone()));
             if entry.death.is_none() {
                 self.open(&entry, info.is_head_node, step);
                 self.impaired.entry(id).or_default().recovery_calls = RECOVERY_CALLS;
             }
             self.records.load(id, RayNode::new(info));
             self.forget(step.membership.load(entry));
+        }
+        // Stock's GCS forgets and revives nodes, and does not know this table.
+        for id in Vec::from_iter(self.deaths.live(..).map(|(id, _)| *id).filter(|id| !step.is_dead(id))) {
+            self.deaths.remove(&id);
         }
         self.load_drains(contents, step)
     }

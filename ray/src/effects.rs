@@ -2,6 +2,7 @@
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use muster_common::id::Id;
@@ -11,7 +12,8 @@ use crate::ids::{NodeId, SubscriberId};
 use crate::peers::CallHandle;
 use crate::probes;
 use crate::server::Ray;
-use crate::state::{Answer, Call, Effect};
+use crate::state::{Answer, Call, Effect, Rpc};
+use crate::syncer::shape_to_place;
 
 impl Ray {
     pub(crate) fn perform(self: Arc<Self>, effect: Effect) {
@@ -24,6 +26,7 @@ impl Ray {
             Effect::NodeUp(node, address, report) => {
                 self.peers.add_raylet(node, address.clone());
                 self.core.connect_node(node, report, probes::of(&self, node, address));
+                self.node_waits.answer(node, &());
             }
             Effect::NodeDown(node) => self.forget_node(node),
             Effect::WorkerDown { worker, cause } => {
@@ -31,6 +34,7 @@ impl Ray {
                 self.forget_subscribers_of(Id(worker.0));
                 self.tasks.on_worker_died(worker, cause);
             }
+            Effect::HostsDrivers(node, hosts) => self.syncer.change(|relay, _| relay.set_hosts_drivers(node, hosts)),
             Effect::JobEnded(job) => self.tasks.on_job_ended(job),
             Effect::DeleteKeys { namespace, key, matching } => {
                 // A name that is no valid key was never stored.
@@ -42,6 +46,11 @@ impl Ray {
     }
 
     fn start_call(self: Arc<Self>, mut call: Call) {
+        if let Rpc::Lease(_, _, request) = &call.rpc
+            && let Some(shape) = shape_to_place(request)
+        {
+            self.syncer.change(|relay, now| relay.on_asked(&call.node, shape, now));
+        }
         let handle = self.peers.handle_for(&call);
         self.runtime.clone().spawn(async move {
             let answer = match call.overdue_after() {
@@ -49,6 +58,10 @@ impl Ray {
                 // Boxed, so that the calls which stay open for an actor's whole life do not carry a timer.
                 Some(timeout) => Box::pin(self.make_timed(handle, &mut call, timeout)).await,
             };
+            if matches!(&answer, Some(Answer::Lease(reply)) if reply.rejected) {
+                self.refusals.fetch_add(1, Relaxed);
+                self.syncer.change(|relay, _| relay.refresh(&call.node));
+            }
             self.machine.on_event(|state, turn| state.on_answer(call, answer, turn));
         });
     }
@@ -69,7 +82,7 @@ impl Ray {
 
     fn forget_node(&self, node: NodeId) {
         self.core.disconnect_node(node);
-        self.syncer.forget(node);
+        self.syncer.change(|relay, _| relay.forget(node));
         self.autoscaler.forget(&node);
         self.peers.hang_up_on_node(node);
         self.forget_subscribers_of(Id(node.0));

@@ -29,7 +29,7 @@ pub mod running;
 mod server;
 mod services;
 pub mod state;
-mod syncer;
+pub mod syncer;
 mod tasks;
 mod waiters;
 mod wire;

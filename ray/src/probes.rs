@@ -117,7 +117,9 @@ impl Probe for Load {
             {
                 Ok(reply) => {
                     ray.core.reports.confirm(node);
-                    ray.autoscaler.on_load(*node, reply.resources.unwrap_or_default(), &ray.core.reports);
+                    let load = reply.resources.unwrap_or_default();
+                    ray.syncer.on_load(node, &load);
+                    ray.autoscaler.on_load(*node, load, &ray.core.reports);
                     if self.timeouts.swap(0, Relaxed) >= TIMEOUTS_OF_A_STUCK_RAYLET {
                         ray.machine.on_event(|state, turn| state.on_node_answered(*node, turn));
                     }

@@ -1,6 +1,7 @@
 //! What `muster` can see of Ray's side, and do to it.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -93,6 +94,11 @@ impl NodeProvider for Ray {
         }
         let depths = [("listings", self.listings.depth() as f64), ("task_events", self.tasks.queue_depth() as f64)];
         scrape.gauges("muster_ray_queued_calls", "Long calls that wait or run", "queue", depths.into_iter());
+        scrape.counter(
+            "muster_ray_refused_leases",
+            "Leases for actors that full nodes refused",
+            self.refusals.load(Relaxed),
+        );
         let dropped = || self.publishers.all().iter().map(|publisher| publisher.dropped());
         scrape.counter(
             "muster_ray_control_messages_dropped",

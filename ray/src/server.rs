@@ -1,6 +1,7 @@
 //! Ray's side of the GCS, put together: the state machine, and the parts that stand apart from it.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use muster_common::rpc::Dialer;
 use muster_gcs::Core;
@@ -15,7 +16,7 @@ use crate::autoscaler::Autoscaler;
 use crate::config::Config;
 use crate::events::Recorder;
 use crate::heads::Succession;
-use crate::ids::{ActorId, ClusterId, GroupId};
+use crate::ids::{ActorId, ClusterId, GroupId, NodeId};
 use crate::peers::Peers;
 use crate::pubsub::Publishers;
 use crate::state::{Observations, RayState};
@@ -41,6 +42,9 @@ pub struct Ray {
     pub listings: BlockingQueue,
     pub creations: Waiters<ActorId, CreateActorReply>,
     pub group_waits: Waiters<GroupId, bool>,
+    pub node_waits: Waiters<NodeId, ()>,
+    /// How many leases for actors raylets have refused.
+    pub refusals: AtomicU64,
 }
 
 impl Ray {
@@ -62,13 +66,15 @@ impl Ray {
             runtime: tokio::runtime::Handle::current(),
             publishers: Publishers::start(&config, &core.journal, contents),
             recorder: Recorder::new(&config),
-            syncer: Syncer::start(Framing::of(config.release)),
+            syncer: Syncer::start(Framing::of(config.release), config.thinning),
             tasks: TaskEvents::start(&config),
             autoscaler: Autoscaler::default(),
             succession: Mutex::default(),
             listings: BlockingQueue::new(1, Budget::new("ray_listing_calls", 16_384, usize::MAX)),
             creations: Waiters::new(),
             group_waits: Waiters::new(),
+            node_waits: Waiters::new(),
+            refusals: AtomicU64::new(0),
             core,
             config,
             cluster_id,

@@ -286,6 +286,20 @@ def test_a_task_that_comes_through_the_aggregator_is_named_as_stock_names_it(hom
     assert names == {"inner", "Class.method", "io.ray.Class.method"}
 
 
+def test_whoever_asks_for_a_node_that_is_starting_is_answered_when_it_has_registered(home):
+    client = Client(launch(home, config=PATIENT))
+
+    def ask(number):
+        return client.start(
+            "GetAllNodeInfo", state_filter="ALIVE", node_selectors=[{"node_id": node(number)["node_id"]}]
+        )
+
+    starting, unknown = ask(1), ask(2)
+    assert not client("GetAllNodeInfo").node_info_list and not starting.done()
+    client("RegisterNode", node_info=node(1))
+    assert [len(call.result().node_info_list) for call in (starting, unknown)] == [1, 0]
+
+
 class Stream:
     """One raylet's end of the syncer."""
 

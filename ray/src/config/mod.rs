@@ -17,6 +17,7 @@ pub use source::Variables;
 
 use self::source::Source;
 use crate::Release;
+use crate::syncer::Thinning;
 
 /// Stock's GCS acts on these, and this one has no use for them.
 const IGNORED_SETTINGS: [&str; 26] = [
@@ -62,6 +63,7 @@ pub struct Config {
     pub json: String,
     pub health: Policy,
     pub load: Policy,
+    pub thinning: Thinning,
     pub lease_retry: Duration,
     pub push_retry: Duration,
     /// `None`: wait without limit.
@@ -129,6 +131,10 @@ impl Config {
             release,
             health,
             load,
+            thinning: match variables.contains_key("MUSTER_ALWAYS_THIN_VIEWS") {
+                true => Thinning::Always,
+                false => Thinning::InLargeFleets,
+            },
             lease_retry: source.period("gcs_lease_worker_retry_interval_ms", 200)?,
             push_retry: source.period("gcs_create_actor_retry_interval_ms", 200)?,
             graceful_shutdown: source

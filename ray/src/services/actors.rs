@@ -43,7 +43,7 @@ async fn create(ray: Arc<Ray>, request: CreateActorRequest) -> Reply<CreateActor
 
 async fn get(ray: Arc<Ray>, request: GetActorInfoRequest) -> Reply<GetActorInfoReply> {
     let actor_table_data =
-        ActorId::parse(&request.actor_id).ok().and_then(|id| ray.machine.stored().actors.record(&id));
+        ActorId::parse(&request.actor_id).ok().and_then(|id| ray.machine.stored().actors.encoded_record(&id));
     Ok(GetActorInfoReply { status: None, actor_table_data })
 }
 
@@ -51,7 +51,11 @@ async fn get_named(ray: Arc<Ray>, request: GetNamedActorInfoRequest) -> Reply<Ge
     let actors = &ray.machine.stored().actors;
     let missing = || Code::NotFound.error(format!("Actor with name '{}' was not found.", request.name));
     let id = actors.named(&request.ray_namespace, &request.name).ok_or_else(missing)?;
-    Ok(GetNamedActorInfoReply { status: None, actor_table_data: actors.record(&id), task_spec: actors.task(&id) })
+    Ok(GetNamedActorInfoReply {
+        status: None,
+        actor_table_data: actors.encoded_record(&id),
+        task_spec: actors.task(&id),
+    })
 }
 
 fn list_named(_: &Ray, stored: &Snapshot, request: ListNamedActorsRequest) -> ListNamedActorsReply {

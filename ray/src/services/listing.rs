@@ -47,10 +47,17 @@ pub fn route<In: Message + Default + 'static, Out: Message + 'static>(
     rows: fn(&Snapshot, &In) -> usize,
     list: fn(&Ray, &Snapshot, In) -> Out,
 ) {
-    routes.unary(Method::<In, Encoded>::at(method.path), ray, move |ray, request| async move {
-        let rows = rows(&ray.machine.stored(), &request);
-        run(ray, rows, move |ray, stored| Encoded(list(ray, stored, request).encode_to_vec())).await
-    });
+    routes.unary(Method::<In, Encoded>::at(method.path), ray, move |ray, request| reply(ray, request, rows, list));
+}
+
+pub async fn reply<In: Send + 'static, Out: Message + 'static>(
+    ray: Arc<Ray>,
+    request: In,
+    rows: fn(&Snapshot, &In) -> usize,
+    list: fn(&Ray, &Snapshot, In) -> Out,
+) -> Result<Encoded, Status> {
+    let rows = rows(&ray.machine.stored(), &request);
+    run(ray, rows, move |ray, stored| Encoded(list(ray, stored, request).encode_to_vec())).await
 }
 
 pub async fn run<T: Send + 'static>(
@@ -65,7 +72,7 @@ pub async fn run<T: Send + 'static>(
 }
 
 /// A message that is already in its wire form.
-struct Encoded(Vec<u8>);
+pub struct Encoded(Vec<u8>);
 
 impl Message for Encoded {
     fn encode_raw(&self, buffer: &mut impl BufMut) {

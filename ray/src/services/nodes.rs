@@ -1,9 +1,12 @@
 //! `NodeInfoGcsService` and `NodeResourceInfoGcsService`.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use muster_common::Address;
 use muster_common::rpc::{FromAnotherMachine, Routes};
+use muster_proto::Method;
+use muster_proto::ray::gcs_node_info::GcsNodeState;
 use muster_proto::ray::get_all_node_info_request::node_selector::NodeSelector;
 use muster_proto::ray::{node_info_gcs_service as info, node_resource_info_gcs_service as resources, *};
 
@@ -13,6 +16,9 @@ use crate::error::{Code, Error};
 use crate::ids::NodeId;
 use crate::server::Ray;
 use crate::state::{RayNode, Snapshot};
+
+/// A raylet registers once its agents, which are Python programs, have started.
+const RAYLETS_START: Duration = Duration::from_secs(3);
 
 pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
     route! { routes, ray,
@@ -28,7 +34,10 @@ pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
         Some(_) => far.answer(request),
         None => near.answer(request),
     });
-    listing::route(routes, ray, info::GET_ALL_NODE_INFO, every_node, list);
+    routes.unary(Method::at(info::GET_ALL_NODE_INFO.path), ray, async |ray, request| {
+        wait_for_starting_node(&ray, &request).await;
+        listing::reply(ray, request, every_node, list).await
+    });
     listing::route(routes, ray, info::GET_ALL_NODE_ADDRESS_AND_LIVENESS, named_nodes, list_briefly);
     listing::route(routes, ray, resources::GET_ALL_AVAILABLE_RESOURCES, every_node, available);
     listing::route(routes, ray, resources::GET_ALL_TOTAL_RESOURCES, every_node, total);
@@ -84,6 +93,21 @@ async fn shut_down(ray: Arc<Ray>, request: DrainNodeRequest) -> Reply<DrainNodeR
         status: None,
         drain_node_status: nodes.iter().map(|node| DrainNodeStatus { node_id: node.bytes() }).collect(),
     })
+}
+
+/// `ray.init()` and `ray start` ask for their own node in this way while its raylet starts, and sleep for a whole second
+/// each time that it is not there.
+async fn wait_for_starting_node(ray: &Ray, request: &GetAllNodeInfoRequest) {
+    if let [selector] = &request.node_selectors[..]
+        && let Some(NodeSelector::NodeId(id)) = &selector.node_selector
+        && let Ok(id) = NodeId::parse(id)
+        && request.state_filter == Some(GcsNodeState::Alive.into())
+    {
+        let registration = ray.node_waits.enter(id);
+        if ray.machine.stored().nodes.get(&id).is_none() {
+            let _ = tokio::time::timeout(RAYLETS_START, registration.answer()).await;
+        }
+    }
 }
 
 fn list(ray: &Ray, stored: &Snapshot, request: GetAllNodeInfoRequest) -> GetAllNodeInfoReply {

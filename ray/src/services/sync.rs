@@ -17,7 +17,7 @@ use tonic::body::Body;
 use crate::ids::NodeId;
 use crate::server::Ray;
 use crate::state::REGISTRATION_VERSION;
-use crate::syncer::Framing;
+use crate::syncer::{Change, Framing};
 
 /// The id under which raylets know the GCS.
 const GCS_ID: &str = "00000000000000000000000000000000000000000000000000000000";
@@ -49,7 +49,7 @@ async fn listen(ray: Arc<Ray>, node: NodeId, stream: u64, mut batches: Requests<
             receive(&ray, node, message);
         }
     }
-    if ray.syncer.close(node, stream) && !ray.config.health.rule.is_exact() {
+    if ray.syncer.change(|relay, _| relay.close(node, stream)) && !ray.config.health.rule.is_exact() {
         // This alone kills nothing, but it is the first sign of a crash.
         ray.core.poller.poke(node);
     }
@@ -63,31 +63,28 @@ fn receive(ray: &Ray, sender: NodeId, message: RaySyncMessage) {
     if !ray.syncer.is_news(origin, &message) || !is_alive() {
         return;
     }
-    let is_urgent = match MessageType::try_from(message.message_type) {
-        Ok(MessageType::Commands) => false,
-        Ok(MessageType::ResourceView) => {
-            let Ok(view) = ResourceViewSyncMessage::decode(message.sync_message.clone()) else { return };
-            record(ray, origin, message.version, view)
-        }
-        Err(_) => return,
-    };
-    ray.syncer.relay(origin, message, is_urgent);
+    match MessageType::try_from(message.message_type) {
+        Ok(MessageType::Commands) => ray.syncer.change(|relay, now| relay.on_message(origin, message, None, now)),
+        Ok(MessageType::ResourceView) => receive_view(ray, origin, message),
+        Err(_) => {}
+    }
 }
 
-/// Returns whether other nodes are waiting on the change: tasks for a bundle wait until it is in its node's totals.
-fn record(ray: &Ray, node: NodeId, version: i64, view: ResourceViewSyncMessage) -> bool {
+fn receive_view(ray: &Ray, node: NodeId, message: RaySyncMessage) {
+    let Ok(view) = ResourceViewSyncMessage::decode(message.sync_message.clone()) else { return };
     let report = Arc::new(Report {
-        version: REGISTRATION_VERSION + 1 + version as u64,
+        version: REGISTRATION_VERSION + 1 + message.version as u64,
         total: Resources::nearest(view.resources_total),
         available: Resources::nearest(view.resources_available),
         labels: view.labels,
         ..Report::default()
     });
-    let Some(previous) = ray.core.reports.offer(&node, &report) else { return false };
-    let is_reshaped =
-        previous.version > REGISTRATION_VERSION && (previous.total != report.total || previous.labels != report.labels);
-    let drain = view.is_draining.then_some(view.draining_deadline_timestamp_ms);
+    let previous = ray.core.reports.offer(&node, &report);
     let began_draining = view.is_draining && !ray.syncer.view_of(node).is_some_and(|old| old.is_draining);
-    ray.machine.on_event(|state, turn| state.on_view(node, report, drain, turn));
-    is_reshaped || began_draining
+    if previous.is_some() {
+        let drain = view.is_draining.then_some(view.draining_deadline_timestamp_ms);
+        ray.machine.on_event(|state, turn| state.on_view(node, report.clone(), drain, turn));
+    }
+    let change = previous.as_deref().map(|before| Change { before, after: &report, began_draining });
+    ray.syncer.change(|relay, now| relay.on_message(node, message, change, now));
 }

@@ -117,6 +117,7 @@ impl Jobs {
         job.announce(id, "its driver has connected", step);
         step.raise(Event::PackagesHeld(job.packages()));
         self.running.insert((driver_node, id));
+        step.emit(Effect::HostsDrivers(driver_node, true));
         self.table.insert(id, job);
         if step.is_dead(&driver_node) {
             self.finish(id, "its driver's node was already dead", step);
@@ -133,7 +134,11 @@ impl Jobs {
         job.0.end_time = step.now.unix_ms();
         job.0.timestamp = step.now.unix_ms() as i64;
         job.announce(id, cause, step);
-        self.running.remove(&(job.driver_node(), id));
+        let node = job.driver_node();
+        self.running.remove(&(node, id));
+        if self.running.range((node, JobId::MIN)..=(node, JobId::NIL)).next().is_none() {
+            step.emit(Effect::HostsDrivers(node, false));
+        }
         step.raise(Event::PackagesReleased(job.packages()));
         step.raise(Event::JobEnded(id));
         step.emit(Effect::JobEnded(id));
@@ -187,6 +192,7 @@ impl Jobs {
             }
         }
         for (node, id) in self.running.clone() {
+            step.emit(Effect::HostsDrivers(node, true));
             if node != NodeId::NIL && !step.is_alive(&node) {
                 self.finish(id, "its driver's node was gone when the GCS restarted", step);
             }

@@ -46,6 +46,8 @@ pub enum Effect {
         worker: WorkerId,
         cause: String,
     },
+    /// Whether a running job has its driver on the node.
+    HostsDrivers(NodeId, bool),
     JobEnded(JobId),
     DeleteKeys {
         namespace: &'static str,

@@ -1,7 +1,10 @@
-//! The newest message of each node, in the order of arrival, and the batches in which they are released.
+//! The newest message of each node, and the batches that bring a stream up to date.
+//!
+//! Messages enter the log only at a release, so between two releases all streams at one place are sent the same bytes.
+//! The urgent ones also go out in numbered *bulletins*, which a stream can take without the rest.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::ops::{Bound, Range};
+use std::ops::Range;
 
 use bytes::Bytes;
 use muster_gcs::budget::{Budget, Full, MIB};
@@ -12,32 +15,61 @@ use crate::ids::NodeId;
 
 /// Up to this size, one copy is cheaper than the further write that sharing around a gap needs.
 const WORTH_COPYING: usize = 32 << 10;
+const MOST_SHARED_BATCHES: usize = 32;
+const TYPES: [MessageType; 2] = [MessageType::ResourceView, MessageType::Commands];
 
 /// A position in the log.
 pub type Position = u64;
+type Key = (NodeId, MessageType);
 
-struct Entry {
-    origin: NodeId,
-    /// As [`Framing::piece`] makes it.
-    bytes: Bytes,
+/// What a stream has been sent: everything up to a position, and the bulletins up to a number.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Place {
+    pub position: Position,
+    bulletin: u64,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Scope {
+    Bulletins,
+    Everything,
+}
+
+/// One node's messages of one type.
 #[derive(Default)]
+struct Source {
+    version: i64,
+    released: Option<Position>,
+    /// As [`Framing::piece`] makes it.
+    unreleased: Option<Bytes>,
+    /// The latest that it is in, or is to be in.
+    bulletin: u64,
+}
+
+struct Entry {
+    bytes: Bytes,
+    /// Its source's. A stream that has yet to get that bulletin gets this message in it.
+    bulletin: u64,
+    /// Whether it came after that bulletin was issued.
+    is_later: bool,
+}
+
 struct FramedBatch {
-    covers: Range<Position>,
     /// With its gRPC header.
     framed: Bytes,
-    /// Where each node's own messages are, in order of node, since none is echoed to its origin.
-    origins: Vec<(NodeId, Range<usize>)>,
+    /// Where each message is, in order, since none is echoed to its origin.
+    parts: Vec<(Position, Range<usize>)>,
 }
 
 pub struct ViewLog {
+    sources: HashMap<Key, Source>,
+    /// Sources that have had an unreleased message since the latest release.
+    arrived: Vec<Key>,
     entries: BTreeMap<Position, Entry>,
-    /// The version and position of each node's newest message of each type.
-    newest: HashMap<(NodeId, MessageType), (i64, Position)>,
-    last: Position,
-    /// The latest release.
-    batch: FramedBatch,
+    /// The place of a stream that has everything that is released.
+    end: Place,
+    /// Made since the log last changed.
+    batches: HashMap<(Place, Scope), FramedBatch>,
     framing: Framing,
     pub budget: Budget,
 }
@@ -46,99 +78,127 @@ impl ViewLog {
     pub fn new(framing: Framing) -> Self {
         Self {
             framing,
+            sources: HashMap::new(),
+            arrived: Vec::new(),
             entries: BTreeMap::new(),
-            newest: HashMap::new(),
-            last: 0,
-            batch: FramedBatch::default(),
-            budget: Budget::new("ray_views", 200_000, 1024 * MIB),
+            end: Place::default(),
+            batches: HashMap::new(),
+            budget: Budget::new("ray_views", 400_000, 1024 * MIB),
         }
     }
 
-    pub fn is_news(&self, origin: NodeId, message: &RaySyncMessage) -> bool {
-        message.version > self.newest.get(&(origin, message.message_type())).map_or(-1, |(version, _)| *version)
+    /// `None` if nothing of the kind is held.
+    pub fn version_of(&self, origin: NodeId, kind: MessageType) -> Option<i64> {
+        self.sources.get(&(origin, kind)).map(|source| source.version)
     }
 
-    /// The origin's earlier message of the same type goes, even if this one does not fit.
-    pub fn append(&mut self, origin: NodeId, message: RaySyncMessage) -> Result<(), Full> {
-        let key = (origin, message.message_type());
-        let version = message.version;
+    pub fn append(&mut self, origin: NodeId, message: RaySyncMessage, is_urgent: bool) -> Result<(), Full> {
+        let (key, version) = ((origin, message.message_type()), message.version);
         let bytes = self.framing.piece(message);
-        self.remove(key);
         self.budget.check_fits(bytes.len())?;
         self.budget.add(bytes.len());
-        self.last += 1;
-        self.newest.insert(key, (version, self.last));
-        self.entries.insert(self.last, Entry { origin, bytes });
+        let source = self.sources.entry(key).or_default();
+        source.version = version;
+        if is_urgent {
+            source.bulletin = self.end.bulletin + 1;
+        }
+        match source.unreleased.replace(bytes) {
+            Some(skipped) => self.budget.remove(skipped.len()),
+            None => self.arrived.push(key),
+        }
         Ok(())
     }
 
     pub fn forget(&mut self, node: NodeId) {
-        self.remove((node, MessageType::ResourceView));
-        self.remove((node, MessageType::Commands));
+        for source in TYPES.into_iter().filter_map(|kind| self.sources.remove(&(node, kind))) {
+            let released = source.released.and_then(|position| self.entries.remove(&position));
+            let held = released.map(|entry| entry.bytes).into_iter().chain(source.unreleased);
+            held.for_each(|bytes| self.budget.remove(bytes.len()));
+            self.batches.clear();
+        }
     }
 
     /// The payload of the node's newest message of this type.
     pub fn newest_of(&self, node: NodeId, kind: MessageType) -> Option<Bytes> {
-        let (_, position) = self.newest.get(&(node, kind))?;
-        Some(self.framing.message_in(&self.entries[position].bytes).sync_message)
+        let source = self.sources.get(&(node, kind))?;
+        let bytes = source.unreleased.as_ref().or_else(|| Some(&self.entries[&source.released?].bytes))?;
+        Some(self.framing.message_in(bytes).sync_message)
     }
 
-    /// The position up to which streams may send.
-    pub fn released(&self) -> Position {
-        self.batch.covers.end
+    pub fn end(&self) -> Position {
+        self.end.position
     }
 
-    /// How many messages have come since the latest release.
-    pub fn unreleased(&self) -> u64 {
-        self.last - self.released()
+    pub fn has_unreleased(&self) -> bool {
+        !self.arrived.is_empty()
     }
 
-    /// Makes a batch of all that has come since the last, and returns its size in bytes.
-    pub fn release(&mut self) -> usize {
-        let covers = self.released()..self.last;
-        let mut origins = Vec::new();
-        let mut end = self.framing.header_bytes();
-        for entry in self.after(covers.clone()) {
-            origins.push((entry.origin, end..end + entry.bytes.len()));
-            end += entry.bytes.len();
+    /// Lets streams send all that has come.
+    pub fn release(&mut self) {
+        for key in self.arrived.drain(..) {
+            let Some(source) = self.sources.get_mut(&key) else { continue };
+            let Some(bytes) = source.unreleased.take() else { continue };
+            self.end.position += 1;
+            if let Some(old) = source.released.replace(self.end.position).and_then(|old| self.entries.remove(&old)) {
+                self.budget.remove(old.bytes.len());
+            }
+            let is_later = source.bulletin <= self.end.bulletin;
+            self.entries.insert(self.end.position, Entry { bytes, bulletin: source.bulletin, is_later });
         }
-        origins.sort_by_key(|(origin, _)| *origin);
-        let framed = self.framing.join(self.after(covers.clone()).map(|entry| &entry.bytes[..]));
-        self.batch = FramedBatch { covers, framed, origins };
-        end
+        self.batches.clear();
     }
 
-    /// What takes `node` from `sent` to the latest release: nothing, or whole gRPC messages in a few pieces.
-    pub fn catch_up(&self, node: NodeId, sent: Position) -> VecDeque<Bytes> {
-        if sent == self.released() {
+    /// Follows a release.
+    pub fn issue_bulletin(&mut self) {
+        self.end.bulletin += 1;
+    }
+
+    pub fn bytes_after(&self, position: Position) -> usize {
+        self.entries.range(position + 1..).map(|(_, entry)| entry.bytes.len()).sum()
+    }
+
+    /// Moves `place` on, and returns what takes `node` there: nothing, or whole gRPC messages in a few pieces.
+    pub fn catch_up(&mut self, node: NodeId, place: &mut Place, scope: Scope) -> VecDeque<Bytes> {
+        let from = *place;
+        *place = if scope == Scope::Everything { self.end } else { Place { bulletin: self.end.bulletin, ..from } };
+        if *place == from {
             return VecDeque::new();
         }
-        if sent == self.batch.covers.start {
-            return self.batch.without(node, self.framing);
+        let mut own = Vec::from_iter(TYPES.iter().filter_map(|kind| self.sources.get(&(node, *kind))?.released));
+        own.sort_unstable();
+        if let Some(batch) = self.batches.get(&(from, scope)) {
+            return batch.without(&own, self.framing);
         }
-        let others = self.after(sent..self.released()).filter(|entry| entry.origin != node);
-        let framed = self.framing.join(others.map(|entry| &entry.bytes[..]));
-        if framed.len() > self.framing.header_bytes() { [framed].into() } else { VecDeque::new() }
+        let batch = self.batch(from, scope);
+        let pieces = batch.without(&own, self.framing);
+        if self.batches.len() < MOST_SHARED_BATCHES {
+            self.batches.insert((from, scope), batch);
+        }
+        pieces
     }
 
-    /// The entries after the range's start, up to and including its end.
-    fn after(&self, positions: Range<Position>) -> impl Iterator<Item = &Entry> + Clone {
-        self.entries.range((Bound::Excluded(positions.start), Bound::Included(positions.end))).map(|(_, entry)| entry)
-    }
-
-    fn remove(&mut self, key: (NodeId, MessageType)) {
-        if let Some(entry) = self.newest.remove(&key).and_then(|(_, position)| self.entries.remove(&position)) {
-            self.budget.remove(entry.bytes.len());
-        }
+    fn batch(&self, from: Place, scope: Scope) -> FramedBatch {
+        let is_wanted = |entry: &Entry| match scope {
+            Scope::Bulletins => (from.bulletin + 1..=self.end.bulletin).contains(&entry.bulletin),
+            Scope::Everything => entry.is_later || entry.bulletin > from.bulletin,
+        };
+        let wanted = Vec::from_iter(self.entries.range(from.position + 1..).filter(|(_, entry)| is_wanted(entry)));
+        let mut end = self.framing.header_bytes();
+        let parts = wanted.iter().map(|(position, entry)| {
+            end += entry.bytes.len();
+            (**position, end - entry.bytes.len()..end)
+        });
+        FramedBatch { parts: parts.collect(), framed: self.framing.join(wanted.iter().map(|(_, it)| &it.bytes[..])) }
     }
 }
 
 impl FramedBatch {
-    fn without(&self, node: NodeId, framing: Framing) -> VecDeque<Bytes> {
-        let first = self.origins.partition_point(|(origin, _)| *origin < node);
+    /// `left_out` is in order.
+    fn without(&self, left_out: &[Position], framing: Framing) -> VecDeque<Bytes> {
         let mut pieces = VecDeque::new();
         let mut start = framing.header_bytes();
-        for (_, gap) in self.origins[first..].iter().take_while(|(origin, _)| *origin == node) {
+        for index in left_out.iter().filter_map(|it| self.parts.binary_search_by_key(it, |part| part.0).ok()) {
+            let (_, gap) = &self.parts[index];
             pieces.push_back(self.framed.slice(start..gap.start));
             start = gap.end;
         }
@@ -163,13 +223,16 @@ mod tests {
 
     use super::*;
 
+    const URGENT: i64 = 7;
+
     fn append(log: &mut ViewLog, origin: NodeId, version: i64, bytes: usize) {
         let sync_message = vec![0; bytes].into();
-        log.append(origin, RaySyncMessage { version, message_type: 0, sync_message, node_id: origin.bytes() }).unwrap();
+        let message = RaySyncMessage { version, message_type: 0, sync_message, node_id: origin.bytes() };
+        log.append(origin, message, version == URGENT).unwrap();
     }
 
-    fn received(log: &ViewLog, node: NodeId, sent: Position) -> Vec<(NodeId, i64)> {
-        let framed = Vec::from(log.catch_up(node, sent)).concat();
+    fn received(log: &mut ViewLog, node: NodeId, place: &mut Place, scope: Scope) -> Vec<(NodeId, i64)> {
+        let framed = Vec::from(log.catch_up(node, place, scope)).concat();
         let (mut rest, mut messages) = (&framed[..], Vec::new());
         while let Some(([0, length @ ..], after)) = rest.split_first_chunk::<5>() {
             let body;
@@ -191,19 +254,39 @@ mod tests {
             let mut log = ViewLog::new(framing);
             append(&mut log, a, 0, bytes);
             log.release();
-            assert_eq!(received(&log, a, 0), []);
+            let everything = |log: &mut ViewLog, node, mut place| received(log, node, &mut place, Scope::Everything);
+            assert_eq!(everything(&mut log, a, Place::default()), []);
 
-            let kept_up = log.released();
+            let kept_up = log.end;
             for (origin, version) in [(a, 1), (b, 0), (c, 0), (a, 2)] {
                 append(&mut log, origin, version, bytes);
             }
             log.release();
-            for sent in [0, kept_up] {
-                assert_eq!(received(&log, quiet, sent), [(b, 0), (c, 0), (a, 2)]);
-                assert_eq!(received(&log, c, sent), [(b, 0), (a, 2)]);
+            for place in [Place::default(), kept_up] {
+                assert_eq!(everything(&mut log, quiet, place), [(a, 2), (b, 0), (c, 0)]);
+                assert_eq!(everything(&mut log, b, place), [(a, 2), (c, 0)]);
             }
-            assert_eq!(received(&log, c, log.released()), []);
+            let end = log.end;
+            assert_eq!(everything(&mut log, c, end), []);
             assert_eq!(log.budget.entries, 3);
         }
+    }
+
+    #[test]
+    fn a_bulletin_is_not_repeated_and_a_slow_stream_gets_what_replaced_it() {
+        let [a, b, c, receiver] = [(); 4].map(|()| NodeId::random());
+        let (mut log, [mut prompt, mut slow]) = (ViewLog::new(Framing::Batches), [Place::default(); 2]);
+        for (origin, version) in [(a, URGENT), (b, URGENT), (c, 0)] {
+            append(&mut log, origin, version, 10);
+        }
+        log.release();
+        assert_eq!(received(&mut log, receiver, &mut prompt, Scope::Bulletins), []);
+        log.issue_bulletin();
+        assert_eq!(received(&mut log, receiver, &mut prompt, Scope::Bulletins), [(a, URGENT), (b, URGENT)]);
+
+        append(&mut log, a, 8, 10);
+        log.release();
+        assert_eq!(received(&mut log, receiver, &mut slow, Scope::Bulletins), [(b, URGENT), (a, 8)]);
+        assert_eq!(received(&mut log, receiver, &mut prompt, Scope::Everything), [(c, 0), (a, 8)]);
     }
 }

@@ -14,7 +14,7 @@ use super::Syncer;
 use crate::ids::NodeId;
 
 /// The body of a `StartSync` response. It is polled only when the connection can take more.
-pub struct Outbound {
+pub(crate) struct Outbound {
     syncer: Arc<Syncer>,
     node: NodeId,
     pub number: u64,
@@ -37,7 +37,8 @@ impl http_body::Body for Outbound {
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
         if self.frames.is_empty() {
-            match self.syncer.unsent(self.node, self.number, context.waker()) {
+            let unsent = self.syncer.relay.lock().unsent(self.node, self.number, context.waker());
+            match unsent {
                 Some(frames) => self.frames = frames,
                 None if self.has_ended => return Poll::Ready(None),
                 None => {

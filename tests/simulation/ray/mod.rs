@@ -1,6 +1,7 @@
 //! Ray's actors and placement groups: the GCS's machine against a model of Ray's raylets.
 
 mod checks;
+mod crowd;
 mod faults;
 mod raylet;
 mod shown;
@@ -103,22 +104,32 @@ impl World {
 
     /// Registers an actor that needs one CPU.
     fn register(&mut self, owner: WorkerId, creation: ActorCreationTaskSpec, group: Option<GroupId>) -> ActorId {
-        let mut id = ActorId::drawn_from(&mut self.rng);
-        id.0[12..].copy_from_slice(&JOB.0);
         let inside = |group: GroupId| PlacementGroupSchedulingStrategy {
             placement_group_id: group.bytes(),
             ..Default::default()
         };
-        let task = TaskSpec {
+        let scheduling_strategy = group.map(inside).map(Scheduling::PlacementGroupSchedulingStrategy);
+        self.register_with(owner, creation, |task| {
+            task.scheduling_strategy = Some(SchedulingStrategy { scheduling_strategy });
+        })
+    }
+
+    fn register_with(
+        &mut self,
+        owner: WorkerId,
+        creation: ActorCreationTaskSpec,
+        change: impl FnOnce(&mut TaskSpec),
+    ) -> ActorId {
+        let mut id = ActorId::drawn_from(&mut self.rng);
+        id.0[12..].copy_from_slice(&JOB.0);
+        let mut task = TaskSpec {
             r#type: TaskType::ActorCreationTask.into(),
             caller_address: Some(address(self.owners[&owner], owner)),
             required_resources: cpus(1),
-            scheduling_strategy: Some(SchedulingStrategy {
-                scheduling_strategy: group.map(inside).map(Scheduling::PlacementGroupSchedulingStrategy),
-            }),
             actor_creation_task_spec: Some(ActorCreationTaskSpec { actor_id: id.bytes(), ..creation }),
             ..Default::default()
         };
+        change(&mut task);
         self.tasks.insert(id, task.encode_to_vec().into());
         let creation = self.creation(id);
         let _ = self.gcs.turn(|state, turn| state.register_actor(creation, turn));

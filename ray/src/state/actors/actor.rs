@@ -21,6 +21,8 @@ pub struct Actor {
     pub record: ActorTableData,
     pub(super) owner: WorkerAddress,
     pub(super) placement: Placement,
+    /// How often it has been refused since it last had a worker.
+    pub(super) refusals: u32,
     /// What the constructor still borrows, for the owner.
     pub(super) borrowed_refs: Vec<Bytes>,
     /// Held by a detached actor.

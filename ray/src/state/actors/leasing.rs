@@ -8,10 +8,12 @@
 
 use std::time::Duration;
 
+use muster_common::time::backoff;
 use muster_proto::ray::request_worker_lease_reply::SchedulingFailureType as Failure;
 use muster_proto::ray::*;
 
 use super::actor::{Lease, LeaseStage, Placement};
+use super::choosing::Needs;
 use super::routing::{Route, route};
 use super::{Actors, Step, causes, record};
 use crate::ids::{ActorId, GroupId, LeaseId, NodeId, WorkerId, under};
@@ -21,6 +23,9 @@ use crate::state::step::{Effect, ITEMS_PER_TURN};
 use crate::wire::decoded;
 
 const CANCEL_AGAIN: Duration = Duration::from_millis(500);
+/// After an actor's second refusal. It doubles with each further one.
+const FIRST_BACKOFF: Duration = Duration::from_millis(20);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
 const LOOK_AGAIN: Duration = Duration::from_secs(1);
 
 /// Whether a raylet that has no worker for the actor may queue the request or name another node.
@@ -47,6 +52,7 @@ impl Actors {
         if step.others.nodes.readiness(&node) != Readiness::Unavailable {
             return;
         }
+        self.ceilings.forget(&node);
         for id in under(&self.by_node, node) {
             if let Placement::Leasing { lease, .. } = self.actor(&id).placement {
                 self.abandon_lease(lease, node, step);
@@ -112,7 +118,7 @@ impl Actors {
             _ => {
                 self.forget_lease(lease);
                 if is_wanted {
-                    self.on_lease_denied(id, &reply, step);
+                    self.on_lease_denied(id, node, &reply, step);
                 }
             }
         }
@@ -211,7 +217,9 @@ impl Actors {
         reply: RequestWorkerLeaseReply,
         step: &mut Step,
     ) {
-        let record = &mut self.actor_mut(&id).record;
+        let actor = self.actor_mut(&id);
+        actor.refusals = 0;
+        let record = &mut actor.record;
         record.address = reply.worker_address;
         record.pid = reply.worker_pid;
         record.resource_mapping = reply.resource_mapping;
@@ -222,7 +230,7 @@ impl Actors {
     }
 
     /// The raylet has given up on the actor, named a better node, or simply has no worker for it.
-    fn on_lease_denied(&mut self, id: ActorId, reply: &RequestWorkerLeaseReply, step: &mut Step) {
+    fn on_lease_denied(&mut self, id: ActorId, node: NodeId, reply: &RequestWorkerLeaseReply, step: &mut Step) {
         self.move_to(id, Placement::Nowhere);
         if reply.canceled {
             // A group that lives has only lost the bundle, and will get it back.
@@ -235,10 +243,43 @@ impl Actors {
         }
         match reply.retry_at_raylet_address.as_ref().and_then(|raylet| NodeId::parse(&raylet.node_id).ok()) {
             Some(other) if step.others.nodes.readiness(&other) == Readiness::Ready => {
-                self.request_lease(Duration::ZERO, id, other, Terms::GrantOrReject, step);
+                self.follow_referral(id, other, step)
             }
-            None if reply.rejected => self.find_worker(id, step),
+            None if reply.rejected => self.on_refused(id, node, step),
             _ => self.find_worker_after(self.lease_retry, id, step),
         }
+    }
+
+    /// A node that is known to be full is spared the refusal. If all are, the actor waits at the one that was named.
+    fn follow_referral(&mut self, id: ActorId, named: NodeId, step: &mut Step) {
+        let roomy = self.needs(&id).and_then(|needs| {
+            let named = self.ceilings.has_room(&named, &needs, step).then_some(named);
+            let node = named.or_else(|| self.ceilings.choose(&needs, &mut self.rng, step))?;
+            self.ceilings.lower(node, &needs, step);
+            Some(node)
+        });
+        self.request_lease(Duration::ZERO, id, roomy.unwrap_or(named), Terms::GrantOrReject, step);
+    }
+
+    /// If it fits nowhere it starts again, to wait at a raylet, where the autoscaler sees it.
+    fn on_refused(&mut self, id: ActorId, by: NodeId, step: &mut Step) {
+        let refusals = &mut self.table.get_mut_unstored(&id).expect("it was leasing").refusals;
+        let delay =
+            refusals.checked_sub(1).map_or(Duration::ZERO, |more| backoff(FIRST_BACKOFF, more, LONGEST_BACKOFF));
+        *refusals = refusals.saturating_add(1);
+        let roomy = self.needs(&id).and_then(|needs| {
+            self.ceilings.on_refused(by, &needs, step.now);
+            let node = self.ceilings.choose(&needs, &mut self.rng, step)?;
+            self.ceilings.lower(node, &needs, step);
+            Some(node)
+        });
+        match roomy {
+            Some(node) => self.request_lease(delay, id, node, Terms::GrantOrReject, step),
+            None => self.find_worker_after(delay, id, step),
+        }
+    }
+
+    fn needs(&self, id: &ActorId) -> Option<Needs> {
+        Needs::of(&decoded(&self.task(id).spec))
     }
 }

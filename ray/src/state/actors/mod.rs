@@ -5,6 +5,7 @@
 
 mod actor;
 mod causes;
+mod choosing;
 mod classes;
 mod creation;
 mod death;
@@ -34,6 +35,7 @@ pub use record::{Creation, display_name, terms};
 pub use rows::ActorRows;
 
 use self::actor::{CreationTask, Lease, Placement};
+use self::choosing::Ceilings;
 use self::classes::ClassCounts;
 use self::killing::Exiting;
 use super::groups::Groups;
@@ -84,6 +86,7 @@ pub struct Actors {
     /// Keys of `awaiting_node` whose wait may be over.
     woken: BTreeSet<NodeId>,
     pauses: Alarms<ActorId>,
+    ceilings: Ceilings,
     /// Leases that are no longer wanted, but whose requests are still open.
     abandoned: BTreeSet<LeaseId>,
     exiting: BTreeMap<WorkerId, Exiting>,
@@ -117,6 +120,7 @@ impl Actors {
             awaiting_node: BTreeSet::new(),
             woken: BTreeSet::new(),
             pauses: Alarms::default(),
+            ceilings: Ceilings::default(),
             abandoned: BTreeSet::new(),
             exiting: BTreeMap::new(),
             force_kills: Alarms::default(),

@@ -88,7 +88,7 @@ impl Creation {
             ..ActorTableData::default()
         };
         let placement = Placement::Nowhere;
-        Actor { record, owner, placement, borrowed_refs: Vec::new(), packages, task_bytes: task.len() }
+        Actor { record, owner, placement, refusals: 0, borrowed_refs: Vec::new(), packages, task_bytes: task.len() }
     }
 }
 

@@ -43,7 +43,7 @@ pub(super) fn route(spec: &TaskSpec, step: &Step) -> Route {
     }
 }
 
-fn strategy(spec: &TaskSpec) -> Option<&Scheduling> {
+pub(super) fn strategy(spec: &TaskSpec) -> Option<&Scheduling> {
     spec.scheduling_strategy.as_ref()?.scheduling_strategy.as_ref()
 }
 

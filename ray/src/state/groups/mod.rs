@@ -4,6 +4,7 @@
 //! those that wait, [`rounds`] reserves them in two phases, and [`views`] keeps what each node has free.
 
 mod deadlock;
+mod domains;
 mod group;
 mod lifecycle;
 mod placing;
@@ -31,11 +32,11 @@ pub use group::{Group, as_ray_counts};
 pub use rounds::Prepared;
 pub use rows::{GroupObservations, GroupRows};
 pub use topology::{Level, infer_gpu_domain};
-pub use views::{NodeFlags, NodeResources};
+pub use views::{NodeFlags, NodeResources, View};
 
 use self::plan::GroupShape;
 use self::progress::{Progress, Scheduling};
-use self::views::Capacities;
+use self::views::{Capacities, Views};
 use super::jobs::Jobs;
 use super::nodes::Nodes;
 use super::step::{self, is_alive, is_rays};
@@ -106,7 +107,11 @@ impl Groups {
     }
 
     pub fn observations(&self) -> GroupObservations {
-        GroupObservations { views: self.capacities.views(), reserving: self.reserving.clone() }
+        GroupObservations { views: self.views().clone(), reserving: self.reserving.clone() }
+    }
+
+    pub fn views(&self) -> &Views {
+        self.capacities.views()
     }
 
     pub fn is_live(&self, id: &GroupId) -> bool {

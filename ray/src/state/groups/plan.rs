@@ -6,6 +6,7 @@ use muster_common::labels::Term;
 use muster_gcs::placement::{Assignment, Basis, CapacityIndex, Demand, Request, Shape, Strategy, Veto};
 use muster_proto::ray::PlacementStrategy;
 
+use super::domains;
 use super::group::Group;
 use crate::ids::{GroupId, NodeId};
 
@@ -90,7 +91,11 @@ impl Group {
         veto: Veto,
     ) -> Option<Placement> {
         self.plans(nodes, using).find_map(|plan| {
-            let assignments = nodes.place(&plan.request(veto), basis)?;
+            let request = plan.request(veto);
+            let mut assignments = nodes.place(&request, basis)?;
+            if basis == Basis::Free && plan.strategy == Strategy::Pack {
+                assignments = domains::tighten(assignments, &request, nodes);
+            }
             Some(Placement { assignments, topology_value: plan.topology_value })
         })
     }

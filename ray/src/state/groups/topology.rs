@@ -8,7 +8,7 @@ use prost::Message;
 use crate::ids::NODE_ID_LABEL;
 
 /// The one such label of Ray 2.56, whose records have its bare name where later ones have a map.
-const GPU_DOMAIN: &str = "ray.io/gpu-domain";
+pub(super) const GPU_DOMAIN: &str = "ray.io/gpu-domain";
 
 /// An entry of `topology_strategy`.
 #[derive(Message)]

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet};
-use muster_common::{Quantity, Resources};
+use muster_common::{Labels, Quantity, Resources};
 use muster_gcs::nodes::reports::Report;
 use muster_gcs::placement::{Available, Capacity, CapacityIndex, Demand};
 use muster_proto::ray::Bundle;
@@ -25,7 +25,7 @@ const IMPLICIT: &str = "node:__internal_implicit_resource_";
 pub struct Views(OrdMap<NodeId, Arc<View>>);
 
 #[derive(Clone)]
-struct View {
+pub struct View {
     report: Arc<Report>,
     /// By marker: bundles that the view does not count yet.
     held: BTreeMap<String, Resources>,
@@ -80,6 +80,15 @@ impl Views {
         Some(NodeResources::new(view.report.total.clone(), view.corrected(view.report.available.clone())))
     }
 
+    pub fn get(&self, node: &NodeId) -> Option<&View> {
+        self.0.get(node).map(|view| &**view)
+    }
+
+    /// Every node, beginning at `start`.
+    pub fn around(&self, start: NodeId) -> impl Iterator<Item = (&NodeId, &View)> {
+        self.0.range(start..).chain(self.0.range(..start)).map(|(node, view)| (node, &**view))
+    }
+
     pub fn corrections(&self) -> usize {
         self.0.values().map(|view| view.held.len() + view.freed.len()).sum()
     }
@@ -102,6 +111,22 @@ impl Views {
 }
 
 impl View {
+    pub fn labels(&self) -> &Labels {
+        &self.report.labels
+    }
+
+    pub fn total(&self, name: &str) -> Quantity {
+        self.report.total.get(name)
+    }
+
+    pub fn free(&self, name: &str) -> Quantity {
+        if name.starts_with(IMPLICIT) && self.total(name) == Quantity::ZERO {
+            return Quantity::ONE;
+        }
+        let with_freed = self.freed.values().fold(self.report.available.get(name), |sum, it| sum + it.get(name));
+        self.held.values().fold(with_freed, |left, it| left - it.get(name))
+    }
+
     fn corrected(&self, mut available: Resources) -> Resources {
         self.freed.values().for_each(|resources| available.add(resources));
         self.held.values().for_each(|resources| available.subtract(resources));
@@ -129,8 +154,8 @@ impl View {
 }
 
 impl Capacities {
-    pub fn views(&self) -> Views {
-        self.views.clone()
+    pub fn views(&self) -> &Views {
+        &self.views
     }
 
     pub fn add_node(&mut self, node: NodeId, report: Arc<Report>) {

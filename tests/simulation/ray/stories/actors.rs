@@ -215,3 +215,26 @@ fn a_node_that_recovers_is_given_its_waiting_actors_a_batch_at_a_time() {
     });
     assert_eq!(asked, [256, 300]);
 }
+
+#[test]
+fn a_pinned_actor_waits_for_its_node_to_answer_and_is_left_to_its_owners_raylet_once_that_node_is_dead() {
+    let mut world = World::new(0, 2);
+    let node = world.other_node();
+    let affinity = NodeAffinitySchedulingStrategy { node_id: node.bytes(), ..Default::default() };
+    let actor = world.register_with(world.driver, restartable(0), |task| {
+        let scheduling_strategy = Some(Scheduling::NodeAffinitySchedulingStrategy(affinity));
+        task.scheduling_strategy = Some(SchedulingStrategy { scheduling_strategy });
+    });
+    let asked = |world: &mut World| {
+        world.gcs.pass(Duration::from_secs(1));
+        world.settle_except(|call| is_lease(call) || matches!(call.rpc, Rpc::CancelLease(_)));
+        Vec::from_iter(world.calls.iter().filter(|call| is_lease(call)).map(|call| call.node))
+    };
+    world.gcs.turn(|state, turn| state.on_node_unanswered(node, "a request", turn));
+    world.create(actor);
+    assert_eq!(asked(&mut world), []);
+    world.gcs.turn(|state, turn| state.on_node_answered(node, turn));
+    assert_eq!(asked(&mut world), [node]);
+    world.kill_node(node);
+    assert_eq!(asked(&mut world), [node, world.owners[&world.driver]]);
+}

@@ -167,3 +167,50 @@ fn groups_that_each_hold_what_the_other_lacks_are_in_a_deadlock_unless_other_wor
         assert!(why.contains("deadlock") && why.contains(&format!("{other:.8}")), "{why}");
     }
 }
+
+#[test]
+fn a_packed_group_keeps_to_the_closest_domain_with_the_least_to_spare_and_spills_only_if_none_has_room() {
+    let mut world = World::new(0, 1);
+    let mut places = BTreeMap::new();
+    for place in ["a1", "a1", "a1", "a2", "a2", "b3", "b4", "b5", "b6", "c7", "d8", "e9"] {
+        let node = NodeId::drawn_from(&mut world.rng);
+        let info = GcsNodeInfo {
+            node_id: node.bytes(),
+            node_manager_address: "::1".into(),
+            labels: [("rack".into(), place[..1].into()), ("ray.io/gpu-domain".into(), place[1..].into())].into(),
+            resources_total: [("GPU".into(), 1.0)].into(),
+            ..Default::default()
+        };
+        world.gcs.turn(|state, turn| state.register_node(info, turn)).unwrap();
+        places.insert(node, place);
+    }
+    let chosen = [2, 4, 3, 3].map(|size| {
+        let spec = PlacementGroupSpec {
+            placement_group_id: GroupId::drawn_from(&mut world.rng).bytes(),
+            creator_job_id: JOB.bytes(),
+            bundles: vec![Bundle { unit_resources: [("GPU".into(), 1.0)].into(), ..Default::default() }; size],
+            ..Default::default()
+        };
+        let earlier = world.calls.len();
+        world.gcs.turn(|state, turn| state.create_group(spec, turn)).unwrap();
+        world.settle_except(is_prepare);
+        Vec::from_iter(BTreeSet::from_iter(world.calls[earlier..].iter().map(|call| places[&call.node]))).join(" ")
+    });
+    assert_eq!(chosen, ["a2", "b3 b4 b5 b6", "a1", "c7 d8 e9"]);
+}
+
+#[test]
+fn an_actor_is_kept_from_its_owners_raylet_while_its_group_is_placed_and_then_goes_to_its_bundle() {
+    let mut world = World::new(0, 1);
+    let head = world.owners[&world.driver];
+    world.create_group(&[4], PlacementStrategy::Pack);
+    world.settle();
+    let other = world.add_node();
+    let group = world.create_group(&[1], PlacementStrategy::Pack);
+    let actor = world.register(world.driver, restartable(0), Some(group));
+    world.create(actor);
+    world.settle_except(is_prepare);
+    assert!(!world.calls.iter().any(is_lease) && world.raylets[&head].queued.is_empty());
+    world.settle_except(is_lease);
+    assert_eq!(Vec::from_iter(world.calls.iter().filter(|call| is_lease(call)).map(|call| call.node)), [other]);
+}

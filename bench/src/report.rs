@@ -73,6 +73,9 @@ impl Report {
                 Target::AtLeast(least) => (f64::NAN, Some((format!("at least {least}"), second >= least))),
             };
             let ratio = if ratio.is_finite() { format!("{ratio:.2}") } else { String::new() };
+            // Without a first column there is nothing to hold the second against.
+            let is_absolute = matches!(target, Target::AtMost(_) | Target::AtLeast(_));
+            let goal = goal.filter(|_| is_absolute || !samples[0].is_empty());
             let goal = goal.map(|(goal, is_met)| format!("{goal}: {}", if is_met { "met" } else { "MISSED" }));
             [
                 load.clone(),

@@ -12,7 +12,7 @@ use muster_proto::ray::{
 use prost::{Message, encoding};
 use tokio::task::JoinSet;
 
-use super::raylet::{listen, raylet_routes, register, subscription};
+use super::raylet::{Machine, healthy_routes, listen, node_info, register, subscription};
 use super::{Trial, accepted};
 use crate::report::Target;
 
@@ -34,10 +34,12 @@ pub async fn run(mut trial: Trial<'_>) -> anyhow::Result<()> {
         channel.call(logs::GCS_SUBSCRIBER_COMMAND_BATCH, &subscribe(ChannelType::RayLogChannel)).await?;
     }
 
-    let port = listen(raylet_routes(NodeId::random()), &server.token, &mut tasks).await?;
+    let port = listen(healthy_routes(), &server.token, &mut tasks).await?;
     let come_and_go = async |_| {
         let id = NodeId::random();
-        register(&channel, id, port).await?;
+        let mut node = Machine::PLAIN.node(id);
+        node.port = port;
+        register(&channel, node_info(&node)).await?;
         let death = NodeDeathInfo {
             reason: node_death_info::Reason::ExpectedTermination.into(),
             reason_message: "received SIGTERM".into(),

@@ -4,7 +4,9 @@ pub(crate) mod actors;
 mod churn;
 mod kv;
 mod raylet;
+mod scheduling;
 mod sync;
+mod training;
 mod view_checker;
 
 use std::path::{Path, PathBuf};
@@ -22,6 +24,9 @@ use crate::Progress;
 use crate::report::{Report, Target};
 use crate::server::Server;
 
+/// Joining costs stock's GCS the square of the fleet, which at this size is half a minute.
+const LARGEST_FLEET_ON_STOCK: u32 = 1000;
+
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Load {
     Idle,
@@ -31,6 +36,21 @@ enum Load {
     Join,
     Actors,
     Churn,
+    Training,
+    Crowded,
+    Lookups,
+}
+
+impl Load {
+    fn default_sizes(self) -> &'static [u32] {
+        match self {
+            Self::Sync => &[100, 500, 2500],
+            Self::Join => &[1000, 5000],
+            Self::Training => &[500],
+            Self::Crowded => &[1000],
+            Self::Idle | Self::Kv | Self::Durable | Self::Actors | Self::Churn | Self::Lookups => &[],
+        }
+    }
 }
 
 /// Muster's GCS against Ray's own, in turns
@@ -52,9 +72,10 @@ pub struct SideBySide {
     #[arg(long, value_name = "LOAD,…", value_delimiter = ',')]
     only: Vec<Load>,
 
-    /// The sizes of the fleet in the sync load
-    #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "100,500")]
-    #[arg(value_parser = clap::value_parser!(u32).range(2..=3000))]
+    /// The sizes of the fleet in the sync, join, training and crowded loads; above 1000, only Muster's GCS is run
+    /// [default: each load's own]
+    #[arg(long, value_name = "N,…", value_delimiter = ',')]
+    #[arg(value_parser = clap::value_parser!(u32).range(2..=10_000))]
     nodes: Vec<u32>,
 
     /// How long each steady load is measured
@@ -65,6 +86,8 @@ pub struct SideBySide {
 /// One load on one server.
 struct Trial<'a> {
     program: &'a Path,
+    python: &'a Path,
+    release: Release,
     jemalloc: &'a Path,
     duration: Duration,
     report: &'a mut Report,
@@ -75,11 +98,16 @@ impl SideBySide {
     pub async fn run(self, muster: &Path) -> anyhow::Result<Report> {
         let ray = Installation::of(&self.python)?;
         let stock = self.against.map_or_else(|| ray.stock(), Ok)?;
-        let jemalloc = ray.jemalloc();
+        let (jemalloc, python) = (ray.jemalloc(), executable_of(&self.python).await?);
         ensure!(jemalloc.exists(), "{} is missing", jemalloc.display());
         let wanted = Load::value_variants().iter().filter(|load| self.only.is_empty() || self.only.contains(load));
         let loads = Vec::from_iter(wanted.flat_map(|load| {
-            if *load == Load::Sync { self.nodes.clone() } else { vec![0] }.into_iter().map(|nodes| (*load, nodes))
+            let sizes = match load.default_sizes() {
+                [] => &[0],
+                sizes if self.nodes.is_empty() => sizes,
+                _ => &self.nodes[..],
+            };
+            sizes.iter().map(|nodes| (*load, *nodes))
         }));
         let mut report = Report::new(["STOCK", "MUSTER"]);
         let progress = Progress::new(loads.len() * 2 * self.pairs as usize);
@@ -90,7 +118,12 @@ impl SideBySide {
             for column in [pair % 2, 1 - pair % 2] {
                 let name = load.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default();
                 progress.begin(format!("pair {}: {name} on {}", pair + 1, ["stock", "Muster"][column]));
+                if column == 0 && nodes > LARGEST_FLEET_ON_STOCK {
+                    continue;
+                }
                 let trial = Trial {
+                    python: &python,
+                    release: ray.version.parse()?,
                     program: [&stock, muster][column],
                     jemalloc: &jemalloc,
                     duration: self.duration,
@@ -102,9 +135,12 @@ impl SideBySide {
                     Load::Kv => kv::in_memory(trial).await,
                     Load::Durable => kv::durable(trial).await,
                     Load::Sync => sync::busy_fleet(trial, nodes as usize).await,
-                    Load::Join => sync::joining_fleet(trial).await,
+                    Load::Join => sync::joining_fleet(trial, nodes as usize).await,
                     Load::Actors => actors::run(trial).await,
                     Load::Churn => churn::run(trial).await,
+                    Load::Training => training::run(trial, nodes as usize).await,
+                    Load::Crowded => actors::crowded(trial, nodes as usize).await,
+                    Load::Lookups => actors::lookups(trial).await,
                 }?;
             }
         }
@@ -132,6 +168,12 @@ impl Trial<'_> {
     fn note_if_limited(&mut self, load: &str, generator_cores: f64) {
         self.report.note_if_limited(load, self.column, generator_cores);
     }
+}
+
+/// By its whole path, since servers are started without a `PATH`, and elsewhere.
+async fn executable_of(python: &Path) -> anyhow::Result<PathBuf> {
+    let output = Command::new(python).args(["-c", "import sys; print(sys.executable)"]).output().await?;
+    Ok(String::from_utf8(output.stdout)?.trim_end().into())
 }
 
 /// As Ray's launcher starts its GCS.

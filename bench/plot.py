@@ -1,6 +1,6 @@
 """Draws the plots of docs/performance.md from the JSON of `muster bench`.
 
-python bench/plot.py sync.json docs/images/sync.png "staleness p99, ms" "CPU, cores"
+python bench/plot.py sync.json sync.png "staleness p99, ms" "CPU, cores"
 """
 
 import json

@@ -17,8 +17,9 @@ use crate::ids::NodeId;
 use crate::server::Ray;
 use crate::state::{RayNode, Snapshot};
 
-/// A raylet registers once its agents, which are Python programs, have started.
-const RAYLETS_START: Duration = Duration::from_secs(3);
+/// A raylet registers once its agents, which are Python programs, have started. That takes seconds on a busy machine,
+/// and those who ask allow 30.
+const RAYLETS_START: Duration = Duration::from_secs(10);
 
 pub fn route(routes: &mut Routes, ray: &Arc<Ray>) {
     route! { routes, ray,

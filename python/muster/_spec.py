@@ -126,7 +126,8 @@ def parse_signal(name: int | str) -> int:
 
 def _read(options: Mapping[str, object]) -> tuple[runs_pb2.RunSpec, list[str]]:
     """Also returns the names of the fields that the options have set."""
-    spec, fields = runs_pb2.RunSpec(env=_caller.variables() if options.get("env_all") else {}), []
+    spec = runs_pb2.RunSpec(env=_caller.variables() if options.get("env_all") else {})
+    fields: list[str] = []
     for name, value in options.items():
         if name not in _FIELDS_OF:
             raise InvalidRequest(f"there is no option {name}; they are {', '.join(RunOptions.__annotations__)}")

@@ -12,7 +12,7 @@ use rustix::process::Signal;
 use tokio::task::JoinSet;
 
 use crate::ray::launch_as_ray;
-use crate::ray::raylet::{HEAD, listen, node_info, raylet_routes};
+use crate::ray::raylet::{HEAD, healthy_routes, listen};
 use crate::server::Server;
 use crate::until;
 
@@ -44,8 +44,14 @@ impl Servers {
 
     /// A GCS serves Ray's callers on its own machine only once its head is active. These share a machine, and so a head.
     async fn register_head(&mut self) -> anyhow::Result<()> {
-        let port = listen(raylet_routes(HEAD), &self.all[0].token, &mut self.head).await?;
-        let node_info = Some(GcsNodeInfo { is_head_node: true, ..node_info(HEAD, port) });
+        let port = listen(healthy_routes(), &self.all[0].token, &mut self.head).await?;
+        let node_info = Some(GcsNodeInfo {
+            node_id: HEAD.bytes(),
+            node_manager_address: "127.0.0.1".into(),
+            node_manager_port: port.into(),
+            is_head_node: true,
+            ..GcsNodeInfo::default()
+        });
         let request = RegisterNodeRequest { node_info };
         // Any but the one that founds the cluster stands by at first, and learns of the head in the second round.
         for server in self.all.iter().chain(&self.all) {

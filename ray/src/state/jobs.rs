@@ -47,8 +47,10 @@ impl JobRows {
         live.chain(self.rows.ended(..).map(|(_, record)| decoded(record)))
     }
 
+    /// Those of users.
     pub fn running(&self) -> impl Iterator<Item = (&JobId, &JobTableData)> {
-        self.rows.live(..).map(|(id, Job(record))| (id, record)).filter(|(_, record)| !record.is_dead)
+        let live = self.rows.live(..).map(|(id, Job(record))| (id, record));
+        live.filter(|(_, record)| !record.is_dead && !is_rays_own(record))
     }
 
     pub fn remembered(&self) -> usize {
@@ -56,7 +58,7 @@ impl JobRows {
     }
 
     pub fn counts(&self) -> [(&'static str, usize); 2] {
-        [(RUNNING, self.running), (FINISHED, self.remembered() - self.running)]
+        [(RUNNING, self.running().count()), (FINISHED, self.remembered() - self.running)]
     }
 
     pub(super) fn budgets(&self) -> [Budget; 2] {
@@ -115,6 +117,7 @@ impl Jobs {
         job.announce(id, "its driver has connected", step);
         step.raise(Event::PackagesHeld(job.packages()));
         self.running.insert((driver_node, id));
+        step.emit(Effect::HostsDrivers(driver_node, true));
         self.table.insert(id, job);
         if step.is_dead(&driver_node) {
             self.finish(id, "its driver's node was already dead", step);
@@ -131,7 +134,11 @@ impl Jobs {
         job.0.end_time = step.now.unix_ms();
         job.0.timestamp = step.now.unix_ms() as i64;
         job.announce(id, cause, step);
-        self.running.remove(&(job.driver_node(), id));
+        let node = job.driver_node();
+        self.running.remove(&(node, id));
+        if self.running.range((node, JobId::MIN)..=(node, JobId::NIL)).next().is_none() {
+            step.emit(Effect::HostsDrivers(node, false));
+        }
         step.raise(Event::PackagesReleased(job.packages()));
         step.raise(Event::JobEnded(id));
         step.emit(Effect::JobEnded(id));
@@ -185,6 +192,7 @@ impl Jobs {
             }
         }
         for (node, id) in self.running.clone() {
+            step.emit(Effect::HostsDrivers(node, true));
             if node != NodeId::NIL && !step.is_alive(&node) {
                 self.finish(id, "its driver's node was gone when the GCS restarted", step);
             }
@@ -225,6 +233,11 @@ impl Jobs {
 /// Of a job that was submitted through the dashboard.
 pub fn submission_id(job: &JobTableData) -> Option<&String> {
     job.config.as_ref()?.metadata.get("job_submission_id")
+}
+
+/// Ray's dashboard and agents connect as drivers, and Ray's own listings leave them out by this.
+fn is_rays_own(job: &JobTableData) -> bool {
+    job.config.as_ref().is_some_and(|config| config.ray_namespace.starts_with("_ray_internal_"))
 }
 
 fn delete_functions(job: JobId, turn: &mut Turn) {

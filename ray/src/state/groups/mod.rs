@@ -4,6 +4,7 @@
 //! those that wait, [`rounds`] reserves them in two phases, and [`views`] keeps what each node has free.
 
 mod deadlock;
+mod domains;
 mod group;
 mod lifecycle;
 mod placing;
@@ -31,11 +32,11 @@ pub use group::{Group, as_ray_counts};
 pub use rounds::Prepared;
 pub use rows::{GroupObservations, GroupRows};
 pub use topology::{Level, infer_gpu_domain};
-pub use views::{NodeFlags, NodeResources};
+pub use views::{NodeFlags, NodeResources, View};
 
 use self::plan::GroupShape;
 use self::progress::{Progress, Scheduling};
-use self::views::Capacities;
+use self::views::{Capacities, Views};
 use super::jobs::Jobs;
 use super::nodes::Nodes;
 use super::step::{self, is_alive, is_rays};
@@ -106,7 +107,11 @@ impl Groups {
     }
 
     pub fn observations(&self) -> GroupObservations {
-        GroupObservations { views: self.capacities.views(), reserving: self.reserving.clone() }
+        GroupObservations { views: self.views().clone(), reserving: self.reserving.clone() }
+    }
+
+    pub fn views(&self) -> &Views {
+        self.capacities.views()
     }
 
     pub fn is_live(&self, id: &GroupId) -> bool {
@@ -115,6 +120,17 @@ impl Groups {
 
     pub fn is_removed(&self, id: &GroupId) -> bool {
         self.table.get_ended(id).is_some()
+    }
+
+    /// See [`Group::host_of`].
+    pub fn host_of(&self, id: &GroupId, bundle: Option<usize>) -> Option<NodeId> {
+        self.table.get(id)?.host_of(bundle)
+    }
+
+    /// Whether it is new, and has yet to be found too large for what is free.
+    pub fn is_being_placed(&self, id: &GroupId) -> bool {
+        let is_new = |group: &Group| matches!(group.record.state(), GroupState::Pending | GroupState::Prepared);
+        self.table.get(id).is_some_and(is_new) && (self.reserving.contains(id) || self.unjudged.contains(id))
     }
 
     pub fn on_node_joined(&mut self, node: NodeId, report: Arc<Report>) {

@@ -2,8 +2,8 @@
 
     slurm_peer.py SLOTS SCRIPT
 
-`muster bench` gives it a network and a process tree of its own, which end with it. Jobs in the partition `urgent` preempt
-the others.
+`muster bench` gives it a network and a process tree of its own, which end with it. Jobs in the partition
+`urgent` preempt the others.
 """
 
 import os
@@ -12,8 +12,8 @@ import sys
 import time
 from pathlib import Path
 
-# Where a default would hold Slurm back, it has the fastest value: it schedules at once, and a job that is requeued waits
-# for its credential to expire after 5 s, and not 120.
+# Where a default would hold Slurm back, it has the fastest value: it schedules at once, and a job that is requeued
+# waits for its credential to expire after 5 s, and not 120.
 CONFIG = """
 ClusterName=peer
 SlurmctldHost=localhost(127.0.0.1)

@@ -10,7 +10,7 @@ use futures_util::future::{BoxFuture, FutureExt, Shared};
 use muster_common::logging::{self, Logging};
 use muster_common::process;
 use muster_common::security::Security;
-use muster_gcs::store::Fenced;
+use muster_gcs::store::{Fenced, NotUp, is_disk_fault};
 use muster_gcs::{Departure, Settings, Standalone};
 use muster_ray::launch::{Launch, ray_timestamp};
 
@@ -20,6 +20,9 @@ pub(crate) const NODE_TOKEN_COMMAND: &str = "muster token create --user NODE --r
 
 /// For a signal that has been handled to reach whoever waits for it.
 const SIGNAL_DELIVERY: Duration = Duration::from_millis(5);
+const STORE_RETRY: Duration = Duration::from_secs(2);
+/// Set for a start in place. At a first start, a Redis that does not answer is more likely mistyped than away.
+const STARTED_AGAIN: &str = "_MUSTER_STARTED_AGAIN";
 
 type StopSignal = Shared<BoxFuture<'static, i32>>;
 
@@ -52,7 +55,7 @@ pub fn main(arguments: Vec<OsString>) -> Outcome {
     }
     let Flags { logging, settings, security } = parse(arguments.clone())?;
     logging.start("info");
-    serve_or_follow(&arguments, async |stop| {
+    serve_or_follow(&arguments, settings.members.is_some(), async |stop| {
         let gcs = match Standalone::start(&settings, &security, stop.clone()).await {
             Ok(Some(gcs)) => gcs,
             Ok(None) => return Ok(Departure::Stopped),
@@ -72,28 +75,43 @@ fn under_ray(launch: Launch, arguments: &[OsString]) -> anyhow::Result<()> {
     launch.start_log()?;
     let Flags { settings, .. } = muster_common::settings::parse(["gcs".into()], &[])?;
     let can_follow = launch.elects_leader();
-    serve_or_follow(arguments, async |stop| match launch.serve(settings, stop).await {
+    serve_or_follow(arguments, settings.members.is_some(), async |stop| match launch.serve(settings, stop).await {
         Err(error) if can_follow && error.is::<Fenced>() => Ok(Departure::Deposed),
         served => served,
     })
 }
 
-/// A GCS that is deposed starts again in place, unless it has been told to stop meanwhile.
+/// A GCS that is deposed, or that waits for its store, starts again in place, unless it has been told to stop meanwhile.
 fn serve_or_follow(
     arguments: &[OsString],
+    is_member: bool,
     serve: impl AsyncFnOnce(StopSignal) -> anyhow::Result<Departure>,
 ) -> anyhow::Result<()> {
-    let must_follow = block_on(serving_threads(), async {
+    let must_start_again = block_on(serving_threads(), async {
         let stop = process::stop_signal().boxed().shared();
-        anyhow::Ok(serve(stop.clone()).await? == Departure::Deposed && !was_told_to_stop(stop).await)
+        match serve(stop.clone()).await {
+            Ok(Departure::Stopped) => return Ok(false),
+            Ok(Departure::Deposed) => {
+                tracing::warn!("another GCS has taken over, so this one starts again, to follow it")
+            }
+            Err(error) if is_member && is_disk_fault(&error) => {
+                tracing::error!("this member waits for its disk: {error:#}");
+                let _ = tokio::time::timeout(STORE_RETRY, stop.clone()).await;
+            }
+            Err(error) if error.is::<NotUp>() && std::env::var_os(STARTED_AGAIN).is_some() => {
+                tracing::error!("this GCS waits for Redis: {error:#}");
+                let _ = tokio::time::timeout(STORE_RETRY, stop.clone()).await;
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(!was_told_to_stop(stop).await)
     })??;
-    if !must_follow {
+    if !must_start_again {
         return Ok(());
     }
-    tracing::warn!("another GCS has taken over, so this one starts again, to follow it");
     // Not the path that it was started from: by now another release may be there, or nothing.
     let mut same_program = Command::new("/proc/self/exe");
-    same_program.arg0(&arguments[0]).args(&arguments[1..]);
+    same_program.arg0(&arguments[0]).args(&arguments[1..]).env(STARTED_AGAIN, "1");
     Err(anyhow::Error::new(process::become_program(same_program)).context("cannot start again"))
 }
 

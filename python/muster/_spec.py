@@ -74,7 +74,9 @@ _FIELDS_OF: dict[str, Callable[[Any], dict[str, Any]]] = {
     "time_limit": lambda it: {"time_limit_ms": to_ms(it, least=1)},
     "lost_after": lambda it: {"lost_after_ms": to_ms(it)},
     "retries": lambda it: {"retries": it},
-    "retry_on": lambda it: {"retry_on": [_word("CAUSE", cause) for cause in (it.split(",") if isinstance(it, str) else it)]},
+    "retry_on": lambda it: {
+        "retry_on": [_word("CAUSE", cause) for cause in (it.split(",") if isinstance(it, str) else it)]
+    },
     "preemptible": lambda it: {"preemptible": it},
     "same": lambda it: {"same": it},
     "after_any": lambda it: {"after_any": _ids(it)},
@@ -124,7 +126,8 @@ def parse_signal(name: int | str) -> int:
 
 def _read(options: Mapping[str, object]) -> tuple[runs_pb2.RunSpec, list[str]]:
     """Also returns the names of the fields that the options have set."""
-    spec, fields = runs_pb2.RunSpec(env=_caller.variables() if options.get("env_all") else {}), []
+    spec = runs_pb2.RunSpec(env=_caller.variables() if options.get("env_all") else {})
+    fields: list[str] = []
     for name, value in options.items():
         if name not in _FIELDS_OF:
             raise InvalidRequest(f"there is no option {name}; they are {', '.join(RunOptions.__annotations__)}")

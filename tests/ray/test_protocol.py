@@ -263,6 +263,43 @@ def test_task_events_beyond_the_limit_evict_the_finished_first(home):
     )
 
 
+@pytest.mark.parametrize("program", [STOCK, SERVER])
+def test_a_task_that_comes_through_the_aggregator_is_named_as_stock_names_it(home, program):
+    client = Client(launch(home, program))
+    functions = [
+        ("PYTHON", "", "outer.<locals>.inner"),
+        ("PYTHON", "outer.<locals>.Class", "Base.method"),
+        ("JAVA", "io.ray.Class", "method"),
+    ]
+    for number, (language, class_name, function_name) in enumerate(functions):
+        event = {
+            "task_id": bytes([number]) * 20 + JOB,
+            "job_id": JOB,
+            "language": language,
+            "task_func": {
+                f"{language.lower()}_function_descriptor": {"class_name": class_name, "function_name": function_name}
+            },
+        }
+        events = [{"event_type": "TASK_DEFINITION_EVENT", "task_definition_event": event}]
+        client("AddEvents", events_data={"events": events})
+    names = {task.task_info.func_or_class_name for task in client("GetTaskEvents").events_by_task}
+    assert names == {"inner", "Class.method", "io.ray.Class.method"}
+
+
+def test_whoever_asks_for_a_node_that_is_starting_is_answered_when_it_has_registered(home):
+    client = Client(launch(home, config=PATIENT))
+
+    def ask(number):
+        return client.start(
+            "GetAllNodeInfo", state_filter="ALIVE", node_selectors=[{"node_id": node(number)["node_id"]}]
+        )
+
+    starting, unknown = ask(1), ask(2)
+    assert not client("GetAllNodeInfo").node_info_list and not starting.done()
+    client("RegisterNode", node_info=node(1))
+    assert [len(call.result().node_info_list) for call in (starting, unknown)] == [1, 0]
+
+
 class Stream:
     """One raylet's end of the syncer."""
 

@@ -33,8 +33,10 @@ impl Certifier<'_> {
         }
         for (name, certificate) in [("ca.crt", &authority.certificate_pem), ("browser.crt", &for_browsers)] {
             let path = self.settings.store.directory().join(name);
-            files::write_private(&path, certificate.as_bytes())
-                .with_context(|| format!("cannot write {} (see --data-dir)", path.display()))?;
+            // A GCS whose disk is full must still serve, and nothing of its own reads these.
+            if let Err(error) = files::write_private(&path, certificate.as_bytes()) {
+                tracing::warn!("cannot write {} (see --data-dir): {error}", path.display());
+            }
         }
         Ok(())
     }

@@ -46,6 +46,8 @@ pub enum Effect {
         worker: WorkerId,
         cause: String,
     },
+    /// Whether a running job has its driver on the node.
+    HostsDrivers(NodeId, bool),
     JobEnded(JobId),
     DeleteKeys {
         namespace: &'static str,
@@ -62,6 +64,7 @@ pub enum Event {
     NodeDied(NodeId, NodeDeathInfo),
     WorkerExited(WorkerId, Box<WorkerTableData>),
     JobEnded(JobId),
+    GroupReady(GroupId),
     GroupRemoved(GroupId),
     ActorRegistered(ActorId),
     /// It has died or is restarting, so the process that made its groups is gone.

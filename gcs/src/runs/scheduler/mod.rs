@@ -188,7 +188,8 @@ impl Scheduler {
 
     /// Takes the next run that fits out of the queue, and its resources out of its nodes.
     ///
-    /// Nodes that are planned for it stay so until [`Scheduler::dequeue`], since one may yet fail to confirm its lease.
+    /// Nodes that are planned for a gang stay so until [`Scheduler::dequeue`], since one may yet fail to confirm its lease.
+    /// A plan for one command ends here, or every waiting run would be tried against it in vain.
     pub fn place_next(&mut self, pass: &mut Pass, leases: &Leases, now: Time) -> Option<(RunId, Vec<Assignment>)> {
         let limits = self.limits.clone();
         let order = Order { usage: leases.usage(), limits: &limits, now };
@@ -203,7 +204,7 @@ impl Scheduler {
                 self.nodes.take(*node, &candidate.shape.demand.resources, gpus);
             }
             self.queue.take(&candidate);
-            if self.reservations.plan(candidate.seq).is_none() {
+            if candidate.shape.replicas == 1 || self.reservations.plan(candidate.seq).is_none() {
                 self.forget(candidate.seq);
             }
             self.reservations.clearings.on_placed(&candidate.shape, &assignments, &mut self.nodes);

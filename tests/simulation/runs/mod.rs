@@ -87,7 +87,11 @@ struct World {
 }
 
 fn machine(epoch: u64, seed: u64) -> Runs {
-    Runs::new(Config {
+    Runs::new(config(epoch, seed))
+}
+
+fn config(epoch: u64, seed: u64) -> Config {
+    Config {
         epoch,
         overtake_for: OVERTAKE_FOR,
         half_life: Duration::from_hours(24),
@@ -95,7 +99,7 @@ fn machine(epoch: u64, seed: u64) -> Runs {
         max_unfinished: 10_000,
         max_finished: 10_000,
         seed,
-    })
+    }
 }
 
 fn spec(cpus: f64, gpus: f64, replicas: u32, strategy: Strategy) -> RunSpec {

@@ -52,6 +52,8 @@ fn sound_gpus_are_busy_while_work_waits() {
     let (mut waits, mut while_work_waits, mut always) = (BTreeMap::<u32, Vec<u32>>::new(), Vec::new(), Vec::new());
     let mut next_arrival = 0.0;
     for now in (0..MONTH).step_by(STEP as usize) {
+        // A poll first, since commands that may be retried are paused after so long without one.
+        world.come_to_rest();
         world.end_processes(|process| (jobs[&process.run].left == 0).then_some(0));
         jobs.retain(|_, job| job.left > 0);
         broken.extract_if(.., |_, until| *until <= now).for_each(|(node, _)| world.break_gpus(node, &[]));

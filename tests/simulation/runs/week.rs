@@ -9,6 +9,8 @@ const CPUS: f64 = 160.0;
 /// The kind that only backfill lets past a reservation.
 const SHORT_AND_LIMITED: &str = "short run with a time limit";
 
+const GPU_RUN: &str = "GPU run";
+const BESIDE_FREE_GPUS: &str = "GPU run, while its GPUs were free";
 const SWEEP: &str = "sweep point";
 
 /// Times are in minutes.
@@ -16,6 +18,8 @@ struct Job {
     kind: &'static str,
     submitted: u32,
     length: u32,
+    /// For how long it has waited although some node had enough GPUs free.
+    beside_free_gpus: u32,
 }
 
 /// What arrives in one minute, each with its kind and its length. Seven in ten submissions have a time limit.
@@ -24,7 +28,7 @@ fn arrivals(rng: &mut fastrand::Rng) -> Vec<(&'static str, RunSpec, u32)> {
     for (kind, every, copies, spec, lengths) in [
         (SWEEP, 150, rng.u32(100..300), single(rng.u8(1..=2).into(), 0.0), 20..60),
         ("gang", 300, 1, spec(16.0, 0.0, rng.u32(2..=6), Strategy::StrictSpread), 60..240),
-        ("GPU run", 60, 1, single(4.0, rng.u8(1..=2).into()), 60..300),
+        (GPU_RUN, 60, 1, single(4.0, rng.u8(1..=2).into()), 60..300),
         ("short run", 20, 1, single(1.0, 0.0), 1..5),
     ] {
         if rng.u32(..every) == 0 {
@@ -38,11 +42,25 @@ fn arrivals(rng: &mut fastrand::Rng) -> Vec<(&'static str, RunSpec, u32)> {
     arrivals
 }
 
+struct Rules {
+    /// Of fair share.
+    half_life: Duration,
+    /// Each owner may hold the largest gang, and sweeps are preemptible and go last. A victim starts over.
+    has_limits: bool,
+}
+
+impl Rules {
+    /// With a short memory, short runs seldom wait for their owner's past, so their wait shows what backfill does.
+    const PLAIN: Self = Self { half_life: Duration::from_mins(15), has_limits: false };
+    const LENDING: Self = Self { half_life: Duration::from_hours(24), has_limits: true };
+}
+
 struct Figures {
     /// The share of CPUs, while work waits that fits the free ones.
     busy: f64,
     /// In minutes, of short runs with a time limit.
     short_wait_p95: u32,
+    /// Likewise of GPU runs, without the time in which other GPU runs had the devices.
     gpu_wait_p95: u32,
     /// The share of CPU time that went to attempts which were preempted.
     lost: f64,
@@ -56,25 +74,25 @@ impl Figures {
 
 #[test]
 fn cpus_are_busy_and_short_runs_pass_reservations() {
-    assert!(week(false, |spec| spec).are_good());
+    assert!(week(Rules::PLAIN, |spec| spec).are_good());
 }
 
 #[test]
 fn a_week_without_backfill_is_caught() {
-    assert!(!week(false, |spec| RunSpec { time_limit_ms: None, ..spec }).are_good());
+    assert!(!week(Rules::PLAIN, |spec| RunSpec { time_limit_ms: None, ..spec }).are_good());
 }
 
 #[test]
 fn with_limits_idle_machines_are_lent_and_little_is_lost() {
-    let Figures { busy, gpu_wait_p95, lost, .. } = week(true, |spec| spec);
+    let Figures { busy, gpu_wait_p95, lost, .. } = week(Rules::LENDING, |spec| spec);
     assert!(busy >= 0.97 && gpu_wait_p95 < 10 && lost < 0.03);
 }
 
-/// With `has_limits`, each owner may hold the largest gang, and sweeps are preemptible and go last. A victim starts over.
 /// `as_submitted` has the last word on each spec.
-fn week(has_limits: bool, as_submitted: fn(RunSpec) -> RunSpec) -> Figures {
+fn week(Rules { half_life, has_limits }: Rules, as_submitted: fn(RunSpec) -> RunSpec) -> Figures {
     let seed = std::env::var("SEED").map_or(0, |seed| seed.parse().unwrap());
     let (mut world, mut rng) = (World::new(seed), fastrand::Rng::with_seed(seed));
+    world.gcs = Gcs::new(Runs::new(Config { half_life, ..config(1, seed) }));
     for gpus in [0, 0, 0, 0, 0, 0, 0, 0, 4, 4] {
         world.add_node(16, gpus, "a");
     }
@@ -90,7 +108,8 @@ fn week(has_limits: bool, as_submitted: fn(RunSpec) -> RunSpec) -> Figures {
         running.retain(|run, _| ends[run] > minute);
         for (kind, spec, length) in arrivals(&mut rng) {
             let spec = if has_limits && kind == SWEEP { RunSpec { priority: -1, ..preemptible(spec) } } else { spec };
-            waiting.insert(world.submit(as_submitted(spec)), Job { kind, submitted: minute, length });
+            waiting
+                .insert(world.submit(as_submitted(spec)), Job { kind, submitted: minute, length, beside_free_gpus: 0 });
         }
         world.come_to_rest();
         while let victims @ [_, ..] = &world.stopping()[..] {
@@ -105,15 +124,24 @@ fn week(has_limits: bool, as_submitted: fn(RunSpec) -> RunSpec) -> Figures {
             if let Some(job) = waiting.remove(&process.run) {
                 ends.insert(process.run, minute + job.length);
                 waits.entry(job.kind).or_default().push(minute - job.submitted);
+                waits
+                    .entry(BESIDE_FREE_GPUS)
+                    .or_default()
+                    .extend((job.kind == GPU_RUN).then_some(job.beside_free_gpus));
                 running.insert(process.run, (job, minute));
             }
         }
         let busy = processes.iter().map(|process| process.grant.resources[CPU]).sum::<f64>() / CPUS;
         granted += busy * CPUS;
+        let free_gpus = |node: &Node| node.ledger.report().gpus_free.iter().sum::<f64>();
+        let most_free = world.nodes.values().map(free_gpus).fold(0.0, f64::max);
+        for (run, job) in waiting.iter_mut().filter(|(_, job)| job.kind == GPU_RUN) {
+            job.beside_free_gpus += u32::from(world.specs[run].resources[GPU] <= most_free);
+        }
         let empty_nodes = world.nodes.values().filter(|node| node.processes.is_empty()).count() as u32;
         // No order could give free CPUs to a run that lacks a GPU, or to a gang that lacks whole nodes.
         let fits = |(id, job): (&RunId, &Job)| match job.kind {
-            "GPU run" => false,
+            GPU_RUN => false,
             "gang" => world.specs[id].replicas <= Some(empty_nodes),
             _ => true,
         };
@@ -142,6 +170,6 @@ fn week(has_limits: bool, as_submitted: fn(RunSpec) -> RunSpec) -> Figures {
     }
     println!("{:.1}% of the work was lost to preemption", 100.0 * lost / granted);
     assert!(while_work_fits.len() > WEEK as usize / 3, "the cluster was too idle for its order to matter");
-    let [short_wait_p95, gpu_wait_p95] = [SHORT_AND_LIMITED, "GPU run"].map(|kind| percentile(&waits[kind], 95));
+    let [short_wait_p95, gpu_wait_p95] = [SHORT_AND_LIMITED, BESIDE_FREE_GPUS].map(|kind| percentile(&waits[kind], 95));
     Figures { busy: mean(&while_work_fits), short_wait_p95, gpu_wait_p95, lost: lost / granted }
 }

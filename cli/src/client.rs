@@ -76,6 +76,17 @@ impl Client {
         self.try_call(cluster::GET_STATUS, &GetStatusRequest {}).await.map(drop)
     }
 
+    /// Comes before a request with a field that release 0.2.0 lacks, and would pass over without a word.
+    pub async fn require_0_3(&self) -> anyhow::Result<()> {
+        let version = self.call(cluster::GET_STATUS, &GetStatusRequest {}).await?.version;
+        let is_older = version.starts_with("0.1.") || version.starts_with("0.2.");
+        anyhow::ensure!(
+            !is_older,
+            "that needs release 0.3.0, and the GCS that leads has {version}: finish the upgrade"
+        );
+        Ok(())
+    }
+
     /// A client with a connection of its own.
     pub fn apart(&self) -> Self {
         Self { channel: self.dialer.channel(self.channel.addresses().clone()), ..self.clone() }
@@ -171,7 +182,9 @@ impl Client {
             Code::Unauthenticated => {
                 anyhow!("the GCS at {gcs} refused the token: set MUSTER_TOKEN, or --token-file, to this cluster's")
             }
-            Code::Unimplemented => anyhow!("what listens at {gcs} is not Muster's GCS: check --gcs"),
+            Code::Unimplemented => anyhow!(
+                "what listens at {gcs} is not Muster's GCS, or is of an older release: check --gcs, and `muster status`"
+            ),
             Code::Unavailable if rpc::is_explained(&status) => anyhow!("{cause}"),
             Code::Unavailable | Code::DeadlineExceeded => {
                 let hint = self.channel.tls_hint(&status);

@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING
 
 from muster import _caller, _discovery
 from muster._connection import Connection
+from muster._errors import InvalidRequest
 from muster._kv import Kv
 from muster._limits import Limits
+from muster._release import NEW_OPTIONS, require_0_3
 from muster._run import Run
 from muster._spec import RunOptions, join_lines, make_spec
 from muster.v1 import cluster_pb2, runs_pb2
@@ -85,6 +87,7 @@ class Cluster:
         until: datetime | None = None,
     ) -> Iterator[Run]:
         """Those that wait or run, and the `finished` too if asked or with a period, newest first."""
+        require_0_3(self._connection, {"since": since, "until": until})
         request = runs_pb2.ListRunsRequest(
             include_finished=bool(finished or since or until),
             since_at_ms=_unix_ms(since),
@@ -108,6 +111,7 @@ class Cluster:
 
     def usage(self, *, since: datetime | None = None, until: datetime | None = None) -> list[runs_pb2.OwnerUsage]:
         """A period counts in whole days, in UTC."""
+        require_0_3(self._connection, {"since": since, "until": until})
         request = runs_pb2.GetUsageRequest(since_at_ms=_unix_ms(since), until_at_ms=_unix_ms(until))
         return list(self._connection.call("Runs/GetUsage", request, runs_pb2.GetUsageReply).owners)
 
@@ -129,10 +133,13 @@ class Cluster:
         return self._connection.call("Cluster/ListNodes", request, cluster_pb2.ListNodesReply)
 
     def _submit(self, spec: runs_pb2.RunSpec, options: RunOptions) -> Run:
+        require_0_3(self._connection, {name: options.get(name) for name in NEW_OPTIONS})
         # With an id of its own, the request is safe to repeat.
         request = runs_pb2.SubmitRunRequest(spec=spec, id=secrets.token_hex(8), on_behalf_of=options.get("owner"))
         return Run(self._connection, self._connection.call("Runs/SubmitRun", request, runs_pb2.Run))
 
 
 def _unix_ms(time: datetime | None) -> int:
+    if not isinstance(time, (datetime, type(None))):
+        raise InvalidRequest(f"a period is given in datetimes, not as {time!r}")
     return 0 if time is None else max(1, round(time.timestamp() * 1000))

@@ -12,6 +12,7 @@ from google.protobuf.message import Message
 from muster import _caller
 from muster._connection import Connection
 from muster._errors import InvalidRequest, MusterError, OutputLost, RunFailed, state_word
+from muster._release import require_0_3
 from muster._spec import RunOptions, make_change, parse_signal
 from muster.v1 import cluster_pb2, runs_pb2
 
@@ -60,6 +61,8 @@ class Run:
     def cancel(self, *, task: int | None = None) -> Run:
         """Returns once its processes are gone. For one `task` of an array, it returns at once."""
         if task is not None:
+            if not 0 <= task < 2**32:
+                raise InvalidRequest(f"there is no task {task}")
             return self._change("Runs/CancelTask", runs_pb2.TaskRef(run=self._signed(), task=task))
         return self._change("Runs/CancelRun", self._signed()).wait(check=False)
 
@@ -93,6 +96,7 @@ class Run:
     def rerun(self, *, failed: bool = False, **options: Unpack[RunOptions]) -> Run:
         """A new run from this one's record, with the `options` changed. With `failed`, only of the tasks that have."""
         change = make_change(options)
+        require_0_3(self._connection, options)
         request = runs_pb2.RerunRequest(
             id=self.id,
             new_id=secrets.token_hex(8),

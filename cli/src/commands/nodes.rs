@@ -144,6 +144,9 @@ impl Drain {
             gpu: self.gpu,
             reason: self.reason.unwrap_or_default(),
         };
+        if request.gpu.is_some() || !request.reason.is_empty() {
+            client.require_0_3().await?;
+        }
         let node = client.call(cluster::DRAIN_NODE, &request).await?;
         let deadline = self
             .deadline
@@ -217,10 +220,15 @@ pub struct Undrain {
 
 impl Undrain {
     pub async fn run(self, client: &Client) -> anyhow::Result<()> {
+        if self.gpu.is_some() {
+            client.require_0_3().await?;
+        }
         let node = client.call(cluster::UNDRAIN_NODE, &NodeRef { node: self.target.node, gpu: self.gpu }).await?;
-        line(format_args!("{} takes work again.", subject(&node, self.gpu)))?;
+        let is_faulty = node.gpus.iter().any(|gpu| Some(gpu.index) == self.gpu && !gpu.fault.is_empty());
+        let outcome = if is_faulty { "is no longer drained" } else { "takes work again" };
+        line(format_args!("{} {outcome}.", subject(&node, self.gpu)))?;
         for (gpu, why) in node.gpus.iter().filter_map(|gpu| Some((gpu.index, node::why_set_aside(gpu)?))) {
-            line(format_args!("Its GPU {gpu} does not: {why}."))?;
+            line(format_args!("GPU {gpu} takes no work: {why}."))?;
         }
         Ok(())
     }

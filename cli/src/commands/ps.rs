@@ -85,6 +85,9 @@ impl Ps {
         if self.ray {
             return Ok(if self.format.json { terminal::json(&of_ray) } else { table_of_ray(of_ray) }?);
         }
+        if self.period.is_given() {
+            client.require_0_3().await?;
+        }
         let all = self.all || self.period.is_given();
         let mut request = ListRunsRequest {
             since_at_ms: self.period.since.unwrap_or_default(),

@@ -2,7 +2,7 @@
 
 use muster_common::RunId;
 use muster_common::settings::{CHANGES, SELECTORS};
-use muster_proto::v1::{RerunRequest, runs};
+use muster_proto::v1::{RerunRequest, SpecChange, runs};
 
 use super::caller::{Variables, login_name};
 use super::request::Request;
@@ -60,6 +60,12 @@ impl Rerun {
             on_behalf_of: self.owner.unwrap_or_default(),
             change: Some(self.request.into_change()?),
         };
+        let is_changed = |change: &SpecChange| {
+            !change.fields.is_empty() || change.values.iter().any(|new| new.resources.len() + new.labels.len() > 0)
+        };
+        if request.change.iter().any(is_changed) || request.after_any.len() + request.on_behalf_of.len() > 0 {
+            client.require_0_3().await?;
+        }
         let run = client.try_call(runs::RERUN, &request).await;
         Ok(line(run.map_err(|status| explain_submission(client, status, &request.new_id))?.id)?)
     }

@@ -125,6 +125,9 @@ impl Run {
         }
         let on_behalf_of = self.owner.clone().unwrap_or_default();
         let request = SubmitRunRequest { spec: Some(self.spec()?), id: RunId::random().to_string(), on_behalf_of };
+        if !request.on_behalf_of.is_empty() || request.spec.as_ref().is_some_and(muster_gcs::runs::needs_format_3) {
+            client.require_0_3().await?;
+        }
         let interrupted = process::stop_signal();
         let run = client.try_call(runs::SUBMIT_RUN, &request).await;
         let run = run.map_err(|status| explain_submission(client, status, &request.id))?;

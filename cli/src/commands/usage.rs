@@ -23,6 +23,9 @@ pub struct Usage {
 
 impl Usage {
     pub async fn run(self, client: &Client) -> anyhow::Result<()> {
+        if self.period.is_given() {
+            client.require_0_3().await?;
+        }
         let [since_at_ms, until_at_ms] = [self.period.since, self.period.until].map(Option::unwrap_or_default);
         let owners = client.call(runs::GET_USAGE, &GetUsageRequest { since_at_ms, until_at_ms }).await?.owners;
         if self.format.json {

@@ -29,6 +29,7 @@ pub struct Report {
     pub fault: String,
     pub lease_use: BTreeMap<u64, ResourceUse>,
     pub why_no_cgroups: String,
+    pub ignores_warnings: bool,
 }
 
 impl Report {
@@ -60,6 +61,7 @@ impl Report {
             usage: report.usage.filter(|usage| usage.cpu.is_finite()),
             leases: report.leases,
             lease_use: report.lease_use,
+            ignores_warnings: !report.gives_notice,
             why_no_cgroups: text::clipped(&report.why_no_cgroups, 512).into(),
             applied: report.applied.unwrap_or_default(),
             fault: match report.protocol {

@@ -182,6 +182,6 @@ pub fn not_held(id: RunId) -> Status {
 }
 
 pub fn require_format_3(format: Format) -> Result<(), Status> {
-    const REFUSAL: &str = "that needs release 0.3.0 on every GCS: finish the upgrade, which `muster members` shows";
+    const REFUSAL: &str = "that needs the store's format 3, which comes once every GCS has release 0.3.0: see `muster members`, and the leader's log";
     if format >= Format::V3 { Ok(()) } else { Err(Status::failed_precondition(REFUSAL)) }
 }

@@ -71,8 +71,8 @@ impl Limits {
         let limit = self.of(&spec.owner);
         let default_time_ms = limit.default_time_ms.into_iter().chain(limit.max_time_ms).min();
         spec.time_limit_ms = spec.time_limit_ms.or(default_time_ms);
-        if let Some(bytes) = limit.default_memory {
-            spec.resources.entry(MEMORY.into()).or_insert(bytes as f64);
+        if let Some(bytes) = limit.default_memory.filter(|_| !asks_for_memory(spec)) {
+            spec.resources.insert(MEMORY.into(), bytes as f64);
         }
     }
 
@@ -99,6 +99,10 @@ impl Limits {
         }
         let size = |spec: &RunSpec| (!spec.preemptible).then(|| (spec.resources.clone(), spec.replicas));
         if size(spec).is_some() && old.is_none_or(|old| size(old) != size(spec)) {
+            // A command that asks for none may use any amount.
+            if limit.held.contains_key(MEMORY) && !asks_for_memory(spec) {
+                return refuse(format!("the memory of {owner} is limited, so the run must ask for some with --memory"));
+            }
             let need = Amounts::of(&Resources::nearest(spec.resources.clone())) * spec.replicas.unwrap_or(1).into();
             if let Some(most) = self.passed_by(&spec.owner, need, need) {
                 return refuse(format!(
@@ -174,6 +178,10 @@ fn counted(lane: &Lane, usage: &Usage) -> Amounts {
     if lane.is_preemptible { holding.firm + holding.preemptible } else { holding.firm }
 }
 
+fn asks_for_memory(spec: &RunSpec) -> bool {
+    spec.resources.get(MEMORY).is_some_and(|bytes| *bytes > 0.0)
+}
+
 fn need_of(shape: &RunShape) -> Amounts {
     Amounts::of(&shape.demand.resources) * shape.replicas as f64
 }
@@ -216,6 +224,9 @@ fn check(limit: &Limit) -> Result<(), Invalid> {
     require!(![limit.max_time_ms, limit.default_time_ms].contains(&Some(0)), "a time limit cannot be 0");
     let is_too_long = limit.default_time_ms.zip(limit.max_time_ms).is_some_and(|(default, most)| default > most);
     require!(!is_too_long, "the default time cannot be longer than the longest");
+    let is_too_much =
+        limit.default_memory.zip(limit.held.get(MEMORY)).is_some_and(|(default, most)| default as f64 > *most);
+    require!(!is_too_much, "the default memory cannot be more than may be held");
     let default_memory = limit.default_memory.map(|bytes| (MEMORY.to_owned(), bytes as f64));
     Resources::parse(default_memory.into_iter().collect()).map(drop)
 }

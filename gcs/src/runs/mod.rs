@@ -40,5 +40,5 @@ pub use explain::explain;
 pub use leases::Predecessors;
 pub use lifecycle::RunList;
 pub use machine::{Config, Runs};
-pub use run::{OutputLocation, Run, Spec};
+pub use run::{OutputLocation, Run, Spec, needs_format_3};
 pub use snapshot::Snapshot;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use muster_common::text;
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process_group, waitpgid};
 use tokio::io::AsyncReadExt;
 use tokio::process::{Child, Command};
 
@@ -40,6 +40,9 @@ pub async fn keep_checking(script: String, period: Duration, node: Arc<Node>) {
                 let _ = group.map(|group| kill_process_group(group, Signal::KILL));
                 // One that hangs in the kernel, as on a dead mount, must not be joined by more.
                 let _ = check.wait().await;
+                // The raylet has adopted whatever the check left behind.
+                let reap = move || while group.is_some_and(|group| waitpgid(group, WaitOptions::empty()).is_ok()) {};
+                let _ = tokio::task::spawn_blocking(reap).await;
             }
             Err(error) => set(Some(format!("its health check cannot start: {error}"))),
         }

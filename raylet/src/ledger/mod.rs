@@ -368,6 +368,7 @@ impl Ledger {
             applied: Some(self.applied),
             fault: self.fault().unwrap_or_default().into(),
             protocol: NODE_PROTOCOL,
+            gives_notice: true,
             lease_use: self.leases.iter().filter_map(using).collect(),
             why_no_cgroups: self.why_no_cgroups.clone(),
             gpu_slices: self.gpus.slices as u32,

@@ -139,3 +139,17 @@ fn failures_that_are_scattered_seldom_bar_a_device() {
     });
     assert!(barred.get() <= sweeps.get() / 4, "{} in {} sweeps", barred.get(), sweeps.get());
 }
+
+#[test]
+fn what_runs_one_at_a_time_moves_off_a_bad_gpu_too() {
+    let serial = RunSpec { resources: single(1.0, 1.0).resources, ..array("1-60", 1) };
+    let retried =
+        [single(1.0, 1.0), spec(1.0, 1.0, 2, Strategy::Pack), on_a_gpu("1")].map(|it| retried_on_failure(1, it));
+    for spec in retried.into_iter().chain([serial]) {
+        let mut world = World::new(0);
+        world.add_node(8, 8, "a");
+        let run = world.start(spec);
+        let ended = world.sweep(run, |_, process| process.grant.gpus == [0]);
+        assert!(ended.state() == RunState::Succeeded || ended.tasks.get("succeeded") >= Some(&55), "{ended:?}");
+    }
+}

@@ -1,5 +1,6 @@
 //! What owners may hold, what they borrow, and what they have had.
 
+use muster_common::resources::MEMORY;
 use muster_proto::v1::{GetUsageRequest, Submitter};
 
 use super::preemption::urgent;
@@ -110,4 +111,17 @@ fn fair_share_remembers_the_morning() {
     world.start(single(1.0, 0.0));
     let waiting = ["ann", "bob"].map(|owner| world.start(of(owner, single(1.0, 0.0))));
     assert_eq!(waiting.map(|run| world.why(run).place), [2, 1]);
+}
+
+#[test]
+fn asking_for_no_memory_is_no_way_round_its_limit() {
+    let mut world = World::new(0);
+    world.limit("", MEMORY, 1e9);
+    let none = RunSpec { resources: [(MEMORY.into(), 0.0)].into(), ..single(1.0, 0.0) };
+    assert!(world.try_submit(none.clone()).is_err() && world.try_submit(single(1.0, 0.0)).is_err());
+    let default = |bytes| v1::Limit { default_memory: Some(bytes), ..Default::default() };
+    assert!(world.gcs.turn(|runs, turn| runs.set_limit(default(2_000_000_000), turn)).is_err());
+    world.gcs.turn(|runs, turn| runs.set_limit(default(500), turn)).unwrap();
+    let run = world.submit(none);
+    assert_eq!(world.run(run).spec.resources[MEMORY], 500.0);
 }

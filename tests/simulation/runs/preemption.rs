@@ -134,3 +134,15 @@ fn a_drain_warns_ahead_and_costs_preemptible_work_no_retry() {
         [RunState::Lost, RunState::Pending, RunState::Pending]
     );
 }
+
+#[test]
+fn one_large_victim_makes_room_for_a_gang_and_does_not_then_expire() {
+    let mut world = World::new(0);
+    world.add_node(8, 0, "a");
+    let impatient = |cpus| RunSpec { deadline_ms: Some(1000), ..preemptible(single(cpus, 0.0)) };
+    let [large, ..] = world.start_a_minute_apart([4.0, 1.0, 1.0, 1.0, 1.0].map(impatient));
+    world.start(urgent(spec(1.0, 0.0, 4, Strategy::Pack)));
+    assert_eq!(world.stopping(), [large]);
+    (0..2).for_each(|_| world.wait(MINUTE));
+    assert_eq!(world.state_of(large), RunState::Pending);
+}

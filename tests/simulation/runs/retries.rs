@@ -68,7 +68,8 @@ fn a_gang_keeps_its_sound_nodes_from_others_and_replaces_the_suspect() {
         let gang = world.start(retried_on_failure(1, spec(1.0, 0.0, 3, Strategy::Spread)));
         let before = world.show(gang).nodes;
         let spare = has_spare.then(|| world.add_node(1, 0, "b").to_string());
-        let eager = RunSpec { priority: 1, labels: [("zone".into(), "a".into())].into(), ..single(1.0, 0.0) };
+        let eager =
+            RunSpec { owner: "newcomer".into(), labels: [("zone".into(), "a".into())].into(), ..single(1.0, 0.0) };
         world.start(eager);
         let culprit = world.run(gang).output_of(1, 0).unwrap().lease;
         world.nodes.values_mut().for_each(|node| node.is_wedged = !node.processes.contains_key(&culprit));
@@ -111,4 +112,24 @@ fn a_node_that_has_crashed_outranks_the_failure_of_its_neighbour_though_it_is_ba
     world.reboot(crashing);
     world.settle_stops();
     assert_eq!((world.state_of(gang), world.show(gang).attempt), (RunState::Running, 1));
+}
+
+#[test]
+fn a_gang_keeps_no_node_through_a_pause_or_from_a_higher_priority() {
+    let mut world = World::new(0);
+    let [_, doomed] = [(); 2].map(|()| world.add_node(1, 0, "a"));
+    let gang = world.start(retried_on_failure(9, spec(1.0, 0.0, 2, Strategy::Spread)));
+    for _ in 0..2 {
+        world.end_processes(|_| Some(1));
+        world.settle();
+    }
+    let meanwhile = world.start(single(1.0, 0.0));
+    assert!(world.is_running(meanwhile) && !world.is_running(gang));
+    world.finish(meanwhile);
+
+    world.wait(Duration::from_secs(1));
+    world.gcs.turn(|runs, turn| runs.drain(doomed, turn.now, "", turn));
+    world.settle_stops();
+    let [equal, urgent] = [0, 1].map(|priority| world.start(RunSpec { priority, ..single(1.0, 0.0) }));
+    assert_eq!([equal, urgent].map(|run| world.is_running(run)), [false, true]);
 }

@@ -3,6 +3,8 @@
 //! Such a site would eat the whole array, since it is always free. So it is barred after a few failures, on the evidence
 //! that other tasks still run or have succeeded, and until a task succeeds there it gets one at a time.
 //!
+//! An array that runs one task at a time has no such evidence, so until a task succeeds it tries a few other sites.
+//!
 //! The fault may be the tasks', though. If the evidence goes, because the other sites fail too, every site is let off. And
 //! once later tasks have succeeded elsewhere, a barred site is probed with another. A bar holds for one array alone.
 
@@ -19,6 +21,7 @@ const CHANCE: f64 = 1e-4;
 const PROBE_AFTER: [u32; 2] = [1, 8];
 /// A site that has gone on failing without being barred is like the others, and gets whole batches again.
 const STRIKES_TO_GIVE_UP: u32 = 32;
+const MAX_EXPLORED: usize = 8;
 /// Sites beyond this many are trusted.
 const MAX_SITES: usize = 16_384;
 /// Leaves room for nodes that are avoided for what they lack.
@@ -39,6 +42,15 @@ pub struct BlackHoles {
     excused: u32,
     /// Every site has been let off, and no task has succeeded since.
     fails_everywhere: bool,
+}
+
+/// What a result does to the bars.
+#[derive(PartialEq)]
+pub enum Outcome {
+    Unchanged,
+    Changed,
+    /// A site is barred on no evidence. That must be given up unless another has room.
+    Exploring,
 }
 
 struct Bar {
@@ -65,8 +77,8 @@ impl BlackHoles {
         self.strikes.get(&site_of(place)).is_some_and(|strikes| *strikes > 0)
     }
 
-    /// For a batch in which a task has succeeded. Returns whether the bars have changed.
-    pub fn on_success(&mut self, place: &Place, began_ms: u64) -> bool {
+    /// For a batch in which a task has succeeded.
+    pub fn on_success(&mut self, place: &Place, began_ms: u64) -> Outcome {
         let (site, barred_before) = (site_of(place), self.barred.len());
         self.barred.remove(&site);
         self.probes.remove(&site);
@@ -79,29 +91,33 @@ impl BlackHoles {
             *probes += usize::from(is_probed);
             !is_probed
         });
-        self.barred.len() != barred_before
+        if self.barred.len() == barred_before { Outcome::Unchanged } else { Outcome::Changed }
     }
 
-    /// For a batch whose tasks have all failed at once. `others` are the array's other batches. Returns whether the bars
-    /// have changed.
-    pub fn on_failure<'a>(&mut self, place: &Place, mut others: impl Iterator<Item = &'a Place>, now_ms: u64) -> bool {
-        let site = site_of(place);
+    /// For a batch whose tasks have all failed at once. `others` are the array's other batches.
+    pub fn on_failure<'a>(&mut self, place: &Place, others: impl Iterator<Item = &'a Place>, now_ms: u64) -> Outcome {
+        let (site, mut others) = (site_of(place), others.peekable());
         let strikes = 1 + self.set_strikes(site.clone(), |strikes| strikes.saturating_add(1));
         let rate = f64::from(self.excused) / f64::from(self.excused.saturating_add(self.successes).max(1));
-        if strikes < FEWEST_STRIKES
-            || rate.powf(strikes.into()) > CHANCE
-            || self.fails_everywhere
-            || self.barred.contains_key(&site)
-        {
-            return false;
+        let is_alone = others.peek().is_none() && !self.has_sound_site();
+        let is_telling = strikes >= FEWEST_STRIKES && rate.powf(strikes.into()) <= CHANCE;
+        if !(is_telling || is_alone) || self.fails_everywhere || self.barred.contains_key(&site) {
+            return Outcome::Unchanged;
         }
-        let has_evidence = others.any(|other| !self.suspects(other)) || self.has_sound_site();
-        if !has_evidence {
-            self.fails_everywhere = self.strikes.len() > 1;
-            return self.let_all_off();
-        }
-        self.barred.len() < MAX_BARRED
-            && self.barred.insert(site, Bar { since_ms: now_ms, later_successes: 0 }).is_none()
+        let outcome = match is_alone {
+            true if self.barred.len() < MAX_EXPLORED => Outcome::Exploring,
+            _ if !self.has_sound_site() && others.all(|other| self.suspects(other)) => return self.give_up(),
+            _ if self.barred.len() < MAX_BARRED => Outcome::Changed,
+            _ => return Outcome::Unchanged,
+        };
+        self.barred.insert(site, Bar { since_ms: now_ms, later_successes: 0 });
+        outcome
+    }
+
+    /// Takes the fault to be the tasks' own.
+    pub fn give_up(&mut self) -> Outcome {
+        self.fails_everywhere = true;
+        if self.let_all_off() { Outcome::Changed } else { Outcome::Unchanged }
     }
 
     /// Returns whether any was barred.
@@ -118,7 +134,7 @@ impl BlackHoles {
         self.barred.keys().cloned().map(|(node_name, gpus)| Avoided {
             node_name,
             gpus,
-            cause: "its tasks failed at once there, and not elsewhere".into(),
+            cause: "its tasks failed at once there".into(),
             is_black_hole: true,
         })
     }

@@ -23,7 +23,7 @@ use tonic::Status;
 
 pub use self::batch::{Batch, Stretch};
 use self::batch::{BatchKey, StretchKey, batch_key, keys_of, run_of, stretch_key};
-use self::black_holes::BlackHoles;
+use self::black_holes::{BlackHoles, Outcome};
 use self::feed::{Feed, count_that_fit};
 use self::results::{Retry, Tasks, has_failed_at_once, outcome, record_cancelled};
 use super::leases::{Lease, LeaseRef, News};
@@ -440,15 +440,21 @@ impl Arrays {
 
     fn judge_site(&mut self, id: RunId, batch: &Batch, results: &[TaskResult], step: &mut Step) {
         let black_holes = &mut self.feeds.get_mut(&id).expect("an unfinished array has a feed").black_holes;
-        let has_changed = if results.iter().any(|result| result.exit_code == 0) {
+        let outcome = if results.iter().any(|result| result.exit_code == 0) {
             black_holes.on_success(&batch.place, batch.started_at_ms)
-        } else {
+        } else if results.iter().all(has_failed_at_once) {
             let others =
                 self.batches.live(keys_of(id)).map(|(_, it)| &it.place).filter(|it| it.lease != batch.place.lease);
-            results.iter().all(has_failed_at_once)
-                && black_holes.on_failure(&batch.place, others, step.turn.now.unix_ms())
+            black_holes.on_failure(&batch.place, others, step.turn.now.unix_ms())
+        } else {
+            Outcome::Unchanged
         };
-        if has_changed {
+        if outcome != Outcome::Unchanged {
+            self.apply_bars(id, step);
+        }
+        let (feed, run) = (self.feed(id), step.runs.unfinished(&id));
+        if outcome == Outcome::Exploring && (feed.waiting(run) == 0 || !step.scheduler.has_room_for(&run.shape)) {
+            feed.black_holes.give_up();
             self.apply_bars(id, step);
         }
     }

@@ -16,7 +16,7 @@ use super::lease::{Lease, LeaseRef};
 use crate::nodes::reports::Report;
 use crate::nodes::{Maintenance, NodeEntry};
 use crate::placement::{Available, Capacity};
-use crate::runs::run::NAME_LABEL;
+use crate::runs::run::{NAME_LABEL, OLD_RAYLET};
 
 /// A list takes no further launch once it has this much. The rest follow, so a slow link makes steady progress.
 const LAUNCH_BYTES_PER_LIST: usize = 256 << 10;
@@ -201,6 +201,7 @@ impl NodeLeases {
         let total = Available { resources: total.clone(), gpus: Some(devices), slots: MAX_LEASES };
         let mut labels = labels.clone();
         labels.insert(NAME_LABEL.into(), self.name.clone());
+        labels.extend(self.report.ignores_warnings.then(|| (OLD_RAYLET.0.into(), OLD_RAYLET.1.into())));
         Capacity { total, free, labels, draining, fault: fault.clone() }
     }
 

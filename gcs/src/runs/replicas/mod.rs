@@ -235,6 +235,10 @@ impl Replicas {
         } else {
             keep_sound_nodes(Duration::ZERO, id, step);
             step.runs.end_attempt(id, ended.used, &ended.printed, step.turn);
+            // Nodes do not stand idle through a pause, or a hold.
+            if let Some(run) = step.runs.get(&id).filter(|run| !self.is_queued(run)) {
+                step.scheduler.release_nodes_of(run);
+            }
         }
     }
 }

@@ -53,13 +53,19 @@ impl Attempts {
         self.earlier.iter().find(|attempt| attempt.details.number == number).map(|attempt| &*attempt.placement)
     }
 
-    /// For a gang whose last attempt has gone wrong.
-    pub fn restart(&self) -> Option<Restart> {
-        let last = self
-            .earlier
-            .last()
-            .filter(|it| it.placement.replicas.len() > 1 && !it.details.cause().is_interruption())?;
-        Some(Restart { homes: last.placement.node_names(), suspect: self.suspect.clone() })
+    pub fn was_interrupted(&self) -> bool {
+        self.earlier.last().is_some_and(|last| last.details.cause().is_interruption())
+    }
+
+    /// For a run that now has this many `replicas`. `None` unless its last attempt has gone wrong.
+    pub fn restart(&self, replicas: usize) -> Option<Restart> {
+        let last = &self.earlier.last().filter(|_| !self.was_interrupted())?.placement;
+        let on_suspect = last.replicas.iter().filter(|place| place.node_name == self.suspect);
+        Some(Restart {
+            homes: if replicas > 1 && last.replicas.len() == replicas { last.node_names() } else { Vec::new() },
+            suspect: self.suspect.clone(),
+            suspect_gpus: on_suspect.flat_map(|place| place.gpus.clone()).collect(),
+        })
     }
 
     pub fn describe(&self) -> Vec<v1::Attempt> {

@@ -24,7 +24,7 @@ pub use self::attempts::{AT_ONCE, Attempt, Attempts, pause_after};
 pub use self::ending::{Ending, Reason};
 pub use self::input::Input;
 pub use self::place::{OutputLocation, Place, Placement};
-pub use self::shape::{Lane, NAME_LABEL, Owner, Precedence, RunShape};
+pub use self::shape::{Lane, NAME_LABEL, OLD_RAYLET, Owner, Precedence, RunShape};
 pub use self::spec::{Dependency, MAX_NOTICE, Spec, needs_format_3};
 use crate::machine::Transition;
 use crate::placement::Seq;
@@ -133,7 +133,7 @@ impl Run {
 
     /// For a run that is not in the queue.
     pub(super) fn reshape(&mut self) {
-        let restart = self.attempts.restart().filter(|restart| Some(restart.homes.len() as u32) == self.spec.replicas);
+        let restart = self.attempts.restart(self.spec.replicas.unwrap_or(1) as usize);
         self.shape = Arc::new(RunShape::new(&self.spec, &self.avoided, restart));
     }
 
@@ -243,11 +243,14 @@ impl Run {
         Dependency { id: self.id, state: self.state() }
     }
 
-    /// When its wait for a place ends, which may be [`Time::NEVER`]. An array waits only until its first task starts.
+    /// When its wait for a place ends, which may be [`Time::NEVER`]. An array waits only until its first task starts,
+    /// and a run that has been interrupted has had its place in time.
     pub(super) fn expiry(&self) -> Time {
         let waits = matches!(self.stage, Stage::Waiting | Stage::Held) && !self.is_array_under_way();
         match self.spec.deadline_ms {
-            Some(ms) if waits && self.is_due() => self.queued_at + Duration::from_millis(ms),
+            Some(ms) if waits && self.is_due() && !self.attempts.was_interrupted() => {
+                self.queued_at + Duration::from_millis(ms)
+            }
             _ => Time::NEVER,
         }
     }

@@ -14,6 +14,8 @@ use crate::placement::{Capacity, Demand, Request, Shape, Strategy, Veto};
 
 /// To the scheduler, a node's name is one more label.
 pub const NAME_LABEL: &str = "--node";
+/// Likewise, a label and its value on the nodes that know nothing of warnings or of a run's own grace.
+pub const OLD_RAYLET: (&str, &str) = ("raylet-release", "0.2.0");
 
 pub type Owner = Arc<str>;
 
@@ -57,13 +59,14 @@ pub struct RunShape {
     pub restart: Option<Restart>,
 }
 
-/// Where a gang goes back to, by the names of nodes.
+/// Where the next attempt goes, after one that has gone wrong. Nodes are known by name.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Restart {
-    /// By rank.
+    /// By rank. Only a gang has any.
     pub homes: Vec<String>,
-    /// It is used again only if no other node has room.
+    /// It is used again only if no other node has room, and the GPUs that it had there only if no others have.
     pub suspect: String,
+    pub suspect_gpus: Vec<u32>,
 }
 
 impl Shape for RunShape {
@@ -86,6 +89,9 @@ impl RunShape {
         let (nodes, devices): (Vec<_>, Vec<_>) = avoided.iter().partition(|it| it.gpus.is_empty());
         let mut selector = Selector::read(&spec.labels);
         selector.0.extend((!spec.node.is_empty()).then(|| named(&spec.node)));
+        if spec.warning.is_some() || spec.grace_ms.is_some() {
+            selector.0.push(Term { negated: true, ..Term::equal(OLD_RAYLET.0.into(), OLD_RAYLET.1.into()) });
+        }
         if !nodes.is_empty() {
             let values = nodes.iter().map(|it| it.node_name.clone()).collect();
             selector.0.push(Term { key: NAME_LABEL.into(), negated: true, values });

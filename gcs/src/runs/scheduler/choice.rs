@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 
+use muster_common::labels::Term;
 use muster_common::resources::GPU;
 use muster_common::{NodeId, Quantity};
 
@@ -33,7 +34,13 @@ pub fn choose(
             let (homes, suspect) = (Vec::from_iter(restart.homes.iter().map(named)), named(&restart.suspect));
             let shuns_suspect = |node: &NodeId, available: &Available| suspect == Some(*node) || veto(node, available);
             let at_home = Request { homes: &homes, ..request.clone() };
-            place(&Request { veto: &shuns_suspect, ..at_home.clone() }).or_else(|| place(&at_home))
+            let on_suspect = Term::equal(NAME_LABEL.into(), restart.suspect.clone());
+            let barred_gpus = [&shape.barred_gpus[..], &[(on_suspect, restart.suspect_gpus.clone())]].concat();
+            let others = [
+                Request { veto: &shuns_suspect, ..at_home.clone() },
+                Request { barred_gpus: &barred_gpus, ..at_home.clone() },
+            ];
+            others.iter().chain([&at_home]).find_map(place)
         }
         _ if could_spare_gpus => place(&Request { spares_gpus: true, ..request.clone() }).or_else(|| place(&request)),
         _ => place(&request),

@@ -1,5 +1,5 @@
 //! Room that is about to be free, and is spoken for: by the work for which others are being preempted, or by a gang that
-//! is restarting. Unlike a reservation, it binds those who are ahead in the order too.
+//! is restarting. Unlike a reservation, it binds all of its own priority, even those who are ahead in the order.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -86,6 +86,10 @@ impl Scheduler {
         self.nodes.place(&shape.request(&|_, _| false), Basis::Total).is_some()
     }
 
+    pub fn has_room_for(&self, shape: &RunShape) -> bool {
+        self.nodes.place(&shape.request(&|_, _| false), Basis::Free).is_some()
+    }
+
     /// Keeps a gang's sound nodes for its next attempt, which is expected `within` this time.
     pub fn keep_nodes_of(&mut self, run: &Run, nodes: impl Iterator<Item = NodeId>, within: Duration, now: Time) {
         let nodes = nodes.counts().into_iter().map(|(node, replicas)| (node, replicas as u32)).collect();

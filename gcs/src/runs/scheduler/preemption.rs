@@ -198,14 +198,15 @@ impl Search {
         let enough = self.best.values().filter(|steps| steps.len() >= self.steps_per_copy());
         let steps = enough.min_by_key(|steps| steps.iter().fold(Cost::default(), |sum, (cost, ..)| sum.and(*cost)))?;
         let (it, (fewest, _)) = (line.contender(&self.shape, context), self.shape.replicas_per_node());
-        let (mut rooms, mut nodes, mut chosen) = (BTreeMap::new(), BTreeMap::new(), Chosen::default());
-        for (_, node, _) in steps.iter().take(self.steps_per_copy() * line.copies as usize) {
-            let room = rooms.entry(*node).or_insert_with(|| Room::new(&it, node, context.fleet(), &chosen));
-            match room.as_mut().and_then(|room| room.extend(fewest, &mut chosen)) {
-                Some(_) => *nodes.entry(*node).or_default() += fewest,
-                None => *room = None,
-            }
-        }
+        let (mut nodes, mut chosen) = (BTreeMap::<NodeId, u32>::new(), Chosen::default());
+        let taken = steps.iter().take(self.steps_per_copy() * line.copies as usize);
+        taken.for_each(|(_, node, _)| *nodes.entry(*node).or_default() += fewest);
+        // All of a node's steps at once, since one large victim may take the place of several small ones.
+        nodes.retain(|node, replicas| {
+            Room::new(&it, node, context.fleet(), &chosen)
+                .and_then(|mut room| room.extend(*replicas, &mut chosen))
+                .is_some()
+        });
         (nodes.values().sum::<u32>() >= self.shape.replicas as u32).then_some((nodes, chosen.victims))
     }
 }

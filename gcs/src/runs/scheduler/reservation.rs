@@ -143,8 +143,8 @@ impl Reservations {
         if self.clearings.on(node).any(|(beneficiary, _)| beneficiary.is(it.seq, it.shape)) {
             return None;
         }
-        let is_in_the_way = |(beneficiary, clearing): &(&Beneficiary, &Clearing)| {
-            eats_into(&clearing.shape, clearing.nodes[node], available, demand) && !it.outranks(beneficiary, clearing)
+        let is_in_the_way = |(_, clearing): &(&Beneficiary, &Clearing)| {
+            eats_into(&clearing.shape, clearing.nodes[node], available, demand) && !it.outranks(clearing)
         };
         if let Some((_, clearing)) = self.clearings.on(node).find(is_in_the_way) {
             return Some(Claim { run: clearing.run, ground: Ground::Clearing });
@@ -196,11 +196,8 @@ impl Reservations {
 }
 
 impl Contender<'_> {
-    /// A gang that restarts yields only to those who could preempt it.
-    pub fn outranks(&self, beneficiary: &Beneficiary, Clearing { shape, .. }: &Clearing) -> bool {
-        (shape.lane.is_preemptible || matches!(beneficiary, Beneficiary::Line(_)))
-            && self.shape.lane.priority > shape.lane.priority
-            && self.order.room_for(self.shape) > 0
+    fn outranks(&self, clearing: &Clearing) -> bool {
+        self.shape.lane.priority > clearing.shape.lane.priority && self.order.room_for(self.shape) > 0
     }
 }
 

@@ -83,7 +83,7 @@ impl<'a> Room<'a> {
         Some(room)
     }
 
-    /// Makes room for `replicas` more, and adds the victims to the `chosen`. If it cannot, both are of no further use.
+    /// Makes room for `replicas` more, and adds the victims to the `chosen`. If it cannot, the room is of no further use.
     pub fn extend(&mut self, replicas: u32, chosen: &mut Chosen) -> Option<Cost> {
         let (demand, mut taken) = (&self.it.shape.demand, Vec::<Victim>::new());
         let fits = |free: &Available| free.copies(&demand.resources) >= replicas.into();

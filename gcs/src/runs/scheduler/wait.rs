@@ -150,7 +150,7 @@ impl Wait {
         match last_claim.get() {
             Some(Claim { run, ground: Ground::Clearing }) => {
                 why.held_for = run.to_string();
-                remarks.push(format!("what is free is held for {}, which is about to start", name(run)));
+                remarks.push(format!("what is free is held for {}, which is waiting for the rest", name(run)));
             }
             Some(Claim { run, ground: Ground::Plan(_) }) => {
                 why.held_for = run.to_string();

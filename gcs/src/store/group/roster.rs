@@ -44,6 +44,13 @@ impl Member {
             let left = format!("only {in_touch} of the {} members that would be left are in touch", staying.len());
             return Err(Status::failed_precondition(format!("{left}, which is no majority")));
         }
+        let is_sound = |id: &MemberId| self.is_in_touch(&metrics, *id) && self.heard.lock().ailment_of(*id).is_none();
+        let sick = staying.iter().filter(|id| !is_sound(id)).filter_map(|id| metrics.membership_config.get_node(id));
+        let sick = Vec::from_iter(sick.map(|member| member.address.as_str()));
+        if leaving.iter().any(is_sound) && staying.len() - sick.len() <= staying.len() / 2 {
+            let left = format!("the members that would be left have no majority without {}", sick.join(" and "));
+            return Err(Status::failed_precondition(format!("{left}, which `muster members` shows to be sick")));
+        }
         let learners = BTreeSet::from_iter(metrics.membership_config.membership().non_write_voter_ids());
         let learners = ChangeMembers::RemoveNodes(&learners & &leaving);
         change(raft, ChangeMembers::Batch(vec![ChangeMembers::ReplaceAllVoters(staying), learners])).await?;

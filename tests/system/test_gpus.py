@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import psutil
 import pytest
 from harness import compile_library, eventually, is_running, one_line
 from manual import blocks, follow, write_script
@@ -123,7 +124,7 @@ def test_the_recipe_for_taking_a_device_out_which_follows_it_through_a_reboot(ho
 def test_a_health_check_that_fails_or_never_ends_keeps_work_away(home):
     home.start_gcs()
     check = "[ -e hang ] && sleep 600; [ -e mounted ] || { echo looked; echo /data is missing; exit 1; }"
-    home.add_node("a", "--health-check", check, "--health-check-period", "1s")
+    raylet = home.add_node("a", "--health-check", check, "--health-check-period", "1s")
     eventually(lambda: "/data is missing" in home.muster("nodes"))
     run = home.detach("true")
     assert "/data is missing" in home.muster("why", run)
@@ -131,6 +132,9 @@ def test_a_health_check_that_fails_or_never_ends_keeps_work_away(home):
     home.reaches(run, "succeeded")
     (home.directory / "hang").touch()
     eventually(lambda: "has not ended" in home.node("a")["fault"])
+    (home.directory / "hang").unlink()
+    eventually(lambda: not home.node("a")["fault"])
+    eventually(lambda: all(is_running(child.pid) for child in psutil.Process(raylet.process.pid).children()))
 
 
 def test_a_node_that_lacks_the_script_does_not_eat_the_sweep(home):

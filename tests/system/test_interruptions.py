@@ -65,6 +65,11 @@ def test_a_warning_reaches_the_program_behind_a_pipe_and_kills_nothing(site, cau
         eventually(lambda: site.run(run)["attempt"] == 1)
 
 
+def test_a_warning_that_nothing_handles_is_not_waited_out(site):
+    site.start_sleeper("--preemptible", "--warn", "USR1@1h")
+    site.muster("run", "--priority", 1, "--", "true")
+
+
 def test_a_run_has_its_own_grace_and_keeps_its_helpers_while_it_saves(site):
     run = start_saver(site, "SIGTERM", 2, "--grace", "30s")
     site.muster("cancel", run)

@@ -48,6 +48,8 @@ def test_a_follower_whose_disk_hangs_is_named_and_is_not_handed_the_lead(home, g
     assert can_write(home)
     eventually(lambda: "disk has not answered" in note_on(home, sick))
     assert home.metric("muster_member_sick", sick.address) == 1
+    eventually(lambda: "cannot lead" in home.try_muster("members", "handover", sick.address).stderr.decode())
+    one_line(home.try_muster("members", "remove", group.followers[1].address), "no majority", sick.address)
     assert f"member {sick.address} is sick: its disk has not answered" in home.muster("status")
     assert home.try_muster("members", "handover", sick.address).returncode != 0
     sick.disk.mend()

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from harness import BIN, ROOT, eventually, is_paused
+from harness import BIN, ROOT, eventually, is_paused, one_line
 from members import Group
 
 RELEASED = Path(os.environ.get("MUSTER_TEST_RELEASED_BIN") or ROOT / "target/released/debug")
@@ -181,3 +181,24 @@ def test_a_new_raylet_takes_over_the_old_ones_commands_under_the_old_gcs(old, ho
     assert_counter_is_whole(old)
     raylet.signal(signal.SIGTERM)
     eventually(lambda: not old.shims_and_commands())
+
+
+def test_what_an_old_gcs_or_raylet_would_ignore_is_refused_or_goes_elsewhere(old):
+    old.start_gcs()
+    old.add_node("a", "--gpus", 1)
+    earlier = old.detach("true")
+    for order in (
+        ["drain", "a", "--gpu", 0],
+        ["run", "--after-any", earlier, "--", "true"],
+        ["rerun", earlier, "--cpus", 0.5],
+        ["usage", "--since", "1d"],
+    ):
+        one_line(old.execute(BIN / "muster", *order), "needs release 0.3.0", "has 0.2.0")
+    assert (old.node("a")["state"], len(old.json("ps", "--all"))) == ("alive", 1)
+
+    install(old, "gcs")
+    install(old, "muster")
+    old.restart_gcs()
+    old.muster("run", "--", "true")
+    graceful = eventually(lambda: old.detach("true", "--grace", "1m"))
+    assert "raylet-release=!0.2.0" in old.muster("why", graceful)

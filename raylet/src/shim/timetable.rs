@@ -8,13 +8,18 @@ use tokio::time::Instant;
 
 use super::protocol::ExecSpec;
 
+/// A program that has only just started may yet come to handle its warning. Beyond this, a notice would help nobody.
+const UNHEARD_NOTICE: Duration = Duration::from_secs(3);
+
 pub struct Timetable {
     /// Later by each pause, which so uses up none of the time limit.
     began: Instant,
     time_limit: Option<Duration>,
     warning: Option<Warning>,
-    /// It has been told to stop, and was given until then.
-    notice_ends: Option<Instant>,
+    /// When it was told to stop.
+    notice_given: Option<Instant>,
+    /// It is owed a warning, which no process has handled yet.
+    pub owes_warning: bool,
     was_warned_of_limit: bool,
 }
 
@@ -28,7 +33,14 @@ pub enum Due {
 impl Timetable {
     pub fn new(spec: &ExecSpec, now: Instant) -> Self {
         let time_limit = spec.time_limit_ms.map(Duration::from_millis);
-        Self { began: now, time_limit, warning: spec.warning, notice_ends: None, was_warned_of_limit: false }
+        Self {
+            began: now,
+            time_limit,
+            warning: spec.warning,
+            notice_given: None,
+            owes_warning: false,
+            was_warned_of_limit: false,
+        }
     }
 
     pub fn signal(&self) -> Option<Signal> {
@@ -49,23 +61,22 @@ impl Timetable {
         self.was_warned_of_limit &= self.warning_at().is_some_and(|at| at <= now);
     }
 
-    /// Returns whether this is the first notice, which calls for the warning.
-    pub fn give_notice(&mut self, now: Instant) -> bool {
-        let is_first = self.notice_ends.is_none();
-        self.notice_ends.get_or_insert(now + self.lead());
-        is_first
+    /// Only the first counts.
+    pub fn give_notice(&mut self, now: Instant) {
+        self.owes_warning |= self.notice_given.is_none();
+        self.notice_given.get_or_insert(now);
     }
 
     pub fn next(&self) -> Option<Instant> {
         let warning_at = self.warning_at().filter(|_| !self.was_warned_of_limit);
-        [warning_at, self.limit_at(), self.notice_ends].into_iter().flatten().min()
+        [warning_at, self.limit_at(), self.notice_ends()].into_iter().flatten().min()
     }
 
     pub fn take_due(&mut self, now: Instant) -> Option<Due> {
         let has_come = |at: Option<Instant>| at.is_some_and(|at| at <= now);
         if has_come(self.limit_at()) {
             self.time_limit.map(Due::TimeLimit)
-        } else if has_come(self.notice_ends) {
+        } else if has_come(self.notice_ends()) {
             Some(Due::EndOfNotice)
         } else {
             let is_due = has_come(self.warning_at()) && !std::mem::replace(&mut self.was_warned_of_limit, true);
@@ -75,6 +86,10 @@ impl Timetable {
 
     fn lead(&self) -> Duration {
         Duration::from_millis(self.warning.map_or(0, |warning| warning.before_ms))
+    }
+
+    fn notice_ends(&self) -> Option<Instant> {
+        Some(self.notice_given? + if self.owes_warning { self.lead().min(UNHEARD_NOTICE) } else { self.lead() })
     }
 
     fn limit_at(&self) -> Option<Instant> {
@@ -100,7 +115,11 @@ mod tests {
         assert_eq!([50, 51].map(|at| table.take_due(start + seconds(at))), [Some(Due::Warning), None]);
         table.set_time_limit(seconds(100), start + seconds(55));
         assert_eq!((table.next(), table.imminent_limit()), (Some(start + seconds(90)), None));
-        assert_eq!([60, 65].map(|at| table.give_notice(start + seconds(at))), [true, false]);
+        table.give_notice(start + seconds(60));
+        assert_eq!(table.next(), Some(start + seconds(63)), "nothing has handled the warning");
+        table.owes_warning = false;
+        table.give_notice(start + seconds(65));
+        assert_eq!(table.next(), Some(start + seconds(70)));
         assert_eq!(table.take_due(start + seconds(70)), Some(Due::EndOfNotice));
     }
 }

@@ -64,8 +64,6 @@ pub struct ProcessTree<'a> {
     pipes: Pipes,
     grace: Duration,
     timetable: Timetable,
-    /// Its warning is due, and no process has had a handler for it yet.
-    owes_warning: bool,
     was_told_to_stop: bool,
     /// The stop is its raylet's own.
     is_evicted: bool,
@@ -97,7 +95,6 @@ impl<'a> ProcessTree<'a> {
             grace: Duration::from_millis(spec.grace_ms),
             alarm: timetable.next(),
             timetable,
-            owes_warning: false,
             was_told_to_stop: false,
             is_evicted: false,
             phase: Phase::Running,
@@ -167,11 +164,9 @@ impl<'a> ProcessTree<'a> {
         self.is_evicted |= order == Order::Evict(());
         match order {
             Order::Renew(at) => self.permit.renew(at),
-            Order::WarnAndStop(()) if self.is_running() => {
-                self.owes_warning |= self.timetable.give_notice(Instant::now())
-            }
+            Order::WarnAndStop(()) if self.is_running() => self.timetable.give_notice(Instant::now()),
             Order::WarnAndStop(()) | Order::Stop(()) | Order::Evict(()) => self.terminate(),
-            Order::Warn(()) => self.owes_warning = true,
+            Order::Warn(()) => self.timetable.owes_warning = true,
             Order::SetTimeLimit(ms) => self.timetable.set_time_limit(Duration::from_millis(ms), Instant::now()),
             Order::Signal(number) if self.paused_at.is_none() => {
                 Signal::from_named_raw(number as i32).into_iter().for_each(signalling::send);
@@ -188,8 +183,9 @@ impl<'a> ProcessTree<'a> {
         if let Phase::Stopping { termination, .. } = &mut self.phase {
             termination.advance();
         } else if self.is_running() {
+            self.timetable.owes_warning =
+                self.timetable.owes_warning && self.timetable.signal().is_some_and(|it| !signalling::warn(it));
             self.alarm = self.timetable.next();
-            self.owes_warning = self.owes_warning && self.timetable.signal().is_some_and(|it| !signalling::warn(it));
         }
     }
 
@@ -218,7 +214,7 @@ impl<'a> ProcessTree<'a> {
     fn on_alarm(&mut self) -> Option<String> {
         match self.phase {
             Phase::Running => match self.timetable.take_due(Instant::now()) {
-                Some(Due::Warning) => self.owes_warning = true,
+                Some(Due::Warning) => self.timetable.owes_warning = true,
                 Some(Due::TimeLimit(limit)) => {
                     let message = format!("it reached its time limit of {}", text::span(limit));
                     self.exit = Some(Exit { cause: Cause::TimeLimit.into(), ..Exit::new(TIME_LIMIT_CODE, message) });

@@ -143,6 +143,7 @@ fn one_large_victim_makes_room_for_a_gang_and_does_not_then_expire() {
     let [large, ..] = world.start_a_minute_apart([4.0, 1.0, 1.0, 1.0, 1.0].map(impatient));
     world.start(urgent(spec(1.0, 0.0, 4, Strategy::Pack)));
     assert_eq!(world.stopping(), [large]);
-    (0..2).for_each(|_| world.wait(MINUTE));
+    world.settle();
+    world.wait(MINUTE);
     assert_eq!(world.state_of(large), RunState::Pending);
 }

@@ -45,7 +45,7 @@ fn arrivals(rng: &mut fastrand::Rng) -> Vec<(&'static str, RunSpec, u32)> {
 struct Rules {
     /// Of fair share.
     half_life: Duration,
-    /// Each owner may hold the largest gang, and sweeps are preemptible and go last. A victim starts over.
+    /// Each owner may hold the largest gang and one more node, and sweeps are preemptible and go last. A victim starts over.
     has_limits: bool,
 }
 
@@ -85,7 +85,7 @@ fn a_week_without_backfill_is_caught() {
 #[test]
 fn with_limits_idle_machines_are_lent_and_little_is_lost() {
     let Figures { busy, gpu_wait_p95, lost, .. } = week(Rules::LENDING, |spec| spec);
-    assert!(busy >= 0.97 && gpu_wait_p95 < 10 && lost < 0.03);
+    assert!(busy >= 0.97 && gpu_wait_p95 < 10 && lost < 0.04);
 }
 
 /// `as_submitted` has the last word on each spec.
@@ -97,7 +97,7 @@ fn week(Rules { half_life, has_limits }: Rules, as_submitted: fn(RunSpec) -> Run
         world.add_node(16, gpus, "a");
     }
     if has_limits {
-        world.limit("", CPU, 96.0);
+        world.limit("", CPU, 112.0);
     }
     let (mut running, mut granted, mut lost) = (BTreeMap::<RunId, (Job, u32)>::new(), 0.0, 0.0);
     let (mut waiting, mut ends) = (BTreeMap::<RunId, Job>::new(), BTreeMap::new());

@@ -176,13 +176,14 @@ impl Search {
             let mut chosen = Chosen::default();
             let Some(mut room) = Room::new(&it, node, context.fleet(), &chosen) else { continue };
             let best = self.best.entry(self.shape.group_of(capacity).unwrap_or_default().into()).or_default();
+            let strands_gpus = !self.shape.needs_gpus() && capacity.has_free_gpu();
             let mut dearest = Cost::default();
             while room.replicas < most * line.copies
                 && let Some(cost) = room.extend(fewest, &mut chosen)
             {
                 *looks = looks.saturating_sub(1);
                 // A step cannot be had without those before it.
-                dearest = dearest.max(cost);
+                dearest = dearest.max(Cost { strands_gpus, ..cost });
                 let step = (dearest, *node, room.replicas);
                 best.insert(step);
                 if best.len() > wanted && best.pop_last() == Some(step) {

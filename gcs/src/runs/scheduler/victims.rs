@@ -18,6 +18,8 @@ use crate::runs::run::Owner;
 /// Less is better.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Cost {
+    /// Work that needs no GPU would take the CPUs beside free ones, which it does only where it fits nowhere else.
+    pub strands_gpus: bool,
     pub commands: usize,
     /// In microseconds of the whole fleet.
     pub work: u64,
@@ -144,7 +146,7 @@ impl<'a> Victim<'a> {
         let Lease { shape, began, run, .. } = leases[0];
         let size = it.order.usage.size_of(&shape.demand.resources) * shape.replicas as f64;
         let work = ((it.order.now - *began).as_micros() as f64 * size) as u64;
-        Self { cost: Cost { commands: shape.replicas, work, run: Some(*run) }, leases }
+        Self { cost: Cost { strands_gpus: false, commands: shape.replicas, work, run: Some(*run) }, leases }
     }
 
     /// Victims for which it is equal free the same.
@@ -156,6 +158,7 @@ impl<'a> Victim<'a> {
 impl Cost {
     pub fn and(self, other: Self) -> Self {
         Self {
+            strands_gpus: self.strands_gpus || other.strands_gpus,
             commands: self.commands + other.commands,
             work: self.work.saturating_add(other.work),
             run: self.run.or(other.run),

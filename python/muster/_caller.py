@@ -11,9 +11,10 @@ _TOOLS = {
     *("PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "PYTHONPATH", "LD_LIBRARY_PATH", "LANG"),
     *("LC_ALL", "LC_COLLATE", "LC_CTYPE", "LC_MESSAGES", "LC_MONETARY", "LC_NUMERIC", "LC_TIME"),
 }
-# They describe this program, or the run that it is in, and would be wrong for another.
+# The token, and those that describe this program or the run that it is in, and would be wrong for another.
 _NEVER_PASSED = {
     *("_", "PWD", "OLDPWD", "SHLVL", "HOSTNAME", "CUDA_VISIBLE_DEVICES", "MASTER_ADDR", "MASTER_PORT"),
+    *("MUSTER_TOKEN", "HOME", "USER", "LOGNAME", "SHELL"),
     *("RANK", "NODE_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
     *(f"MUSTER_{name}" for name in ("RUN_ID", "ATTEMPT", "TASK", "LINE", "CPUS", "END_TIME", "OWNER", "SHIM")),
 }

@@ -104,7 +104,6 @@ class Run:
             env=change.values.env,
             after=change.values.after,
             after_any=change.values.after_any,
-            owner=_caller.login_name(),
             on_behalf_of=options.get("owner"),
             change={"values": change.values, "fields": set(change.fields) - {"env", "after", "after_any"}},
         )

@@ -108,6 +108,8 @@ def make_spec(command: Sequence[str | os.PathLike[str]], options: RunOptions) ->
 
 def make_change(options: RunOptions) -> runs_pb2.SpecChange:
     spec, fields = _read(options)
+    if "cwd" in fields and not spec.cwd.startswith(("/", "~")):
+        spec.cwd = os.path.join(os.getcwd(), spec.cwd)
     # The GCS sets the entries of maps one by one.
     fields = ["max_parallel" if field == "array" else field for field in fields if field not in ("resources", "labels")]
     return runs_pb2.SpecChange(values=spec, fields=fields)

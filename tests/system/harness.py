@@ -80,8 +80,12 @@ def freezer_of(pid):
 
 
 def is_paused(pid):
-    if psutil.Process(pid).status() == psutil.STATUS_STOPPED:
-        return True
+    # A shell that is caught in vfork cannot stop before its child, which has stopped, goes on.
+    process = psutil.Process(pid)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        family = [process, *process.children()] if process.status() == psutil.STATUS_DISK_SLEEP else [process]
+        if any(it.status() == psutil.STATUS_STOPPED for it in family):
+            return True
     freezer = freezer_of(pid)
     if freezer and freezer.name == "cgroup.freeze":
         return "frozen 1" in freezer.with_name("cgroup.events").read_text()

@@ -79,7 +79,7 @@ def test_no_more_than_max_parallel_run_and_a_cancel_ends_the_rest(site):
     eventually(lambda: len(ran(site)) == 3)
     assert "--max-parallel" in site.muster("why", run)
     assert [found["id"] for found in site.json("ps", "--node", "a")] == [run]
-    one_line(site.try_muster("rerun", run, "--failed"), "has not ended")
+    one_line(site.try_muster("rerun", run, "--failed"), "nothing of run")
     first_rows = subprocess.run(
         f"{BIN}/muster show {run} --tasks | head -5", shell=True, env=site.env, capture_output=True
     )

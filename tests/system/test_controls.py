@@ -112,6 +112,41 @@ def test_rerun_takes_the_flags_of_run_and_an_array_that_is_still_going(team):
     assert team.reaches(again, "succeeded")["spec"]["array"]["indexes"] == "1-2"
 
 
+def test_a_rerun_keeps_its_owner_and_its_variables_and_a_new_directory_counts_from_here(team):
+    for name in ("first", "second"):
+        (team.directory / name).mkdir()
+    (team.directory / ".muster/config.toml").write_text('env = ["RATE=0.1", "SEED=1"]')
+    script = "echo $MUSTER_OWNER $RATE $SEED $MUSTER_TOKEN $(basename $PWD)"
+    flags = "--name", "job", "--env", "RATE=0.5", "--cwd", "first"
+    assert team.muster("run", *flags, "--", "sh", "-c", script, env=team.ann) == "ann 0.5 1 first\n"
+    one_line(team.try_muster("rerun", "job"), "RATE", "SEED")
+    from_second = ["env", "-C", team.directory / "second"]
+    again = team.muster(
+        "rerun", "job", "--cwd", ".", "--env", "RATE=0.5", "--env", "SEED=2", prefix=from_second
+    ).strip()
+    assert team.reaches(again, "succeeded")["spec"]["submitter"] == "user"
+    assert team.muster("logs", again, env=team.ann) == "ann 0.5 2 second\n"
+
+    as_admin = {"MUSTER_TOKEN": team.token}
+    assert team.muster("run", "--owner", "bob", "--env-all", "--", "sh", "-c", script, env=as_admin).split()[:-1] == [
+        "bob"
+    ]
+
+
+def test_what_a_revoked_admin_submitted_for_others_is_held(team):
+    admin = {"MUSTER_TOKEN": team.muster("token", "create", "--user", "cy", "--role", "admin").strip()}
+    run = submit(team, admin, "--owner", "bob", "--cpus", 9)
+    team.muster("token", "revoke", "cy")
+    assert team.run(run)["held"]
+
+
+def test_a_venv_whose_interpreter_the_node_lacks_is_not_replaced_by_another(team):
+    (team.directory / "venv/bin").mkdir(parents=True)
+    (team.directory / "venv/bin/python").symlink_to("/nowhere/python")
+    result = team.try_muster("run", "--", "true", env={"VIRTUAL_ENV": str(team.directory / "venv")})
+    assert result.returncode == 126 and b"lacks your VIRTUAL_ENV" in result.stderr
+
+
 def test_python_has_them_all(team, monkeypatch):
     monkeypatch.setattr(os, "environ", team.env)
     with muster.connect() as cluster:

@@ -5,25 +5,26 @@ use std::env::VarError;
 use std::path::PathBuf;
 
 use anyhow::bail;
+use muster_common::text;
 use muster_proto::v1::{RunRef, Tools};
 use rustix::fs::Mode;
 
 /// How a shell finds programs and libraries, and its language. None is a secret.
 const TOOLS: [&str; 7] =
     ["PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "PYTHONPATH", "LD_LIBRARY_PATH", "LANG"];
-/// They describe this shell, or the run that it is in, and would be wrong for another.
-const NEVER_PASSED: &str = "_ PWD OLDPWD SHLVL HOSTNAME CUDA_VISIBLE_DEVICES RANK NODE_RANK GROUP_RANK WORLD_SIZE LOCAL_RANK \
+/// The token, and those that describe this shell or the run that it is in, and would be wrong for another.
+const NEVER_PASSED: &str = "_ MUSTER_TOKEN HOME USER LOGNAME SHELL PWD OLDPWD SHLVL HOSTNAME CUDA_VISIBLE_DEVICES RANK NODE_RANK GROUP_RANK WORLD_SIZE LOCAL_RANK \
     LOCAL_WORLD_SIZE MASTER_ADDR MASTER_PORT MUSTER_RUN_ID MUSTER_ATTEMPT MUSTER_TASK MUSTER_LINE MUSTER_CPUS MUSTER_END_TIME \
     MUSTER_OWNER MUSTER_SHIM";
 
 #[derive(clap::Args)]
 pub struct Variables {
     /// Set a variable, or pass one on from here if there is no `=`; may be repeated
-    #[arg(long, value_name = "K[=V]", value_parser = parse_variable)]
-    env: Vec<(String, String)>,
+    #[arg(long, value_name = "K[=V]")]
+    env: Vec<String>,
 
-    #[arg(long, hide = true, value_parser = parse_variable)]
-    configured_env: Vec<(String, String)>,
+    #[arg(long, hide = true)]
+    configured_env: Vec<String>,
 
     /// Pass on all of this shell's variables
     #[arg(long)]
@@ -31,10 +32,19 @@ pub struct Variables {
 }
 
 impl Variables {
-    pub fn into_map(self) -> BTreeMap<String, String> {
+    /// Of the config file's list, it has only the entries that `take_configured` picks.
+    pub fn into_map(self, take_configured: impl Fn(&str) -> bool) -> anyhow::Result<BTreeMap<String, String>> {
+        // Where the flag is not given, it has the file's list as its default.
+        let given = if self.env == self.configured_env { &[] } else { &self.env[..] };
+        let entries = self.configured_env.iter().filter(|entry| take_configured(entry)).chain(given);
+        let latest = BTreeMap::from_iter(entries.map(|entry| (entry.split('=').next(), entry)));
         let is_passed =
             |name: &str| self.env_all && !is_tool(name) && NEVER_PASSED.split(' ').all(|never| never != name);
-        own_variables().filter(|(name, _)| is_passed(name)).chain(self.configured_env).chain(self.env).collect()
+        own_variables()
+            .filter(|(name, _)| is_passed(name))
+            .map(Ok)
+            .chain(latest.into_values().map(|it| parse_variable(it)))
+            .collect()
     }
 }
 
@@ -91,8 +101,10 @@ fn parse_variable(entry: &str) -> anyhow::Result<(String, String)> {
             entry.into(),
             match std::env::var(entry) {
                 Ok(value) => value,
-                Err(VarError::NotPresent) => bail!("it is not set here; write NAME=VALUE"),
-                Err(VarError::NotUnicode(_)) => bail!("its value here is not UTF-8"),
+                Err(VarError::NotPresent) => {
+                    bail!("--env {0}: it is not set here; write NAME=VALUE", text::excerpt(entry))
+                }
+                Err(VarError::NotUnicode(_)) => bail!("--env {0}: its value here is not UTF-8", text::excerpt(entry)),
             },
         ),
     })

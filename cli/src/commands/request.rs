@@ -127,7 +127,10 @@ pub struct Request {
 
 impl Request {
     /// The flags that were given, as fields of a spec.
-    pub fn into_change(self) -> anyhow::Result<SpecChange> {
+    pub fn into_change(mut self) -> anyhow::Result<SpecChange> {
+        if let Some(cwd) = self.cwd.as_mut().filter(|cwd| !cwd.starts_with(['/', '~'])) {
+            *cwd = format!("{}/{cwd}", super::caller::directory()?);
+        }
         let mut fields = Vec::new();
         let mut note = |field: &str, is_given: bool| fields.extend(is_given.then(|| field.to_owned()));
         note("name", self.name.is_some());

@@ -4,7 +4,7 @@ use muster_common::RunId;
 use muster_common::settings::{CHANGES, SELECTORS};
 use muster_proto::v1::{RerunRequest, SpecChange, runs};
 
-use super::caller::{Variables, login_name};
+use super::caller::Variables;
 use super::request::Request;
 use super::run::explain_submission;
 use crate::client::Client;
@@ -39,7 +39,7 @@ pub struct Rerun {
     #[arg(long, value_name = "ID")]
     after_any: Vec<String>,
 
-    /// For admins: run it as this owner's
+    /// For admins: run it as this owner's, and not the old one's
     #[arg(long, value_name = "NAME", help_heading = SELECTORS)]
     owner: Option<String>,
 
@@ -53,10 +53,11 @@ impl Rerun {
             id: self.id,
             new_id: RunId::random().to_string(),
             failed_only: self.failed,
-            env: self.variables.into_map(),
+            // A value in the file may not be the one that the old run was given.
+            env: self.variables.into_map(|entry| !entry.contains('=') && self.owner.is_none())?,
             after: self.after,
             after_any: self.after_any,
-            owner: login_name(),
+            owner: String::new(),
             on_behalf_of: self.owner.unwrap_or_default(),
             change: Some(self.request.into_change()?),
         };

@@ -168,7 +168,7 @@ impl Run {
         };
         Ok(RunSpec {
             command: self.command,
-            env: self.variables.into_map(),
+            env: self.variables.into_map(|_| !self.clean_env && self.owner.is_none())?,
             tools: Some(caller::tools(self.clean_env)),
             caller_dir: if Path::new(&asked.cwd).is_absolute() {
                 caller::directory().unwrap_or_default()

@@ -147,7 +147,11 @@ impl Runs {
     /// For an owner who has no token left. Nothing more of theirs starts until an admin releases it.
     pub fn hold_all_of(&mut self, owner: &str, by: &str, turn: &mut Turn) {
         let actor = Actor { name: by.into(), is_admin: true };
-        let theirs = self.runs.live(..).filter(|(_, run)| run.spec.owner == owner).map(|(id, _)| *id);
+        let theirs = self
+            .runs
+            .live(..)
+            .filter(|(_, run)| run.spec.owner == owner || run.spec.submitted_by == owner)
+            .map(|(id, _)| *id);
         for id in Vec::from_iter(theirs) {
             self.with_controls(id, &actor, turn, |controls| {
                 controls.hold_for_good("its owner's last token was revoked")

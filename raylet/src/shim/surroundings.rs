@@ -52,9 +52,13 @@ impl Surroundings {
         let has_dots = directory.iter().any(|part| part == "..");
         let directory = if has_dots { directory.canonicalize().unwrap_or(directory) } else { directory };
 
-        let tools = ENVIRONMENTS.iter().filter_map(|name| Some((name, spec.tools.variables.get(*name)?)));
+        let tools = ENVIRONMENTS
+            .iter()
+            .filter_map(|name| Some((name, spec.env.get(*name).or(spec.tools.variables.get(*name))?)));
         for (name, path) in tools {
-            may_enter(path.as_ref()).ok().with_context(|| {
+            // A venv in a shared home links to an interpreter that may be on some nodes only.
+            let python = Path::new(path).join("bin/python");
+            may_enter(path.as_ref()).ok().filter(|()| python.exists() || !python.is_symlink()).with_context(|| {
                 format!("it lacks your {name}, {}: install it there, or pass --clean-env", text::excerpt(path))
             })?;
         }
@@ -68,9 +72,20 @@ impl Surroundings {
     /// Given a bare name and another PATH than its own, the standard library would start a process the slow way.
     pub fn find_program(&self, program: &str) -> PathBuf {
         let folders = self.variables.get(&OsString::from("PATH")).filter(|_| !program.contains('/'));
-        let mut candidates =
+        let candidates =
             folders.into_iter().flat_map(std::env::split_paths).map(|it| self.directory.join(it).join(program));
-        candidates.find(|path| may_execute(path).is_ok() && !path.is_dir()).unwrap_or_else(|| program.into())
+        // Failing all else, one that is plainly missing, so that a folder which is closed does not give the cause.
+        let rank = |path: &PathBuf| match (may_execute(path), path.is_dir()) {
+            (Ok(()), false) => 0,
+            _ if path.is_file() => 1,
+            (Err(error), _) if error.kind() == io::ErrorKind::NotFound => 2,
+            _ => 3,
+        };
+        let best = candidates
+            .map(|path| (rank(&path), path))
+            .take_while_inclusive(|(rank, _)| *rank > 0)
+            .min_by_key(|(rank, _)| *rank);
+        best.map_or_else(|| program.into(), |(_, path)| path)
     }
 }
 

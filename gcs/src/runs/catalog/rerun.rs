@@ -10,7 +10,12 @@ use super::lookup::Catalog;
 use crate::runs::run::{Input, Run, Spec, change};
 
 impl Catalog {
-    pub fn spec_for_rerun(&self, old: Run, request: RerunRequest, submitter: Submitter) -> Result<Spec, Status> {
+    pub fn spec_for_rerun(
+        &self,
+        old: Run,
+        request: RerunRequest,
+        (submitter, submitted_by): (Submitter, String),
+    ) -> Result<Spec, Status> {
         if request.failed_only && !old.state().is_final() && old.array.is_none() {
             let refusal =
                 format!("run {:.8} has not ended, so more of it may yet fail: wait for it, or cancel it", old.id);
@@ -35,7 +40,7 @@ impl Catalog {
         let owner = if request.owner.is_empty() { old.spec.owner.clone() } else { request.owner };
         let after_any =
             if request.after_any.is_empty() { self.unfinished_among(&old.spec.after_any)? } else { request.after_any };
-        let mut spec = RunSpec { env, after, after_any, owner, attached: false, ..(*old.spec).clone() };
+        let mut spec = RunSpec { env, after, after_any, owner, submitted_by, attached: false, ..(*old.spec).clone() };
         spec.set_submitter(submitter);
         (spec.tools, spec.on_drained) =
             (old.tools.as_deref().cloned(), spec.on_drained && submitter != Submitter::User);

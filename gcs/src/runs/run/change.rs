@@ -18,7 +18,11 @@ pub fn apply(change: SpecChange, spec: &mut RunSpec) -> Result<(), Invalid> {
             "priority" => spec.priority = new.priority,
             "replicas" => spec.replicas = new.replicas,
             "strategy" => spec.strategy = new.strategy,
-            "cwd" => spec.cwd.clone_from(&new.cwd),
+            "cwd" => {
+                // It would count from where the run was first submitted, which is not where this caller is.
+                require!(new.cwd.starts_with(['/', '~']), "a new working directory must be a whole path");
+                spec.cwd.clone_from(&new.cwd);
+            }
             "output" => spec.output.clone_from(&new.output),
             "deadline_ms" => spec.deadline_ms = new.deadline_ms,
             "time_limit_ms" => spec.time_limit_ms = new.time_limit_ms,

@@ -85,10 +85,12 @@ pub fn user_of(caller: &Caller) -> Option<&str> {
 }
 
 pub fn require_owner(caller: &Caller, run: &Run) -> Result<(), Status> {
-    if caller.is_admin() || user_of(caller) == Some(&*run.spec.owner) {
+    // The operator's login name is often root, and a user of that name is not the operator.
+    let is_operators = run.spec.owner == "root" && run.spec.submitter() != Submitter::User;
+    if caller.is_admin() || (user_of(caller) == Some(&*run.spec.owner) && !is_operators) {
         return Ok(());
     }
     let owner = if run.spec.owner.is_empty() { "an admin" } else { &run.spec.owner };
     let shown = caller.token().map_or("this key".into(), |token| format!("this token of {}", token.info.user));
-    Err(Status::permission_denied(format!("run {:.8} belongs to {owner}, and {shown} may only read it", run.id)))
+    Err(Status::permission_denied(format!("run {:.8} belongs to {owner}, and {shown} may only see it listed", run.id)))
 }

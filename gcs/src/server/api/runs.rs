@@ -36,6 +36,7 @@ async fn submit(gcs: Arc<Gcs>, caller: Caller, request: SubmitRunRequest) -> Res
     let mut spec = request.spec.unwrap_or_default();
     spec.owner = owner(&caller, std::mem::take(&mut spec.owner), request.on_behalf_of)?;
     spec.set_submitter(submitter(&caller));
+    spec.submitted_by = submitted_by(&caller, &spec.owner);
     if spec.on_drained && !caller.is_admin() {
         return Err(Status::permission_denied("only an admin may run on what is drained"));
     }
@@ -57,8 +58,15 @@ async fn rerun(gcs: Arc<Gcs>, caller: Caller, mut request: RerunRequest) -> Resu
     let old = catalog.fetch(&request.id).await?;
     // The new run would be given the old one's variables.
     require_owner(&caller, &old)?;
-    request.owner = owner(&caller, request.owner, std::mem::take(&mut request.on_behalf_of))?;
-    let submitter = submitter(&caller);
+    // A user's program, with their tools and variables, must not come to run as the admin who starts it again.
+    let is_a_users = old.spec.submitter() == Submitter::User;
+    if !request.on_behalf_of.is_empty() {
+        request.owner = owner(&caller, request.owner, std::mem::take(&mut request.on_behalf_of))?;
+    } else if is_a_users || caller.token().is_some() || request.owner.is_empty() {
+        request.owner = old.spec.owner.clone();
+    }
+    let submitter =
+        (if is_a_users { Submitter::User } else { submitter(&caller) }, submitted_by(&caller, &request.owner));
     let spec = run_blocking(move || catalog.spec_for_rerun(old, request, submitter)).await??;
     queue(&gcs, &caller, &id, spec).await
 }
@@ -71,6 +79,10 @@ fn owner(caller: &Caller, claimed: String, on_behalf_of: String) -> Result<Strin
         other if caller.is_admin() => Ok(other),
         _ => Err(Status::permission_denied(format!("only an admin may name an owner, and this token is {own}'s"))),
     }
+}
+
+fn submitted_by(caller: &Caller, owner: &str) -> String {
+    caller.token().map(|token| token.info.user.clone()).filter(|name| name != owner).unwrap_or_default()
 }
 
 fn submitter(caller: &Caller) -> Submitter {

@@ -64,6 +64,11 @@ pub fn parse<T: Parser>(arguments: impl IntoIterator<Item = OsString>, daemons: 
     with_file().with_context(|| format!("in the config file {}", path.display()))
 }
 
+/// Whether these flags would be taken, whatever a config file says.
+pub fn check<'a, T: Parser>(arguments: impl IntoIterator<Item = &'a str>) -> anyhow::Result<()> {
+    command::<T>().try_get_matches_from(arguments).map(drop).map_err(one_line)
+}
+
 pub fn command<T: Parser>() -> Command {
     let config = Arg::new("config")
         .long("config")

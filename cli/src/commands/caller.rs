@@ -27,7 +27,7 @@ pub struct Variables {
 
     /// Pass on all of this shell's variables
     #[arg(long)]
-    env_all: bool,
+    pub env_all: bool,
 }
 
 impl Variables {

@@ -24,6 +24,8 @@ mod run;
 mod show;
 mod status;
 mod store;
+mod stored;
+mod submit;
 mod token;
 mod ui;
 mod up;
@@ -72,6 +74,7 @@ enum Command<Bench: clap::Args> {
     Up(Box<up::Up>),
     #[command(flatten)]
     Remote(Remote),
+    Submit(Box<submit::Submit>),
     /// Back the GCS's store up, or restore it
     #[command(subcommand, after_help = store::EXAMPLES)]
     Store(store::Store),
@@ -134,6 +137,12 @@ pub fn main(arguments: Vec<OsString>) -> Outcome {
     let Flags { command, discovery }: Flags = parse(arguments.clone())?;
     match command {
         Command::Up(up) => block_on(gcs::serving_threads(), up.run(&discovery))??,
+        Command::Submit(typed) => {
+            let batch = typed.read()?;
+            let Flags { command, discovery }: Flags = parse(batch.arguments(arguments))?;
+            let Command::Submit(submit) = command else { unreachable!("only flags were added") };
+            block_on(1, async { submit.run(batch, &Client::new(&discovery).await?).await })??;
+        }
         Command::Store(store) => block_on(1, store.run(&discovery))??,
         Command::Members(members) => block_on(1, members.run(&discovery))??,
         Command::Forward(forward) => block_on(1, forward.run(&discovery))??,

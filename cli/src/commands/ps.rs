@@ -8,7 +8,7 @@ use muster_proto::Word;
 use muster_proto::v1::*;
 
 use super::period::Period;
-use super::{Format, PAGE_SIZE, arrays};
+use super::{Format, PAGE_SIZE, arrays, stored};
 use crate::client::Client;
 use crate::terminal::{self, short, shortened};
 
@@ -160,7 +160,7 @@ fn row(run: Run) -> [String; 11] {
         shortened(run.owner.clone(), 24),
         shortened(run.node_names.join(","), 32),
         describe_resources(&spec),
-        shortened(text::quoted(&spec.command), 60),
+        shortened(stored::shown_command(&spec), 60),
     ]
 }
 

@@ -15,6 +15,7 @@ use super::caller::{self, Variables};
 use super::follow::{self, Follower};
 use super::relay::Selection;
 use super::request::Request;
+use super::submit::has_directives;
 use super::{arrays, input};
 use crate::client::Client;
 use crate::stdio;
@@ -44,6 +45,33 @@ const INTERACTIVE: [&str; 10] = ["bash", "sh", "zsh", "fish", "dash", "python", 
 #[command(after_help = HELP)]
 pub struct Run {
     #[command(flatten)]
+    options: Options,
+
+    /// Pass this command's input on, byte for byte
+    #[arg(long, short = 'i')]
+    stdin: bool,
+
+    /// Give the command a terminal, as for a shell
+    #[arg(long, short)]
+    tty: bool,
+
+    /// Print the run's id, and return at once
+    #[arg(long, short)]
+    detach: bool,
+
+    /// Print nothing of Muster's own, unless the run fails
+    #[arg(long, short)]
+    quiet: bool,
+
+    /// The program and its arguments; no shell reads them
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<String>,
+}
+
+/// The flags of every command that makes a new run.
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
     request: Request,
 
     /// Run a task for each index, which it finds in MUSTER_TASK: 1-1000, 0-90:10 or 1,4,7-9
@@ -69,22 +97,6 @@ pub struct Run {
     #[arg(long, conflicts_with = "env_all")]
     clean_env: bool,
 
-    /// Pass this command's input on, byte for byte
-    #[arg(long, short = 'i')]
-    stdin: bool,
-
-    /// Give the command a terminal, as for a shell
-    #[arg(long, short)]
-    tty: bool,
-
-    /// Print the run's id, and return at once
-    #[arg(long, short)]
-    detach: bool,
-
-    /// Print nothing of Muster's own, unless the run fails
-    #[arg(long, short)]
-    quiet: bool,
-
     /// For admins: run it as this owner's
     #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new(), help_heading = SELECTORS)]
     owner: Option<String>,
@@ -92,10 +104,6 @@ pub struct Run {
     /// For admins: test what is drained of the --node, which is its drained GPUs if it has any
     #[arg(long, requires = "node", help_heading = SELECTORS)]
     on_drained: bool,
-
-    /// The program and its arguments; no shell reads them
-    #[arg(required = true, trailing_var_arg = true)]
-    command: Vec<String>,
 }
 
 fn read_lines(path: &Path) -> anyhow::Result<String> {
@@ -114,6 +122,21 @@ pub fn explain_submission(client: &Client, status: tonic::Status, id: &str) -> a
     if is_uncertain { anyhow::anyhow!("{error}; if the run was accepted, its id is {id}") } else { error }
 }
 
+pub async fn submit(client: &Client, request: SubmitRunRequest) -> anyhow::Result<muster_proto::v1::Run> {
+    client.try_call(runs::SUBMIT_RUN, &request).await.map_err(|status| explain_submission(client, status, &request.id))
+}
+
+/// Prints the id of a run that is left to itself.
+pub async fn announce(client: &Client, run: &muster_proto::v1::Run, is_quiet: bool) -> anyhow::Result<()> {
+    line(&run.id)?;
+    if run.state().is_final() {
+        follow::say_how_it_ended(run);
+    } else if !is_quiet {
+        follow::say_why_waiting(client, &run.id, &mut Verdict::Unspecified).await;
+    }
+    Ok(())
+}
+
 impl Run {
     pub async fn run(self, client: &Client) -> anyhow::Result<u8> {
         let Self { detach, quiet, stdin, tty, .. } = self;
@@ -123,20 +146,21 @@ impl Run {
         {
             note(format_args!("muster: {program} gets no input and will exit: pass --tty to type, or --stdin to pipe"));
         }
-        let on_behalf_of = self.owner.clone().unwrap_or_default();
-        let request = SubmitRunRequest { spec: Some(self.spec()?), id: RunId::random().to_string(), on_behalf_of };
+        // The script is the program, or the first argument of a shell.
+        if let Some(script) =
+            self.command.iter().take(2).find(|word| has_directives(Path::new(word))).filter(|_| !quiet)
+        {
+            note(format_args!("muster: the #SBATCH or #MUSTER lines of {script} are read only by `muster submit`"));
+        }
+        let mut request = self.options.into_request()?;
+        let spec = request.spec.get_or_insert_default();
+        ensure!(!(spec.array.is_some() && (stdin || tty)), "--stdin and --tty feed one command, not an array");
+        (spec.command, spec.attached, spec.stdin) = (self.command, !detach, stdin);
+        spec.terminal = tty.then(input::own_terminal).transpose()?;
         let interrupted = process::stop_signal();
-        let run = client.try_call(runs::SUBMIT_RUN, &request).await;
-        let run = run.map_err(|status| explain_submission(client, status, &request.id))?;
-        drop(request);
+        let run = submit(client, request).await?;
         if detach {
-            line(&run.id)?;
-            if run.state().is_final() {
-                follow::say_how_it_ended(&run);
-            } else if !quiet {
-                follow::say_why_waiting(client, &run.id, &mut Verdict::Unspecified).await;
-            }
-            return Ok(0);
+            return announce(client, &run, quiet).await.map(|()| 0);
         }
         let cursor = OutputCursor { follow: true, attach: true, ..OutputCursor::default() };
         let feeding = (stdin || tty).then(|| input::feed(client.apart(), run.id.clone(), tty));
@@ -149,10 +173,16 @@ impl Run {
         }
         follow::conclude(client, &outcome).await
     }
+}
 
-    fn spec(self) -> anyhow::Result<RunSpec> {
-        let is_array = self.array.is_some() || self.each_line.is_some();
-        ensure!(!(is_array && (self.stdin || self.tty)), "--stdin and --tty feed one command, not an array");
+impl Options {
+    /// As `--env-all`, unless `--clean-env` says otherwise.
+    pub fn pass_all_variables(&mut self) {
+        self.variables.env_all = !self.clean_env;
+    }
+
+    /// Its spec lacks the command.
+    pub fn into_request(self) -> anyhow::Result<SubmitRunRequest> {
         let mut asked = self.request.into_spec()?;
         let array = asked.array.take().unwrap_or_default();
         let array = match (self.array, &self.each_line) {
@@ -163,8 +193,7 @@ impl Run {
             }
             (None, None) => None,
         };
-        Ok(RunSpec {
-            command: self.command,
+        let spec = RunSpec {
             env: self.variables.into_map(),
             tools: Some(caller::tools(self.clean_env)),
             caller_dir: if Path::new(&asked.cwd).is_absolute() {
@@ -172,15 +201,14 @@ impl Run {
             } else {
                 caller::directory()?
             },
-            attached: !self.detach,
             array,
             after: self.after,
             after_any: self.after_any,
             owner: caller::login_name(),
             on_drained: self.on_drained,
-            stdin: self.stdin,
-            terminal: self.tty.then(input::own_terminal).transpose()?,
             ..asked
-        })
+        };
+        let on_behalf_of = self.owner.unwrap_or_default();
+        Ok(SubmitRunRequest { spec: Some(spec), id: RunId::random().to_string(), on_behalf_of })
     }
 }

@@ -10,7 +10,7 @@ use muster_proto::Word;
 use muster_proto::v1::*;
 
 use super::ps::{self, States};
-use super::{Format, arrays};
+use super::{Format, arrays, stored};
 use crate::client::Client;
 use crate::stdio;
 use crate::terminal::{self, LongTable, short, shortened};
@@ -129,7 +129,7 @@ fn request(run: &Run) -> [(&'static str, String); 24] {
         ("owner", spec.owner.clone()),
         ("priority", if spec.priority == 0 { String::new() } else { spec.priority.to_string() }),
         ("preemptible", if spec.preemptible { "yes" } else { "" }.into()),
-        ("command", text::quoted(&spec.command)),
+        ("command", stored::shown_command(&spec)),
         (
             "directory",
             std::path::Path::new(&spec.caller_dir).join(&spec.cwd).components().as_path().display().to_string(),

@@ -30,10 +30,16 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      # The action calls maturin itself, and not the build backend that generates `muster.v1`.
+      - run: pip install grpcio-tools==1.71.2 && python python/build_backend.py
       - uses: PyO3/maturin-action@v1
         with:
           args: --release --out dist
           manylinux: auto
+      - run: python -m venv /tmp/wheel && /tmp/wheel/bin/pip install dist/*.whl && /tmp/wheel/bin/python -I -c "import muster"
       - uses: actions/upload-artifact@v4
         with:
           name: wheel

@@ -18,6 +18,7 @@ from muster._errors import (
     RunFailed,
     Unavailable,
 )
+from muster._executor import Executor
 from muster._kv import Kv
 from muster._limits import Limits
 from muster._run import Run
@@ -27,6 +28,7 @@ __all__ = [
     "AuthenticationError",
     "Cluster",
     "EventsMissed",
+    "Executor",
     "InvalidRequest",
     "Kv",
     "Limits",

@@ -17,6 +17,7 @@ mod nodes;
 mod period;
 mod ps;
 mod ray;
+mod ray_run;
 mod relay;
 mod request;
 mod rerun;
@@ -147,7 +148,7 @@ pub fn main(arguments: Vec<OsString>) -> Outcome {
         Command::Members(members) => block_on(1, members.run(&discovery))??,
         Command::Forward(forward) => block_on(1, forward.run(&discovery))??,
         Command::Bench(_) => bench::exec(arguments)?,
-        Command::Ray(ray) => block_on(1, ray.run(&discovery))??,
+        Command::Ray(ray) => return block_on(1, ray.run(&discovery))?,
         Command::Completions { shell, program } => complete(shell, &program)?,
         Command::Remote(remote) => {
             // These pass a command's exit code on, so their own failures need a code that commands rarely use.

@@ -8,7 +8,7 @@ use muster_proto::Word;
 use muster_proto::v1::*;
 
 use super::period::Period;
-use super::{Format, PAGE_SIZE, arrays, stored};
+use super::{Format, PAGE_SIZE, arrays, ray_run, stored};
 use crate::client::Client;
 use crate::terminal::{self, short, shortened};
 
@@ -140,7 +140,7 @@ fn table_of_ray(work: Vec<RayWork>) -> std::io::Result<()> {
 
 pub fn table(runs: Vec<Run>) -> std::io::Result<()> {
     let headings = ["ID", "NAME", "STATE", "EXIT", "AGE", "TIME", "TASKS", "OWNER", "NODES", "RESOURCES", "COMMAND"];
-    terminal::table(headings, runs.into_iter().map(row))
+    terminal::table(headings, ray_run::listing::fold(runs).into_iter().map(row))
 }
 
 fn row(run: Run) -> [String; 11] {

@@ -10,28 +10,34 @@ use muster_ray::install::Installation;
 use muster_ray::restart::Restarted;
 use muster_ray::running::{RunningGcs, Storage};
 
+use super::follow;
+use super::ray_run::RayRun;
+use crate::client::Client;
 use crate::terminal::{line, note};
+use crate::{Failure, Outcome};
 
 const EXAMPLES: &str = "\
 Examples:
+  muster ray run --nodes 2:16 --gpus 8 -- python train.py
   muster ray install
   muster ray restart
   muster ray status --python .venv/bin/python";
 
-/// Put Muster's GCS in the place of Ray's gcs_server, or take it out again
+/// Run a Ray cluster, or put Muster's GCS in the place of Ray's gcs_server
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Ray {
     #[command(subcommand)]
     action: Action,
 
-    /// The Python that has Ray [default: the one that Muster was installed with, or python3]
+    /// The Python that has Ray [default: python3 for `run`; otherwise first the one that Muster was installed with]
     #[arg(long, global = true, value_name = "PATH")]
     python: Option<PathBuf>,
 }
 
 #[derive(clap::Subcommand)]
 enum Action {
+    Run(Box<RayRun>),
     /// Swap Muster's GCS in, keeping the original beside it
     Install,
     /// Put the original back
@@ -43,10 +49,21 @@ enum Action {
 }
 
 impl Ray {
-    pub async fn run(self, discovery: &Discovery) -> anyhow::Result<()> {
-        if let Action::Restart = self.action {
-            return restart(discovery).await;
+    pub async fn run(self, discovery: &Discovery) -> Outcome {
+        match self.action {
+            Action::Run(run) => {
+                // The command finds its Python on the caller's PATH, and the nodes must have the same Ray.
+                let python = self.python.unwrap_or_else(|| "python3".into());
+                let code = async { run.run(python, &Client::new(discovery).await?).await };
+                return code.await.map_err(|error| Failure { code: follow::OUR_FAULT, error });
+            }
+            Action::Restart => restart(discovery).await?,
+            _ => self.switch()?,
         }
+        Ok(0)
+    }
+
+    fn switch(self) -> anyhow::Result<()> {
         let beside = Some(std::env::current_exe()?.with_file_name("python3")).filter(|python| python.exists());
         let ray = Installation::of(&self.python.or(beside).unwrap_or_else(|| "python3".into()))?;
         let outcome = match self.action {

@@ -137,6 +137,37 @@ pub async fn announce(client: &Client, run: &muster_proto::v1::Run, is_quiet: bo
     Ok(())
 }
 
+#[derive(Default)]
+pub struct Attendance {
+    /// Only this replica's output.
+    pub rank: Option<u32>,
+    pub quiet: bool,
+    pub stdin: bool,
+    pub tty: bool,
+}
+
+/// Passes a run's output on until it ends, and returns the code to exit with.
+pub async fn attend(
+    client: &Client,
+    run: muster_proto::v1::Run,
+    Attendance { rank, quiet, stdin, tty }: Attendance,
+    interrupted: impl Future,
+) -> anyhow::Result<u8> {
+    let cursor = OutputCursor { follow: true, attach: true, ..OutputCursor::default() };
+    let feeding = (stdin || tty).then(|| input::feed(client.apart(), run.id.clone(), tty));
+    let feeding = OptionFuture::from(feeding).map(|fed| fed.unwrap_or(Ok(())));
+    let follower = Follower::new(client, run).printing(Selection { rank, attempt: None, cursor }).with_progress();
+    let mut outcome = if quiet { follower.quiet() } else { follower }.follow_or_cancel(interrupted, feeding).await?;
+    if rank.is_some_and(|rank| outcome.run.message == format!("rank {rank} exited with {}", outcome.run.exit_code())) {
+        // The exit code says it all.
+        outcome.run.message.clear();
+    }
+    if !quiet {
+        arrays::say_it_succeeded(&outcome.run);
+    }
+    follow::conclude(client, &outcome).await
+}
+
 impl Run {
     pub async fn run(self, client: &Client) -> anyhow::Result<u8> {
         let Self { detach, quiet, stdin, tty, .. } = self;
@@ -162,16 +193,7 @@ impl Run {
         if detach {
             return announce(client, &run, quiet).await.map(|()| 0);
         }
-        let cursor = OutputCursor { follow: true, attach: true, ..OutputCursor::default() };
-        let feeding = (stdin || tty).then(|| input::feed(client.apart(), run.id.clone(), tty));
-        let feeding = OptionFuture::from(feeding).map(|fed| fed.unwrap_or(Ok(())));
-        let follower =
-            Follower::new(client, run).printing(Selection { rank: None, attempt: None, cursor }).with_progress();
-        let outcome = if quiet { follower.quiet() } else { follower }.follow_or_cancel(interrupted, feeding).await?;
-        if !quiet {
-            arrays::say_it_succeeded(&outcome.run);
-        }
-        follow::conclude(client, &outcome).await
+        attend(client, run, Attendance { rank: None, quiet, stdin, tty }, interrupted).await
     }
 }
 

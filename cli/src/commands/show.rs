@@ -10,7 +10,7 @@ use muster_proto::Word;
 use muster_proto::v1::*;
 
 use super::ps::{self, States};
-use super::{Format, arrays, stored};
+use super::{Format, arrays, ray_run, stored};
 use crate::client::Client;
 use crate::stdio;
 use crate::terminal::{self, LongTable, short, shortened};
@@ -47,6 +47,7 @@ impl Show {
         }
         let mut rows = vec![("id", run.id.clone())];
         rows.extend(outcome(&run, why_it_waits(client, &run).await));
+        rows.extend(ray_run::listing::describe(client, &run).await?);
         rows.extend(request(&run));
         terminal::pairs(rows.into_iter().filter(|(_, text)| !text.is_empty()))?;
         if !run.earlier_attempts.is_empty() {

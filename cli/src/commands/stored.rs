@@ -16,10 +16,12 @@ pub fn install(spec: &mut RunSpec, start: String, program: String, words: Vec<St
 
 /// Any run's command, as its owner typed it.
 pub fn shown_command(spec: &RunSpec) -> String {
-    match spec.command.split_at_checked(LAUNCHER.len()) {
-        Some((start, words)) if start == LAUNCHER => text::quoted(words),
-        _ => text::quoted(&spec.command),
-    }
+    text::quoted(words(spec).unwrap_or(&spec.command))
+}
+
+/// `None` unless its program is stored.
+pub fn words(spec: &RunSpec) -> Option<&[String]> {
+    spec.command.split_at_checked(LAUNCHER.len()).filter(|(start, _)| *start == LAUNCHER).map(|(_, words)| words)
 }
 
 /// As one word of `sh`.

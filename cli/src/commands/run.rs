@@ -16,7 +16,7 @@ use super::follow::{self, Follower};
 use super::relay::Selection;
 use super::request::Request;
 use super::submit::has_directives;
-use super::{arrays, input};
+use super::{arrays, input, stored};
 use crate::client::Client;
 use crate::stdio;
 use crate::terminal::{line, note};
@@ -123,6 +123,11 @@ pub fn explain_submission(client: &Client, status: tonic::Status, id: &str) -> a
 }
 
 pub async fn submit(client: &Client, request: SubmitRunRequest) -> anyhow::Result<muster_proto::v1::Run> {
+    // A GCS of 0.2.0 would drop a stored program with the other tools.
+    let is_new = |spec: &RunSpec| muster_gcs::runs::needs_format_3(spec) || stored::words(spec).is_some();
+    if !request.on_behalf_of.is_empty() || request.spec.as_ref().is_some_and(is_new) {
+        client.require_0_3().await?;
+    }
     client.try_call(runs::SUBMIT_RUN, &request).await.map_err(|status| explain_submission(client, status, &request.id))
 }
 

@@ -5,7 +5,7 @@
 use muster_common::text;
 use muster_proto::v1::RunSpec;
 
-const LAUNCHER: [&str; 3] = ["sh", "-c", r#"eval "$MUSTER_START""#];
+const LAUNCHER: [&str; 3] = ["sh", "-c", r#"eval "${MUSTER_START?}""#];
 
 /// The lines of `sh` in `start` find `program` in `MUSTER_PROGRAM`, and `words` in `$0` and onwards.
 pub fn install(spec: &mut RunSpec, start: String, program: String, words: Vec<String>) {

@@ -145,6 +145,8 @@ class Executor(concurrent.futures.Executor):
             raise InvalidRequest(f"{why.summary}; to wait for a node to join, pass `deadline`")
         worker.start()
         with self._changed:
+            if worker not in self._starting:
+                raise MusterError("the worker was cancelled as it started")
             self._starting.discard(worker)
             self._ready.add(worker)
 

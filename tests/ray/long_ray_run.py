@@ -72,8 +72,9 @@ def test_print_how_soon_four_nodes_start(home):
     home.start_gcs()
     home.add_node("a", cpus=4)
     start = "ray start --node-ip-address 127.0.0.2 --num-cpus 1 --min-worker-port 0 --max-worker-port 0"
-    workers = "".join(f"{start} --address 127.0.0.2:6379 --dashboard-agent-listen-port {6400 + n} & " for n in range(3))
-    by_hand = f"{start} --head --port 6379 >&2; ({workers} wait) >&2; date +%s.%N"
+    # Workers that start together in one directory can take the same names for their sockets.
+    worker = f"{start} --address 127.0.0.2:6379 --dashboard-agent-listen-port 640@ --temp-dir $RAY_TMPDIR/@"
+    by_hand = f"{start} --head --port 6379 >&2; seq 3 | xargs -P 3 -I @ {worker} >&2; date +%s.%N"
     env = {**home.env, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "0" * 32}
     for _ in range(3):
         began = time.time()

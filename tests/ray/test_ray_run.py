@@ -3,12 +3,14 @@
 import json
 import os
 import re
+import runpy
 import sys
 from pathlib import Path
 
 import psutil
 import pytest
 from harness import ROOT, eventually, http_get, one_line
+from ray.core.generated import autoscaler_pb2
 
 START = 90  # seconds; only a failing test waits this long
 
@@ -119,6 +121,34 @@ time.sleep(600)
     eventually(lambda: "one that waits" in pool.muster("show", "elastic"))
     client.kill()
     pool.muster("cancel", "elastic")
+
+
+def test_demand_asks_for_the_nodes_that_would_serve_it():
+    demand = runpy.run_path(ROOT / "cli/src/commands/ray_run/muster_ray_demand.py")
+    room = demand["Room"]
+
+    def nodes_for(**waiting):
+        state = autoscaler_pb2.ClusterResourceState(**waiting)
+        new = room({"CPU": 4}, {"zone": "a"})
+        added = demand["for_waiting_work"](state, [room({"CPU": 1}, {})], new, 5)
+        return added or demand["for_requested_resources"](state, new, 5)
+
+    def tasks(count, cpus, **more):
+        return [{"count": count, "request": {"resources_bundle": {"CPU": cpus}, **more}}]
+
+    def group(count, cpus, *constraints):
+        return [{"requests": [{"resources_bundle": {"CPU": cpus}, "placement_constraints": constraints}] * count}]
+
+    def zone(name):
+        return [{"label_constraints": [{"label_key": "zone", "operator": 1, "label_values": [name]}]}]
+
+    waiting = [tasks(10, 0.1), tasks(6, 1), tasks(10**6, 1), tasks(1, 5)]
+    waiting += [tasks(1, 1, label_selectors=zone(name)) for name in "ab"]
+    assert [nodes_for(pending_resource_requests=it) for it in waiting] == [0, 2, 5, 0, 1, 0]
+    apart, together = {"anti_affinity": {}}, {"affinity": {}}
+    groups = [group(3, 1), group(3, 1, apart), group(7, 1, apart), group(2, 2, together), group(3, 2, together)]
+    assert [nodes_for(pending_gang_resource_requests=it) for it in groups] == [1, 2, 0, 1, 0]
+    assert nodes_for(cluster_resource_constraints=[{"resource_requests": tasks(9, 1)}]) == 3
 
 
 def test_what_cannot_work_is_refused_in_one_line(pool):

@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from ray.exceptions import RayError
 _TICK = 0.1
 # A raylet gives a preemption as its cause of death only if SIGTERM comes after the deadline.
 _EARLY_MS = 1500
+_JOINED_VARIABLE = "MUSTER_RAY_JOINED"
 _LONGEST_START = 300
 _OUR_FAULT, _CANNOT_START, _NOT_FOUND = 125, 126, 127
 
@@ -110,30 +112,38 @@ def _work(node: Node, settings: Settings) -> int:
     address = os.environ.get(HEAD_VARIABLE) or _address(_head_host(), os.environ["MASTER_PORT"])
     warned_at: list[float] = []
     signal.signal(settings.warning_signal, lambda *_: warned_at.append(time.time()))
-    while _is_closed(address):
-        if is_added:
-            return 0
-        # If the head fails, Muster ends the whole gang.
+    # Only at a gang's start can the head be yet to come. If it then fails, Muster ends the whole gang.
+    while not is_added and _JOINED_VARIABLE not in os.environ and _is_closed(address):
         time.sleep(_TICK / 4)
-    node.join(address)
+    os.environ[_JOINED_VARIABLE] = "1"
+    variables = dict(os.environ)
+    threading.Thread(target=_end_with_the_head, args=(node, address), daemon=True).start()
+    try:
+        node.join(address)
+    except Failure:
+        if not _is_closed(address):
+            raise
     is_draining = False
-    while not _is_closed(address):
-        if not node.is_running():
-            return 0 if is_added or is_draining else _start_again(node, address)
+    while node.is_running():
         if warned_at and not is_draining:
             is_draining = True
             with contextlib.suppress(RayError):
                 _announce_preemption(node, address, int(warned_at[0] * 1000) + settings.warning_ms - _EARLY_MS)
         time.sleep(_TICK)
-    return 0
-
-
-def _start_again(node: Node, address: str) -> int:
-    node.stop()
-    if _is_closed(address):
+    if is_added or is_draining or _is_closed(address):
         return 0
-    # Ray keeps the state of a node that it has started in this process.
-    os.execv(sys.executable, Path("/proc/self/cmdline").read_bytes().split(b"\0")[:-1])
+    node.stop()
+    # Ray keeps the state of a node that it has started in this process, so another starts it again.
+    os.execve(sys.executable, Path("/proc/self/cmdline").read_bytes().split(b"\0")[:-1], variables)
+
+
+def _end_with_the_head(node: Node, address: str) -> None:
+    """In a thread, since a short command can end while this node is still inside `ray start`."""
+    while not _is_closed(address):
+        time.sleep(2 * _TICK)
+    node.stop()
+    node.leave_directory()
+    os._exit(0)
 
 
 def _announce_preemption(node: Node, address: str, deadline_ms: int) -> None:

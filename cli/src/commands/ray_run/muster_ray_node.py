@@ -9,6 +9,7 @@ import os
 import shutil
 import socket
 import sys
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -121,11 +122,21 @@ class Node:
         log = self.directory / f"{self.name}.log"
         try:
             with _printing_to(log), _environment_for_ray():
+                sockets = tempfile.mkdtemp(dir=self.directory)
+                os.environ.update(RAY_START_HOOK=f"{__name__}.name_sockets", MUSTER_RAY_SOCKETS=sockets)
                 scripts.start.main(arguments, standalone_mode=False)
         except Exception as error:
             cause = (str(error).strip() or log.read_text().strip() or repr(error)).splitlines()[0]
             raise Failure(f"Ray did not start: {cause}") from None
         self._servers = [child for child in psutil.Process().children() if child.name() in ("raylet", "gcs_server")]
+
+
+def name_sockets(parameters: Any, _is_head: bool) -> None:
+    """Ray would take the first names that are free, as does another node that starts here at the same time."""
+    del os.environ["RAY_START_HOOK"]
+    directory = Path(os.environ.pop("MUSTER_RAY_SOCKETS"))
+    parameters.raylet_socket_name = str(directory / "raylet")
+    parameters.plasma_store_socket_name = str(directory / "plasma_store")
 
 
 def without_the_gang(variables: dict[str, str]) -> dict[str, str]:

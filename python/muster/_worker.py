@@ -24,6 +24,7 @@ COMMAND = [sys.executable, os.path.abspath(_serve_calls.__file__)]
 _MAX_INPUT_BYTES = 512 << 10
 # A command whose input is not fed is stopped, which is how workers end if this program is killed.
 _KEEP_ALIVE = 10
+_PAUSE = 0.01
 
 
 class Worker:
@@ -79,7 +80,9 @@ class Worker:
         try:
             reply = self._connection.call("Runs/WriteInput", request, runs_pb2.WriteInputReply)
         except InvalidRequest:
-            return False
+            # A run is said to have started a moment before its command has.
+            time.sleep(_PAUSE)
+            return self.run.refresh().state == "running"
         self._written = max(self._written, reply.taken)
         return not reply.closed
 

@@ -83,6 +83,20 @@ def test_a_lost_node_is_raised_or_retried(site, retries):
         assert future.result(TIMEOUT) == "again" if retries else "lost" in str(future.exception(TIMEOUT))
 
 
+def test_input_that_comes_before_its_command_is_sent_again(site, monkeypatch):
+    with muster.connect() as cluster:
+        call, refusals = cluster._connection.call, [muster.InvalidRequest("the command is not running")]
+
+        def refuse_once(method, *rest):
+            if method == "Runs/WriteInput" and refusals:
+                raise refusals.pop()
+            return call(method, *rest)
+
+        monkeypatch.setattr(cluster._connection, "call", refuse_once)
+        with muster.Executor(1, cluster=cluster) as pool:
+            assert pool.submit(abs, -1).result(TIMEOUT) == 1 and not refusals
+
+
 def test_calls_outlast_a_restart_of_the_gcs(site):
     with muster.Executor(1) as pool:
         futures = [pool.submit(lambda n: time.sleep(0.01) or n, n) for n in range(100)]

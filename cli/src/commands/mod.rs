@@ -225,7 +225,7 @@ pub struct Format {
 
 #[cfg(test)]
 mod tests {
-    use clap::{CommandFactory, Parser};
+    use clap::CommandFactory;
 
     use super::*;
 
@@ -239,7 +239,9 @@ mod tests {
             for (_, example) in examples {
                 let words = example.split(' ').take_while(|word| !["|", "<"].contains(word));
                 let words = words.map(|word| word.strip_suffix(')').unwrap_or(word).trim_matches('\''));
-                if let Err(error) = <Flags>::try_parse_from(["muster"].into_iter().chain(words)) {
+                if let Err(error) =
+                    settings::command::<Flags>().try_get_matches_from(["muster"].into_iter().chain(words))
+                {
                     panic!("muster {example}: {error}");
                 }
             }

@@ -221,7 +221,7 @@ impl Options {
             (None, None) => None,
         };
         let spec = RunSpec {
-            env: self.variables.into_map(),
+            env: self.variables.into_map(|_| !self.clean_env && self.owner.is_none())?,
             tools: Some(caller::tools(self.clean_env)),
             caller_dir: if Path::new(&asked.cwd).is_absolute() {
                 caller::directory().unwrap_or_default()

@@ -17,6 +17,7 @@ mod nodes;
 mod period;
 mod ps;
 mod ray;
+mod ray_run;
 mod relay;
 mod request;
 mod rerun;
@@ -24,6 +25,8 @@ mod run;
 mod show;
 mod status;
 mod store;
+mod stored;
+mod submit;
 mod token;
 mod ui;
 mod up;
@@ -72,6 +75,7 @@ enum Command<Bench: clap::Args> {
     Up(Box<up::Up>),
     #[command(flatten)]
     Remote(Remote),
+    Submit(Box<submit::Submit>),
     /// Back the GCS's store up, or restore it
     #[command(subcommand, after_help = store::EXAMPLES)]
     Store(store::Store),
@@ -134,11 +138,17 @@ pub fn main(arguments: Vec<OsString>) -> Outcome {
     let Flags { command, discovery }: Flags = parse(arguments.clone())?;
     match command {
         Command::Up(up) => block_on(gcs::serving_threads(), up.run(&discovery))??,
+        Command::Submit(typed) => {
+            let batch = typed.read()?;
+            let Flags { command, discovery }: Flags = parse(batch.arguments(arguments))?;
+            let Command::Submit(submit) = command else { unreachable!("only flags were added") };
+            block_on(1, async { submit.run(batch, &Client::new(&discovery).await?).await })??;
+        }
         Command::Store(store) => block_on(1, store.run(&discovery))??,
         Command::Members(members) => block_on(1, members.run(&discovery))??,
         Command::Forward(forward) => block_on(1, forward.run(&discovery))??,
         Command::Bench(_) => bench::exec(arguments)?,
-        Command::Ray(ray) => block_on(1, ray.run(&discovery))??,
+        Command::Ray(ray) => return block_on(1, ray.run(&discovery))?,
         Command::Completions { shell, program } => complete(shell, &program)?,
         Command::Remote(remote) => {
             // These pass a command's exit code on, so their own failures need a code that commands rarely use.
@@ -215,7 +225,7 @@ pub struct Format {
 
 #[cfg(test)]
 mod tests {
-    use clap::{CommandFactory, Parser};
+    use clap::CommandFactory;
 
     use super::*;
 
@@ -229,7 +239,9 @@ mod tests {
             for (_, example) in examples {
                 let words = example.split(' ').take_while(|word| !["|", "<"].contains(word));
                 let words = words.map(|word| word.strip_suffix(')').unwrap_or(word).trim_matches('\''));
-                if let Err(error) = <Flags>::try_parse_from(["muster"].into_iter().chain(words)) {
+                if let Err(error) =
+                    settings::command::<Flags>().try_get_matches_from(["muster"].into_iter().chain(words))
+                {
                     panic!("muster {example}: {error}");
                 }
             }

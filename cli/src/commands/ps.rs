@@ -8,7 +8,7 @@ use muster_proto::Word;
 use muster_proto::v1::*;
 
 use super::period::Period;
-use super::{Format, PAGE_SIZE, arrays};
+use super::{Format, PAGE_SIZE, arrays, ray_run, stored};
 use crate::client::Client;
 use crate::terminal::{self, short, shortened};
 
@@ -143,7 +143,7 @@ fn table_of_ray(work: Vec<RayWork>) -> std::io::Result<()> {
 
 pub fn table(runs: Vec<Run>) -> std::io::Result<()> {
     let headings = ["ID", "NAME", "STATE", "EXIT", "AGE", "TIME", "TASKS", "OWNER", "NODES", "RESOURCES", "COMMAND"];
-    terminal::table(headings, runs.into_iter().map(row))
+    terminal::table(headings, ray_run::listing::fold(runs).into_iter().map(row))
 }
 
 fn row(run: Run) -> [String; 11] {
@@ -163,7 +163,7 @@ fn row(run: Run) -> [String; 11] {
         shortened(run.owner.clone(), 24),
         shortened(run.node_names.join(","), 32),
         describe_resources(&spec),
-        shortened(text::quoted(&spec.command), 60),
+        shortened(stored::shown_command(&spec), 60),
     ]
 }
 

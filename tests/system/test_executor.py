@@ -125,7 +125,8 @@ def test_workers_that_cannot_start_fail_the_calls(site, options, cause):
 def test_the_example_and_ctrl_c(site):
     env = {"PYTHONPATH": str(ROOT / "python")}
     assert site.execute(sys.executable, ROOT / "examples/executor/primes.py", env=env).stdout.startswith(b"9592 primes")
-    program = "import muster, os\nwith muster.Executor() as pool: pool.submit(os.system, 'echo $$ >pid; sleep 600')"
+    program = "import muster, os, signal\nsignal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    program += "with muster.Executor() as pool: pool.submit(os.system, 'echo $$ >pid; sleep 600')"
     client = site.spawn(sys.executable, "-c", program, env=env)
     pid = holder(site.directory / "pid")
     client.signal(signal.SIGINT)

@@ -96,13 +96,13 @@ def test_members_whose_disks_fill_together_read_delete_and_resume(home, request)
     group = Group(home)
     for member in group.members:
         member.directory.mkdir()
-        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", member.directory], check=True)
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=160m", "tmpfs", member.directory], check=True)
         request.addfinalizer(lambda it=member: subprocess.run(["umount", "--lazy", it.directory], check=True))
     group.start()
     # Until the logs have given back all that they can, a write that waits still gets through.
-    puts = (home.try_muster("kv", "put", f"large/{number}", stdin=bytes([1]) * 300_000) for number in range(200))
+    puts = (home.try_muster("kv", "put", f"large/{number}", stdin=bytes([1]) * 1_000_000) for number in range(200))
     one_line(next(put for put in puts if put.returncode != 0), "it is full")
-    assert len(home.muster("kv", "get", "large/0")) == 300_000
+    assert len(home.muster("kv", "get", "large/0")) == 1_000_000
     home.muster("kv", "del", "--prefix", "large/")
     eventually(lambda: can_write(home))
     assert [member.daemon.process.poll() for member in group.members] == [None] * 3

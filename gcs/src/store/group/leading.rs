@@ -1,19 +1,25 @@
 //! From winning an election to serving, and giving way to a member that is healthier.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use futures_util::future::{FutureExt, select_ok};
-use muster_common::Address;
+use muster_common::{Address, Time};
 use muster_proto::store::MemberRecord;
 use tokio::time::sleep;
 
+use super::health::Ailment;
 use super::member::{Member, Preference, Raft};
 use super::member_store::MemberStore;
 use super::proposer::Proposer;
 use super::timing::HEARTBEAT;
 use super::types::*;
 use crate::store::{Contents, Journal, Leader};
+
+/// Members' disks tend to fill together. A leader that gave way at once would do so to one that has yet to say that its
+/// own is full, and so would that one.
+const FULL_DISK_PATIENCE: Duration = Duration::from_secs(3);
 
 impl Member {
     pub(in crate::store) async fn win(self: &Arc<Self>) -> anyhow::Result<(Leader, Journal, Contents)> {
@@ -29,8 +35,14 @@ impl Member {
 
     /// Apart from the journal's commits, one of which can take longer than a lease.
     async fn keep_leader_lease(self: Arc<Self>, leader: LeaderId, journal: Journal) {
+        let mut had_room_at = Time::now();
         while let Some(until) = self.while_leading(leader, |metrics| self.lease.end(metrics)) {
-            if let Some(ailment) = self.ailment()
+            let ailment = self.ailment();
+            let is_full = matches!(ailment, Some(Ailment::DiskIsFull));
+            if !is_full {
+                had_room_at = Time::now();
+            }
+            if let Some(ailment) = ailment.filter(|_| !is_full || Time::now() - had_room_at > FULL_DISK_PATIENCE)
                 && let Some(successor) = self.healthy_successor()
             {
                 tracing::error!("this leader gives way to another member: {ailment}");

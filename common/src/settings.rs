@@ -21,6 +21,10 @@ pub const SELECTORS: &str = "Selectors";
 
 /// Likewise, of flags that change one run. A setting that is meant for new runs must not change an old one.
 pub const CHANGES: &str = "Changes";
+
+/// Likewise, of flags that change what a script reads from stdout.
+pub const OUTPUT: &str = "Output";
+
 /// A hidden flag that starts so takes the file's values of the flag that follows, which then adds to them.
 const FROM_FILE: &str = "configured-";
 
@@ -74,7 +78,7 @@ pub fn command<T: Parser>() -> Command {
         .long("config")
         .value_name("FILE")
         .help("A TOML file whose keys are these flags; each is also a variable MUSTER_<FLAG>")
-        .help_heading("Options")
+        .help_heading(None)
         .value_parser(clap::value_parser!(PathBuf))
         .global(true);
     let command = each_flag(T::command().arg(config), &|flag| match flag.get_action() {
@@ -107,7 +111,7 @@ fn each_setting(command: Command, change: &impl Fn(Arg, &str) -> Arg) -> Command
     let valued = all_flags(&command).into_iter().filter(|flag| flag.get_action().takes_values());
     let valued = BTreeSet::from_iter(valued.filter_map(|flag| flag.get_long().map(str::to_owned)));
     each_flag(command, &|flag| match flag.get_long().map(str::to_owned) {
-        _ if matches!(flag.get_help_heading(), Some(SELECTORS | CHANGES)) => flag,
+        _ if matches!(flag.get_help_heading(), Some(SELECTORS | CHANGES | OUTPUT)) => flag,
         Some(name) if flag.get_action().takes_values() || !valued.contains(&name) => change(flag, &name),
         _ => flag,
     })

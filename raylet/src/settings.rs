@@ -193,8 +193,7 @@ impl Settings {
             tracing::warn!("another raylet on this machine offers GPU {}, so {outcome}", gpu.name);
         }
         if is_set_by_flag {
-            let unseen =
-                machine.gpus.spare_names().map(|name| Device { uuid: name.clone(), name, ..Device::default() });
+            let unseen = machine.gpus.spare_names().map(Device::declared);
             chosen.extend(taken.into_iter().chain(unseen).take(missing));
         }
         chosen.sort_by_key(|gpu| gpu.is_slice);

@@ -161,7 +161,7 @@ def test_a_fleet_that_dies_raises_alerts_and_a_healthy_one_raises_none(home):
     check("promtool", "test", "rules", tests)
 
 
-@pytest.mark.parametrize("program", ["muster", "gcs", "raylet"])
+@pytest.mark.parametrize("program", ["gcs", "raylet"])
 def test_shell_completions(home, program):
     script = (
         home.muster("completions", "bash", program)

@@ -8,9 +8,9 @@ use muster_proto::Word;
 use muster_proto::v1::*;
 
 use super::follow::Follower;
-use super::{CALLS_AT_ONCE, caller};
+use super::{CALLS_AT_ONCE, Receipt, caller};
 use crate::client::Client;
-use crate::terminal::{line, note, short};
+use crate::terminal::{note, short};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -23,7 +23,7 @@ Examples:
 #[command(after_help = EXAMPLES, group = clap::ArgGroup::new("which").required(true))]
 pub struct Cancel {
     /// Each a run's id, the start of it, or its name
-    #[arg(group = "which")]
+    #[arg(group = "which", value_name = "RUN")]
     ids: Vec<String>,
 
     /// Only this task of the array
@@ -35,28 +35,32 @@ pub struct Cancel {
     all: bool,
 
     /// Likewise, of this owner
-    #[arg(long, value_name = "NAME", group = "which", help_heading = SELECTORS)]
+    #[arg(long, value_name = "OWNER", group = "which", help_heading = SELECTORS)]
     #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
     owner: Option<String>,
+
+    #[command(flatten)]
+    receipt: Receipt,
 }
 
 impl Cancel {
     pub async fn run(mut self, client: &Client) -> anyhow::Result<u8> {
         if let Some(task) = self.task {
             ensure!(self.ids.len() == 1, "--task goes with one run");
-            cancel_task(client, TaskRef { run: self.ids.pop().map(caller::signed), task }).await?;
+            cancel_task(client, TaskRef { run: self.ids.pop().map(caller::signed), task }, self.receipt).await?;
         } else if self.all || self.owner.is_some() {
             let request = CancelRunsRequest { owner: self.owner.unwrap_or_default(), by: caller::login_name() };
-            let CancelRunsReply { owner, cancelled } = client.call(runs::CANCEL_RUNS, &request).await?;
-            line(format_args!("Cancelled {} of {owner}.", text::count(cancelled as usize, "run")))?;
+            let reply = client.call(runs::CANCEL_RUNS, &request).await?;
+            let cancelled = text::count(reply.cancelled as usize, "run");
+            self.receipt.print(&reply, format_args!("Cancelled {cancelled} of {}.", reply.owner))?;
         } else {
-            return cancel_each(client, self.ids).await;
+            return cancel_each(client, self.ids, self.receipt).await;
         }
         Ok(0)
     }
 }
 
-async fn cancel_task(client: &Client, request: TaskRef) -> anyhow::Result<()> {
+async fn cancel_task(client: &Client, request: TaskRef, receipt: Receipt) -> anyhow::Result<()> {
     let run = loop {
         match client.try_call(runs::CANCEL_TASK, &request).await {
             Ok(run) => break run,
@@ -65,17 +69,17 @@ async fn cancel_task(client: &Client, request: TaskRef) -> anyhow::Result<()> {
     };
     let listing = ListTasksRequest { id: run.id.clone(), first: request.task, page_size: 1, ..Default::default() };
     let task = client.call(runs::LIST_TASKS, &listing).await?.tasks.into_iter().find(|task| task.index == request.task);
-    let outcome = match task.map(|task| task.state()) {
+    let outcome = match task.as_ref().map(Task::state) {
         None => anyhow::bail!("run {} has no task {}", short(&run.id), request.task),
         Some(RunState::Cancelled) => "is cancelled".into(),
         Some(state) if state.is_final() => format!("had already ended: {}", state.word()),
         Some(_) => "is being stopped".into(),
     };
-    Ok(line(format_args!("Task {} of run {} {outcome}.", request.task, short(&run.id)))?)
+    Ok(receipt.print(&task, format_args!("Task {} of run {} {outcome}.", request.task, short(&run.id)))?)
 }
 
 /// One that cannot be cancelled does not spare the others.
-async fn cancel_each(client: &Client, ids: Vec<String>) -> anyhow::Result<u8> {
+async fn cancel_each(client: &Client, ids: Vec<String>, receipt: Receipt) -> anyhow::Result<u8> {
     let found = stream::iter(ids).map(async |id| client.call(runs::GET_RUN, &RunRef::new(id)).await);
     let mut runs = found.buffered(CALLS_AT_ONCE).collect::<Vec<_>>().await;
     // Whatever could take a place goes first, or it would start in the places of the others.
@@ -91,19 +95,28 @@ async fn cancel_each(client: &Client, ids: Vec<String>) -> anyhow::Result<u8> {
         let calls = stream::iter(due).map(|run| cancel(run).map(|cancelled| *run = cancelled));
         calls.buffer_unordered(CALLS_AT_ONCE).collect::<()>().await;
     }
-    let mut has_failed = false;
+    let (mut ended, mut has_failed) = (Vec::new(), false);
     for cancelled in runs {
-        match async { Follower::new(client, cancelled?).follow().await }.await.map(|outcome| outcome.run) {
-            Ok(run) if run.state() == RunState::Cancelled => {
-                let remark = if run.message.is_empty() { String::new() } else { format!(": {}", run.message) };
-                line(format_args!("Run {} is cancelled{remark}.", short(&run.id)))?
+        match async { Follower::new(client, cancelled?).follow().await }.await {
+            Ok(outcome) => {
+                receipt.say(describe_end(&outcome.run))?;
+                ended.push(outcome.run);
             }
-            Ok(run) => line(format_args!("Run {} had already ended: {}.", short(&run.id), run.state().word()))?,
             Err(error) => {
                 note(format_args!("muster: {error:#}"));
                 has_failed = true;
             }
         }
     }
+    receipt.conclude(&ended)?;
     Ok(has_failed.into())
+}
+
+fn describe_end(run: &Run) -> String {
+    let id = short(&run.id);
+    match run.state() {
+        RunState::Cancelled if run.message.is_empty() => format!("Run {id} is cancelled."),
+        RunState::Cancelled => format!("Run {id} is cancelled: {}.", run.message),
+        state => format!("Run {id} had already ended: {}.", state.word()),
+    }
 }

@@ -16,7 +16,7 @@ use crate::client::Client;
 use crate::terminal::{note, short};
 
 pub const OUR_FAULT: u8 = 125;
-const TIMED_OUT: u8 = 124;
+pub const TIMED_OUT: u8 = 124;
 const CANCELLED: u8 = 130;
 /// How often a follower that still lacks a finished run's output looks for the reason.
 const REMARK_AFTER: Duration = Duration::from_secs(5);
@@ -45,6 +45,10 @@ impl<'a> Follower<'a> {
 
     pub fn printing(self, output: Selection) -> Self {
         Self { output: Some(output), narrates: true, ..self }
+    }
+
+    pub fn narrating(self) -> Self {
+        Self { narrates: true, ..self }
     }
 
     /// Only an array has any to show.

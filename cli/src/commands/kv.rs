@@ -9,7 +9,7 @@ use muster_common::id::Id;
 use muster_common::text;
 use muster_proto::v1::{CallId, DeleteRequest, GetRequest, ListRequest, MAX_VALUE_BYTES, PutRequest, kv};
 
-use super::Format;
+use super::{Format, Receipt};
 use crate::client::Client;
 use crate::stdio;
 use crate::terminal;
@@ -48,6 +48,8 @@ pub enum Kv {
         prefix: bool,
         #[command(flatten)]
         scope: Scope,
+        #[command(flatten)]
+        receipt: Receipt,
     },
     /// List keys
     Ls {
@@ -100,10 +102,11 @@ impl Kv {
                 };
                 client.call(kv::PUT, &request).await?;
             }
-            Self::Del { key, prefix, scope } => {
+            Self::Del { key, prefix, scope, receipt } => {
                 let request =
                     DeleteRequest { key: bytes(key), namespace: bytes(scope.namespace), prefix, call: only_call() };
-                terminal::line(client.call(kv::DELETE, &request).await?.deleted)?;
+                let reply = client.call(kv::DELETE, &request).await?;
+                receipt.print(&reply, reply.deleted)?;
             }
             Self::Ls { prefix, scope, format } => {
                 list(client, bytes(scope.namespace), bytes(prefix), format).await?;

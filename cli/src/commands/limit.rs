@@ -7,9 +7,9 @@ use muster_common::settings::{CHANGES, SELECTORS};
 use muster_common::{Quantity, text, time};
 use muster_proto::v1::{self, ClearLimitRequest, ListLimitsRequest, runs};
 
-use super::Format;
+use super::{Format, Receipt};
 use crate::client::Client;
-use crate::terminal::{self, line};
+use crate::terminal;
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -28,16 +28,24 @@ pub enum Limit {
         whose: Whose,
         #[command(flatten, next_help_heading = CHANGES)]
         values: Values,
+        #[command(flatten)]
+        receipt: Receipt,
     },
     /// Show the limits that are set
     List(Format),
     /// Remove all of an owner's own limits, or the default
-    Clear(Whose),
+    Clear {
+        #[command(flatten)]
+        whose: Whose,
+        #[command(flatten)]
+        receipt: Receipt,
+    },
 }
 
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
 pub struct Whose {
+    /// Whose limits
     #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
     owner: Option<String>,
 
@@ -80,17 +88,18 @@ pub struct Values {
 impl Limit {
     pub async fn run(self, client: &Client) -> anyhow::Result<()> {
         match self {
-            Self::Set { whose, values } => table(&[client.call(runs::SET_LIMIT, &values.into_limit(whose)).await?])?,
+            Self::Set { whose, values, receipt } => {
+                let limit = client.call(runs::SET_LIMIT, &values.into_limit(whose)).await?;
+                if receipt.json { terminal::json(&limit)? } else { table(&[limit])? }
+            }
             Self::List(format) => {
                 let limits = client.call(runs::LIST_LIMITS, &ListLimitsRequest {}).await?.limits;
                 if format.json { terminal::json(&limits)? } else { table(&limits)? }
             }
-            Self::Clear(whose) => {
+            Self::Clear { whose, receipt } => {
                 let request = ClearLimitRequest { owner: whose.owner.unwrap_or_default() };
-                line(format_args!(
-                    "Cleared the limits of {}.",
-                    name_of(&client.call(runs::CLEAR_LIMIT, &request).await?)
-                ))?
+                let limit = client.call(runs::CLEAR_LIMIT, &request).await?;
+                receipt.print(&limit, format_args!("Cleared the limits of {}.", name_of(&limit)))?
             }
         }
         Ok(())

@@ -47,11 +47,13 @@ pub struct Members {
 enum Action {
     /// Add a GCS that has been started with --members and an empty data directory, and wait until it has caught up
     Add {
+        /// Its host and port
         #[arg(value_parser = Address::of_gcs)]
         address: Address,
     },
     /// Take a member out of the group
     Remove {
+        /// Its host and port
         #[arg(value_parser = Address::of_gcs)]
         address: Address,
     },
@@ -81,6 +83,7 @@ impl Members {
                 if has_leader && !self.format.json {
                     show_heads(&client).await?;
                 }
+                return Ok(());
             }
             Some(Action::Add { address }) => {
                 let client = Client::new(discovery).await?;
@@ -101,7 +104,11 @@ impl Members {
                 let directory = data_dir.unwrap_or_else(|| files::home().join("gcs"));
                 group::recover(&directory)?;
                 note(format_args!("{} now holds a cluster of its own. Start a GCS on it.", directory.display()));
+                return Ok(());
             }
+        }
+        if self.format.json {
+            terminal::json(&list(discovery).await?.1)?;
         }
         Ok(())
     }

@@ -5,8 +5,13 @@ pub mod bench;
 mod caller;
 mod cancel;
 mod change;
+mod completions;
+mod doctor;
+mod drain;
 mod follow;
+mod format;
 mod forward;
+mod help;
 mod input;
 mod kv;
 mod limit;
@@ -18,11 +23,15 @@ mod period;
 mod ps;
 mod ray;
 mod ray_run;
+#[cfg(test)]
+mod reference;
 mod relay;
+mod reporting;
 mod request;
 mod rerun;
 mod run;
 mod show;
+mod states;
 mod status;
 mod store;
 mod stored;
@@ -39,29 +48,19 @@ use std::ffi::OsString;
 
 use clap::Subcommand;
 use muster_common::discovery::Discovery;
-use muster_common::settings;
 
+use self::format::{Format, Receipt};
 use crate::client::Client;
-use crate::stdio;
-use crate::{Failure, Outcome, block_on, gcs, parse, raylet};
+use crate::{Failure, Outcome, block_on, gcs, parse};
 
 /// For listings. The GCS makes a page shorter if its rows are large.
 const PAGE_SIZE: u32 = 5000;
 /// How many calls about different runs are in flight at once.
 const CALLS_AT_ONCE: usize = 64;
 
-const EXAMPLES: &str = "\
-Examples:
-  muster up                             start a cluster on this machine
-  muster run -- python train.py         run a command on it
-  muster why 3f2a                       ask why a run is waiting
-  muster ray install                    put Muster's GCS under Ray
-
-Exit codes: 0 for success, 1 for a failure, 2 for a mistake in the command line. See also `muster run --help`.";
-
 /// Muster, a cluster control plane
 #[derive(clap::Parser)]
-#[command(name = "muster", version, after_help = EXAMPLES)]
+#[command(name = "muster", version, help_template = help::TEMPLATE, after_help = help::EXAMPLES)]
 struct Flags<Bench: clap::Args = bench::Unparsed> {
     #[command(subcommand)]
     command: Command<Bench>,
@@ -76,6 +75,7 @@ enum Command<Bench: clap::Args> {
     #[command(flatten)]
     Remote(Remote),
     Submit(Box<submit::Submit>),
+    Doctor(doctor::Doctor),
     /// Back the GCS's store up, or restore it
     #[command(subcommand, after_help = store::EXAMPLES)]
     Store(store::Store),
@@ -83,13 +83,7 @@ enum Command<Bench: clap::Args> {
     Forward(forward::Forward),
     Ray(ray::Ray),
     Bench(Bench),
-    /// Print a script that completes these commands in your shell
-    #[command(after_help = "Example:\n  source <(muster completions bash)")]
-    Completions {
-        shell: clap_complete::Shell,
-        #[arg(default_value = "muster", value_parser = ["muster", "gcs", "raylet"])]
-        program: String,
-    },
+    Completions(completions::Completions),
 }
 
 /// The commands that call a running GCS.
@@ -120,12 +114,10 @@ enum Remote {
     #[command(subcommand, after_help = limit::EXAMPLES)]
     Limit(limit::Limit),
     Watch(watch::Watch),
-    Drain(nodes::Drain),
-    Undrain(nodes::Undrain),
-    /// End a node's work and make its raylet exit, or stop waiting for a dead one's work
-    #[command(after_help = "Example:\n  muster remove gpu-7")]
-    Remove(nodes::Target),
-    Reporting(nodes::Reporting),
+    Drain(drain::Drain),
+    Undrain(drain::Undrain),
+    Remove(drain::Remove),
+    Reporting(reporting::Reporting),
     /// Read and write the cluster's key-value store
     #[command(subcommand, after_help = kv::EXAMPLES)]
     Kv(kv::Kv),
@@ -135,6 +127,7 @@ enum Remote {
 }
 
 pub fn main(arguments: Vec<OsString>) -> Outcome {
+    completions::answer_the_shell();
     let Flags { command, discovery }: Flags = parse(arguments.clone())?;
     match command {
         Command::Up(up) => block_on(gcs::serving_threads(), up.run(&discovery))??,
@@ -149,7 +142,8 @@ pub fn main(arguments: Vec<OsString>) -> Outcome {
         Command::Forward(forward) => block_on(1, forward.run(&discovery))??,
         Command::Bench(_) => bench::exec(arguments)?,
         Command::Ray(ray) => return block_on(1, ray.run(&discovery))?,
-        Command::Completions { shell, program } => complete(shell, &program)?,
+        Command::Completions(completions) => completions.run()?,
+        Command::Doctor(doctor) => return Ok(block_on(1, doctor.run(&discovery))??),
         Command::Remote(remote) => {
             // These pass a command's exit code on, so their own failures need a code that commands rarely use.
             let code = if matches!(remote, Remote::Run(_) | Remote::Wait(_)) { follow::OUR_FAULT } else { 1 };
@@ -183,7 +177,7 @@ impl Remote {
             Self::Watch(watch) => watch.run(client).await?,
             Self::Drain(drain) => drain.run(client).await?,
             Self::Undrain(undrain) => undrain.run(client).await?,
-            Self::Remove(target) => target.remove(client).await?,
+            Self::Remove(remove) => remove.run(client).await?,
             Self::Reporting(reporting) => reporting.run(client).await?,
             Self::Usage(usage) => usage.run(client).await?,
             Self::Token(token) => token.run(client).await?,
@@ -202,49 +196,4 @@ pub fn installed_program(name: &str) -> anyhow::Result<std::path::PathBuf> {
         path.display()
     );
     Ok(path)
-}
-
-fn complete(shell: clap_complete::Shell, program: &str) -> std::io::Result<()> {
-    let mut command = match program {
-        "gcs" => settings::command::<gcs::Flags>(),
-        "raylet" => settings::command::<raylet::Flags>(),
-        _ => settings::command::<Flags>(),
-    };
-    let mut script = Vec::new();
-    clap_complete::generate(shell, &mut command, program, &mut script);
-    std::io::Write::write_all(&mut stdio::stdout(), &script)
-}
-
-/// For commands that list.
-#[derive(clap::Args)]
-pub struct Format {
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-}
-
-#[cfg(test)]
-mod tests {
-    use clap::CommandFactory;
-
-    use super::*;
-
-    #[test]
-    fn every_command_has_examples_and_each_of_them_parses() {
-        for command in <Flags>::command().get_subcommands() {
-            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
-            let examples =
-                Vec::from_iter(help.lines().filter_map(|line| line.strip_prefix("  ")?.split_once("muster ")));
-            assert!(!examples.is_empty(), "`muster {}` has no example", command.get_name());
-            for (_, example) in examples {
-                let words = example.split(' ').take_while(|word| !["|", "<"].contains(word));
-                let words = words.map(|word| word.strip_suffix(')').unwrap_or(word).trim_matches('\''));
-                if let Err(error) =
-                    settings::command::<Flags>().try_get_matches_from(["muster"].into_iter().chain(words))
-                {
-                    panic!("muster {example}: {error}");
-                }
-            }
-        }
-    }
 }

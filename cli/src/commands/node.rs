@@ -4,7 +4,7 @@ use muster_common::{resources, text};
 use muster_proto::Word;
 use muster_proto::v1::{Gpu, Node};
 
-use crate::terminal::{self, line, short};
+use crate::terminal::{self, Table, line, short};
 
 pub fn print(node: &Node) -> std::io::Result<()> {
     let amounts = |amounts| if node.death.is_some() { String::new() } else { resources::describe(amounts) };
@@ -22,6 +22,7 @@ pub fn print(node: &Node) -> std::io::Result<()> {
         ("fault", node.fault.clone()),
         ("death", node.death.as_ref().map(|death| death.message.clone()).unwrap_or_default()),
         ("last failed poll", node.failed_polls.last().map(|poll| poll.error.clone()).unwrap_or_default()),
+        ("version", node.version.clone()),
         ("address", node.address.clone()),
         ("joined", terminal::timestamp(node.joined_at_ms)),
         ("total", resources::describe(&node.total)),
@@ -35,7 +36,9 @@ pub fn print(node: &Node) -> std::io::Result<()> {
         return Ok(());
     }
     line("")?;
-    terminal::table(["GPU", "MODEL", "UUID", "NVLINK", "USE", "MEMORY", "HELD BY", "HEALTH"], node.gpus.iter().map(row))
+    Table::new(["GPU", "MODEL", "UUID", "NVLINK", "USE", "MEMORY", "HELD BY", "HEALTH"])
+        .sparing(&["UUID", "NVLINK", "MODEL"])
+        .print(node.gpus.iter().map(row))
 }
 
 /// `None` if it takes work.

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use muster_common::settings::SELECTORS;
 use muster_common::{Time, resources, text};
-use muster_proto::Word;
 use muster_proto::v1::*;
 
 use super::period::Period;
+use super::states::{self, States};
 use super::{Format, PAGE_SIZE, arrays, ray_run, stored};
 use crate::client::Client;
-use crate::terminal::{self, short, shortened};
+use crate::terminal::{self, Table, short, shortened};
 
 const DEFAULT_LIMIT: usize = 100;
 
@@ -43,28 +43,15 @@ pub struct Ps {
     name: Option<String>,
 
     /// Only the runs of this owner
-    #[arg(long, value_name = "NAME", help_heading = SELECTORS)]
+    #[arg(long, value_name = "OWNER", help_heading = SELECTORS)]
     owner: Option<String>,
 
     /// Only runs that are, or were, on the node of this name
-    #[arg(long, value_name = "NAME", help_heading = SELECTORS)]
+    #[arg(long, value_name = "NODE", help_heading = SELECTORS)]
     node: Option<String>,
 
     #[command(flatten)]
     period: Period,
-}
-
-#[derive(clap::Args)]
-pub struct States {
-    /// Only those that are pending, running, succeeded, failed, cancelled, expired or lost; may be repeated
-    #[arg(long = "state", value_name = "STATE", value_delimiter = ',', value_parser = parse_state, help_heading = SELECTORS)]
-    pub any_of: Vec<RunState>,
-}
-
-fn parse_state(word: &str) -> Result<RunState, &'static str> {
-    let word = word.trim().to_uppercase().replace("CANCELED", "CANCELLED");
-    let state = RunState::from_str_name(&format!("RUN_STATE_{word}")).filter(|state| *state != RunState::Unspecified);
-    state.ok_or("the states are pending, running, succeeded, failed, cancelled, expired and lost")
 }
 
 impl Ps {
@@ -74,7 +61,7 @@ impl Ps {
             None | Some(0) => usize::MAX,
             Some(limit) => limit,
         };
-        let is_filtered = !self.states.any_of.is_empty()
+        let is_filtered = self.states.is_given()
             || self.period.is_given()
             || [&self.name, &self.node, &self.owner].iter().any(|it| it.is_some());
         let mut of_ray = Vec::new();
@@ -89,13 +76,14 @@ impl Ps {
             client.require_0_3().await?;
         }
         let all = self.all || self.period.is_given();
+        let states = self.states.for_listing();
         let mut request = ListRunsRequest {
             since_at_ms: self.period.since.unwrap_or_default(),
             until_at_ms: self.period.until.unwrap_or_default(),
             node_now: false,
             include_finished: all,
-            newest_first: all || self.states.any_of.iter().any(|state| state.is_final()),
-            states: self.states.any_of.into_iter().map(Into::into).collect(),
+            newest_first: all || states.iter().any(|state| state.is_final()),
+            states: states.into_iter().map(Into::into).collect(),
             name: self.name.unwrap_or_default(),
             node: self.node.unwrap_or_default(),
             owner: self.owner.unwrap_or_default(),
@@ -106,7 +94,7 @@ impl Ps {
         let mut runs = Vec::new();
         loop {
             let page = client.call(runs::LIST_RUNS, &request).await?;
-            runs.extend(page.runs);
+            runs.extend(page.runs.into_iter().filter(|run| self.states.includes(run)));
             request.page_token = page.next_page_token;
             if request.page_token.is_empty() || runs.len() > limit {
                 break;
@@ -143,7 +131,10 @@ fn table_of_ray(work: Vec<RayWork>) -> std::io::Result<()> {
 
 pub fn table(runs: Vec<Run>) -> std::io::Result<()> {
     let headings = ["ID", "NAME", "STATE", "EXIT", "AGE", "TIME", "TASKS", "OWNER", "NODES", "RESOURCES", "COMMAND"];
-    terminal::table(headings, ray_run::listing::fold(runs).into_iter().map(row))
+    Table::new(headings)
+        .sparing(&["RESOURCES", "AGE", "NODES", "OWNER", "TIME"])
+        .one_line_each()
+        .print(ray_run::listing::fold(runs).into_iter().map(row))
 }
 
 fn row(run: Run) -> [String; 11] {
@@ -151,11 +142,7 @@ fn row(run: Run) -> [String; 11] {
     [
         short(&run.id).into(),
         spec.name.clone(),
-        match &run {
-            Run { held: true, .. } => "held".into(),
-            Run { out_of_touch, .. } if !out_of_touch.is_empty() => "out of touch".into(),
-            _ => run.state().word(),
-        },
+        states::word(&run),
         run.exit_code.map(|code| code.to_string()).unwrap_or_default(),
         terminal::ago(run.submitted_at_ms),
         run_time(&run).map(text::span).unwrap_or_default(),

@@ -9,11 +9,12 @@ use muster_ray::Release;
 use muster_ray::install::Installation;
 use muster_ray::restart::Restarted;
 use muster_ray::running::{RunningGcs, Storage};
+use serde_json::json;
 
-use super::follow;
 use super::ray_run::RayRun;
+use super::{Receipt, follow};
 use crate::client::Client;
-use crate::terminal::{line, note};
+use crate::terminal::{self, line, note};
 use crate::{Failure, Outcome};
 
 const EXAMPLES: &str = "\
@@ -33,6 +34,9 @@ pub struct Ray {
     /// The Python that has Ray [default: python3 for `run`; otherwise first the one that Muster was installed with]
     #[arg(long, global = true, value_name = "PATH")]
     python: Option<PathBuf>,
+
+    #[command(flatten)]
+    receipt: Receipt,
 }
 
 #[derive(clap::Subcommand)]
@@ -54,10 +58,10 @@ impl Ray {
             Action::Run(run) => {
                 // The command finds its Python on the caller's PATH, and the nodes must have the same Ray.
                 let python = self.python.unwrap_or_else(|| "python3".into());
-                let code = async { run.run(python, &Client::new(discovery).await?).await };
+                let code = async { run.run(python, self.receipt, &Client::new(discovery).await?).await };
                 return code.await.map_err(|error| Failure { code: follow::OUR_FAULT, error });
             }
-            Action::Restart => restart(discovery).await?,
+            Action::Restart => restart(discovery, self.receipt).await?,
             _ => self.switch()?,
         }
         Ok(0)
@@ -75,17 +79,41 @@ impl Ray {
             Action::Status if ray.has_muster()? => "starts Muster's GCS",
             _ => "starts its own gcs_server",
         };
+        let running = RunningGcs::all();
+        if self.receipt.json {
+            return Ok(terminal::json(&json!({
+                "version": ray.version,
+                "is_supported": ray.version.parse::<Release>().is_ok(),
+                "is_installed": ray.has_muster()?,
+                "server": ray.server,
+                "running": running.iter().map(record).collect::<anyhow::Result<Vec<_>>>()?,
+            }))?);
+        }
         line(format_args!("Ray {} {outcome}.", ray.version))?;
         if let Err(refusal) = ray.version.parse::<Release>() {
             line(format_args!("Muster cannot be installed here: {refusal}."))?;
         }
         line(ray.server.display())?;
-        let running = RunningGcs::all();
         if running.is_empty() && matches!(self.action, Action::Status) {
             line("No head of this user's is running on this machine.")?;
         }
         running.iter().try_for_each(describe)
     }
+}
+
+fn record(gcs: &RunningGcs) -> anyhow::Result<serde_json::Value> {
+    let storage = gcs.storage().ok().map(|storage| match storage {
+        Storage::Memory => "memory",
+        Storage::Directory => "directory",
+        Storage::Redis => "redis",
+    });
+    Ok(json!({
+        "address": gcs.address.to_string(),
+        "pid": gcs.pid,
+        "is_muster": gcs.is_muster()?,
+        "is_current": gcs.is_current(),
+        "storage": storage,
+    }))
 }
 
 fn describe(gcs: &RunningGcs) -> anyhow::Result<()> {
@@ -108,7 +136,7 @@ fn name_of(gcs: &RunningGcs) -> anyhow::Result<&'static str> {
     Ok(if gcs.is_muster()? { "Muster's GCS" } else { "Ray's own gcs_server" })
 }
 
-async fn restart(discovery: &Discovery) -> anyhow::Result<()> {
+async fn restart(discovery: &Discovery, receipt: Receipt) -> anyhow::Result<()> {
     let mut running = RunningGcs::all();
     ensure!(!running.is_empty(), "no GCS of Ray's is running here: run this on the head, as the user that started it");
     if let Some(named) = &discovery.gcs {
@@ -127,5 +155,7 @@ async fn restart(discovery: &Discovery) -> anyhow::Result<()> {
         (text::count(census.live_nodes.len(), "node"), text::count(census.live_actors.len(), "actor"));
     let new = RunningGcs::all().into_iter().find(|gcs| gcs.pid as u32 == pid);
     let name = new.as_ref().map_or(Ok("The new GCS"), name_of)?;
-    Ok(line(format_args!("{name} now serves the cluster, as process {pid}, with {nodes} and {actors}."))?)
+    let record = new.as_ref().map(record).transpose()?;
+    Ok(receipt
+        .print(&record, format_args!("{name} now serves the cluster, as process {pid}, with {nodes} and {actors}."))?)
 }

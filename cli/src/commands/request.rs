@@ -121,7 +121,7 @@ pub struct Request {
     output: Option<String>,
 
     /// Run on the node of this name
-    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new(), help_heading = SELECTORS)]
+    #[arg(long, value_name = "NODE", value_parser = NonEmptyStringValueParser::new(), help_heading = SELECTORS)]
     node: Option<String>,
 }
 

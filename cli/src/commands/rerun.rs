@@ -4,11 +4,11 @@ use muster_common::RunId;
 use muster_common::settings::{CHANGES, SELECTORS};
 use muster_proto::v1::{RerunRequest, SpecChange, runs};
 
+use super::Receipt;
 use super::caller::Variables;
 use super::request::Request;
 use super::run::explain_submission;
 use crate::client::Client;
-use crate::terminal::line;
 
 const HELP: &str = "\
 Examples:
@@ -22,9 +22,10 @@ The values of a run's variables are erased when it ends. If any is needed, the r
 #[command(after_help = HELP)]
 pub struct Rerun {
     /// A run's id, the start of it, or its name
+    #[arg(value_name = "RUN")]
     id: String,
 
-    /// Only the tasks that have ended without success
+    /// Only the tasks that have ended without success; `muster logs --merged` prints both runs' output as one
     #[arg(long)]
     failed: bool,
 
@@ -32,19 +33,22 @@ pub struct Rerun {
     variables: Variables,
 
     /// Wait for this run to succeed, in place of those that the old one waited for; may be repeated
-    #[arg(long, value_name = "ID")]
+    #[arg(long, value_name = "RUN")]
     after: Vec<String>,
 
     /// Likewise, however it ends
-    #[arg(long, value_name = "ID")]
+    #[arg(long, value_name = "RUN")]
     after_any: Vec<String>,
 
     /// For admins: run it as this owner's, and not the old one's
-    #[arg(long, value_name = "NAME", help_heading = SELECTORS)]
+    #[arg(long, value_name = "OWNER", help_heading = SELECTORS)]
     owner: Option<String>,
 
     #[command(flatten, next_help_heading = CHANGES)]
     request: Request,
+
+    #[command(flatten)]
+    receipt: Receipt,
 }
 
 impl Rerun {
@@ -68,6 +72,7 @@ impl Rerun {
             client.require_0_3().await?;
         }
         let run = client.try_call(runs::RERUN, &request).await;
-        Ok(line(run.map_err(|status| explain_submission(client, status, &request.new_id))?.id)?)
+        let run = run.map_err(|status| explain_submission(client, status, &request.new_id))?;
+        Ok(self.receipt.print(&run, &run.id)?)
     }
 }

@@ -16,10 +16,10 @@ use super::follow::{self, Follower};
 use super::relay::Selection;
 use super::request::Request;
 use super::submit::has_directives;
-use super::{arrays, input, stored};
+use super::{Receipt, arrays, input, stored};
 use crate::client::Client;
 use crate::stdio;
-use crate::terminal::{line, note};
+use crate::terminal::note;
 
 const HELP: &str = "\
 Examples:
@@ -31,6 +31,8 @@ Examples:
   muster run --preemptible --warn USR1@2m --gpus 8 --detach -- python train.py
   muster run --tty --node gpu-7 -- bash
   muster run --each-line inputs.txt --after prepare -- ./convert.sh
+
+With --json it prints the run's record and not its output, which `muster logs` has.
 
 Exit codes: the command's own, or for an array that of its first task that failed; otherwise
   124  a deadline or time limit passed       126  the command cannot be started
@@ -63,6 +65,9 @@ pub struct Run {
     #[arg(long, short)]
     quiet: bool,
 
+    #[command(flatten)]
+    receipt: Receipt,
+
     /// The program and its arguments; no shell reads them
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<String>,
@@ -83,11 +88,11 @@ pub struct Options {
     each_line: Option<PathBuf>,
 
     /// Start only once this run has succeeded, and never if it does not; may be repeated
-    #[arg(long, value_name = "ID")]
+    #[arg(long, value_name = "RUN")]
     after: Vec<String>,
 
     /// Start only once this run has ended, however it does; may be repeated
-    #[arg(long, value_name = "ID")]
+    #[arg(long, value_name = "RUN")]
     after_any: Vec<String>,
 
     #[command(flatten)]
@@ -98,7 +103,7 @@ pub struct Options {
     clean_env: bool,
 
     /// For admins: run it as this owner's
-    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new(), help_heading = SELECTORS)]
+    #[arg(long, value_name = "OWNER", value_parser = NonEmptyStringValueParser::new(), help_heading = SELECTORS)]
     owner: Option<String>,
 
     /// For admins: test what is drained of the --node, which is its drained GPUs if it has any
@@ -132,11 +137,15 @@ pub async fn submit(client: &Client, request: SubmitRunRequest) -> anyhow::Resul
 }
 
 /// Prints the id of a run that is left to itself.
-pub async fn announce(client: &Client, run: &muster_proto::v1::Run, is_quiet: bool) -> anyhow::Result<()> {
-    line(&run.id)?;
+pub async fn announce(
+    client: &Client,
+    run: &muster_proto::v1::Run,
+    Attendance { quiet, receipt, .. }: Attendance,
+) -> anyhow::Result<()> {
+    receipt.print(run, &run.id)?;
     if run.state().is_final() {
         follow::say_how_it_ended(run);
-    } else if !is_quiet {
+    } else if !quiet {
         follow::say_why_waiting(client, &run.id, &mut Verdict::Unspecified).await;
     }
     Ok(())
@@ -149,20 +158,24 @@ pub struct Attendance {
     pub quiet: bool,
     pub stdin: bool,
     pub tty: bool,
+    pub receipt: Receipt,
 }
 
 /// Passes a run's output on until it ends, and returns the code to exit with.
 pub async fn attend(
     client: &Client,
     run: muster_proto::v1::Run,
-    Attendance { rank, quiet, stdin, tty }: Attendance,
+    Attendance { rank, quiet, stdin, tty, receipt }: Attendance,
     interrupted: impl Future,
 ) -> anyhow::Result<u8> {
     let cursor = OutputCursor { follow: true, attach: true, ..OutputCursor::default() };
     let feeding = (stdin || tty).then(|| input::feed(client.apart(), run.id.clone(), tty));
     let feeding = OptionFuture::from(feeding).map(|fed| fed.unwrap_or(Ok(())));
-    let follower = Follower::new(client, run).printing(Selection { rank, attempt: None, cursor }).with_progress();
+    let follower = Follower::new(client, run).with_progress();
+    let follower =
+        if receipt.json { follower.narrating() } else { follower.printing(Selection { rank, attempt: None, cursor }) };
     let mut outcome = if quiet { follower.quiet() } else { follower }.follow_or_cancel(interrupted, feeding).await?;
+    receipt.conclude(&outcome.run)?;
     if rank.is_some_and(|rank| outcome.run.message == format!("rank {rank} exited with {}", outcome.run.exit_code())) {
         // The exit code says it all.
         outcome.run.message.clear();
@@ -175,7 +188,8 @@ pub async fn attend(
 
 impl Run {
     pub async fn run(self, client: &Client) -> anyhow::Result<u8> {
-        let Self { detach, quiet, stdin, tty, .. } = self;
+        let Self { detach, quiet, stdin, tty, receipt, .. } = self;
+        ensure!(!(receipt.json && (stdin || tty)), "--json prints no output, so it cannot go with --stdin or --tty");
         if let [program] = &self.command[..]
             && !(stdin || tty)
             && INTERACTIVE.contains(&program.rsplit('/').next().unwrap_or_default())
@@ -191,14 +205,15 @@ impl Run {
         let mut request = self.options.into_request()?;
         let spec = request.spec.get_or_insert_default();
         ensure!(!(spec.array.is_some() && (stdin || tty)), "--stdin and --tty feed one command, not an array");
-        (spec.command, spec.attached, spec.stdin) = (self.command, !detach, stdin);
+        (spec.command, spec.attached, spec.stdin) = (self.command, !(detach || receipt.json), stdin);
         spec.terminal = tty.then(input::own_terminal).transpose()?;
         let interrupted = process::stop_signal();
         let run = submit(client, request).await?;
+        let attendance = Attendance { rank: None, quiet, stdin, tty, receipt };
         if detach {
-            return announce(client, &run, quiet).await.map(|()| 0);
+            return announce(client, &run, attendance).await.map(|()| 0);
         }
-        attend(client, run, Attendance { rank: None, quiet, stdin, tty }, interrupted).await
+        attend(client, run, attendance, interrupted).await
     }
 }
 

@@ -9,11 +9,11 @@ use muster_common::{signals, text, time};
 use muster_proto::Word;
 use muster_proto::v1::*;
 
-use super::ps::{self, States};
-use super::{Format, arrays, ray_run, stored};
+use super::states::States;
+use super::{Format, arrays, ps, ray_run, stored};
 use crate::client::Client;
 use crate::stdio;
-use crate::terminal::{self, LongTable, short, shortened};
+use crate::terminal::{self, Table, short, shortened};
 
 /// Show one run in full, or an array's tasks
 #[derive(clap::Args)]
@@ -22,6 +22,7 @@ use crate::terminal::{self, LongTable, short, shortened};
 )]
 pub struct Show {
     /// A run's id, the start of it, or its name
+    #[arg(value_name = "RUN")]
     id: String,
 
     /// List an array's tasks; --state implies it
@@ -38,8 +39,8 @@ pub struct Show {
 impl Show {
     pub async fn run(self, client: &Client) -> anyhow::Result<()> {
         let run = client.call(runs::GET_RUN, &RunRef::new(self.id)).await?;
-        if self.tasks || !self.states.any_of.is_empty() {
-            let tasks = arrays::tasks(client, arrays::listing_of(&run, &self.states.any_of));
+        if self.tasks || self.states.is_given() {
+            let tasks = arrays::tasks(client, arrays::listing_of(&run, &self.states.of_tasks()?));
             return if self.format.json { print_as_json(tasks).await } else { print_as_table(tasks).await };
         }
         if self.format.json {
@@ -52,7 +53,9 @@ impl Show {
         terminal::pairs(rows.into_iter().filter(|(_, text)| !text.is_empty()))?;
         if !run.earlier_attempts.is_empty() {
             terminal::line("")?;
-            terminal::table(["ATTEMPT", "NODES", "STARTED", "TIME", "CAUSE", "EXIT", "DETAILS"], attempt_rows(&run))?;
+            Table::new(["ATTEMPT", "NODES", "STARTED", "TIME", "CAUSE", "EXIT", "DETAILS"])
+                .sparing(&["STARTED"])
+                .print(attempt_rows(&run))?;
         }
         Ok(())
     }
@@ -71,13 +74,13 @@ async fn print_as_json(tasks: impl Stream<Item = anyhow::Result<Task>>) -> anyho
 
 async fn print_as_table(tasks: impl Stream<Item = anyhow::Result<Task>>) -> anyhow::Result<()> {
     const ROWS_AT_ONCE: usize = 1000;
-    let mut table =
-        LongTable::new(["TASK", "STATE", "EXIT", "TIME", "CPU", "MEMORY", "ATTEMPT", "NODE", "LINE", "CAUSE"]);
+    let mut table = Table::new(["TASK", "STATE", "EXIT", "TIME", "CPU", "MEMORY", "ATTEMPT", "NODE", "LINE", "CAUSE"])
+        .sparing(&["ATTEMPT", "CPU", "MEMORY", "TIME"]);
     let mut chunks = pin!(tasks.try_chunks(ROWS_AT_ONCE));
     while let Some(tasks) = chunks.try_next().await.map_err(|failure| failure.1)? {
-        table.print(tasks.iter().map(task_row))?;
+        table.print_part(tasks.iter().map(task_row))?;
     }
-    Ok(table.print([])?)
+    Ok(table.print_part([])?)
 }
 
 async fn why_it_waits(client: &Client, run: &Run) -> Option<String> {
@@ -121,7 +124,7 @@ fn outcome(run: &Run, why_it_waits: Option<String>) -> [(&'static str, String); 
     ]
 }
 
-fn request(run: &Run) -> [(&'static str, String); 24] {
+fn request(run: &Run) -> [(&'static str, String); 25] {
     let spec = run.spec.clone().unwrap_or_default();
     let array = spec.array.clone().unwrap_or_default();
     let span = |ms: Option<u64>| ms.map(|ms| text::span(Duration::from_millis(ms))).unwrap_or_default();
@@ -142,6 +145,7 @@ fn request(run: &Run) -> [(&'static str, String); 24] {
         ("same", spec.same.clone()),
         ("only on", spec.node.clone()),
         ("indexes", array.indexes),
+        ("completes", short(&spec.completes).into()),
         ("max parallel", unless_zero(array.max_parallel)),
         ("after", listed(spec.after.iter().map(|id| short(id).to_owned()))),
         ("after any", listed(spec.after_any.iter().map(|id| short(id).to_owned()))),

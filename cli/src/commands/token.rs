@@ -5,9 +5,9 @@ use muster_common::settings::SELECTORS;
 use muster_proto::Word;
 use muster_proto::v1::*;
 
-use super::Format;
+use super::{Format, Receipt};
 use crate::client::Client;
-use crate::terminal::{self, line};
+use crate::terminal;
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -29,6 +29,9 @@ pub enum Token {
 
         #[arg(long, default_value = "user", value_parser = role_parser(), help_heading = SELECTORS)]
         role: Role,
+
+        #[command(flatten)]
+        receipt: Receipt,
     },
     /// List the tokens, without their secrets
     List(Format),
@@ -36,6 +39,9 @@ pub enum Token {
     Revoke {
         /// A token's id, or a user's name for all of theirs
         id: String,
+
+        #[command(flatten)]
+        receipt: Receipt,
     },
     /// Let tokens work again that are held since a backup was restored; first revoke those that should stay gone
     Release {
@@ -46,6 +52,9 @@ pub enum Token {
         /// Every token that is held
         #[arg(long, conflicts_with = "id", help_heading = SELECTORS)]
         all: bool,
+
+        #[command(flatten)]
+        receipt: Receipt,
     },
 }
 
@@ -57,8 +66,9 @@ fn role_parser() -> impl TypedValueParser<Value = Role> {
 impl Token {
     pub async fn run(self, client: &Client) -> anyhow::Result<()> {
         match self {
-            Self::Create { user, role } => {
-                line(client.call(tokens::CREATE_TOKEN, &CreateTokenRequest { user, role: role.into() }).await?.token)?;
+            Self::Create { user, role, receipt } => {
+                let made = client.call(tokens::CREATE_TOKEN, &CreateTokenRequest { user, role: role.into() }).await?;
+                receipt.print(&made, &made.token)?;
             }
             Self::List(format) => {
                 let tokens = client.call(tokens::LIST_TOKENS, &ListTokensRequest {}).await?.tokens;
@@ -71,19 +81,22 @@ impl Token {
                 };
                 terminal::table(["ID", "USER", "ROLE", "AGE"], tokens.iter().map(row))?;
             }
-            Self::Revoke { id } => {
-                for token in client.call(tokens::REVOKE_TOKEN, &RevokeTokenRequest { id }).await?.tokens {
-                    line(format_args!("Revoked the token {} of {}.", token.id, token.user))?;
+            Self::Revoke { id, receipt } => {
+                let revoked = client.call(tokens::REVOKE_TOKEN, &RevokeTokenRequest { id }).await?.tokens;
+                receipt.conclude(&revoked)?;
+                for token in revoked {
+                    receipt.say(format_args!("Revoked the token {} of {}.", token.id, token.user))?;
                 }
             }
-            Self::Release { id, all: _ } => {
+            Self::Release { id, receipt, .. } => {
                 let request = ReleaseTokensRequest { id: id.unwrap_or_default() };
                 let released = client.call(tokens::RELEASE_TOKENS, &request).await?.tokens;
+                receipt.conclude(&released)?;
                 if released.is_empty() {
-                    line("No token is held.")?;
+                    receipt.say("No token is held.")?;
                 }
                 for token in released {
-                    line(format_args!("Released the token {} of {}.", token.id, token.user))?;
+                    receipt.say(format_args!("Released the token {} of {}.", token.id, token.user))?;
                 }
             }
         }

@@ -13,10 +13,11 @@ use muster_common::discovery::{Discovery, LocalCluster};
 use muster_common::logging::Logging;
 use muster_common::resources::{CPU, GPU, MEMORY};
 use muster_common::security::Security;
+use muster_common::settings::SELECTORS;
 use muster_common::{Quantity, Resources, process, text};
 use muster_gcs::Standalone;
 use muster_proto::v1::{GetStatusRequest, NodeState, cluster};
-use muster_raylet::detect::Hardware;
+use muster_raylet::detect::{Device, Hardware};
 use muster_raylet::{Ending, Offer};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -26,11 +27,20 @@ use crate::terminal::{self, line};
 
 /// Start a GCS and raylets on this machine, until Ctrl-C
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  muster up\n  muster up --nodes 3 --resource-reporting push")]
+#[command(after_help = "Examples:\n  muster up\n  muster up --nodes 3 --cpus 8 --gpus 4")]
+#[command(mut_arg("members", hidden), mut_arg("leader_lease", hidden))]
 pub struct Up {
     /// How many raylets share this machine
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u32).range(0..=256))]
     nodes: u32,
+
+    /// CPUs that each node offers, to try things with [default: its share of the machine's]
+    #[arg(long, value_name = "N", help_heading = SELECTORS)]
+    cpus: Option<Quantity>,
+
+    /// Likewise, GPUs; the machine need not have them
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(..=64), help_heading = SELECTORS)]
+    gpus: Option<u32>,
 
     /// Run every owner's commands as this one account; if it is yours, they can read the cluster's token
     #[arg(long, value_name = "ACCOUNT")]
@@ -41,6 +51,11 @@ pub struct Up {
 
     #[command(flatten)]
     settings: muster_gcs::Settings,
+}
+
+/// For flags of a group's, which one machine has no use for.
+fn hidden(flag: clap::Arg) -> clap::Arg {
+    flag.hide(true)
 }
 
 impl Up {
@@ -75,7 +90,7 @@ impl Up {
 
         let settings = muster_raylet::Settings { run_as: self.run_as.clone(), ..raylet_settings(gcs.bound()).await };
         let whole = settings.offer(&Hardware::detect())?;
-        let offers = Vec::from_iter((0..self.nodes).map(|index| share(&whole, index, self.nodes)));
+        let offers = Vec::from_iter((0..self.nodes).map(|index| self.share(&whole, index)));
         let stop_raylets = CancellationToken::new();
         let raylets = try_join_all(offers.iter().map(|offer| async {
             let data_dir = Some(self.settings.store.directory().join(&offer.name));
@@ -116,6 +131,24 @@ impl Up {
             _ = interrupted_twice => anyhow::bail!("stopped at once; the next start records the commands as lost"),
         }
     }
+
+    /// Without flags an even share, but never less than the one CPU that a run asks for by default.
+    fn share(&self, whole: &Offer, index: u32) -> Offer {
+        let part = |name| whole.total.get(name).as_f64() / f64::from(self.nodes);
+        let cpus = Quantity::nearest((part(CPU) * 100.0).floor() / 100.0).max(Quantity::ONE.min(whole.total.get(CPU)));
+        let mut gpus = Vec::from_iter(whole.gpus.iter().skip(index as usize).step_by(self.nodes as usize).cloned());
+        if let Some(count) = self.gpus {
+            // Their numbers name no real device, which may be another node's.
+            let mut declared = (whole.gpus.len()..).map(|number| Device::declared(number.to_string()));
+            gpus.resize_with(count as usize, || declared.next().expect("the numbers do not end"));
+        }
+        let total = Resources::from_iter([
+            (CPU, self.cpus.unwrap_or(cpus)),
+            (MEMORY, Quantity::nearest(part(MEMORY).floor())),
+            (GPU, Quantity::whole(gpus.len() as u64)),
+        ]);
+        Offer { name: format!("node-{}", index + 1), total, gpus, ..whole.clone() }
+    }
 }
 
 /// The defaults, except that the replicas of a gang on other machines must be able to reach the ones on this.
@@ -126,19 +159,6 @@ async fn raylet_settings(gcs: SocketAddr) -> muster_raylet::Settings {
         settings.advertise = Some(process::host_name());
     }
     settings
-}
-
-/// An even share, but never less than the one CPU that a run asks for by default.
-fn share(whole: &Offer, index: u32, nodes: u32) -> Offer {
-    let part = |name| whole.total.get(name).as_f64() / f64::from(nodes);
-    let cpus = Quantity::nearest((part(CPU) * 100.0).floor() / 100.0).max(Quantity::ONE.min(whole.total.get(CPU)));
-    let gpus = Vec::from_iter(whole.gpus.iter().skip(index as usize).step_by(nodes as usize).cloned());
-    let total = Resources::from_iter([
-        (CPU, cpus),
-        (MEMORY, Quantity::nearest(part(MEMORY).floor())),
-        (GPU, Quantity::whole(gpus.len() as u64)),
-    ]);
-    Offer { name: format!("node-{}", index + 1), total, gpus, ..whole.clone() }
 }
 
 struct Advice {
@@ -167,14 +187,16 @@ async fn greet(
     line(format_args!("Muster is up at {}, with {}.", client.channel.address(), text::count(nodes.len(), "node")))?;
     line("")?;
     super::nodes::table(&nodes)?;
-    if offers.iter().fold(Quantity::ZERO, |sum, offer| sum + offer.total.get(CPU)) > whole.total.get(CPU) {
-        line(format_args!("Each node offers 1 CPU, though this machine has only {} in all.", whole.total.get(CPU)))?;
+    let (offered, found) =
+        (offers.iter().fold(Quantity::ZERO, |sum, it| sum + it.total.get(CPU)), whole.total.get(CPU));
+    if offered > found {
+        line(format_args!("The nodes offer {offered} CPUs, though this machine has only {found}."))?;
     }
     line("")?;
     let mut next = vec![
         ("Run a command", format!("muster{flag} run -- echo hello")),
         ("Look around", format!("muster{flag} status")),
-        ("Status page", super::ui::link(&client, None).await?),
+        ("Console", super::ui::link(&client, None).await?),
     ];
     if let Some(command) = join {
         next.push((

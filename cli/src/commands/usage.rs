@@ -6,7 +6,7 @@ use muster_proto::v1::*;
 use super::Format;
 use super::period::Period;
 use crate::client::Client;
-use crate::terminal;
+use crate::terminal::{self, Table};
 
 /// Show the CPU, memory and GPU time that each owner's runs were granted, and what they used
 #[derive(clap::Args)]
@@ -33,7 +33,7 @@ impl Usage {
         }
         let headings =
             ["OWNER", "CPU HOURS", "USED", "GiB HOURS", "USED", "GPU HOURS", "USED", "RECENT SHARE", "HOLDS NOW"];
-        Ok(terminal::table(headings, owners.iter().map(row))?)
+        Ok(Table::new(headings).sparing(&["RECENT SHARE", "HOLDS NOW"]).print(owners.iter().map(row))?)
     }
 }
 

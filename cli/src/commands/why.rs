@@ -15,6 +15,7 @@ use crate::terminal::{self, line, short};
 #[command(after_help = "Examples:\n  muster why 3f2a\n  muster why my-actor\n  muster why 01000000")]
 pub struct Why {
     /// An id, the start of it, or a name
+    #[arg(value_name = "RUN")]
     id: String,
 
     #[command(flatten)]

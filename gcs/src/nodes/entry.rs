@@ -65,6 +65,8 @@ pub struct NodeEntry {
     pub id: NodeId,
     pub name: String,
     pub kind: NodeKind,
+    /// Of its raylet, where that is known.
+    pub version: String,
     pub address: Address,
     pub tls: bool,
     /// If not, it has one that the raylets of release 0.2.0 share, or none of the cluster's.
@@ -90,6 +92,7 @@ impl NodeEntry {
             id,
             name,
             kind: NodeKind::Muster,
+            version: String::new(),
             address,
             tls: false,
             certificate_names_the_node: false,
@@ -135,6 +138,7 @@ impl NodeEntry {
             id: self.id.to_string(),
             name: self.name.clone(),
             kind: self.kind.into(),
+            version: self.version.clone(),
             state: self.state().into(),
             address: self.address.to_string(),
             total: self.total.to_map(),
@@ -205,6 +209,7 @@ impl NodeEntry {
             drain: (drained || node.state() == NodeState::Draining).then_some(Drain::by_operator(deadline)),
             maintenance: Maintenance { drain_reason: node.drain_reason, drained_gpus },
             name: node.name,
+            version: node.version,
             total: Resources::nearest(node.total),
             labels: node.labels,
             death: node.death,

@@ -32,6 +32,13 @@ pub struct Device {
     pub card: Option<CardFacts>,
 }
 
+impl Device {
+    /// One that only a flag says is there.
+    pub fn declared(name: String) -> Self {
+        Self { uuid: name.clone(), name, ..Self::default() }
+    }
+}
+
 /// Of the card that a device is, or is a slice of.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct CardFacts {

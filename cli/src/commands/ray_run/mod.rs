@@ -16,7 +16,7 @@ use muster_ray::Release;
 use muster_ray::install::Installation;
 
 use super::run::{self, Options};
-use super::{caller, installed_program, stored};
+use super::{Receipt, caller, installed_program, stored};
 use crate::client::Client;
 
 const HELP: &str = "\
@@ -74,14 +74,14 @@ pub struct RayRun {
 }
 
 impl RayRun {
-    pub async fn run(self, python: PathBuf, client: &Client) -> anyhow::Result<u8> {
+    pub async fn run(self, python: PathBuf, receipt: Receipt, client: &Client) -> anyhow::Result<u8> {
         Installation::of(&python)?.version.parse::<Release>()?;
         let (least, most) = self.nodes;
         let mut request = self.options.into_request()?;
         let spec = request.spec.get_or_insert_default();
         check(spec)?;
         let warning = *spec.warning.get_or_insert(WARNING);
-        (spec.replicas, spec.attached) = (Some(least), !self.detach);
+        (spec.replicas, spec.attached) = (Some(least), !(self.detach || receipt.json));
         spec.env.insert("RAY_AUTH_MODE".into(), "token".into());
         spec.env.insert("RAY_AUTH_TOKEN".into(), Token::random().secret().into());
         let is_custom = |(name, _): &(&String, &f64)| ![CPU, GPU, MEMORY].contains(&name.as_str());
@@ -111,10 +111,11 @@ impl RayRun {
             client.call(runs::CANCEL_RUN, &caller::signed(run.id)).await?;
             bail!("{}; to wait for nodes to join, pass --deadline", why.summary);
         }
+        let attendance = run::Attendance { rank: Some(0), receipt, ..Default::default() };
         if self.detach {
-            return run::announce(client, &run, false).await.map(|()| 0);
+            return run::announce(client, &run, attendance).await.map(|()| 0);
         }
-        run::attend(client, run, run::Attendance { rank: Some(0), ..Default::default() }, interrupted).await
+        run::attend(client, run, attendance, interrupted).await
     }
 }
 

@@ -16,7 +16,8 @@ use muster_common::settings;
 use self::sbatch::Job;
 use self::script::Script;
 pub use self::script::has_directives;
-use super::run::{self, Options};
+use super::Receipt;
+use super::run::{self, Attendance, Options};
 use crate::client::Client;
 use crate::terminal::note;
 
@@ -34,6 +35,9 @@ Before its first command, a script may have lines such as `#MUSTER --cpus 4`, wi
 pub struct Submit {
     #[command(flatten)]
     options: Options,
+
+    #[command(flatten)]
+    receipt: Receipt,
 
     /// The script and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "SCRIPT")]
@@ -97,6 +101,6 @@ impl Submit {
         for remark in script.remark().into_iter().chain(job.iter().flat_map(Job::remarks)) {
             note(format_args!("muster: {remark}"));
         }
-        run::announce(client, &run, false).await
+        run::announce(client, &run, Attendance { receipt: self.receipt, ..Attendance::default() }).await
     }
 }

@@ -42,6 +42,9 @@ impl Catalog {
             if request.after_any.is_empty() { self.unfinished_among(&old.spec.after_any)? } else { request.after_any };
         let mut spec = RunSpec { env, after, after_any, owner, submitted_by, attached: false, ..(*old.spec).clone() };
         spec.set_submitter(submitter);
+        if request.failed_only && old.array.is_some() {
+            spec.completes = old.id.to_string();
+        }
         (spec.tools, spec.on_drained) =
             (old.tools.as_deref().cloned(), spec.on_drained && submitter != Submitter::User);
         change::apply(request.change.unwrap_or_default(), &mut spec)?;

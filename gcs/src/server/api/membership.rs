@@ -130,6 +130,7 @@ async fn register(gcs: Arc<Gcs>, caller: Caller, request: RegisterRequest) -> Re
     };
     let gcs_ip = request.gcs_ip.parse::<IpAddr>().ok().filter(|ip| !ip.to_canonical().is_loopback());
     let entry = NodeEntry {
+        version: text::clipped(&request.version, 32).into(),
         tls: request.tls,
         certificate_names_the_node: request.certificate_names_the_node,
         gcs_ip,

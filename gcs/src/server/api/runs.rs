@@ -37,6 +37,7 @@ async fn submit(gcs: Arc<Gcs>, caller: Caller, request: SubmitRunRequest) -> Res
     spec.owner = owner(&caller, std::mem::take(&mut spec.owner), request.on_behalf_of)?;
     spec.set_submitter(submitter(&caller));
     spec.submitted_by = submitted_by(&caller, &spec.owner);
+    spec.completes.clear();
     if spec.on_drained && !caller.is_admin() {
         return Err(Status::permission_denied("only an admin may run on what is drained"));
     }

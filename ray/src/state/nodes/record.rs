@@ -77,6 +77,7 @@ pub(super) fn entry_of(id: NodeId, info: &GcsNodeInfo) -> NodeEntry {
         id,
         name: name_of(info).into(),
         kind: NodeKind::Ray,
+        version: String::new(),
         address: stored_address(&info.node_manager_address, info.node_manager_port),
         tls: false,
         certificate_names_the_node: false,

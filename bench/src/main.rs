@@ -56,33 +56,41 @@ fn main() -> ExitCode {
 async fn run(Flags { scenario, json }: Flags) -> anyhow::Result<()> {
     process::raise_descriptor_limit();
     let gcs = installed_program("gcs")?;
-    let report = tokio::select! {
-        report = scenario.run(&gcs) => report?,
+    let mut report = Report::default();
+    let outcome = tokio::select! {
+        outcome = scenario.run(&gcs, &mut report) => outcome,
         // Dropping the scenario ends the processes that it started.
-        _ = process::stop_signal() => anyhow::bail!("interrupted"),
+        _ = process::stop_signal() => Err(anyhow::anyhow!("interrupted")),
     };
-    let Some(report) = report else { return Ok(()) };
+    // What was measured before a failure may have taken an hour.
+    if !report.is_empty() {
+        print(&report, json)?;
+    }
+    outcome
+}
+
+fn print(report: &Report, json: bool) -> std::io::Result<()> {
     if json {
-        return Ok(terminal::json(&report)?);
+        return terminal::json(report);
     }
     terminal::table(report.headings(), report.cells())?;
-    Ok(report.notes.iter().try_for_each(terminal::line)?)
+    report.notes.iter().try_for_each(terminal::line)
 }
 
 impl Scenario {
     /// `gcs` is Muster's binary.
-    async fn run(self, gcs: &Path) -> anyhow::Result<Option<Report>> {
-        Ok(Some(match self {
-            Self::Tasks(scenario) => scenario.run(gcs).await?,
-            Self::Busy(scenario) => scenario.run(gcs).await?,
-            Self::Interruptions(scenario) => scenario.run(gcs).await?,
-            Self::Reporting(scenario) => scenario.run(gcs).await?,
-            Self::Scale(scenario) => scenario.run(gcs).await?,
-            Self::Soak(scenario) => scenario.run(gcs).await?,
-            Self::Failover(scenario) => scenario.run(gcs).await?,
-            Self::Ray(scenario) => scenario.run(gcs).await?,
-            Self::Fleet => return own::serve_fleet().await.map(|()| None),
-        }))
+    async fn run(self, gcs: &Path, report: &mut Report) -> anyhow::Result<()> {
+        match self {
+            Self::Tasks(scenario) => scenario.run(gcs, report).await,
+            Self::Busy(scenario) => scenario.run(gcs, report).await,
+            Self::Interruptions(scenario) => scenario.run(gcs, report).await,
+            Self::Reporting(scenario) => scenario.run(gcs, report).await,
+            Self::Scale(scenario) => scenario.run(gcs, report).await,
+            Self::Soak(scenario) => scenario.run(gcs, report).await,
+            Self::Failover(scenario) => scenario.run(gcs, report).await,
+            Self::Ray(scenario) => scenario.run(gcs, report).await,
+            Self::Fleet => own::serve_fleet().await,
+        }
     }
 }
 

@@ -23,7 +23,7 @@ struct Row {
     target: Target,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Report {
     columns: [String; 2],
     rows: Vec<Row>,
@@ -31,8 +31,12 @@ pub struct Report {
 }
 
 impl Report {
-    pub(crate) fn new(columns: [&str; 2]) -> Self {
-        Self { columns: columns.map(str::to_owned), rows: Vec::new(), notes: Vec::new() }
+    pub(crate) fn name_columns(&mut self, columns: [&str; 2]) {
+        self.columns = columns.map(str::to_owned);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.rows.is_empty()
     }
 
     pub(crate) fn add(&mut self, load: &str, measure: &'static str, column: usize, value: f64, target: Target) {

@@ -37,3 +37,9 @@ def test_a_label_in_a_config_file_stays_as_typed(home):
     home.add_node("a", "--config", "a.toml")
     node = home.node("a")
     assert (node["labels"], node["total"]["memory"], node["total"]["licence"]) == ({"python": "3.10"}, 2e9, 1000)
+
+
+def test_a_benchmark_prints_what_it_measured_before_a_load_that_cannot_start(home):
+    result = home.try_muster("bench", "tasks", "--python", "/missing/python")
+    assert result.returncode == 1 and b"HyperQueue failed" in result.stderr
+    assert b"beside xargs -P" in result.stdout

@@ -71,15 +71,15 @@ pub struct Failover {
 }
 
 impl Failover {
-    pub async fn run(self, program: &Path) -> anyhow::Result<Report> {
+    pub async fn run(self, program: &Path, report: &mut Report) -> anyhow::Result<()> {
         let is_long = |load: &Load| matches!(load, Load::Nodes | Load::Actors | Load::Saturated);
         let wanted = Load::value_variants().iter().filter(|load| self.only.is_empty() || self.only.contains(load));
         let loads =
             Vec::from_iter(wanted.flat_map(|load| vec![*load; if is_long(load) { 1 } else { self.rounds as usize }]));
-        let (mut report, progress) = (Report::new(["ETCD", "MUSTER"]), Progress::new(loads.len()));
+        report.name_columns(["ETCD", "MUSTER"]);
+        let progress = Progress::new(loads.len());
         for load in loads {
             progress.begin(load.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default());
-            let report = &mut report;
             match load {
                 Load::Kill => self.lose_leader(program, "the leader is killed", Signal::KILL, 2.0, report).await,
                 Load::Hang => self.lose_leader(program, "the leader hangs", Signal::STOP, 1.0, report).await,
@@ -90,7 +90,7 @@ impl Failover {
                 Load::Saturated => saturated(program, self.saturated_for, report).await,
             }?;
         }
-        Ok(report)
+        Ok(())
     }
 
     async fn lose_leader(

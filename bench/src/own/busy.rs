@@ -26,22 +26,22 @@ pub struct Busy {
 }
 
 impl Busy {
-    pub async fn run(self, program: &Path) -> anyhow::Result<Report> {
-        let mut report = Report::new(["", "MUSTER"]);
+    pub async fn run(self, program: &Path, report: &mut Report) -> anyhow::Result<()> {
+        report.name_columns(["", "MUSTER"]);
         let nodes = self.nodes as usize;
         let progress = Progress::new(4);
         progress.begin("a sweep of tasks that end at once".into());
-        sweep(program, nodes / 10, &mut report).await?;
+        sweep(program, nodes / 10, report).await?;
         progress.begin("ten million tasks wait".into());
-        waiting(program, &mut report).await?;
+        waiting(program, report).await?;
         progress.begin("a restart".into());
-        restart(program, nodes, &mut report).await?;
+        restart(program, nodes, report).await?;
         progress.begin("a fleet without sockets".into());
         let load = format!("{} nodes without sockets, 1% taking a run each second", 10 * nodes);
         let upkeep = placement::upkeep(10 * nodes)?;
         report.add(&load, "cores", 1, upkeep.cores, Target::AtMost(0.5));
         report.add(&load, "longest turn, ms", 1, upkeep.longest_turn.as_secs_f64() * 1e3, Target::AtMost(10.0));
-        Ok(report)
+        Ok(())
     }
 }
 

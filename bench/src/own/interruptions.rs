@@ -42,8 +42,8 @@ pub struct Interruptions {
 }
 
 impl Interruptions {
-    pub async fn run(self, gcs: &Path) -> anyhow::Result<Report> {
-        let mut report = Report::new(["SLURM", "MUSTER"]);
+    pub async fn run(self, gcs: &Path, report: &mut Report) -> anyhow::Result<()> {
+        report.name_columns(["SLURM", "MUSTER"]);
         let progress = Progress::new(2 * self.pairs as usize + 1);
         for _ in 0..self.pairs {
             progress.begin("preemption".into());
@@ -73,7 +73,7 @@ impl Interruptions {
             report.add(load, "ms in the longest turn", 1, cost.longest_turn.as_secs_f64() * 1e3, Target::AtMost(10.0));
             report.add(load, "ms in all turns", 1, cost.spent.as_secs_f64() * 1e3, Target::None);
         }
-        Ok(report)
+        Ok(())
     }
 }
 

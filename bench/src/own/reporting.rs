@@ -45,8 +45,8 @@ pub struct Reporting {
 }
 
 impl Reporting {
-    pub async fn run(self, program: &Path) -> anyhow::Result<Report> {
-        let mut report = Report::new(["PUSH", "PULL"]);
+    pub async fn run(self, program: &Path, report: &mut Report) -> anyhow::Result<()> {
+        report.name_columns(["PUSH", "PULL"]);
         let progress = Progress::new(2 * self.nodes.len() + 2);
         let largest = self.nodes.iter().copied().max();
         for (size, mode) in self.nodes.iter().flat_map(|size| [(*size, PUSH), (*size, PULL)]) {
@@ -116,7 +116,7 @@ impl Reporting {
             report.add(&bare, "CPU a poll, µs", 0, self.bare_poll_cost(&nodes, &token).await?, Target::Within(1.5));
             report.add(&bare, "CPU a poll, µs", 1, cpu_seconds * 1e6 / polls as f64, Target::None);
         }
-        Ok(report)
+        Ok(())
     }
 
     /// The same call to the same nodes at the same pace, with tonic's own channel and nothing else.

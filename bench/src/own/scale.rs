@@ -32,10 +32,10 @@ pub struct Scale {
 }
 
 impl Scale {
-    pub async fn run(self, program: &Path) -> anyhow::Result<Report> {
+    pub async fn run(self, program: &Path, report: &mut Report) -> anyhow::Result<()> {
         let sizes = [self.nodes as usize / 10, self.nodes as usize];
         let names = sizes.map(|size| format!("{size} NODES"));
-        let mut report = Report::new([&names[0], &names[1]]);
+        report.name_columns([&names[0], &names[1]]);
         let progress = Progress::new(6);
         for (column, size) in sizes.into_iter().enumerate() {
             progress.begin(format!("{size} nodes join, and report"));
@@ -95,6 +95,6 @@ impl Scale {
                 Target::Within(3.0),
             );
         }
-        Ok(report)
+        Ok(())
     }
 }

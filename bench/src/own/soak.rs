@@ -28,7 +28,7 @@ pub struct Soak {
 }
 
 impl Soak {
-    pub async fn run(self, program: &Path) -> anyhow::Result<Report> {
+    pub async fn run(self, program: &Path, report: &mut Report) -> anyhow::Result<()> {
         let progress = Progress::new(self.rounds as usize);
         let flags = ["--report-period=10ms", "--node-timeout=4s", "--max-dead-nodes=40", "--max-finished-runs=10000"];
         let gcs = Gcs::start(program, &flags).await?;
@@ -55,7 +55,7 @@ impl Soak {
         gcs.check_view(&mut fleet, 4 * FAILURES as u64).await?;
 
         // The first third fills the tables of history, which are meant to fill.
-        let mut report = Report::new(["MIDDLE THIRD", "LAST THIRD"]);
+        report.name_columns(["MIDDLE THIRD", "LAST THIRD"]);
         let third = resident.len() / 3;
         report.notes.push(format!("Resident MiB after each round: {resident:.0?}"));
         report
@@ -73,7 +73,7 @@ impl Soak {
                 );
             }
         }
-        Ok(report)
+        Ok(())
     }
 }
 

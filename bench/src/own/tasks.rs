@@ -89,8 +89,8 @@ pub struct Tasks {
 }
 
 impl Tasks {
-    pub async fn run(self, gcs: &Path) -> anyhow::Result<Report> {
-        let mut report = Report::new(["OTHER", "MUSTER"]);
+    pub async fn run(self, gcs: &Path, report: &mut Report) -> anyhow::Result<()> {
+        report.name_columns(["OTHER", "MUSTER"]);
         let progress = Progress::new(LOADS.len() * self.pairs as usize);
         for load in (0..self.pairs).flat_map(|_| &LOADS) {
             progress.begin(load.name.into());
@@ -114,7 +114,7 @@ impl Tasks {
         report
             .notes
             .push("Muster keeps each task's result and output. HyperQueue keeps no output and no journal.".into());
-        Ok(report)
+        Ok(())
     }
 }
 

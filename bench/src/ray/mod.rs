@@ -95,7 +95,7 @@ struct Trial<'a> {
 }
 
 impl SideBySide {
-    pub async fn run(self, muster: &Path) -> anyhow::Result<Report> {
+    pub async fn run(self, muster: &Path, report: &mut Report) -> anyhow::Result<()> {
         let ray = Installation::of(&self.python)?;
         let stock = self.against.map_or_else(|| ray.stock(), Ok)?;
         let (jemalloc, python) = (ray.jemalloc(), executable_of(&self.python).await?);
@@ -109,7 +109,7 @@ impl SideBySide {
             };
             sizes.iter().map(|nodes| (*load, *nodes))
         }));
-        let mut report = Report::new(["STOCK", "MUSTER"]);
+        report.name_columns(["STOCK", "MUSTER"]);
         let progress = Progress::new(loads.len() * 2 * self.pairs as usize);
         for (pair, (load, nodes)) in
             (0..self.pairs as usize).flat_map(|pair| loads.iter().map(move |load| (pair, *load)))
@@ -127,7 +127,7 @@ impl SideBySide {
                     program: [&stock, muster][column],
                     jemalloc: &jemalloc,
                     duration: self.duration,
-                    report: &mut report,
+                    report,
                     column,
                 };
                 match load {
@@ -144,7 +144,7 @@ impl SideBySide {
                 }?;
             }
         }
-        Ok(report)
+        Ok(())
     }
 }
 

@@ -7,17 +7,12 @@ import fcntl
 import ipaddress
 import os
 import re
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from muster import _config
 from muster._errors import AuthenticationError, InvalidRequest
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 DEFAULT_PORT = 7379
 _MAX_LISTED = 16
@@ -37,8 +32,8 @@ def find(
     gcs: str | Sequence[str] | None, token: str | None, pin: str | None, tls_ca: str | Path | None, plaintext: bool
 ) -> Target:
     """An argument beats a variable, which beats the config file."""
-    home = Path(os.environ.get("MUSTER_HOME") or Path.home() / ".muster")
-    settings = _read_settings(home)
+    home, configured = _config.home(), _config.read(["gcs", "pin", "tls_ca", "token_file", "plaintext"])
+    settings = {name: ",".join(values) for name, values in configured.items()}
     listed = gcs or settings.get("gcs")
     addresses = [] if listed is None else _parse_addresses(listed)
     token, pin = token or os.environ.get("MUSTER_TOKEN") or None, pin or settings.get("pin")
@@ -60,30 +55,6 @@ def find(
         Path(authority).expanduser() if authority else None,
         plaintext or _parse_switch("plaintext", settings.get("plaintext", "no")),
     )
-
-
-def _read_settings(home: Path) -> dict[str, str]:
-    if named := os.environ.get("MUSTER_CONFIG"):
-        settings = _read_config(Path(named).expanduser())
-    else:
-        settings = _read_config(home / "config.toml") if (home / "config.toml").exists() else {}
-    for name in ("gcs", "pin", "tls_ca", "token_file", "plaintext"):
-        if value := os.environ.get(f"MUSTER_{name.upper()}"):
-            settings[name] = value
-    return settings
-
-
-def _read_config(path: Path) -> dict[str, str]:
-    try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise InvalidRequest(f"in the config file {path}: {error}") from None
-    settings = {}
-    for key, value in table.items():
-        if (name := key.lower().replace("-", "_")) in settings:
-            raise InvalidRequest(f"in the config file {path}: `{key}` is set twice")
-        settings[name] = ",".join(map(str, value)) if isinstance(value, list) else str(value)
-    return settings
 
 
 def _read_token(path: Path) -> str:

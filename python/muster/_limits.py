@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from muster._connection import Connection
 from muster._errors import InvalidRequest
-from muster._spec import parse_size, to_ms
+from muster._units import parse_size, to_ms
 from muster.v1 import runs_pb2
 
 

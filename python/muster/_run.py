@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import secrets
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import TYPE_CHECKING
 
 from google.protobuf.message import Message
@@ -134,14 +134,25 @@ class Run:
                 whole += chunk.data
         return bytes(whole)
 
-    def outputs(self, *, check: bool = True) -> list[bytes]:
+    def outputs(self, *, check: bool = True, merged: bool = False) -> list[bytes]:
         """The stdout of each of an array's tasks, in order, once all have ended.
 
         With `check`, raises RunFailed if a task was killed or never ran, and so has printed only a part.
+        With `merged`, a `rerun(failed=True)` has the earlier run's other tasks too, each in its place.
         """
+        outputs: dict[int, bytes] = {}
+        run = self
+        while True:
+            outputs.update(run._outputs_but(outputs.keys(), check))
+            if not (merged and run.info.spec.completes):
+                return [outputs[index] for index in sorted(outputs)]
+            earlier = runs_pb2.RunRef(id=run.info.spec.completes)
+            run = Run(self._connection, self._connection.call("Runs/GetRun", earlier, runs_pb2.Run))
+
+    def _outputs_but(self, repeated: Container[int], check: bool) -> dict[int, bytes]:
         self._check_keeps_output()
         self._follow_while(_UNFINISHED)
-        tasks = list(self.tasks())
+        tasks = [task for task in self.tasks() if task.index not in repeated]
         if check and not all(task.HasField("exit_code") and task.exit_code not in _CUT_SHORT for task in tasks):
             raise RunFailed(self.info)
         printing = [task.index for task in tasks if task.has_output]
@@ -152,7 +163,7 @@ class Run:
             with contextlib.suppress(MusterError):
                 whole.update(self._whole_outputs(some))
             whole.update({index: self.output(task=index) for index in some if index not in whole})
-        return [whole.get(task.index, b"") for task in tasks]
+        return {task.index: whole.get(task.index, b"") for task in tasks}
 
     def chunks(self, *, task: int | None = None, rank: int = 0, follow: bool = False) -> Iterator[runs_pb2.OutputChunk]:
         """Its stdout and stderr as they were printed, with `follow` from its start until its end."""

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-import re
 import signal
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from muster import _caller
+from muster._defaults import with_defaults
 from muster._errors import InvalidRequest
+from muster._units import parse_duration, parse_size, to_ms
 from muster.v1 import runs_pb2
 
 if TYPE_CHECKING:
@@ -51,9 +51,6 @@ class RunOptions(TypedDict, total=False):
     on_drained: bool
 
 
-# A smaller number without a unit was probably meant as megabytes.
-_SURELY_BYTES = 16 << 20
-
 _FIELDS_OF: dict[str, Callable[[Any], dict[str, Any]]] = {
     "command": lambda it: {"command": [os.fspath(word) for word in it]},
     "name": lambda it: {"name": it},
@@ -90,7 +87,6 @@ _FIELDS_OF: dict[str, Callable[[Any], dict[str, Any]]] = {
     "env_all": lambda _: {},
 }
 
-_SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _LINUX_SIGNALS = (
     "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT "
     "CHLD CONT STOP TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS"
@@ -100,7 +96,7 @@ _LINUX_SIGNALS = (
 def make_spec(command: Sequence[str | os.PathLike[str]], options: RunOptions) -> runs_pb2.RunSpec:
     if isinstance(command, str):
         raise InvalidRequest('a command is a list of words, and no shell reads it: write ["sh", "-c", "…"]')
-    spec, _ = _read({"command": command, **options})
+    spec, _ = _read({"command": command, **with_defaults(options)})
     spec.caller_dir, spec.owner = os.getcwd(), _caller.login_name()
     spec.tools.CopyFrom(_caller.tools(options.get("clean_env", False)))
     return spec
@@ -148,9 +144,10 @@ def _word(kind: str, word: str) -> str:
 
 def _parse_warning(warning: tuple[int | str, float] | str) -> dict[str, int]:
     if isinstance(warning, str):
-        if not (match := re.fullmatch(r"(\w+)@(\d+\.?\d*)(ms|s|m|h)", warning.strip().lower())):
+        if "@" not in warning:
             raise ValueError(f'expected ("USR1", 120) or "USR1@2m", not {warning!r}')
-        warning = (match[1], float(match[2]) * _SECONDS_IN[match[3]])
+        signal_name, _, duration = warning.partition("@")
+        warning = (signal_name, parse_duration(duration))
     name, before = warning
     return {"signal": parse_signal(name), "before_ms": to_ms(before)}
 
@@ -191,19 +188,6 @@ def _lossy_part(value: object) -> str | None:
     return kind.__name__ if has_no_text or is_array else None
 
 
-def parse_size(size: int | str) -> int:
-    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)[ \t]*((?:([kmgtpe])(i?))?b?)", str(size).strip().lower(), re.ASCII)
-    if not match or (not match[2] and 0 < Decimal(match[1]) < _SURELY_BYTES):
-        raise ValueError(f"expected a size with a unit, such as 512MiB or 4G, not {size!r}")
-    return int(Decimal(match[1]) * (1024 if match[4] else 1000) ** " kmgtpe".index(match[3] or " "))
-
-
 def _ids(runs: Run | str | Sequence[Run | str]) -> list[str]:
     several = runs if isinstance(runs, Sequence) and not isinstance(runs, str) else [runs]
     return [run if isinstance(run, str) else run.id for run in several]
-
-
-def to_ms(seconds: float, least: int = 0) -> int:
-    if (ms := round(float(seconds) * 1000)) < least:
-        raise ValueError(f"{seconds} seconds is too short")
-    return ms

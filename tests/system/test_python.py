@@ -134,3 +134,36 @@ def test_the_sweep_finds_a_running_muster_up(home):
     home.spawn("muster", "up", "--listen", home.address).says("Ctrl-C")
     result = home.execute(sys.executable, ROOT / "examples/sweep/sweep.py", env={"PYTHONPATH": str(ROOT / "python")})
     assert re.match(rb"the best of 12 trials is \{'rate': 0.5.*loss of 0.0", result.stdout), result
+
+
+def test_a_rerun_of_failed_tasks_reads_as_one_array_with_the_first(site):
+    # Task N succeeds at its Nth try.
+    script = "echo >> tries-$MUSTER_TASK; n=$(wc -l < tries-$MUSTER_TASK); echo try $n; test $n -ge $MUSTER_LINE"
+    with muster.connect() as cluster:
+        first = cluster.map(["sh", "-c", script], [1, 3, 1, 2], cwd=site.directory).wait(check=False)
+        last = first.rerun(failed=True).wait(check=False).rerun(failed=True).wait()
+        assert last.outputs() == [b"try 3\n"]
+        assert last.outputs(merged=True) == [b"try 1\n", b"try 3\n", b"try 1\n", b"try 2\n"]
+    merged = site.muster("logs", last.id, "--merged")
+    assert re.findall(r"(\d)\D+try (\d)", merged) == [("1", "1"), ("2", "3"), ("3", "1"), ("4", "2")]
+
+
+def test_the_config_file_says_the_same_of_a_run_as_it_does_to_the_command(site):
+    site.env["KEY"] = "passed on"
+    (site.directory / ".muster/config.toml").write_text(
+        'memory = "64MiB"\nTIME-LIMIT = "1h 30m"\ncpus = 0.5\npriority = -1\nenv = ["A=1", "B=2", "KEY"]\n'
+        "[label]\nzone = '!3.10'\n"
+    )
+    command = ["printenv", "A", "B", "KEY"]
+    with muster.connect() as cluster:
+        run = cluster.run(command, env={"B": "3"}).wait()
+        typed = cluster.get(site.muster("run", "--detach", "--env", "B=3", "--", *command).strip()).wait()
+        assert run.output() == typed.output() == b"1\n3\npassed on\n"
+        for field in "resources", "labels", "priority", "time_limit_ms":
+            assert getattr(run.info.spec, field) == getattr(typed.info.spec, field)
+        assert run.info.spec.time_limit_ms == 5_400_000
+        other = cluster.run(["true"], time_limit=5, clean_env=True).info
+        assert (other.spec.time_limit_ms, other.variables) == (5000, [])
+        site.env["MUSTER_TIME_LIMIT"] = "soon"
+        with pytest.raises(muster.InvalidRequest, match="MUSTER_TIME_LIMIT"):
+            cluster.run(["true"])

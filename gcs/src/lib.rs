@@ -1,4 +1,4 @@
-//! Muster's control plane. docs/architecture.md is the map.
+//! Muster's control plane. docs/development/architecture.md is the map.
 //!
 //! A request enters through `server`, and is decided by the state machine in [`runs`], which chooses among [`nodes`]
 //! with [`placement`]. [`machine`] runs it, and tells nobody of the outcome until it is in the [`store`].

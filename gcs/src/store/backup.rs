@@ -1,4 +1,5 @@
-//! The file that `muster store export` writes and `muster store import` reads; docs/storage.md gives its format.
+//! The file that `muster store export` writes and `muster store import` reads.
+//! docs/development/store-layout.md gives its format.
 
 use std::time::Duration;
 

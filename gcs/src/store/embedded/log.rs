@@ -1,5 +1,5 @@
 //! The embedded store's newest batches, in a file of fixed size: a commit is one write and one sync, with no tree to
-//! update and no file to grow. docs/storage.md gives the layout.
+//! update and no file to grow. docs/development/store-layout.md gives the layout.
 //!
 //! A batch that a power cut tore must be dropped, and one that was damaged later must not be. The header tells them
 //! apart: it says where the acknowledged batches end. It is written after each sync, so it may lag but never leads.

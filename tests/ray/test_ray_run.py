@@ -84,7 +84,7 @@ sys.exit(7)
     assert client.wait() == 7
 
 
-def test_a_cluster_grows_is_preempted_shrinks_and_is_cancelled(pool):
+def test_a_cluster_grows_is_preempted_shrinks_and_ends_with_its_client(pool):
     program = f"""
 never = Holder.options(num_cpus=2).remote()
 first = Holder.remote()
@@ -120,7 +120,7 @@ time.sleep(600)
     hears(client, "^shrunk .*it was idle")
     eventually(lambda: "one that waits" in pool.muster("show", "elastic"))
     client.kill()
-    pool.muster("cancel", "elastic")
+    eventually(lambda: pool.json("show", "elastic")["state"] == "cancelled")
 
 
 def test_demand_asks_for_the_nodes_that_would_serve_it():

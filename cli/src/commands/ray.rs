@@ -13,7 +13,6 @@ use serde_json::json;
 
 use super::ray_run::RayRun;
 use super::{Receipt, follow};
-use crate::client::Client;
 use crate::terminal::{self, line, note};
 use crate::{Failure, Outcome};
 
@@ -58,7 +57,7 @@ impl Ray {
             Action::Run(run) => {
                 // The command finds its Python on the caller's PATH, and the nodes must have the same Ray.
                 let python = self.python.unwrap_or_else(|| "python3".into());
-                let code = async { run.run(python, self.receipt, &Client::new(discovery).await?).await };
+                let code = run.run(python, self.receipt, discovery);
                 return code.await.map_err(|error| Failure { code: follow::OUR_FAULT, error });
             }
             Action::Restart => restart(discovery, self.receipt).await?,

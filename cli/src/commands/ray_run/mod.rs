@@ -3,18 +3,21 @@
 //! The run is a gang of the least number of nodes, so that they all start or none does. Each replica runs the Python
 //! beside this file, in the caller's Ray. Rank 0 is the head, and adds each further node as a preemptible run.
 
+mod lifeline;
 pub mod listing;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
+use muster_common::discovery::Discovery;
 use muster_common::resources::{CPU, GPU, MEMORY};
 use muster_common::{Token, process, text};
 use muster_proto::v1::*;
 use muster_ray::Release;
 use muster_ray::install::Installation;
 
+use self::lifeline::Lifeline;
 use super::run::{self, Options};
 use super::{Receipt, caller, installed_program, stored};
 use crate::client::Client;
@@ -74,7 +77,8 @@ pub struct RayRun {
 }
 
 impl RayRun {
-    pub async fn run(self, python: PathBuf, receipt: Receipt, client: &Client) -> anyhow::Result<u8> {
+    pub async fn run(self, python: PathBuf, receipt: Receipt, discovery: &Discovery) -> anyhow::Result<u8> {
+        let client = &Client::new(discovery).await?;
         Installation::of(&python)?.version.parse::<Release>()?;
         let (least, most) = self.nodes;
         let mut request = self.options.into_request()?;
@@ -105,6 +109,7 @@ impl RayRun {
 
         let waits_for_nodes = spec.deadline_ms.is_some();
         let interrupted = process::stop_signal();
+        let lifeline = (!self.detach).then(|| Lifeline::hold(&request.id, client, discovery)).transpose()?;
         let run = run::submit(client, request).await?;
         let why = client.call(cluster::EXPLAIN, &ExplainRequest { id: run.id.clone() }).await?;
         if why.verdict() == Verdict::Never && !waits_for_nodes {
@@ -112,10 +117,10 @@ impl RayRun {
             bail!("{}; to wait for nodes to join, pass --deadline", why.summary);
         }
         let attendance = run::Attendance { rank: Some(0), receipt, ..Default::default() };
-        if self.detach {
+        let Some(lifeline) = lifeline else {
             return run::announce(client, &run, attendance).await.map(|()| 0);
-        }
-        run::attend(client, run, attendance, interrupted).await
+        };
+        run::attend(client, run, attendance, interrupted).await.inspect(|_| lifeline.release())
     }
 }
 

@@ -174,13 +174,17 @@ impl Client {
                 )
             }
             Code::Unauthenticated if self.dialer.token.is_none() => {
-                anyhow!("the GCS at {gcs} needs its token: set MUSTER_TOKEN, or pass --token-file")
+                anyhow!(
+                    "the GCS at {gcs} needs its token: put it in ~/.muster/token, set MUSTER_TOKEN, or pass --token-file"
+                )
             }
             Code::Unauthenticated if self.dialer.token.as_ref().is_some_and(Token::is_named) => {
                 anyhow!("the GCS at {gcs} refused the token: it has been revoked, or is of another cluster")
             }
             Code::Unauthenticated => {
-                anyhow!("the GCS at {gcs} refused the token: set MUSTER_TOKEN, or --token-file, to this cluster's")
+                anyhow!(
+                    "the GCS at {gcs} refused the token: put this cluster's in MUSTER_TOKEN, --token-file or ~/.muster/token, which count in that order"
+                )
             }
             Code::Unimplemented => anyhow!(
                 "what listens at {gcs} is not Muster's GCS, or is of an older release: check --gcs, and `muster status`"

@@ -141,7 +141,10 @@ async fn serve(
     membership.outlasts_refusals = is_reloaded;
     let stay = async {
         while membership.join_and_stay(&node).await? == State::Dead && !node.is_closing() {
-            tracing::warn!("the GCS has declared this node dead, or does not know it; it joins again under a new id");
+            tracing::warn!(
+                "the GCS has declared this node dead, or does not know it; it joins again under a new id. If this \
+                 repeats, the GCS cannot reach this raylet's port: see `muster doctor`"
+            );
             node.take_new_id();
         }
         anyhow::Ok(())

@@ -116,6 +116,10 @@ impl<'a> Follower<'a> {
         let mut relayed_start = None;
         let mut output = Copied::Whole;
         let mut explanations = tokio::time::interval(Duration::from_secs(1));
+        if !self.run.tasks.is_empty() {
+            // Until its first tasks have started, only those that did not fit beside them would be explained.
+            explanations.reset();
+        }
         let mut verdict = Verdict::Unspecified;
         loop {
             let state = self.run.state();

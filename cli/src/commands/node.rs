@@ -36,7 +36,7 @@ pub fn print(node: &Node) -> std::io::Result<()> {
         return Ok(());
     }
     line("")?;
-    Table::new(["GPU", "MODEL", "UUID", "NVLINK", "USE", "MEMORY", "HELD BY", "HEALTH"])
+    Table::new(["GPU", "MODEL", "UUID", "NVLINK", "USE", "MEMORY", "RUNS", "HEALTH"])
         .sparing(&["UUID", "NVLINK", "MODEL"])
         .print(node.gpus.iter().map(row))
 }

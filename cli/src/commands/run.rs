@@ -146,7 +146,9 @@ pub async fn announce(
     if run.state().is_final() {
         follow::say_how_it_ended(run);
     } else if !quiet {
-        follow::say_why_waiting(client, &run.id, &mut Verdict::Unspecified).await;
+        // An array whose first tasks have just filled the cluster is not waiting.
+        let mut unremarkable = if run.tasks.is_empty() { Verdict::Unspecified } else { Verdict::Busy };
+        follow::say_why_waiting(client, &run.id, &mut unremarkable).await;
     }
     Ok(())
 }

@@ -41,13 +41,19 @@ impl Why {
 
 fn details(why: &Explanation) -> Vec<(String, String)> {
     let mut rows = Vec::new();
-    if why.place > 0 {
+    if why.place > 0 && why.verdict() != Verdict::Never {
         rows.push(("place in line".into(), why.place.to_string()));
     }
     if why.starts_by_at_ms > 0 {
         rows.push(("starts by".into(), terminal::timestamp(why.starts_by_at_ms)));
     }
     for (reason, count) in &why.nodes_by_reason {
+        let reason = match &**reason {
+            "resource" => "too little free",
+            "held" => "reserved",
+            "label" => "other labels",
+            plain => plain,
+        };
         rows.push((reason.replace('_', " "), text::count(*count as usize, "node")));
     }
     if let Some(NearestMiss { node_id, node_name, free }) = &why.nearest_miss {

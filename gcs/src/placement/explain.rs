@@ -30,7 +30,7 @@ impl Obstacle {
             Self::Reserved => ("held", "reserved for other work"),
             Self::Fragments => ("gpu_fragments", "with only fragments of GPUs free"),
             Self::Busy => ("resource", "busy"),
-            Self::Unavailable => ("unavailable", "not taking leases"),
+            Self::Unavailable => ("unavailable", "not taking work"),
             Self::Draining => ("draining", "draining"),
             Self::TooSmall => ("resource", "too small"),
             Self::Label => ("label", "without the label"),

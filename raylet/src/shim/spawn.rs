@@ -136,6 +136,9 @@ fn spawn_as_owner(
             let advice = "check its first line, and that its lines do not end in CRLF";
             fail(CANNOT_START_CODE, format!("cannot start {program}: its interpreter is not on the node; {advice}"))
         }
+        (_, ErrorKind::NotFound) if arguments.is_empty() && program.contains(' ') => {
+            fail(NOT_FOUND_CODE, format!("{program}: command not found; no shell reads it unless you write sh -c '…'"))
+        }
         (_, ErrorKind::NotFound) => {
             fail(NOT_FOUND_CODE, format!("{program}: command not found on the node; check its path there"))
         }

@@ -62,7 +62,7 @@ fn work_without_gpus_takes_their_nodes_last_and_never_ahead_of_gpu_work() {
 
     let training = world.start(single(2.0, 1.0));
     world.finish(sweep[1]);
-    assert!(world.why(sweep[3]).summary.contains("held for work that needs that node's GPUs"));
+    assert!(world.why(sweep[3]).summary.contains("reserved for work that needs that node's GPUs"));
     world.finish(sweep[2]);
     assert!(world.is_running(training) && !world.is_running(sweep[3]));
 }

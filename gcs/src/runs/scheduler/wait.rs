@@ -150,16 +150,16 @@ impl Wait {
         match last_claim.get() {
             Some(Claim { run, ground: Ground::Clearing }) => {
                 why.held_for = run.to_string();
-                remarks.push(format!("what is free is held for {}, which is waiting for the rest", name(run)));
+                remarks.push(format!("what is free is reserved for {}, which is waiting for the rest", name(run)));
             }
             Some(Claim { run, ground: Ground::Plan(_) }) => {
                 why.held_for = run.to_string();
                 remarks.push(format!(
-                    "what is free is held for {}, and a --time-limit that ends in time may use it",
+                    "what is free is reserved for {}, and a --time-limit that ends in time may use it",
                     name(run)
                 ));
             }
-            Some(_) => remarks.push("what is free is held for work that needs that node's GPUs".into()),
+            Some(_) => remarks.push("what is free is reserved for work that needs that node's GPUs".into()),
             None => {}
         }
         if let Some((first, advantage)) = self.ahead.first {

@@ -73,8 +73,9 @@ pub(super) fn check(token: &TokenInfo, path: &str) -> Result<(), Status> {
         return Err(Status::permission_denied("this token has the role node, which is only for a raylet to join with"));
     }
     let (role, method) = (token.role().word(), text::excerpt(path.rsplit('/').next().unwrap_or_default()));
+    let needed = if WORKING.contains(&path) { "a user's" } else { "an admin's" };
     Err(Status::permission_denied(format!(
-        "the token of {} has the role {role}, which may not call {method}",
+        "the token of {} has the role {role}, and {method} needs {needed}",
         token.user
     )))
 }

@@ -28,7 +28,7 @@ use crate::terminal::{self, line};
 /// Start a GCS and raylets on this machine, until Ctrl-C
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  muster up\n  muster up --nodes 3 --cpus 8 --gpus 4")]
-#[command(mut_arg("members", hidden), mut_arg("leader_lease", hidden))]
+#[command(mut_args(hide_if_for_a_group))]
 pub struct Up {
     /// How many raylets share this machine
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u32).range(0..=256))]
@@ -53,9 +53,9 @@ pub struct Up {
     settings: muster_gcs::Settings,
 }
 
-/// For flags of a group's, which one machine has no use for.
-fn hidden(flag: clap::Arg) -> clap::Arg {
-    flag.hide(true)
+/// One machine has no use for those.
+fn hide_if_for_a_group(flag: clap::Arg) -> clap::Arg {
+    if ["members", "leader_lease"].contains(&flag.get_id().as_str()) { flag.hide(true) } else { flag }
 }
 
 impl Up {

@@ -70,6 +70,8 @@ class Node:
         shutil.copy(Path(ray.__file__).with_name("_version.py"), self.directory / self.name)
         services.GCS_SERVER_EXECUTABLE = str(server)
         (self.directory / "token").write_text(os.environ["RAY_AUTH_TOKEN"])
+        # The GCS learns of waiting work only when it asks the raylets, which by default is once a second.
+        os.environ.setdefault("RAY_gcs_pull_resource_loads_period_milliseconds", "250")
         dashboard = _free_port()
         self._start(
             *("--head", "--no-monitor", "--disable-usage-stats", f"--temp-dir={self.directory}"),

@@ -19,8 +19,8 @@ use muster_common::id::Id;
 use muster_common::{NodeId, Time};
 
 pub use server::{
-    Additions, Departure, Front, Gcs, NodeProvider, Plan, Standalone, Started, Startup, Takeover, is_page_data,
-    sign_in_link,
+    Additions, Departure, Front, Gcs, NodeProvider, Plan, Scope, Standalone, Started, Startup, Takeover,
+    is_console_data, sign_in_link,
 };
 pub use settings::{Mode, Settings, StoreSettings};
 

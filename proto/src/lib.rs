@@ -31,6 +31,8 @@ impl<Request, Reply> Method<Request, Reply> {
 
 /// Muster's API. Beside the [`Method`]s, each service has an ordinary tonic client, such as `kv_client::KvClient`.
 pub mod v1 {
+    use crate::Word;
+
     include!(concat!(env!("OUT_DIR"), "/muster.v1.rs"));
 
     /// For gRPC reflection.
@@ -108,6 +110,31 @@ pub mod v1 {
             } else {
                 format!("GPU {gpus} of node {}", self.node_name)
             }
+        }
+    }
+
+    impl Run {
+        /// Its state as users are shown it, which tells those that are held or out of touch from the rest.
+        pub fn state_word(&self) -> String {
+            match self {
+                Self { held: true, .. } => "held".into(),
+                Self { out_of_touch, .. } if !out_of_touch.is_empty() => "out of touch".into(),
+                _ => self.state().word(),
+            }
+        }
+    }
+
+    impl RunSpec {
+        /// The start of a command whose program is stored among the run's tools.
+        pub const LAUNCHER: [&str; 3] = ["sh", "-c", r#"eval "${MUSTER_START?}""#];
+
+        pub fn has_stored_program(&self) -> bool {
+            self.command.iter().take(Self::LAUNCHER.len()).eq(Self::LAUNCHER)
+        }
+
+        /// The command as its owner typed it.
+        pub fn typed_command(&self) -> &[String] {
+            &self.command[if self.has_stored_program() { Self::LAUNCHER.len() } else { 0 }..]
         }
     }
 

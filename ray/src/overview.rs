@@ -1,11 +1,17 @@
-//! Ray's work as `muster status` counts it, and `muster ps` lists it.
+//! Ray's work as `muster status` counts it, and as `muster ps` and the console list it.
 
+use itertools::Either;
 use muster_common::{Time, resources};
-use muster_proto::ray::ResourceDemand;
+use muster_gcs::Scope;
+use muster_proto::ray::{Address, JobTableData, ResourceDemand};
 use muster_proto::v1::{RayHeads, RayStatus, RayWork};
 
+use crate::ids::{ActorId, GroupId, JobId, NodeId};
 use crate::server::Ray;
-use crate::state::{display_name, submission_id};
+use crate::state::{Actor, Group, display_name, submission_id};
+
+/// Of a group's, in a listing.
+const MOST_NODES: usize = 1024;
 
 impl Ray {
     pub fn count_work(&self) -> RayStatus {
@@ -26,43 +32,69 @@ impl Ray {
         }
     }
 
-    /// At most `limit` of each kind.
-    pub fn list_work(&self, limit: usize) -> Vec<RayWork> {
+    /// At most `limit` of each kind, of those that are `wanted`.
+    pub fn list_work(&self, scope: Scope, wanted: &dyn Fn(&RayWork) -> bool, limit: usize) -> Vec<RayWork> {
         let stored = self.machine.stored();
-        let jobs = stored.jobs.running().take(limit).map(|(id, job)| RayWork {
-            kind: "job".into(),
-            id: id.to_string(),
-            name: submission_id(job).cloned().unwrap_or_default(),
-            state: "RUNNING".into(),
-            detail: job.entrypoint.clone(),
-            since_at_ms: job.start_time,
-        });
-        let actors = stored.actors.waiting().take(limit).filter_map(|id| {
-            let actor = &stored.actors.get(id)?.record;
-            Some(RayWork {
-                kind: "actor".into(),
-                id: id.to_string(),
-                name: display_name(actor).into(),
-                state: actor.state().as_str_name().into(),
-                detail: resources::describe(&actor.required_resources),
-                since_at_ms: actor.timestamp as u64,
-            })
-        });
-        let groups = stored.groups.incomplete().take(limit).map(|(id, group)| RayWork {
-            kind: "group".into(),
-            id: id.to_string(),
-            name: group.record.name.clone(),
-            state: group.record.state().as_str_name().into(),
-            detail: match &group.demands[..] {
-                [first, rest @ ..] if rest.iter().all(|it| it == first) => {
-                    format!("{} × {}", 1 + rest.len(), first.resources)
-                }
-                bundles => format!("{} bundles", bundles.len()),
-            },
-            since_at_ms: group.record.placement_group_creation_timestamp_ms as u64,
-        });
-        jobs.chain(actors).chain(groups).collect()
+        let (actors, groups) = match scope {
+            Scope::Waiting => (
+                Either::Left(stored.actors.waiting().filter_map(|id| Some((id, stored.actors.get(id)?)))),
+                Either::Left(stored.groups.incomplete()),
+            ),
+            Scope::Live => (Either::Right(stored.actors.registered()), Either::Right(stored.groups.live())),
+        };
+        let jobs = stored.jobs.running().map(describe_job).filter(wanted).take(limit);
+        let actors = actors.map(describe_actor).filter(wanted).take(limit);
+        jobs.chain(actors).chain(groups.map(describe_group).filter(wanted).take(limit)).collect()
     }
+}
+
+fn describe_job((id, job): (&JobId, &JobTableData)) -> RayWork {
+    RayWork {
+        kind: "job".into(),
+        id: id.to_string(),
+        name: submission_id(job).cloned().unwrap_or_default(),
+        state: "RUNNING".into(),
+        detail: job.entrypoint.clone(),
+        since_at_ms: job.start_time,
+        nodes: node_at(job.driver_address.as_ref()),
+        group: String::new(),
+    }
+}
+
+fn describe_actor((id, actor @ Actor { record, .. }): (&ActorId, &Actor)) -> RayWork {
+    RayWork {
+        kind: "actor".into(),
+        id: id.to_string(),
+        name: display_name(record).into(),
+        state: record.state().as_str_name().into(),
+        detail: resources::describe(&record.required_resources),
+        since_at_ms: record.timestamp as u64,
+        nodes: node_at(record.address.as_ref().filter(|_| !actor.is_waiting())),
+        group: actor.group().map(|group| group.to_string()).unwrap_or_default(),
+    }
+}
+
+fn describe_group((id, group): (&GroupId, &Group)) -> RayWork {
+    RayWork {
+        kind: "group".into(),
+        id: id.to_string(),
+        name: group.record.name.clone(),
+        state: group.record.state().as_str_name().into(),
+        detail: match &group.demands[..] {
+            [first, rest @ ..] if rest.iter().all(|it| it == first) => {
+                format!("{} × {}", 1 + rest.len(), first.resources)
+            }
+            bundles => format!("{} bundles", bundles.len()),
+        },
+        since_at_ms: group.record.placement_group_creation_timestamp_ms as u64,
+        nodes: group.placed().keys().take(MOST_NODES).map(ToString::to_string).collect(),
+        group: String::new(),
+    }
+}
+
+fn node_at(address: Option<&Address>) -> Vec<String> {
+    let node = address.and_then(|address| NodeId::parse(&address.node_id).ok()).filter(|node| *node != NodeId::NIL);
+    node.iter().map(ToString::to_string).collect()
 }
 
 /// At raylets, and at the drivers behind them.

@@ -8,8 +8,8 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use muster_common::Time;
 use muster_common::metrics::Scrape;
-use muster_gcs::NodeProvider;
 use muster_gcs::budget::Budget;
+use muster_gcs::{NodeProvider, Scope};
 use muster_proto::ray::autoscaler::{DrainNodeReason, DrainNodeRequest};
 use muster_proto::ray::{ShutdownRayletRequest, node_manager_service};
 use muster_proto::v1::{Death, Explanation, RayStatus, RayWork};
@@ -62,7 +62,7 @@ impl NodeProvider for Ray {
         self.with_explainer(|explainer| explainer.explain(reference))
     }
 
-    fn waiting(&self, limit: usize) -> Vec<String> {
+    fn explain_waiting(&self, limit: usize) -> Vec<Explanation> {
         self.with_explainer(|explainer| explainer.waiting(limit))
     }
 
@@ -70,8 +70,8 @@ impl NodeProvider for Ray {
         self.count_work()
     }
 
-    fn work(&self, limit: usize) -> Vec<RayWork> {
-        self.list_work(limit)
+    fn work(&self, scope: Scope, wanted: &dyn Fn(&RayWork) -> bool, limit: usize) -> Vec<RayWork> {
+        self.list_work(scope, wanted, limit)
     }
 
     fn budgets(&self) -> Vec<Budget> {

@@ -1,4 +1,4 @@
-"""`muster`, the status page and Ray's own dashboard, against a real Ray cluster on default health settings."""
+"""`muster`, the console and Ray's own dashboard, against a real Ray cluster on default health settings."""
 
 import re
 from pathlib import Path

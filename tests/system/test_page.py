@@ -1,4 +1,4 @@
-"""The status page, in a real browser."""
+"""The console, in a real browser."""
 
 from harness import eventually, http_get
 from members import Group

@@ -7,8 +7,8 @@ use muster_common::{Time, resources, text};
 use muster_proto::v1::*;
 
 use super::period::Period;
-use super::states::{self, States};
-use super::{Format, PAGE_SIZE, arrays, ray_run, stored};
+use super::states::States;
+use super::{Format, PAGE_SIZE, arrays, ray_run};
 use crate::client::Client;
 use crate::terminal::{self, Table, short, shortened};
 
@@ -122,7 +122,7 @@ impl Ps {
 }
 
 fn table_of_ray(work: Vec<RayWork>) -> std::io::Result<()> {
-    let row = |RayWork { kind, id, name, state, detail, since_at_ms }| {
+    let row = |RayWork { kind, id, name, state, detail, since_at_ms, .. }| {
         let age = if since_at_ms == 0 { "-".into() } else { terminal::ago(since_at_ms) };
         [kind, short(&id).into(), shortened(name, 40), state, age, shortened(detail, 60)]
     };
@@ -142,7 +142,7 @@ fn row(run: Run) -> [String; 11] {
     [
         short(&run.id).into(),
         spec.name.clone(),
-        states::word(&run),
+        run.state_word(),
         run.exit_code.map(|code| code.to_string()).unwrap_or_default(),
         terminal::ago(run.submitted_at_ms),
         run_time(&run).map(text::span).unwrap_or_default(),
@@ -150,7 +150,7 @@ fn row(run: Run) -> [String; 11] {
         shortened(run.owner.clone(), 24),
         shortened(run.node_names.join(","), 32),
         describe_resources(&spec),
-        shortened(stored::shown_command(&spec), 60),
+        shortened(text::quoted(spec.typed_command()), 60),
     ]
 }
 

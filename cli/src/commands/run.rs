@@ -16,7 +16,7 @@ use super::follow::{self, Follower};
 use super::relay::Selection;
 use super::request::Request;
 use super::submit::has_directives;
-use super::{Receipt, arrays, input, stored};
+use super::{Receipt, arrays, input};
 use crate::client::Client;
 use crate::stdio;
 use crate::terminal::note;
@@ -129,7 +129,7 @@ pub fn explain_submission(client: &Client, status: tonic::Status, id: &str) -> a
 
 pub async fn submit(client: &Client, request: SubmitRunRequest) -> anyhow::Result<muster_proto::v1::Run> {
     // A GCS of 0.2.0 would drop a stored program with the other tools.
-    let is_new = |spec: &RunSpec| muster_gcs::runs::needs_format_3(spec) || stored::words(spec).is_some();
+    let is_new = |spec: &RunSpec| muster_gcs::runs::needs_format_3(spec) || spec.has_stored_program();
     if !request.on_behalf_of.is_empty() || request.spec.as_ref().is_some_and(is_new) {
         client.require_0_3().await?;
     }

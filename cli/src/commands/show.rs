@@ -10,7 +10,7 @@ use muster_proto::Word;
 use muster_proto::v1::*;
 
 use super::states::States;
-use super::{Format, arrays, ps, ray_run, stored};
+use super::{Format, arrays, ps, ray_run};
 use crate::client::Client;
 use crate::stdio;
 use crate::terminal::{self, Table, short, shortened};
@@ -133,7 +133,7 @@ fn request(run: &Run) -> [(&'static str, String); 25] {
         ("owner", spec.owner.clone()),
         ("priority", if spec.priority == 0 { String::new() } else { spec.priority.to_string() }),
         ("preemptible", if spec.preemptible { "yes" } else { "" }.into()),
-        ("command", stored::shown_command(&spec)),
+        ("command", text::quoted(spec.typed_command())),
         (
             "directory",
             std::path::Path::new(&spec.caller_dir).join(&spec.cwd).components().as_path().display().to_string(),

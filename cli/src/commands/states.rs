@@ -1,21 +1,12 @@
-//! A run's state in one word, as tables show it and `--state` takes it.
+//! `--state`, which takes the words that tables show.
 
 use muster_common::settings::SELECTORS;
-use muster_proto::Word;
 use muster_proto::v1::{Run, RunState};
 
 const HELD: &str = "held";
 const OUT_OF_TOUCH: &str = "out of touch";
 pub const WORDS: [&str; 9] =
     ["pending", HELD, "running", "out-of-touch", "succeeded", "failed", "cancelled", "expired", "lost"];
-
-pub fn word(run: &Run) -> String {
-    match run {
-        Run { held: true, .. } => HELD.into(),
-        Run { out_of_touch, .. } if !out_of_touch.is_empty() => OUT_OF_TOUCH.into(),
-        _ => run.state().word(),
-    }
-}
 
 #[derive(Clone, Copy)]
 enum Wanted {

@@ -6,9 +6,7 @@ use std::time::Duration;
 use muster_common::resources::{self, CPU, GPU, MEMORY};
 use muster_common::text;
 use muster_proto::Word;
-use muster_proto::v1::{
-    self, GcsMember, GetStatusRequest, ListMembersRequest, MemberRole, PollerStatus, TableUse, cluster, failover,
-};
+use muster_proto::v1::{self, GetStatusRequest, ListProblemsRequest, PollerStatus, Problem, TableUse, cluster};
 
 use super::Format;
 use crate::client::Client;
@@ -16,7 +14,7 @@ use crate::terminal;
 
 const MOST_RESOURCES: usize = 12;
 
-/// Show the cluster's capacity and use, and the health of the GCS
+/// Say whether anything is wrong, and show the cluster's capacity and use
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  muster status\n  muster status --memory")]
 pub struct Status {
@@ -31,20 +29,34 @@ pub struct Status {
 impl Status {
     pub async fn run(self, client: &Client) -> anyhow::Result<()> {
         let status = client.call(cluster::GET_STATUS, &GetStatusRequest {}).await?;
-        if self.format.json {
-            terminal::json(&status)?;
-        } else if self.tables {
+        if self.tables && !self.format.json {
             terminal::table(["TABLE", "ENTRIES", "LIMIT", "BYTES", "LIMIT"], status.tables.iter().map(table_row))?;
-            terminal::line(format_args!("The GCS's process holds {} in all.", text::size(status.resident_bytes)))?;
-        } else {
-            let members =
-                client.try_call(failover::LIST_MEMBERS, &ListMembersRequest {}).await.unwrap_or_default().members;
-            let faults =
-                members.iter().filter(|member| !member.error.is_empty()).map(|it| ("Warning", describe_fault(it)));
-            terminal::pairs(Vec::from_iter(overview(&status).into_iter().chain(faults)))?;
+            let resident = text::size(status.resident_bytes);
+            return Ok(terminal::line(format_args!("The GCS's process holds {resident} in all."))?);
         }
-        Ok(())
+        let problems = match client.try_call(cluster::LIST_PROBLEMS, &ListProblemsRequest {}).await {
+            Ok(reply) => Some(reply.problems),
+            Err(refusal) => {
+                terminal::note(format_args!("muster: the GCS does not say what is wrong: {}", refusal.message()));
+                None
+            }
+        };
+        if self.format.json {
+            return Ok(terminal::json(&Report { status, problems })?);
+        }
+        let verdict = match problems.as_deref() {
+            Some([]) => vec![("Problems", "none".into())],
+            problems => problems.into_iter().flatten().map(|it| ("Problem", it.summary.clone())).collect(),
+        };
+        Ok(terminal::pairs(verdict.into_iter().chain(overview(&status)))?)
     }
+}
+
+#[derive(serde::Serialize)]
+struct Report {
+    #[serde(flatten)]
+    status: v1::Status,
+    problems: Option<Vec<Problem>>,
 }
 
 fn table_row(table: &TableUse) -> [String; 5] {
@@ -59,7 +71,6 @@ fn table_row(table: &TableUse) -> [String; 5] {
 
 fn overview(status: &v1::Status) -> Vec<(&str, String)> {
     let poller = status.poller.unwrap_or_default();
-    let store = status.store.clone().unwrap_or_default();
     let up = terminal::ago(status.started_at_ms);
     let resident = text::size(status.resident_bytes);
     let mut rows = vec![
@@ -94,30 +105,8 @@ fn overview(status: &v1::Status) -> Vec<(&str, String)> {
     let PollerStatus { window, in_flight, .. } = poller;
     let mode = status.reporting().word();
     rows.push(("Reporting", format!("{mode}; window {window}, {in_flight} in flight, oldest report {oldest}")));
-    match &*store.error {
-        "" => rows.push(("Store", store.location)),
-        error => rows.push(("Store", format!("{} is FAILING, so writes wait: {error}", store.location))),
-    }
-    let silent = text::count(poller.silent_nodes as usize, "node");
-    if poller.deaths_slowed {
-        let warning = format!(
-            "much of the fleet went silent, and {silent} failed the latest poll; \
-             the network may be at fault, so deaths are slowed"
-        );
-        rows.push(("Warning", warning));
-    } else if poller.silent_nodes > 0 {
-        rows.push(("Warning", format!("{silent} failed the latest poll")));
-    }
+    rows.push(("Store", status.store.clone().unwrap_or_default().location));
     rows
-}
-
-fn describe_fault(member: &GcsMember) -> String {
-    let state = match member.role() {
-        MemberRole::Unreachable => "is unreachable",
-        MemberRole::Learner => "has no vote",
-        _ => "is sick",
-    };
-    format!("member {} {state}: {}", member.address, member.error)
 }
 
 pub fn describe_heads(v1::RayHeads { active, standbys }: &v1::RayHeads) -> String {

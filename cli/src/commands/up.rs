@@ -196,7 +196,7 @@ async fn greet(
     let mut next = vec![
         ("Run a command", format!("muster{flag} run -- echo hello")),
         ("Look around", format!("muster{flag} status")),
-        ("Console", super::ui::link(&client, None).await?),
+        ("Console", super::ui::link(&client, None, None).await?),
     ];
     if let Some(command) = join {
         next.push((

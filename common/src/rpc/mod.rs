@@ -12,6 +12,7 @@ mod dial;
 pub mod leader;
 mod limits;
 pub(crate) mod metrics;
+mod redirect;
 mod relay;
 mod replies;
 mod routes;

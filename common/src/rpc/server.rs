@@ -24,7 +24,7 @@ use super::auth::{AuthLayer, log_refusal, proof_for_client};
 use super::limits::{ConnectionState, UnauthenticatedConnections};
 use super::metrics::MetricsLayer;
 use super::trace::TraceLayer;
-use super::{Authenticator, Routes, SERVER_WINDOW, STREAM_WINDOW, Socket, tune};
+use super::{Authenticator, Routes, SERVER_WINDOW, STREAM_WINDOW, Socket, redirect, tune};
 use crate::Token;
 use crate::address::{Address, is_loopback};
 use crate::tls::{Tls, loopback, proof};
@@ -32,6 +32,8 @@ use crate::tls::{Tls, loopback, proof};
 /// A whole fleet reconnects at once after a restart. The kernel caps this at `somaxconn`.
 const BACKLOG: u32 = 16_384;
 const TLS_HANDSHAKE_RECORD: u8 = 0x16;
+/// No other path is redirected, since a load balancer's probe would take that for health.
+const BROWSERS_REQUEST: &[u8; 6] = b"GET / ";
 
 /// Where a connection may do without a certificate.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -186,13 +188,15 @@ impl Server {
             Some(local) if is_local => local.clone(),
             _ => self.routes.clone(),
         };
-        let mut first = [0];
+        let mut first = [0; BROWSERS_REQUEST.len()];
         socket.peek(&mut first).await?;
-        let socket: Box<dyn Socket> = if first == [TLS_HANDSHAKE_RECORD] {
+        let socket: Box<dyn Socket> = if first[0] == TLS_HANDSHAKE_RECORD {
             // Boxed, or every plain connection would be as large as a TLS handshake.
             Box::pin(self.accept_tls(socket, connection.peer)).await?
         } else if self.plaintext.allows(&connection.peer) {
             Box::new(socket)
+        } else if first == *BROWSERS_REQUEST {
+            return Box::pin(redirect::to_https(socket)).await;
         } else {
             return Err(io::Error::other("TLS is required"));
         };

@@ -153,7 +153,6 @@ impl NodeEntry {
 
     pub fn describe_with(&self, latest: Option<Latest>, failed_polls: Vec<FailedPoll>) -> v1::Node {
         let (None, Some(Latest { report, confirmed })) = (&self.death, latest) else { return self.describe() };
-        let held = report.leases.iter().filter(|lease| lease.state() != v1::held_lease::State::Ended);
         let with_drain = |gpu: &Gpu| Gpu { drained: self.maintenance.why_drained(gpu).cloned(), ..gpu.clone() };
         let gpus = Vec::from_iter(report.devices.iter().map(with_drain));
         let drained = gpus.iter().filter(|gpu| gpu.drained.is_some()).map(|gpu| gpu.index);
@@ -166,7 +165,7 @@ impl NodeEntry {
             labels: report.labels.clone(),
             report_age_ms: Some(time::millis(Time::now() - confirmed)),
             usage: report.usage,
-            leases: held.map(|lease| lease.run_id.clone()).collect(),
+            leases: report.runs().map(|run| run.to_string()).collect(),
             failed_polls,
             fault: report.fault.clone(),
             why_no_cgroups: report.why_no_cgroups.clone(),

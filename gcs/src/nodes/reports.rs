@@ -1,12 +1,12 @@
 //! The latest report of each node. Reports never queue and are never stored: a newer one replaces an older one,
 //! whichever way and in whichever order they arrive.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use dashmap::DashMap;
-use muster_common::{Gpus, Invalid, Labels, NodeId, Quantity, Resources, Time, labels, require, text};
+use muster_common::{Gpus, Invalid, Labels, NodeId, Quantity, Resources, RunId, Time, labels, require, text};
 use muster_proto::v1::{self, Gpu, HeldLease, NODE_PROTOCOL, ResourceUse, Sequence, Usage};
 
 pub const MAX_REPORT_BYTES: usize = 1 << 20;
@@ -89,6 +89,17 @@ impl Report {
                 )
     }
 
+    /// What is not available: it is granted, or set aside.
+    pub fn taken(&self, name: &str) -> Quantity {
+        self.total.get(name) - self.available.get(name)
+    }
+
+    /// The run behind each lease that the node holds.
+    pub fn runs(&self) -> impl Iterator<Item = RunId> {
+        let held = self.leases.iter().filter(|lease| lease.state() != v1::held_lease::State::Ended);
+        held.filter_map(|lease| RunId::from_hex(&lease.run_id).ok())
+    }
+
     fn bytes(&self) -> usize {
         let labels = labels::heap_bytes(&self.labels);
         size_of::<Self>()
@@ -118,7 +129,6 @@ pub struct Summary {
     pub bytes: usize,
     pub unheard_nodes: u64,
     pub unhealthy_gpus: u64,
-    /// Those that are granted, and were not busy when they were last measured.
     pub idle_gpus: u64,
 }
 
@@ -156,16 +166,21 @@ impl Reports {
         self.0.iter().map(|latest| latest.confirmed).min().map_or(Duration::ZERO, |confirmed| Time::now() - confirmed)
     }
 
-    /// How much of each of these resources is taken, from 0 to 1.
-    pub fn shares_taken<const N: usize>(&self, names: [&str; N]) -> [f64; N] {
-        let mut sums = [(0.0, 0.0); N];
+    /// Of each of these resources: how much is taken, and how much there is.
+    pub fn taken<const N: usize>(&self, names: [&str; N]) -> [[f64; 2]; N] {
+        let mut sums = [[0.0; 2]; N];
         for latest in &self.0 {
-            for ((total, available), name) in sums.iter_mut().zip(names) {
+            for ([taken, total], name) in sums.iter_mut().zip(names) {
+                *taken += latest.report.taken(name).as_f64();
                 *total += latest.report.total.get(name).as_f64();
-                *available += latest.report.available.get(name).as_f64();
             }
         }
-        sums.map(|(total, available)| if total > 0.0 { 1.0 - available / total } else { 0.0 })
+        sums
+    }
+
+    /// The id of the run behind each lease.
+    pub fn runs(&self) -> BTreeSet<RunId> {
+        self.0.iter().flat_map(|latest| Vec::from_iter(latest.report.runs())).collect()
     }
 
     pub fn summary(&self) -> Summary {
@@ -175,9 +190,8 @@ impl Reports {
             add(&mut summary.available, &latest.report.available);
             summary.unheard_nodes += u64::from(latest.report.version == 0);
             for gpu in &latest.report.devices {
-                let is_idle = !gpu.holders.is_empty() && gpu.utilization.is_some_and(|share| share < IDLE_BELOW);
                 summary.unhealthy_gpus += u64::from(!gpu.fault.is_empty());
-                summary.idle_gpus += u64::from(is_idle);
+                summary.idle_gpus += u64::from(is_held_idle(gpu));
             }
             summary.bytes += latest.report.bytes();
         }
@@ -189,6 +203,11 @@ impl Reports {
         }
         summary
     }
+}
+
+/// Whether it is granted, and was not busy when it was last measured.
+pub fn is_held_idle(gpu: &Gpu) -> bool {
+    !gpu.holders.is_empty() && gpu.utilization.is_some_and(|share| share < IDLE_BELOW)
 }
 
 /// In floats, since the memory of a large fleet is past the range of a [`Quantity`].

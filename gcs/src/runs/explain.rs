@@ -53,6 +53,6 @@ pub fn explain(run: &Run, machine: &Driver<Runs>, node_list: &NodeList, now: Tim
         }
         _ => explanation,
     };
-    let command = text::clipped(&text::quoted(&run.spec.command), 200).to_owned();
+    let command = text::clipped(&text::quoted(run.spec.typed_command()), 200).to_owned();
     Explanation { command, ..explanation.about(run.id, "run", &run.spec.name) }
 }

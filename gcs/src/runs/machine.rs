@@ -17,7 +17,7 @@ use super::leases::{self, Lease, LeaseRef, Leases, News, Predecessors};
 use super::lifecycle::{self, Lifecycle};
 use super::replicas::Replicas;
 use super::run::{Dependency, Ending, Reason, Run, Spec, needs_format_3};
-use super::scheduler::{Scheduler, Verdict, Wait};
+use super::scheduler::{Heads, Scheduler, Verdict, Wait};
 use super::snapshot::Snapshot;
 use super::supervisor::{Step, Supervisor};
 use crate::budget::Full;
@@ -240,8 +240,12 @@ impl Runs {
         self.place_waiting(turn);
     }
 
-    /// The first of each shape of waiting run.
-    pub fn waiting(&self) -> impl Iterator<Item = RunId> {
+    /// Every run in the queue, in the order in which they are tried.
+    pub fn queue(&self, now: Time) -> impl Iterator<Item = RunId> {
+        self.scheduler.in_order(&self.leases, now)
+    }
+
+    pub fn heads(&self) -> Heads {
         self.scheduler.heads()
     }
 

@@ -24,7 +24,7 @@ use tonic::body::Body;
 use super::access::{FrontAuthenticator, Tokens};
 use super::public::{PROOF, READINESS};
 use super::role::{GcsRole, Succession};
-use super::{Gcs, api, leader_lease, metrics};
+use super::{Gcs, api, console, leader_lease, metrics};
 use crate::store::{Contents, Election, Fenced, Journal, Leader, group};
 
 /// Counts the GCSs that a call has passed through. During a handover that can be two.
@@ -219,6 +219,13 @@ impl Front {
         }
         if let Some((name, authenticator)) = path.strip_prefix(PROOF).zip(self.authenticator.get()) {
             return attest(authenticator.clone(), name.into()).then(plainly).boxed();
+        }
+        // The console must open when no GCS leads, in order to say so.
+        if let Some(asset) = console::assets::find(path) {
+            return plainly(asset);
+        }
+        if path == console::MEMBERS {
+            return console::members(self.succession.clone()).then(plainly).boxed();
         }
         if let GcsRole::Leading(_, routes, _) = &*self.succession.role.borrow() {
             return routes.answer(request);

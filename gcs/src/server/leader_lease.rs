@@ -12,7 +12,7 @@ use crate::store::Journal;
 
 const NO_LEASE: &str = "alive, but serving nothing: its store is away, and another GCS may have taken over\n";
 
-/// Covers every RPC that has been routed but `GetStatus`. `/metrics` and the status page stay open too.
+/// Covers every RPC that has been routed but those that say what is wrong. `/metrics` and the console stay open too.
 pub fn require(routes: &mut Routes, journal: &Journal) {
     if !journal.is_durable() {
         return;
@@ -22,7 +22,7 @@ pub fn require(routes: &mut Routes, journal: &Journal) {
 
     let journal = journal.clone();
     routes.wrap_answers(move |path, answer| {
-        if path == cluster::GET_STATUS.path {
+        if [cluster::GET_STATUS.path, cluster::LIST_PROBLEMS.path].contains(&path) {
             return answer;
         }
         let journal = journal.clone();

@@ -7,11 +7,39 @@ use muster_proto::store::Introduction;
 use muster_proto::v1::{GcsMember, MemberRole};
 use tonic::Status;
 
+use super::role::{GcsRole, Succession};
 use crate::store::Format;
 use crate::store::group::{Introductions, Member};
 
+/// As this GCS sees them. Without a group, those are itself and the leader.
+pub async fn list(succession: &Succession) -> Vec<GcsMember> {
+    if let Some(member) = succession.member() {
+        return of_group(member).await;
+    }
+    let role = succession.role.borrow().clone();
+    let version = env!("CARGO_PKG_VERSION");
+    let member = |address: &Address, role: MemberRole, version: &str| GcsMember {
+        address: address.to_string(),
+        role: role.into(),
+        version: version.into(),
+        ..GcsMember::default()
+    };
+    let own = succession.election.as_ref().and_then(|election| election.address());
+    let standby = own.map(|address| member(&address, MemberRole::Standby, version));
+    match role {
+        GcsRole::Leading(leader, _, journal) => {
+            let format = Some(journal.format().number());
+            vec![GcsMember { format, ..member(&leader.address, MemberRole::Leader, version) }]
+        }
+        GcsRole::Following(leader, _) => {
+            [member(&leader.address, MemberRole::Leader, "")].into_iter().chain(standby).collect()
+        }
+        GcsRole::Waiting | GcsRole::Promoted => Vec::from_iter(standby),
+    }
+}
+
 /// From what each says of itself, so it needs no leader.
-pub async fn list_members(own: &Member) -> Vec<GcsMember> {
+pub async fn of_group(own: &Member) -> Vec<GcsMember> {
     let introductions = own.introduce_members().await;
     let group = GroupView::of(&introductions, own.group_id(), own.voters());
     introductions.0.iter().map(|(address, answer)| group.describe(address, answer)).collect()

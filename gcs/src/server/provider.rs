@@ -10,6 +10,13 @@ use tonic::Status;
 
 use crate::budget::Budget;
 
+/// Which actors and groups a listing has, beside the jobs that are running.
+#[derive(Clone, Copy)]
+pub enum Scope {
+    Waiting,
+    Live,
+}
+
 /// Manages the nodes that are not Muster's own, and their work. It lets `muster.v1` speak for them too.
 ///
 /// Its readers show what is stored, and hold up no turn.
@@ -21,13 +28,13 @@ pub trait NodeProvider: Send + Sync {
     /// For a few of the things whose id starts with `reference`, or whose name it is.
     fn explain(&self, reference: &str) -> Vec<Explanation>;
 
-    /// The ids of at most `limit` things that wait for a place.
-    fn waiting(&self, limit: usize) -> Vec<String>;
+    /// Why they wait, for at most `limit` of each kind of work.
+    fn explain_waiting(&self, limit: usize) -> Vec<Explanation>;
 
     fn status(&self) -> RayStatus;
 
-    /// At most `limit` of each kind.
-    fn work(&self, limit: usize) -> Vec<RayWork>;
+    /// At most `limit` of each kind, of those that are `wanted`.
+    fn work(&self, scope: Scope, wanted: &dyn Fn(&RayWork) -> bool, limit: usize) -> Vec<RayWork>;
 
     fn budgets(&self) -> Vec<Budget>;
 

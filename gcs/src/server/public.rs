@@ -2,6 +2,8 @@
 
 use muster_proto::v1::membership;
 
+use super::console::assets;
+
 pub const READINESS: &str = "/readyz";
 
 /// Where a client that has only the pin fetches the authority's certificate.
@@ -9,18 +11,6 @@ pub const AUTHORITY: &str = "/ca.crt";
 
 /// Before the name of a token's proof: where its holder fetches the [`muster_common::tls::loopback`] certificate.
 pub const PROOF: &str = "/proof/";
-
-/// The status page's files, which hold no data: each one's path, type and text.
-pub const ASSETS: [(&str, &str, &str); 8] = [
-    ("/", "text/html; charset=utf-8", include_str!("page/index.html")),
-    ("/page.css", "text/css", include_str!("page/page.css")),
-    ("/dom.js", "text/javascript", include_str!("page/dom.js")),
-    ("/page.js", "text/javascript", include_str!("page/page.js")),
-    ("/link.js", "text/javascript", include_str!("page/link.js")),
-    ("/runs.js", "text/javascript", include_str!("page/runs.js")),
-    ("/run.js", "text/javascript", include_str!("page/run.js")),
-    ("/fleet.js", "text/javascript", include_str!("page/fleet.js")),
-];
 
 pub fn includes(path: &str) -> bool {
     // The first test spares nearly every call the others.
@@ -30,5 +20,5 @@ pub fn includes(path: &str) -> bool {
     matches!(path.strip_prefix(READINESS), Some("" | "/leader"))
         || path == AUTHORITY
         || path.starts_with(PROOF)
-        || ASSETS.iter().any(|(asset, ..)| *asset == path)
+        || assets::find(path).is_some()
 }

@@ -13,7 +13,7 @@ use muster_common::{Address, Time};
 
 use super::access::hold_if_restored;
 use super::public::AUTHORITY;
-use super::{Departure, Front, Gcs, NodeProvider, api, isolation, metrics, page};
+use super::{Departure, Front, Gcs, NodeProvider, api, console, isolation, metrics};
 use crate::runs::dispatch::Dispatcher;
 use crate::store::group::{Member, Preference};
 use crate::store::{Contents, Election, Journal, Leader, Location, Standby, TOKENS, Upgrade};
@@ -151,7 +151,7 @@ impl Plan<'_> {
 }
 
 impl Started {
-    /// Serves `muster.v1`, the status page and whatever `route` adds, for as long as this GCS leads.
+    /// Serves `muster.v1`, the console and whatever `route` adds, for as long as this GCS leads.
     pub async fn serve(self, route: impl FnOnce(&mut Routes), stop: impl Future) -> anyhow::Result<Departure> {
         let Self { gcs, front, unopened } = self;
         let mut routes = Routes::default();
@@ -159,7 +159,7 @@ impl Started {
         if let Some(certificate) = gcs.authority.as_ref().map(|authority| authority.certificate_pem.clone()) {
             routes.http(axum::Router::new().route(AUTHORITY, axum::routing::get(async move || certificate)));
         }
-        routes.http(metrics::router(&gcs)).http(page::router(&gcs)).standard_services();
+        routes.http(metrics::router(&gcs)).http(console::router(&gcs)).standard_services();
         route(&mut routes);
         if let Some((listener, clients)) = unopened {
             front.listen(listener, clients);

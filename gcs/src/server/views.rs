@@ -1,4 +1,4 @@
-//! The cluster as the API, the page and `/metrics` show it, both kinds of node together.
+//! The cluster as the API, the console and `/metrics` show it, both kinds of node together.
 //!
 //! All of it is read from stored snapshots. What looks at every node belongs in [`crate::blocking::run_blocking`].
 
@@ -52,13 +52,6 @@ impl Gcs {
     fn has_only_rays_nodes(&self) -> bool {
         let is_musters = |entry: &NodeEntry| entry.kind == NodeKind::Muster && entry.death.is_none();
         self.provider.is_some() && !self.core.host.nodes().all().any(is_musters)
-    }
-
-    /// Why the first few things that wait do so.
-    pub(crate) fn explain_waiting(&self, limit: usize) -> Vec<Explanation> {
-        let mut ids = Vec::from_iter(self.runs().latest().waiting().take(limit).map(|id| id.to_string()));
-        ids.extend(self.provider.iter().flat_map(|provider| provider.waiting(limit)));
-        ids.iter().filter_map(|id| self.explain(&Caller::Anonymous, id).ok()).collect()
     }
 
     pub(crate) fn status(&self) -> v1::Status {

@@ -11,7 +11,7 @@ use muster_common::rate::RateLimit;
 use muster_common::rpc::{Admission, Authenticator, Caller, REALM_HEADER, TokenAuthenticator};
 use muster_common::tls::Proof;
 use muster_common::{Address, Time, Token, TokenFile, text};
-use muster_gcs::is_page_data;
+use muster_gcs::is_console_data;
 use parking_lot::Mutex;
 use tonic::Status;
 
@@ -104,9 +104,9 @@ impl RayAuthenticator {
                 "{BAD_TOKEN}: this cluster has token authentication disabled"
             )));
         }
-        // Another site could otherwise point its own name at this address, and read the page's data as its own.
+        // Another site could otherwise point its own name at this address, and read the console's data as its own.
         let host = headers.get(HOST).and_then(|host| Address::parse_or_port(host.to_str().ok()?, 0).ok());
-        if is_page_data(path)
+        if is_console_data(path)
             && host.is_some_and(|host| host.host() != "localhost" && host.host().parse::<IpAddr>().is_err())
         {
             return Err(Status::unauthenticated(

@@ -60,10 +60,19 @@ impl Explainer<'_> {
         if found.is_empty() { Vec::from_iter(about_job()) } else { found }
     }
 
-    /// The ids of at most `limit` groups, and as many actors.
-    pub fn waiting(&self, limit: usize) -> Vec<String> {
-        let groups = self.stored.unsatisfied_groups(self.seen).take(limit).map(|(id, _)| id.to_string());
-        groups.chain(self.stored.actors.waiting().take(limit).map(ToString::to_string)).collect()
+    /// For at most `limit` groups, and as many actors and shapes of task.
+    pub fn waiting(&self, limit: usize) -> Vec<Explanation> {
+        let groups = self.stored.unsatisfied_groups(self.seen).take(limit).filter_map(|(id, _)| self.about_group(id));
+        let actors = self.stored.actors.waiting().take(limit).filter_map(|id| self.about_actor(id));
+        groups.chain(actors).chain(self.queued_shapes().iter().take(limit).map(|it| self.about_shape(it))).collect()
+    }
+
+    /// The longest queue first.
+    fn queued_shapes(&self) -> Vec<ResourceDemand> {
+        let mut shapes = (self.demand)();
+        shapes.retain(|shape| queued(shape) > 0);
+        shapes.sort_by_key(|shape| std::cmp::Reverse(queued(shape)));
+        shapes
     }
 
     fn about_job(&self, job: &JobTableData) -> Explanation {
@@ -71,9 +80,7 @@ impl Explainer<'_> {
         let groups = self.stored.unsatisfied_groups(self.seen).filter(|(_, it)| it.record.creator_job_id == job.job_id);
         let groups = Vec::from_iter(groups.map(|(id, _)| id));
         let actors = Vec::from_iter(self.stored.actors.waiting().filter(|actor| job_of(actor) == id));
-        let mut shapes = if job.is_dead { Vec::new() } else { (self.demand)() };
-        shapes.retain(|shape| queued(shape) > 0);
-        shapes.sort_by_key(|shape| std::cmp::Reverse(queued(shape)));
+        let shapes = if job.is_dead { Vec::new() } else { self.queued_shapes() };
 
         let mut parts = Vec::from_iter(groups.iter().take(MOST_PARTS).filter_map(|id| self.about_group(id)));
         parts.extend(actors.iter().take(MOST_PARTS).filter_map(|id| self.about_actor(id)));

@@ -28,7 +28,7 @@ use muster_common::Time;
 use muster_gcs::machine::Machine;
 use muster_gcs::nodes::Membership;
 
-pub use actors::{Creation, display_name};
+pub use actors::{Actor, Creation, display_name};
 pub use calls::{Answer, Call, Rpc, WorkerAddress};
 pub use explain::Explainer;
 pub use groups::{Group, Level, NodeResources, infer_gpu_domain};

@@ -111,7 +111,8 @@ impl<'a, 't, Others> Step<'a, 't, Others> {
         const MAX_TEXT_BYTES: usize = 512;
         let Transition { id, name, state, cause, .. } = &transition;
         let [name, detail] = [name, cause].map(|it| text::clipped(it, MAX_TEXT_BYTES).to_owned());
-        let work = RayWork { kind: kind.into(), id: id.clone(), name, state: state.clone(), detail, since_at_ms: 0 };
+        let work =
+            RayWork { kind: kind.into(), id: id.clone(), name, state: state.clone(), detail, ..RayWork::default() };
         self.announce(Change::Ray(work));
         self.log(kind, || transition);
     }

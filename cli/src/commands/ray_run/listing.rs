@@ -6,7 +6,7 @@ use std::time::Duration;
 use muster_proto::v1::*;
 
 use crate::client::Client;
-use crate::commands::{PAGE_SIZE, stored};
+use crate::commands::PAGE_SIZE;
 
 /// What a cluster's command is shown with.
 pub const WORDS: [&str; 3] = ["ray", "run", "--"];
@@ -66,8 +66,7 @@ async fn place(client: &Client, run: &Run) -> Option<String> {
 }
 
 fn is_cluster(run: &Run) -> bool {
-    let spec = run.spec.as_ref();
-    spec.and_then(stored::words).is_some_and(|words| words.iter().take(WORDS.len()).eq(WORDS))
+    run.spec.iter().any(|spec| spec.has_stored_program() && spec.typed_command().iter().take(WORDS.len()).eq(WORDS))
 }
 
 /// The name and the owner that its added nodes have.

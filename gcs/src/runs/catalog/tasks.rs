@@ -56,6 +56,16 @@ impl Catalog {
         Ok(reply)
     }
 
+    /// The tasks that have failed or been lost, from the index `first` on. Unlike a listing, it reads only results.
+    pub fn failed_tasks(&self, run: &Run, first: u32) -> Result<impl Iterator<Item = Result<Task, Status>>, Status> {
+        let input = self.input(run)?;
+        let has_failed = |(_, task): &Outcome| matches!(task.state(), RunState::Failed | RunState::Lost);
+        Ok(self.results_from(run, None, first)?.filter_ok(has_failed).map_ok(move |result| {
+            let index = result.1.index;
+            Task { index, line: input.line(index).unwrap_or_default().into(), ..describe_result(result) }
+        }))
+    }
+
     /// `None` if the task has ended without printing anything. Without an `attempt`, the latest is meant.
     pub fn locate_task(&self, run: &Run, index: u32, attempt: Option<u32>) -> Result<Option<OutputLocation>, Status> {
         let is_meant = |found: u32| attempt.is_none_or(|attempt| attempt == found);
@@ -91,8 +101,7 @@ impl Catalog {
         if run.state() != RunState::Running {
             return run.describe();
         }
-        let using = |place: &Place| reports.get(&place.node)?.report.lease_use.get(&place.lease).copied();
-        let used = self.places_of(run).map(using).fold(run.used(), ResourceUse::and);
+        let used = self.used(run, reports);
         v1::Run {
             peak_memory: used.peak_memory,
             cpu_seconds: used.cpu_seconds(),
@@ -101,6 +110,12 @@ impl Catalog {
             gpu_devices: self.places_of(run).flat_map(Place::granted_gpus).collect(),
             ..run.describe()
         }
+    }
+
+    /// By the commands that have ended, and by those that are running.
+    pub fn used(&self, run: &Run, reports: &Reports) -> ResourceUse {
+        let using = |place: &Place| reports.get(&place.node)?.report.lease_use.get(&place.lease).copied();
+        self.places_of(run).map(using).fold(run.used(), ResourceUse::and)
     }
 
     /// Whether the run has a lease on a node of this name.
@@ -140,7 +155,8 @@ impl Catalog {
             || (run.array.is_some() && has_results_from_there())
     }
 
-    fn running_places<'a>(&'a self, run: &'a Run) -> impl Iterator<Item = &'a Place> {
+    /// One for each of its commands that is running.
+    pub fn running_places<'a>(&'a self, run: &'a Run) -> impl Iterator<Item = &'a Place> {
         let ended = self.hot.ended_ranks.get(&run.id);
         let is_running = move |rank| !run.state().is_final() && ended.is_none_or(|it| !it.contains(rank));
         self.places_of(run).enumerate().filter(move |(rank, _)| is_running(*rank)).map(|(_, place)| place)

@@ -66,6 +66,11 @@ impl Ending {
         };
         Some(Self { reason, message })
     }
+
+    /// In a message of [`Ending::of_lease`], which is all that is stored of it.
+    pub fn rank_named_in(message: &str) -> Option<u32> {
+        message.strip_prefix("rank ")?.split([' ', ':']).next()?.parse().ok()
+    }
 }
 
 impl Reason {

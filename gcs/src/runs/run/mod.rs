@@ -88,7 +88,7 @@ pub struct Run {
     pub(super) is_stuck: bool,
     pub(super) version: u64,
     /// When its present wait for a place began.
-    pub(super) queued_at: Time,
+    pub queued_at: Time,
     pub submitted_at_ms: u64,
     pub started_at_ms: u64,
     pub ended_at_ms: u64,
@@ -225,6 +225,20 @@ impl Run {
         self.waiting_for.is_empty() && self.attempts.resumes_at.is_none()
     }
 
+    pub fn is_held(&self) -> bool {
+        self.stage == Stage::Held
+    }
+
+    /// Whether something other than a lack of resources keeps it waiting.
+    pub fn waits_outside_the_queue(&self) -> bool {
+        self.is_held() || (self.stage == Stage::Waiting && !self.is_due())
+    }
+
+    /// Of a gang, the rank that ended its latest attempt.
+    pub fn failed_rank(&self) -> Option<u32> {
+        Ending::rank_named_in(&self.message)
+    }
+
     /// What the end of a dependency means for it: nothing, unless it needed a success that did not come.
     pub(super) fn ending_after(&self, dependency: Dependency) -> Option<Ending> {
         Ending::of_dependency(dependency).filter(|_| self.spec.after.contains(&dependency.id.to_string()))
@@ -286,7 +300,7 @@ impl Run {
             gpu_devices: self.replicas().iter().flat_map(Place::granted_gpus).collect(),
             gpu_use: self.used().gpu_use(),
             peak_gpu_memory: self.used().peak_gpu_memory,
-            held: self.stage == Stage::Held,
+            held: self.is_held(),
         }
     }
 

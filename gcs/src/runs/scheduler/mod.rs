@@ -7,6 +7,7 @@
 mod choice;
 mod clearing;
 mod forecast;
+mod heads;
 mod order;
 mod preemption;
 mod reservation;
@@ -14,7 +15,6 @@ mod review;
 mod victims;
 mod wait;
 
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,6 +23,7 @@ use itertools::Itertools;
 use muster_common::{NodeId, RunId, Time};
 
 use self::clearing::{Beneficiary, Clearing};
+pub use self::heads::Heads;
 use self::order::{Order, RunQueue, Waiter};
 use self::preemption::Preemption;
 pub use self::preemption::Verdict;
@@ -150,11 +151,22 @@ impl Scheduler {
         }
     }
 
-    /// The first of each shape, by priority.
-    pub fn heads(&self) -> impl Iterator<Item = RunId> {
-        let mut lanes = Vec::from_iter(self.queue.lanes());
-        lanes.sort_by_key(|lane| Reverse(lane.priority));
-        lanes.into_iter().flat_map(|lane| self.queue.heads(lane, 0)).map(|(_, waiter, _)| waiter.run)
+    /// Every run in the queue, in the order in which they are tried.
+    pub fn in_order<'a>(&'a self, leases: &'a Leases, now: Time) -> impl Iterator<Item = RunId> {
+        let order = Order { usage: leases.usage(), limits: &self.limits, now };
+        let planned = self.reservations.planned();
+        let planned = planned.map(|(seq, it, plan)| (plan.precedence(&it.shape, order), seq, it.waiter.run)).sorted();
+        let lanes = self.queue.lanes().map(move |lane| {
+            let precedence = order.precedence(lane);
+            let waiting = self.queue.waiting(lane).into_iter().flatten();
+            let unplanned = waiting.filter(|(seq, _)| self.reservations.plan(**seq).is_none());
+            unplanned.map(move |(seq, waiter)| (precedence, *seq, waiter.run))
+        });
+        lanes.kmerge().merge(planned).map(|(.., run)| run)
+    }
+
+    pub fn heads(&self) -> Heads {
+        Heads::of(&self.queue, &self.nodes)
     }
 
     pub fn next_time(&self) -> Time {

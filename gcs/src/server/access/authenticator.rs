@@ -11,7 +11,7 @@ use muster_common::tls::Proof;
 use muster_common::{Time, Token};
 use tonic::Status;
 
-use super::page::{Maker, check_page_key, is_page_data};
+use super::page_keys::{Maker, check_page_key, is_console_data};
 use super::roles;
 use super::tokens::Tokens;
 use crate::server::public;
@@ -42,7 +42,7 @@ impl Authenticator for FrontAuthenticator {
         else {
             return self.others.check(path, headers);
         };
-        let key = is_page_data(path).then(|| check_page_key(cluster, shown.secret(), Time::now())).flatten();
+        let key = is_console_data(path).then(|| check_page_key(cluster, shown.secret(), Time::now())).flatten();
         let claim = match key.transpose()? {
             Some(Maker::Cluster) => return Ok(Admission::Granted(Caller::Cluster)),
             Some(Maker::Named(id)) => Claim::KeyOf(id.into()),

@@ -6,11 +6,12 @@ use muster_proto::Word;
 use muster_proto::v1::*;
 use tonic::Status;
 
-use super::page::is_page_data;
+use super::page_keys::{SIGN_IN, is_console_data};
 use crate::runs::Run;
 
-const READING: [&str; 17] = [
+const READING: [&str; 20] = [
     cluster::GET_STATUS.path,
+    cluster::LIST_PROBLEMS.path,
     cluster::LIST_NODES.path,
     cluster::LIST_RAY_WORK.path,
     cluster::EXPLAIN.path,
@@ -27,6 +28,8 @@ const READING: [&str; 17] = [
     kv::GET.path,
     kv::LIST.path,
     failover::LIST_MEMBERS.path,
+    "/metrics",
+    SIGN_IN,
 ];
 
 /// The handlers of these keep a user to what is their own.
@@ -57,7 +60,7 @@ pub(super) fn check(token: &TokenInfo, path: &str) -> Result<(), Status> {
     if path.starts_with("/ray.") {
         return Err(Status::permission_denied("only the cluster's own token reaches Ray's services"));
     }
-    let is_reading = READING.contains(&path) || path == "/metrics" || is_page_data(path);
+    let is_reading = READING.contains(&path) || is_console_data(path);
     let is_allowed = match token.role() {
         _ if path == failover::AWAIT_LEADER.path || path.starts_with("/grpc.") => true,
         Role::Admin => true,

@@ -12,14 +12,16 @@ use tonic::Status;
 
 use crate::blocking::run_blocking;
 use crate::nodes::death;
+use crate::server::problems;
 use crate::store::backup;
-use crate::{Gcs, NodeProvider};
+use crate::{Gcs, NodeProvider, Scope};
 
 const MAX_REASON_BYTES: usize = 256;
 
 pub fn route(routes: &mut Routes, gcs: &Arc<Gcs>) {
     routes
         .unary(cluster::GET_STATUS, gcs, async |gcs, _| run_blocking(move || gcs.status()).await)
+        .unary(cluster::LIST_PROBLEMS, gcs, async |gcs, _| problems::list(gcs).await)
         .unary(cluster::LIST_NODES.pre_encoded(), gcs, list_nodes)
         .unary(cluster::DRAIN_NODE, gcs, drain)
         .unary(cluster::UNDRAIN_NODE, gcs, undrain)
@@ -42,7 +44,8 @@ async fn explain(gcs: Arc<Gcs>, caller: Caller, request: ExplainRequest) -> Resu
 async fn list_ray_work(gcs: Arc<Gcs>, request: ListRayWorkRequest) -> Result<ListRayWorkReply, Status> {
     const MOST: usize = 10_000;
     let limit = if request.limit == 0 { MOST } else { MOST.min(request.limit as usize) };
-    run_blocking(move || ListRayWorkReply { work: gcs.provider.iter().flat_map(|it| it.work(limit)).collect() }).await
+    let list = move || gcs.provider.iter().flat_map(|it| it.work(Scope::Waiting, &|_| true, limit)).collect();
+    Ok(ListRayWorkReply { work: run_blocking(list).await? })
 }
 
 /// The node, and its provider if it is not one of Muster's own.

@@ -9,7 +9,7 @@ use muster_common::rpc::{self, Routes};
 use muster_proto::v1::*;
 use tonic::Status;
 
-use crate::server::members::list_members;
+use crate::server::members;
 use crate::server::role::{GcsRole, Succession};
 use crate::store::Leader;
 use crate::store::group::Member;
@@ -47,30 +47,7 @@ async fn await_leader(succession: Arc<Succession>, request: AwaitLeaderRequest) 
 }
 
 async fn list(succession: Arc<Succession>, _: ListMembersRequest) -> Result<ListMembersReply, Status> {
-    if let Some(member) = succession.member() {
-        return Ok(ListMembersReply { members: list_members(member).await });
-    }
-    let role = succession.role.borrow().clone();
-    let version = env!("CARGO_PKG_VERSION");
-    let member = |address: &Address, role: MemberRole, version: &str| GcsMember {
-        address: address.to_string(),
-        role: role.into(),
-        version: version.into(),
-        ..GcsMember::default()
-    };
-    let own = succession.election.as_ref().and_then(|election| election.address());
-    let standby = own.map(|address| member(&address, MemberRole::Standby, version));
-    let members = match role {
-        GcsRole::Leading(leader, _, journal) => {
-            let format = Some(journal.format().number());
-            vec![GcsMember { format, ..member(&leader.address, MemberRole::Leader, version) }]
-        }
-        GcsRole::Following(leader, _) => {
-            [member(&leader.address, MemberRole::Leader, "")].into_iter().chain(standby).collect()
-        }
-        GcsRole::Waiting | GcsRole::Promoted => Vec::from_iter(standby),
-    };
-    Ok(ListMembersReply { members })
+    Ok(ListMembersReply { members: members::list(&succession).await })
 }
 
 fn member_of(succession: &Succession) -> Result<&Arc<Member>, Status> {

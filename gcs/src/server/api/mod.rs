@@ -9,7 +9,7 @@ mod membership;
 pub mod output;
 mod runs;
 mod task_outputs;
-mod tokens;
+pub(super) mod tokens;
 
 use std::sync::Arc;
 

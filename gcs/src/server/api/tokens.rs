@@ -78,7 +78,7 @@ async fn release(gcs: Arc<Gcs>, request: ReleaseTokensRequest) -> Result<ListTok
     Ok(ListTokensReply { tokens })
 }
 
-async fn create_page_key(gcs: Arc<Gcs>, caller: Caller, request: CreatePageKeyRequest) -> Result<PageKey, Status> {
+pub async fn create_page_key(gcs: Arc<Gcs>, caller: Caller, request: CreatePageKeyRequest) -> Result<PageKey, Status> {
     let cluster = gcs.token.as_ref().ok_or_else(|| Status::failed_precondition("the cluster has no token"))?;
     let valid_for = if request.valid_for_ms == 0 { USUAL_LINK } else { Duration::from_millis(request.valid_for_ms) };
     require!(valid_for <= LONGEST_LINK, "a link can be valid for at most 30 days");

@@ -1,4 +1,4 @@
-//! The key that a browser holds. It opens the status page's data alone, so a link that leaks cannot run a command.
+//! The key that a browser holds. It opens the console's data alone, so a link that leaks cannot run a command.
 //!
 //! It names its maker's token and its end, under a MAC that any GCS of the cluster can check. So none is stored.
 
@@ -10,14 +10,18 @@ use tonic::Status;
 /// In place of an id, for the cluster's own token.
 const CLUSTER: &str = "cluster";
 
-pub fn is_page_data(path: &str) -> bool {
+/// Where a browser trades a token for a key. It is no data, so a key cannot make another.
+pub const SIGN_IN: &str = "/sign-in";
+
+pub fn is_console_data(path: &str) -> bool {
     path.starts_with("/api/")
 }
 
-/// The key is in the fragment, which a browser sends to no server.
-pub fn sign_in_link(address: &Address, tls: bool, key: Option<&str>) -> String {
-    let key = key.map(|key| format!("#key={key}")).unwrap_or_default();
-    format!("{}://{address}/{key}", if tls { "https" } else { "http" })
+/// With `run`, it opens that run's page. All is in the fragment, which a browser sends to no server.
+pub fn sign_in_link(address: &Address, tls: bool, key: Option<&str>, run: Option<&str>) -> String {
+    let given = [("run", run), ("key", key)].into_iter().filter_map(|(name, value)| Some(format!("{name}={}", value?)));
+    let link = format!("{}://{address}/#{}", if tls { "https" } else { "http" }, Vec::from_iter(given).join("&"));
+    link.trim_end_matches('#').into()
 }
 
 pub fn make_page_key(cluster: &Token, maker: &Caller, ends: Time) -> String {

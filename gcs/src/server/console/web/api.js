@@ -1,0 +1,57 @@
+// Reading from the GCS, and the key that it takes. The key is sent only as a header, which no other site can cause.
+
+import { encode } from "./place.js";
+
+const PATIENCE_MS = 15_000;
+
+export class FailedRead extends Error {}
+/** Asking again would not help. The message says why. */
+export class Refused extends FailedRead {}
+/** The GCS has answered that it cannot serve now, and why. */
+export class Unavailable extends FailedRead {}
+
+function noAnswer() {
+  throw new FailedRead("the GCS does not answer");
+}
+
+/** Fires `change` at each sign-in and sign-out. */
+export const access = Object.assign(new EventTarget(), { isSignedOut: false, why: "" });
+
+function announce(isSignedOut, why = "") {
+  Object.assign(access, { isSignedOut, why }).dispatchEvent(new Event("change"));
+}
+
+/** Other tabs share it, so that an address from a colleague opens. */
+export const storedKey = () => localStorage.getItem("key");
+addEventListener("storage", () => announce(!storedKey()));
+
+export function useKey(key) {
+  localStorage.setItem("key", key);
+  announce(false);
+}
+
+export function signOut(why) {
+  localStorage.removeItem("key");
+  announce(true, why);
+}
+
+let clockOffset = 0;
+
+/** By the GCS's clock. */
+export const now = () => Date.now() + clockOffset;
+
+export async function request(path, query, signal) {
+  const key = storedKey();
+  const headers = key ? { authorization: `Bearer ${key}` } : {};
+  const reply = await fetch(`api/${path}?${encode(query)}`, { headers, signal }).catch(noAnswer);
+  if (reply.ok) return reply;
+  const message = (await reply.text().catch(noAnswer)).trim();
+  if ([401, 403].includes(reply.status) && key === storedKey() && !access.isSignedOut) signOut(key ? message : "");
+  throw new ([400, 404].includes(reply.status) ? Refused : Unavailable)(message);
+}
+
+export async function read(path, query = {}) {
+  const reply = await request(path, query, AbortSignal.timeout(PATIENCE_MS));
+  if (reply.headers.has("muster-now")) clockOffset = reply.headers.get("muster-now") - Date.now();
+  return reply.json().catch(noAnswer);
+}

@@ -13,6 +13,7 @@ pytest.register_assert_rewrite("harness", "members", "traffic")
 
 from harness import ROOT, Cluster  # noqa: E402
 from machines import Switch  # noqa: E402
+from tabs import Tabs  # noqa: E402
 
 
 def pytest_collection_finish():
@@ -66,6 +67,14 @@ def browser():
         )
         yield browser
         browser.close()
+
+
+@pytest.fixture
+def console(browser):
+    """Opens tabs of the console. A test fails if a script in one of them did."""
+    tabs = Tabs(browser)
+    yield tabs.open
+    assert tabs.errors == []
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import ray
 from harness import ROOT, http_get, one_line
 from playwright.sync_api import expect
 from ray.util import placement_group
+from tabs import panel, row
 from testbed import Testbed, death_message, eventually, get, node_record
 from workloads import Tally, locate
 
@@ -125,16 +126,35 @@ def test_an_actor_that_waits_on_a_removed_group_dies_with_a_cause(bed, muster):
         get(actor.pid.remote())
 
 
-def test_both_pages_and_rays_metrics_show_the_cluster(bed, muster, browser):
+def test_the_console_links_rays_work_to_its_nodes_and_says_what_can_never_run(bed, muster, console):
+    group = placement_group([{"CPU": 0.1}], name="squad")
+    strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group)
+    member = Tally.options(name="member", num_cpus=0.1, scheduling_strategy=strategy).remote()
+    get(member.pid.remote())
+    _waiting = Tally.options(name="too-large", num_cpus=999).remote(), placement_group([{"GPU": 9}], name="g9")
+    task = locate.options(resources={"unobtainium": 1}).remote()
+
+    page = console(muster, "view=queue", viewport={"width": 900, "height": 700})
+    expect(row(page, "Ray's work", "unobtainium")).to_contain_text("no node could ever")
+    expect(page.locator("#verdict")).to_have_text("something is wrong")
+    ray.cancel(task)
+
+    page.get_by_role("link", name="Ray", exact=True).click()
+    expect(row(page, "Actors", "too-large")).to_contain_text("999 CPU")
+    expect(row(page, "Placement groups", "g9")).to_contain_text("PENDING")
+    expect(panel(page, "Jobs").locator("tbody tr")).to_have_count(1)
+    assert page.locator("td [data-state]").evaluate_all("all => all.every((it) => it.getClientRects().length === 1)")
+    row(page, "Actors", "member").get_by_role("link", name="squad").click()
+    expect(page.locator("h1")).to_contain_text("squad")
+    row(page, "Actors", "member").get_by_role("link", name="head").click()
+    expect(page.locator("h1")).to_have_text("head alive")
+    expect(row(page, "Placement groups", "squad")).to_contain_text("CREATED")
+    ray.util.remove_placement_group(group)
+
+
+def test_rays_dashboard_and_metrics_show_the_cluster(bed, browser):
     actor = Tally.remote()
     get([actor.pid.remote(), locate.remote()])
-    page = browser.new_page()
-    page.goto(muster.muster("ui").strip())
-    expect(page.locator("#nodes")).to_contain_text("head")
-    _waiting = Tally.options(name="too-large", num_cpus=999).remote(), ray.util.placement_group([{"GPU": 9}], name="g9")
-    expect(page.locator("#ray tr", has_text="too-large")).to_contain_text("999 CPU")
-    expect(page.locator("#ray tr", has_text="g9")).to_contain_text("PENDING")
-
     page = browser.new_context(extra_http_headers={"Authorization": f"Bearer {token()}"}).new_page()
     job = ray.get_runtime_context().get_job_id()
     for route, text in [

@@ -1,25 +1,12 @@
 """A real raylet that watches eight GPUs through a stand-in for NVML."""
 
-from pathlib import Path
-
 import psutil
 import pytest
-from harness import compile_library, eventually, is_running, one_line
+from harness import eventually, is_running, one_line
 from manual import blocks, follow, write_script
+from nvml import Driver
 
 DEVICES = "--", "printenv", "CUDA_VISIBLE_DEVICES"
-
-
-class Driver:
-    def __init__(self, cluster):
-        self.directory = cluster.directory / "nvml"
-        self.directory.mkdir()
-        compile_library(self.directory / "libnvidia-ml.so.1", Path(__file__).with_name("nvml.c").read_text())
-        self.env = {"LD_LIBRARY_PATH": str(self.directory), "NVML_STATE": str(self.directory)}
-
-    def set(self, name, number):
-        (self.directory / "draft").write_text(str(number))
-        (self.directory / "draft").rename(self.directory / name)
 
 
 @pytest.fixture

@@ -33,7 +33,7 @@ const FILES: &[(&str, &str)] = embed![
     "poll.js",
     "problems.js",
     "queue.js",
-    "ray.js",
+    "ray-work.js",
     "run.js",
     "runs.js",
     "sign-in.js",

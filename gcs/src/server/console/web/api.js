@@ -43,7 +43,8 @@ export const now = () => Date.now() + clockOffset;
 export async function request(path, query, signal) {
   const key = storedKey();
   const headers = key ? { authorization: `Bearer ${key}` } : {};
-  const reply = await fetch(`api/${path}?${encode(query)}`, { headers, signal }).catch(noAnswer);
+  // With the cache, a browser makes one read wait for another of the same address.
+  const reply = await fetch(`api/${path}?${encode(query)}`, { headers, signal, cache: "no-store" }).catch(noAnswer);
   if (reply.ok) return reply;
   const message = (await reply.text().catch(noAnswer)).trim();
   if ([401, 403].includes(reply.status) && key === storedKey() && !access.isSignedOut) signOut(key ? message : "");

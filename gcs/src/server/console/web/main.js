@@ -20,7 +20,7 @@ import { addressOf, amend, place, restorePosition } from "./place.js";
 import { poll } from "./poll.js";
 import "./problems.js";
 import { queuePage } from "./queue.js";
-import { rayPage, rayWorkPage } from "./ray.js";
+import { rayPage, rayWorkPage } from "./ray-work.js";
 import { runPage } from "./run.js";
 import { runsPage } from "./runs.js";
 

@@ -5,7 +5,7 @@ import { amount, rounded, size, span, time } from "./format.js";
 import { gpuTiles } from "./gpus.js";
 import { taken } from "./nodes.js";
 import { code, columns, facts, panel } from "./parts.js";
-import { rayPanels } from "./ray.js";
+import { rayPanels } from "./ray-work.js";
 import { runPanels } from "./runs.js";
 
 const about = (node) => facts({

@@ -32,7 +32,7 @@ const limitTable = (limits) => table(limits, {
 /** Of one `owner`, or of all. */
 async function accounts({ owner, since, until }) {
   const { usage, limits } = await read("owners", { since_at_ms: Date.parse(since), until_at_ms: Date.parse(until) + DAY_MS - 1 });
-  const heaviestFirst = usage.owners.toSorted((a, b) => b.gpu_seconds - a.gpu_seconds || b.cpu_seconds - a.cpu_seconds);
+  const heaviestFirst = usage.toSorted((a, b) => b.gpu_seconds - a.gpu_seconds || b.cpu_seconds - a.cpu_seconds);
   return [
     panel(
       "Usage",

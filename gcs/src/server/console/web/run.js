@@ -67,14 +67,16 @@ function use({ run, history }) {
   const steps = history.slice(1).map((sample, index) => ({ ...sample, rise: (name) => Math.max(0, sample[name] - history[index][name]) }));
   if (steps.length < 2) return null;
   const over = (title, format, amount, bound) => {
-    const samples = steps.map((step) => ({ at: step.at_ms, amount: amount(step) || 0, bound: bound(step) }));
+    // Between two samples a node may have reported no new measurement.
+    const samples = steps.map((step) => ({ at: step.at_ms, amount: amount(step), bound: bound(step) })).filter((it) => Number.isFinite(it.amount));
+    if (!samples.length) return null;
     const { amount: latest, bound: limit } = samples.at(-1);
     return panel(title, quiet(format(latest), limit && ` of ${format(limit)}`), chart(samples, format, `${title}, beside what was asked for`));
   };
   return columns(
     over("CPUs used", rounded, ({ rise }) => rise("cpu_us") / rise("at_ms") / 1000, ({ commands }) => cpus * commands),
     over("Peak memory", size, (step) => step.peak_memory, () => memory),
-    gpus && steps.at(-1).gpu_measured_ms && over("GPU use", percent, ({ rise }) => rise("gpu_busy_ms") / rise("gpu_measured_ms"), () => 1),
+    over("GPUs used", rounded, ({ rise, commands }) => (gpus * commands * rise("gpu_busy_ms")) / rise("gpu_measured_ms"), ({ commands }) => gpus * commands),
   );
 }
 

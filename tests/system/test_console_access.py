@@ -99,12 +99,23 @@ def test_it_goes_on_through_another_member_and_without_a_majority_gives_the_surv
     (other,) = (it for it in group.members if it is not leader and it.address not in page.url)
     other.daemon.kill()
     for _ in range(2):
-        expect(panel(page, "No member leads")).to_contain_text("says: no GCS leads the cluster now")
+        expect(panel(page, "No member leads")).to_contain_text(re.compile("says: (no GCS leads|.*no majority)"))
         expect(panel(page, "No member leads").locator("[data-state=unreachable]")).to_have_count(2)
         page.reload()
     other.restart()
     expect(page.locator("#connection")).to_have_text("Live")
     expect(panel(page, "GCS")).to_be_visible()
+
+
+def test_it_leaves_a_member_that_is_cut_off_from_the_others(home, switch, console):
+    home.env.update(MUSTER_TOKEN="the cluster's", MUSTER_PLAINTEXT="1")
+    group = Group(home, [switch.add() for _ in range(3)]).start()
+    leader, followers, key = group.leader, group.followers, home.muster("ui").strip().split("#")[1]
+    page = console(home, "view=internals", link=f"http://{leader.address}/#{key}")
+    expect(column(page, "Members", "Role")).to_have_count(3)
+    leader.machine.cut_off_from([it.machine for it in followers])
+    expect(page).not_to_have_url(re.compile(leader.address))
+    expect(page.locator("#verdict")).to_have_text("something is wrong")
 
 
 def test_http_from_another_machine_leads_to_https(home, switch, console):

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use axum::response::IntoResponse;
 use futures_util::FutureExt;
+use http::header::ACCESS_CONTROL_ALLOW_ORIGIN;
 use http::{HeaderValue, StatusCode};
 use muster_common::metrics::Scrape;
 use muster_common::rpc::leader::ELECTION_PATIENCE;
@@ -215,7 +216,8 @@ impl Front {
     pub fn answer(self: &Arc<Self>, request: Request) -> Answer {
         let path = request.uri().path();
         if path.starts_with(READINESS) {
-            return plainly(self.readiness(path != READINESS));
+            // The console, as another member has served it, asks where it could go on.
+            return plainly(([(ACCESS_CONTROL_ALLOW_ORIGIN, "*")], self.readiness(path != READINESS)));
         }
         if let Some((name, authenticator)) = path.strip_prefix(PROOF).zip(self.authenticator.get()) {
             return attest(authenticator.clone(), name.into()).then(plainly).boxed();

@@ -19,7 +19,7 @@ function show(state, text, outage) {
   update($("outage"), outage);
 }
 
-const probe = (origin, mode) => fetch(`${origin}/readyz`, { mode, signal: AbortSignal.timeout(PATIENCE_MS) });
+const probe = (origin) => fetch(`${origin}/readyz`, { cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) });
 
 /** Plain HTTP works only on a member's own machine, so a page that came through a tunnel goes on over TLS. */
 function otherOrigins() {
@@ -35,15 +35,17 @@ function waysOut() {
   return others.length && element("p", {}, "Other members show the same console: ", links(others));
 }
 
-async function moveOn(signal) {
-  const answering = otherOrigins().map((origin) => probe(origin, "no-cors").then(() => origin));
-  const origin = await Promise.any(answering).catch(() => null);
+/** To the first other member whose answer `isBetter` than what this one gives. */
+async function moveOn(isBetter, signal) {
+  const better = otherOrigins().map(async (origin) => (isBetter(await probe(origin)) ? origin : Promise.reject()));
+  const origin = await Promise.any(better).catch(() => null);
   if (origin && !signal.aborted) location.replace(samePlaceAt(origin));
 }
 
-/** A GCS holds this read for a few seconds, in case a leader comes, and then says why it cannot serve. */
+/** A former leader still lists its problems. Any other holds the read for a few seconds, and then says why it refuses. */
 async function askWhy() {
-  whyNoLeader = await read("problems").then(() => "", (error) => (error instanceof Unavailable ? error.message : ""));
+  const ofStore = ({ problems }) => problems.find(({ kind }) => kind === "store")?.summary;
+  whyNoLeader = await read("problems").then(ofStore, (error) => error instanceof Unavailable && error.message);
 }
 
 async function check(signal) {
@@ -52,13 +54,17 @@ async function check(signal) {
   if (!reply) {
     const advice = element("p", {}, `The GCS at ${location.host} does not answer. What is below may be out of date.`);
     show("lost", lastSeenAt ? `Disconnected since ${time(lastSeenAt)}` : "Disconnected", panel("Disconnected", advice, waysOut()));
-    return moveOn(signal);
+    return moveOn(() => true, signal);
   }
   lastSeenAt = Date.now();
-  if (reply.ok) return show("live", "Live", (whyNoLeader = ""));
+  if (reply.ok) {
+    whyNoLeader = "";
+    return show("live", "Live");
+  }
   const words = whyNoLeader && element("p", {}, `${location.host} says: ${whyNoLeader}.`);
   show("lost", "No leader", panel("No member leads", words, memberTable(members), waysOut()));
-  if (!whyNoLeader) await askWhy();
+  // This member may be the one that is cut off.
+  await (whyNoLeader ? moveOn((reply) => reply.ok, signal) : askWhy());
 }
 
 const showSignedOut = () => access.isSignedOut && show("lost", "Signed out");

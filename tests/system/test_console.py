@@ -57,6 +57,8 @@ def test_the_first_screen_and_status_give_the_same_problems(home, console):
     listed = [problem["summary"] for problem in home.json("status")["problems"]]
     assert problems(page).all_inner_texts()[1:] == listed[1:] and all(it in home.muster("status") for it in listed[1:])
 
+    home.muster("remove", "c")
+    expect(problems(page).get_by_text("node c is dead")).to_have_count(0)
     problems(page).get_by_text("/data is missing").click()
     expect(page.locator("h1")).to_have_text("broken takes no work")
     expect(page.locator("#verdict")).to_have_text("something is wrong")
@@ -161,8 +163,9 @@ def test_usage_and_limits_are_shown_by_owner_over_a_period(site, console):
     expect(row(page, "Running", "hers")).to_be_visible()
     expect(panel(page, "Limits").locator("tbody tr")).to_have_text(["ann4 GPU"])
     expect(column(page, "Usage", "CPU hours")).to_be_visible()
-    page.get_by_label("Through").fill("2020-01-01")
-    expect(column(page, "Usage", "CPU hours")).to_have_count(0)
+    for as_typed in ("0002-01-01", "2020-01-01"):
+        page.get_by_label("Through").fill(as_typed)
+        expect(column(page, "Usage", "CPU hours")).to_have_count(0)
 
 
 def test_going_back_from_a_node_returns_to_the_same_place_and_search_is_exact(home, console):

@@ -60,6 +60,14 @@ def test_output_is_for_its_owner_and_goes_from_the_screen_with_their_token(site,
     page = console(site, "run=hers", link=site.muster("ui", env=ann).strip())
     expect(panel(page, "Output")).to_contain_text("42-secret")
 
+    for token, shown in [(viewer, "belongs to"), (ann, "42-secret")]:
+        page.goto(site.muster("ui", "hers", env=token).strip())
+        expect(panel(page, "Output")).to_contain_text(shown)
+    with page.expect_response(lambda response: response.status == 401):
+        page.goto(site.muster("ui", "hers", "--valid-for", "1ms").strip())
+    page.reload()
+    expect(panel(page, "Output")).to_contain_text("42-secret")
+
     page.clock.install()
     site.muster("token", "revoke", "ann")
     expect(page.locator("#connection")).to_have_text("Signed out")

@@ -9,8 +9,8 @@ from tabs import column, go, panel, row
 expect.set_options(timeout=30_000)
 
 
-def lines(page):
-    return page.locator("run-output pre > div")
+def lines(page, stream="stdout"):
+    return page.locator(f"[data-stream={stream}] pre > div")
 
 
 def test_current_work_comes_before_history_and_a_search_finds_commands(home, console):
@@ -116,7 +116,7 @@ def test_a_run_whose_output_goes_to_a_file_names_the_file(site, console):
 
 def test_output_reads_as_on_a_terminal_live_with_search_and_download(site, console):
     start = "needle\n" + "".join(f"{number}\n" for number in range(3000)) + "\x1b[1;31mred\x1b[0m plain\n 10%\r 50%"
-    end = "\r\x1b[K100%\nold\n\x1b[Anew \x1b]0;title\x07é\n"
+    end = "\r\x1b[K100%\nold and long\nolder\n\x1b[2F\x1b[Jnew \x1b]0;title\x07é\n"
     (site.directory / "start").write_text(start)
     site.detach("until [ -e go ]; do sleep 0.1; done", "--name", "first")
     site.detach("cat start; until [ -e end ]; do sleep 0.1; done; cat end", "--name", "train")
@@ -137,6 +137,18 @@ def test_output_reads_as_on_a_terminal_live_with_search_and_download(site, conso
     page.get_by_role("searchbox").fill("NEED")
     expect(lines(page)).to_have_text(["needle"])
     with page.expect_download() as download:
-        page.get_by_role("button", name="Download").click()
+        page.get_by_role("button", name="Download").first.click()
     saved = download.value
-    assert (saved.suggested_filename, saved.path().read_bytes()) == ("train.log", (start + end).encode())
+    assert (saved.suggested_filename, saved.path().read_bytes()) == ("train.stdout.txt", (start + end).encode())
+
+
+def test_a_flood_on_stderr_hides_nothing_of_stdout_and_what_is_no_longer_kept_is_noted(home, console):
+    home.start_gcs()
+    home.add_node("a", "--max-run-output", "1MiB")
+    run = home.detach("seq 400000 >&2; echo result")
+    home.reaches(run, "succeeded")
+    page = console(home, f"run={run}")
+    expect(lines(page)).to_have_text(["result"])
+    expect(lines(page, "stderr").last).to_have_text("400000")
+    page.get_by_role("searchbox").fill("kept")
+    expect(lines(page, "stderr")).to_have_text([re.compile(r"MiB is no longer kept")])

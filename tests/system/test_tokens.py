@@ -14,7 +14,8 @@ from test_api import services
 # Beside an admin, who may call each RPC of the GCS.
 ALSO_ALLOWED = {
     "viewer user node": "Failover.AwaitLeader Membership.CheckRefusal",
-    "viewer user": """Cluster.GetStatus Cluster.ListNodes Cluster.ListRayWork Cluster.Explain Cluster.Watch Runs.GetRun
+    "viewer user": """Cluster.GetStatus Cluster.ListProblems Cluster.ListNodes Cluster.ListRayWork Cluster.Explain
+        Cluster.Watch Runs.GetRun
         Runs.ListRuns Runs.ListTasks Runs.FollowRun Runs.ReadOutput Runs.ReadTaskOutputs Runs.GetUsage Kv.Get
         Kv.List Failover.ListMembers Runs.ListLimits Tokens.CreatePageKey""",
     "user": """Runs.SubmitRun Runs.Rerun Runs.CancelRun Runs.ReleaseRuns Runs.WriteInput Kv.Put Kv.Delete Runs.UpdateRun

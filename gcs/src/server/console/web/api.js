@@ -25,9 +25,19 @@ function announce(isSignedOut, why = "") {
 export const storedKey = () => localStorage.getItem("key");
 addEventListener("storage", () => announce(!storedKey()));
 
-export function useKey(key) {
-  localStorage.setItem("key", key);
-  announce(false);
+const bearing = (key) => (key ? { authorization: `Bearer ${key}` } : {});
+const isDenial = (reply) => [401, 403].includes(reply.status);
+
+let signingIn = null;
+
+/** A key that is denied leaves the present one in place. One that the GCS is slow to judge gets the benefit of the doubt. */
+export function signIn(key) {
+  signingIn = (async () => {
+    const reply = await fetch("api/", { headers: bearing(key), signal: AbortSignal.timeout(1000) }).catch(() => null);
+    if (reply && isDenial(reply)) return storedKey() || signOut((await reply.text()).trim());
+    localStorage.setItem("key", key);
+    announce(false);
+  })();
 }
 
 export function signOut(why) {
@@ -41,13 +51,13 @@ let clockOffset = 0;
 export const now = () => Date.now() + clockOffset;
 
 export async function request(path, query, signal) {
+  await signingIn;
   const key = storedKey();
-  const headers = key ? { authorization: `Bearer ${key}` } : {};
   // With the cache, a browser makes one read wait for another of the same address.
-  const reply = await fetch(`api/${path}?${encode(query)}`, { headers, signal, cache: "no-store" }).catch(noAnswer);
+  const reply = await fetch(`api/${path}?${encode(query)}`, { headers: bearing(key), signal, cache: "no-store" }).catch(noAnswer);
   if (reply.ok) return reply;
   const message = (await reply.text().catch(noAnswer)).trim();
-  if ([401, 403].includes(reply.status) && key === storedKey() && !access.isSignedOut) signOut(key ? message : "");
+  if (isDenial(reply) && key === storedKey() && !access.isSignedOut) signOut(key ? message : "");
   throw new ([400, 404].includes(reply.status) ? Refused : Unavailable)(message);
 }
 

@@ -59,12 +59,16 @@ async function show(signal) {
   update($("page"), element("div", { key: view.name + place()[view.subject] }, element("h1", {}, title, word && [" ", state(word)]), body));
   document.title = `${shortened(title, 60)} · Muster`;
   document.body.dataset.view = view.name;
-  if (identity !== shown && document.activeElement.tagName !== "INPUT") restorePosition();
+  if (identity !== shown) restorePosition();
   shown = identity;
 }
 
 const showAtOnce = poll(show);
-addEventListener("hashchange", showAtOnce);
+addEventListener("hashchange", () => {
+  // A control that has the focus would keep its old value.
+  if (document.activeElement.matches("main input")) document.activeElement.blur();
+  showAtOnce();
+});
 addEventListener("amend", showAtOnce);
 
 $("page").oninput = ({ target: { name, value } }) => amend({ [name]: value, skip: null, page: null });

@@ -26,12 +26,16 @@ export function outputPanel(run, place, failed) {
     const file = output.replace(/\{(run|task|rank|attempt)\}/g, (pattern, name) => values[name] ?? pattern);
     return panel("Output", controls(choosers), quiet("It goes to the file ", code(file), " on its node."));
   }
-  const source = { id: run.id, task, rank, attempt };
-  // A retry is another command, and a run that has just started has output at last.
-  const key = JSON.stringify([source, place.find, run.attempt, run.state === "pending"]);
-  const file = `${[run.spec.name || shortId(run.id), task ?? (replicas > 1 ? rank : null)].filter((part) => part !== null).join("-")}.log`;
-  const model = { source, file, find: place.find?.toLowerCase() ?? "", isOver: isFinal(run) };
-  return panel("Output", controls(choosers, searchBox("Search the output", "find")), element("run-output", { key, model }));
+  const name = [run.spec.name || shortId(run.id), task ?? (replicas > 1 ? rank : null)].filter((part) => part !== null).join("-");
+  // A node keeps the two streams apart, without the order between them.
+  const streams = ["stdout", "stderr"].map((stream) => {
+    const source = { id: run.id, task, rank, attempt, stream };
+    // A retry is another command, and a run that has just started has output at last.
+    const key = JSON.stringify([source, place.find, run.attempt, run.state === "pending"]);
+    const model = { source, file: `${name}.${stream}.txt`, find: place.find?.toLowerCase() ?? "", isOver: isFinal(run) };
+    return element("run-output", { key, model, "data-stream": stream });
+  });
+  return panel("Output", controls(choosers, searchBox("Search the output", "find")), streams);
 }
 
 /** Its spans' styles are set as properties, which the page's policy allows. */
@@ -50,14 +54,14 @@ function marked(text, find) {
 
 customElements.define("run-output", class extends HTMLElement {
   #box = element("pre", { tabindex: 0 });
-  #note = element("span", { role: "status" });
+  #note = element("span", { class: "quiet", role: "status" });
   #reading = new AbortController();
   /** The element of each line that is shown. A line that changes is a new one, so the others keep their selection. */
   #elements = new WeakMap();
 
   connectedCallback() {
     const button = Object.assign(element("button", {}, "Download"), { onclick: () => this.#download() });
-    this.replaceChildren(this.#box, element("p", { class: "controls quiet" }, button, this.#note));
+    this.replaceChildren(element("p", { class: "controls" }, element("strong", {}, this.model.source.stream), button, this.#note), this.#box);
     document.addEventListener("visibilitychange", this.#restart);
     this.#restart();
   }
@@ -76,7 +80,8 @@ customElements.define("run-output", class extends HTMLElement {
     const { signal } = (this.#reading = new AbortController());
     while (!document.hidden && !signal.aborted) {
       try {
-        return await this.#follow(signal);
+        await this.#follow(signal);
+        return document.removeEventListener("visibilitychange", this.#restart);
       } catch (error) {
         if (signal.aborted) return;
         this.#note.textContent = `It cannot be read: ${error.message}.`;
@@ -97,7 +102,8 @@ customElements.define("run-output", class extends HTMLElement {
       frame = 0;
       this.#show(terminal.lines());
     };
-    show();
+    // What an earlier reading has shown stays until it is replaced, so that the reader keeps their place.
+    if (!this.#box.firstChild) show();
     for (let chunk; !(chunk = await reader.read()).done;) {
       terminal.write(chunk.value);
       frame ||= requestAnimationFrame(show);
@@ -115,8 +121,8 @@ customElements.define("run-output", class extends HTMLElement {
       else box.insertBefore(line, next);
     }
     if (isAtTheEnd) box.scrollTop = box.scrollHeight;
-    const none = find ? "No line matches." : "It has printed nothing.";
-    const cut = `These are the last ${number(MOST_LINES)} lines${find ? " that match" : ""}. Search and Download reach them all.`;
+    const none = find ? "No line matches." : "Nothing is printed here.";
+    const cut = `These are the last ${number(MOST_LINES)} lines${find ? " that match" : ""}. Search and Download reach further back.`;
     this.#note.textContent = !lines.length ? none : lines.length >= MOST_LINES ? cut : "";
   }
 

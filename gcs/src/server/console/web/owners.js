@@ -31,7 +31,9 @@ const limitTable = (limits) => table(limits, {
 
 /** Of one `owner`, or of all. */
 async function accounts({ owner, since, until }) {
-  const { usage, limits } = await read("owners", { since_at_ms: Date.parse(since), until_at_ms: Date.parse(until) + DAY_MS - 1 });
+  // While a year is being typed, it is before 1970.
+  const period = { since_at_ms: Math.max(1, Date.parse(since)), until_at_ms: Math.max(1, Date.parse(until) + DAY_MS - 1) };
+  const { usage, limits } = await read("owners", period);
   const heaviestFirst = usage.toSorted((a, b) => b.gpu_seconds - a.gpu_seconds || b.cpu_seconds - a.cpu_seconds);
   return [
     panel(

@@ -61,9 +61,10 @@ function sortingHeading(heading, sorts) {
 /** For a list that is paged by `skip`. */
 export function pager(title, { found, page_size }) {
   const skip = Number(place().skip ?? 0);
+  if (skip >= found) return skip && quiet(linkWithin(title, { skip: null }, "First page"));
   if (!skip && found <= page_size) return null;
   return quiet(links(
-    element("span", {}, `${number(Math.min(found, skip + 1))} to ${number(Math.min(found, skip + page_size))} of ${number(found)}`),
+    element("span", {}, `${number(skip + 1)} to ${number(Math.min(found, skip + page_size))} of ${number(found)}`),
     skip && linkWithin(title, { skip: Math.max(0, skip - page_size) || null }, "Previous"),
     skip + page_size < found && linkWithin(title, { skip: skip + page_size }, "Next"),
   ));

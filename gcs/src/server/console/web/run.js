@@ -7,7 +7,7 @@ import { number, percent, rounded, shortId, size, span, time } from "./format.js
 import { outputPanel } from "./output.js";
 import { code, columns, facts, linkWithin, links, nodeLink, ownerLink, panel, quiet, runLink, state, table } from "./parts.js";
 import { reason } from "./queue.js";
-import { cause, progress, request, runTime } from "./runs.js";
+import { cause, isFinal, progress, request, runTime } from "./runs.js";
 
 const MOST_NODES = 64;
 
@@ -105,7 +105,7 @@ export async function runPage(place) {
       use(view),
       attempts(run),
       failurePanel(groups, place),
-      outputPanel(run, place, { rank: view.failed_rank, task: groups[0]?.tasks[0]?.index }),
+      outputPanel(run, place, { rank: view.failed_rank, task: isFinal(run) ? groups[0]?.tasks[0]?.index : null }),
     ],
   };
 }

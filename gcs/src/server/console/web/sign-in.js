@@ -1,6 +1,6 @@
 // Signing in and out. A token is traded at once for a key, which opens the console alone, and is never kept.
 
-import { access, signOut, storedKey, useKey } from "./api.js";
+import { access, signIn, signOut, storedKey } from "./api.js";
 import { $ } from "./dom.js";
 import { amend, place } from "./place.js";
 
@@ -10,8 +10,8 @@ const keyIn = (text) => text.match(/\w+\.\d+\.[0-9a-f]{64}/)?.[0];
 function takeKeyFromAddress() {
   const { key } = place();
   if (!key) return;
-  if (keyIn(key)) useKey(keyIn(key));
-  else signOut("the link is cut short or damaged");
+  if (keyIn(key)) signIn(keyIn(key));
+  else if (!storedKey()) signOut("the link is cut short or damaged");
   amend({ key: null });
 }
 
@@ -26,7 +26,7 @@ function draw() {
   $("sign-in").hidden = !access.isSignedOut;
   $("sign-out").hidden = !storedKey();
   $("why-signed-out").textContent = access.why && `Not signed in: ${access.why}.`;
-  if (!access.isSignedOut) return;
+  // What is shown was read as somebody else.
   document.querySelectorAll(".private").forEach((part) => part.replaceChildren());
   document.title = "Muster";
 }
@@ -36,7 +36,7 @@ $("sign-in").onsubmit = async (event) => {
   const secret = $("secret").value.trim();
   $("secret").value = "";
   try {
-    useKey(keyIn(secret) ?? (await trade(secret)));
+    signIn(keyIn(secret) ?? (await trade(secret)));
   } catch (error) {
     signOut(error.message);
   }

@@ -1,6 +1,6 @@
 // As much of a terminal as logs and progress bars use: colours, and moving back to write over what is there.
 //
-// A line is a list of spans, each with a `text` and a `style`. It is never changed, only replaced.
+// A line is a list of spans, each with a `text`, a `style` and the column of its `start`. It is never changed, only replaced.
 
 /** How far up the cursor can go, and where a line wraps. */
 const [ROWS, COLUMNS] = [200, 4096];
@@ -10,13 +10,19 @@ const UNFINISHED_ESCAPE = /\x1b(?:\[[0-?]{0,64}|\][^\x07\x1b]{0,2048}\x1b?|[ -/]
 
 export const textOf = (line) => line.map((span) => span.text).join("");
 
+const widthOf = (line) => (line.length ? line.at(-1).start + line.at(-1).text.length : 0);
+
 function slice(line, from, to = Infinity) {
-  let start = 0;
-  return line.flatMap(({ text, style }) => {
+  return line.flatMap(({ text, style, start }) => {
     const part = text.slice(Math.max(0, from - start), Math.max(0, to - start));
-    start += text.length;
-    return part ? { text: part, style } : [];
+    return part ? { text: part, style, start: Math.max(start, from) } : [];
   });
+}
+
+function overwritten(line, span) {
+  const [width, { start, text }] = [widthOf(line), span];
+  if (start > width) return line.concat({ text: " ".repeat(start - width), start: width }, span);
+  return start === width ? line.concat(span) : [...slice(line, 0, start), span, ...slice(line, start + text.length)];
 }
 
 /** Of xterm's 256: sixteen that have names, a cube, and greys. */
@@ -75,11 +81,8 @@ export class Terminal {
   #print(text) {
     for (let done = 0; done < text.length;) {
       if (this.#column >= COLUMNS) this.#control("\n");
-      const [line, start] = [this.#screen[this.#row], this.#column];
-      const part = text.slice(done, done + COLUMNS - start);
-      const before = slice(line, 0, start);
-      const gap = " ".repeat(start - textOf(before).length);
-      this.#screen[this.#row] = [...before, ...(gap && [{ text: gap }]), { text: part, style: this.#style }, ...slice(line, start + part.length)];
+      const part = text.slice(done, done + COLUMNS - this.#column);
+      this.#screen[this.#row] = overwritten(this.#screen[this.#row], { text: part, style: this.#style, start: this.#column });
       this.#column += part.length;
       done += part.length;
     }
@@ -100,14 +103,13 @@ export class Terminal {
 
   #command(letter, numbers) {
     const [line, steps] = [this.#screen[this.#row], numbers[0] || 1];
-    switch (letter) {
-      case "m": return (this.#style = restyled(this.#style, numbers));
-      case "K": return (this.#screen[this.#row] = numbers[0] ? [] : slice(line, 0, this.#column));
-      case "A": return (this.#row = Math.max(0, this.#row - steps));
-      case "B": return (this.#row = Math.min(this.#screen.length - 1, this.#row + steps));
-      case "C": return (this.#column = Math.min(COLUMNS, this.#column + steps));
-      case "D": return (this.#column = Math.max(0, this.#column - steps));
-      case "G": return (this.#column = Math.min(COLUMNS, steps - 1));
-    }
+    if (letter === "m") this.#style = restyled(this.#style, numbers);
+    if (letter === "K") this.#screen[this.#row] = numbers[0] ? [] : slice(line, 0, this.#column);
+    // What a program clears from the whole screen stays, since this is a log.
+    if (letter === "J" && !numbers[0]) this.#screen.splice(this.#row, Infinity, slice(line, 0, this.#column));
+    const row = this.#row + ({ A: -steps, F: -steps, B: steps, E: steps }[letter] ?? 0);
+    const column = { C: this.#column + steps, D: this.#column - steps, G: steps - 1, E: 0, F: 0 }[letter] ?? this.#column;
+    this.#row = Math.max(0, Math.min(this.#screen.length - 1, row));
+    this.#column = Math.max(0, Math.min(COLUMNS, column));
   }
 }

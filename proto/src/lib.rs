@@ -113,6 +113,13 @@ pub mod v1 {
         }
     }
 
+    impl Death {
+        /// Its raylet may yet come back.
+        pub fn was_unplanned(&self) -> bool {
+            matches!(self.cause(), DeathCause::Silent | DeathCause::Crashed)
+        }
+    }
+
     impl Run {
         /// Its state as users are shown it, which tells those that are held or out of touch from the rest.
         pub fn state_word(&self) -> String {

@@ -229,7 +229,7 @@ impl Runs {
         self.deliver_after(turn, |this, turn| this.leases.mark_dead(node, death, turn));
     }
 
-    /// For an operator, who knows that a dead node is not coming back. Returns whether any run was waiting for it.
+    /// For an operator, who knows that a dead node is not coming back. Returns whether that is news.
     pub fn give_up_on(&mut self, node: NodeId, turn: &mut Turn) -> bool {
         self.deliver_after(turn, |this, turn| this.leases.give_up_on(node, turn))
     }

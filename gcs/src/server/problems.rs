@@ -100,8 +100,7 @@ fn of_fleet(gcs: &Gcs) -> Vec<Problem> {
 
 fn is_missed(entry: &NodeEntry, death: &Death) -> bool {
     let period = if entry.kind == NodeKind::Ray { RAYS_MISSED_FOR } else { MISSED_FOR };
-    matches!(death.cause(), DeathCause::Silent | DeathCause::Crashed)
-        && Time::now() < Time::from_unix_ms(death.died_at_ms) + period
+    death.was_unplanned() && Time::now() < Time::from_unix_ms(death.died_at_ms) + period
 }
 
 fn of_runs(gcs: &Gcs) -> Vec<Problem> {

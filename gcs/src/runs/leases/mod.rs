@@ -303,7 +303,7 @@ impl Leases {
 
     /// The work of a node that may only be cut off, or whose raylet may be restarting, is waited for.
     pub fn mark_dead(&mut self, node: NodeId, death: Death, turn: &mut Turn) {
-        let may_return = matches!(death.cause(), DeathCause::Silent | DeathCause::Crashed);
+        let may_return = death.was_unplanned();
         let Some(leases) = self.remove_node(node, death, turn) else { return };
         let node_name = leases.name.clone();
         for lease in leases.into_wanted().into_values() {
@@ -317,17 +317,19 @@ impl Leases {
         }
     }
 
-    /// For an operator, who knows that the node is not coming back. Returns whether it had any stranded lease.
+    /// For an operator, who knows that the node is not coming back. Returns whether that is news.
     pub fn give_up_on(&mut self, node: NodeId, turn: &mut Turn) -> bool {
         let mut had_any = false;
         while let Some(wait) = self.stranded.take_one_on(node) {
             self.give_up(wait, turn.membership);
             had_any = true;
         }
-        if had_any {
+        let death = turn.membership.get(&node).and_then(|entry| entry.death.as_ref());
+        let is_news = had_any || death.is_some_and(Death::was_unplanned);
+        if is_news {
             turn.membership.mark_removed(&node);
         }
-        had_any
+        is_news
     }
 
     pub fn next_time(&self) -> Time {

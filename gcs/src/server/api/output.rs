@@ -90,7 +90,7 @@ async fn find(gcs: &Gcs, caller: &Caller, request: &ReadOutputRequest) -> Result
 /// The output of a command that ended just before its node went is waited for, as the command would have been.
 fn may_bring_back(entry: &NodeEntry, run: &Run) -> bool {
     let Some(death) = &entry.death else { return false };
-    matches!(death.cause(), DeathCause::Silent | DeathCause::Crashed)
+    death.was_unplanned()
         && matches!(run.state(), RunState::Succeeded | RunState::Failed)
         && Time::now() < Time::from_unix_ms(death.died_at_ms) + run.lost_after
 }

@@ -29,6 +29,11 @@ class Call:
         """False if it has been cancelled."""
         return self.future.running() or self.future.set_running_or_notify_cancel()
 
+    def wait_again(self) -> None:
+        """For one that its worker has passed over, so that it can be cancelled. A future has no public way back."""
+        with self.future._condition:
+            self.future._state = "PENDING"
+
     def settle(self, reply: bytes) -> None:
         try:
             value = pickle.loads(memoryview(reply)[1:])
@@ -36,11 +41,12 @@ class Call:
             return self.future.set_exception(error)
         if reply.startswith(RETURNED):
             return self.future.set_result(value)
-        pickled, traceback = value
-        raised: BaseException = MusterError(f"the call raised what cannot be pickled: {traceback.splitlines()[-1]}")
+        pickled, summary, traceback = value
+        raised: BaseException = MusterError(f"the call raised what cannot be pickled: {summary}")
         with contextlib.suppress(Exception):
             raised = pickle.loads(pickled)
-        raised.__cause__ = RemoteTraceback(f"\n{traceback}")
+        # Its class may be frozen.
+        BaseException.__setattr__(raised, "__cause__", RemoteTraceback(f"\n{traceback}"))
         self.future.set_exception(raised)
 
 

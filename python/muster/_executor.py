@@ -20,7 +20,7 @@ from muster._errors import InvalidRequest, MusterError, RunFailed
 from muster._serve_calls import SKIPPED
 from muster._spec import RunOptions, make_spec
 from muster._worker import COMMAND, Worker
-from muster.v1 import cluster_pb2, runs_pb2
+from muster.v1 import runs_pb2
 
 if TYPE_CHECKING:
     from typing import Unpack
@@ -139,10 +139,7 @@ class Executor(concurrent.futures.Executor):
         with self._changed:
             self._starting.add(worker)
         self._cancel_spare_workers()
-        request = cluster_pb2.ExplainRequest(id=worker.run.id)
-        why = self._connection.call("Cluster/Explain", request, cluster_pb2.Explanation)
-        if why.verdict == cluster_pb2.VERDICT_NEVER and not self._spec.HasField("deadline_ms"):
-            raise InvalidRequest(f"{why.summary}; to wait for a node to join, pass `deadline`")
+        worker.await_place()
         worker.start()
         with self._changed:
             if worker not in self._starting:
@@ -159,7 +156,11 @@ class Executor(concurrent.futures.Executor):
                 worker.send(pickle.dumps([call.pickled for call in batch]))
                 while unanswered:
                     reply, call = worker.receive(), unanswered.popleft()
-                    again.append(call) if reply == SKIPPED else call.settle(reply)
+                    if reply == SKIPPED:
+                        call.wait_again()
+                        again.append(call)
+                    else:
+                        call.settle(reply)
             except Exception as error:
                 again += self._survivors(list(unanswered), error)
                 return

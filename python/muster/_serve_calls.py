@@ -50,8 +50,10 @@ def main() -> None:
                     pickled = cloudpickle.dumps(error)
                 except Exception:
                     pickled = b""
-                outcome, data = RAISED, pickle.dumps((pickled, traceback.format_exc()))
-            sys.stderr.flush()
+                summary = "".join(traceback.format_exception_only(error)).strip()
+                outcome, data = RAISED, pickle.dumps((pickled, summary, traceback.format_exc()))
+            if not sys.stderr.closed:
+                sys.stderr.flush()
             send(outcome, data)
 
 

@@ -17,13 +17,14 @@ from muster._connection import Connection
 from muster._errors import InvalidRequest, MusterError, OutputLost, RunFailed
 from muster._run import Run
 from muster._serve_calls import LENGTH
-from muster.v1 import runs_pb2
+from muster.v1 import cluster_pb2, runs_pb2
 
 COMMAND = [sys.executable, os.path.abspath(_serve_calls.__file__)]
 
 _MAX_INPUT_BYTES = 512 << 10
 # A command whose input is not fed is stopped, which is how workers end if this program is killed.
 _KEEP_ALIVE = 10
+_ASK_AGAIN = 5
 _PAUSE = 0.01
 
 
@@ -37,9 +38,21 @@ class Worker:
         # It holds the replies to one batch at most, and then why no more will come.
         self._frames: queue.SimpleQueue[bytes | Exception] = queue.SimpleQueue()
 
+    def await_place(self) -> None:
+        """Raises if no node could hold it: at once, or later if that lasts as long as a lost node is waited for."""
+        spec, give_up_at = self.run.info.spec, time.monotonic()
+        while self.run.info.state == runs_pb2.RUN_STATE_PENDING:
+            request = cluster_pb2.ExplainRequest(id=self.run.id)
+            why = self._connection.call("Cluster/Explain", request, cluster_pb2.Explanation)
+            if why.verdict != cluster_pb2.VERDICT_NEVER or spec.HasField("deadline_ms"):
+                give_up_at = time.monotonic() + spec.lost_after_ms / 1000
+            elif time.monotonic() >= give_up_at:
+                raise InvalidRequest(f"{why.summary}; to wait for a node to join, pass `deadline`")
+            with contextlib.suppress(TimeoutError):
+                self.run._follow_while((runs_pb2.RUN_STATE_PENDING,), _ASK_AGAIN)
+
     def start(self) -> None:
-        """Returns once it has a place, and Python is ready there."""
-        self.run._follow_while((runs_pb2.RUN_STATE_PENDING,))
+        """For one that has a place. Returns once Python is ready there."""
         threading.Thread(target=self._read, name="muster-output", daemon=True).start()
         self.send(pickle.dumps([os.path.abspath(entry) for entry in sys.path]))
         self.receive()

@@ -1,6 +1,7 @@
 """`muster.Executor`. tools/test_dask.py has Dask on it."""
 
 import asyncio
+import dataclasses
 import os
 import signal
 import sys
@@ -61,7 +62,15 @@ def test_what_goes_wrong_in_a_call_is_raised_and_costs_no_other(site):
     def raise_a_lock():
         raise ValueError(threading.Lock())
 
+    @dataclasses.dataclass(frozen=True)
+    class Frozen(Exception):
+        pass
+
+    def raise_frozen():
+        raise Frozen
+
     with muster.Executor(1) as pool:
+        assert isinstance(pool.submit(raise_frozen).exception(TIMEOUT), Frozen)
         error = pool.submit(divide, 0).exception()
         assert isinstance(error, ZeroDivisionError) and "in divide" in "".join(traceback.format_exception(error))
         assert "cannot pickle" in str(pool.submit(lambda: threading.Lock()).exception())
@@ -113,6 +122,28 @@ def test_waiting_calls_are_cancelled_and_running_ones_terminated(site):
     pool.terminate_workers()
     assert waiting[1].cancelled() and "cancelled" in str(running.exception(0)) and not is_running(pid)
     eventually(lambda: site.json("ps") == [])
+
+
+def test_calls_that_a_worker_has_passed_over_can_be_cancelled(site):
+    with muster.Executor(1) as pool:
+        list(pool.map(abs, range(3000)))
+        # No batch is taken until all are queued, so the last ones share a batch with the first slow call.
+        with pool._changed:
+            calls = [(abs, 0)] * 300 + [(time.sleep, 0.3), (hold(site.directory / "pid"),)] + [(abs, 0)] * 100
+            futures = [pool.submit(*call) for call in calls]
+        holder(site.directory / "pid")
+        cancelled = [future.cancel() for future in futures[-100:]]
+        pool.terminate_workers()
+    assert all(cancelled)
+
+
+def test_a_call_that_waits_for_the_last_node_fails_when_that_is_lost(site):
+    site.start_sleeper()
+    with muster.Executor(1, lost_after=0) as pool:
+        future = pool.submit(abs, -1)
+        eventually(lambda: len(site.json("ps")) == 2)
+        site.a.kill()
+        assert "to wait for a node to join" in str(future.exception(TIMEOUT))
 
 
 @pytest.mark.parametrize("options, cause", [({"gpus": 1}, "could ever fit"), ({"cwd": "/missing"}, "/missing")])

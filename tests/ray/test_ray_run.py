@@ -5,6 +5,7 @@ import os
 import re
 import runpy
 import sys
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -168,3 +169,9 @@ def test_what_cannot_work_is_refused_in_one_line(pool):
     one_line(ray_run(env={"PYTHONPATH": str(old.parent)}), "2.9.0")
     one_line(ray_run("--env", "RAY_OVERRIDE_RESOURCES={"), "Ray did not start")
     one_line(ray_run("--nodes", "1:2", "--env", "MUSTER_TOKEN=another"), "needs your token")
+
+
+def test_the_directory_of_a_cluster_that_was_killed_goes_with_a_later_one(pool):
+    os.utime(abandoned := tempfile.mkdtemp(prefix="muster-ray-", dir="/tmp"), (0, 0))
+    pool.muster("ray", "run", "true")
+    assert not os.path.exists(abandoned)

@@ -10,6 +10,7 @@ import shutil
 import socket
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,7 @@ import psutil  # isort: skip
 
 # Ray would replace 127.0.0.1 with an address that other machines reach.
 LOOPBACK = "127.0.0.2"
+_ABANDONED_AFTER = 3600
 _OBJECT_STORE_SHARE = 0.3
 
 
@@ -103,10 +105,14 @@ class Node:
 
     def leave_directory(self) -> None:
         fcntl.flock(self._lock, fcntl.LOCK_UN)
-        with contextlib.suppress(BlockingIOError):
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(self.directory, ignore_errors=True)
-            fcntl.flock(self._lock, fcntl.LOCK_UN)
+        _delete_if_unused(self.directory)
+        # A node that is killed outright leaves its own behind. A new one may not be locked yet.
+        for other in self.directory.parent.glob("muster-ray-*"):
+            with contextlib.suppress(OSError):
+                if (
+                    status := other.lstat()
+                ).st_uid == os.geteuid() and time.time() - status.st_mtime > _ABANDONED_AFTER:
+                    _delete_if_unused(other)
 
     def _start(self, *flags: str) -> None:
         memory, gpus = self._settings.memory, os.environ["CUDA_VISIBLE_DEVICES"]
@@ -131,6 +137,13 @@ class Node:
             cause = (str(error).strip() or log.read_text().strip() or repr(error)).splitlines()[0]
             raise Failure(f"Ray did not start: {cause}") from None
         self._servers = [child for child in psutil.Process().children() if child.name() in ("raylet", "gcs_server")]
+
+
+def _delete_if_unused(directory: Path) -> None:
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        stack.callback(os.close, lock := os.open(directory, os.O_DIRECTORY | os.O_NOFOLLOW))
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        shutil.rmtree(directory, ignore_errors=True)
 
 
 def name_sockets(parameters: Any, _is_head: bool) -> None:

@@ -92,6 +92,7 @@ impl Submit {
         }
         let mut request = self.options.into_request()?;
         let spec = request.spec.get_or_insert_default();
+        job.iter().for_each(|job| job.rescale(&mut spec.resources));
         launcher::install(spec, &script, job.as_ref(), self.command)?;
         if job.is_some() {
             // Scripts do arithmetic with SLURM_JOB_ID. Sixteen decimal digits are an id and a number alike.

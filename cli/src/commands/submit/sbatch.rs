@@ -1,8 +1,9 @@
 //! What `#SBATCH` lines mean here.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, bail, ensure};
+use muster_common::resources::{CPU, GPU, MEMORY};
 use muster_common::{signals, text};
 
 use super::launcher::file_name;
@@ -204,6 +205,22 @@ impl Job {
             gang.map(|_| "--strategy=strict-spread".into()),
         ];
         self.flags.iter().cloned().chain(derived.into_iter().flatten()).collect()
+    }
+
+    /// For when a flag has changed the number of CPUs or GPUs that another amount is counted by.
+    pub fn rescale(&self, resources: &mut BTreeMap<String, f64>) {
+        let cpus = self.cpus.map(|(count, per)| (u64::from(count), per));
+        for (name, amount, unit) in [(CPU, cpus, 1.0), (MEMORY, self.memory, f64::from(1 << 20))] {
+            let (each, counted_by) = match amount {
+                Some((each, Per::Cpu)) => (each, CPU),
+                Some((each, Per::Gpu)) => (each, GPU),
+                _ => continue,
+            };
+            let is_the_scripts = resources.get(name).copied() == self.per_node(amount).map(|all| all as f64 * unit);
+            if let Some(count) = resources.get(counted_by).copied().filter(|count| is_the_scripts && *count > 0.0) {
+                resources.insert(name.into(), (each as f64 * unit * count).ceil());
+            }
+        }
     }
 
     pub fn remarks(&self) -> Vec<String> {

@@ -43,12 +43,24 @@ fn a_refusal_names_the_line_and_what_to_write() {
         ("#SBATCH -N 2 -n 8", "ask for one on each"),
         ("#SBATCH -N 2\nmpirun ./a", "line 3: MPI cannot"),
         ("#SBATCH -c 1\ntime srun ./a", "line 3: srun needs Slurm"),
+        ("#SBATCH -c 1\necho 'a; srun b' # or; srun\ncd . && A=1 srun ./a", "line 4: srun needs Slurm"),
+        ("#SBATCH\u{a0}--gres=gpu:2", "line 2 has a no-break space"),
         ("#MUSTER --cpus many", "line 2: invalid value 'many'"),
         ("#MUSTER other.sh", "line 2: unexpected argument"),
         ("#MUSTER --name 'a", "a quote is not closed"),
     ] {
         let refusal = format!("{:#}", read(lines).err().expect(lines));
         assert!(refusal.contains(words), "{refusal}");
+    }
+}
+
+#[test]
+fn an_amount_for_each_cpu_follows_a_flag_that_changes_the_cpus() {
+    let job = read("#SBATCH --mem-per-cpu=1M").unwrap().job.unwrap();
+    for (before, after) in [(1 << 20, 4 << 20), (3 << 20, 3 << 20)] {
+        let mut resources = [("CPU".into(), 4.0), ("memory".into(), f64::from(before))].into();
+        job.rescale(&mut resources);
+        assert_eq!(resources["memory"], f64::from(after));
     }
 }
 

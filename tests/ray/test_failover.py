@@ -255,7 +255,8 @@ def test_a_head_is_active_while_its_node_lives_and_then_the_other_takes_over(hom
     eventually(lambda: {standby.ip: "ALIVE", worker.ip: "ALIVE"}.items() <= states().items())
     job = json.loads(eventually(lambda: ask(f"{dashboard}/api/jobs/", {"entrypoint": "echo done"})))["submission_id"]
     eventually(lambda: json.loads(ask(f"{dashboard}/api/jobs/{job}"))["status"] == "SUCCEEDED")
-    eventually(lambda: ask(f"http://{standby.ip}:8000/") == "hello")
+    # Serve's controller, which was on the lost head, can take 40 s to start again.
+    eventually(lambda: ask(f"http://{standby.ip}:8000/") == "hello", 120)
     assert sorted(node["state"] for node in home.json("nodes")) == ["alive", "alive", "dead"]
 
 

@@ -109,9 +109,8 @@ class Node:
         # A node that is killed outright leaves its own behind. A new one may not be locked yet.
         for other in self.directory.parent.glob("muster-ray-*"):
             with contextlib.suppress(OSError):
-                if (
-                    status := other.lstat()
-                ).st_uid == os.geteuid() and time.time() - status.st_mtime > _ABANDONED_AFTER:
+                status = other.lstat()
+                if status.st_uid == os.geteuid() and time.time() - status.st_mtime > _ABANDONED_AFTER:
                     _delete_if_unused(other)
 
     def _start(self, *flags: str) -> None:

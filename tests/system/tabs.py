@@ -2,6 +2,10 @@
 
 from urllib.parse import urlsplit
 
+from playwright.sync_api import Error
+
+# Chromium drops what it is loading when it notices a link that a test has just made.
+NEW_CABLE = "net::ERR_NETWORK_CHANGED"
 MARKUP = "<script>document.title='owned'</script><img src=x>"
 
 
@@ -14,8 +18,18 @@ class Tabs:
         page = self._browser.new_context(ignore_https_errors=True, **options).new_page()
         page.on("pageerror", lambda error: self.errors.append(error.stack))
         link = link or cluster.muster("ui").strip()
-        page.goto(f"{link}&{place}" if place else link)
-        return page
+        failures = []
+        page.on("requestfailed", lambda request: failures.append(request.failure))
+        while True:
+            try:
+                page.goto(f"{link}&{place}" if place else link)
+            except Error as error:
+                if NEW_CABLE not in error.message:
+                    raise
+            if NEW_CABLE not in failures:
+                return page
+            failures.clear()
+            page.goto("about:blank")
 
 
 def go(page, place):

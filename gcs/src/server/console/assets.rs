@@ -37,6 +37,7 @@ const FILES: &[(&str, &str)] = embed![
     "run.js",
     "runs.js",
     "sign-in.js",
+    "stream.js",
     "terminal.js",
 ];
 

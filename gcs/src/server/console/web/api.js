@@ -30,7 +30,7 @@ const isDenial = (reply) => [401, 403].includes(reply.status);
 
 let signingIn = null;
 
-/** A key that is denied leaves the present one in place. One that the GCS is slow to judge gets the benefit of the doubt. */
+/** A key that is denied leaves the present one in place. One that the GCS is slow to judge is taken. */
 export function signIn(key) {
   signingIn = (async () => {
     const reply = await fetch("api/", { headers: bearing(key), signal: AbortSignal.timeout(1000) }).catch(() => null);
@@ -54,7 +54,8 @@ export async function request(path, query, signal) {
   await signingIn;
   const key = storedKey();
   // With the cache, a browser makes one read wait for another of the same address.
-  const reply = await fetch(`api/${path}?${encode(query)}`, { headers: bearing(key), signal, cache: "no-store" }).catch(noAnswer);
+  const options = { headers: bearing(key), signal, cache: "no-store" };
+  const reply = await fetch(`api/${path}?${encode(query)}`, options).catch(noAnswer);
   if (reply.ok) return reply;
   const message = (await reply.text().catch(noAnswer)).trim();
   if (isDenial(reply) && key === storedKey() && !access.isSignedOut) signOut(key ? message : "");

@@ -53,7 +53,11 @@ async function check(signal) {
   if (signal.aborted) return;
   if (!reply) {
     const advice = element("p", {}, `The GCS at ${location.host} does not answer. What is below may be out of date.`);
-    show("lost", lastSeenAt ? `Disconnected since ${time(lastSeenAt)}` : "Disconnected", panel("Disconnected", advice, waysOut()));
+    show(
+      "lost",
+      lastSeenAt ? `Disconnected since ${time(lastSeenAt)}` : "Disconnected",
+      panel("Disconnected", advice, waysOut()),
+    );
     return moveOn(() => true, signal);
   }
   lastSeenAt = Date.now();

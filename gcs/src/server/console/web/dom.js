@@ -3,7 +3,11 @@
 export const $ = (id) => document.getElementById(id);
 
 /** Lists are flattened and what is false is left out, so `condition && child` works. A number must be made text first. */
-const nodesOf = (children) => children.flat(Infinity).filter(Boolean).map((child) => (child instanceof Node ? child : new Text(child)));
+const nodesOf = (children) =>
+  children
+    .flat(Infinity)
+    .filter(Boolean)
+    .map((child) => (child instanceof Node ? child : new Text(child)));
 
 function fill(made, { key, model, ...attributes }, children) {
   for (const [name, value] of Object.entries(attributes)) if (value || value === 0) made.setAttribute(name, value);
@@ -14,7 +18,8 @@ function fill(made, { key, model, ...attributes }, children) {
 /** `key` and `model` are for `update`, and the rest are attributes. */
 export const element = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
 
-export const shape = (tag, attributes, ...children) => fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+export const shape = (tag, attributes, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
 /**
  * Gives `parent` these children, reusing those that it has, so that a redraw keeps focus, clicks and selections. One
@@ -38,7 +43,10 @@ export function update(parent, ...wanted) {
 function imitate(old, wanted) {
   if (old.nodeName !== wanted.nodeName) return old.replaceWith(wanted);
   if (old instanceof Text) return old.data === wanted.data || (old.data = wanted.data);
-  old.getAttributeNames().filter((name) => !wanted.hasAttribute(name)).forEach((name) => old.removeAttribute(name));
+  old
+    .getAttributeNames()
+    .filter((name) => !wanted.hasAttribute(name))
+    .forEach((name) => old.removeAttribute(name));
   for (const { name, value } of wanted.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   // One that has a model draws itself.
   if (wanted.model) return old.draw((old.model = wanted.model));

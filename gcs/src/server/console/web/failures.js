@@ -6,20 +6,39 @@ import { code, linkWithin, links, nodeLink, panel, quiet, table } from "./parts.
 
 const TITLE = "Failed tasks";
 
-const taskTable = (tasks) => table(tasks, {
-  Task: ({ index }) => linkWithin("Output", { task: index, attempt: null }, `task ${index}`),
-  Line: ({ line }) => code(shortened(line, 300)),
-  Node: ({ node_name }) => nodeLink(node_name),
-  Time: ({ run_time_ms }) => span(run_time_ms),
-  Attempt: ({ attempt }) => attempt && number(attempt),
-}, { key: ({ index }) => `task ${index}` });
+const taskTable = (tasks) =>
+  table(
+    tasks,
+    {
+      Task: ({ index }) => linkWithin("Output", { task: index, attempt: null }, `task ${index}`),
+      Line: ({ line }) => code(shortened(line, 300)),
+      Node: ({ node_name }) => nodeLink(node_name),
+      Time: ({ run_time_ms }) => span(run_time_ms),
+      Attempt: ({ attempt }) => attempt && number(attempt),
+    },
+    { key: ({ index }) => `task ${index}` },
+  );
 
 function group({ cause, count: all, tasks, next }, isOpen) {
   const steps = links(
     isOpen && linkWithin(TITLE, { cause: null, first: null }, "Fewer"),
-    next !== null && (isOpen ? linkWithin(TITLE, { first: next }, "Next") : linkWithin("", { cause, first: null }, `All ${number(all)}`)),
+    next !== null &&
+      (isOpen
+        ? linkWithin(TITLE, { first: next }, "Next")
+        : linkWithin("", { cause, first: null }, `All ${number(all)}`)),
   );
-  return element("div", { key: cause, class: "group" }, element("h3", {}, `${count(all, "task")}: ${cause}`), taskTable(tasks), steps && quiet(steps));
+  return element(
+    "div",
+    { key: cause, class: "group" },
+    element("h3", {}, `${count(all, "task")}: ${cause}`),
+    taskTable(tasks),
+    steps && quiet(steps),
+  );
 }
 
-export const failurePanel = (groups, place) => groups.length && panel(TITLE, groups.map((it) => group(it, it.cause === place.cause)));
+export const failurePanel = (groups, place) =>
+  groups.length &&
+  panel(
+    TITLE,
+    groups.map((it) => group(it, it.cause === place.cause)),
+  );

@@ -4,7 +4,12 @@ import { now } from "./api.js";
 
 const DIGITS = new Intl.NumberFormat("en", { maximumFractionDigits: 4 });
 const DATES = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
-const UNITS = [[864e5, "d"], [36e5, "h"], [6e4, "min"], [1e3, "s"]];
+const UNITS = [
+  [864e5, "d"],
+  [36e5, "h"],
+  [6e4, "min"],
+  [1e3, "s"],
+];
 
 export const number = (value) => DIGITS.format(value);
 
@@ -19,12 +24,19 @@ export function size(bytes) {
   return `${+(bytes / 1024 ** power).toFixed(1)} ${["B", "KiB", "MiB", "GiB", "TiB", "PiB"][power]}`;
 }
 
-export const amount = (resource, value) => (["memory", "object_store_memory"].includes(resource) ? size(value) : number(value));
+export const amount = (resource, value) =>
+  ["memory", "object_store_memory"].includes(resource) ? size(value) : number(value);
 
-export const resources = (amounts) => Object.entries(amounts).map(([name, value]) => `${amount(name, value)} ${name}`).join(", ");
+export const resources = (amounts) =>
+  Object.entries(amounts)
+    .map(([name, value]) => `${amount(name, value)} ${name}`)
+    .join(", ");
 
 export function counts(byState) {
-  return Object.entries(byState).filter(([, value]) => value).map(([state, value]) => `${number(value)} ${state}`).join(", ");
+  return Object.entries(byState)
+    .filter(([, value]) => value)
+    .map(([state, value]) => `${number(value)} ${state}`)
+    .join(", ");
 }
 
 export function span(ms) {

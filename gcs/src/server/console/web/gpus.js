@@ -3,12 +3,26 @@
 import { read } from "./api.js";
 import { element } from "./dom.js";
 import { counts, percent, size } from "./format.js";
-import { aside, choice, controls, meter, nodeLink, ownerLink, pager, panel, quiet, runLink, searchBox, state } from "./parts.js";
+import {
+  aside,
+  choice,
+  controls,
+  meter,
+  nodeLink,
+  ownerLink,
+  pager,
+  panel,
+  quiet,
+  runLink,
+  searchBox,
+  state,
+} from "./parts.js";
 
 const STATES = ["free", "taken", "idle", "drained", "faulty"];
 
 function tile(gpu, word, holders) {
-  const holder = (id) => element("div", {}, runLink(id, holders[id]?.name), holders[id]?.owner && [" of ", ownerLink(holders[id].owner)]);
+  const holder = (id) =>
+    element("div", {}, runLink(id, holders[id]?.name), holders[id]?.owner && [" of ", ownerLink(holders[id].owner)]);
   return element(
     "li",
     { "data-tone": word, title: gpu.uuid },
@@ -24,13 +38,22 @@ const models = (node) => [...new Set(node.gpus.map((gpu) => gpu.model))].join(",
 
 export const gpuTiles = (node, ...heading) => [
   element("h3", {}, heading, element("span", { class: "quiet" }, models(node))),
-  element("ul", { class: "tiles" }, node.gpus.map((gpu, index) => tile(gpu, node.gpu_states[index] ?? "free", node.holders))),
+  element(
+    "ul",
+    { class: "tiles" },
+    node.gpus.map((gpu, index) => tile(gpu, node.gpu_states[index] ?? "free", node.holders)),
+  ),
 ];
 
 export async function gpusPage({ words, gpu_state, skip }) {
   const found = await read("gpus", { words, gpu_state, skip });
   const summary = counts(found.counts);
-  const group = (node) => element("div", { key: node.id, class: "group" }, gpuTiles(node, nodeLink(node.name, node.id), node.condition !== "alive" && state(node.condition)));
+  const group = (node) =>
+    element(
+      "div",
+      { key: node.id, class: "group" },
+      gpuTiles(node, nodeLink(node.name, node.id), node.condition !== "alive" && state(node.condition)),
+    );
   return {
     title: "GPUs",
     body: [

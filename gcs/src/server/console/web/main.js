@@ -39,7 +39,11 @@ const VIEWS = [
 function route(values) {
   const ofSubject = VIEWS.find(({ subject }) => subject && values[subject]);
   const view = ofSubject ?? VIEWS.find(({ name }) => name === values.view) ?? VIEWS[0];
-  return { view, page: ofSubject ? view.subjectPage : view.page, identity: `${view.name} ${values[view.subject]} ${values.page}` };
+  return {
+    view,
+    page: ofSubject ? view.subjectPage : view.page,
+    identity: `${view.name} ${values[view.subject]} ${values.page}`,
+  };
 }
 
 function notFound(error) {
@@ -51,12 +55,24 @@ let [shown, underRay] = [null, undefined];
 
 async function show(signal) {
   const { view, page, identity } = route(place());
-  const [{ title, state: word, body }, hasRay] = await Promise.all([page(place()).catch(notFound), underRay ?? read("overview").then(({ status }) => Boolean(status.ray))]);
+  const [{ title, state: word, body }, hasRay] = await Promise.all([
+    page(place()).catch(notFound),
+    underRay ?? read("overview").then(({ status }) => Boolean(status.ray)),
+  ]);
   if (signal.aborted) return;
   underRay = hasRay;
-  const tab = ({ name, tab }) => element("a", { href: addressOf({ view: name }), "aria-current": name === view.name && "page" }, tab);
+  const tab = ({ name, tab }) =>
+    element("a", { href: addressOf({ view: name }), "aria-current": name === view.name && "page" }, tab);
   update($("views"), VIEWS.filter(({ name }) => hasRay || name !== "ray").map(tab));
-  update($("page"), element("div", { key: view.name + place()[view.subject] }, element("h1", {}, title, word && [" ", state(word)]), body));
+  update(
+    $("page"),
+    element(
+      "div",
+      { key: view.name + place()[view.subject] },
+      element("h1", {}, title, word && [" ", state(word)]),
+      body,
+    ),
+  );
   document.title = `${shortened(title, 60)} · Muster`;
   document.body.dataset.view = view.name;
   if (identity !== shown) restorePosition();

@@ -19,8 +19,11 @@ export function fleetMap(squares) {
   return [element("p", { class: "summary" }, summary), element("fleet-map", { key: "map", model: nodes })];
 }
 
-customElements.define("fleet-map", class extends HTMLElement {
-  #canvas = element("canvas", { role: "img", "aria-label": "A square for each node. The page of nodes lists the same." });
+class FleetMap extends HTMLElement {
+  #canvas = element("canvas", {
+    role: "img",
+    "aria-label": "A square for each node. The page of nodes lists the same.",
+  });
   #swatches = TONES.map((tone) => element("span", { "data-tone": tone }, tone));
   #hover = element("span", { class: "hover" });
   #resizes = new ResizeObserver(() => requestAnimationFrame(() => this.draw()));
@@ -29,7 +32,8 @@ customElements.define("fleet-map", class extends HTMLElement {
 
   connectedCallback() {
     this.replaceChildren(this.#canvas, element("p", { class: "legend" }, this.#swatches, this.#hover));
-    this.#canvas.onclick = (event) => this.#nodeAt(event) && location.assign(addressOf({ node: this.#nodeAt(event).id }));
+    this.#canvas.onclick = (event) =>
+      this.#nodeAt(event) && location.assign(addressOf({ node: this.#nodeAt(event).id }));
     this.#canvas.onmousemove = (event) => {
       const node = this.#nodeAt(event);
       this.#hover.textContent = node ? `${node.name}: ${node.condition}, ${node.fullness}% taken` : "";
@@ -49,13 +53,21 @@ customElements.define("fleet-map", class extends HTMLElement {
 
   draw() {
     const [nodes, width] = [this.model, this.clientWidth];
-    const cell = (this.#cell = Math.max(SMALLEST_CELL, Math.min(LARGEST_CELL, Math.floor(Math.sqrt((width * HEIGHT) / nodes.length)))));
+    const cell = (this.#cell = Math.max(
+      SMALLEST_CELL,
+      Math.min(LARGEST_CELL, Math.floor(Math.sqrt((width * HEIGHT) / nodes.length))),
+    ));
     const columns = (this.#columns = Math.max(1, Math.floor(width / cell)));
-    Object.assign(this.#canvas, { width: width * devicePixelRatio, height: Math.ceil(nodes.length / columns) * cell * devicePixelRatio });
+    Object.assign(this.#canvas, {
+      width: width * devicePixelRatio,
+      height: Math.ceil(nodes.length / columns) * cell * devicePixelRatio,
+    });
     const pen = this.#canvas.getContext("2d");
     pen.scale(devicePixelRatio, devicePixelRatio);
     // The legend has the colours of the present theme.
-    const colours = Object.fromEntries(this.#swatches.map((it) => [it.dataset.tone, getComputedStyle(it, "::before").backgroundColor]));
+    const colours = Object.fromEntries(
+      this.#swatches.map((it) => [it.dataset.tone, getComputedStyle(it, "::before").backgroundColor]),
+    );
     const side = cell - (cell > 12 ? 3 : 1);
     nodes.forEach(({ condition, fullness, isFound }, index) => {
       const [left, top] = [(index % columns) * cell, Math.floor(index / columns) * cell];
@@ -68,4 +80,6 @@ customElements.define("fleet-map", class extends HTMLElement {
       if (condition === "alive") fill("taken", fullness / 100);
     });
   }
-});
+}
+
+customElements.define("fleet-map", FleetMap);

@@ -15,17 +15,24 @@ export function taken(node, name) {
 }
 
 /** Why it is not simply alive. */
-export const trouble = (node) => node.death?.message || node.failed_polls.at(-1)?.error || node.fault || node.drain_reason;
+export const trouble = (node) =>
+  node.death?.message || node.failed_polls.at(-1)?.error || node.fault || node.drain_reason;
 
-const nodeTable = (nodes) => table(nodes, {
-  Name: (node) => nodeLink(node.name, node.id),
-  State: (node) => [state(node.condition), aside(trouble(node))],
-  CPUs: (node) => taken(node, "CPU"),
-  Memory: (node) => taken(node, "memory"),
-  GPUs: (node) => taken(node, "GPU"),
-  "Taken by": (node) => links([...new Set(Object.values(node.holders).map((holder) => holder.owner))].map(ownerLink)),
-  Address: (node) => node.address,
-}, { key: (node) => node.id, none: "No node matches.", sorts: SORTS });
+const nodeTable = (nodes) =>
+  table(
+    nodes,
+    {
+      Name: (node) => nodeLink(node.name, node.id),
+      State: (node) => [state(node.condition), aside(trouble(node))],
+      CPUs: (node) => taken(node, "CPU"),
+      Memory: (node) => taken(node, "memory"),
+      GPUs: (node) => taken(node, "GPU"),
+      "Taken by": (node) =>
+        links([...new Set(Object.values(node.holders).map((holder) => holder.owner))].map(ownerLink)),
+      Address: (node) => node.address,
+    },
+    { key: (node) => node.id, none: "No node matches.", sorts: SORTS },
+  );
 
 export async function nodesPage({ words, sort, descending, skip }) {
   const found = await read("nodes", { words, sort, descending, skip });

@@ -4,7 +4,8 @@ import { element } from "./dom.js";
 import { number, shortId, shortened } from "./format.js";
 import { addressOf, place } from "./place.js";
 
-export const panel = (title, ...children) => element("section", { key: title, class: "panel", "aria-label": title }, element("h2", {}, title), children);
+export const panel = (title, ...children) =>
+  element("section", { key: title, class: "panel", "aria-label": title }, element("h2", {}, title), children);
 
 export const columns = (...panels) => element("div", { class: "columns" }, panels);
 
@@ -18,12 +19,14 @@ export const aside = (...children) => children.some(Boolean) && element("span", 
 /** It is coloured by what the word means. */
 export const state = (word, text = word) => element("span", { "data-state": word }, text);
 
-export const meter = (share, text) => element("span", { class: "meter" }, element("progress", { value: share || 0 }), text);
+export const meter = (share, text) =>
+  element("span", { class: "meter" }, element("progress", { value: share || 0 }), text);
 
 export const link = (target, ...children) => element("a", { href: addressOf(target) }, children);
 
 /** To this page with some `changes`. A click brings the panel of that `title` into view. */
-export const linkWithin = (title, changes, ...children) => element("a", { href: addressOf({ ...place(), ...changes }), "data-shows": title }, children);
+export const linkWithin = (title, changes, ...children) =>
+  element("a", { href: addressOf({ ...place(), ...changes }), "data-shows": title }, children);
 
 export const links = (...all) => all.flat().some(Boolean) && element("span", { class: "links" }, all);
 
@@ -36,7 +39,11 @@ export const ownerLink = (owner) => owner && link({ owner }, shortened(owner, 40
 /** Names without a value are left out. */
 export function facts(values) {
   const present = Object.entries(values).filter(([, value]) => [value].flat().some(Boolean));
-  return element("dl", {}, present.map(([name, value]) => element("div", { key: name }, element("dt", {}, name), element("dd", {}, value))));
+  return element(
+    "dl",
+    {},
+    present.map(([name, value]) => element("div", { key: name }, element("dt", {}, name), element("dd", {}, value))),
+  );
 }
 
 /**
@@ -47,15 +54,28 @@ export function table(items, cells, { key = () => null, none = "", sorts = {} } 
   if (!items.length) return none && quiet(none);
   const filled = Object.entries(cells).map(([heading, cell]) => [heading, items.map(cell)]);
   const shown = filled.filter(([, values]) => values.flat().some(Boolean));
-  const row = (item, index) => element("tr", { key: key(item) }, shown.map(([heading, values]) => element("td", { "data-label": heading }, values[index])));
-  const head = element("tr", {}, shown.map(([heading]) => (sorts[heading] ? sortingHeading(heading, sorts) : element("th", {}, heading))));
+  const row = (item, index) =>
+    element(
+      "tr",
+      { key: key(item) },
+      shown.map(([heading, values]) => element("td", { "data-label": heading }, values[index])),
+    );
+  const head = element(
+    "tr",
+    {},
+    shown.map(([heading]) => (sorts[heading] ? sortingHeading(heading, sorts) : element("th", {}, heading))),
+  );
   return element("table", {}, element("thead", {}, head), element("tbody", {}, items.map(row)));
 }
 
 function sortingHeading(heading, sorts) {
   const { sort = Object.values(sorts)[0], descending } = place();
   const order = sort === sorts[heading] && (descending ? "descending" : "ascending");
-  return element("th", { "aria-sort": order }, linkWithin("", { sort: sorts[heading], descending: order === "ascending", skip: null }, heading));
+  return element(
+    "th",
+    { "aria-sort": order },
+    linkWithin("", { sort: sorts[heading], descending: order === "ascending", skip: null }, heading),
+  );
 }
 
 /** For a list that is paged by `skip`. */
@@ -63,20 +83,24 @@ export function pager(title, { found, page_size }) {
   const skip = Number(place().skip ?? 0);
   if (skip >= found) return skip && quiet(linkWithin(title, { skip: null }, "First page"));
   if (!skip && found <= page_size) return null;
-  return quiet(links(
-    element("span", {}, `${number(skip + 1)} to ${number(Math.min(found, skip + page_size))} of ${number(found)}`),
-    skip && linkWithin(title, { skip: Math.max(0, skip - page_size) || null }, "Previous"),
-    skip + page_size < found && linkWithin(title, { skip: skip + page_size }, "Next"),
-  ));
+  return quiet(
+    links(
+      element("span", {}, `${number(skip + 1)} to ${number(Math.min(found, skip + page_size))} of ${number(found)}`),
+      skip && linkWithin(title, { skip: Math.max(0, skip - page_size) || null }, "Previous"),
+      skip + page_size < found && linkWithin(title, { skip: skip + page_size }, "Next"),
+    ),
+  );
 }
 
 // Each control below shows, and sets, the part of the address that has its name.
 
 export const controls = (...children) => element("div", { key: "controls", class: "controls" }, children);
 
-export const searchBox = (hint, name = "words") => element("input", { key: name, type: "search", name, value: place()[name], placeholder: hint, "aria-label": hint });
+export const searchBox = (hint, name = "words") =>
+  element("input", { key: name, type: "search", name, value: place()[name], placeholder: hint, "aria-label": hint });
 
-export const field = (label, attributes) => element("label", { key: label }, label, element("input", { value: place()[attributes.name], ...attributes }));
+export const field = (label, attributes) =>
+  element("label", { key: label }, label, element("input", { value: place()[attributes.name], ...attributes }));
 
 export function choice(name, any, words) {
   const option = (word) => element("option", { selected: word === place()[name] }, word);

@@ -5,7 +5,8 @@ const MOST_POSITIONS = 100;
 export const place = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 
 /** Names without a value are left out. */
-export const encode = (values) => new URLSearchParams(Object.entries(values).filter(([, value]) => value || value === 0));
+export const encode = (values) =>
+  new URLSearchParams(Object.entries(values).filter(([, value]) => value || value === 0));
 
 export const addressOf = (values) => `#${encode(values)}`;
 

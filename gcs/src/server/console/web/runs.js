@@ -2,13 +2,42 @@
 
 import { now, read } from "./api.js";
 import { age, counts, number, resources, shortened, span, time } from "./format.js";
-import { aside, choice, code, controls, link, linkWithin, links, meter, nodeLink, ownerLink, panel, quiet, runLink, searchBox, state, table } from "./parts.js";
+import {
+  aside,
+  choice,
+  code,
+  controls,
+  link,
+  linkWithin,
+  links,
+  meter,
+  nodeLink,
+  ownerLink,
+  panel,
+  quiet,
+  runLink,
+  searchBox,
+  state,
+  table,
+} from "./parts.js";
 
-const STATES = ["running", "out of touch", "pending", "held", "finished", "succeeded", "failed", "cancelled", "expired", "lost"];
+const STATES = [
+  "running",
+  "out of touch",
+  "pending",
+  "held",
+  "finished",
+  "succeeded",
+  "failed",
+  "cancelled",
+  "expired",
+  "lost",
+];
 
 export const isFinal = (run) => !["pending", "running"].includes(run.state);
 
-export const cause = ({ out_of_touch, exit_code, message }) => out_of_touch || [exit_code && `exit code ${exit_code}`, message].filter(Boolean).join(": ");
+export const cause = ({ out_of_touch, exit_code, message }) =>
+  out_of_touch || [exit_code && `exit code ${exit_code}`, message].filter(Boolean).join(": ");
 
 export const request = ({ spec }) => (spec.replicas > 1 ? `${spec.replicas} × ` : "") + resources(spec.resources);
 
@@ -32,17 +61,22 @@ function whereItIs({ node_names: names }) {
   return [nodeLink(names[0]), others > 0 && ` and ${number(others)} more`];
 }
 
-const runTable = (runs, none) => table(runs, {
-  Run: named,
-  State: (run) => state(run.state_word),
-  Owner: (run) => ownerLink(run.owner),
-  "Asks for": request,
-  Age: (run) => !isFinal(run) && age(run.submitted_at_ms),
-  Ended: (run) => time(run.ended_at_ms),
-  Time: runTime,
-  Node: whereItIs,
-  Outcome: (run) => [progress(run), aside(cause(run))],
-}, { key: (run) => run.id, none });
+const runTable = (runs, none) =>
+  table(
+    runs,
+    {
+      Run: named,
+      State: (run) => state(run.state_word),
+      Owner: (run) => ownerLink(run.owner),
+      "Asks for": request,
+      Age: (run) => !isFinal(run) && age(run.submitted_at_ms),
+      Ended: (run) => time(run.ended_at_ms),
+      Time: runTime,
+      Node: whereItIs,
+      Outcome: (run) => [progress(run), aside(cause(run))],
+    },
+    { key: (run) => run.id, none },
+  );
 
 /** One page of the runs in a state. `filters` may have `words`, `owner`, `node` and `page`. */
 export async function runPanel(word, filters, { onlyIfAny = false } = {}) {
@@ -52,13 +86,22 @@ export async function runPanel(word, filters, { onlyIfAny = false } = {}) {
   const { words, owner, node, page } = filters;
   const steps = links(
     page && linkWithin(title, { page: null }, "First page"),
-    next && link({ view: "runs", words, of: owner, on: node, state: word, page: next }, runs.length ? "More" : "Search further"),
+    next &&
+      link(
+        { view: "runs", words, of: owner, on: node, state: word, page: next },
+        runs.length ? "More" : "Search further",
+      ),
   );
-  return panel(title, runTable(runs, next ? "None among the first that were searched." : "None."), steps && quiet(steps));
+  return panel(
+    title,
+    runTable(runs, next ? "None among the first that were searched." : "None."),
+    steps && quiet(steps),
+  );
 }
 
 /** Current work comes first. */
-export const runPanels = (filters, words = ["running", "pending", "finished"]) => Promise.all(words.map((word) => runPanel(word, filters)));
+export const runPanels = (filters, words = ["running", "pending", "finished"]) =>
+  Promise.all(words.map((word) => runPanel(word, filters)));
 
 export async function runsPage({ words, state: word, of: owner, on: node, page }) {
   const only = [owner && `of ${owner}`, node && `on ${node}`].filter(Boolean).join(" ");

@@ -5,7 +5,8 @@
 /** How far up the cursor can go, and where a line wraps. */
 const [ROWS, COLUMNS] = [200, 4096];
 
-const PIECE = /\x1b\[([0-?]*)[ -/]*([@-~])|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)|\x1b[ -/]*[0-~]|([\0-\x1f\x7f])|([^\0-\x1f\x7f]+)/g;
+const PIECE =
+  /\x1b\[([0-?]*)[ -/]*([@-~])|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)|\x1b[ -/]*[0-~]|([\0-\x1f\x7f])|([^\0-\x1f\x7f]+)/g;
 const UNFINISHED_ESCAPE = /\x1b(?:\[[0-?]{0,64}|\][^\x07\x1b]{0,2048}\x1b?|[ -/]{0,2})$/;
 
 export const textOf = (line) => line.map((span) => span.text).join("");
@@ -34,8 +35,13 @@ function colour(index) {
 }
 
 const EMPHASES = {
-  1: { fontWeight: "bold" }, 2: { opacity: 0.7 }, 3: { fontStyle: "italic" }, 4: { textDecoration: "underline" },
-  22: { fontWeight: "", opacity: "" }, 23: { fontStyle: "" }, 24: { textDecoration: "" },
+  1: { fontWeight: "bold" },
+  2: { opacity: 0.7 },
+  3: { fontStyle: "italic" },
+  4: { textDecoration: "underline" },
+  22: { fontWeight: "", opacity: "" },
+  23: { fontStyle: "" },
+  24: { textDecoration: "" },
 };
 
 function restyled(style, codes) {
@@ -44,7 +50,8 @@ function restyled(style, codes) {
     const [tens, ones] = [Math.floor(code / 10), code % 10];
     const property = { 3: "color", 9: "color", 4: "backgroundColor", 10: "backgroundColor" }[tens];
     if (!property) style = code ? { ...style, ...EMPHASES[code] } : {};
-    else if (ones === 8) style = { ...style, [property]: codes.shift() === 5 ? colour(codes.shift()) : `rgb(${codes.splice(0, 3)})` };
+    else if (ones === 8)
+      style = { ...style, [property]: codes.shift() === 5 ? colour(codes.shift()) : `rgb(${codes.splice(0, 3)})` };
     else style = { ...style, [property]: ones === 9 ? "" : colour(ones + (tens > 4 ? 8 : 0)) };
   }
   return style;
@@ -71,7 +78,9 @@ export class Terminal {
   write(more) {
     const all = this.#unfinished + more;
     this.#unfinished = all.match(UNFINISHED_ESCAPE)?.[0] ?? "";
-    for (const [, parameters, command, control, text] of all.slice(0, all.length - this.#unfinished.length).matchAll(PIECE)) {
+    for (const [, parameters, command, control, text] of all
+      .slice(0, all.length - this.#unfinished.length)
+      .matchAll(PIECE)) {
       if (text) this.#print(text);
       else if (control) this.#control(control);
       else if (command) this.#command(command, parameters.split(/[;:]/).map(Number));
@@ -79,10 +88,14 @@ export class Terminal {
   }
 
   #print(text) {
-    for (let done = 0; done < text.length;) {
+    for (let done = 0; done < text.length; ) {
       if (this.#column >= COLUMNS) this.#control("\n");
       const part = text.slice(done, done + COLUMNS - this.#column);
-      this.#screen[this.#row] = overwritten(this.#screen[this.#row], { text: part, style: this.#style, start: this.#column });
+      this.#screen[this.#row] = overwritten(this.#screen[this.#row], {
+        text: part,
+        style: this.#style,
+        start: this.#column,
+      });
       this.#column += part.length;
       done += part.length;
     }
@@ -108,7 +121,8 @@ export class Terminal {
     // What a program clears from the whole screen stays, since this is a log.
     if (letter === "J" && !numbers[0]) this.#screen.splice(this.#row, Infinity, slice(line, 0, this.#column));
     const row = this.#row + ({ A: -steps, F: -steps, B: steps, E: steps }[letter] ?? 0);
-    const column = { C: this.#column + steps, D: this.#column - steps, G: steps - 1, E: 0, F: 0 }[letter] ?? this.#column;
+    const column =
+      { C: this.#column + steps, D: this.#column - steps, G: steps - 1, E: 0, F: 0 }[letter] ?? this.#column;
     this.#row = Math.max(0, Math.min(this.#screen.length - 1, row));
     this.#column = Math.max(0, Math.min(COLUMNS, column));
   }

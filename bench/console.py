@@ -1,41 +1,43 @@
 """Times each page of the console in headless Chromium, with 10,000 nodes and a million tasks each ended and waiting.
 
-    tests/loopback-only target/venv/bin/python bench/console.py target/release/muster
-
-It borrows the simulated fleet of `muster bench scale`.
+tests/loopback-only target/venv/bin/python bench/console.py target/release/muster
 """
 
 import contextlib
 import json
+import os
+import secrets
 import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from pathlib import Path
 
-import psutil
 from playwright.sync_api import sync_playwright
 
-MUSTER, NODES, ROUNDS = sys.argv[1], 10_000, 3
+BIN, ADDRESS = Path(sys.argv[1]).parent, "127.0.0.1:7379"
+NODES, NODES_A_PROCESS, ROUNDS = 10_000, 5000, 3
 VIEWS = [f"view={view}" for view in ("overview", "runs", "queue", "nodes", "gpus", "owners", "internals")]
 PLACES = [*VIEWS, "view=nodes&sort=cpus&words=7", "run=ended", "run=waiting"]
 
 
-def client_of(gcs: psutil.Process) -> Callable[..., str]:
-    (address,) = (flag.split("=")[1] for flag in gcs.cmdline() if flag.startswith("--listen="))
-    env = {"MUSTER_GCS": address, "MUSTER_TOKEN": gcs.environ()["MUSTER_TOKEN"], "MUSTER_PLAINTEXT": "1"}
-    return lambda *words: subprocess.check_output([MUSTER, *words], env=env, text=True, stderr=subprocess.DEVNULL)
+def muster(*words: str) -> str:
+    return subprocess.check_output([BIN / "muster", *words], text=True)
 
 
-def await_fleet(bench: psutil.Popen) -> Callable[..., str]:
-    while bench.poll() is None:
-        with contextlib.suppress(psutil.Error, subprocess.CalledProcessError):
-            for muster in (client_of(child) for child in bench.children(recursive=True) if child.name() == "gcs"):
-                if json.loads(muster("status", "--json"))["nodes"]["alive"] == NODES:
-                    return muster
-        time.sleep(1)
-    sys.exit("the benchmark ended before its large fleet had joined")
+@contextlib.contextmanager
+def daemon(program: str, *words: str, stdin: str = "") -> Iterator[None]:
+    with subprocess.Popen([BIN / program, *words], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as process:
+        assert process.stdin
+        process.stdin.write(stdin.encode())
+        process.stdin.flush()
+        try:
+            yield
+        finally:
+            process.kill()
 
 
 def time_pages(link: str) -> None:
@@ -54,15 +56,22 @@ def time_pages(link: str) -> None:
 
 
 def main() -> None:
-    bench = psutil.Popen([MUSTER, "bench", "scale", "--nodes", str(NODES), "--duration", "90s"])
-    try:
-        muster = await_fleet(bench)
+    with contextlib.ExitStack() as stack:
+        home, token = stack.enter_context(tempfile.TemporaryDirectory()), secrets.token_hex(32)
+        os.environ.update(
+            MUSTER_HOME=home, MUSTER_TOKEN=token, MUSTER_GCS=ADDRESS, MUSTER_PLAINTEXT="1", RUST_LOG="error"
+        )
+        stack.enter_context(daemon("gcs", "--listen", ADDRESS))
+        while subprocess.run([BIN / "muster", "status"], capture_output=True).returncode:
+            time.sleep(0.1)
+        join = json.dumps({"Join": {"gcs": ADDRESS, "token": token, "nodes": NODES_A_PROCESS, "tls": False}})
+        for _ in range(NODES // NODES_A_PROCESS):
+            stack.enter_context(daemon("muster-bench", "fleet", stdin=f"{join}\n"))
+        while json.loads(muster("status", "--json"))["nodes"]["alive"] < NODES:
+            time.sleep(1)
         muster("run", "--quiet", "--name", "ended", "--array", "1-1000000", "--", "work")
         muster("run", "--detach", "--name", "waiting", "--array", "1-1000000", "--cpus", "9999", "--", "work")
         time_pages(muster("ui").strip())
-    finally:
-        for process in [*bench.children(recursive=True), bench]:
-            process.kill()
 
 
 if __name__ == "__main__":

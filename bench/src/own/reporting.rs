@@ -129,8 +129,9 @@ impl Reporting {
             let node_id = NodeId::from_hex(&node.id)?.bytes();
             loop {
                 let slot = slots.acquire().await?;
-                let mut request =
-                    tonic::Request::new(ResourceReportRequest { node_id: node_id.clone(), ..Default::default() });
+                // A node refuses an earlier epoch than the GCS had.
+                let poll = ResourceReportRequest { node_id: node_id.clone(), epoch: u64::MAX, ..Default::default() };
+                let mut request = tonic::Request::new(poll);
                 request.metadata_mut().insert("authorization", token.header().as_bytes().try_into()?);
                 let path = http::uri::PathAndQuery::from_static(raylet::REQUEST_RESOURCE_REPORT.path);
                 client.ready().await?;

@@ -13,7 +13,6 @@ pytest.register_assert_rewrite("harness", "members", "traffic")
 
 from harness import ROOT, Cluster  # noqa: E402
 from machines import Switch  # noqa: E402
-from tabs import Tabs  # noqa: E402
 
 
 def pytest_collection_finish():
@@ -72,6 +71,8 @@ def browser():
 @pytest.fixture
 def console(browser):
     """Opens tabs of the console. A test fails if a script in one of them did."""
+    from tabs import Tabs
+
     tabs = Tabs(browser)
     yield tabs.open
     assert tabs.errors == []

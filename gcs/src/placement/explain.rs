@@ -69,7 +69,10 @@ impl CapacityIndex {
             return Explanation::plain(Verdict::Fits, "it fits, and is being placed");
         }
         let verdict = if self.place(request, Basis::Total).is_some() { Verdict::Busy } else { Verdict::Never };
-        let demand = self.sticking_point(request, if verdict == Verdict::Busy { Basis::Free } else { Basis::Total });
+        let basis = if verdict == Verdict::Busy { Basis::Free } else { Basis::Total };
+        let mut demand = self.sticking_point(request, basis);
+        // An exclusion that rules out no node explains nothing, and the scheduler adds some of its own.
+        demand.selector.0.retain(|term| !term.negated || self.iter().any(|(_, node)| !term.matches(&node.labels)));
 
         let mut counts = BTreeMap::<Obstacle, usize>::new();
         let judged = Vec::from_iter(

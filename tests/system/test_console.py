@@ -181,9 +181,10 @@ def test_going_back_from_a_node_returns_to_the_same_place_and_search_is_exact(ho
     names.last.click()
     expect(page.locator("h1", has_text="n7")).to_be_in_viewport()
     expect(row(page, "Running", "resident")).to_be_visible()
-    page.go_back()
-    expect(names.last).to_be_in_viewport()
-    assert page.evaluate("scrollY") == position > 0
+    for come_back in (page.go_back, page.reload):
+        come_back()
+        expect(names.last).to_be_in_viewport()
+        assert page.evaluate("scrollY") == position > 0
 
     for words, found in [("rack=1", ["db"]), (home.node("n0")["id"][20:26], []), ("DB", ["db"])]:
         page.get_by_role("searchbox").fill(words)

@@ -1,7 +1,5 @@
 // What the address says to show. All of it is in the fragment, so that it can be shared and the back button works.
 
-const MOST_POSITIONS = 100;
-
 export const place = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 
 /** Names without a value are left out. */
@@ -18,21 +16,11 @@ export function amend(changes) {
 
 // A page is drawn only once its data has come, which is too late for the browser's own restoring.
 history.scrollRestoration = "manual";
-const positions = new Map();
+addEventListener("scrollend", () => history.replaceState(scrollY, ""));
 
-function enter() {
-  if (!history.state) history.replaceState(Math.random(), "");
-  return history.state;
-}
-
-let entry = enter();
-
-addEventListener("hashchange", () => {
-  positions.delete(entry);
-  positions.set(entry, scrollY);
-  if (positions.size > MOST_POSITIONS) positions.delete(positions.keys().next().value);
-  entry = enter();
-});
+// It is read on arrival, since the page that is being replaced may yet scroll.
+let leftAt = history.state;
+addEventListener("hashchange", () => (leftAt = history.state));
 
 /** To where the reader left this entry of the history, or to the top of a new one. */
-export const restorePosition = () => scrollTo(0, positions.get(entry) ?? 0);
+export const restorePosition = () => scrollTo(0, leftAt ?? 0);

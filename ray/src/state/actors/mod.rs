@@ -15,6 +15,7 @@ mod record;
 mod recovery;
 mod routing;
 mod rows;
+mod unwatched;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -38,6 +39,7 @@ use self::actor::{CreationTask, Lease, Placement};
 use self::choosing::Ceilings;
 use self::classes::ClassCounts;
 use self::killing::Exiting;
+use self::unwatched::Unwatched;
 use super::groups::Groups;
 use super::jobs::Jobs;
 use super::nodes::{Nodes, Readiness};
@@ -91,6 +93,7 @@ pub struct Actors {
     abandoned: BTreeSet<LeaseId>,
     exiting: BTreeMap<WorkerId, Exiting>,
     force_kills: Alarms<WorkerId>,
+    unwatched: Unwatched,
 
     lease_retry: Duration,
     graceful_shutdown: Option<Duration>,
@@ -124,6 +127,7 @@ impl Actors {
             abandoned: BTreeSet::new(),
             exiting: BTreeMap::new(),
             force_kills: Alarms::default(),
+            unwatched: Unwatched::default(),
             lease_retry: config.lease_retry,
             graceful_shutdown: config.graceful_shutdown,
             records_events: config.events.has_actors(),
@@ -164,13 +168,17 @@ impl Actors {
     }
 
     pub fn next_time(&self) -> Time {
-        if self.woken.is_empty() { self.force_kills.next_time().min(self.pauses.next_time()) } else { Time::AT_ONCE }
+        if !self.woken.is_empty() {
+            return Time::AT_ONCE;
+        }
+        self.force_kills.next_time().min(self.pauses.next_time()).min(self.unwatched.next_time())
     }
 
     pub fn on_time(&mut self, step: &mut Step) {
         self.force_overdue_kills(step);
         self.lease_for_woken(step);
         self.end_pauses(step);
+        self.watch_restored(step);
     }
 
     pub fn flush(&mut self, writes: &mut Writes) {

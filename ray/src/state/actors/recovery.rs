@@ -13,6 +13,7 @@ use super::actor::{Actor, CreationTask, Lease, LeaseStage, Placement};
 use super::causes::{self, OwnerLoss};
 use super::killing::Kill;
 use super::record::{self, Creation};
+use super::unwatched::Unwatched;
 use super::{Actors, Step};
 use crate::ids::{ActorId, LeaseId, NodeId, WorkerId, job_of};
 use crate::state::calls::{Rpc, WorkerAddress};
@@ -86,8 +87,15 @@ impl Actors {
                 self.resume_actor(id, step);
             }
         }
-        for id in self.registered_ids() {
-            self.watch_references(id, step);
+        self.unwatched = Unwatched::new(self.registered_ids());
+        self.watch_restored(step);
+    }
+
+    pub(super) fn watch_restored(&mut self, step: &mut Step) {
+        for id in self.unwatched.take_due(step.now) {
+            if self.is_registered(&id) {
+                self.watch_references(id, step);
+            }
         }
     }
 

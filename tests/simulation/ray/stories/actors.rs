@@ -238,3 +238,24 @@ fn a_pinned_actor_waits_for_its_node_to_answer_and_is_left_to_its_owners_raylet_
     world.kill_node(node);
     assert_eq!(asked(&mut world), [node, world.owners[&world.driver]]);
 }
+
+#[test]
+fn a_new_leader_asks_after_many_actors_in_steps_and_misses_none() {
+    let mut world = World::new(0, 1);
+    let mut actors = BTreeSet::from_iter((0..1200).map(|_| world.register(world.driver, restartable(0), None)));
+    world.commit(usize::MAX);
+    world.crash(0);
+    let watched = |world: &mut World| {
+        world.commit(usize::MAX);
+        let actor_of = |call: &Call| if let Rpc::AwaitRefDeleted(_, actor) = call.rpc { Some(actor) } else { None };
+        world.calls.iter().filter_map(actor_of).collect::<Vec<_>>()
+    };
+    let first = watched(&mut world);
+    let killed = *actors.iter().find(|actor| !first.contains(actor)).expect("some are left for later");
+    world.gcs.turn(|state, turn| state.kill_actor(&killed.0, true, true, turn)).unwrap();
+    actors.remove(&killed);
+    (0..10).for_each(|_| world.gcs.pass(Duration::from_millis(100)));
+    let mut all = watched(&mut world);
+    all.sort();
+    assert_eq!(all, Vec::from_iter(actors));
+}

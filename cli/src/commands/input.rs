@@ -42,6 +42,8 @@ pub async fn feed(client: Client, id: String, is_terminal: bool) -> anyhow::Resu
     drop(updates);
 
     let _raw = is_terminal.then(RawMode::enter).transpose().context("cannot set the terminal up")?;
+    // Each read costs a round trip, and a pipe holds only 64 KiB by default. Whatever is no pipe refuses this.
+    let _ = rustix::pipe::fcntl_setpipe_size(io::stdin(), MAX_INPUT_BYTES);
     let (reads, unsent) = mpsc::channel(if is_terminal { KEYS_AHEAD } else { 1 });
     let unanswered_since = Cell::new(None::<Instant>);
     let reading = async {

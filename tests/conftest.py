@@ -1,5 +1,6 @@
 """Fixtures that the tests of Muster's own nodes and of Ray's share."""
 
+import faulthandler
 import importlib
 import os
 import shutil
@@ -19,6 +20,13 @@ def pytest_collection_finish():
     with open("/proc/net/route") as table:
         if any(row.split()[0] != "lo" for row in list(table)[1:]):
             raise pytest.UsageError("Ray and Chromium contact outside addresses: run this through tests/loopback-only")
+
+
+@pytest.fixture(autouse=True)
+def allow_long_tests(request):
+    """No marker or flag moves pytest.ini's last resort, so a test with a time-out of its own goes without it."""
+    if request.node.get_closest_marker("timeout") or request.config.getoption("timeout"):
+        faulthandler.cancel_dump_traceback_later()
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ Each fault comes once. With CHAOS_SECONDS, more follow for that long, in an orde
 
 import collections
 import contextlib
-import faulthandler
 import itertools
 import os
 import random
@@ -62,8 +61,6 @@ def faults_of_any_gcs(everyone):
 
 
 def run_chaos(home, api, group, faults, addresses, puts_a_second):
-    if SECONDS:
-        faulthandler.cancel_dump_traceback_later()  # pytest.ini's limit, which no marker lifts
     for name in "ab":
         home.add_node(name)
     traffic, rng, leaders, waits = Traffic(home, api, SEED), random.Random(SEED), set(), collections.defaultdict(list)

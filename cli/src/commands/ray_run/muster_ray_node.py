@@ -10,6 +10,7 @@ import shutil
 import socket
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -62,6 +63,7 @@ class Node:
         fcntl.flock(self._lock, fcntl.LOCK_SH)
         self.name = f"{os.environ['MUSTER_RUN_ID']}-{os.environ['MUSTER_ATTEMPT']}-{os.environ['RANK']}"
         self._servers: list[Any] = []
+        self._leaving = threading.Lock()
 
     def start_head(self, host: str, port: str) -> int:
         """Returns the dashboard's port."""
@@ -104,8 +106,10 @@ class Node:
         psutil.wait_procs(children, timeout=1)
 
     def leave_directory(self) -> None:
-        fcntl.flock(self._lock, fcntl.LOCK_UN)
-        _delete_if_unused(self.directory)
+        """Waits for any other thread that is deleting it, since the caller goes on to end the process."""
+        with self._leaving:
+            fcntl.flock(self._lock, fcntl.LOCK_UN)
+            _delete_if_unused(self.directory)
         # A node that is killed outright leaves its own behind. A new one may not be locked yet.
         for other in self.directory.parent.glob("muster-ray-*"):
             with contextlib.suppress(OSError):

@@ -71,7 +71,7 @@ def test_a_warning_that_nothing_handles_is_not_waited_out(site):
 
 
 def test_why_a_run_with_a_warning_waits_names_only_what_it_asked_for(site):
-    assert "it needs 9 CPUs;" in site.muster("why", site.detach("true", "--cpus", 9, "--warn", "USR1@1m"))
+    assert "it needs 9 CPU;" in site.muster("why", site.detach("true", "--cpus", 9, "--warn", "USR1@1m"))
 
 
 def test_a_run_has_its_own_grace_and_keeps_its_helpers_while_it_saves(site):

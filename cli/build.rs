@@ -1,6 +1,10 @@
 //! Lets the jemalloc that Ray preloads find its settings in `gcs`, since a program exports nothing by itself.
 
-fn main() {
-    println!("cargo::rerun-if-changed=gcs.exports");
-    println!("cargo::rustc-link-arg-bin=gcs=-Wl,--dynamic-list={}/gcs.exports", env!("CARGO_MANIFEST_DIR"));
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    // It is not among the sources, since Cargo keeps this script's output when they move.
+    let exports = std::env::var("OUT_DIR")? + "/gcs.exports";
+    std::fs::write(&exports, "{ malloc_conf; };\n")?;
+    println!("cargo::rerun-if-changed=build.rs");
+    println!("cargo::rustc-link-arg-bin=gcs=-Wl,--dynamic-list={exports}");
+    Ok(())
 }

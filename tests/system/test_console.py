@@ -59,7 +59,7 @@ def test_the_first_screen_and_status_give_the_same_problems(home, console):
 
     home.muster("remove", "c")
     expect(problems(page).get_by_text("node c is dead")).to_have_count(0)
-    problems(page).get_by_text("/data is missing").click()
+    problems(page).get_by_text("node broken takes no work").click()
     expect(page.locator("h1")).to_have_text("broken takes no work")
     expect(page.locator("#verdict")).to_have_text("something is wrong")
 

@@ -24,8 +24,10 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def allow_long_tests(request):
-    """No marker or flag moves pytest.ini's last resort, so a test with a time-out of its own goes without it."""
-    if request.node.get_closest_marker("timeout") or request.config.getoption("timeout"):
+    """No marker or flag moves pytest.ini's last resort, so a test that is given longer than that goes without it."""
+    marker = request.node.get_closest_marker("timeout")
+    allowed = marker.args[0] if marker else request.config.getoption("timeout") or 0
+    if allowed > float(request.config.getini("faulthandler_timeout")):
         faulthandler.cancel_dump_traceback_later()
 
 

@@ -54,7 +54,7 @@ impl Client {
     fn of_local_ray() -> anyhow::Result<Option<Self>> {
         let (address, dialer) = match &RunningGcs::all()[..] {
             [] => return Ok(None),
-            [only] if only.is_muster()? => (only.address.clone(), only.dialer()?),
+            [only] if only.is_muster => (only.address.clone(), only.dialer()?),
             [only] => bail!("the Ray cluster at {} runs Ray's own GCS: see `muster ray status`", only.address),
             [one, other, ..] => bail!("Ray runs here at {} and at {}: choose with --gcs", one.address, other.address),
         };

@@ -71,7 +71,7 @@ impl RunningGcs {
     }
 
     async fn check_nothing_is_lost(&self, gcs: &Channel) -> anyhow::Result<()> {
-        let (from_muster, to_muster) = (self.is_muster()?, is_muster(self.program())?);
+        let (from_muster, to_muster) = (self.is_muster, is_muster(self.program())?);
         match self.storage()? {
             Storage::Memory => {
                 bail!("this GCS keeps the cluster only in memory, so a restart would lose it: restart Ray instead")

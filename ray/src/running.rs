@@ -15,9 +15,11 @@ use crate::config::Auth;
 use crate::install::{Package, is_muster};
 use crate::launch::Launch;
 
+/// It may have ended since it was found.
 pub struct RunningGcs {
     pub pid: i32,
     pub address: Address,
+    pub is_muster: bool,
     pub(crate) arguments: Vec<OsString>,
     pub(crate) environment: Vec<(OsString, OsString)>,
     pub(crate) launch: Launch,
@@ -56,7 +58,8 @@ impl RunningGcs {
             port => port,
         };
         let address = Address::new(launch.loopback_host().unwrap_or("127.0.0.1"), port).ok()?;
-        Some(Self { pid, address, arguments, environment, launch })
+        let is_muster = is_muster(&file_of(pid, "exe")).ok()?;
+        Some(Self { pid, address, is_muster, arguments, environment, launch })
     }
 
     /// What Ray started, which may have been replaced since.
@@ -71,10 +74,6 @@ impl RunningGcs {
 
     pub(crate) fn working_directory(&self) -> PathBuf {
         file_of(self.pid, "cwd")
-    }
-
-    pub fn is_muster(&self) -> anyhow::Result<bool> {
-        is_muster(&self.executable())
     }
 
     /// Whether its parent is `ray start --block`, which stops the whole head unless it ends by SIGTERM.

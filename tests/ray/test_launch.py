@@ -1,10 +1,13 @@
 """`muster ray install`, and the binary in gcs_server's place."""
 
+import fcntl
 import json
 import os
 import shutil
 import signal
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import ray
@@ -40,6 +43,21 @@ def test_install_swaps_by_rename_can_be_repeated_and_is_undone_byte_for_byte(hom
         assert server.read_bytes() == b"the original"
         assert list(server.parent.iterdir()) == [server]
     assert "its own" in home.muster("ray", "status", *python)
+
+
+def test_a_gcs_that_ends_between_being_found_and_being_listed_fails_no_command(home):
+    gcs = launch(home)
+    Client(gcs)("CheckAlive")
+    reader, writer = os.pipe()
+    os.write(writer, bytes(fcntl.fcntl(writer, fcntl.F_GETPIPE_SZ)))
+    status = subprocess.Popen([BIN / "muster", "ray", "status", "--python", sys.executable], stdout=writer)
+    os.close(writer)
+    # The full pipe holds it at its first line, in a call whose first argument is stdout.
+    eventually(lambda: Path(f"/proc/{status.pid}/syscall").read_text().split()[1:2] == ["0x1"])
+    gcs.kill()
+    with open(reader) as output:
+        assert "Muster's GCS is running" in output.read()
+    assert status.wait() == 0
 
 
 def test_another_version_of_ray_is_refused_by_both_names(home):

@@ -85,7 +85,7 @@ impl Ray {
                 "is_supported": ray.version.parse::<Release>().is_ok(),
                 "is_installed": ray.has_muster()?,
                 "server": ray.server,
-                "running": running.iter().map(record).collect::<anyhow::Result<Vec<_>>>()?,
+                "running": Vec::from_iter(running.iter().map(record)),
             }))?);
         }
         line(format_args!("Ray {} {outcome}.", ray.version))?;
@@ -100,19 +100,19 @@ impl Ray {
     }
 }
 
-fn record(gcs: &RunningGcs) -> anyhow::Result<serde_json::Value> {
+fn record(gcs: &RunningGcs) -> serde_json::Value {
     let storage = gcs.storage().ok().map(|storage| match storage {
         Storage::Memory => "memory",
         Storage::Directory => "directory",
         Storage::Redis => "redis",
     });
-    Ok(json!({
+    json!({
         "address": gcs.address.to_string(),
         "pid": gcs.pid,
-        "is_muster": gcs.is_muster()?,
+        "is_muster": gcs.is_muster,
         "is_current": gcs.is_current(),
         "storage": storage,
-    }))
+    })
 }
 
 fn describe(gcs: &RunningGcs) -> anyhow::Result<()> {
@@ -122,7 +122,7 @@ fn describe(gcs: &RunningGcs) -> anyhow::Result<()> {
         Ok(Storage::Redis) => ", with its state in Redis",
         Err(_) => "",
     };
-    line(format_args!("{} is running at {}, as process {}{storage}.", name_of(gcs)?, gcs.address, gcs.pid))?;
+    line(format_args!("{} is running at {}, as process {}{storage}.", name_of(gcs), gcs.address, gcs.pid))?;
     if let Err(mismatch) = gcs.check_ray_is_unchanged() {
         line(format_args!("  It cannot be switched: {mismatch}."))?;
     } else if !gcs.is_current() {
@@ -131,8 +131,8 @@ fn describe(gcs: &RunningGcs) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn name_of(gcs: &RunningGcs) -> anyhow::Result<&'static str> {
-    Ok(if gcs.is_muster()? { "Muster's GCS" } else { "Ray's own gcs_server" })
+fn name_of(gcs: &RunningGcs) -> &'static str {
+    if gcs.is_muster { "Muster's GCS" } else { "Ray's own gcs_server" }
 }
 
 async fn restart(discovery: &Discovery, receipt: Receipt) -> anyhow::Result<()> {
@@ -153,8 +153,8 @@ async fn restart(discovery: &Discovery, receipt: Receipt) -> anyhow::Result<()> 
     let (nodes, actors) =
         (text::count(census.live_nodes.len(), "node"), text::count(census.live_actors.len(), "actor"));
     let new = RunningGcs::all().into_iter().find(|gcs| gcs.pid as u32 == pid);
-    let name = new.as_ref().map_or(Ok("The new GCS"), name_of)?;
-    let record = new.as_ref().map(record).transpose()?;
+    let name = new.as_ref().map_or("The new GCS", name_of);
+    let record = new.as_ref().map(record);
     Ok(receipt
         .print(&record, format_args!("{name} now serves the cluster, as process {pid}, with {nodes} and {actors}."))?)
 }

@@ -39,6 +39,38 @@ def test_the_way_to_the_gcs(home):
     assert "refused the token" in examine(home, env={"MUSTER_TOKEN": "wrong"})[1]["access", "this machine"]
 
 
+def test_on_a_nodes_machine_its_token_and_the_pin_are_judged(site):
+    of_node = {"MUSTER_TOKEN": site.muster("token", "create", "--user", "a", "--role", "node").strip()}
+    assert examine(site, env=of_node) == (0, {})
+    assert "--pin" in examine(site, "--pin", f"sha256:{'0' * 64}", env=of_node)[1]["access", "this machine"]
+    site.muster("token", "revoke", "a")
+    assert "revoked" in examine(site, env=of_node)[1]["access", "this machine"]
+
+
+def test_limits_on_memory_hinder_no_check_and_a_node_that_cannot_be_checked_is_named_with_the_cause(site):
+    def findings(check):
+        return [(it["result"], it["detail"]) for it in site.json("doctor", "b") if (it["check"], it["place"]) == check]
+
+    raylet = site.add_node("b", "--memory", "1GiB")
+    for limit in ("--memory", "--default-memory"):
+        site.muster("limit", "set", "--default", limit, "2GiB")
+        assert [result for result, _ in findings(("clocks", "b"))] == ["ok"]
+
+    sleeper = site.detach("sleep 600", "--node", "b", "--memory", "1GiB")
+    site.reaches(sleeper, "running")
+    ((result, detail),) = findings(("nodes", "b"))
+    assert result == "warning" and "found no room" in detail
+    site.muster("cancel", sleeper)
+
+    site.muster("drain", "b")
+    ((result, detail),) = findings(("nodes", "b"))
+    assert result == "warning" and "it is draining" in detail
+
+    raylet.process.terminate()
+    eventually(lambda: site.node("b")["state"] == "dead")
+    assert "it has left" in examine(site, "b")[1]["nodes", "b"]
+
+
 def test_a_port_a_clock_and_a_directory_that_are_wrong(site):
     work = site.directory / "work"
     work.mkdir()

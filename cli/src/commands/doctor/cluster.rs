@@ -8,6 +8,7 @@ use muster_common::rpc::LARGEST_MESSAGE;
 use muster_common::{Address, text};
 use muster_proto::v1::*;
 use tokio::net::TcpStream;
+use tonic::Code;
 
 use super::machine::{FOR_CGROUPS, HERE};
 use super::{Check, Finding, probe};
@@ -32,10 +33,15 @@ pub async fn check(discovery: &Discovery, named: &[String]) -> anyhow::Result<Ve
     }
     let enter = async {
         let client = Client::new(discovery).await?;
-        anyhow::Ok((client.call(cluster::GET_STATUS, &GetStatusRequest {}).await?, client))
+        anyhow::Ok((read_status(&client).await?, client))
     };
     let (status, client) = match enter.await {
-        Ok(entered) => entered,
+        Ok((Some(status), client)) => (status, client),
+        Ok((None, _)) => {
+            findings
+                .push(Check("access", HERE).ok("the GCS takes this node's token; a user's also checks the cluster"));
+            return Ok(findings);
+        }
         Err(error) => {
             findings.push(Check("access", HERE).failed(format!("{error:#}"), ""));
             return Ok(findings);
@@ -59,6 +65,16 @@ pub async fn check(discovery: &Discovery, named: &[String]) -> anyhow::Result<Ve
     }
     findings.extend(probe::each(&client, &nodes).await);
     Ok(findings)
+}
+
+/// `None` with a node's token, which is valid and yet may read nothing.
+async fn read_status(client: &Client) -> anyhow::Result<Option<Status>> {
+    match client.try_call(cluster::GET_STATUS, &GetStatusRequest {}).await {
+        Err(refusal) if refusal.code() == Code::PermissionDenied => {
+            client.call(failover::AWAIT_LEADER, &AwaitLeaderRequest::default()).await.map(|_| None)
+        }
+        answer => answer.map(Some).map_err(|status| client.failure(status)),
+    }
 }
 
 async fn knock(address: &Address) -> Result<(), String> {
@@ -103,14 +119,20 @@ async fn choose_nodes(client: &Client, named: &[String]) -> anyhow::Result<Vec<N
     if !named.is_empty() {
         return join_all(named.iter().map(|name| nodes::find(client, name))).await.into_iter().collect();
     }
-    let has_left = |death: &Death| matches!(death.cause(), DeathCause::Left | DeathCause::Removed);
     let mut nodes = nodes::all(client).await?;
     nodes.retain(|node| node.kind() == NodeKind::Muster && !node.superseded && !node.death.iter().any(has_left));
     Ok(nodes)
 }
 
+fn has_left(death: &Death) -> bool {
+    matches!(death.cause(), DeathCause::Left | DeathCause::Removed)
+}
+
 fn node(node: &Node, status: &Status) -> Vec<Finding> {
     let check = |name| Check(name, &node.name);
+    if let Some(death) = node.death.as_ref().filter(|death| has_left(death)) {
+        return vec![check("nodes").failed(format!("it has left: {}", death.message), "Start its raylet.")];
+    }
     let failed_poll = node.failed_polls.last().map(|poll| &poll.error);
     if let Some(why) = failed_poll.or(node.death.as_ref().map(|death| &death.message)) {
         return vec![
@@ -121,6 +143,10 @@ fn node(node: &Node, status: &Status) -> Vec<Finding> {
     if !node.fault.is_empty() {
         findings
             .push(check("nodes").failed(format!("it takes no work, since {}", node.fault), "See its raylet's log."));
+    }
+    if node.state() == NodeState::Draining {
+        let advice = "An admin can try a command there with `muster run --node NAME --on-drained`.";
+        findings.push(check("nodes").warning(probe::not_checked("it is draining"), advice));
     }
     findings.push(match &*node.why_no_cgroups {
         "" => check("cgroups").ok("each command gets a cgroup"),

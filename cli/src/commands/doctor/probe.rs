@@ -1,11 +1,12 @@
 //! A short command on each node, which finds what the caller's own would: its account, the clock and this directory.
 
+use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
 use futures_util::future::join_all;
-use muster_common::resources::CPU;
+use muster_common::resources::{CPU, MEMORY};
 use muster_common::{RunId, Time, text, time};
 use muster_proto::v1::*;
 
@@ -19,6 +20,7 @@ use crate::commands::{caller, run};
 const SCRIPT: &str = r#"id -un || true; date +%s
 if ! [ -d "$1" ]; then echo missing; elif ! [ -e "$2" ]; then echo another; elif ! [ -w "$1" ]; then echo read-only; else echo shared; fi"#;
 const PATIENCE: Duration = Duration::from_secs(10);
+const AMPLE_MEMORY: u32 = 32 << 20;
 const LOOK_AGAIN: Duration = Duration::from_millis(200);
 /// `date` cuts off up to a second.
 const TOLERABLE_SKEW: Duration = Duration::from_secs(3);
@@ -42,14 +44,14 @@ pub async fn each(client: &Client, nodes: &[Node]) -> Vec<Finding> {
     let file = marker.as_ref().map_or(directory.clone(), |marker| marker.path().display().to_string());
     let command = ["/bin/sh", "-c", SCRIPT, "doctor", &directory, &file].map(String::from);
 
+    let memory = memory_to_ask_for(client).await;
     let asked_at = Time::now().unix_ms();
-    let submissions = nodes.iter().map(|node| run::submit(client, request(node, command.to_vec())));
+    let submissions = nodes.iter().map(|node| run::submit(client, request(node, command.to_vec(), memory)));
     let runs: Vec<_> = match join_all(submissions).await.into_iter().collect() {
         Ok(runs) => runs,
         Err(error) => {
-            let detail =
-                format!("accounts, clocks and the directory are not checked, since no command can run: {error:#}");
-            return vec![Check("access", HERE).warning(detail, "Use a user's token.")];
+            let detail = not_checked(format_args!("no command can run: {error:#}"));
+            return vec![Check("access", HERE).warning(detail, "Try it as somebody who may run one.")];
         }
     };
     let meanwhile = asked_at..=Time::now().unix_ms();
@@ -58,15 +60,26 @@ pub async fn each(client: &Client, nodes: &[Node]) -> Vec<Finding> {
     own_clock.into_iter().chain(findings.into_iter().flatten()).collect()
 }
 
-/// It asks for nothing, so that it starts on a node that is full.
-fn request(node: &Node, command: Vec<String>) -> SubmitRunRequest {
+pub fn not_checked(cause: impl Display) -> String {
+    format!("accounts, clocks and the directory are not checked, since {cause}")
+}
+
+/// None, so that it starts on a node that is full, unless a limit might then refuse it or give it much more.
+async fn memory_to_ask_for(client: &Client) -> Option<u32> {
+    let limits = client.try_call(runs::LIST_LIMITS, &ListLimitsRequest {}).await.ok()?.limits;
+    let is_on_memory = |limit: &Limit| limit.default_memory.is_some() || limit.held.contains_key(MEMORY);
+    limits.iter().any(is_on_memory).then_some(AMPLE_MEMORY)
+}
+
+fn request(node: &Node, command: Vec<String>, memory: Option<u32>) -> SubmitRunRequest {
+    let memory = memory.map(|bytes| (MEMORY.into(), bytes.into()));
     let spec = RunSpec {
         command,
         name: "doctor".into(),
         node: node.name.clone(),
         owner: caller::login_name(),
         cwd: "/".into(),
-        resources: [(CPU.into(), 0.0)].into(),
+        resources: memory.into_iter().chain([(CPU.into(), 0.0)]).collect(),
         deadline_ms: Some(time::millis(PATIENCE)),
         time_limit_ms: Some(time::millis(PATIENCE)),
         ..RunSpec::default()
@@ -83,7 +96,11 @@ async fn judge(client: &Client, node: &str, run: Run, directory: &str) -> Vec<Fi
         () = tokio::time::sleep(PATIENCE * 2) => Err(anyhow::anyhow!("it has not ended in {}", text::span(PATIENCE * 2))),
     };
     let (run, answer) = match outcome {
-        Ok(answered) => answered,
+        Ok(Some(answered)) => answered,
+        Ok(None) => {
+            let detail = not_checked(format_args!("your command found no room there in {}", text::span(PATIENCE)));
+            return vec![check("nodes").warning(detail, "Try again when the node, or your own limit, has room.")];
+        }
         Err(error) => {
             let _has_a_deadline_anyway = client.try_call(runs::CANCEL_RUN, &caller::signed(id)).await;
             let advice =
@@ -112,10 +129,13 @@ async fn judge(client: &Client, node: &str, run: Run, directory: &str) -> Vec<Fi
     vec![account, shared, clock(check("clocks"), answer.clock_ms, run.submitted_at_ms..=run.ended_at_ms)]
 }
 
-async fn answer(client: &Client, run: Run) -> anyhow::Result<(Run, Answer)> {
+/// `None` if it waited in vain for room.
+async fn answer(client: &Client, run: Run) -> anyhow::Result<Option<(Run, Answer)>> {
     let run = Follower::new(client, run).follow().await?.run;
-    if run.state() != RunState::Succeeded {
-        bail!("{}", run.message);
+    match run.state() {
+        RunState::Succeeded => {}
+        RunState::Expired => return Ok(None),
+        _ => bail!("{}", run.message),
     }
     let request = ReadOutputRequest { id: run.id.clone(), ..Default::default() };
     let mut chunks = client.stream(runs::READ_OUTPUT, &request).await.map_err(|status| client.failure(status))?;
@@ -128,7 +148,7 @@ async fn answer(client: &Client, run: Run) -> anyhow::Result<(Run, Answer)> {
         bail!("it printed `{}`", text::excerpt(&printed));
     };
     let clock_ms = seconds.parse::<u64>().context("its `date` is not Linux's")?.saturating_mul(1000);
-    Ok((run, Answer { account: account.into(), clock_ms, directory: directory.into() }))
+    Ok(Some((run, Answer { account: account.into(), clock_ms, directory: directory.into() })))
 }
 
 /// Does not return while it may.

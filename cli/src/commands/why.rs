@@ -49,7 +49,7 @@ fn details(why: &Explanation) -> Vec<(String, String)> {
     }
     for (reason, count) in &why.nodes_by_reason {
         let reason = match &**reason {
-            "resource" => "too little free",
+            "resource" => "busy or too small",
             "held" => "reserved",
             "label" => "other labels",
             plain => plain,

@@ -53,7 +53,7 @@ fn a_node_that_comes_back_in_time_keeps_its_runs_and_brings_their_results() {
     let node = world.add_node(2, 0, "a");
     let [brief, long] = [(); 2].map(|()| world.start(single(1.0, 0.0)));
     world.cut_off(node);
-    assert!(world.why(long).summary.ends_with("is out of touch, and is waited for for up to 3s"));
+    assert!(world.why(long).summary.ends_with("is out of touch, and has up to 3s to come back"));
     world.end_processes(|process| (process.run == brief).then_some(7));
     world.wait(LOST_AFTER / 2);
     world.crash();
@@ -64,6 +64,17 @@ fn a_node_that_comes_back_in_time_keeps_its_runs_and_brings_their_results() {
     assert_eq!(world.run(brief).describe().exit_code, Some(7));
     let long = world.run(long).describe();
     assert_eq!((long.state(), long.nodes, &*long.out_of_touch), (RunState::Running, vec![node.to_string()], ""));
+}
+
+#[test]
+fn a_run_that_only_a_dead_node_could_hold_is_told_so() {
+    let mut world = World::new(0);
+    world.add_node(1, 0, "a");
+    let large = world.add_node(4, 0, "a");
+    world.cut_off(large);
+    let [suited, too_large] = [4.0, 5.0].map(|cpus| world.start(single(cpus, 0.0)));
+    assert!(world.why(suited).summary.ends_with("would suit it, but is dead"));
+    assert!(!world.why(too_large).summary.contains("dead"));
 }
 
 #[test]

@@ -305,7 +305,7 @@ impl Lifecycle {
         let run = self.unfinished(&id);
         if run.out_of_touch.is_none() {
             let wait = text::span(run.lost_after);
-            let sentence = format!("node {node_name} is out of touch, and is waited for for up to {wait}");
+            let sentence = format!("node {node_name} is out of touch, and has up to {wait} to come back");
             self.change(id, turn, |run| run.out_of_touch = Some(sentence));
         }
     }

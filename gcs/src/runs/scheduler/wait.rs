@@ -6,14 +6,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use muster_common::{NodeId, RunId, Time, text};
-use muster_proto::v1::{Explanation, Verdict};
+use muster_proto::v1::{Death, Explanation, NodeKind, Verdict};
 
 use super::clearing::Beneficiary;
 use super::forecast::{Forecaster, Search, Start};
 use super::order::{Order, RunQueue};
 use super::reservation::{Claim, Contender, Ground, Reservations};
-use crate::nodes::NodeList;
-use crate::placement::{Available, CapacityIndex, Seq};
+use crate::nodes::{NodeEntry, NodeList};
+use crate::placement::{Available, CapacityIndex, Demand, Seq};
 use crate::runs::leases::{Leases, Usage};
 use crate::runs::limits::Limits;
 use crate::runs::run::{Precedence, Run, RunShape};
@@ -143,6 +143,11 @@ impl Wait {
         };
         let mut why = self.nodes.explain(&self.shape.request(&veto), node_list);
         why.place = self.ahead.count as u64 + 1;
+        if why.verdict() == Verdict::Never
+            && let Some(node) = self.dead_node_that_suits(node_list)
+        {
+            why.summary += &format!("; node {} would suit it, but is dead", node.name);
+        }
         if why.verdict() != Verdict::Busy {
             return why;
         }
@@ -180,6 +185,17 @@ impl Wait {
         }
         remarks.extend(self.outlook(&mut why.starts_by_at_ms));
         Explanation { summary: remarks.join("; "), ..why }
+    }
+
+    /// Its return may be all that the run lacks.
+    fn dead_node_that_suits<'a>(&self, node_list: &'a NodeList) -> Option<&'a NodeEntry> {
+        let Demand { resources, selector } = &self.shape.demand;
+        let may_return = |node: &&NodeEntry| {
+            node.kind == NodeKind::Muster
+                && node.death.as_ref().is_some_and(Death::was_unplanned)
+                && !node_list.is_superseded(node)
+        };
+        node_list.all().filter(may_return).find(|node| node.total.covers(resources) && selector.matches(&node.labels))
     }
 
     fn order(&self) -> Order<'_> {

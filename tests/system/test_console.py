@@ -186,6 +186,13 @@ def test_going_back_from_a_node_returns_to_the_same_place_and_search_is_exact(ho
         expect(names.last).to_be_in_viewport()
         assert page.evaluate("scrollY") == position > 0
 
+    heading = panel(page, "List").get_by_role("columnheader", name="Name")
+    heading.get_by_role("link").dispatch_event("click")
+    expect(heading).to_have_attribute("aria-sort", "descending")
+    page.reload()
+    expect(names.last).to_be_in_viewport()
+    assert page.evaluate("scrollY") == position
+
     for words, found in [("rack=1", ["db"]), (home.node("n0")["id"][20:26], []), ("DB", ["db"])]:
         page.get_by_role("searchbox").fill(words)
         expect(names).to_have_text(found)

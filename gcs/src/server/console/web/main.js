@@ -16,7 +16,7 @@ import { nodesPage } from "./nodes.js";
 import { overviewPage } from "./overview.js";
 import { ownerPage, ownersPage } from "./owners.js";
 import { state } from "./parts.js";
-import { addressOf, amend, place, restorePosition } from "./place.js";
+import { addressOf, amend, place, restorePosition, savePosition } from "./place.js";
 import { poll } from "./poll.js";
 import "./problems.js";
 import { queuePage } from "./queue.js";
@@ -75,7 +75,9 @@ async function show(signal) {
   );
   document.title = `${shortened(title, 60)} · Muster`;
   document.body.dataset.view = view.name;
-  if (identity !== shown) restorePosition();
+  // A link that sorts makes a new entry in the history, and scrolls nowhere.
+  if (identity === shown) savePosition();
+  else restorePosition();
   shown = identity;
 }
 

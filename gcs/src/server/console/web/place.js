@@ -16,7 +16,11 @@ export function amend(changes) {
 
 // A page is drawn only once its data has come, which is too late for the browser's own restoring.
 history.scrollRestoration = "manual";
-addEventListener("scrollend", () => history.replaceState(scrollY, ""));
+
+export function savePosition() {
+  if (history.state !== scrollY) history.replaceState(scrollY, "");
+}
+addEventListener("scrollend", savePosition);
 
 // It is read on arrival, since the page that is being replaced may yet scroll.
 let leftAt = history.state;

@@ -63,7 +63,7 @@ class Node:
         fcntl.flock(self._lock, fcntl.LOCK_SH)
         self.name = f"{os.environ['MUSTER_RUN_ID']}-{os.environ['MUSTER_ATTEMPT']}-{os.environ['RANK']}"
         self._servers: list[Any] = []
-        self._leaving = threading.Lock()
+        self._leaving, self._has_left = threading.Lock(), False
 
     def start_head(self, host: str, port: str) -> int:
         """Returns the dashboard's port."""
@@ -108,8 +108,11 @@ class Node:
     def leave_directory(self) -> None:
         """Waits for any other thread that is deleting it, since the caller goes on to end the process."""
         with self._leaving:
+            if self._has_left:
+                return
             fcntl.flock(self._lock, fcntl.LOCK_UN)
             _delete_if_unused(self.directory)
+            self._has_left = True
         # A node that is killed outright leaves its own behind. A new one may not be locked yet.
         for other in self.directory.parent.glob("muster-ray-*"):
             with contextlib.suppress(OSError):

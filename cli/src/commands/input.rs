@@ -8,6 +8,7 @@ use anyhow::{Context, ensure};
 use bytes::{Buf, Bytes};
 use futures_util::TryStreamExt;
 use muster_proto::v1::*;
+use rustix::pipe::{fcntl_getpipe_size, fcntl_setpipe_size};
 use rustix::termios::{self, OptionalActions, Termios};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
@@ -42,8 +43,10 @@ pub async fn feed(client: Client, id: String, is_terminal: bool) -> anyhow::Resu
     drop(updates);
 
     let _raw = is_terminal.then(RawMode::enter).transpose().context("cannot set the terminal up")?;
-    // Each read costs a round trip, and a pipe holds only 64 KiB by default. Whatever is no pipe refuses this.
-    let _ = rustix::pipe::fcntl_setpipe_size(io::stdin(), MAX_INPUT_BYTES);
+    // Each read costs a round trip, and a pipe holds only 64 KiB by default.
+    if fcntl_getpipe_size(io::stdin()).is_ok_and(|size| size < MAX_INPUT_BYTES) {
+        let _may_be_past_the_users_allowance = fcntl_setpipe_size(io::stdin(), MAX_INPUT_BYTES);
+    }
     let (reads, unsent) = mpsc::channel(if is_terminal { KEYS_AHEAD } else { 1 });
     let unanswered_since = Cell::new(None::<Instant>);
     let reading = async {

@@ -2,6 +2,7 @@
 
 import faulthandler
 import importlib
+import math
 import os
 import shutil
 import subprocess
@@ -24,10 +25,10 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def allow_long_tests(request):
-    """No marker or flag moves pytest.ini's last resort, so a test that is given longer than that goes without it."""
+    """No marker or flag moves pytest.ini's last resort, so a test that is given at least that long goes without it."""
     marker = request.node.get_closest_marker("timeout")
-    allowed = marker.args[0] if marker else request.config.getoption("timeout") or 0
-    if allowed > float(request.config.getini("faulthandler_timeout")):
+    allowed = marker.args[0] if marker else request.config.getoption("timeout")
+    if allowed is not None and (allowed or math.inf) >= float(request.config.getini("faulthandler_timeout")):
         faulthandler.cancel_dump_traceback_later()
 
 
